@@ -1,0 +1,10 @@
+"""PyTorch GPU kernels for sparse, long-context language models."""
+
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.layer import MoE
+from sparsemesh.tuning.configs import BackwardConfig, ForwardConfig, MoEConfig, Tile
+
+__version__ = "0.1.0"
+
+__all__ = ["Activation", "BackwardConfig", "ForwardConfig", "MoE", "MoEConfig", "Tile", "fused_moe"]

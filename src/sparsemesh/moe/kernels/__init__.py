@@ -1,0 +1,1 @@
+"""The Triton kernels of the MoE layer, each beside its launcher. `passes` strings them together."""

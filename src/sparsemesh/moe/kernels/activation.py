@@ -1,0 +1,69 @@
+"""The activations and their derivatives on the device, in float32.
+
+ACT is an `Activation`, and FLOAT32 says that the results will be kept in float32.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+SQRT_HALF = tl.constexpr(0.7071067811865476)
+NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
+# (1 + tanh z) / 2 is sigmoid(2z), so tanh GELU is x * sigmoid(x * (LINEAR + CUBIC * x * x)).
+LINEAR = tl.constexpr(1.5957691216057308)
+CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+
+
+@triton.jit
+def _sigmoid(x, FLOAT32: tl.constexpr):
+    if FLOAT32:
+        s = tl.sigmoid(x)
+    else:
+        # exp2 and rsqrt are one instruction each; exp and a division add seven to guard bits that 16-bit floats lack.
+        root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+        s = root * root
+    return s
+
+
+@triton.jit
+def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr):
+    """The curve's value and slope. The compiler drops the slope where nobody reads it."""
+    if ACT.curve == "silu":
+        z = x if ACT.slope == 1.0 else x * ACT.slope
+        s = _sigmoid(z, FLOAT32)
+        value, slope = x * s, s * (1 + z * (1 - s))
+    elif ACT.curve == "gelu_tanh":
+        s = _sigmoid(x * (LINEAR + CUBIC * x * x), FLOAT32)
+        value, slope = x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)
+    elif ACT.curve == "gelu":
+        s = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+        value, slope = x * s, s + x * NORMAL_PEAK * tl.exp(-0.5 * x * x)
+    else:
+        positive = tl.where(x < 0, 0.0, x)  # unlike tl.maximum, this keeps a NaN
+        value, slope = positive * positive, 2 * positive
+    return value, slope
+
+
+@triton.jit
+def activate(gate, up, ACT: tl.constexpr, FLOAT32: tl.constexpr):
+    """The activation, and its derivatives by gate and by up. An ungated kind reads only `gate`."""
+    gate, up = gate.to(tl.float32), up.to(tl.float32)
+    if ACT.clamp is not None:
+        gate_clamped, up_clamped = gate > ACT.clamp, tl.abs(up) > ACT.clamp
+        gate = tl.where(gate_clamped, ACT.clamp, gate)
+        up = tl.where(up_clamped, tl.where(up < 0, -ACT.clamp, ACT.clamp), up)
+    if ACT.shifted:
+        up += 1
+    by_up, by_gate = _curve(gate, ACT, FLOAT32)
+    value = by_up
+    if ACT.gated:
+        value, by_gate = value * up, by_gate * up
+    if ACT.clamp is not None:
+        by_gate, by_up = tl.where(gate_clamped, 0.0, by_gate), tl.where(up_clamped, 0.0, by_up)
+    return value, by_gate, by_up
+
+
+@triton.jit
+def deinterleave(both):
+    """The even and the odd columns of a tile."""
+    return both.reshape(both.shape[0], both.shape[1] // 2, 2).split()

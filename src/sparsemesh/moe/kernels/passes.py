@@ -1,0 +1,103 @@
+"""Forward and backward as sequences of kernel launches. Nothing here reads a value back from the device."""
+
+from functools import cache, partial
+
+import torch
+import triton
+from torch import Tensor
+
+from sparsemesh.card import Card
+from sparsemesh.moe.kernels.activation_backward import ActivationGradients, activation_backward
+from sparsemesh.moe.kernels.gemm import schedule_rows
+from sparsemesh.moe.kernels.matrix_gradient import matrix_gradient
+from sparsemesh.moe.kernels.operands import Gathered
+from sparsemesh.moe.kernels.permute import combine, spread
+from sparsemesh.moe.kernels.project import project
+from sparsemesh.moe.kernels.reductions import bias_gradient, bias_terms, weight_gradient
+from sparsemesh.moe.kernels.routing import sort_slots
+from sparsemesh.moe.kernels.up import project_up
+from sparsemesh.moe.problem import Experts, Gradients, Routing
+from sparsemesh.tuning.configs import BackwardConfig, ForwardConfig
+
+
+def _in_expert_order(tokens: Tensor, routing: Routing, copy: bool) -> Tensor | Gathered:
+    if tokens.stride(1) != 1:
+        tokens = tokens.contiguous()
+    return spread(tokens, routing) if copy else Gathered(tokens, routing.slot_of_row, routing.row_of_slot.shape[1])
+
+
+def forward(
+    x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None, config: ForwardConfig, card: Card
+) -> tuple[Tensor, Routing]:
+    """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
+    rows = indices.numel()
+    num_experts, model_width, expert_width = experts.down.shape
+    routing = sort_slots(indices.contiguous(), num_experts)
+    schedule = cache(partial(schedule_rows, routing.offsets, rows))
+
+    hidden = x.new_empty(rows, expert_width)
+    tokens = _in_expert_order(x, routing, config.gather_once)
+    project_up(tokens, experts, pre, hidden, schedule(config.up.block_m), config.up, card)
+    del tokens
+
+    results = x.new_empty(rows, model_width)
+    project([(hidden, experts.down.mT)], experts.down_bias, results, schedule(config.down.block_m), config.down, card)
+    del hidden
+
+    out = x.new_empty(x.shape)
+    combine(results, routing, weights.contiguous(), out)
+    return out, routing
+
+
+def backward(
+    grad_out: Tensor,
+    x: Tensor | None,
+    weights: Tensor,
+    experts: Experts,
+    pre: Tensor,
+    routing: Routing,
+    grads: Gradients,
+    config: BackwardConfig,
+    card: Card,
+) -> None:
+    """Fill `grads`. `x` is needed only for the first matrix. Each temporary goes before the next large one comes."""
+    rows, weights = len(pre), weights.contiguous()
+    _, model_width, expert_width = experts.down.shape
+    schedule = cache(partial(schedule_rows, routing.offsets, rows))
+
+    tile = config.activation
+    upstream = _in_expert_order(grad_out, routing, config.gather_once)
+    parts = triton.cdiv(expert_width, tile.block_n)
+    inner = ActivationGradients(
+        pre=torch.empty_like(pre) if grads.need_pre else None,
+        weighted_hidden=None if grads.down is None else pre.new_empty(rows, expert_width),
+        weight_parts=None if grads.weights is None else pre.new_empty(rows, parts, dtype=torch.float32),
+    )
+    activation_backward(upstream, pre, weights, routing.slot_of_row, experts, inner, schedule(tile.block_m), tile, card)
+    if grads.weights is not None and inner.weight_parts is not None:
+        from_bias = None if experts.down_bias is None else bias_terms(upstream, experts.down_bias, routing)
+        weight_gradient(inner.weight_parts, from_bias, routing, grads.weights)
+    if grads.down is not None and inner.weighted_hidden is not None:
+        matrix_gradient(upstream, inner.weighted_hidden, routing.offsets, grads.down, config.weights, card)
+    if grads.down_bias is not None:
+        bias_gradient(upstream, weights, routing, grads.down_bias)
+    grad_pre = inner.pre
+    del upstream, inner
+    if grad_pre is None:
+        return
+
+    matrices = (experts.gate_up,) if experts.up is None else (experts.gate_up, experts.up)
+    grad_halves = grad_pre.chunk(len(matrices), dim=1)
+    if grads.gate_up_bias is not None:
+        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)
+    if x is not None:
+        tokens = _in_expert_order(x, routing, config.gather_once)
+        for half, out in zip(grad_halves, (grads.gate_up, grads.up), strict=False):
+            if out is not None:
+                matrix_gradient(half, tokens, routing.offsets, out, config.weights, card)
+        del tokens
+    if grads.x is not None:
+        grad_rows = pre.new_empty(rows, model_width)
+        terms = list(zip(grad_halves, matrices, strict=True))
+        project(terms, None, grad_rows, schedule(config.input.block_m), config.input, card)
+        combine(grad_rows, routing, None, grads.x)

@@ -1,0 +1,85 @@
+"""A stable counting sort of the slots by expert, in three launches and without atomics."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsemesh.moe.problem import Routing
+
+CHUNK = tl.constexpr(256)
+BINS = tl.constexpr(128)
+STEP = tl.constexpr(64)
+
+
+@triton.jit
+def _load_experts(indices, slot, slots, EXPERTS: tl.constexpr):
+    """The expert of each slot, with EXPERTS for "none". The range is tested before an int64 is narrowed."""
+    index = tl.load(indices + slot, mask=slot < slots, other=-1)
+    return tl.where((index >= 0) & (index < EXPERTS), index, EXPERTS).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _count_kernel(indices, below, slots, EXPERTS: tl.constexpr):
+    """One program counts, for each e from 0 to EXPERTS, the slots of one chunk whose expert is below e."""
+    chunk = tl.program_id(0)
+    chosen = _load_experts(indices, chunk * CHUNK + tl.arange(0, CHUNK), slots, EXPERTS)
+    seen = 0
+    for base in range(0, EXPERTS + 1, BINS):
+        bounds = base + tl.arange(0, BINS)
+        inside = (chosen >= base) & (chosen < base + BINS)
+        counts = tl.histogram(tl.where(inside, chosen - base, 0), BINS, mask=inside)
+        cells = below + chunk.to(tl.int64) * (EXPERTS + 1) + bounds
+        tl.store(cells, seen + tl.cumsum(counts, 0) - counts, mask=bounds <= EXPERTS)
+        seen += tl.sum(counts)
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def _scan_kernel(below, earlier, offsets, chunks, EXPERTS: tl.constexpr, BLOCK: tl.constexpr):
+    """One program finds where an expert's rows end, and how many of them come before each chunk."""
+    expert = tl.program_id(0)
+    end, seen = 0, 0
+    for base in range(0, chunks, BLOCK):
+        chunk = base + tl.arange(0, BLOCK)
+        cell = chunk.to(tl.int64) * (EXPERTS + 1) + expert
+        through = tl.load(below + cell + 1, mask=chunk < chunks, other=0)
+        own = through - tl.load(below + cell, mask=chunk < chunks, other=0)
+        tl.store(earlier + cell, seen + tl.cumsum(own, 0) - own, mask=chunk < chunks)
+        seen += tl.sum(own)
+        end += tl.sum(through)
+    tl.store(offsets + expert + 1, end)
+    if expert == 0:
+        tl.store(offsets, 0)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _place_kernel(indices, earlier, offsets, slot_of_row, row_of_slot, slots, EXPERTS: tl.constexpr):
+    """One program gives each slot of a chunk its row: after all earlier slots with the same expert."""
+    chunk = tl.program_id(0)
+    slot = chunk * CHUNK + tl.arange(0, CHUNK)
+    chosen = _load_experts(indices, slot, slots, EXPERTS)
+    routed = chosen < EXPERTS
+    row = tl.load(offsets + chosen, mask=routed, other=0)
+    row += tl.load(earlier + chunk.to(tl.int64) * (EXPERTS + 1) + chosen, mask=routed, other=0)
+    ahead = tl.zeros((STEP, CHUNK), tl.int32)
+    for base in tl.static_range(0, CHUNK, STEP):
+        other = chunk * CHUNK + base + tl.arange(0, STEP)
+        same = _load_experts(indices, other, slots, EXPERTS)[:, None] == chosen[None, :]
+        ahead += (same & (other[:, None] < slot[None, :])).to(tl.int32)
+    row += tl.sum(ahead, axis=0)
+    tl.store(slot_of_row + row, slot, mask=routed)
+    tl.store(row_of_slot + slot, tl.where(routed, row, -1), mask=slot < slots)
+
+
+def sort_slots(indices: Tensor, experts: int) -> Routing:
+    """Sort contiguous `[T, K]` expert indices."""
+    slots = indices.numel()
+    chunks = triton.cdiv(slots, CHUNK.value)
+    below, earlier, offsets, slot_of_row, row_of_slot = (
+        torch.empty(shape, dtype=torch.int32, device=indices.device)
+        for shape in ((chunks, experts + 1), (chunks, experts + 1), (experts + 1,), (slots,), indices.shape)
+    )
+    _count_kernel[(chunks,)](indices, below, slots, experts)
+    _scan_kernel[(experts,)](below, earlier, offsets, chunks, experts, BLOCK=512)
+    _place_kernel[(chunks,)](indices, earlier, offsets, slot_of_row, row_of_slot, slots, experts, num_warps=8)
+    return Routing(offsets, slot_of_row, row_of_slot)

@@ -1,0 +1,163 @@
+"""`MoE`: a whole Mixture-of-Experts block, for people who write their own models."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from sparsemesh.moe.activation import Activation, as_activation
+from sparsemesh.moe.api import check_tensors, fused_moe
+from sparsemesh.moe.reference import activate
+from sparsemesh.moe.router import Router, balance_loss, require_count
+from sparsemesh.tuning.configs import MoEConfig
+
+
+class SharedExperts(nn.Module):
+    """The experts that every token takes, side by side as one dense MLP."""
+
+    def __init__(self, gate_up: nn.Linear, down: nn.Linear, activation: Activation) -> None:
+        super().__init__()
+        self.gate_up, self.down, self.activation = gate_up, down, activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map `[..., H]` to `[..., H]`."""
+        hidden = activate(self.gate_up(x.reshape(-1, x.shape[-1])), self.activation)
+        out: Tensor = self.down(hidden).view(x.shape)
+        return out
+
+
+class MoE(nn.Module):
+    """A router, routed experts on `fused_moe`, and optional shared experts.
+
+    Args:
+        hidden_size: H, the width of a token.
+        intermediate_size: I, the width of one expert.
+        num_experts: E.
+        top_k: K, the experts that each token takes.
+        activation: An `Activation`, or the name of a kind.
+        score: "softmax" over all the experts, or a "sigmoid" of each.
+        renormalize: Make a token's K weights add up to one.
+        selection_bias: Keep a buffer, `router.selection_bias [E]`, that is added to the scores when choosing but not
+            when weighting. It starts at zero, and moving it is up to the training loop.
+        num_groups: Split the experts into this many contiguous groups.
+        top_groups: Let a token choose only within its best `top_groups` groups. By default, within all.
+        scale: Multiplies the routing weights, after renormalising.
+        shared_intermediate_size: The width of all the shared experts together, or 0 for none.
+        bias: Give the experts' matrices biases.
+        config: Passed to `fused_moe`.
+        device: Where to make the parameters.
+        dtype: Their dtype.
+    """
+
+    _version = 1  # Of the checkpoint's layout. torch stores it in the state dict's metadata.
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: str | Activation = "swiglu",
+        score: str = "softmax",
+        renormalize: bool = True,
+        selection_bias: bool = False,
+        num_groups: int = 1,
+        top_groups: int | None = None,
+        scale: float = 1.0,
+        shared_intermediate_size: int = 0,
+        bias: bool = False,
+        config: MoEConfig | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        require_count("intermediate_size", intermediate_size)
+        require_count("shared_intermediate_size", shared_intermediate_size, least=0)
+        self.activation, self.config = as_activation(activation), config
+        self.router = Router(
+            hidden_size,
+            num_experts,
+            top_k,
+            score=score,
+            renormalize=renormalize,
+            selection_bias=selection_bias,
+            num_groups=num_groups,
+            top_groups=top_groups,
+            scale=scale,
+            device=device,
+            dtype=dtype,
+        )
+
+        def per_expert(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        halves = 2 if self.activation.gated else 1
+        self.gate_up = per_expert(halves * intermediate_size, hidden_size)
+        self.down = per_expert(hidden_size, intermediate_size)
+        self.gate_up_bias = per_expert(halves * intermediate_size) if bias else None
+        self.down_bias = per_expert(hidden_size) if bias else None
+        self.shared: SharedExperts | None = None
+        if shared_intermediate_size:
+            self.shared = SharedExperts(
+                nn.Linear(hidden_size, halves * shared_intermediate_size, bias, device, dtype),
+                nn.Linear(shared_intermediate_size, hidden_size, bias, device, dtype),
+                self.activation,
+            )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw each routed expert as `nn.Linear` would. The router and the shared experts reset their own."""
+        for matrix, bias in ((self.gate_up, self.gate_up_bias), (self.down, self.down_bias)):
+            bound = matrix.shape[2] ** -0.5
+            nn.init.uniform_(matrix, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    @overload
+    def forward(self, x: Tensor, *, return_loss: Literal[False] = False, mask: Tensor | None = None) -> Tensor: ...
+
+    @overload
+    def forward(
+        self, x: Tensor, *, return_loss: Literal[True], mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def forward(
+        self, x: Tensor, *, return_loss: bool = False, mask: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Map `x [..., H]` to `[..., H]`.
+
+        Args:
+            x: The tokens.
+            return_loss: Return `(output, load-balancing loss)`. The loss is 1 for even routing; scale it yourself.
+            mask: `[...]`, false or zero for padding. Padding takes no routed expert and does not count in the loss.
+        """
+        self._check(x, mask)
+        choice = self.router(x)
+        out = fused_moe(
+            x,
+            choice.indices if mask is None else choice.indices.masked_fill((mask == 0)[..., None], -1),
+            choice.weights,
+            self.gate_up,
+            self.down,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            config=self.config,
+        )
+        if self.shared is not None:
+            out = out + self.shared(x)
+        return (out, balance_loss(choice, mask)) if return_loss else out
+
+    def _check(self, x: Tensor, mask: Tensor | None) -> None:
+        """Refuse what the router would otherwise trip over, before `fused_moe` could name it."""
+        check_tensors(x, {"this MoE": self.down} if mask is None else {"this MoE": self.down, "mask": mask})
+        if x.dim() == 0 or x.shape[-1] != self.down.shape[1]:
+            raise ValueError(f"x must be [..., H] with H = hidden_size = {self.down.shape[1]}, got {list(x.shape)}")
+        if mask is not None and mask.shape != x.shape[:-1]:
+            raise ValueError(f"mask must have x's leading sizes, {list(x.shape[:-1])}, got {list(mask.shape)}")
+
+    def extra_repr(self) -> str:
+        """The sizes, for `print(model)`."""
+        experts, hidden_size, intermediate_size = self.down.shape
+        return f"{hidden_size=}, {intermediate_size=}, num_experts={experts}, activation={self.activation.kind!r}"

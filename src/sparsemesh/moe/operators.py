@@ -1,0 +1,172 @@
+"""Forward and backward as two torch operators.
+
+They are opaque to `torch.compile`, so whatever depends on the token count (the config) or should not be kept
+(autocast's copies) happens inside them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from sparsemesh.card import card_of
+from sparsemesh.moe import plain
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.paths import path_for, warn_once
+from sparsemesh.moe.problem import Experts, Gradients, Routing, is_flipped
+from sparsemesh.tuning.configs import backward_from_numbers, forward_from_numbers
+from sparsemesh.tuning.lookup import MoEShape, choose_backward, choose_forward
+
+_PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
+_OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
+
+_library = torch.library.Library("sparsemesh", "FRAGMENT")
+_library.define(
+    f"moe_forward(Tensor x, Tensor indices, Tensor weights, {_PARAMETERS}, {_OPTIONS}, ScalarType dtype, bool keep)"
+    " -> (Tensor out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot)"
+)
+_library.define(
+    "moe_backward(Tensor grad_out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot,"
+    f" Tensor? x, Tensor weights, {_PARAMETERS}, {_OPTIONS}, ScalarType x_dtype, bool[] needed) -> Tensor[]"
+)
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else tensor.to(dtype)
+
+
+def _use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    path = path_for(device, dtype)
+    if not path.kernels and device.type != "cpu":
+        warn_once(f"fused_moe takes the slow path: {path}")
+    return path.kernels
+
+
+def _shape(rows: int, down: Tensor) -> MoEShape:
+    experts, model_width, expert_width = down.shape
+    return MoEShape(rows, experts, model_width, expert_width, down.element_size())
+
+
+@contextmanager
+def _launching(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, whichever the tensors are on."""
+    from triton import OutOfResources
+
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except OutOfResources as error:
+        raise ValueError(f"config does not fit this card; use smaller tiles, fewer stages or None ({error})") from error
+
+
+def _new_pre(x: Tensor, indices: Tensor, gate_up: Tensor, up: Tensor | None, dtype: torch.dtype, keep: bool) -> Tensor:
+    return x.new_empty(indices.numel() if keep else 0, gate_up.shape[1] * (1 if up is None else 2), dtype=dtype)
+
+
+def _forward_fake(
+    x: Tensor, indices: Tensor, weights: Tensor,
+    gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    kind: str, limit: float | None, alpha: float | None, interleaved: bool, config: Sequence[int],
+    dtype: torch.dtype, keep: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    shapes = ((down.shape[0] + 1,), (indices.numel(),), indices.shape)
+    routing = (x.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    return x.new_empty(x.shape, dtype=dtype), _new_pre(x, indices, gate_up, up, dtype, keep), *routing
+
+
+def _forward(
+    x: Tensor, indices: Tensor, weights: Tensor,
+    gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    kind: str, limit: float | None, alpha: float | None, interleaved: bool, config: Sequence[int],
+    dtype: torch.dtype, keep: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    pre = _new_pre(x, indices, gate_up, up, dtype, keep)
+    if indices.numel() == 0:
+        routing = Routing(*(x.new_zeros(shape, dtype=torch.int32) for shape in (len(down) + 1, 0, indices.shape)))
+        return x.new_zeros(x.shape, dtype=dtype), pre, *routing
+    experts = Experts(
+        gate_up.to(dtype), _cast(up, dtype), down.to(dtype), _cast(gate_up_bias, dtype), _cast(down_bias, dtype),
+        Activation(kind, limit, alpha), interleaved,
+    )  # fmt: skip
+    problem = (x.to(dtype), indices, weights, experts, pre if keep else None)
+    if _use_kernels(x.device, dtype):
+        from sparsemesh.moe.kernels import passes
+
+        card = card_of(x.device)
+        chosen = forward_from_numbers(config) if config else choose_forward(_shape(indices.numel(), experts.down), card)
+        with _launching(x.device):
+            out, routing = passes.forward(*problem, chosen, card)
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            out, routing = plain.forward(*problem)
+    return out, pre, *routing
+
+
+def _new_gradient(of: Tensor) -> Tensor:
+    """A matrix's gradient lies as the matrix does, so that autograd adopts it without a copy."""
+    return of.new_empty(of.mT.shape).mT if of.dim() == 3 and is_flipped(of) else of.new_empty(of.shape)
+
+
+def _new_gradients(
+    grad_out: Tensor, pre: Tensor, offsets: Tensor, slot_of_row: Tensor, row_of_slot: Tensor,
+    x: Tensor | None, weights: Tensor,
+    gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    kind: str, limit: float | None, alpha: float | None, interleaved: bool, config: Sequence[int],
+    x_dtype: torch.dtype, needed: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    """Buffers for the needed gradients only, in the order of `Gradients`. This is also the operator's fake."""
+    others = zip((weights, gate_up, up, down, gate_up_bias, down_bias), needed[1:], strict=True)
+    first = [grad_out.new_empty(grad_out.shape, dtype=x_dtype)] if needed[0] else []
+    return first + [_new_gradient(tensor) for tensor, need in others if need and tensor is not None]
+
+
+def spread_out(present: Sequence[Tensor], needed: Sequence[bool]) -> Gradients:
+    """Put the backward operator's results in their places."""
+    remaining = iter(present)
+    return Gradients(*[next(remaining) if need else None for need in needed])
+
+
+def _backward(
+    grad_out: Tensor, pre: Tensor, offsets: Tensor, slot_of_row: Tensor, row_of_slot: Tensor,
+    x: Tensor | None, weights: Tensor,
+    gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    kind: str, limit: float | None, alpha: float | None, interleaved: bool, config: Sequence[int],
+    x_dtype: torch.dtype, needed: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    routing, dtype = Routing(offsets, slot_of_row, row_of_slot), pre.dtype
+    buffers = _new_gradients(
+        grad_out, pre, *routing, x, weights, gate_up, up, down, gate_up_bias, down_bias,
+        kind, limit, alpha, interleaved, config, x_dtype, needed,
+    )  # fmt: skip
+    if len(pre) == 0:
+        return [buffer.zero_() for buffer in buffers]
+    grads = spread_out(buffers, needed)
+    if grads.x is not None:  # Nothing else reads the first matrix's values.
+        gate_up, up = gate_up.to(dtype), _cast(up, dtype)
+    experts = Experts(
+        gate_up, up, down.to(dtype), None, _cast(down_bias, dtype), Activation(kind, limit, alpha), interleaved
+    )
+    problem = (grad_out, _cast(x, dtype), weights, experts, pre, routing, grads)
+    if _use_kernels(pre.device, dtype):
+        from sparsemesh.moe.kernels import passes
+
+        card = card_of(pre.device)
+        chosen = backward_from_numbers(config) if config else choose_backward(_shape(len(pre), experts.down), card)
+        with _launching(pre.device):
+            passes.backward(*problem, chosen, card)
+    else:
+        for buffer in buffers:
+            buffer.zero_()
+        with torch.autocast(pre.device.type, enabled=False):
+            plain.backward(*problem)
+    return buffers
+
+
+_library.impl("moe_forward", _forward, "CompositeExplicitAutograd")
+_library.impl("moe_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("sparsemesh::moe_forward", _forward_fake, lib=_library)
+torch.library.register_fake("sparsemesh::moe_backward", _new_gradients, lib=_library)
+
+moe_forward = torch.ops.sparsemesh.moe_forward.default
+moe_backward = torch.ops.sparsemesh.moe_backward.default

@@ -1,0 +1,120 @@
+"""Forward and backward in plain PyTorch, one expert at a time, for wherever the kernels cannot run.
+
+It keeps for backward just what the kernels keep. Unlike them, it reads the experts' row counts back to the host.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.problem import Experts, Gradients, Routing
+from sparsemesh.moe.reference import activate, curve, split_gate_up
+
+
+def sort_slots(indices: Tensor, experts: int) -> Routing:
+    """Sort `[T, K]` expert indices."""
+    routed = (indices >= 0) & (indices < experts)
+    ordered, slot_of_row = indices.where(routed, experts).flatten().sort(stable=True)
+    offsets = torch.searchsorted(ordered, torch.arange(experts + 1, dtype=ordered.dtype, device=ordered.device))
+    row_of_slot = slot_of_row.argsort().view(indices.shape).where(routed, -1)
+    return Routing(offsets.int(), slot_of_row.int(), row_of_slot.int().contiguous())
+
+
+def _busy_experts(routing: Routing) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+    """Each expert that has rows, with its rows, their slots and their tokens."""
+    for expert, (start, end) in enumerate(pairwise(routing.offsets.tolist())):
+        if end > start:
+            slots = routing.slot_of_row[start:end].long()
+            yield expert, slice(start, end), slots, slots // routing.row_of_slot.shape[1]
+
+
+def _first_matrix(experts: Experts, expert: int) -> Tensor:
+    return experts.gate_up[expert] if experts.up is None else torch.cat((experts.gate_up[expert], experts.up[expert]))
+
+
+def _row(bias: Tensor | None, expert: int) -> Tensor | None:
+    return None if bias is None else bias[expert]
+
+
+def _activation_backward(grad: Tensor, pre: Tensor, activation: Activation, interleaved: bool) -> Tensor:
+    """Written out, because autograd is switched off inside an operator."""
+    if not activation.gated:
+        return _curve_backward(grad, pre, activation)
+    gate, up = split_gate_up(pre, 1, interleaved)
+    limit = activation.clamp or torch.inf
+    inner_gate, inner_up = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.shifted
+    grad_gate = _curve_backward(grad * inner_up, inner_gate, activation).masked_fill(gate > limit, 0)
+    grad_up = (grad * curve(inner_gate, activation)).masked_fill(up.abs() > limit, 0)
+    return torch.stack((grad_gate, grad_up), dim=2 if interleaved else 1).flatten(1)
+
+
+def _curve_backward(grad: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+    result: Tensor
+    if activation.curve == "silu":
+        result = torch.ops.aten.silu_backward(grad, activation.slope * gate)
+    elif activation.curve == "relu2":
+        result = 2 * grad * F.relu(gate)
+    else:
+        result = torch.ops.aten.gelu_backward(grad, gate, approximate="none" if activation.curve == "gelu" else "tanh")
+    return result
+
+
+def forward(
+    x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None
+) -> tuple[Tensor, Routing]:
+    """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
+    routing = sort_slots(indices, len(experts.down))
+    wide = torch.promote_types(x.dtype, torch.float32)
+    out, weights = x.new_zeros(x.shape, dtype=wide), weights.flatten().to(wide)
+    for expert, rows, slots, tokens in _busy_experts(routing):
+        values = F.linear(x[tokens], _first_matrix(experts, expert), _row(experts.gate_up_bias, expert))
+        if pre is not None:
+            pre[rows] = values
+        hidden = activate(values.to(wide), experts.activation, experts.interleaved).to(x.dtype)
+        result = F.linear(hidden, experts.down[expert], _row(experts.down_bias, expert))
+        out.index_add_(0, tokens, result * weights[slots, None])
+    return out.to(x.dtype), routing
+
+
+def backward(
+    grad_out: Tensor,
+    x: Tensor | None,
+    weights: Tensor,
+    experts: Experts,
+    pre: Tensor,
+    routing: Routing,
+    grads: Gradients,
+) -> None:
+    """Fill `grads`, which the caller has zeroed. `x` is needed only for the first matrix."""
+    dtype, wide = pre.dtype, torch.promote_types(pre.dtype, torch.float32)
+    grad_x, weights = grad_out.new_zeros(grad_out.shape, dtype=wide), weights.flatten().to(wide)
+    for expert, rows, slots, tokens in _busy_experts(routing):
+        upstream, values, weight = grad_out[tokens], pre[rows].to(wide), weights[slots, None]
+        hidden = activate(values, experts.activation, experts.interleaved)
+        grad_hidden = (upstream @ experts.down[expert]).to(wide)
+        if grads.weights is not None:
+            total = (grad_hidden * hidden).sum(1)
+            if experts.down_bias is not None:
+                total += upstream.to(wide) @ experts.down_bias[expert].to(wide)
+            grads.weights.view(-1)[slots] = total.to(grads.weights.dtype)
+        if grads.down is not None:
+            grads.down[expert] = upstream.T @ (hidden * weight).to(dtype)
+        if grads.down_bias is not None:
+            grads.down_bias[expert] = (upstream * weight).sum(0)
+        if not grads.need_pre:
+            continue
+        grad_pre = _activation_backward(grad_hidden * weight, values, experts.activation, experts.interleaved).to(dtype)
+        if grads.gate_up_bias is not None:
+            grads.gate_up_bias[expert] = grad_pre.sum(0, dtype=wide)
+        halves = grad_pre.chunk(1 if experts.up is None else 2, dim=1)
+        for half, out in zip(halves, (grads.gate_up, grads.up), strict=False):
+            if out is not None and x is not None:
+                out[expert] = half.T @ x[tokens]
+        if grads.x is not None:
+            grad_x.index_add_(0, tokens, (grad_pre @ _first_matrix(experts, expert)).to(wide))
+    if grads.x is not None:
+        grads.x.copy_(grad_x)

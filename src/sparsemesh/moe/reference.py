@@ -1,0 +1,83 @@
+"""The MoE layer as plain, differentiable PyTorch: the definition that every other path is held to."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsemesh.moe.activation import Activation, as_activation
+
+
+def split_gate_up(both: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Views of the gate half and the up half along `dim`, which counts from the front."""
+    if interleaved:
+        gate, up = both.unflatten(dim, (-1, 2)).unbind(dim + 1)
+    else:
+        gate, up = both.chunk(2, dim)
+    return gate, up
+
+
+def activate(pre: Tensor, activation: Activation, interleaved: bool = False) -> Tensor:
+    """Map pre-activations `[rows, 2I]` (`[rows, I]` if ungated) to `[rows, I]`."""
+    if not activation.gated:
+        return curve(pre, activation)
+    gate, up = split_gate_up(pre, 1, interleaved)
+    if (limit := activation.clamp) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return curve(gate, activation) * (up + 1 if activation.shifted else up)
+
+
+def curve(gate: Tensor, activation: Activation) -> Tensor:
+    """The activation without its clamps and its up half."""
+    if activation.curve == "silu":
+        return F.silu(gate) if activation.slope == 1 else gate * torch.sigmoid(activation.slope * gate)
+    if activation.curve == "relu2":
+        return F.relu(gate).square()
+    return F.gelu(gate, approximate="tanh" if activation.curve == "gelu_tanh" else "none")
+
+
+def mix_experts(
+    x: Tensor,
+    expert_indices: Tensor,
+    expert_weights: Tensor,
+    num_experts: int,
+    expert: Callable[[int, Tensor], Tensor],
+) -> Tensor:
+    """Sum `weight * expert(index, rows of x)` over each token's choices, one expert at a time."""
+    tokens = x.reshape(-1, x.shape[-1])
+    shape = (len(tokens), expert_indices.shape[-1])
+    indices, weights = expert_indices.reshape(shape), expert_weights.reshape(shape)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    out = torch.zeros_like(tokens, dtype=wide)
+    for index in range(num_experts):
+        token, choice = torch.where(indices == index)
+        result = expert(index, tokens[token])
+        out.index_add_(0, token, (result * weights[token, choice, None]).to(wide))
+    return out.to(result.dtype).view(x.shape)
+
+
+def fused_moe(
+    x: Tensor,
+    expert_indices: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor | tuple[Tensor, Tensor],
+    down: Tensor,
+    *,
+    activation: str | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    config: object = None,
+) -> Tensor:
+    """The same function as `sparsemesh.fused_moe`, with no argument checks. `config` is ignored."""
+    act = as_activation(activation)
+    # Unbinding once gives each matrix one gradient node; indexing would build a whole zero matrix per expert.
+    firsts = (gate_up if isinstance(gate_up, Tensor) else torch.cat(gate_up, dim=1)).unbind()
+    downs = down.unbind()
+
+    def expert(index: int, rows: Tensor) -> Tensor:
+        pre = F.linear(rows, firsts[index], None if gate_up_bias is None else gate_up_bias[index])
+        return F.linear(activate(pre, act, interleaved), downs[index], None if down_bias is None else down_bias[index])
+
+    return mix_experts(x, expert_indices, expert_weights, len(downs), expert)

@@ -1,0 +1,1 @@
+"""Kernel configs, and the choice among them."""

@@ -1,0 +1,123 @@
+"""How the MoE kernels divide their work. A config changes speed and rounding, never the function computed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_CHOICES = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (32, 64, 128, 256),
+    "block_k": (16, 32, 64, 128, 256),
+    "warps": (4, 8, 16),
+    "stages": (1, 2, 3, 4, 5, 6, 7, 8),
+    "slices": (1, 2, 4, 8),
+    "occupancy": (1, 2, 3, 4),
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The tiling of one grouped matrix product."""
+
+    block_m: int
+    """Rows of the accumulator."""
+    block_n: int
+    """Columns of the accumulator. In the gated up projection, half are gate and half are up."""
+    block_k: int
+    """The length of one step along the summed dimension."""
+    warps: int = 4
+    stages: int = 3
+    """The depth of the load pipeline."""
+    slices: int = 1
+    """The epilogue takes the accumulator in this many column slices, to need fewer registers and less staging."""
+    occupancy: int = 1
+    """Programs meant to share a multiprocessor. Registers are capped so that they can."""
+    persistent: bool = False
+    """Whether a program takes several tiles, loading the next during the epilogue of the last."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if type(value) is not int or value not in choices:
+                raise ValueError(f"Tile.{name} must be one of {choices}, got {value!r}")
+        if self.block_n < 32 * self.slices:
+            raise ValueError(f"Tile.slices must leave 32 columns a slice: use at most {self.block_n // 32}")
+
+
+def _require(config: object, kind: type, *names: str, optional: bool = False) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if not isinstance(value, kind) and not (optional and value is None):
+            raise TypeError(f"{type(config).__name__}.{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+@dataclass(frozen=True)
+class ForwardConfig:
+    """The two products of the forward pass."""
+
+    up: Tile
+    down: Tile
+    gather_once: bool = False
+    """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
+
+    def __post_init__(self) -> None:
+        _require(self, Tile, "up", "down")
+
+
+@dataclass(frozen=True)
+class BackwardConfig:
+    """The four products of the backward pass."""
+
+    activation: Tile
+    """Back through `down` and the activation."""
+    input: Tile
+    """Back through `gate_up`, to x."""
+    weights: Tile
+    """The gradients of both matrices."""
+    gather_once: bool = False
+    """Copy x and the output gradient into expert order first, instead of gathering them in every tile's loads."""
+
+    def __post_init__(self) -> None:
+        _require(self, Tile, "activation", "input", "weights")
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """What `fused_moe(config=...)` takes. A half left as None is chosen automatically."""
+
+    forward: ForwardConfig | None = None
+    backward: BackwardConfig | None = None
+
+    def __post_init__(self) -> None:
+        _require(self, ForwardConfig, "forward", optional=True)
+        _require(self, BackwardConfig, "backward", optional=True)
+
+
+_TILE_FIELDS = (*_CHOICES, "persistent")
+
+
+def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
+    """Flatten a config, since a torch operator takes no objects. None becomes the empty list."""
+    if config is None:
+        return []
+    if isinstance(config, ForwardConfig):
+        tiles = [config.up, config.down]
+    else:
+        tiles = [config.activation, config.input, config.weights]
+    return [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
+
+
+def _tiles(numbers: Sequence[int]) -> list[Tile]:
+    rows = (numbers[at : at + len(_TILE_FIELDS)] for at in range(0, len(numbers) - 1, len(_TILE_FIELDS)))
+    return [Tile(**dict(zip(_CHOICES, row[:-1], strict=True)), persistent=bool(row[-1])) for row in rows]
+
+
+def forward_from_numbers(numbers: Sequence[int]) -> ForwardConfig:
+    """Undo `to_numbers`."""
+    up, down = _tiles(numbers)
+    return ForwardConfig(up, down, bool(numbers[-1]))
+
+
+def backward_from_numbers(numbers: Sequence[int]) -> BackwardConfig:
+    """Undo `to_numbers`."""
+    activation, input_, weights = _tiles(numbers)
+    return BackwardConfig(activation, input_, weights, bool(numbers[-1]))

@@ -1,0 +1,46 @@
+"""With a GPU the kernels run on it. Without one they run in Triton's interpreter, on the same tests."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
+    import sparsemesh.moe.kernels.passes  # noqa: F401
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture
+def plain_cpu(monkeypatch):
+    """Make CPU tensors take the plain-PyTorch path, as they do for users."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture(params=["kernels", "plain"])
+def device(request):
+    """The device on which each of the two paths runs."""
+    if request.param == "plain":
+        request.getfixturevalue("plain_cpu")
+    return "cuda" if HAS_GPU and request.param == "kernels" else "cpu"
+
+
+@pytest.fixture
+def dirty_memory():
+    """Fill every fresh buffer with NaN, or the largest integer, so that reading or keeping an unwritten value shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

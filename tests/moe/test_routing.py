@@ -1,0 +1,34 @@
+"""The routing sort against `torch.sort`."""
+
+import pytest
+import torch
+
+from moe_cases import KERNEL_DEVICE
+from sparsemesh.moe import plain
+from sparsemesh.moe.kernels import routing
+from sparsemesh.moe.kernels.gemm import schedule_rows
+
+pytestmark = pytest.mark.usefixtures("dirty_memory")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts"), [(1, 1, 1), (128, 2, 7), (129, 2, 127), (200, 5, 128), (90, 7, 300), (66000, 2, 3)]
+)
+def test_the_sort_is_stable_and_complete(tokens, top_k, experts):
+    generator = torch.Generator().manual_seed(0)
+    indices = torch.randint(-1, experts + 1, (tokens, top_k), generator=generator).to(KERNEL_DEVICE)
+    ours, expected = routing.sort_slots(indices, experts), plain.sort_slots(indices, experts)
+    routed = expected.offsets[-1]
+    assert routed == ((indices >= 0) & (indices < experts)).sum()
+    assert torch.equal(ours.offsets, expected.offsets)
+    assert torch.equal(ours.row_of_slot, expected.row_of_slot)
+    assert torch.equal(ours.slot_of_row[:routed], expected.slot_of_row[:routed])
+
+
+@pytest.mark.parametrize("counts", [[0, 0], [1] * 200, [17] * 5, [0, 16, 0, 2100, 15]], ids=lambda c: str(c[:5]))
+def test_the_schedule_covers_each_row_once_and_fits_its_table(counts):
+    offsets = torch.tensor([0, *counts]).cumsum(0).tolist()
+    schedule = schedule_rows(torch.tensor(offsets, dtype=torch.int32, device=KERNEL_DEVICE), offsets[-1], 16)
+    expected = [[e, row, offsets[e + 1]] for e in range(len(counts)) for row in range(offsets[e], offsets[e + 1], 16)]
+    assert schedule.table[0] == len(expected) <= schedule.most_blocks
+    assert schedule.table[1:].view(-1, 3)[: len(expected)].tolist() == expected
