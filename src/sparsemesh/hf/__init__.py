@@ -1,0 +1,13 @@
+"""Importing this makes `experts_implementation="sparsemesh"` available in transformers."""
+
+from sparsemesh.extras import require
+
+require("hf")
+
+from transformers.integrations.moe import ExpertsInterface  # noqa: E402
+
+from sparsemesh.hf.experts import experts_forward  # noqa: E402
+
+ExpertsInterface.register("sparsemesh", experts_forward)
+
+__all__ = ["experts_forward"]

@@ -1,0 +1,61 @@
+"""The forward function that transformers' experts modules call."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.integrations.moe import grouped_mm_experts_forward
+
+from sparsemesh.hf.gates import apply_gate, find_gate
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.reference import mix_experts
+
+
+def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The module's matrices and biases, as views in `fused_moe`'s layout."""
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    first, down = getattr(module, name), module.down_proj
+    if module.is_transposed:
+        first, down = first.mT, down.mT
+    if module.has_bias:
+        return first, down, getattr(module, f"{name}_bias"), module.down_proj_bias
+    return first, down, None, None
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
+    gate = find_gate(module)
+    if gate is None:
+        return _unfused(module, hidden_states, top_k_index, top_k_weights)
+    kind, limit, alpha, interleaved = gate
+    first, down, first_bias, down_bias = _parameters(module)
+    # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
+    out = fused_moe(
+        hidden_states.to(down.dtype),
+        top_k_index,
+        top_k_weights if top_k_weights.dtype == down.dtype else top_k_weights.float(),
+        first,
+        down,
+        activation=Activation(kind, limit, alpha),
+        interleaved=interleaved,
+        gate_up_bias=first_bias,
+        down_bias=down_bias,
+    )
+    return out.to(hidden_states.dtype)
+
+
+def _unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """Call the module's own activation: in transformers' default where its `grouped_mm` runs, else expert by expert."""
+    first, down, first_bias, down_bias = _parameters(module)
+    if down.dtype != torch.float64 and all(size % 8 == 0 for size in down.shape[1:]):
+        out: Tensor = grouped_mm_experts_forward(module, x, indices, weights)
+        return out
+    firsts, downs = first.unbind(), down.unbind()
+
+    def expert(index: int, rows: Tensor) -> Tensor:
+        pre = F.linear(rows, firsts[index], None if first_bias is None else first_bias[index])
+        return F.linear(apply_gate(module, pre), downs[index], None if down_bias is None else down_bias[index])
+
+    return mix_experts(x.to(down.dtype), indices, weights, len(downs), expert).to(x.dtype)

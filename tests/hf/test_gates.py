@@ -1,0 +1,95 @@
+"""Recognising activations by what they compute."""
+
+import math
+from types import MethodType, SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import MixtralConfig
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
+from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import MiniMaxM3VLExperts
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter import OpenAIPrivacyFilterExperts
+from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
+
+from sparsemesh.hf import experts_forward
+from sparsemesh.hf.gates import find_gate
+
+pytestmark = pytest.mark.filterwarnings("ignore:sparsemesh")
+
+
+def mixtral(gate=None, **settings):
+    module = MixtralExperts(MixtralConfig(hidden_size=16, intermediate_size=8, num_local_experts=2))
+    if gate is not None:
+        module._apply_gate = MethodType(gate, module)
+    for name, value in settings.items():
+        setattr(module, name, value)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("owner", "settings", "expected"),
+    [
+        (MixtralExperts, {"limit": 3.0}, ("swiglu", None, None, False)),
+        (DeepseekV4Experts, {"limit": 10}, ("swiglu", 10.0, None, False)),
+        (MiniMaxM3VLExperts, {"swiglu_limit": 5.0, "swiglu_alpha": 1.5}, ("gpt_oss", 5.0, 1.5, False)),
+        (Step3p7Experts, {"limit": math.inf}, ("swiglu", None, None, False)),
+        (Step3p7Experts, {"limit": 7.0}, None),  # It clamps after the SiLU, not before.
+    ],
+)
+def test_gates_of_real_models(owner, settings, expected):
+    assert find_gate(mixtral(owner._apply_gate, **settings)) == expected
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        lambda self, pre: F.silu(pre.chunk(2, -1)[1]) * pre.chunk(2, -1)[0],
+        lambda self, pre: F.silu(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1].clamp(-5e4, 5e4),
+        lambda self, pre: F.dropout(F.silu(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1], 0.1),
+        lambda self, pre: F.silu(pre.view(-1, 2, 8)[:, 0]) * pre.view(-1, 2, 8)[:, 1] * torch.arange(8),
+        lambda self, pre: pre @ torch.ones(16, 8),
+    ],
+    ids=["swapped", "far-clamp", "dropout", "per-unit", "fixed-width"],
+)
+def test_lookalikes_are_not_taken_for_swiglu(gate):
+    assert find_gate(mixtral(gate)) is None
+
+
+def test_a_changed_module_is_probed_again():
+    module = mixtral(DeepseekV4Experts._apply_gate, limit=4.0)
+    assert find_gate(module)[1] == 4
+    module.limit = 2.0
+    assert find_gate(module)[1] == 2
+    module.act_fn = torch.nn.GELU("tanh")
+    assert find_gate(module)[0] == "geglu_tanh"
+    module.act_fn.approximate = "none"
+    assert find_gate(module)[0] == "geglu"
+
+
+def _against_eager(module, forward, device):
+    torch.manual_seed(0)
+    for parameter in module.to(device).parameters():
+        torch.nn.init.normal_(parameter)
+    x, weights = torch.randn(21, 16, device=device), torch.rand(21, 2, device=device)
+    routed = (x, torch.tensor([[0, 1]] * 21, device=device), weights)
+    results = [forward(module, *routed), type(module).forward.__wrapped__(module, *routed)]
+    ours, theirs = ([out, *torch.autograd.grad(out.square().sum(), module.parameters())] for out in results)
+    for mine, expected in zip(ours, theirs, strict=True):
+        assert (mine - expected).norm() < 1e-5 * expected.norm()
+
+
+def _config(**settings):
+    return SimpleNamespace(hidden_size=16, intermediate_size=8, num_local_experts=2, hidden_act="silu", **settings)
+
+
+def test_the_transposed_layout_in_halves(device):
+    _against_eager(OpenAIPrivacyFilterExperts(_config()), experts_forward, device)
+
+
+def test_clamped_swiglu_compiled_once_for_layers_with_different_limits(device):
+    torch.compiler.reset()
+    compiled = torch.compile(experts_forward, fullgraph=True, backend="aot_eager")
+    for limit in (1.0, 2.0, 3.0):
+        _against_eager(DeepseekV4Experts(_config(swiglu_limit=limit)), compiled, device)
