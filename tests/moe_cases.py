@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from sparsemesh import fused_moe
+from sparsemesh.checks.accuracy import error_norms
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import as_activation
 
@@ -69,12 +70,6 @@ def make_case(
     return Case(tensors, indices, normal(tokens, width), options)
 
 
-def errors(result, truth):
-    """The error's norm over the whole tensor, and in the worst row."""
-    rows = (result.double() - truth).reshape(-1, truth.shape[-1]).norm(dim=1)
-    return rows.norm().item(), rows.max().item()
-
-
 def assert_accurate(ours, plain, truth):
     """Against float64, our error is at most twice plain PyTorch's.
 
@@ -85,8 +80,8 @@ def assert_accurate(ours, plain, truth):
         assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
         exact = truth[name]
         few = one_token or exact.count_nonzero() < 128
-        slack = [torch.finfo(result.dtype).eps * size * few for size in errors(0 * exact, exact)]
-        found = zip(("whole", "row"), errors(result, exact), errors(plain[name], exact), slack, strict=True)
+        slack = [torch.finfo(result.dtype).eps * size * few for size in error_norms(0 * exact, exact)]
+        found = zip(("whole", "row"), error_norms(result, exact), error_norms(plain[name], exact), slack, strict=True)
         for scope, mine, theirs, allowed in found:
             assert mine <= 2 * theirs + allowed, f"{name}, {scope}: {mine:.3g} against PyTorch's {theirs:.3g}"
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -31,5 +32,5 @@ def card_of(device: torch.device) -> Card:
     """Describe the card behind a CUDA device. Kernels reach any other device only through the interpreter."""
     if device.type != "cuda":
         return INTERPRETER
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -5,10 +5,10 @@ import warnings
 
 import pytest
 import torch
+from moe_cases import KERNEL_DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import sparsemesh.hf  # noqa: F401
-from moe_cases import KERNEL_DEVICE
 from sparsemesh.hf import experts
 from sparsemesh.moe.paths import warn_once
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
 from moe_cases import HALF, KERNEL_DEVICE, assert_accurate, assert_same_bits, check, make_case
+
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import KINDS

@@ -4,25 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from moe_cases import HALF, assert_accurate, assert_same_bits, make_case
 from torch.utils.checkpoint import checkpoint
 
-from moe_cases import HALF, assert_accurate, assert_same_bits, make_case
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
+from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.moe import autograd, operators, reference
 
 
-def kept_bytes(case, leaves):
-    """Bytes saved for backward, the inputs themselves not counted."""
-    saved = {}
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        case.call(fused_moe, leaves)
-    inputs = {tensor.untyped_storage().data_ptr() for tensor in leaves.values()}
-    return sum(size for address, size in saved.items() if address not in inputs)
+def kept(case):
+    leaves = case.leaves()
+    return kept_bytes(lambda *_: case.call(fused_moe, leaves), list(leaves.values()))
 
 
 PRE_AND_ROUTING = 140 * 96 * 2 + 2 * 140 * 4 + 6 * 4
@@ -31,13 +23,13 @@ PRE_AND_ROUTING = 140 * 96 * 2 + 2 * 140 * 4 + 6 * 4
 @pytest.mark.parametrize("layout", [{}, {"pair": True}, {"transposed": True}], ids=str)
 def test_only_the_pre_activation_and_the_routing_are_kept(device, layout):
     case = make_case(device=device, bias=True, **layout)
-    assert kept_bytes(case, case.leaves()) == PRE_AND_ROUTING
+    assert kept(case) == PRE_AND_ROUTING
 
 
 def test_autocast_keeps_no_casts(device):
     case = make_case(device=device, dtype=torch.float32)
     with torch.autocast(device, HALF):
-        assert kept_bytes(case, case.leaves()) == PRE_AND_ROUTING
+        assert kept(case) == PRE_AND_ROUTING
 
 
 def test_no_grad_writes_no_pre_activation_and_gives_the_same_bits(device, monkeypatch):
@@ -154,9 +146,9 @@ def test_the_fakes_describe_the_operators(device):
     shared = (weights, gate_up, None, down, *biases, "swiglu", None, None, False, [], x.dtype)
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(operators.moe_forward, (x, case.indices, *shared, True), test_utils=checks)
-    kept = operators.moe_forward(x, case.indices, *shared, True)[1:]
+    saved = operators.moe_forward(x, case.indices, *shared, True)[1:]
     needed = [True, True, True, False, True, True, True]
-    torch.library.opcheck(operators.moe_backward, (case.upstream, *kept, x, *shared, needed), test_utils=checks)
+    torch.library.opcheck(operators.moe_backward, (case.upstream, *saved, x, *shared, needed), test_utils=checks)
 
 
 def test_meta_tensors_give_shapes():

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from moe_cases import KERNEL_DEVICE
+
 from sparsemesh.moe import plain
 from sparsemesh.moe.kernels import routing
 from sparsemesh.moe.kernels.gemm import schedule_rows

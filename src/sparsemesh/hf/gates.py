@@ -34,7 +34,8 @@ def find_gate(module: nn.Module) -> Gate | None:
     """What the module computes, or None (with one warning) if no fused activation matches."""
     # Read out here, these become guards under torch.compile, so layers that share compiled code cannot be confused.
     curve = type(getattr(module, "act_fn", None)).__name__
-    return _find_gate(module, curve, _number(module, _LIMIT_NAMES), _number(module, _ALPHA_NAMES))
+    gate: Gate | None = _find_gate(module, curve, _number(module, _LIMIT_NAMES), _number(module, _ALPHA_NAMES))
+    return gate
 
 
 def _number(module: nn.Module, names: tuple[str, ...]) -> float | None:
@@ -45,15 +46,13 @@ def _number(module: nn.Module, names: tuple[str, ...]) -> float | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _find_gate(module: Any, curve: str, limit: float | None, alpha: float | None) -> Gate | None:
     key = (curve, limit, alpha, *_fingerprint(module))
     if key not in _known:
         _known[key] = _probe(module, limit, alpha)
     if _known[key] is None:
-        warn_once(
-            f"no fused activation matches the one in {type(module).__name__}, so its experts take a slower, unfused path"
-        )
+        warn_once(f"no fused activation matches the one in {type(module).__name__}, so it takes a slower, unfused path")
     return _known[key]
 
 

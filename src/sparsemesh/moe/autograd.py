@@ -26,10 +26,10 @@ class _FusedMoE(torch.autograd.Function):
         gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
     ) -> Tensor:  # fmt: skip
         parameters = (gate_up, up, down, gate_up_bias, down_bias)
-        out: Tensor
-        out, *kept = moe_forward(
+        results: tuple[Tensor, ...] = moe_forward(
             x, indices, weights, *parameters, *options.function, options.forward_config, options.dtype, True
         )
+        out, *kept = results
         ctx.options, ctx.x_dtype = options, x.dtype
         ctx.needed = [tensor is not None and tensor.requires_grad for tensor in (x, weights, *parameters)]
         first_matrix_learns = ctx.needed[2] or ctx.needed[3]
@@ -56,7 +56,7 @@ def apply_experts(
     out: Tensor
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *parameters)):
         options = _Options(function, to_numbers(config.forward), to_numbers(config.backward), dtype)
-        out = _FusedMoE.apply(options, indices, x, weights, *parameters)
+        out = _FusedMoE.apply(options, indices, x, weights, *parameters)  # type: ignore[no-untyped-call]
     else:
         out = moe_forward(x, indices, weights, *parameters, *function, to_numbers(config.forward), dtype, False)[0]
     return out

@@ -80,7 +80,7 @@ class Router(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep the selection bias in float32 through `.bfloat16()`: its updates are smaller than a 16-bit step."""
         before = self.selection_bias
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if before is not None and self.selection_bias is not None and self.selection_bias.element_size() < 4:
             self.selection_bias = before.to(self.selection_bias.device)
         return self
@@ -105,7 +105,7 @@ class Router(nn.Module):
         best = min(grouped.shape[-1], 1 if self.score == "softmax" else 2)
         merit = grouped.topk(best, dim=-1).values.sum(-1)
         shut = torch.ones_like(merit, dtype=torch.bool).scatter(-1, merit.topk(self.top_groups, dim=-1).indices, False)
-        return grouped.masked_fill(shut[..., None], -math.inf).flatten(-2)
+        return torch.where(shut[..., None], -math.inf, grouped).flatten(-2)
 
     def extra_repr(self) -> str:
         """The settings, for `print(model)`."""

@@ -32,8 +32,7 @@ from sparsemesh.moe.kernels.operands import (
     row_pointers,
     store_block,
 )
-from sparsemesh.moe.problem import Experts
-from sparsemesh.moe.problem import is_flipped
+from sparsemesh.moe.problem import Experts, is_flipped
 from sparsemesh.tuning.configs import Tile
 
 

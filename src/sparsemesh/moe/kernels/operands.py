@@ -25,6 +25,8 @@ class Gathered(NamedTuple):
 
 
 class RowPointers(NamedTuple):
+    """Sorted rows as a kernel gets them without TMA."""
+
     base: Tensor
     stride: int
     aligned: tl.constexpr
@@ -34,6 +36,8 @@ class RowPointers(NamedTuple):
 
 
 class MatrixPointers(NamedTuple):
+    """The experts' matrices as a kernel gets them without TMA."""
+
     base: Tensor
     expert_stride: int
     row_stride: int

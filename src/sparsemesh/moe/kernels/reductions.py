@@ -48,7 +48,7 @@ def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.cons
 
 def bias_terms(grad_out: Tensor | Gathered, bias: Tensor, routing: Routing) -> Tensor:
     """What `down`'s bias `[E, H]` adds to each sorted row's routing-weight gradient: float32 `[R]`."""
-    rows, block = len(routing.slot_of_row), (16, 256)
+    rows, block = len(routing.slot_of_row), (16, 128)
     schedule = schedule_rows(routing.offsets, rows, block[0])
     out = torch.empty(rows, dtype=torch.float32, device=bias.device)
     _bias_term_kernel[(schedule.most_blocks,)](

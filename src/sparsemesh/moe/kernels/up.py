@@ -23,14 +23,13 @@ from sparsemesh.moe.kernels.operands import (
     find_rows,
     load_matrix,
     load_rows,
+    load_stacked,
     matrix_operand,
     row_operand,
     stacked_operand,
     store_block,
-    load_stacked,
 )
-from sparsemesh.moe.problem import Experts
-from sparsemesh.moe.problem import is_flipped
+from sparsemesh.moe.problem import Experts, is_flipped
 from sparsemesh.tuning.configs import Tile
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks: one harness, the workloads, the peers and the reports."""

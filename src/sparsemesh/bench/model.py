@@ -1,0 +1,40 @@
+"""A whole transformers model, forward and backward, on its default experts and on ours."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from sparsemesh.bench.moe import OURS
+from sparsemesh.bench.timing import measure
+from sparsemesh.trial.models import SAME_LOSS, load_model
+
+
+def run_model(name: str, batch_size: int, seq_len: int, device: torch.device) -> dict[str, Any]:
+    """Time one model in bfloat16 on random tokens, switching its experts back and forth."""
+    model = load_model(name, device, torch.bfloat16, None)
+    stock = model.config.get_text_config()._experts_implementation
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (batch_size, seq_len), generator=generator)
+    tokens = tokens.to(device)
+
+    def step(implementation: str) -> torch.Tensor:
+        model.set_experts_implementation(implementation)
+        loss: torch.Tensor = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        model.zero_grad()
+        return loss.detach()
+
+    records: dict[str, dict[str, Any]] = {}
+    for implementation in (stock, OURS):
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        loss = step(implementation).item()
+        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+        records[implementation] = {"status": "ok", "loss": loss, "peak_bytes": peak}
+    if abs(records[OURS]["loss"] / records[stock]["loss"] - 1) <= SAME_LOSS:
+        for implementation, timing in measure({each: partial(step, each) for each in records}, device).items():
+            records[implementation]["forward_backward"] = timing
+    else:
+        records[OURS]["status"] = "wrong"
+    return {"shape": {"batch_size": batch_size, "seq_len": seq_len}, "implementations": records}

@@ -1,0 +1,83 @@
+"""The one way that anything here is timed.
+
+Variants take turns of about 40 ms until each has run for 200 ms, so that all see the same temperature and the card
+has settled at its power limit. L2 is flushed before every call.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypedDict
+
+import torch
+
+Work = Callable[[], object]
+
+TURN_MS = 40
+LEAST_TURNS = 5
+_MOST_CALLS_A_TURN = 1000
+_FLUSH_BYTES = 256 * 2**20
+
+
+class Timing(TypedDict):
+    """The calls of one variant."""
+
+    ms: float
+    """The median."""
+    spread: float
+    """The distance between the quartiles, as a share of the median."""
+    calls: int
+
+
+def captured(work: Work) -> Work:
+    """The same work as a CUDA graph. It must have run once already, so that nothing compiles during the capture."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
+
+
+def _time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
+    if not flush.is_cuda:
+        times = []
+        for _ in range(calls):
+            began = time.perf_counter()
+            work()
+            times.append(1e3 * (time.perf_counter() - began))
+        return times
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(calls)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        work()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
+
+
+def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
+    """Time the variants against each other."""
+    flush = torch.empty(_FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+    calls = {
+        name: min(math.ceil(TURN_MS / min(_time_calls(work, 2, flush))), _MOST_CALLS_A_TURN)
+        for name, work in variants.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in variants}
+    order, turns = list(variants), 0
+    while turns < LEAST_TURNS or any(sum(times) < LEAST_TURNS * TURN_MS for times in samples.values()):
+        for name in order:
+            samples[name] += _time_calls(variants[name], calls[name], flush)
+        # No variant always inherits the clocks that the same neighbour left.
+        order = order[::-1] if turns % 2 else order[1:] + order[:1]
+        turns += 1
+    return {name: _summarize(times) for name, times in samples.items()}
+
+
+def _summarize(times: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(times, n=4)
+    return Timing(ms=median, spread=(high - low) / median, calls=len(times))

@@ -1,0 +1,29 @@
+"""The quantities behind the accuracy rule and the memory promise."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+_ROWS_AT_ONCE = 2**14
+
+
+def error_norms(result: Tensor, truth: Tensor) -> tuple[float, float]:
+    """The norm of the error against a float64 truth: over the whole tensor, and in the worst row. NaN shows as NaN."""
+    pieces = (tensor.reshape(-1, truth.shape[-1]).split(_ROWS_AT_ONCE) for tensor in (result, truth))
+    rows = torch.cat([(found.double() - exact).norm(dim=1) for found, exact in zip(*pieces, strict=True)])
+    return rows.norm().item(), rows.max().item()
+
+
+def kept_bytes(function: Callable[..., object], inputs: Sequence[Tensor]) -> int:
+    """The bytes that `function(*inputs)` saves for backward, the inputs themselves not counted."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        function(*inputs)
+    given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in given)

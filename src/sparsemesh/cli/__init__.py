@@ -1,0 +1,21 @@
+"""The `sparsemesh` command."""
+
+import typer
+
+from sparsemesh.cli import bench, info, trial
+
+app = typer.Typer(
+    help="GPU kernels for sparse, long-context language models. Start with: sparsemesh trial",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(trial.trial)
+app.add_typer(bench.app, name="bench")
+app.command()(info.info)
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="sparsemesh")

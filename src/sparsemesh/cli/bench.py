@@ -1,0 +1,128 @@
+"""`sparsemesh bench`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from sparsemesh.bench.moe import OURS, run_workload
+from sparsemesh.bench.peers import PEERS
+from sparsemesh.bench.report import FORMAT_VERSION, tables
+from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.extras import require
+from sparsemesh.machine import default_device, describe, version_of
+
+app = typer.Typer(help="Time our kernels beside their peers. Example: sparsemesh bench moe", no_args_is_help=True)
+
+OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
+_NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
+
+
+def _chosen(given: list[str] | None, known: Collection[str], option: str) -> list[str]:
+    for name in given or ():
+        if name not in known:
+            fail(f"{option} must be one of {', '.join(known)}; got {name!r}", status=2)
+    return list(dict.fromkeys(given or known))
+
+
+def _new_result(benchmark: str, device: torch.device, output: Path | None) -> dict[str, Any]:
+    if output:
+        check_writable(output, "--output")
+    return {"format": FORMAT_VERSION, "benchmark": benchmark, "machine": describe(device), "workloads": {}}
+
+
+def _save(result: dict[str, Any], output: Path | None) -> None:
+    if output:
+        output.write_text(to_json(result) + "\n")
+
+
+def _finish(result: dict[str, Any], json: bool) -> None:
+    if json:
+        typer.echo(to_json(result))
+    else:
+        typer.echo(f"Measured on {result['machine']['device']}\n")
+        for table in tables(result):
+            typer.echo(table.title)
+            print_table(table.rows)
+    runs = {name: workload["implementations"] for name, workload in result["workloads"].items()}
+    for name, run in runs.items():
+        for peer, record in run.items():
+            if "reason" in record:
+                typer.echo(f"{peer} failed on {name}: {record['reason']}", err=True)
+    if wrong := [name for name, run in runs.items() if run[OURS]["status"] != "ok"]:
+        fail(f"sparsemesh's result is wrong on {', '.join(wrong)}, so it was not timed")
+
+
+@app.command()
+def moe(
+    workload: Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(WORKLOADS)}.")] = None,
+    peer: Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(PEERS)}.")] = None,
+    narrow_peers: Annotated[
+        bool, typer.Option("--narrow-peers", help="Let SonicMoE and Liger tune among a few configs, to save minutes.")
+    ] = False,
+    eager: Annotated[bool, typer.Option("--eager", help="No CUDA graphs, so that host overhead counts.")] = False,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time the MoE layer beside its peers and the bmm limit, after checking each against float64.
+
+    Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
+    """
+    names, peers, device = _chosen(workload, WORKLOADS, "--workload"), _chosen(peer, PEERS, "--peer"), default_device()
+    if device.type != "cuda" and not (workload and eager):
+        fail(f"{_NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
+    result = _new_result("moe", device, output)
+    result |= {"peers": {name: version_of(PEERS[name].package) for name in peers}, "narrow_peers": narrow_peers}
+    too_large = []
+    with progress_bar() as bar:
+        task = bar.add_task("", total=len(names))
+        for name in names:
+
+            def note(doing: str, name: str = name) -> None:
+                bar.update(task, description=f"{name}: {doing}")
+
+            try:
+                found = run_workload(
+                    WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note
+                )
+                result["workloads"][name] = found
+                _save(result, output)
+            except torch.OutOfMemoryError:
+                too_large.append(name)
+            bar.advance(task)
+    if result["workloads"]:
+        _finish(result, json)
+    if too_large:
+        fail(f"out of memory on {', '.join(too_large)}; choose smaller ones with --workload, or fewer with --peer")
+
+
+@app.command()
+def model(
+    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="As for `sparsemesh trial`.")] = "granite-1b-shape",
+    batch_size: Annotated[int, typer.Option(min=1)] = 4,
+    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time forward+backward of a whole transformers model, on its default experts and on ours.
+
+    Example: sparsemesh bench model --batch-size 2
+    """
+    device = default_device()
+    if device.type != "cuda" and model == "granite-1b-shape":
+        fail(f"{_NEEDS_GPU}, and so does this with a smaller --model", status=2)
+    result = _new_result("model", device, output)
+    with user_errors(), progress_bar() as bar:
+        require("hf")
+        from sparsemesh.bench.model import run_model
+
+        bar.add_task(model, total=None)
+        try:
+            result["workloads"][model] = run_model(model, batch_size, seq_len, device)
+        except torch.OutOfMemoryError:
+            fail("out of memory; lower --batch-size or --seq-len")
+    _save(result, output)
+    _finish(result, json)

@@ -1,0 +1,69 @@
+"""How every command speaks: results on standard output, progress and errors on standard error."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _console(stderr: bool = False) -> Console:
+    """Markup is off, so that brackets in a user's path stay text. Off a terminal, nothing is wrapped."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    """End with a message. Status 2 is for a user's mistake, and 1 for a result that is not right."""
+    typer.echo(f"Error: {message}", err=True)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """Report a bad argument or a missing extra without a traceback."""
+    try:
+        yield
+    except (ValueError, ImportError) as error:
+        fail(str(error), status=2)
+
+
+def check_writable(path: Path, option: str) -> None:
+    """Refuse an output path before the long work, not after it."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        fail(f"{option}: cannot write {path}; give a file name in a folder that exists and is writable", status=2)
+
+
+def progress_bar() -> Progress:
+    """A bar that disappears when it is done."""
+    console = _console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def print_table(rows: Sequence[Sequence[str]], *, justify_right: bool = True) -> None:
+    """Print rows of text, of which the first is the heading."""
+    columns = (
+        Column(name, justify="right" if place and justify_right else "left", overflow="fold")
+        for place, name in enumerate(rows[0])
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def to_json(result: Any) -> str:
+    """Strict JSON, with null for NaN and the infinities."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1)

@@ -1,0 +1,118 @@
+"""The models of a trial: two built in, with random weights, and any that transformers can load."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from sparsemesh.hf.gates import find_gate
+from sparsemesh.moe.paths import path_for
+
+SAME_LOSS = 0.01
+"""On the same weights, losses further apart than this share are not explained by rounding."""
+
+TINY, GRANITE = "tiny", "granite-1b-shape"
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    TINY: {
+        "vocab_size": 256, "hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 0.2,
+    },
+    # The sizes and multipliers of IBM's granite-3.1-1b-a400m-instruct.
+    GRANITE: {
+        "vocab_size": 49155, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8,
+        "attention_multiplier": 1 / 64, "embedding_multiplier": 12.0, "logits_scaling": 6.0,
+        "residual_multiplier": 0.22, "tie_word_embeddings": True, "max_position_embeddings": 131072,
+    },
+}  # fmt: skip
+
+
+def is_built_in(name: str) -> bool:
+    """Whether the name is one of ours. Write `./tiny` for a folder of that name."""
+    return name in _BUILT_IN
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"--model: cannot load {name!r} ({reason}); give a folder that save_pretrained wrote, "
+            f"a causal language model on huggingface.co, {TINY} or {GRANITE}"
+        ) from error
+
+
+def _config(name: str) -> Any:
+    return (
+        AutoConfig.for_model("granitemoe", **_BUILT_IN[name]) if is_built_in(name) else AutoConfig.from_pretrained(name)
+    )
+
+
+def _experts_of(model: torch.nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
+
+
+def outline(name: str) -> Any:
+    """The model without its weights. Refuses one that has nothing for us to run, before anything large is fetched."""
+    with _loading(name), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(_config(name))
+    if not _experts_of(model):
+        raise ValueError(f"--model: {name!r} has no experts that transformers lets us replace; give a MoE model")
+    if getattr(model.config, "quantization_config", None):
+        raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
+    return model
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str | None) -> Any:
+    """The model, ready to train, with the same weights every time. `experts=None` is transformers' default."""
+    outline(name)
+    torch.manual_seed(0)
+    options: dict[str, Any] = {"dtype": dtype, "experts_implementation": experts}
+    model: Any
+    with _loading(name):
+        if is_built_in(name):
+            with device:
+                model = AutoModelForCausalLM.from_config(_config(name), **options)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(name, **options)
+    return model.to(device).train()
+
+
+def code_path(model: Any) -> str:
+    """What runs the model's experts."""
+    modules = _experts_of(model)
+    implementation = modules[0].config._experts_implementation
+    if implementation != "sparsemesh":
+        return f"transformers {implementation}"
+    fused = sum(find_gate(module) is not None for module in modules)
+    path = str(path_for(model.device, model.dtype))
+    return (
+        path
+        if fused == len(modules)
+        else f"unfused (unknown activation) in {len(modules) - fused} layers; {path} in {fused}"
+    )
+
+
+def tokenize(name: str, text: str, vocabulary: int) -> tuple[list[int], str]:
+    """The text's tokens, and what made them: the model's tokenizer, or UTF-8 bytes where it has none."""
+    has_none = is_built_in(name) or (Path(name).is_dir() and not any(Path(name).glob("tokenizer*")))
+    if has_none:
+        tokens, source = list(text.encode()), "bytes"
+    else:
+        with _loading(name):
+            tokens, source = AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"], "tokens"
+    if len(tokens) < 2:
+        raise ValueError("--text is shorter than two tokens, so there is nothing to predict; give a longer file")
+    if max(tokens) >= vocabulary:
+        raise ValueError(
+            f"--model: the text's {source} reach {max(tokens)}, but {name!r} has {vocabulary} embeddings; "
+            "save the model's own tokenizer beside it"
+        )
+    return tokens, source

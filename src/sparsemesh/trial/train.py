@@ -1,0 +1,100 @@
+"""One run of a trial, in a process of its own, so that its peak memory is its own too."""
+
+import multiprocessing
+import resource
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from sparsemesh.trial.models import code_path, load_model
+from sparsemesh.trial.plan import Plan
+
+_OUT_OF_MEMORY = "ran out of memory; lower --batch-size or --seq-len"
+
+
+@dataclass
+class Run:
+    """What came of training once."""
+
+    code_path: str | None = None
+    losses: list[float] = field(default_factory=list)
+    tokens_per_second: float | None = None
+    peak_bytes: int | None = None
+    """What torch allocated on a GPU; on the CPU, the whole process's resident memory."""
+    failure: str | None = None
+
+
+def _steps(plan: Plan, model: Any, tokens: torch.Tensor) -> Iterator[tuple[float, float]]:
+    """Train, and yield each step's loss and seconds."""
+    optimizer: torch.optim.Optimizer
+    if plan.optimizer == "AdamW":
+        optimizer = torch.optim.AdamW(model.parameters(), plan.learning_rate, betas=(0.9, 0.95), fused=True)
+    else:
+        optimizer = torch.optim.Adafactor(model.parameters(), plan.learning_rate, foreach=False)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, 5 * (step + 1) / plan.steps))
+    windows, generator = tokens.unfold(0, plan.seq_len, 1), torch.Generator().manual_seed(0)
+    for _ in range(plan.steps):
+        batch = windows[torch.randint(len(windows), (plan.batch_size,), generator=generator)].to(plan.device)
+        began = time.perf_counter()
+        loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        warm_up.step()
+        yield loss.item(), time.perf_counter() - began  # Reading the loss waits for the whole step.
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _train(plan: Plan, tokens: list[int], experts: str | None, parent: Connection) -> None:
+    """Send the run so far after every step, so that the parent has it even if this process is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
+    run, seconds, device = Run(), [], torch.device(plan.device)
+    try:
+        model = load_model(plan.model, device, getattr(torch, plan.dtype), experts)
+        run.code_path = code_path(model)
+        for loss, took in _steps(plan, model, torch.tensor(tokens)):
+            run.losses.append(loss)
+            seconds.append(took)
+            # The first step compiles kernels.
+            run.tokens_per_second = plan.batch_size * plan.seq_len / statistics.median(seconds[1:] or seconds)
+            run.peak_bytes = _peak_bytes(device)
+            parent.send(run)
+    except Exception as error:
+        out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+        run.failure = _OUT_OF_MEMORY if out_of_memory else f"failed: {error}"
+        parent.send(run)
+
+
+def train(plan: Plan, tokens: list[int], experts: str | None, on_step: Callable[[Run], None]) -> Run:
+    """Train on one experts implementation (None is transformers' default). A failure is recorded, not raised."""
+    context = multiprocessing.get_context("spawn")
+    inbox, outbox = context.Pipe(duplex=False)
+    child = context.Process(target=_train, args=(plan, tokens, experts, outbox))
+    child.start()
+    outbox.close()
+    run = Run()
+    try:
+        while True:
+            run = inbox.recv()
+            on_step(run)
+    except EOFError:
+        child.join()
+    finally:
+        child.kill()
+    if run.failure is None and len(run.losses) < plan.steps:
+        killed = child.exitcode == -signal.SIGKILL
+        run.failure = f"was killed; most likely it {_OUT_OF_MEMORY}" if killed else f"died with status {child.exitcode}"
+    return run
