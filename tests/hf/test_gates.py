@@ -80,8 +80,8 @@ def _against_eager(module, forward, device):
         assert (mine - expected).norm() < 1e-5 * expected.norm()
 
 
-def _config(**settings):
-    return SimpleNamespace(hidden_size=16, intermediate_size=8, num_local_experts=2, hidden_act="silu", **settings)
+def _config(hidden_act="silu", **settings):
+    return SimpleNamespace(hidden_size=16, intermediate_size=8, num_local_experts=2, hidden_act=hidden_act, **settings)
 
 
 def test_the_transposed_layout_in_halves(device):
@@ -93,3 +93,13 @@ def test_clamped_swiglu_compiled_once_for_layers_with_different_limits(device):
     compiled = torch.compile(experts_forward, fullgraph=True, backend="aot_eager")
     for limit in (1.0, 2.0, 3.0):
         _against_eager(DeepseekV4Experts(_config(swiglu_limit=limit)), compiled, device)
+
+
+@pytest.mark.usefixtures("plain_cpu")
+def test_equal_layers_share_compiled_code_and_different_ones_do_not():
+    torch.compiler.reset()
+    compiled = torch.compile(experts_forward, fullgraph=True, backend="aot_eager")
+    for name in ("silu", "gelu_pytorch_tanh", "gelu", "gelu_python"):
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                _against_eager(MixtralExperts(_config(hidden_act=name)), compiled, "cpu")

@@ -1,0 +1,81 @@
+"""The harness, on a workload small enough for a CPU."""
+
+import json
+import time
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from sparsemesh.bench import moe, peers, timing
+from sparsemesh.bench.report import tables
+from sparsemesh.bench.workloads import TRAINING_SET, WORKLOADS, Workload, make_inputs
+from sparsemesh.cli import app
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+COMMAND = ["bench", "moe", "--workload", "toy", "--peer", "grouped_mm", "--eager"]
+
+
+@pytest.fixture(autouse=True)
+def _toy(monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "toy", Workload(128, 64, 32, 4, 2))
+
+
+def test_variants_take_turns_and_each_gets_its_time():
+    order = []
+    variants = {
+        name: lambda n=name, s=sleep: (order.append(n), time.sleep(s)) for name, sleep in (("a", 0.002), ("b", 0.02))
+    }
+    timings = timing.measure(variants, torch.device("cpu"))
+    assert 2 <= timings["a"]["ms"] < 20 <= timings["b"]["ms"]
+    assert timings["b"]["calls"] >= timing.LEAST_TURNS
+    assert "".join(order).count("ab") >= 3
+
+
+def test_a_run_records_times_errors_memory_and_missing_peers(tmp_path, monkeypatch):
+    monkeypatch.setitem(peers.PEERS, "missing", peers.Peer(None, "no-such-package"))
+    monkeypatch.setitem(peers.PEERS, "broken", peers.Peer(lambda narrow: 1 / 0))
+    monkeypatch.setitem(peers.PEERS, "careless", peers.Peer(lambda narrow: lambda *a: 1.2 * peers.grouped_mm(*a)))
+    extra = ["--peer", "missing", "--peer", "broken", "--peer", "careless", "--output", str(tmp_path / "out.json")]
+    result = CliRunner().invoke(app, COMMAND + extra)
+    assert result.exit_code == 0, result.output
+    records = json.loads((tmp_path / "out.json").read_text())["workloads"]["toy"]["implementations"]
+    assert [records[name]["status"] for name in ("missing", "broken", "careless")] == ["absent", "failed", "wrong"]
+    assert {name for name in records if "forward_backward" in records[name]} == {"sparsemesh", "grouped_mm", "bmm"}
+    assert 256 * 64 * 2 < records["sparsemesh"]["kept_bytes"] < records["grouped_mm"]["kept_bytes"] / 2
+    assert "absent" in result.stdout
+    assert "ZeroDivisionError" in result.stderr
+
+
+@pytest.mark.parametrize("factor", [1.03, torch.nan])
+def test_a_wrong_answer_of_ours_is_not_timed_and_fails_the_command(monkeypatch, factor):
+    right = moe.fused_moe
+    monkeypatch.setattr(moe, "fused_moe", lambda *arguments: factor * right(*arguments))
+    result = CliRunner().invoke(app, [*COMMAND, "--json"])
+    assert result.exit_code == 1
+    assert "forward" not in json.loads(result.stdout)["workloads"]["toy"]["implementations"]["sparsemesh"]
+    assert "wrong on toy" in result.stderr
+
+
+def test_the_geometric_mean_covers_the_training_set_only():
+    def run(theirs):
+        records = {"sparsemesh": {"forward": {"ms": 1, "spread": 0}}, "peer": {"forward": {"ms": theirs, "spread": 0}}}
+        return {"implementations": records}
+
+    workloads = {name: run(ms) for name, ms in zip([*TRAINING_SET, "small"], [1, 4, 1, 4, 1, 4, 99], strict=True)}
+    assert tables({"benchmark": "moe", "workloads": workloads})[1].rows[-1] == ["training set, geometric mean", "2.00"]
+
+
+def test_granite_gets_its_real_skewed_routing():
+    inputs, _ = make_inputs(WORKLOADS["granite"], torch.device("cpu"))
+    load = inputs.indices.flatten().bincount()
+    assert (inputs.indices.shape, len(load)) == ((8192, 8), 32)
+    assert load.max() > 2 * load.float().mean()
+
+
+def test_the_model_benchmark_compares_stock_with_ours():
+    result = CliRunner().invoke(app, ["bench", "model", "--model", "tiny", "--seq-len", "16", "--json"])
+    assert result.exit_code == 0, result.output
+    stock, ours = json.loads(result.stdout)["workloads"]["tiny"]["implementations"].values()
+    assert ours["loss"] == pytest.approx(stock["loss"], rel=1e-2)
+    assert min(stock["forward_backward"]["ms"], ours["forward_backward"]["ms"]) > 0

@@ -1,0 +1,95 @@
+"""`sparsemesh trial`, from the command line down."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from sparsemesh.cli import app
+from sparsemesh.trial import train
+from sparsemesh.trial.plan import make_plan
+from sparsemesh.trial.train import Run
+from sparsemesh.trial.verdict import judge
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+RUN = Run("a path", [5.0, 4.0, 3.0], tokens_per_second=100, peak_bytes=1000)
+
+
+def trial(*arguments):
+    return CliRunner().invoke(app, ["trial", *map(str, arguments)])
+
+
+def save_model(folder, model_type, vocab_size=256):
+    config = AutoConfig.for_model(model_type, vocab_size=vocab_size, num_key_value_heads=2, **SIZES)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def test_the_tiny_model_learns_and_both_runs_agree(tmp_path):
+    result = trial("--model", "tiny", "--steps", 8, "--json", "--plot-file", tmp_path / "curves.png")
+    assert result.exit_code == 0, result.output
+    stock, ours = json.loads(result.stdout)["runs"].values()
+    assert ours["losses"] == pytest.approx(stock["losses"], abs=0.03)
+    assert len(ours["losses"]) == 8
+    assert ours["losses"][-1] < ours["losses"][0] - 1
+    assert stock["code_path"] == "transformers grouped_mm"
+    assert ours["code_path"].startswith("Triton kernels" if torch.cuda.is_available() else "plain PyTorch")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_saved_model_on_a_very_short_utf16_file(tmp_path):
+    folder = save_model(tmp_path / "[red] $model$", "mixtral")
+    (tmp_path / "short.txt").write_text("Hi\r\n", encoding="utf-16", newline="")
+    result = trial("--model", folder, "--text", tmp_path / "short.txt", "--steps", 2)
+    assert result.exit_code == 0, result.output
+    for expected in ("[red] $model$", "2 steps of 1 x 3", "Loss:    the same", "tokens/s", "peak GiB"):
+        assert expected in result.stdout
+
+
+def test_mistakes_get_a_message_and_no_traceback(tmp_path):
+    (tmp_path / "one.txt").write_text("a")
+    mistakes = {
+        "cannot read": ["--text", tmp_path / "missing.txt"],
+        "shorter than two tokens": ["--model", "tiny", "--text", tmp_path / "one.txt"],
+        "cannot load": ["--model", tmp_path],
+        "has no experts": ["--model", save_model(tmp_path / "dense", "llama")],
+        "has 50 embeddings": ["--model", save_model(tmp_path / "few", "mixtral", vocab_size=50)],
+        "cannot write": ["--plot-file", tmp_path / "missing" / "curves.png"],
+        "must end in .png": ["--plot-file", tmp_path / "one.txt"],
+        "--steps": ["--steps", 0],
+    }
+    for message, arguments in mistakes.items():
+        result = trial(*arguments)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.output
+
+
+def test_a_run_that_fails_says_why(tmp_path):
+    folder = save_model(tmp_path, "mixtral")
+    plan, tokens = make_plan(str(folder), None, torch.device("cpu"))
+    (folder / "model.safetensors").unlink()
+    assert "--model: cannot load" in train.train(plan, tokens, None, lambda run: None).failure
+
+
+@pytest.mark.parametrize(
+    ("ours", "message"),
+    [
+        (replace(RUN, losses=[5.1, 4.0, 3.0]), "losses differ"),
+        (replace(RUN, losses=[5.0, 4.5, 4.0]), "losses differ"),
+        (replace(RUN, losses=[5.0, 4.0, math.nan]), "losses differ"),
+        (Run(failure="ran out of memory"), "the sparsemesh run ran out of memory"),
+    ],
+)
+def test_a_bad_outcome_fails_the_command(monkeypatch, ours, message):
+    monkeypatch.setattr(train, "train", lambda plan, tokens, experts, on_step: ours if experts else RUN)
+    result = trial("--model", "tiny")
+    assert (result.exit_code, message in result.stderr) == (1, True), result.output
+
+
+def test_the_verdict_is_ours_against_stock():
+    verdict = judge(RUN, replace(RUN, losses=[5.001, 4.0, 3.02], tokens_per_second=150, peak_bytes=600))
+    assert (verdict.same_loss, verdict.speedup, verdict.memory_saved) == (True, 1.5, 0.4)
