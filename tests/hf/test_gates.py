@@ -13,6 +13,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter import OpenAIPrivacyFilterExperts
 from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 
+from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.hf import experts_forward
 from sparsemesh.hf.gates import find_gate
 
@@ -50,8 +51,9 @@ def test_gates_of_real_models(owner, settings, expected):
         lambda self, pre: F.dropout(F.silu(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1], 0.1),
         lambda self, pre: F.silu(pre.view(-1, 2, 8)[:, 0]) * pre.view(-1, 2, 8)[:, 1] * torch.arange(8),
         lambda self, pre: pre @ torch.ones(16, 8),
+        lambda self, pre: F.silu(pre.chunk(2, -1)[0]) * pre.chunk(2, -1)[1] * getattr(self, "hidden_dim", 1),
     ],
-    ids=["swapped", "far-clamp", "dropout", "per-unit", "fixed-width"],
+    ids=["swapped", "far-clamp", "dropout", "per-unit", "fixed-width", "optional-setting"],
 )
 def test_lookalikes_are_not_taken_for_swiglu(gate):
     assert find_gate(mixtral(gate)) is None
@@ -66,6 +68,8 @@ def test_a_changed_module_is_probed_again():
     assert find_gate(module)[0] == "geglu_tanh"
     module.act_fn.approximate = "none"
     assert find_gate(module)[0] == "geglu"
+    module.act_fn.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert find_gate(module) is None
 
 
 def _against_eager(module, forward, device):
@@ -103,3 +107,11 @@ def test_equal_layers_share_compiled_code_and_different_ones_do_not():
         for stance in ("default", "fail_on_recompile"):
             with torch.compiler.set_stance(stance):
                 _against_eager(MixtralExperts(_config(hidden_act=name)), compiled, "cpu")
+
+
+def test_autocast_keeps_no_copy_of_narrow_tokens(device):
+    module, x = mixtral().to(device), torch.zeros(64, 16, device=device, dtype=torch.float16)
+    routed = (x, torch.zeros(64, 1, dtype=torch.int64, device=device), torch.ones(64, 1, device=device))
+    with torch.autocast(device, torch.float16):
+        kept = kept_bytes(lambda *_: experts_forward(module, *routed), [*routed, *module.parameters()])
+    assert kept == 64 * 16 * 2 + 2 * 64 * 4 + 3 * 4

@@ -91,6 +91,14 @@ def test_float32_routing_weights_and_int32_indices(device):
     assert check(case)["weights"].dtype == torch.float32
 
 
+def test_a_scaled_float16_loss_overflows_no_sooner_than_in_pytorch(device):
+    case = make_case(dtype=torch.float16, device=device)
+    for name, factor in {"x": 0.1, "weights": 1 / 32, "down": 3}.items():
+        case.tensors[name] *= factor
+    case.upstream *= 8192
+    check(case)
+
+
 def test_every_token_on_one_expert_leaves_exact_zeros_on_the_rest(device):
     case = make_case(300, device=device, bias=True)
     case.indices = torch.full_like(case.indices, 3)
@@ -180,6 +188,7 @@ def test_leading_dimensions(device, leading):
     case.indices, case.upstream = case.indices.view(*leading, -1), case.upstream.view(*leading, -1)
     results = case.run()
     assert results["out"].shape == (*leading, 64)
+    assert case.call(fused_moe, case.leaves())._base is None, "FSDP2 would lose its hook on a view"
     assert_same_bits({name: result.view_as(flat[name]) for name, result in results.items()}, flat)
 
 

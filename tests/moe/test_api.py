@@ -71,6 +71,8 @@ def test_too_many_slots_are_refused_at_once():
         (lambda: Activation("geglu", alpha=2), ValueError, "needs a SiLU kind"),
         (lambda: Tile(100, 64, 32), ValueError, "Tile.block_m must be one of"),
         (lambda: Tile(64, 64, 32, slices=4), ValueError, "use at most 2"),
+        (lambda: Tile(128, 256, 64, warps=8, occupancy=2), ValueError, "does not fit in registers"),
+        (lambda: Tile(64, 64, 32, persistent=None), TypeError, "Tile.persistent must be a bool"),
         (lambda: ForwardConfig(Tile(64, 64, 32), None), TypeError, "ForwardConfig.down must be a Tile"),
         (lambda: MoEConfig(Tile(64, 64, 32)), TypeError, "MoEConfig.forward must be a ForwardConfig"),
     ],

@@ -71,9 +71,8 @@ def test_gradients_lie_as_their_matrices_do(device):
 def test_a_second_derivative_is_refused(device):
     case = make_case(device=device)
     leaves = case.leaves()
-    (grad,) = torch.autograd.grad(case.call(fused_moe, leaves).square().sum(), leaves["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(case.call(fused_moe, leaves).sum(), leaves["x"], create_graph=True)
 
 
 @pytest.mark.parametrize("x_dtype", [torch.float32, HALF], ids=str)

@@ -90,7 +90,9 @@ def test_the_balance_loss_matches_transformers_up_to_top_k(mask):
 @pytest.mark.usefixtures("plain_cpu")
 def test_padding_takes_no_expert_and_no_tokens_give_no_loss():
     layer, x, mask = MoE(32, 16, 12, 3, bias=True), torch.randn(6, 32), torch.arange(6) < 4
-    out = layer(x, mask=mask)
+    x[5] = torch.nan
+    out, loss = layer(x, mask=mask, return_loss=True)
+    assert torch.autograd.grad(out.sum() + loss, layer.router.weight)[0].isfinite().all()
     torch.testing.assert_close(out[:4], layer(x[:4]))
     assert not out[4:].any()
     assert layer(x[:0], return_loss=True)[1] == 0
@@ -112,6 +114,10 @@ def test_the_selection_bias_stays_float32_when_the_layer_is_narrowed():
     layer.bfloat16()
     assert layer.router.selection_bias[0] == torch.tensor(1.001)
     assert layer(torch.randn(4, 32).bfloat16()).dtype == torch.bfloat16
+
+
+def test_the_layer_runs_on_the_meta_device():
+    assert MoE(32, 16, 12, 3, device="meta")(torch.empty(2, 5, 32, device="meta")).shape == (2, 5, 32)
 
 
 def test_the_checkpoint_layout():

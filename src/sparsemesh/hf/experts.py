@@ -9,7 +9,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 
 from sparsemesh.hf.gates import apply_gate, find_gate
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.api import fused_moe, is_autocasting
 from sparsemesh.moe.reference import mix_experts
 
 
@@ -32,8 +32,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     kind, limit, alpha, interleaved = gate
     first, down, first_bias, down_bias = _parameters(module)
     # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
+    autocast = is_autocasting(hidden_states.device)
     out = fused_moe(
-        hidden_states.to(down.dtype),
+        hidden_states if autocast else hidden_states.to(down.dtype),
         top_k_index,
         top_k_weights if top_k_weights.dtype == down.dtype else top_k_weights.float(),
         first,

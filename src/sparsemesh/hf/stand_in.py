@@ -1,4 +1,4 @@
-"""A module's code and settings without its tensors: as a hashable recipe, and as a stand-in rebuilt from that.
+"""What an experts module's activation may depend on: as a hashable recipe, and as a stand-in built from that.
 
 A recipe holds only constants. So `torch.compile` can hand it to ordinary Python while tracing, guards every part of
 it, and shares compiled code between layers whose recipes are equal. None of that is true of the module itself.
@@ -11,10 +11,13 @@ from typing import Any
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-Recipe = tuple[type, tuple[tuple[str, str, Any], ...]]
-"""A class, and for each attribute its name, how to rebuild it, and from what."""
+Recipe = tuple[tuple[str, str, Any], ...]
+"""For each attribute: its name, how to rebuild it, and from what."""
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+LIMIT_NAMES = ("limit", "swiglu_limit")
+ALPHA_NAMES = ("alpha", "swiglu_alpha")
+_EXPERTS_READ = ("has_gate", "_apply_gate", "act_fn", *LIMIT_NAMES, *ALPHA_NAMES)
+_CURVES_READ = ("forward", "act", "approximate", "inplace", "precomputed_constant")
 
 
 def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
@@ -26,29 +29,34 @@ def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
         return "method", value.__func__
     if isinstance(value, partial) and not value.args and all(isinstance(v, str) for v in value.keywords.values()):
         return "partial", (value.func, tuple(value.keywords.items()))
+    if isinstance(value, nn.Module) and not value._forward_hooks and not value._forward_pre_hooks:
+        return "module", recipe_of(value, _CURVES_READ)
     return "withheld", None
 
 
-def recipe_of(module: nn.Module) -> Recipe:
-    """Describe a module and its submodules."""
-    parts = [(name, *_describe(value, module)) for name, value in module.__dict__.items() if name not in _BOOKKEEPING]
-    parts += [(name, "withheld", None) for name in (*module._parameters, *module._buffers)]
-    parts += [(name, "module", recipe_of(child)) for name, child in module.named_children()]
-    return type(module), tuple(parts)
+def recipe_of(module: nn.Module, names: tuple[str, ...] = _EXPERTS_READ) -> Recipe:
+    """Describe the attributes that the known activations read."""
+    return tuple((name, *_describe(getattr(module, name), module)) for name in names if hasattr(module, name))
 
 
-def stand_in(recipe: Recipe) -> Any:
-    """Rebuild a module. What was withheld becomes a bare object, so that code which computes with it fails."""
-    kind, parts = recipe
-    module: nn.Module = object.__new__(kind)
-    nn.Module.__init__(module)
-    for name, how, source in parts:
-        if how == "module":
-            module.add_module(name, stand_in(source))
-        elif how == "method":
-            vars(module)[name] = MethodType(source, module)
-        elif how == "partial":
-            vars(module)[name] = partial(source[0], **dict(source[1]))
-        else:
-            vars(module)[name] = source if how == "as is" else object()
-    return module
+class StandIn:
+    """Runs a module's own functions, but stops any that reach for something outside the recipe."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        for name, how, source in recipe:
+            if how == "as is":
+                setattr(self, name, source)
+            elif how == "method":
+                setattr(self, name, MethodType(source, self))
+            elif how == "partial":
+                setattr(self, name, partial(source[0], **dict(source[1])))
+            elif how == "module":
+                setattr(self, name, StandIn(source))
+
+    def __getattr__(self, name: str) -> Any:
+        # Not AttributeError, which `hasattr` and `getattr` with a default would swallow.
+        raise LookupError(name)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Call `forward`, as a module would."""
+        return self.forward(*arguments)

@@ -85,8 +85,18 @@ def fused_moe(
         expert_weights.reshape(tokens, top_k),
     )
     out = apply_experts(*rows, experts, config or _AUTOMATIC, dtype)
-    # FSDP2 hooks a module's output, and loses the hook if that is a view which the model then adds to in place.
-    return out if x.dim() == 2 else out.view(x.shape)
+    return out if x.dim() == 2 else _reshaped(out, x.shape)
+
+
+def _reshaped(out: Tensor, shape: torch.Size) -> Tensor:
+    """Not a view, as `F.linear`'s result is not: FSDP2 loses its hook on a view that the model adds to in place."""
+    reshaped: Tensor = torch.ops.aten._unsafe_view(out, shape)
+    return reshaped
+
+
+def is_autocasting(device: torch.device) -> bool:
+    """Whether autocast is on for a device. The meta device has none."""
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def check_tensors(x: Tensor, others: dict[str, Tensor]) -> None:
@@ -104,8 +114,7 @@ def _check_dtypes(x: Tensor, indices: Tensor, weights: Tensor, parameters: dict[
         raise TypeError(f"x must be bfloat16, float16, float32 or float64, got {x.dtype}")
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"expert_indices must be int32 or int64, got {indices.dtype}")
-    device = x.device.type
-    autocast = x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device)
+    autocast = x.dtype != torch.float64 and is_autocasting(x.device)
     allowed = _FLOATS[:3] if autocast else (x.dtype,)
     expected = "bfloat16, float16 or float32 under autocast" if autocast else f"{x.dtype} like x"
     for name, tensor in parameters.items():
@@ -113,7 +122,7 @@ def _check_dtypes(x: Tensor, indices: Tensor, weights: Tensor, parameters: dict[
             raise TypeError(f"{name} must be {expected}, got {tensor.dtype}: cast it, or use torch.autocast")
     if weights.dtype not in (*allowed, torch.float32):
         raise TypeError(f"expert_weights must be {expected}, or float32; got {weights.dtype}")
-    return torch.get_autocast_dtype(device) if autocast else x.dtype
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
 def _check_parameter_shapes(experts: Experts, parameters: dict[str, Tensor]) -> None:

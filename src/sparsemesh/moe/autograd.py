@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsemesh.moe.operators import moe_backward, moe_forward, spread_out
 from sparsemesh.moe.problem import Experts
@@ -37,8 +36,12 @@ class _FusedMoE(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        # Not `once_differentiable`: it lets a gradient penalty through, with this layer's share silently missing.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fused_moe has no second derivative; drop create_graph=True, or use sparsemesh.moe.reference.fused_moe"
+            )
         options = ctx.options
         grads = moe_backward(
             grad_out, *ctx.saved_tensors, *options.function, options.backward_config, ctx.x_dtype, ctx.needed

@@ -133,6 +133,8 @@ class MoE(nn.Module):
             mask: `[...]`, false or zero for padding. Padding takes no routed expert and does not count in the loss.
         """
         self._check(x, mask)
+        if mask is not None:  # Padding may hold NaN, which no later multiplication by zero would remove.
+            x = x.masked_fill((mask == 0)[..., None], 0)
         choice = self.router(x)
         out = fused_moe(
             x,

@@ -95,7 +95,9 @@ def backward(
     for expert, rows, slots, tokens in _busy_experts(routing):
         upstream, values, weight = grad_out[tokens], pre[rows].to(wide), weights[slots, None]
         hidden = activate(values, experts.activation, experts.interleaved)
-        grad_hidden = (upstream @ experts.down[expert]).to(wide)
+        # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
+        roomy = wide if dtype == torch.float16 else dtype
+        grad_hidden = (upstream.to(roomy) @ experts.down[expert].to(roomy)).to(wide)
         if grads.weights is not None:
             total = (grad_hidden * hidden).sum(1)
             if experts.down_bias is not None:

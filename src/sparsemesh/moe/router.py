@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from sparsemesh.moe.api import is_autocasting
 
 
 class Choice(NamedTuple):
@@ -89,7 +92,7 @@ class Router(nn.Module):
         """Choose experts for `x [..., H]`."""
         wide = torch.promote_types(x.dtype, torch.float32)
         # In 16 bits the logits tie often, and ties favour whichever expert top-k happens to prefer.
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(x.device.type, enabled=False) if is_autocasting(x.device) else nullcontext():
             logits = F.linear(x.to(wide), self.weight.to(wide))
         scores = logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
         ranking = scores.detach() if self.selection_bias is None else scores.detach() + self.selection_bias

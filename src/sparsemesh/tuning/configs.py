@@ -14,6 +14,13 @@ _CHOICES = {
 }
 
 
+def _require(config: object, kind: type, *names: str, optional: bool = False) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if not isinstance(value, kind) and not (optional and value is None):
+            raise TypeError(f"{type(config).__name__}.{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
 @dataclass(frozen=True)
 class Tile:
     """The tiling of one grouped matrix product."""
@@ -39,15 +46,16 @@ class Tile:
             value = getattr(self, name)
             if type(value) is not int or value not in choices:
                 raise ValueError(f"Tile.{name} must be one of {choices}, got {value!r}")
+        _require(self, bool, "persistent")
+        if self.block_m * self.block_n >= 32 * self.warps * self.registers:
+            raise ValueError("Tile's accumulator does not fit in registers: shrink it, add warps or lower occupancy")
         if self.block_n < 32 * self.slices:
             raise ValueError(f"Tile.slices must leave 32 columns a slice: use at most {self.block_n // 32}")
 
-
-def _require(config: object, kind: type, *names: str, optional: bool = False) -> None:
-    for name in names:
-        value = getattr(config, name)
-        if not isinstance(value, kind) and not (optional and value is None):
-            raise TypeError(f"{type(config).__name__}.{name} must be a {kind.__name__}, got {type(value).__name__}")
+    @property
+    def registers(self) -> int:
+        """The most registers that a thread may have."""
+        return min(65536 // (32 * self.warps * self.occupancy) // 8 * 8, 255)
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class ForwardConfig:
 
     def __post_init__(self) -> None:
         _require(self, Tile, "up", "down")
+        _require(self, bool, "gather_once")
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,7 @@ class BackwardConfig:
 
     def __post_init__(self) -> None:
         _require(self, Tile, "activation", "input", "weights")
+        _require(self, bool, "gather_once")
 
 
 @dataclass(frozen=True)

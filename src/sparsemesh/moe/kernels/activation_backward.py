@@ -7,6 +7,7 @@ The rearrangement is SonicMoE's (Guo et al., 2025).
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -66,7 +67,7 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 def _activation_backward_kernel(
     table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, weighted, weight_parts,
     H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, TILE: tl.constexpr,
+    ACT: tl.constexpr, BFLOAT16: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units."""
     COLUMN_BLOCKS: tl.constexpr = (I + TILE.block_n - 1) // TILE.block_n
@@ -85,8 +86,9 @@ def _activation_backward_kernel(
         slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)
         weight = tl.load(weights + slots, mask=rows < end, other=0.0).to(tl.float32)[:, None]
         weight_grad = tl.zeros_like(rows).to(tl.float32)
-        # Rounded, as PyTorch's would be, the accumulator takes half the registers, and no activation spills.
-        parts = slice_columns(total.to(first_pre.base.dtype.element_ty), TILE.slices)
+        # Rounded, as PyTorch's would be, the accumulator takes half the registers, and clamped activations do not
+        # spill. Not in float16: before the routing weight shrinks it, a scaled loss's gradient may be out of range.
+        parts = slice_columns(total.to(tl.bfloat16) if BFLOAT16 else total, TILE.slices)
         ahead = _load_pre(first_pre, second_pre, start, end, left, I, INTERLEAVED, TILE)
         for part in tl.static_range(len(parts)):
             column = left + part * UNITS
@@ -133,6 +135,7 @@ def activation_backward(
         FLIPPED=is_flipped(experts.down),
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
+        BFLOAT16=pre.dtype == torch.bfloat16,
         TILE=tile,
         **launch_options(tile),
     )

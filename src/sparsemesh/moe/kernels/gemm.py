@@ -64,8 +64,7 @@ def row_grid(schedule: Schedule, column_blocks: int, tile: Tile, card: Card) -> 
 def launch_options(tile: Tile) -> dict[str, int]:
     """Triton's compile options for a tile."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    registers = 65536 // (32 * tile.warps * tile.occupancy) // 8 * 8
-    return options | {"maxnreg": registers} if registers < 255 else options
+    return options | {"maxnreg": tile.registers} if tile.registers < 255 else options
 
 
 @triton.jit
