@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-import sparsemesh
+from sparsemesh import __version__
 
 
 def version_of(package: str) -> str | None:
@@ -40,7 +40,7 @@ def describe(device: torch.device) -> dict[str, str | None]:
     on_gpu = device.type == "cuda"
     return {
         "device": torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-        "sparsemesh": sparsemesh.__version__,
+        "sparsemesh": __version__,
         "commit": _commit(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
