@@ -99,13 +99,13 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
         "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),
-        "tensor_cores": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", dump))),
+        "tensor_cores": sorted(set(re.findall(r"\s(mma\.sync|wgmma\.mma|tcgen05\.mma)", kernel.asm["ptx"]))),
     }
 
 

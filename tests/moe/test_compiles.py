@@ -12,7 +12,7 @@ SCRIPT = Path(__file__).parents[1] / "ahead_of_time.py"
 PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
 
 
-@pytest.mark.parametrize(("arch", "instruction"), [(80, "HMMA"), (90, "HGMMA"), (100, "UTCHMMA")])
+@pytest.mark.parametrize(("arch", "instruction"), [(80, "mma.sync"), (90, "wgmma.mma"), (100, "tcgen05.mma")])
 def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run([sys.executable, SCRIPT, str(arch)], env=environment, capture_output=True, text=True)

@@ -9,7 +9,7 @@ from sparsemesh.moe.problem import Routing
 
 CHUNK = tl.constexpr(256)
 BINS = tl.constexpr(128)
-STEP = tl.constexpr(64)
+STEP = tl.constexpr(32)
 
 
 @triton.jit
@@ -61,12 +61,10 @@ def _place_kernel(indices, earlier, offsets, slot_of_row, row_of_slot, slots, EX
     routed = chosen < EXPERTS
     row = tl.load(offsets + chosen, mask=routed, other=0)
     row += tl.load(earlier + chunk.to(tl.int64) * (EXPERTS + 1) + chosen, mask=routed, other=0)
-    ahead = tl.zeros((STEP, CHUNK), tl.int32)
-    for base in tl.static_range(0, CHUNK, STEP):
+    for base in range(0, CHUNK, STEP):
         other = chunk * CHUNK + base + tl.arange(0, STEP)
         same = _load_experts(indices, other, slots, EXPERTS)[:, None] == chosen[None, :]
-        ahead += (same & (other[:, None] < slot[None, :])).to(tl.int32)
-    row += tl.sum(ahead, axis=0)
+        row += tl.sum((same & (other[:, None] < slot[None, :])).to(tl.int32), axis=0)
     tl.store(slot_of_row + row, slot, mask=routed)
     tl.store(row_of_slot + slot, tl.where(routed, row, -1), mask=slot < slots)
 
