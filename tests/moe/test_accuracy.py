@@ -129,7 +129,8 @@ def test_no_token_has_an_expert(device):
 
 
 def test_a_nan_stays_with_its_token_and_its_experts(device):
-    case = make_case(device=device, top_k=1, activation="gpt_oss")
+    # On some CPUs, torch's own 16-bit products let a NaN into the neighbouring row.
+    case = make_case(device=device, dtype=torch.float32 if device == "cpu" else HALF, top_k=1, activation="gpt_oss")
     clean = case.run()
     case.tensors["x"][9] = torch.nan
     results = case.run()
