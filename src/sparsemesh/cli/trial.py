@@ -67,6 +67,8 @@ def trial(
         typer.echo(to_json(result | {"runs": {name: asdict(run) for name, run in runs.items()}}))
     else:
         _print_result(runs, verdict)
+        if device.type != "cuda":
+            typer.echo("The kernels need an NVIDIA GPU. Without one, this compares two plain-PyTorch paths.")
     if picture and any(run.losses for run in runs.values()):
         from sparsemesh.trial.plot import plot_losses
 

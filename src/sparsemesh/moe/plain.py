@@ -45,10 +45,12 @@ def _activation_backward(grad: Tensor, pre: Tensor, activation: Activation, inte
     if not activation.gated:
         return _curve_backward(grad, pre, activation)
     gate, up = split_gate_up(pre, 1, interleaved)
-    limit = activation.clamp or torch.inf
-    inner_gate, inner_up = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.shifted
-    grad_gate = _curve_backward(grad * inner_up, inner_gate, activation).masked_fill(gate > limit, 0)
-    grad_up = (grad * curve(inner_gate, activation)).masked_fill(up.abs() > limit, 0)
+    limit = activation.clamp
+    inner_gate, inner_up = (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+    grad_gate = _curve_backward(grad * (inner_up + 1 if activation.shifted else inner_up), inner_gate, activation)
+    grad_up = grad * curve(inner_gate, activation)
+    if limit is not None:
+        grad_gate, grad_up = grad_gate.masked_fill(gate > limit, 0), grad_up.masked_fill(up.abs() > limit, 0)
     return torch.stack((grad_gate, grad_up), dim=2 if interleaved else 1).flatten(1)
 
 
@@ -71,7 +73,7 @@ def forward(
     wide = torch.promote_types(x.dtype, torch.float32)
     out, weights = x.new_zeros(x.shape, dtype=wide), weights.flatten().to(wide)
     for expert, rows, slots, tokens in _busy_experts(routing):
-        values = F.linear(x[tokens], _first_matrix(experts, expert), _row(experts.gate_up_bias, expert))
+        values = F.linear(x.index_select(0, tokens), _first_matrix(experts, expert), _row(experts.gate_up_bias, expert))
         if pre is not None:
             pre[rows] = values
         hidden = activate(values.to(wide), experts.activation, experts.interleaved).to(x.dtype)
@@ -93,7 +95,7 @@ def backward(
     dtype, wide = pre.dtype, torch.promote_types(pre.dtype, torch.float32)
     grad_x, weights = grad_out.new_zeros(grad_out.shape, dtype=wide), weights.flatten().to(wide)
     for expert, rows, slots, tokens in _busy_experts(routing):
-        upstream, values, weight = grad_out[tokens], pre[rows].to(wide), weights[slots, None]
+        upstream, values, weight = grad_out.index_select(0, tokens), pre[rows].to(wide), weights[slots, None]
         hidden = activate(values, experts.activation, experts.interleaved)
         # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
         roomy = wide if dtype == torch.float16 else dtype
@@ -115,7 +117,7 @@ def backward(
         halves = grad_pre.chunk(1 if experts.up is None else 2, dim=1)
         for half, out in zip(halves, (grads.gate_up, grads.up), strict=False):
             if out is not None and x is not None:
-                out[expert] = half.T @ x[tokens]
+                out[expert] = half.T @ x.index_select(0, tokens)
         if grads.x is not None:
             grad_x.index_add_(0, tokens, (grad_pre @ _first_matrix(experts, expert)).to(wide))
     if grads.x is not None:
