@@ -1,9 +1,9 @@
 """The forward function that transformers' experts modules call."""
 
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.moe import grouped_mm_experts_forward
 
@@ -53,10 +53,5 @@ def _unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor
     if down.dtype != torch.float64 and all(size % 8 == 0 for size in down.shape[1:]):
         out: Tensor = grouped_mm_experts_forward(module, x, indices, weights)
         return out
-    firsts, downs = first.unbind(), down.unbind()
-
-    def expert(index: int, rows: Tensor) -> Tensor:
-        pre = F.linear(rows, firsts[index], None if first_bias is None else first_bias[index])
-        return F.linear(apply_gate(module, pre), downs[index], None if down_bias is None else down_bias[index])
-
-    return mix_experts(x.to(down.dtype), indices, weights, len(downs), expert).to(x.dtype)
+    function = partial(apply_gate, module)
+    return mix_experts(x.to(down.dtype), indices, weights, first, down, first_bias, down_bias, function).to(x.dtype)

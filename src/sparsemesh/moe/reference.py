@@ -1,6 +1,7 @@
 """The MoE layer as plain, differentiable PyTorch: the definition that every other path is held to."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -41,18 +42,23 @@ def mix_experts(
     x: Tensor,
     expert_indices: Tensor,
     expert_weights: Tensor,
-    num_experts: int,
-    expert: Callable[[int, Tensor], Tensor],
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    function: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """Sum `weight * expert(index, rows of x)` over each token's choices, one expert at a time."""
+    """The layer, one expert at a time, with any function between the two matrices."""
     tokens = x.reshape(-1, x.shape[-1])
     shape = (len(tokens), expert_indices.shape[-1])
     indices, weights = expert_indices.reshape(shape), expert_weights.reshape(shape)
     wide = torch.promote_types(x.dtype, torch.float32)
     out = torch.zeros_like(tokens, dtype=wide)
-    for index in range(num_experts):
+    # Unbinding once gives each matrix one gradient node; indexing would build a whole zero matrix per expert.
+    for index, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         token, choice = torch.where(indices == index)
-        result = expert(index, tokens[token])
+        pre = F.linear(tokens[token], first, None if gate_up_bias is None else gate_up_bias[index])
+        result = F.linear(function(pre), second, None if down_bias is None else down_bias[index])
         out.index_add_(0, token, (result * weights[token, choice, None]).to(wide))
     return out.to(result.dtype).view(x.shape)
 
@@ -71,13 +77,6 @@ def fused_moe(
     config: object = None,
 ) -> Tensor:
     """The same function as `sparsemesh.fused_moe`, with no argument checks. `config` is ignored."""
-    act = as_activation(activation)
-    # Unbinding once gives each matrix one gradient node; indexing would build a whole zero matrix per expert.
-    firsts = (gate_up if isinstance(gate_up, Tensor) else torch.cat(gate_up, dim=1)).unbind()
-    downs = down.unbind()
-
-    def expert(index: int, rows: Tensor) -> Tensor:
-        pre = F.linear(rows, firsts[index], None if gate_up_bias is None else gate_up_bias[index])
-        return F.linear(activate(pre, act, interleaved), downs[index], None if down_bias is None else down_bias[index])
-
-    return mix_experts(x, expert_indices, expert_weights, len(downs), expert)
+    function = partial(activate, activation=as_activation(activation), interleaved=interleaved)
+    first = gate_up if isinstance(gate_up, Tensor) else torch.cat(gate_up, dim=1)
+    return mix_experts(x, expert_indices, expert_weights, first, down, gate_up_bias, down_bias, function)
