@@ -7,16 +7,16 @@ import torch
 
 from sparsemesh.bench.moe import OURS
 from sparsemesh.bench.timing import measure
-from sparsemesh.trial.models import SAME_LOSS, load_model
+from sparsemesh.trial.models import SAME_LOSS, load_model, outline
 
 
 def run_model(name: str, batch_size: int, seq_len: int, device: torch.device) -> dict[str, Any]:
     """Time one model in bfloat16 on random tokens, switching its experts back and forth."""
+    vocabulary = outline(name).config.get_text_config().vocab_size
     model = load_model(name, device, torch.bfloat16, None)
     stock = model.config.get_text_config()._experts_implementation
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.config.get_text_config().vocab_size, (batch_size, seq_len), generator=generator)
-    tokens = tokens.to(device)
+    tokens = torch.randint(vocabulary, (batch_size, seq_len), generator=generator).to(device)
 
     def step(implementation: str) -> torch.Tensor:
         model.set_experts_implementation(implementation)

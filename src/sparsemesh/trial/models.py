@@ -71,8 +71,7 @@ def outline(name: str) -> Any:
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str | None) -> Any:
-    """The model, ready to train, with the same weights every time. `experts=None` is transformers' default."""
-    outline(name)
+    """A model that `outline` accepted, with the same weights every time. `experts=None` is transformers' default."""
     torch.manual_seed(0)
     options: dict[str, Any] = {"dtype": dtype, "experts_implementation": experts}
     model: Any
