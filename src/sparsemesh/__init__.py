@@ -2,8 +2,8 @@
 
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
-from sparsemesh.tuning.configs import BackwardConfig, ForwardConfig, MoEConfig, Tile
 
 __version__ = "0.1.0"
 

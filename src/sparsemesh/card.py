@@ -1,16 +1,15 @@
 """The facts about a GPU that decide how kernels are launched on it."""
 
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     """A GPU, real or only compiled for."""
 
+    name: str
     arch: int
     """Compute capability as one number: 90 for an H100."""
     multiprocessors: int
@@ -22,9 +21,22 @@ class Card:
         """Whether the card has the tensor memory accelerator, which copies whole tiles."""
         return self.arch >= 90
 
+    @property
+    def target(self) -> str:
+        """What its tuning tables are filed under. The interpreter's times must never pass for a card's."""
+        return "interpreter" if self == INTERPRETER else f"sm_{self.arch}"
+
 
 # The interpreter poses as a Hopper with few multiprocessors, so that persistent loops take several turns.
-INTERPRETER = Card(arch=90, multiprocessors=3, shared_memory=227 * 1024)
+INTERPRETER = Card("Triton's interpreter", arch=90, multiprocessors=3, shared_memory=227 * 1024)
+
+TYPICAL_CARDS = {
+    "sm_90": Card("NVIDIA H100 80GB HBM3", 90, 132, 227 * 1024),
+    "sm_100": Card("NVIDIA B200", 100, 148, 227 * 1024),
+    # An A100 with only the shared memory of the consumer cards, which is the least of any that is supported.
+    "portable": Card("NVIDIA A100", 80, 108, 99 * 1024),
+}
+"""One card for each menu of configs, to compile for and to ask about where there is none."""
 
 
 @cache
@@ -33,4 +45,5 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
     found: Any = torch.cuda.get_device_properties(device)
-    return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+    arch = 10 * found.major + found.minor
+    return Card(found.name, arch, found.multi_processor_count, found.shared_memory_per_block_optin)

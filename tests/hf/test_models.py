@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import sparsemesh.hf  # noqa: F401
 from sparsemesh.hf import experts
-from sparsemesh.moe.paths import warn_once
+from sparsemesh.notices import warn_once
 
 COMMON = {
     "vocab_size": 96, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2,

@@ -8,7 +8,7 @@ from moe_cases import assert_accurate, assert_same_bits, check, make_case
 
 from sparsemesh import ForwardConfig, MoE, MoEConfig, Tile, fused_moe
 from sparsemesh.moe import reference
-from sparsemesh.moe.paths import warn_once
+from sparsemesh.notices import warn_once
 
 pytestmark = pytest.mark.gpu
 

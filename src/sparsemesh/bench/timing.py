@@ -42,7 +42,13 @@ def captured(work: Work) -> Work:
     return graph.replay
 
 
-def _time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
+def flush_buffer(device: torch.device) -> torch.Tensor:
+    """Memory that is written before every call, to empty L2."""
+    return torch.empty(_FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+
+
+def time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
+    """The milliseconds of each of several calls."""
     if not flush.is_cuda:
         times = []
         for _ in range(calls):
@@ -62,16 +68,16 @@ def _time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
 
 def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
     """Time the variants against each other."""
-    flush = torch.empty(_FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+    flush = flush_buffer(device)
     calls = {
-        name: min(math.ceil(TURN_MS / min(_time_calls(work, 2, flush))), _MOST_CALLS_A_TURN)
+        name: min(math.ceil(TURN_MS / min(time_calls(work, 2, flush))), _MOST_CALLS_A_TURN)
         for name, work in variants.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in variants}
     order, turns = list(variants), 0
     while turns < LEAST_TURNS or any(sum(times) < LEAST_TURNS * TURN_MS for times in samples.values()):
         for name in order:
-            samples[name] += _time_calls(variants[name], calls[name], flush)
+            samples[name] += time_calls(variants[name], calls[name], flush)
         # No variant always inherits the clocks that the same neighbour left.
         order = order[::-1] if turns % 2 else order[1:] + order[:1]
         turns += 1

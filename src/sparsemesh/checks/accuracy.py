@@ -15,6 +15,19 @@ def error_norms(result: Tensor, truth: Tensor) -> tuple[float, float]:
     return rows.norm().item(), rows.max().item()
 
 
+def inaccuracy(name: str, result: Tensor, plain: Tensor, truth: Tensor, ulps: float = 0) -> str | None:
+    """How a result breaks the accuracy rule, if it does: against float64, at most twice plain PyTorch's error.
+
+    `ulps` is slack for a sample so small that PyTorch may be exact by luck.
+    """
+    sizes = error_norms(torch.zeros_like(result), truth) if ulps else (0, 0)
+    found = zip(("overall", "in a row"), error_norms(result, truth), error_norms(plain, truth), sizes, strict=True)
+    for scope, ours, theirs, size in found:
+        if not ours <= 2 * theirs + ulps * torch.finfo(result.dtype).eps * size:
+            return f"{name} is off by {ours:.3g} {scope}, against PyTorch's {theirs:.3g}"
+    return None
+
+
 def kept_bytes(function: Callable[..., object], inputs: Sequence[Tensor]) -> int:
     """The bytes that `function(*inputs)` saves for backward, the inputs themselves not counted."""
     storages: dict[int, torch.UntypedStorage] = {}

@@ -2,7 +2,7 @@
 
 import typer
 
-from sparsemesh.cli import bench, info, trial
+from sparsemesh.cli import bench, check, info, trial, tune
 
 app = typer.Typer(
     help="GPU kernels for sparse, long-context language models. Start with: sparsemesh trial",
@@ -13,6 +13,8 @@ app = typer.Typer(
 )
 app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")
+app.command()(tune.tune)
+app.add_typer(check.app, name="check")
 app.command()(info.info)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -14,6 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(min=1, max=86400, metavar="SECONDS", help="Give up on a config that takes this long over one step."),
+]
 
 
 def _console(stderr: bool = False) -> Console:
@@ -50,6 +54,20 @@ def progress_bar() -> Progress:
     console = _console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A function to tell what is going on, and how many of how many steps are done. A log gets a line a stage."""
+    with progress_bar() as bar:
+        task = bar.add_task("", total=None)
+
+        def note(doing: str, done: int, total: int) -> None:
+            if bar.disable and doing != bar.tasks[task].description:
+                typer.echo(f"{doing} ({done} of {total})", err=True)
+            bar.update(task, description=doing, completed=done, total=total)
+
+        yield note
 
 
 def print_table(rows: Sequence[Sequence[str]], *, justify_right: bool = True) -> None:

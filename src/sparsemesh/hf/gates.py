@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from sparsemesh.hf.stand_in import ALPHA_NAMES, LIMIT_NAMES, Recipe, StandIn, recipe_of
 from sparsemesh.moe.activation import KINDS, Activation
-from sparsemesh.moe.paths import warn_once
 from sparsemesh.moe.reference import activate
+from sparsemesh.notices import warn_once
 
 Gate = tuple[str, float | None, float | None, bool]
 """An activation's kind, limit and alpha, and whether gate and up are interleaved."""

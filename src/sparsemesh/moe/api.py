@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.autograd import apply_experts
+from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.problem import Experts
-from sparsemesh.tuning.configs import MoEConfig
 
 MAX_SLOTS = 2**30
 """The most (token, choice) pairs in one call: what a TMA descriptor of ragged rows can address."""

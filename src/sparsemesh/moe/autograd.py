@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import moe_backward, moe_forward, spread_out
 from sparsemesh.moe.problem import Experts
-from sparsemesh.tuning.configs import MoEConfig, to_numbers
 
 
 class _Options(NamedTuple):

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import check_tensors, fused_moe
+from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.reference import activate
 from sparsemesh.moe.router import Router, balance_loss, require_count
-from sparsemesh.tuning.configs import MoEConfig
 
 
 class SharedExperts(nn.Module):

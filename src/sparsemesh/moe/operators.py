@@ -4,8 +4,9 @@ They are opaque to `torch.compile`, so whatever depends on the token count (the 
 (autocast's copies) happens inside them.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from torch import Tensor
 from sparsemesh.card import card_of
 from sparsemesh.moe import plain
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.paths import path_for, warn_once
-from sparsemesh.moe.problem import Experts, Gradients, Routing, is_flipped
-from sparsemesh.tuning.configs import backward_from_numbers, forward_from_numbers
-from sparsemesh.tuning.lookup import MoEShape, choose_backward, choose_forward
+from sparsemesh.moe.configs import MoEShape, backward_from_numbers, forward_from_numbers
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.paths import path_for
+from sparsemesh.moe.problem import Experts, Gradients, Routing, new_gradient
+from sparsemesh.notices import warn_once
 
 _PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
 _OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
@@ -48,16 +50,9 @@ def _shape(rows: int, down: Tensor) -> MoEShape:
     return MoEShape(rows, experts, model_width, expert_width, down.element_size())
 
 
-@contextmanager
-def _launching(device: torch.device) -> Iterator[None]:
+def _launching(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, whichever the tensors are on."""
-    from triton import OutOfResources
-
-    try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            yield
-    except OutOfResources as error:
-        raise ValueError(f"config does not fit this card; use smaller tiles, fewer stages or None ({error})") from error
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _new_pre(x: Tensor, indices: Tensor, gate_up: Tensor, up: Tensor | None, dtype: torch.dtype, keep: bool) -> Tensor:
@@ -93,19 +88,16 @@ def _forward(
     if _use_kernels(x.device, dtype):
         from sparsemesh.moe.kernels import passes
 
-        card = card_of(x.device)
-        chosen = forward_from_numbers(config) if config else choose_forward(_shape(indices.numel(), experts.down), card)
+        card, given = card_of(x.device), forward_from_numbers(config) if config else None
         with _launching(x.device):
-            out, routing = passes.forward(*problem, chosen, card)
+            launch = partial(passes.forward, *problem, card=card)
+            out, routing = FORWARD.run(launch, _shape(indices.numel(), experts.down), card, given)
     else:
+        if not config:
+            FORWARD.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         with torch.autocast(x.device.type, enabled=False):
             out, routing = plain.forward(*problem)
     return out, pre, *routing
-
-
-def _new_gradient(of: Tensor) -> Tensor:
-    """A matrix's gradient lies as the matrix does, so that autograd adopts it without a copy."""
-    return of.new_empty(of.mT.shape).mT if of.dim() == 3 and is_flipped(of) else of.new_empty(of.shape)
 
 
 def _new_gradients(
@@ -118,7 +110,7 @@ def _new_gradients(
     """Buffers for the needed gradients only, in the order of `Gradients`. This is also the operator's fake."""
     others = zip((weights, gate_up, up, down, gate_up_bias, down_bias), needed[1:], strict=True)
     first = [grad_out.new_empty(grad_out.shape, dtype=x_dtype)] if needed[0] else []
-    return first + [_new_gradient(tensor) for tensor, need in others if need and tensor is not None]
+    return first + [new_gradient(tensor) for tensor, need in others if need and tensor is not None]
 
 
 def spread_out(present: Sequence[Tensor], needed: Sequence[bool]) -> Gradients:
@@ -151,11 +143,12 @@ def _backward(
     if _use_kernels(pre.device, dtype):
         from sparsemesh.moe.kernels import passes
 
-        card = card_of(pre.device)
-        chosen = backward_from_numbers(config) if config else choose_backward(_shape(len(pre), experts.down), card)
+        card, given = card_of(pre.device), backward_from_numbers(config) if config else None
         with _launching(pre.device):
-            passes.backward(*problem, chosen, card)
+            BACKWARD.run(partial(passes.backward, *problem, card=card), _shape(len(pre), experts.down), card, given)
     else:
+        if not config:
+            BACKWARD.from_environment()
         for buffer in buffers:
             buffer.zero_()
         with torch.autocast(pre.device.type, enabled=False):

@@ -1,7 +1,6 @@
 """Which code does the arithmetic for a device and dtype."""
 
 import os
-import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -45,9 +44,3 @@ def _path_for(device: torch.device, dtype: torch.dtype, interpreting: bool) -> P
     if card.arch < 80:
         return Path(False, f"the kernels need sm_80 or newer, and this card is sm_{card.arch}")
     return Path(True, f"sm_{card.arch}")
-
-
-@cache
-def warn_once(message: str) -> None:
-    """Report a fall to a slow path, once a process for each cause."""
-    warnings.warn(f"sparsemesh: {message}", RuntimeWarning, stacklevel=2)

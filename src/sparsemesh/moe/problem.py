@@ -68,3 +68,8 @@ class Gradients(NamedTuple):
 def is_flipped(matrices: Tensor | None) -> bool:
     """Whether `[E, rows, columns]` is a transposed view."""
     return matrices is not None and matrices.stride(2) != 1 and matrices.stride(1) == 1
+
+
+def new_gradient(of: Tensor) -> Tensor:
+    """A matrix's gradient lies as the matrix does, so that autograd adopts it without a copy."""
+    return of.new_empty(of.mT.shape).mT if of.dim() == 3 and is_flipped(of) else of.new_empty(of.shape)

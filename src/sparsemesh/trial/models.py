@@ -55,17 +55,18 @@ def _config(name: str) -> Any:
     )
 
 
-def _experts_of(model: torch.nn.Module) -> list[Any]:
+def experts_of(model: torch.nn.Module) -> list[Any]:
+    """The modules whose implementation transformers lets us replace."""
     return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
 
 
-def outline(name: str) -> Any:
+def outline(name: str, allow_quantized: bool = False) -> Any:
     """The model without its weights. Refuses one that has nothing for us to run, before anything large is fetched."""
     with _loading(name), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(_config(name))
-    if not _experts_of(model):
+    if not experts_of(model):
         raise ValueError(f"--model: {name!r} has no experts that transformers lets us replace; give a MoE model")
-    if getattr(model.config, "quantization_config", None):
+    if getattr(model.config, "quantization_config", None) and not allow_quantized:
         raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
     return model
 
@@ -86,7 +87,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str
 
 def code_path(model: Any) -> str:
     """What runs the model's experts."""
-    modules = _experts_of(model)
+    modules = experts_of(model)
     implementation = modules[0].config._experts_implementation
     if implementation != "sparsemesh":
         return f"transformers {implementation}"

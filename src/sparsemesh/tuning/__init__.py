@@ -1,1 +1,1 @@
-"""Kernel configs, and the choice among them."""
+"""Which config a kernel runs with: tuning tables, and the choice among their rows. Nothing here knows any op."""

@@ -1,72 +1,187 @@
-"""The config for a shape and a card, by rule. Nothing is timed, and token counts fall into a few buckets."""
+"""The config for one call: from the argument, else the environment, else a table, else a heuristic. Never timed."""
 
-from dataclasses import replace
-from typing import NamedTuple
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from sparsemesh.card import Card
-from sparsemesh.tuning.configs import BackwardConfig, ForwardConfig, Tile
+from sparsemesh.notices import warn_once
+from sparsemesh.tuning.forcing import parse_config
+from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED, Entry, TableError, TableFile, user_folder
+
+ARGUMENT, HEURISTIC = "config", "heuristic"
 
 
-class MoEShape(NamedTuple):
-    """The sizes that a choice depends on."""
+class Sizes(Protocol):
+    """A NamedTuple of the positive integers that an op's choice depends on."""
 
-    rows: int
-    """Tokens times experts per token."""
-    experts: int
-    model_width: int
-    expert_width: int
-    element_size: int
+    def __hash__(self) -> int: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
 
     @property
-    def is_awkward(self) -> bool:
-        """Whether tiles go through registers: float32 takes no tensor cores, and odd widths no asynchronous copies."""
-        return self.element_size == 4 or self.model_width % 8 != 0 or self.expert_width % 8 != 0
+    def coordinates(self) -> tuple[float, ...]:
+        """Its place among other shapes. Distance is taken between the logarithms."""
 
 
-# With few rows an expert, the time goes to reading weights: short tiles, long steps, and many programs in flight.
-_FEW_ROWS, _SOME_ROWS = 12, 96
-_SHORT = Tile(16, 128, 128)
-_MEDIUM = Tile(64, 128, 64, stages=4)
-_MEDIUM_EPILOGUE = Tile(64, 64, 64, stages=4)
-_SHORT_SUM = Tile(128, 128, 32, occupancy=2)
-
-# The largest accumulator that Hopper's registers hold, with as many stages as fit beside the epilogue's staging.
-_HOPPER = Tile(128, 256, 64, warps=8, stages=4, slices=2, persistent=True)
-_HOPPER_EPILOGUE = replace(_HOPPER, slices=8, persistent=False)
-
-# These fit in 99 KiB of shared memory, the least of any supported card.
-_PORTABLE = Tile(128, 128, 32, warps=8, stages=4, slices=2)
-_PORTABLE_EPILOGUE = replace(_PORTABLE, slices=4)
-_AWKWARD = Tile(64, 64, 16, warps=8, slices=2)
+Shape = TypeVar("Shape", bound=Sizes)
+Config = TypeVar("Config")
+Result = TypeVar("Result")
 
 
-def choose_forward(shape: MoEShape, card: Card) -> ForwardConfig:
-    """The forward config for a shape."""
-    if shape.is_awkward:
-        return ForwardConfig(_AWKWARD, _AWKWARD)
-    if shape.rows <= _FEW_ROWS * shape.experts:
-        return ForwardConfig(_SHORT, _SHORT)
-    if shape.rows <= _SOME_ROWS * shape.experts:
-        return ForwardConfig(_MEDIUM, _MEDIUM)
-    tile = _HOPPER if card.arch == 90 else _PORTABLE
-    # Gathering in the load is repeated for every column tile, so on wide experts one copy is cheaper.
-    if shape.expert_width > 2048:
-        return ForwardConfig(tile, tile, gather_once=True)
-    return ForwardConfig(replace(tile, persistent=False), tile)
+class Option(NamedTuple, Generic[Shape, Config]):
+    """One line of a menu."""
+
+    config: Config
+    suits: Callable[[Shape], bool]
+    """Whether it is worth trying on a shape. The tuner times it, and a row stands for it, only there."""
 
 
-def choose_backward(shape: MoEShape, card: Card) -> BackwardConfig:
-    """The backward config for a shape."""
-    if shape.is_awkward:
-        return BackwardConfig(_AWKWARD, _AWKWARD, _AWKWARD)
-    if shape.rows <= _FEW_ROWS * shape.experts:
-        return BackwardConfig(_SHORT, _SHORT, _SHORT_SUM)
-    # From here on, copy once: a matrix's gradient sums over the gathered rows, so it would wait for indices every step.
-    if shape.rows <= _SOME_ROWS * shape.experts:
-        return BackwardConfig(_MEDIUM_EPILOGUE, _MEDIUM, _SHORT_SUM, gather_once=True)
-    if card.arch != 90:
-        return BackwardConfig(_PORTABLE_EPILOGUE, _PORTABLE, _PORTABLE, gather_once=True)
-    # A persistent program stays with one expert. With few tiles in all, the busiest expert's would finish long last.
-    tiles = shape.experts * shape.model_width * shape.expert_width // (_HOPPER.block_m * _HOPPER.block_n)
-    weights = replace(_HOPPER, persistent=tiles >= 16 * card.multiprocessors)
-    return BackwardConfig(_HOPPER_EPILOGUE, _HOPPER, weights, gather_once=True)
+class Choice(NamedTuple, Generic[Config]):
+    """A config, and where it came from."""
+
+    config: Config
+    name: str | None
+    """None for one that the user spelled out."""
+    source: str
+    """ARGUMENT, the environment variable, a table's path, or HEURISTIC."""
+    row: Entry | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Generic[Shape, Config]):
+    """All that dispatch, the tuner and the gate know of a family of kernels."""
+
+    name: str
+    variable: str
+    """The environment variable that forces a config."""
+    shape_type: type[Shape]
+    config_type: type[Config]
+    menus: Mapping[str, Mapping[str, Option[Shape, Config]]]
+    """For "portable" and any "sm_NN". Users store the names, so a name means one config in all menus, for good."""
+    heuristic: Callable[[Shape, Card], str]
+    """The name of a config in the card's menu that runs this shape."""
+    misfit: Callable[[Config, Shape, Card], str | None]
+    """Why a config cannot run, where that is plain without compiling it."""
+    _too_large: set[tuple[str | None, Card]] = field(default_factory=set, init=False)
+
+    def menu(self, card: Card) -> Mapping[str, Option[Shape, Config]]:
+        """The configs that may be chosen on a card."""
+        return self.menus.get(f"sm_{card.arch}", self.menus["portable"])
+
+    @property
+    def configs(self) -> dict[str, Config]:
+        """The configs of all menus, by name."""
+        return {name: option.config for menu in self.menus.values() for name, option in menu.items()}
+
+    def table_file(self, folder: Path, card: Card) -> TableFile:
+        """This op's table for a card."""
+        return TableFile(folder, self.name, card.target, tuple(self.shape_type.__annotations__))
+
+    def from_environment(self) -> Choice[Config] | None:
+        """What the environment variable forces, if anything. Raise ValueError if it is malformed."""
+        text = os.environ.get(self.variable, "").strip()
+        return _from_text(self, text) if text else None
+
+    def choose(
+        self, shape: Shape, card: Card, given: Config | None = None, *, multi_rank: bool = False
+    ) -> Choice[Config]:
+        """The config for a call. Raise ValueError if a forced one is malformed, or plainly cannot run."""
+        forced = self.from_environment() if given is None else Choice(given, None, ARGUMENT)
+        if forced is None:
+            return _look_up(self, shape, card, multi_rank, os.environ.get(FOLDER_VARIABLE))
+        if reason := self.misfit(forced.config, shape, card):
+            raise _refusal(forced, reason)
+        return forced
+
+    def run(
+        self,
+        launch: Callable[[Config], Result],
+        shape: Shape,
+        card: Card,
+        given: Config | None = None,
+        *,
+        multi_rank: bool = False,
+    ) -> Result:
+        """Launch with the chosen config. `launch` must be safe to start again.
+
+        What a kernel needs depends on the layout and on Triton's version, so a row may name a config that turns out not
+        to fit. That must not stop anyone's training: the next choice runs instead.
+        """
+        from triton import OutOfResources
+
+        while True:
+            choice = self.choose(shape, card, given, multi_rank=multi_rank)
+            try:
+                return launch(choice.config)
+            except OutOfResources as error:
+                reason = f"{error.name}: it needs {error.required}, and the limit is {error.limit}"
+                if choice.row is None:
+                    raise _refusal(choice, reason) from error
+                warn_once(f"config {choice.name!r} of {choice.source} does not fit here, and is passed over ({reason})")
+                self._too_large.add((choice.name, card))
+                _look_up.cache_clear()
+
+
+def forget() -> None:
+    """Read the tables again. Otherwise a process reads each once, so that its results repeat while a tuner writes."""
+    _candidates.cache_clear()
+    _look_up.cache_clear()
+
+
+def _refusal(choice: Choice[Any], reason: str) -> ValueError:
+    culprit = f"the heuristic's config {choice.name!r}" if choice.source == HEURISTIC else choice.source
+    return ValueError(f"{culprit} does not fit this card ({reason}); force smaller tiles or fewer stages")
+
+
+@lru_cache(maxsize=64)
+def _from_text(op: Op[Any, Config], text: str) -> Choice[Config]:
+    if text in op.configs:
+        return Choice(op.configs[text], text, op.variable)
+    try:
+        if not text.startswith("{"):
+            raise ValueError(f"no config is named {text!r}")
+        return Choice(parse_config(op.config_type, text), None, op.variable)
+    except ValueError as error:
+        raise ValueError(
+            f"{op.variable} is malformed ({error}); unset it, or give a {op.config_type.__name__} as JSON, "
+            f"or one of {', '.join(op.configs)}"
+        ) from error
+
+
+def _place(shape: Sizes) -> list[float]:
+    return [math.log2(size) for size in shape.coordinates]
+
+
+@cache
+def _candidates(op: Op[Any, Any], file: TableFile, card: Card, multi_rank: bool) -> list[tuple[list[float], Entry]]:
+    """The rows that name a config in the card's menu, with their places. This very model's come first, to win ties."""
+    try:
+        rows = file.read().rows(multi_rank)
+    except TableError as error:
+        warn_once(f"{error}. It is passed over")
+        return []
+    menu = op.menu(card)
+    if unknown := sorted({row["config"] for row in rows} - menu.keys()):
+        warn_once(f"rows of {file.path} are passed over: this card's menu has no config named {', '.join(unknown)}")
+    rows = sorted((row for row in rows if row["config"] in menu), key=lambda row: row["machine"]["card"] != card.name)
+    return [(_place(op.shape_type(**row["shape"])), row) for row in rows]
+
+
+@lru_cache(maxsize=4096)
+def _look_up(op: Op[Shape, Config], shape: Shape, card: Card, multi_rank: bool, folder: str | None) -> Choice[Config]:
+    if folder and not os.path.isdir(user_folder()):
+        warn_once(f"{FOLDER_VARIABLE} is {folder!r}, which is not a folder, so no table of yours is read")
+    menu, place = op.menu(card), _place(shape)
+    valid = {name for name, option in menu.items() if option.suits(shape) and (name, card) not in op._too_large}
+    for file in (op.table_file(user_folder(), card), op.table_file(SHIPPED, card)):
+        rows = [found for found in _candidates(op, file, card, multi_rank) if found[1]["config"] in valid]
+        if rows:
+            _, row = min(rows, key=lambda found: math.dist(found[0], place))
+            return Choice(menu[row["config"]].config, row["config"], str(file.path), row)
+    name = op.heuristic(shape, card)
+    return Choice(menu[name].config, name, HEURISTIC)

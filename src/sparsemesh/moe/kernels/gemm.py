@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.operands import load_matrix, load_rows
-from sparsemesh.tuning.configs import Tile
 
 # Tiles run down a band of this many row blocks before moving one column on, so that a wave's operands fit in L2.
 BAND = tl.constexpr(8)

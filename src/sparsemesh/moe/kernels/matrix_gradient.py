@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.gemm import accumulate, launch_options, new_total, place_tile, slice_columns
 from sparsemesh.moe.kernels.operands import (
     Gathered,
@@ -17,7 +18,6 @@ from sparsemesh.moe.kernels.operands import (
     store_matrix,
 )
 from sparsemesh.moe.problem import is_flipped
-from sparsemesh.tuning.configs import Tile
 
 
 @triton.jit(do_not_specialize=["programs"])

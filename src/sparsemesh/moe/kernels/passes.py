@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
 from sparsemesh.moe.kernels.activation_backward import ActivationGradients, activation_backward
 from sparsemesh.moe.kernels.gemm import schedule_rows
 from sparsemesh.moe.kernels.matrix_gradient import matrix_gradient
@@ -17,7 +18,6 @@ from sparsemesh.moe.kernels.reductions import bias_gradient, bias_terms, weight_
 from sparsemesh.moe.kernels.routing import sort_slots
 from sparsemesh.moe.kernels.up import project_up
 from sparsemesh.moe.problem import Experts, Gradients, Routing
-from sparsemesh.tuning.configs import BackwardConfig, ForwardConfig
 
 
 def _in_expert_order(tokens: Tensor, routing: Routing, copy: bool) -> Tensor | Gathered:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.gemm import (
     Schedule,
     add_bias,
@@ -21,7 +22,6 @@ from sparsemesh.moe.kernels.gemm import (
 )
 from sparsemesh.moe.kernels.operands import find_rows, matrix_operand, row_operand, store_block
 from sparsemesh.moe.problem import is_flipped
-from sparsemesh.tuning.configs import Tile
 
 
 @triton.jit

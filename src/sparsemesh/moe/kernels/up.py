@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.activation import activate, deinterleave
 from sparsemesh.moe.kernels.gemm import (
     Schedule,
@@ -30,7 +31,6 @@ from sparsemesh.moe.kernels.operands import (
     store_block,
 )
 from sparsemesh.moe.problem import Experts, is_flipped
-from sparsemesh.tuning.configs import Tile
 
 
 @triton.jit

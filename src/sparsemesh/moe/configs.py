@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from sparsemesh.card import Card
 
 _CHOICES = {
     "block_m": (16, 32, 64, 128, 256),
@@ -62,19 +65,23 @@ class Tile:
 class ForwardConfig:
     """The two products of the forward pass."""
 
+    TILES: ClassVar = ("up", "down")
+
     up: Tile
     down: Tile
     gather_once: bool = False
     """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
 
     def __post_init__(self) -> None:
-        _require(self, Tile, "up", "down")
+        _require(self, Tile, *self.TILES)
         _require(self, bool, "gather_once")
 
 
 @dataclass(frozen=True)
 class BackwardConfig:
     """The four products of the backward pass."""
+
+    TILES: ClassVar = ("activation", "input", "weights")
 
     activation: Tile
     """Back through `down` and the activation."""
@@ -86,7 +93,7 @@ class BackwardConfig:
     """Copy x and the output gradient into expert order first, instead of gathering them in every tile's loads."""
 
     def __post_init__(self) -> None:
-        _require(self, Tile, "activation", "input", "weights")
+        _require(self, Tile, *self.TILES)
         _require(self, bool, "gather_once")
 
 
@@ -102,6 +109,43 @@ class MoEConfig:
         _require(self, BackwardConfig, "backward", optional=True)
 
 
+class MoEShape(NamedTuple):
+    """The sizes that the choice of a config depends on."""
+
+    rows: int
+    """Tokens times experts per token."""
+    experts: int
+    """Those on this device."""
+    model_width: int
+    expert_width: int
+    element_size: int
+
+    @property
+    def rows_each(self) -> float:
+        """The rows of an average expert."""
+        return self.rows / self.experts
+
+    @property
+    def coordinates(self) -> tuple[float, ...]:
+        """Its place among the rows of a tuning table."""
+        return self.rows, self.rows_each, self.model_width, self.expert_width
+
+    @property
+    def is_awkward(self) -> bool:
+        """Whether tiles go through registers: float32 takes no tensor cores, and odd widths no asynchronous copies."""
+        return self.element_size == 4 or self.model_width % 8 != 0 or self.expert_width % 8 != 0
+
+
+def misfit(config: ForwardConfig | BackwardConfig, shape: MoEShape, card: Card) -> str | None:
+    """Why a config cannot run, judged by the least that its load pipelines take. Only compiling gives the rest."""
+    for name in config.TILES:
+        tile = getattr(config, name)
+        least = max(tile.stages - 1, 1) * (tile.block_m + tile.block_n) * tile.block_k * shape.element_size
+        if least > card.shared_memory:
+            return f"shared memory: its {name!r} tile needs {least} or more, and the limit is {card.shared_memory}"
+    return None
+
+
 _TILE_FIELDS = (*_CHOICES, "persistent")
 
 
@@ -109,10 +153,7 @@ def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
     """Flatten a config, since a torch operator takes no objects. None becomes the empty list."""
     if config is None:
         return []
-    if isinstance(config, ForwardConfig):
-        tiles = [config.up, config.down]
-    else:
-        tiles = [config.activation, config.input, config.weights]
+    tiles = [getattr(config, name) for name in config.TILES]
     return [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
 
 

@@ -1,0 +1,61 @@
+"""What `sparsemesh check moe` runs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from sparsemesh.card import INTERPRETER, Card
+from sparsemesh.checks.gate import Plan
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.checks.moe_probe import RED_ARMS, MoEProbe, Problem
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+
+_EVEN = Problem(Layer(2048, 768, 16, 1), tokens=256)
+# No size is a multiple of a tile, one expert is empty, and every persistent program takes several turns.
+_RAGGED = Problem(Layer(1032, 520, 13, 3), tokens=3001, busy=12)
+# The interpreter takes milliseconds for each step of each tile.
+_SMALL_EVEN = Problem(Layer(64, 32, 2, 1, torch.float16), tokens=32)
+_SMALL_RAGGED = Problem(Layer(136, 72, 3, 2, torch.float16), tokens=85, busy=2)
+
+
+def _problems(even: Problem, ragged: Problem) -> list[Problem]:
+    layer = ragged.layer
+    like_gpt_oss = replace(layer, activation=Activation("gpt_oss"), interleaved=True, transposed=True, bias=True)
+    odd = replace(layer, model_width=layer.model_width - 5, expert_width=layer.expert_width - 3, dtype=torch.float32)
+    return [even, ragged, replace(ragged, layer=like_gpt_oss), replace(ragged, layer=odd)]
+
+
+def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
+    """Every config of the card's menu, or `only` those so named, on each problem that it could be chosen for."""
+    menus = {backward: (BACKWARD if backward else FORWARD).menu(card) for backward in (False, True)}
+    known = list(dict.fromkeys(name for menu in menus.values() for name in menu))
+    if unknown := [name for name in only if name not in known]:
+        raise ValueError(f"--config must be one of {', '.join(known)}; got {unknown[0]!r}")
+    problems = _problems(_SMALL_EVEN, _SMALL_RAGGED) if card == INTERPRETER else _problems(_EVEN, _RAGGED)
+    checks = [
+        (MoEProbe(problem, backward), name)
+        for problem in problems
+        for shape in [problem.layer.shape(problem.tokens)]
+        for backward, menu in menus.items()
+        for name, option in menu.items()
+        if (name in only or not only) and (option.suits(shape) or not shape.is_awkward)
+    ]
+    usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), card)
+    red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
+
+    not_checked = [f"the configs that were not named: {', '.join(rest)}"] if (rest := _others(known, only)) else []
+    if card == INTERPRETER:
+        not_checked += [
+            "the compiled kernels, and whether they fit a card: the interpreter runs their source, on NumPy",
+            "that results repeat: it runs one program at a time, so it has no races, and each config ran once",
+            "bfloat16, which it computes wrongly: float16 ran instead",
+            f"the full sizes, which would take hours: {_EVEN}; {_RAGGED}",
+            f"the configs of other architectures than sm_{card.arch}",
+        ]
+    return Plan(red_arms, checks, not_checked)
+
+
+def _others(known: list[str], only: Collection[str]) -> list[str]:
+    return [name for name in known if only and name not in only]

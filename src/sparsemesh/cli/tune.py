@@ -1,0 +1,137 @@
+"""`sparsemesh tune`."""
+
+import time
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from sparsemesh.card import card_of
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
+from sparsemesh.machine import describe
+from sparsemesh.moe.paths import path_for
+from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_shape, parse_tokens
+from sparsemesh.tuner.moe import ROUTINGS, MoEJob
+from sparsemesh.tuner.ranks import Ranks, join
+from sparsemesh.tuner.search import WRONG, Search, Tuned
+from sparsemesh.tuning.table import FOLDER_VARIABLE, user_folder
+
+
+class Pass(StrEnum):
+    """The two are tuned apart, and have a table each."""
+
+    forward = "forward"
+    backward = "backward"
+
+
+def _layers(workloads: list[str], shapes: list[str], models: list[str]) -> list[Layer]:
+    layers = [layer for name in workloads for layer in (NAMED.values() if name == "all" else [named_layer(name)])]
+    layers += [*map(parse_shape, shapes), *(layer for name in models for layer in model_layers(name))]
+    if not layers:
+        raise ValueError("say what to tune: --model NAME_OR_DIR, --shape H,I,E,K or --workload NAME")
+    return list(dict.fromkeys(layers))
+
+
+def _device(ranks: Ranks) -> tuple[torch.device, torch.dtype]:
+    count = torch.cuda.device_count()
+    if path_for(torch.device("cpu"), torch.float16).kernels:
+        return torch.device("cpu"), torch.float16  # In the interpreter, to try the tuner itself.
+    if count == 0:
+        raise ValueError("tuning needs an NVIDIA GPU, and torch sees none; on a CPU there are no configs to choose")
+    device = torch.device("cuda", ranks.local_rank % count)
+    if not (path := path_for(device, torch.bfloat16)).kernels:
+        raise ValueError(f"there is nothing to tune here: fused_moe runs on {path}")
+    return device, torch.bfloat16
+
+
+def _row(found: Tuned) -> dict[str, Any]:
+    assert isinstance(found.job, MoEJob)
+    return {
+        "op": found.job.probe.op.name,
+        "layer": str(found.job),
+        "tokens": found.shape.rows // found.job.layer.top_k,
+        "status": found.status,
+        "config": found.config,
+        "ms": found.times,
+    }
+
+
+def _print(result: dict[str, Any]) -> None:
+    groups: dict[str, list[list[str]]] = {}
+    for row in result["rows"]:
+        times = row["ms"].get(row["config"], {})
+        cells = [f"{times[kind]:.3f}" if kind in times else "" for kind in ROUTINGS]
+        line = [str(row["tokens"]), row["config"] or "", *cells, row["status"]]
+        groups.setdefault(f"{row['op']}, {row['layer']}", []).append(line)
+    for title, lines in groups.items():
+        typer.echo(title)
+        print_table([["tokens", "config", *(f"ms, {kind}" for kind in ROUTINGS), "row"], *lines])
+    for skip in result["skipped"]:
+        typer.echo(f"Skipped {skip['config']!r} for {skip['op']}, {skip['layer']}: {skip['reason']}")
+    if any(row["status"] == "kept" for row in result["rows"]):
+        typer.echo("Rows that this card had already were kept; --again tunes them anew.")
+    for table in result["tables"]:
+        typer.echo(f"The rows are in {table}")
+
+
+def tune(
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME_OR_DIR", help="A transformers model. Only its config is read.")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="H,I,E,K", help="A SwiGLU layer of these sizes.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(NAMED)}, or all.")] = None,
+    tokens: Annotated[str, typer.Option(metavar="COUNTS", help="Tokens in one call. A..B doubles.")] = "1..32768",
+    only: Annotated[Pass | None, typer.Option(help="Tune one pass. Default: both.")] = None,
+    output_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help=f"Default: {FOLDER_VARIABLE}, or your config folder.")
+    ] = None,
+    again: Annotated[bool, typer.Option("--again", help="Also redo rows and skips that the table has.")] = False,
+    timeout: TimeoutOption = 120,
+    json: JsonOption = False,
+) -> None:
+    """Find the fastest configs for your layers on this card, and add them to your tuning tables.
+
+    --model, --shape and --workload can be repeated and mixed. If it is stopped, run it again and it goes on.
+
+    Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
+    """
+    began, folder = time.monotonic(), output_dir or user_folder()
+    with user_errors():
+        counts, layers = parse_tokens(tokens), _layers(workload or [], shape or [], model or [])
+        for layer in layers:
+            check_tunable(layer, counts)
+        with join() as ranks, progress() as note:
+            device, dtype = _device(ranks)
+            passes = [only] if only else list(Pass)
+            jobs = [MoEJob(replace(layer, dtype=dtype), p == Pass.backward, counts) for layer in layers for p in passes]
+            search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
+            search.run(jobs)
+    if ranks.rank > 0:
+        return
+
+    files = (job.probe.op.table_file(folder, card_of(device)).path for job in jobs)
+    result = {
+        "machine": describe(device),
+        "ranks": ranks.size,
+        "seconds": round(time.monotonic() - began, 1),
+        "tables": [str(path) for path in dict.fromkeys(files) if path.exists()],
+        "rows": list(map(_row, search.tuned)),
+        "skipped": [
+            {"op": job.probe.op.name, "layer": str(job), "config": config, "reason": reason}
+            for job, config, reason in search.skipped
+        ],
+    }
+    if json:
+        typer.echo(to_json(result))
+    else:
+        _print(result)
+    if folder.resolve() != user_folder().resolve():
+        typer.echo(f"To use these tables, set {FOLDER_VARIABLE} to {folder.resolve()}", err=True)
+    if wrong := sorted({skip.config for skip in search.skipped if skip.reason.startswith(WRONG)}):
+        fail(f"wrong results on this card from {', '.join(wrong)}; run `sparsemesh check moe`, and please report it")
+    if missing := [found for found in search.tuned if found.config is None]:
+        fail(f"{len(missing)} shapes got no row ({missing[0].status}); the others are saved")

@@ -1,0 +1,135 @@
+"""The configs that the MoE layer chooses among on each architecture, and its rule where no table has a row.
+
+Most names give the accumulator of the largest product. Users' tables and scripts hold them: add, but never remove or
+reuse one.
+"""
+
+from dataclasses import replace
+from math import inf
+from typing import TypeVar
+
+from sparsemesh.card import Card
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEShape, Tile, misfit
+from sparsemesh.tuning.lookup import Op, Option
+
+Config = TypeVar("Config")
+
+# With few rows an expert, the time goes to reading weights: short tiles, long steps, and many programs in flight.
+_NARROW = Tile(16, 64, 256)
+_SHORT = Tile(16, 128, 128)
+_MEDIUM = Tile(64, 128, 64, stages=4)
+# A matrix's gradient sums over an expert's rows, so there the step is what shrinks.
+_TINY_SUM = Tile(64, 128, 16, stages=2, occupancy=4)
+_SHORT_SUM = Tile(128, 128, 32, occupancy=2)
+_MEDIUM_SUM = Tile(128, 128, 64, slices=4, occupancy=2, persistent=True)
+
+# Two programs share a multiprocessor, so one's epilogue hides behind the other's loop.
+_SQUARE = Tile(128, 128, 64, warps=8, slices=2, occupancy=2)
+# The largest accumulator that Hopper's registers hold, with as many stages as fit beside the epilogue's staging.
+_LARGE = Tile(128, 256, 64, warps=8, stages=4, slices=2)
+_LARGE_LOOP = replace(_LARGE, persistent=True)
+_LARGE_EPILOGUE = replace(_LARGE, slices=8)
+_HALF_LOOP = Tile(64, 256, 64, stages=4, slices=2, persistent=True)
+# On Blackwell the same tile with a bias leaves room for three stages. Compiled, not run.
+_BLACKWELL = replace(_LARGE, stages=3)
+_BLACKWELL_LOOP = replace(_BLACKWELL, persistent=True)
+
+# These, and the short and medium ones, fit in 99 KiB of shared memory: the least of any supported card.
+_PORTABLE = Tile(128, 128, 32, warps=8, stages=4, slices=2)
+_GENERIC = Tile(64, 64, 16, warps=8, slices=2)
+
+
+def _between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
+    """A config for 16-bit layers of aligned widths, whose average expert has this many rows."""
+    return Option(config, lambda shape: not shape.is_awkward and fewest <= shape.rows_each <= most)
+
+
+def _awkward(config: Config) -> Option[MoEShape, Config]:
+    return Option(config, lambda shape: shape.is_awkward)
+
+
+_ANY_FORWARD = {
+    "generic": _awkward(ForwardConfig(_GENERIC, _GENERIC)),
+    "16x128": _between(0, 32, ForwardConfig(_SHORT, _SHORT)),
+    "64x128": _between(2, 256, ForwardConfig(_MEDIUM, _MEDIUM)),
+}
+_HOPPER_FORWARD = _ANY_FORWARD | {
+    "16x64": _between(0, 16, ForwardConfig(_NARROW, _NARROW)),
+    "128x128": _between(16, 256, ForwardConfig(_SQUARE, _SQUARE)),
+    "128x256-half": _between(48, 512, ForwardConfig(_LARGE, _HALF_LOOP)),
+    "128x256": _between(32, inf, ForwardConfig(_LARGE, _LARGE_LOOP)),
+    "128x256-persistent": _between(48, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP)),
+    "128x256-copy": _between(128, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
+}
+_BLACKWELL_FORWARD = _ANY_FORWARD | {
+    "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL, _BLACKWELL_LOOP)),
+    "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_LOOP, _BLACKWELL_LOOP, gather_once=True)),
+}
+_PORTABLE_FORWARD = _ANY_FORWARD | {
+    "portable": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE)),
+    "portable-copy": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE, gather_once=True)),
+}
+
+# Past a few rows an expert, copy once: a matrix's gradient would otherwise wait for indices at every step.
+_ANY_BACKWARD = {
+    "generic": _awkward(BackwardConfig(_GENERIC, _GENERIC, _GENERIC)),
+    "16x128": _between(0, 32, BackwardConfig(replace(_SHORT, slices=2), _SHORT, _TINY_SUM)),
+    "64x128": _between(4, 256, BackwardConfig(replace(_MEDIUM, slices=2), _MEDIUM, _SHORT_SUM, gather_once=True)),
+}
+_HOPPER_BACKWARD = _ANY_BACKWARD | {
+    "16x64": _between(0, 16, BackwardConfig(_NARROW, Tile(16, 64, 128, stages=5), _TINY_SUM)),
+    "128x128": _between(24, 256, BackwardConfig(replace(_MEDIUM, slices=2), _SQUARE, _MEDIUM_SUM, gather_once=True)),
+    "128x256-short": _between(
+        48,
+        1024,
+        BackwardConfig(_LARGE_EPILOGUE, replace(_LARGE_LOOP, stages=3, slices=1), _MEDIUM_SUM, gather_once=True),
+    ),
+    "128x256": _between(64, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
+    # A persistent program stays with one expert. With few tiles in all, the busiest expert's would finish long last.
+    "128x256-spread": _between(192, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE, gather_once=True)),
+}
+_BLACKWELL_BACKWARD = _ANY_BACKWARD | {
+    "blackwell": _between(
+        32, inf, BackwardConfig(replace(_BLACKWELL, slices=8), _BLACKWELL_LOOP, _BLACKWELL, gather_once=True)
+    ),
+}
+_PORTABLE_BACKWARD = _ANY_BACKWARD | {
+    "portable": _between(32, inf, BackwardConfig(replace(_PORTABLE, slices=4), _PORTABLE, _PORTABLE, gather_once=True)),
+}
+
+_FEW_ROWS, _SOME_ROWS = 12, 96
+_MANY_ROWS = {90: "128x256", 100: "blackwell"}
+
+
+def _by_rule(shape: MoEShape, card: Card) -> str:
+    if shape.is_awkward:
+        return "generic"
+    if shape.rows_each <= _SOME_ROWS:
+        return "16x128" if shape.rows_each <= _FEW_ROWS else "64x128"
+    return _MANY_ROWS.get(card.arch, "portable")
+
+
+def _forward_by_rule(shape: MoEShape, card: Card) -> str:
+    # Gathering in the load is repeated for every column tile, so on wide experts one copy is cheaper.
+    copy = not shape.is_awkward and shape.rows_each > _SOME_ROWS and shape.expert_width > 2048
+    return _by_rule(shape, card) + ("-copy" if copy else "")
+
+
+FORWARD = Op(
+    name="moe_forward",
+    variable="SPARSEMESH_MOE_FWD_CONFIG",
+    shape_type=MoEShape,
+    config_type=ForwardConfig,
+    menus={"sm_90": _HOPPER_FORWARD, "sm_100": _BLACKWELL_FORWARD, "portable": _PORTABLE_FORWARD},
+    heuristic=_forward_by_rule,
+    misfit=misfit,
+)
+BACKWARD = Op(
+    name="moe_backward",
+    variable="SPARSEMESH_MOE_BWD_CONFIG",
+    shape_type=MoEShape,
+    config_type=BackwardConfig,
+    menus={"sm_90": _HOPPER_BACKWARD, "sm_100": _BLACKWELL_BACKWARD, "portable": _PORTABLE_BACKWARD},
+    heuristic=_by_rule,
+    misfit=misfit,
+)

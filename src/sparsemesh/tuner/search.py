@@ -1,0 +1,202 @@
+"""Tuning any op: compile its candidates, check them, race them on each shape, and write each row as it is won.
+
+This process only decides. Every kernel runs in a worker, so a candidate that crashes or hangs costs only itself.
+The table is also the record of progress: a shape that has a row from this card and these versions is done.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from sparsemesh.card import card_of
+from sparsemesh.checks.gate import Note
+from sparsemesh.checks.vetting import compile_all, objection
+from sparsemesh.checks.worker import NoMemoryError, Worker, WorkError, usable_cores
+from sparsemesh.machine import describe
+from sparsemesh.tuner.race import Times, race
+from sparsemesh.tuner.ranks import Ranks
+from sparsemesh.tuner.turns import Job, prepare, take_turn
+from sparsemesh.tuning.table import Entry, TableFile, put
+
+WRONG = "wrong"
+
+
+class Tuned(NamedTuple):
+    """What became of one shape."""
+
+    job: Job
+    shape: Any
+    config: str | None
+    """None if it could not be tuned."""
+    times: dict[str, Times]
+    """Of every config that ran, or for a row that was there already, of its own."""
+    status: str
+    """"tuned", "kept", or why there is no row."""
+
+
+class Skipped(NamedTuple):
+    """A candidate that was dropped from a job."""
+
+    job: Job
+    config: str
+    reason: str
+
+
+@dataclass
+class _Entry:
+    """A job, and what is left of it."""
+
+    job: Job
+    file: TableFile
+    kept: dict[Any, Entry]
+    """The rows of the shapes that are done."""
+    candidates: list[str]
+
+
+@dataclass
+class Search:
+    """One run of the tuner. Under `torchrun` every rank makes the same calls, and rank 0 reads and writes."""
+
+    folder: Path
+    device: torch.device
+    seconds: float
+    """The time limit on each compile, check and turn."""
+    note: Note
+    again: bool = False
+    """Tune shapes that are done, and try configs that were skipped."""
+    ranks: Ranks = field(default_factory=Ranks)
+    tuned: list[Tuned] = field(default_factory=list, init=False)
+    skipped: list[Skipped] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self._card, found = card_of(self.device), describe(self.device)
+        versions = {name: found[name] for name in ("sparsemesh", "torch", "triton")}
+        self._machine = {"card": self._card.name, **versions, "ranks": self.ranks.size}
+        self._worker = Worker(self.seconds, self.device, interpret=self.device.type != "cuda")
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Fill `tuned` and `skipped`. Raise ValueError, before any long work, for a table that cannot be added to."""
+        plans = self.ranks.gather((self._card.target, list(jobs)))
+        if any(plan != plans[0] for plan in plans):
+            raise ValueError("the ranks differ in their arguments or their cards' architecture; tune each kind apart")
+        entries = [self._resume(job) for job in jobs]
+        if self.device.type == "cuda":
+            self._compile(entries)
+        with self._worker:
+            for entry in entries:
+                self._tune(entry, sum(len(job.shapes) for job in jobs))
+
+    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
+        """Its result, or its ValueError, on every rank: the others may not see the same disk."""
+        try:
+            result = work() if self.ranks.rank == 0 else None
+        except ValueError as error:
+            result = error
+        result = self.ranks.gather(result)[0]
+        if isinstance(result, ValueError):
+            raise result
+        return result
+
+    def _resume(self, job: Job) -> _Entry:
+        op = job.probe.op
+        file, menu = op.table_file(self.folder, self._card), op.menu(self._card)
+        table = self._on_first_rank(file.read_to_update)
+
+        def current(entries: list[Entry]) -> list[Entry]:
+            return [e for e in entries if not self.again and e["machine"] == self._machine and e["config"] in menu]
+
+        rows = {op.shape_type(**row["shape"]): row for row in current(table.rows(job.multi_rank))}
+        skips = {skip["config"]: skip["reason"] for skip in current(table.skipped) if skip["problem"] == str(job)}
+        self.skipped += [Skipped(job, name, reason) for name, reason in skips.items()]
+        todo = [shape for shape in job.shapes if shape not in rows]
+        candidates = [name for name, option in menu.items() if name not in skips and any(map(option.suits, todo))]
+        return _Entry(job, file, rows, candidates)
+
+    def _skip(self, entry: _Entry, name: str, reason: str) -> None:
+        entry.candidates.remove(name)
+        self.skipped.append(Skipped(entry.job, name, reason))
+        record = {"problem": str(entry.job), "config": name, "reason": reason, "machine": self._machine}
+        self._on_first_rank(partial(entry.file.update, lambda table: put(table.skipped, record, "problem", "config")))
+
+    def _compile(self, entries: list[_Entry]) -> None:
+        tasks = [(entry, name) for entry in entries for name in entry.candidates]
+        # The ranks of one machine share its cores and Triton's cache, so each starts on a different part of the list.
+        start = len(tasks) * self.ranks.local_rank // self.ranks.local_size
+        order = [*range(start, len(tasks)), *range(start)]
+        probes = [(tasks[number][0].job.probe, tasks[number][1]) for number in order]
+        cores, objections = max(usable_cores() // self.ranks.local_size, 1), {}
+        for place, compiled in compile_all(probes, self._card, self.seconds, cores):
+            objections[order[place]] = objection(compiled, self._card, allow_spills=False)
+            self.note("compiling", len(objections), len(tasks))
+        everyone = self.ranks.gather(objections)
+        for number, (entry, name) in enumerate(tasks):
+            if reason := next((found[number] for found in everyone if found[number]), None):
+                self._skip(entry, name, reason)
+
+    def _everywhere(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        """What each rank's worker returns. If one fails, all raise its WorkError."""
+        try:
+            answer = self._worker.call(function, *arguments, self.device)
+        except WorkError as error:
+            answer = error
+        answers = self.ranks.gather(answer)
+        if failure := next((answer for answer in answers if isinstance(answer, WorkError)), None):
+            raise failure
+        return answers
+
+    def _check(self, entry: _Entry) -> None:
+        for name in list(entry.candidates):
+            try:
+                if finding := next(filter(None, self._everywhere(entry.job.probe.check, name)), None):
+                    self._skip(entry, name, f"{WRONG}: {finding}")
+            except NoMemoryError:
+                raise
+            except WorkError as error:
+                self._skip(entry, name, str(error))
+
+    def _round(self, entry: _Entry, shape: Any, names: list[str]) -> dict[str, Times]:
+        found = {}
+        for name in names:
+            try:
+                answers = self._everywhere(take_turn, entry.job, shape, name)
+                found[name] = {kind: max(times[kind] for times in answers) for kind in answers[0]}
+            except NoMemoryError:
+                raise
+            except WorkError as error:
+                self._skip(entry, name, str(error))
+        return found
+
+    def _tune(self, entry: _Entry, total: int) -> None:
+        job, trouble, holder = entry.job, None, None
+        self.note(f"{job.probe.op.name}, {job}", len(self.tuned), total)
+        try:
+            self._check(entry)
+        except NoMemoryError as error:
+            trouble = str(error)
+        for shape in job.shapes:
+            if row := entry.kept.get(shape):
+                result = Tuned(job, shape, row["config"], {row["config"]: row["ms"]}, "kept")
+            else:
+                result = Tuned(job, shape, None, {}, trouble) if trouble else self._tune_shape(entry, shape, holder)
+            holder = result.config
+            self.tuned.append(result)
+            self.note(f"{job.probe.op.name}, {job}", len(self.tuned), total)
+
+    def _tune_shape(self, entry: _Entry, shape: Any, holder: str | None) -> Tuned:
+        job, menu = entry.job, entry.job.probe.op.menu(self._card)
+        names = [name for name in entry.candidates if menu[name].suits(shape)]
+        try:
+            self._everywhere(prepare, job, shape)
+            finish = race(names, partial(self._round, entry, shape), holder)
+        except WorkError as error:
+            return Tuned(job, shape, None, {}, str(error))
+        if finish is None:
+            return Tuned(job, shape, None, {}, "every config that suits it was skipped")
+        times = {kind: float(f"{ms:.4g}") for kind, ms in finish.times[finish.winner].items()}
+        row = {"shape": shape._asdict(), "config": finish.winner, "ms": times, "machine": self._machine}
+        self._on_first_rank(partial(entry.file.update, lambda table: put(table.rows(job.multi_rank), row, "shape")))
+        return Tuned(job, shape, finish.winner, finish.times, "tuned")
