@@ -1,30 +1,101 @@
 """`sparsemesh info`."""
 
+from dataclasses import asdict
+from typing import Annotated, Any
+
 import torch
 import typer
 
 from sparsemesh.bench.peers import PEERS
-from sparsemesh.cli.output import JsonOption, print_table, to_json
+from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.card import TYPICAL_CARDS, Card, card_of
+from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors
 from sparsemesh.machine import default_device, describe, version_of
+from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
+from sparsemesh.tuner.layers import NAMED, check_tunable, named_layer
+from sparsemesh.tuning.lookup import Op
+from sparsemesh.tuning.table import SHIPPED, user_folder
+
+_OPS: tuple[Op[Any, Any], ...] = (FORWARD, BACKWARD)
+_USUAL_TOKENS = 8192
 
 
-def info(json: JsonOption = False) -> None:
-    """Say which code paths this machine will take.
+def _tables(cards: list[Card]) -> dict[str, int]:
+    """The number of rows in each table that these cards read. Raise TableError for one that cannot be used."""
+    files = [op.table_file(folder, card) for card in cards for folder in (user_folder(), SHIPPED) for op in _OPS]
+    tables = {str(file.path): file.read() for file in files if file.path.exists()}
+    return {path: len(table.rows()) + len(table.rows(multi_rank=True)) for path, table in tables.items()}
 
-    Example: sparsemesh info --json
+
+def _choices(workload: str, tokens: int | None, cards: list[Card]) -> dict[str, Any]:
+    layer = named_layer(workload)
+    tokens = tokens or (WORKLOADS[workload].tokens if workload in WORKLOADS else _USUAL_TOKENS)
+    check_tunable(layer, (tokens,))
+    choices = [
+        {"card": card.name, "op": op.name, **choice._asdict(), "config": asdict(choice.config)}
+        for card in cards
+        for op in _OPS
+        for choice in [op.choose(layer.shape(tokens), card)]
+    ]
+    return {"name": workload, "layer": str(layer), "tokens": tokens, "choices": choices}
+
+
+def _print_choices(workload: dict[str, Any]) -> None:
+    typer.echo(f"{workload['name']}: T={workload['tokens']} {workload['layer']}")
+    for choice in workload["choices"]:
+        typer.echo(f"\n{choice['op']} on {choice['card']}: {choice['name'] or 'a config of your own'}")
+        typer.echo(f"  from: {choice['source']}")
+        if row := choice["row"]:
+            sizes = ", ".join(f"{name} {size}" for name, size in row["shape"].items())
+            times = ", ".join(f"{ms:g} ms {kind}" for kind, ms in row["ms"].items())
+            typer.echo(f"  nearest row: {sizes}; {times}, on {row['machine']['card']}")
+        for name, value in choice["config"].items():
+            fields = " ".join(f"{field}={size}" for field, size in value.items()) if isinstance(value, dict) else value
+            typer.echo(f"  {name}: {fields}")
+
+
+def info(
+    workload: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"Show its configs, and where they come from: {', '.join(NAMED)}."),
+    ] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="With --workload. Default: its own, or 8192.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Say which code paths, tuning tables and configs this machine will take.
+
+    Example: sparsemesh info --workload qwen3-30b
     """
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] + [torch.device("cpu")]
+    if tokens and not workload:
+        fail("--tokens needs a --workload", status=2)
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    own_cards = list(dict.fromkeys(card_of(gpu) for gpu in gpus if path_for(gpu, torch.bfloat16).kernels))
+    cards = own_cards or list(TYPICAL_CARDS.values())
     dtypes = ("bfloat16", "float16", "float32", "float64")
     machine = describe(default_device())
     optional = {
         name: version_of(name) for name in ("matplotlib", *(p.package for p in PEERS.values())) if name != "torch"
     }
-    paths = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes} for device in devices}
+    paths = {
+        str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes}
+        for device in (*gpus, torch.device("cpu"))
+    }
+    with user_errors():
+        tuning = {"folder": str(user_folder()), "tables": (tables := _tables(cards))}
+        for op in _OPS:
+            op.from_environment()
+        chosen = {} if workload is None else {"workload": _choices(workload, tokens, cards)}
     if json:
-        typer.echo(to_json({"machine": machine, "optional": optional, "fused_moe": paths}))
-        return
-    found = {name: value or "absent" for name, value in (machine | optional).items() if value or name != "commit"}
-    print_table([["this machine", ""], *map(list, found.items())], justify_right=False)
-    rows = [[device, dtype, path] for device, by_dtype in paths.items() for dtype, path in by_dtype.items()]
-    print_table([["device", "dtype", "fused_moe runs on"], *rows], justify_right=False)
+        typer.echo(to_json({"machine": machine, "optional": optional, "fused_moe": paths, "tuning": tuning, **chosen}))
+    elif chosen:
+        if not own_cards:
+            typer.echo("No GPU here runs the kernels, so no config is used. This is what these cards would choose.")
+        _print_choices(chosen["workload"])
+    else:
+        found = {name: value or "absent" for name, value in (machine | optional).items() if value or name != "commit"}
+        print_table([["this machine", ""], *map(list, found.items())], justify_right=False)
+        rows = [[device, dtype, path] for device, by_dtype in paths.items() for dtype, path in by_dtype.items()]
+        print_table([["device", "dtype", "fused_moe runs on"], *rows], justify_right=False)
+        print_table([["tuning table", "rows"], *([path, str(count)] for path, count in tables.items())])
+        typer.echo(f"Your own tables go in {user_folder()}")

@@ -31,7 +31,7 @@ _LARGE_LOOP = replace(_LARGE, persistent=True)
 _LARGE_EPILOGUE = replace(_LARGE, slices=8)
 _HALF_LOOP = Tile(64, 256, 64, stages=4, slices=2, persistent=True)
 # On Blackwell the same tile with a bias leaves room for three stages. Compiled, not run.
-_BLACKWELL = replace(_LARGE, stages=3)
+_BLACKWELL = replace(_LARGE, stages=3, slices=4)
 _BLACKWELL_LOOP = replace(_BLACKWELL, persistent=True)
 
 # These, and the short and medium ones, fit in 99 KiB of shared memory: the least of any supported card.
