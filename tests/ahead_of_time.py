@@ -1,31 +1,25 @@
-"""Compile, without a GPU, every kernel that `fused_moe` would launch on a card. Prints one JSON line a kernel.
+"""Compile, without a GPU, the kernels that `fused_moe` would launch on a card. Prints one JSON line a kernel.
 
-Run it as `python ahead_of_time.py ARCH`, in a process of its own: the interpreter and the compiler cannot share one.
+Run it as `python ahead_of_time.py MENU`, in a process of its own: the interpreter and the compiler cannot share one.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
+from functools import partial
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from sparsemesh import Activation, fused_moe
-from sparsemesh.card import Card
+from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.checks.compile_only import compile_only
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.checks.moe_probe import MoEProbe, Problem
 from sparsemesh.moe import operators
+from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import Path
 
-# sm_80's kernels must also fit the consumer cards of its family.
-CARDS = {80: Card(80, 108, 99 * 1024), 90: Card(90, 132, 227 * 1024), 100: Card(100, 148, 227 * 1024)}
-
-# name: (T, H, I, E, K, options). Between them they reach every config of the heuristic, and every layout.
+# name: (T, H, I, E, K, options). Between them they reach every layout.
 PROBLEMS = {
-    "few-rows": (16, 2048, 768, 128, 8, {}),
-    "some-rows": (512, 2048, 768, 128, 8, {}),
     "many-rows": (8192, 2048, 768, 128, 8, {}),
     "few-tiles": (8192, 1024, 512, 32, 8, {}),
     "wide": (8192, 4096, 14336, 8, 2, {}),
@@ -44,30 +38,6 @@ PROBLEMS = {
     ),
     "odd": (8192, 2047, 2077, 128, 8, {"bias": True}),
 }
-
-
-class CompileOnlyDriver:
-    def __init__(self, arch):
-        self.target = GPUTarget("cuda", arch, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return self.target
-
-
-def compile_instead_of_launching(card):
-    """From here on the operators compile their kernels for `card`, and add them to the returned list."""
-    compiled, run = [], JITFunction.run
-    triton.runtime.driver.set_active(CompileOnlyDriver(card.arch))
-    JITFunction.run = lambda self, *args, **kwargs: compiled.append(run(self, *args, **kwargs | {"warmup": True}))
-    operators.card_of = lambda device: card
-    operators.path_for = lambda device, dtype: Path(True, "compiled only")
-    return compiled
 
 
 def step(tokens, width, inner, experts, top_k, options):
@@ -95,34 +65,24 @@ def step(tokens, width, inner, experts, top_k, options):
     out.backward(torch.empty_like(out))
 
 
-def describe(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return {
-        "kernel": kernel.name,
-        "shared": kernel.metadata.shared,
-        "spilled": int(re.search(r"STACK:(\d+)", dump)[1]),
-        "tensor_cores": sorted(set(re.findall(r"\s(mma\.sync|wgmma\.mma|tcgen05\.mma)", kernel.asm["ptx"]))),
-    }
+def main(card):
+    operators.card_of = lambda device: card
+    operators.path_for = lambda device, dtype: Path(True, "compiled only")
+    usual = Layer(*PROBLEMS["many-rows"][1:5])
+    works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
+    for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
+        works |= {f"{probe.op.name} {name}": partial(probe.trace, name, card) for name in probe.op.menu(card)}
+    for name, work in works.items():
+        for binary in compile_only(work, card):
+            print(json.dumps({"problem": name, "misfit": binary.misfit(card), **binary._asdict()}), flush=True)
 
-
-def main(arch):
-    compiled = compile_instead_of_launching(CARDS[arch])
-    for name, problem in PROBLEMS.items():
-        step(*problem)
-        for kernel in {kernel.hash: kernel for kernel in compiled}.values():
-            print(json.dumps({"problem": name, "limit": CARDS[arch].shared_memory, **describe(kernel)}), flush=True)
-        compiled.clear()
-    binaries = []
+    binaries, configs = set(), set()
     for tokens in (1, 2, 3, 16, 17, 192, 193, 256, 1000, 1536, 1537, 4096, 8191):
-        step(tokens, *PROBLEMS["many-rows"][1:])
-        binaries.append(frozenset(kernel.hash for kernel in compiled))
-        compiled.clear()
-    print(json.dumps({"buckets": len(set(binaries))}))
+        compiled = compile_only(partial(step, tokens, *PROBLEMS["many-rows"][1:]), card)
+        binaries.add(frozenset(binary.key for binary in compiled))
+        configs.add(tuple(op.choose(usual.shape(tokens), card).name for op in (FORWARD, BACKWARD)))
+    print(json.dumps({"buckets": len(binaries), "choices": len(configs)}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(TYPICAL_CARDS[sys.argv[1]])

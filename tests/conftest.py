@@ -6,12 +6,19 @@ import pytest
 import torch
 from hypothesis import settings
 
+from sparsemesh.notices import warn_once
+from sparsemesh.tuning.lookup import forget
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
     import sparsemesh.moe.kernels.passes  # noqa: F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Whatever the developer has tuned or forced must not reach the tests.
+os.environ["XDG_CONFIG_HOME"] = os.path.join(os.path.dirname(__file__), "no-such-folder")
+for variable in [name for name in os.environ if name.startswith("SPARSEMESH_")]:
+    del os.environ[variable]
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,6 +43,15 @@ def device(request):
     if request.param == "plain":
         request.getfixturevalue("plain_cpu")
     return "cuda" if HAS_GPU and request.param == "kernels" else "cpu"
+
+
+@pytest.fixture
+def tuning_dir(tmp_path, monkeypatch):
+    """An empty folder for the user's own tables."""
+    monkeypatch.setenv("SPARSEMESH_TUNING_DIR", str(tmp_path))
+    warn_once.cache_clear()
+    yield tmp_path
+    forget()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sparsemesh import extras
 from sparsemesh.cli import app
 
 
-@pytest.mark.parametrize("command", ["trial", "info", "bench moe", "bench model"])
+@pytest.mark.parametrize("command", ["trial", "info", "bench moe", "bench model", "tune", "check moe"])
 def test_help_has_an_example_and_json(command):
     text = " ".join(CliRunner().invoke(app, [*command.split(), "--help"]).stdout.split())
     assert f"Example: sparsemesh {command}" in text
@@ -34,3 +34,28 @@ def test_a_missing_extra_gives_the_install_line(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
     result = CliRunner().invoke(app, ["trial"])
     assert (result.exit_code, "pip install '.[hf]'" in result.stderr) == (2, True)
+
+
+def _forward_choice(*arguments):
+    result = CliRunner().invoke(app, ["info", "--workload", "qwen3-30b", "--json", *arguments])
+    return json.loads(result.stdout)["workload"]["choices"][0]
+
+
+def test_info_shows_the_choice_and_its_source(monkeypatch):
+    training, decoding = _forward_choice(), _forward_choice("--tokens", "1")
+    assert training["config"]["up"]["block_m"] > decoding["config"]["up"]["block_m"]
+    if "H100" in training["card"]:
+        assert training["source"].endswith("moe_forward-sm_90.json")
+        assert training["row"]["shape"]["rows"] == 8192 * 8
+    assert training["source"] in CliRunner().invoke(app, ["info", "--workload", "qwen3-30b"]).stdout
+
+    monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", json.dumps(decoding["config"]))
+    forced = _forward_choice()
+    assert (forced["config"], forced["source"]) == (decoding["config"], "SPARSEMESH_MOE_FWD_CONFIG")
+
+
+def test_info_names_a_damaged_table(tuning_dir):
+    for target in ("sm_80", "sm_90", "sm_100"):
+        (tuning_dir / f"moe_backward-{target}.json").write_text("{")
+    result = CliRunner().invoke(app, ["info"])
+    assert (result.exit_code, str(tuning_dir / "moe_backward-sm_") in result.stderr) == (2, True)

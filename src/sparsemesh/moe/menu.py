@@ -30,8 +30,9 @@ _LARGE = Tile(128, 256, 64, warps=8, stages=4, slices=2)
 _LARGE_LOOP = replace(_LARGE, persistent=True)
 _LARGE_EPILOGUE = replace(_LARGE, slices=8)
 _HALF_LOOP = Tile(64, 256, 64, stages=4, slices=2, persistent=True)
-# On Blackwell the same tile with a bias leaves room for three stages. Compiled, not run.
-_BLACKWELL = replace(_LARGE, stages=3, slices=4)
+# On Blackwell that tile leaves room for three stages beside a bias, and spills in the up product. Compiled, not run.
+_BLACKWELL = replace(_LARGE, stages=3)
+_BLACKWELL_UP = replace(_LARGE, block_n=128)
 _BLACKWELL_LOOP = replace(_BLACKWELL, persistent=True)
 
 # These, and the short and medium ones, fit in 99 KiB of shared memory: the least of any supported card.
@@ -62,8 +63,8 @@ _HOPPER_FORWARD = _ANY_FORWARD | {
     "128x256-copy": _between(128, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
 }
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
-    "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL, _BLACKWELL_LOOP)),
-    "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_LOOP, _BLACKWELL_LOOP, gather_once=True)),
+    "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
+    "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),
 }
 _PORTABLE_FORWARD = _ANY_FORWARD | {
     "portable": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE)),

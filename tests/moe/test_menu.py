@@ -1,0 +1,66 @@
+"""The menus against the shipped tables and the heuristic, and every config against the reference."""
+
+from itertools import product, zip_longest
+
+import pytest
+import torch
+from moe_cases import KERNEL_DEVICE, check, make_case
+from tables import H100
+
+from sparsemesh import MoEConfig
+from sparsemesh.card import INTERPRETER, TYPICAL_CARDS, card_of
+from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tuner.layers import NAMED
+from sparsemesh.tuning.table import SHIPPED
+
+each_op = pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)
+SHAPES = [
+    MoEShape(*sizes)
+    for sizes in product([1, *(3**n for n in range(2, 19))], (1, 8, 512), (2047, 2048), (768, 14336), (2, 4))
+]
+
+
+def _shipped(op, card):
+    table = op.table_file(SHIPPED, card).read()
+    return table.rows() + table.rows(multi_rank=True)
+
+
+@each_op
+@pytest.mark.parametrize("card", [*TYPICAL_CARDS.values(), H100._replace(arch=120)], ids=lambda card: card.target)
+def test_rows_and_the_heuristic_use_the_whole_menu_and_nothing_else(op, card):
+    uses = [(MoEShape(**row["shape"]), row["config"]) for row in _shipped(op, card)]
+    uses += [(shape, op.heuristic(shape, card)) for shape in SHAPES]
+    menu = op.menu(card)
+    assert {name for _, name in uses} == menu.keys()
+    assert [(shape, name) for shape, name in uses if not menu[name].suits(shape)] == []
+
+
+def test_every_shipped_table_is_one_that_was_just_tested():
+    known = {op.table_file(SHIPPED, card).path for op in (FORWARD, BACKWARD) for card in TYPICAL_CARDS.values()}
+    assert set(SHIPPED.glob("*.json")) <= known
+
+
+@each_op
+def test_the_h100s_table_has_every_named_layer_from_1_to_32768_tokens(op):
+    for layer, power in product(NAMED.values(), range(16)):
+        shape = layer.shape(2**power)
+        row = op.choose(shape, H100).row
+        assert (row["shape"], row["ms"].keys()) == (shape._asdict(), {"even", "skewed"})
+        assert row["machine"].keys() >= {"card", "sparsemesh", "torch", "triton"}
+
+
+@each_op
+def test_a_name_means_one_config_in_every_menu(op):
+    assert all(option.config == op.configs[name] for menu in op.menus.values() for name, option in menu.items())
+    assert len(set(op.configs.values())) == len(op.configs)
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(("forward", "backward"), list(zip_longest(FORWARD.configs, BACKWARD.configs)))
+def test_every_config_of_every_architecture_is_right(forward, backward):
+    card = card_of(torch.device(KERNEL_DEVICE))
+    if card != INTERPRETER and card.shared_memory < H100.shared_memory:
+        pytest.skip("the large tiles do not fit this card; `sparsemesh check moe` runs its own menu")
+    config = MoEConfig(FORWARD.configs[forward], BACKWARD.configs.get(backward))
+    check(make_case(85, 136, 72, 2, 2, bias=True), config=config)

@@ -1,0 +1,21 @@
+"""Tuning tables, made up."""
+
+from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.menu import FORWARD
+
+H100 = TYPICAL_CARDS["sm_90"]
+
+
+def shape(rows, experts=16, model_width=2048, expert_width=768, element_size=2):
+    return MoEShape(rows, experts, model_width, expert_width, element_size)
+
+
+def row(sizes, config, card=H100.name):
+    return {"shape": sizes._asdict(), "config": config, "ms": {"even": 1.5}, "machine": {"card": card}}
+
+
+def write(folder, *rows, card=H100, op=FORWARD, multi_rank=False):
+    file = op.table_file(folder, card)
+    file.update(lambda table: table.rows(multi_rank).extend(rows))
+    return file

@@ -1,0 +1,79 @@
+"""`sparsemesh tune` on the MoE layer: what it is told to tune, and one real run."""
+
+import json
+
+import pytest
+import torch
+from moe_cases import KERNEL_DEVICE, check, make_case
+from transformers import DeepseekV3Config, GptOssConfig, LlamaConfig, MixtralConfig
+from typer.testing import CliRunner
+
+from sparsemesh.card import card_of
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.cli import app
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tuner.layers import NAMED, model_layers, parse_tokens
+
+
+def tune(*arguments):
+    return CliRunner().invoke(app, ["tune", *map(str, arguments)])
+
+
+def test_a_tuned_layer_runs_on_its_rows_and_a_second_run_keeps_them(tuning_dir):
+    result = tune("--shape", "32,32,2,1", "--tokens", 2, "--json")
+    assert result.exit_code == 0, result.stderr
+    rows = json.loads(result.stdout)["rows"]
+    for op, row in zip((FORWARD, BACKWARD), rows, strict=True):
+        choice = op.choose(Layer(32, 32, 2, 1).shape(2), card_of(torch.device(KERNEL_DEVICE)))
+        assert (row["op"], row["status"], row["config"]) == (op.name, "tuned", choice.name)
+        assert choice.source.startswith(str(tuning_dir))
+        assert all(times.keys() == {"even", "skewed"} for times in row["ms"].values())
+    check(make_case(2, 32, 32, 2, 1))
+    again = tune("--shape", "32,32,2,1", "--tokens", 2, "--only", "backward")
+    assert ("kept" in again.stdout, "moe_forward" in again.stdout) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "say what to tune"),
+        ("--workload qwen", "qwen3-235b"),
+        ("--shape 2048x768", "H,I,E,K"),
+        ("--shape 2048,768,0,0", "positive"),
+        ("--shape 2048,768,8,128", "K cannot be more than E"),
+        ("--shape 2047,768,8,2", "multiples of 8"),
+        ("--workload small --tokens 64..1", "--tokens"),
+        ("--workload small --tokens 0", "--tokens"),
+        ("--workload olmoe --tokens 1073741824", "134217728 or fewer"),
+        ("--model /no/such/folder", "--model"),
+        ("--workload small --output-dir /dev/null/tables", "cannot write the tuning table /dev/null/tables/"),
+    ],
+)
+def test_a_mistake_is_named(arguments, message):
+    result = tune(*arguments.split())
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.usefixtures("plain_cpu")
+def test_it_says_that_it_needs_a_gpu():
+    result = tune("--workload", "small")
+    assert (result.exit_code, "needs an NVIDIA GPU" in result.stderr) == (2, True)
+
+
+def test_token_counts():
+    assert parse_tokens("1..32768") == tuple(2**n for n in range(16))
+    assert parse_tokens("100, 3..20,6") == (3, 6, 12, 20, 100)
+
+
+def test_a_models_layers_come_from_its_config_alone(tmp_path):
+    def layers(config):
+        config.save_pretrained(tmp_path)
+        return model_layers(str(tmp_path))
+
+    assert layers(MixtralConfig(num_hidden_layers=2)) == [NAMED["mixtral"]]
+    assert layers(DeepseekV3Config(num_hidden_layers=5)) == [Layer(7168, 2048, 256, 8)]
+    quantized = GptOssConfig(num_hidden_layers=2, num_local_experts=32, quantization_config={"quant_method": "mxfp4"})
+    assert layers(quantized) == [NAMED["gpt-oss-20b"]]
+    with pytest.raises(ValueError, match="has no experts"):
+        layers(LlamaConfig(num_hidden_layers=1))

@@ -1,0 +1,143 @@
+"""Where a call's config comes from."""
+
+import json
+import re
+import timeit
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from moe_cases import KERNEL_DEVICE, make_case
+from tables import H100, row, shape, write
+from triton import OutOfResources
+
+from sparsemesh import ForwardConfig, MoEConfig, Tile
+from sparsemesh.card import TYPICAL_CARDS, card_of
+from sparsemesh.moe.kernels import passes
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tuning.lookup import HEURISTIC
+from sparsemesh.tuning.table import SHIPPED
+
+OURS = str(FORWARD.table_file(SHIPPED, H100).path)
+TILE = {"block_m": 64, "block_n": 64, "block_k": 32}
+
+
+def name(sizes, card=H100, **options):
+    return FORWARD.choose(sizes, card, **options).name
+
+
+def test_distance_is_by_ratio_not_by_difference(tuning_dir):
+    write(tuning_dir, row(shape(10), "16x64"), row(shape(250), "16x128"))
+    assert (name(shape(45)), name(shape(55))) == ("16x64", "16x128")
+
+
+@pytest.mark.parametrize("other", [shape(128, 32), shape(64, 32), shape(64, 16, 4096), shape(64, 16, 2048, 1536)])
+def test_each_of_the_four_sizes_counts(tuning_dir, other):
+    write(tuning_dir, row(shape(64), "16x64"), row(other, "16x128"))
+    assert (name(shape(64)), name(other)) == ("16x64", "16x128")
+
+
+def test_the_users_rows_come_first_where_they_are_valid(tuning_dir):
+    theirs = write(tuning_dir, row(shape(3, 7, 512, 512), "16x128"))
+    assert FORWARD.choose(shape(16), H100).source == str(theirs.path)
+    # A table that was tuned for decoding must not slow training down, nor reach float32.
+    assert FORWARD.choose(shape(65536), H100).source == OURS
+    assert FORWARD.choose(shape(16, element_size=4), H100)[1:3] == ("generic", HEURISTIC)
+
+
+def test_of_two_cards_rows_ones_own_wins(tuning_dir):
+    write(tuning_dir, row(shape(8), "16x64", "NVIDIA H200"), row(shape(8), "16x128"))
+    assert (name(shape(8)), name(shape(8), H100._replace(name="NVIDIA H200"))) == ("16x128", "16x64")
+
+
+def test_single_and_multi_rank_rows_are_apart(tuning_dir):
+    card = TYPICAL_CARDS["sm_100"]
+    write(tuning_dir, row(shape(64), "64x128"), card=card, multi_rank=True)
+    assert name(shape(64), card, multi_rank=True) == "64x128"
+    assert FORWARD.choose(shape(64), card)[1:3] == ("16x128", HEURISTIC)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda text: text[:-9], "damaged"), (lambda text: text.replace("16x64", "new"), "no config named new")],
+)
+def test_a_table_that_cannot_be_used_is_named_and_passed_over(tuning_dir, spoil, message):
+    path = write(tuning_dir, row(shape(8), "16x64")).path
+    path.write_text(spoil(path.read_text()))
+    with pytest.warns(RuntimeWarning, match=f"{re.escape(str(path))}.*{message}"):
+        assert FORWARD.choose(shape(8), H100).source == OURS
+
+
+def test_a_folder_that_is_not_there_is_named(tuning_dir, monkeypatch):
+    monkeypatch.setenv("SPARSEMESH_TUNING_DIR", str(tuning_dir / "typo"))
+    with pytest.warns(RuntimeWarning, match="SPARSEMESH_TUNING_DIR.*typo"):
+        assert FORWARD.choose(shape(8), H100).source == OURS
+
+
+def test_a_row_that_turns_out_not_to_fit_gives_way_but_a_forced_config_is_refused(tuning_dir):
+    op, tried = replace(FORWARD), []
+    write(tuning_dir, row(shape(8), "16x64"), row(shape(99), "16x128"))
+
+    def launch(config):
+        tried.append(config)
+        if config == op.configs["16x64"]:
+            raise OutOfResources(300, 200, "shared memory")
+
+    with pytest.warns(RuntimeWarning, match="'16x64' of .* does not fit"):
+        op.run(launch, shape(8), H100)
+    op.run(launch, shape(8), H100)
+    assert tried == [op.configs[name] for name in ("16x64", "16x128", "16x128")]
+    with pytest.raises(ValueError, match=r"config does not fit.*needs 300"):
+        op.run(launch, shape(8), H100, op.configs["16x64"])
+
+
+def test_a_choice_costs_microseconds():
+    sizes = shape(12345)
+    assert min(timeit.repeat(lambda: FORWARD.choose(sizes, H100), number=100, repeat=20)) / 100 < 20e-6
+
+
+def test_the_argument_beats_the_environment_which_beats_a_table(tuning_dir, monkeypatch):
+    launched, case = [], make_case(8, 32, 32, 2, 1)
+    for direction in ("forward", "backward"):
+        real = getattr(passes, direction)
+        monkeypatch.setattr(passes, direction, lambda *a, real=real, **k: launched.append(a[-1]) or real(*a, **k))
+    for op in (FORWARD, BACKWARD):
+        write(tuning_dir, row(shape(8, 2), "64x128"), card=card_of(torch.device(KERNEL_DEVICE)), op=op)
+    case.run()
+    monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", json.dumps({"up": TILE, "down": TILE, "gather_once": True}))
+    monkeypatch.setenv("SPARSEMESH_MOE_BWD_CONFIG", " generic\n")
+    case.run()
+    case.run(config=MoEConfig(FORWARD.configs["generic"]))
+    assert launched[::2] == [
+        FORWARD.configs["64x128"],
+        ForwardConfig(Tile(**TILE), Tile(**TILE), gather_once=True),
+        FORWARD.configs["generic"],
+    ]
+    assert launched[1::2] == [BACKWARD.configs[name] for name in ("64x128", "generic", "generic")]
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ("fast", "no config is named 'fast'.*16x128"),
+        ("{up: 1}", "not JSON"),
+        ({"up": TILE}, "needs the field 'down'"),
+        ({"up": TILE, "down": 64}, "'down' must be an object"),
+        ({"up": TILE | {"block": 1}, "down": TILE}, "'up' has no field 'block'"),
+        ({"up": TILE | {"block_m": 48}, "down": TILE}, "in 'up', Tile.block_m must be one of"),
+        ({"up": TILE | {"block_m": 256, "block_n": 256}, "down": TILE}, "does not fit in registers"),
+        ({"up": TILE, "down": TILE, "gather_once": "yes"}, "gather_once must be a bool"),
+        (asdict(BACKWARD.configs["generic"]), "has no field 'activation'"),
+    ],
+)
+def test_a_malformed_variable_is_refused_on_either_path(device, monkeypatch, value, reason):
+    monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", value if isinstance(value, str) else json.dumps(value))
+    with pytest.raises(ValueError, match=f"SPARSEMESH_MOE_FWD_CONFIG is malformed.*{reason}"):
+        make_case(device=device).run()
+
+
+def test_an_impossible_variable_is_refused(monkeypatch):
+    huge = {"block_m": 128, "block_n": 128, "block_k": 256, "stages": 8}
+    monkeypatch.setenv("SPARSEMESH_MOE_BWD_CONFIG", json.dumps({"activation": TILE, "input": huge, "weights": TILE}))
+    with pytest.raises(ValueError, match=r"SPARSEMESH_MOE_BWD_CONFIG does not fit.*shared memory: its 'input' tile"):
+        make_case(8, 32, 32, 2, 1).run()
