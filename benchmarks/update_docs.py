@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 
 from sparsemesh.bench.report import Record, Table, tables
 
@@ -33,6 +34,29 @@ def _trial_table(result: Record) -> Table:
     return Table(title, [["code path", "first loss", "last loss", "tokens/s", "peak GiB"], *rows])
 
 
+def _tuning_tables(result: Record) -> list[Table]:
+    first, tuning = result["first_step_seconds"], result["tuning"]
+    costs = [
+        ["what", "seconds"],
+        ["First forward+backward of a process, empty compile cache", f"{first['cold']:.1f}"],
+        ["The same, with the cache that this left", f"{first['warm']:.1f}"],
+        [f"`sparsemesh tune --shape {tuning['shape']}`, empty compile cache", f"{tuning['seconds']:.0f}"],
+    ]
+    layers = result["unseen"]
+
+    def cell(cases: list[Record]) -> str:
+        ratios = (geometric_mean(case[way]["ms"] / case["tuned"]["ms"] for case in cases) for way in ("lookup", "rule"))
+        return " / ".join(f"{ratio:.3f}" for ratio in ratios)
+
+    counts = list(next(iter(layers.values())))
+    rows = [[name, *(cell([cases[n]]) for n in counts), cell(list(cases.values()))] for name, cases in layers.items()]
+    columns = [[cases[n] for cases in layers.values()] for n in counts]
+    rows.append(["geometric mean", *map(cell, columns), cell([case for column in columns for case in column])])
+    title = "Forward+backward on layers that the table lacks, as a multiple of the tuned time: lookup / heuristic"
+    heading = ["H,I,E,K", *(f"T = {n}" for n in counts), "geometric mean"]
+    return [Table(f"Waiting, on {result['cores']} CPU cores", costs), Table(title, [heading, *rows])]
+
+
 def _section(marker: re.Match[str]) -> str:
     result = json.loads((RESULTS / marker[1]).read_text())
     machine = result["machine"]
@@ -40,7 +64,10 @@ def _section(marker: re.Match[str]) -> str:
         f"**Measured** on {machine['device']}, with torch {machine['torch']}, Triton {machine['triton']} and "
         f"transformers {machine['transformers']}, at commit `{machine['commit']}`."
     )
-    found = [_trial_table(result)] if "plan" in result else tables(result)
+    if "plan" in result:
+        found = [_trial_table(result)]
+    else:
+        found = _tuning_tables(result) if result["benchmark"] == "tuning" else tables(result)
     return "\n\n".join([f"<!-- {marker[1]} -->", source, *(table.markdown() for table in found), "<!-- end -->"])
 
 

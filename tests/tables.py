@@ -12,7 +12,13 @@ def shape(rows, experts=16, model_width=2048, expert_width=768, element_size=2):
 
 
 def row(sizes, config, card=H100.name):
-    return {"shape": sizes._asdict(), "config": config, "ms": {"even": 1.5}, "machine": {"card": card}}
+    return {
+        "problem": "made up",
+        "shape": sizes._asdict(),
+        "config": config,
+        "ms": {"even": 1.5},
+        "machine": {"card": card},
+    }
 
 
 def write(folder, *rows, card=H100, op=FORWARD, multi_rank=False):

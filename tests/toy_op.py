@@ -1,6 +1,6 @@
 """An op that is not the MoE layer, whose configs are slow, wrong, crash or hang on demand.
 
-As a script it tunes itself: `toy_op.py FOLDER CONFIGS LENGTHS`, each list with commas.
+As a script it tunes itself twice: `toy_op.py FOLDER CONFIGS LENGTHS`, each list with commas.
 """
 
 import json
@@ -27,6 +27,10 @@ class Length(NamedTuple):
     @property
     def coordinates(self):
         return (self.length,)
+
+    @property
+    def kind(self):
+        return None
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,10 @@ class ToyJob:
     lengths: tuple = (1,)
     multi_rank: bool = False
 
+    title: str = "toys"
+
     def __str__(self):
-        return "toys"
+        return self.title
 
     @property
     def op(self):
@@ -90,7 +96,7 @@ class ToyJob:
     def check(self, name, device):
         if TOYS[name].vice == "raises":
             raise RuntimeError("no such luck")
-        return "inaccurate: on purpose" if TOYS[name].vice == "wrong" else None
+        return "inaccurate: on purpose" if name in ("wrong", os.environ.get("TOY_WRONG")) else None
 
     def launches(self, shape, device):
         return {"any": lambda toy: _run(toy, shape, device)}
@@ -100,6 +106,10 @@ if __name__ == "__main__":
     import toy_op  # Under its own name, so that workers find its classes.
 
     with join() as ranks:
-        search = Search(Path(sys.argv[1].format(rank=ranks.rank)), CPU, 20, lambda *_: None, ranks=ranks)
-        search.run([toy_op.ToyJob(tuple(sys.argv[2].split(",")), tuple(map(int, sys.argv[3].split(","))))])
-    os.write(1, json.dumps([[found.config, found.status] for found in search.tuned]).encode() + b"\n")
+        torch.__version__ += f"+rank{ranks.rank}" * ranks.rank  # As on a cluster whose machines differ.
+        outcomes = []
+        for _ in range(2):
+            search = Search(Path(sys.argv[1].format(rank=ranks.rank)), CPU, 20, lambda *_: None, ranks=ranks)
+            search.run([toy_op.ToyJob(tuple(sys.argv[2].split(",")), tuple(map(int, sys.argv[3].split(","))))])
+            outcomes += [[found.config, found.status] for found in search.tuned]
+    os.write(1, json.dumps(outcomes).encode() + b"\n")

@@ -32,8 +32,8 @@ def test_the_real_kernels_pass_and_it_says_what_it_left_out():
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
     assert [arm["caught"] for arm in report["red_arms"]] == [True] * 4
-    assert [check["finding"] for check in report["checks"]] == [None] * 3
-    assert "16x64" in report["not_checked"][0]
+    assert [check["finding"] for check in report["checks"]] == [None] * 4
+    assert "16x64" in report["not_checked"][1]
     assert any("bfloat16" in line for line in report["not_checked"]) != torch.cuda.is_available()
 
 
@@ -43,7 +43,7 @@ def test_a_card_gets_its_whole_menu_at_the_even_and_at_a_ragged_shape(card):
     for problem in ("T=256 H=2048 I=768 E=16 K=1 bfloat16, even", "T=3001 H=1032 I=520 E=13 K=3 bfloat16, skewed"):
         planned = [(probe.op, name) for probe, name in plan.checks if str(probe).startswith(problem)]
         assert planned == [(op, name) for op in (FORWARD, BACKWARD) for name in op.menu(card)]
-    assert plan.not_checked == []
+    assert len(plan.not_checked) == 1
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ def even(**speeds):
 
 
 def test_the_slow_leave_early_and_the_close_run_to_the_end():
-    finish, turns = run(even(slow=2, near=1.02, best=1))
-    assert (finish.winner, finish.times["slow"]) == ("best", {"even": 2})
+    finish, turns = run(even(slow=3, near=1.02, best=1))
+    assert (finish.winner, finish.times["slow"]) == ("best", {"even": 3})
     assert turns == {"slow": 1, "near": len(MARGINS), "best": len(MARGINS)}
     assert run(even(alone=1))[1] == {"alone": LEAST_ROUNDS}
 
@@ -43,5 +43,15 @@ def test_a_drifting_clock_changes_nothing():
 
 
 def test_if_the_leader_fails_late_the_others_run_again():
-    assert run(even(slow=2, slower=3, best=1), fails_on={"best": 2})[0].winner == "slow"
+    assert run(even(slow=3, slower=4, near=1.01, best=1), fails_on={"best": 2, "near": 3})[0].winner == "slow"
     assert run(even(only=1), fails_on={"only": 1})[0] is None
+
+
+def test_one_hiccup_does_not_put_the_best_out():
+    rounds = count()
+
+    def run_round(names):
+        speeds = even(near=1.05, best=1 if next(rounds) else 1.6)
+        return {name: speeds[name] for name in names}
+
+    assert race(["near", "best"], run_round, None).winner == "best"

@@ -42,9 +42,9 @@ def test_each_shape_gets_its_fastest_and_lookup_finds_it(tuning_dir):
     assert [job.op.choose(Length(length), INTERPRETER).name for length in (3, 5)] == ["quick-start", "steady"]
 
 
-def test_a_bad_candidate_is_recorded_skipped_and_not_tried_again(tmp_path):
+def test_a_bad_candidate_is_recorded_and_skipped(tmp_path):
     vices = ("wrong", "raises", "crashes", "hangs")
-    first = tune(tmp_path, ToyJob((*vices, "steady")), seconds=5)
+    tune(tmp_path, ToyJob((*vices, "steady")), seconds=5)
     assert winners(tmp_path) == {1: "steady"}
     assert {skip["config"]: skip["reason"] for skip in read(tmp_path).skipped} == {
         "wrong": "wrong: inaccurate: on purpose",
@@ -52,10 +52,18 @@ def test_a_bad_candidate_is_recorded_skipped_and_not_tried_again(tmp_path):
         "crashes": "crashed: Killed",
         "hangs": "hung: no answer in 5 s",
     }
-    # Were it tried again, the hang would be recorded with this limit.
-    second = tune(tmp_path, ToyJob((*vices, "steady"), (2,)), seconds=30)
-    assert [skip[1:] for skip in second.skipped] == [skip[1:] for skip in first.skipped]
-    assert winners(tmp_path) == {1: "steady", 2: "steady"}
+
+
+def test_a_config_found_wrong_is_avoided_until_it_is_cleared(tuning_dir, monkeypatch):
+    job = ToyJob(GOOD)
+    tune(tuning_dir, job)
+    monkeypatch.setenv("TOY_WRONG", "quick-start")
+    tune(tuning_dir, ToyJob(GOOD, (64,)))
+    with pytest.warns(RuntimeWarning, match="'quick-start' was wrong on this card"):
+        assert job.op.choose(Length(1), INTERPRETER).name == "steady"
+    monkeypatch.delenv("TOY_WRONG")
+    tune(tuning_dir, job, again=True)
+    assert (read(tuning_dir).skipped, job.op.choose(Length(1), INTERPRETER).name) == ([], "quick-start")
 
 
 @pytest.mark.gpu
@@ -67,15 +75,17 @@ def test_a_fault_on_the_card_costs_only_its_candidate(tmp_path):
     assert [found.config for found in search.tuned] == ["quick-start"]
 
 
-def test_a_shape_without_a_winner_says_why_and_blames_no_config_for_memory(tmp_path):
-    search = tune(tmp_path, ToyJob(("too-big",), (2, 1)))
-    assert [(found.config, found.status) for found in search.tuned] == [
-        (None, "out of GPU memory"),
-        ("too-big", "tuned"),
-    ]
-    assert search.skipped == []
-    assert tune(tmp_path, ToyJob(("wrong",), (3,))).tuned[0].status == "every config that suits it was skipped"
-    assert winners(tmp_path) == {1: "too-big"}
+def test_running_out_of_memory_costs_a_config_only_that_shape(tmp_path):
+    assert tune(tmp_path, ToyJob(("too-big", "steady"), (2, 1))).skipped == []
+    assert "ran out of GPU memory" in tune(tmp_path, ToyJob(("too-big",), (3,))).tuned[0].status
+    assert winners(tmp_path) == {2: "steady", 1: "too-big"}
+
+
+def test_another_problem_of_the_same_shape_gets_a_row_of_its_own_which_wins(tuning_dir):
+    tune(tuning_dir, ToyJob(("steady",)))
+    tune(tuning_dir, job := ToyJob(GOOD, title="other toys"))
+    assert [row["config"] for row in read(tuning_dir).rows()] == ["steady", "quick-start"]
+    assert job.op.choose(Length(1), INTERPRETER).name == "quick-start"
 
 
 def test_rows_are_kept_unless_asked_again_and_multi_rank_rows_stay_apart(tmp_path):
@@ -128,7 +138,7 @@ def test_under_torchrun_the_slowest_rank_decides_and_one_rank_writes(tmp_path):
     arguments = [toy_op.__file__, tmp_path / "{rank}", "lopsided,crashes-on-rank-one,steady", "1"]
     result = subprocess.run([*launcher, "--nproc-per-node=2", *arguments], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert list(map(json.loads, result.stdout.splitlines())) == [[["steady", "tuned"]]] * 2
+    assert list(map(json.loads, result.stdout.splitlines())) == [[["steady", "tuned"], ["steady", "kept"]]] * 2
     assert [folder.name for folder in tmp_path.iterdir()] == ["0"]
     table = read(tmp_path / "0")
     assert [(row["config"], row["machine"]["ranks"]) for row in table.rows()] == [("steady", 2)]

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from moe_cases import KERNEL_DEVICE, check, make_case
-from transformers import DeepseekV3Config, GptOssConfig, LlamaConfig, MixtralConfig
+from transformers import DeepseekV3Config, GptOssConfig, LlamaConfig, MixtralConfig, Qwen3VLMoeConfig
 from typer.testing import CliRunner
 
 from sparsemesh.card import card_of
@@ -28,7 +28,7 @@ def test_a_tuned_layer_runs_on_its_rows_and_a_second_run_keeps_them(tuning_dir):
         assert (row["op"], row["status"], row["config"]) == (op.name, "tuned", choice.name)
         assert choice.source.startswith(str(tuning_dir))
         assert all(times.keys() == {"even", "skewed"} for times in row["ms"].values())
-    check(make_case(2, 32, 32, 2, 1))
+    check(make_case(60, 32, 32, 2, 1))
     again = tune("--shape", "32,32,2,1", "--tokens", 2, "--only", "backward")
     assert ("kept" in again.stdout, "moe_forward" in again.stdout) == (True, False)
 
@@ -40,7 +40,7 @@ def test_a_tuned_layer_runs_on_its_rows_and_a_second_run_keeps_them(tuning_dir):
         ("--workload qwen", "qwen3-235b"),
         ("--shape 2048x768", "H,I,E,K"),
         ("--shape 2048,768,0,0", "positive"),
-        ("--shape 2048,768,8,128", "K cannot be more than E"),
+        ("--shape 2048,768,8,128", "K must be from 1 to E"),
         ("--shape 2047,768,8,2", "multiples of 8"),
         ("--workload small --tokens 64..1", "--tokens"),
         ("--workload small --tokens 0", "--tokens"),
@@ -75,5 +75,9 @@ def test_a_models_layers_come_from_its_config_alone(tmp_path):
     assert layers(DeepseekV3Config(num_hidden_layers=5)) == [Layer(7168, 2048, 256, 8)]
     quantized = GptOssConfig(num_hidden_layers=2, num_local_experts=32, quantization_config={"quant_method": "mxfp4"})
     assert layers(quantized) == [NAMED["gpt-oss-20b"]]
+    vision = Qwen3VLMoeConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 1})
+    assert [layer.experts for layer in layers(vision)] == [vision.text_config.num_experts]
     with pytest.raises(ValueError, match="has no experts"):
         layers(LlamaConfig(num_hidden_layers=1))
+    with pytest.raises(ValueError, match="--model: cannot load"):
+        layers(MixtralConfig(hidden_act="unheard of"))

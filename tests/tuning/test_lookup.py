@@ -83,12 +83,25 @@ def test_a_row_that_turns_out_not_to_fit_gives_way_but_a_forced_config_is_refuse
         if config == op.configs["16x64"]:
             raise OutOfResources(300, 200, "shared memory")
 
-    with pytest.warns(RuntimeWarning, match="'16x64' of .* does not fit"):
+    with pytest.warns(RuntimeWarning, match="'16x64', from .* does not fit"):
         op.run(launch, shape(8), H100)
     op.run(launch, shape(8), H100)
     assert tried == [op.configs[name] for name in ("16x64", "16x128", "16x128")]
     with pytest.raises(ValueError, match=r"config does not fit.*needs 300"):
         op.run(launch, shape(8), H100, op.configs["16x64"])
+
+
+def test_where_nothing_fits_the_search_ends():
+    def launch(config):
+        raise OutOfResources(300, 200, "shared memory")
+
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="the heuristic's config '16x128' does not fit"):
+        replace(FORWARD).run(launch, shape(128), H100)
+
+
+def test_a_row_of_another_element_size_is_never_near(tuning_dir):
+    write(tuning_dir, row(shape(8, element_size=1), "16x128"))
+    assert FORWARD.choose(shape(8), H100).source == OURS
 
 
 def test_a_choice_costs_microseconds():

@@ -15,8 +15,8 @@ def test_a_row_replaces_only_its_own_shape_on_its_own_card_and_comments_stay(tmp
     old = [row(shape(8), "16x64") | {"note": "mine"}, row(shape(8), "16x64", "H200"), row(shape(9), "from-the-future")]
     file = write(tmp_path, *old)
     file.path.write_text(json.dumps({"note": "for the cluster", **json.loads(file.path.read_text())}))
-    file.update(lambda table: put(table.rows(), row(shape(8), "16x128"), "shape"))
-    assert file.read().rows() == [old[0] | {"config": "16x128"}, *old[1:]]
+    file.update(lambda table: put(table.rows(), row(shape(8), "16x128")))
+    assert file.read().rows() == [*old[1:], old[0] | {"config": "16x128"}]
     assert file.read().header["note"] == "for the cluster"
 
 
@@ -37,6 +37,13 @@ def test_a_write_that_fails_leaves_the_old_table(tmp_path, monkeypatch):
     with pytest.raises(TableError, match="No space left"):
         write(tmp_path, row(shape(9), "16x64"))
     assert file.path.read_bytes() == before
+
+
+def test_a_row_that_could_not_be_read_back_is_not_written(tmp_path):
+    file = write(tmp_path, row(shape(8), "16x64"))
+    with pytest.raises(ValueError, match="positive whole numbers"):
+        write(tmp_path, row(shape(0), "16x64"))
+    assert len(file.read().rows()) == 1
 
 
 def test_a_linked_table_stays_linked_and_keeps_its_mode(tmp_path):

@@ -22,9 +22,14 @@ _SMALL_RAGGED = Problem(Layer(136, 72, 3, 2, torch.float16), tokens=85, busy=2)
 
 def _problems(even: Problem, ragged: Problem) -> list[Problem]:
     layer = ragged.layer
-    like_gpt_oss = replace(layer, activation=Activation("gpt_oss"), interleaved=True, transposed=True, bias=True)
-    odd = replace(layer, model_width=layer.model_width - 5, expert_width=layer.expert_width - 3, dtype=torch.float32)
-    return [even, ragged, replace(ragged, layer=like_gpt_oss), replace(ragged, layer=odd)]
+    odd = replace(layer, model_width=layer.model_width - 5, expert_width=layer.expert_width - 3)
+    others = (
+        replace(layer, activation=Activation("gpt_oss"), interleaved=True, transposed=True, bias=True),
+        replace(layer, dtype=torch.float16, pair=True),
+        replace(odd, dtype=torch.float32),
+        replace(odd, activation=Activation("relu2")),
+    )
+    return [even, ragged, *(replace(ragged, layer=other) for other in others)]
 
 
 def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
@@ -45,7 +50,9 @@ def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
     usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), card)
     red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
 
-    not_checked = [f"the configs that were not named: {', '.join(rest)}"] if (rest := _others(known, only)) else []
+    not_checked = ["other sizes, layouts and activations; `sparsemesh tune` checks each config on your own"]
+    if only and (rest := [name for name in known if name not in only]):
+        not_checked.append(f"the configs that were not named: {', '.join(rest)}")
     if card == INTERPRETER:
         not_checked += [
             "the compiled kernels, and whether they fit a card: the interpreter runs their source, on NumPy",
@@ -55,7 +62,3 @@ def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
             f"the configs of other architectures than sm_{card.arch}",
         ]
     return Plan(red_arms, checks, not_checked)
-
-
-def _others(known: list[str], only: Collection[str]) -> list[str]:
-    return [name for name in known if only and name not in only]

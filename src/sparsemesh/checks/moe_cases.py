@@ -53,8 +53,8 @@ class Case:
         """The same values in float64."""
         return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()})
 
-    def bare_pass(self, backward: bool, card: Card) -> Callable[[Any], object]:
-        """One pass of training, as a function of its config. Unlike the operators, it launches on meta tensors."""
+    def bare_pass(self, backward: bool, card: Card, training: bool = True) -> Callable[[Any], object]:
+        """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
         from sparsemesh.moe.kernels import passes, routing
 
         found = {"gate_up": self.tensors.get("gate"), "up": None, "gate_up_bias": None, "down_bias": None}
@@ -64,7 +64,7 @@ class Case:
         experts = Experts(**named, **self.options)
         pre = _sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
         if not backward:
-            return partial(passes.forward, x, self.indices, weights, experts, pre, card=card)
+            return partial(passes.forward, x, self.indices, weights, experts, pre if training else None, card=card)
         sorted_slots = routing.sort_slots(self.indices, len(experts.down))
 
         def launch(config: BackwardConfig) -> None:

@@ -14,6 +14,7 @@ from sparsemesh.checks.moe_cases import SKEW, Case, Layer, Tensors
 from sparsemesh.checks.vetting import RedArm
 from sparsemesh.checks.worker import hold
 from sparsemesh.moe import reference
+from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
@@ -132,7 +133,8 @@ class MoEProbe:
         """Launch the kernels of the named config on meta tensors."""
         layer, meta = self.problem.layer, torch.device("meta")
         case = layer.case(layer.parameters(meta), layer.route(self.problem.tokens, 0, meta))
-        case.bare_pass(self.backward, card)(self.op.configs[name])
+        for training in (True,) if self.backward else (True, False):
+            case.bare_pass(self.backward, card, training)(self.op.configs[name])
 
     def check(self, name: str, device: torch.device) -> str | None:
         """Whether the output and every gradient are finite, accurate, and the same each time."""
@@ -161,7 +163,15 @@ class MoEProbe:
                     return f"{INACCURATE}: {off}"
                 if not torch.equal(_bits(result), _bits(first[key])):
                     return f"{NOT_REPEATED}: {key} differs in run {repeat + 1}"
-        return None
+        return None if self.backward else _check_inference(truth, config)
+
+
+def _check_inference(truth: _Truth, config: MoEConfig) -> str | None:
+    """Without gradients, forward keeps nothing, and is another binary."""
+    with torch.no_grad(), _dirty_memory():
+        out = truth.case.call(fused_moe, truth.case.tensors, config=config)
+    off = inaccuracy("out under no_grad", out, truth.plain["out"], truth.exact["out"])
+    return off and f"{INACCURATE}: {off}"
 
 
 def _bits(tensor: Tensor) -> Tensor:

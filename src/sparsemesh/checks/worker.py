@@ -39,6 +39,7 @@ class Worker:
         self._seconds, self._device = seconds, device
         self._environment = {**os.environ, "TRITON_INTERPRET": str(int(interpret))}
         self._child: tuple[BaseProcess, Connection] | None = None
+        self._abandoned = False
 
     def __enter__(self) -> Self:
         return self
@@ -60,13 +61,17 @@ class Worker:
             return None
         (process, pipe), self._child = self._child, None
         with _CHILDREN:
-            assert process.pid is not None
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
+            _kill(process)
             process.join()
         pipe.close()
         return process.exitcode
+
+    def abandon(self) -> None:
+        """From another thread: make the call in progress fail at once, and any later one."""
+        with _CHILDREN:
+            self._abandoned = True
+            if child := self._child:
+                _kill(child[0])
 
     def _start(self) -> Connection:
         # A fork of a server that has imported torch starts in milliseconds. It must not have imported Triton, which
@@ -76,8 +81,13 @@ class Worker:
         pipe, far_end = context.Pipe()
         process = context.Process(target=_serve, args=(far_end, self._environment, self._device), daemon=True)
         with _CHILDREN, far_end:
-            process.start()
-        self._child = process, pipe
+            if self._abandoned:
+                raise WorkError("abandoned")
+            try:
+                process.start()
+            except OSError as error:
+                raise ValueError(f"cannot start a process ({error}); check TMPDIR, and your limits") from error
+            self._child = process, pipe
         self._answer(pipe, _START_SECONDS)
         return pipe
 
@@ -91,6 +101,13 @@ class Worker:
             self.close()
             raise answer
         return answer
+
+
+def _kill(process: BaseProcess) -> None:
+    assert process.pid is not None
+    with suppress(ProcessLookupError):  # It has ended, or has no group of its own yet.
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
 
 
 def usable_cores() -> int:
@@ -121,6 +138,8 @@ def call_all(
         for future in as_completed([threads.submit(call, number) for number in range(len(calls))]):
             yield future.result()
     finally:
+        for worker in workers:
+            worker.abandon()
         threads.shutdown(cancel_futures=True)
         for worker in workers:
             worker.close()

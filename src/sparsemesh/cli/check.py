@@ -70,8 +70,8 @@ def moe(
         chosen = _device(device)
         card = card_of(chosen)
         plan = plan_moe(card, config or ())
-    with progress() as note:
-        report = run_gate(plan, chosen, timeout, note)
+        with progress() as note:
+            report = run_gate(plan, chosen, timeout, note)
     if json:
         result = {
             "passed": report.passed,

@@ -1,5 +1,6 @@
 """`sparsemesh info`."""
 
+import os
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -24,7 +25,7 @@ _USUAL_TOKENS = 8192
 def _tables(cards: list[Card]) -> dict[str, int]:
     """The number of rows in each table that these cards read. Raise TableError for one that cannot be used."""
     files = [op.table_file(folder, card) for card in cards for folder in (user_folder(), SHIPPED) for op in _OPS]
-    tables = {str(file.path): file.read() for file in files if file.path.exists()}
+    tables = {str(file.path): file.read() for file in files if os.path.exists(file.path)}
     return {path: len(table.rows()) + len(table.rows(multi_rank=True)) for path, table in tables.items()}
 
 

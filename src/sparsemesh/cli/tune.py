@@ -1,5 +1,6 @@
 """`sparsemesh tune`."""
 
+import os
 import time
 from dataclasses import replace
 from enum import StrEnum
@@ -17,8 +18,8 @@ from sparsemesh.moe.paths import path_for
 from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_shape, parse_tokens
 from sparsemesh.tuner.moe import ROUTINGS, MoEJob
 from sparsemesh.tuner.ranks import Ranks, join
-from sparsemesh.tuner.search import WRONG, Search, Tuned
-from sparsemesh.tuning.table import FOLDER_VARIABLE, user_folder
+from sparsemesh.tuner.search import Search, Tuned
+from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
 
 
 class Pass(StrEnum):
@@ -36,16 +37,24 @@ def _layers(workloads: list[str], shapes: list[str], models: list[str]) -> list[
     return list(dict.fromkeys(layers))
 
 
-def _device(ranks: Ranks) -> tuple[torch.device, torch.dtype]:
+def _device(ranks: Ranks) -> torch.device:
     count = torch.cuda.device_count()
     if path_for(torch.device("cpu"), torch.float16).kernels:
-        return torch.device("cpu"), torch.float16  # In the interpreter, to try the tuner itself.
+        return torch.device("cpu")  # In the interpreter, to try the tuner itself.
     if count == 0:
         raise ValueError("tuning needs an NVIDIA GPU, and torch sees none; on a CPU there are no configs to choose")
     device = torch.device("cuda", ranks.local_rank % count)
     if not (path := path_for(device, torch.bfloat16)).kernels:
         raise ValueError(f"there is nothing to tune here: fused_moe runs on {path}")
-    return device, torch.bfloat16
+    return device
+
+
+def _jobs(layers: list[Layer], passes: list[Pass], tokens: tuple[int, ...], device: torch.device) -> list[MoEJob]:
+    jobs = [MoEJob(layer, chosen == Pass.backward, tokens) for layer in layers for chosen in passes]
+    if device.type == "cuda":
+        return jobs
+    # The interpreter is slow, and its bfloat16 is wrong.
+    return [replace(job, layer=replace(job.layer, dtype=torch.float16), checked_rows=64) for job in jobs]
 
 
 def _row(found: Tuned) -> dict[str, Any]:
@@ -89,7 +98,7 @@ def tune(
     output_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"Default: {FOLDER_VARIABLE}, or your config folder.")
     ] = None,
-    again: Annotated[bool, typer.Option("--again", help="Also redo rows and skips that the table has.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Also redo the rows that the table has.")] = False,
     timeout: TimeoutOption = 120,
     json: JsonOption = False,
 ) -> None:
@@ -105,9 +114,8 @@ def tune(
         for layer in layers:
             check_tunable(layer, counts)
         with join() as ranks, progress() as note:
-            device, dtype = _device(ranks)
-            passes = [only] if only else list(Pass)
-            jobs = [MoEJob(replace(layer, dtype=dtype), p == Pass.backward, counts) for layer in layers for p in passes]
+            device = _device(ranks)
+            jobs = _jobs(layers, [only] if only else list(Pass), counts, device)
             search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
             search.run(jobs)
     if ranks.rank > 0:
@@ -129,7 +137,7 @@ def tune(
         typer.echo(to_json(result))
     else:
         _print(result)
-    if folder.resolve() != user_folder().resolve():
+    if os.path.realpath(folder) != os.path.realpath(user_folder()):
         typer.echo(f"To use these tables, set {FOLDER_VARIABLE} to {folder.resolve()}", err=True)
     if wrong := sorted({skip.config for skip in search.skipped if skip.reason.startswith(WRONG)}):
         fail(f"wrong results on this card from {', '.join(wrong)}; run `sparsemesh check moe`, and please report it")

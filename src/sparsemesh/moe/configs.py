@@ -131,6 +131,11 @@ class MoEShape(NamedTuple):
         return self.rows, self.rows_each, self.model_width, self.expert_width
 
     @property
+    def kind(self) -> int:
+        """What a row must share with it."""
+        return self.element_size
+
+    @property
     def is_awkward(self) -> bool:
         """Whether tiles go through registers: float32 takes no tensor cores, and odd widths no asynchronous copies."""
         return self.element_size == 4 or self.model_width % 8 != 0 or self.expert_width % 8 != 0

@@ -60,7 +60,7 @@ _HOPPER_FORWARD = _ANY_FORWARD | {
     "128x256-half": _between(48, 512, ForwardConfig(_LARGE, _HALF_LOOP)),
     "128x256": _between(32, inf, ForwardConfig(_LARGE, _LARGE_LOOP)),
     "128x256-persistent": _between(48, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP)),
-    "128x256-copy": _between(128, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
+    "128x256-copy": _between(96, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
 }
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
     "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),

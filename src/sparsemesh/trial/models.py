@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from sparsemesh.hf.gates import find_gate
@@ -41,7 +41,9 @@ def _loading(name: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # What transformers raises on a config that it cannot use is of every type.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"--model: cannot load {name!r} ({reason}); give a folder that save_pretrained wrote, "
@@ -60,13 +62,19 @@ def experts_of(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
 
 
-def outline(name: str, allow_quantized: bool = False) -> Any:
-    """The model without its weights. Refuses one that has nothing for us to run, before anything large is fetched."""
+def skeleton(name: str, kind: Any = AutoModel) -> Any:
+    """The model without its weights. Refuses one that has nothing for us to run."""
     with _loading(name), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(_config(name))
+        model = kind.from_config(_config(name))
     if not experts_of(model):
         raise ValueError(f"--model: {name!r} has no experts that transformers lets us replace; give a MoE model")
-    if getattr(model.config, "quantization_config", None) and not allow_quantized:
+    return model
+
+
+def outline(name: str) -> Any:
+    """The skeleton of a model that can be trained. Refuses any other before anything large is fetched."""
+    model = skeleton(name, AutoModelForCausalLM)
+    if getattr(model.config, "quantization_config", None):
         raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
     return model
 

@@ -35,8 +35,6 @@ def parse_shape(text: str) -> Layer:
     if not (match := re.fullmatch(",".join([_NUMBER] * 4), text)):
         raise ValueError(f"--shape must be four positive integers H,I,E,K, such as 2048,768,128,8; got {text!r}")
     width, inner, experts, top_k = map(int, match.groups())
-    if top_k > experts:
-        raise ValueError(f"--shape is H,I,E,K, and K cannot be more than E; got {text!r}")
     return Layer(width, inner, experts, top_k)
 
 
@@ -54,6 +52,8 @@ def parse_tokens(text: str) -> tuple[int, ...]:
 
 def check_tunable(layer: Layer, tokens: tuple[int, ...]) -> None:
     """Refuse a layer for which there is nothing to choose, or a call that `fused_moe` would refuse."""
+    if not 0 < layer.top_k <= layer.experts:
+        raise ValueError(f"K must be from 1 to E, but the layer is {layer}; --shape is H,I,E,K")
     if layer.shape(1).is_awkward:
         raise ValueError(f"there is nothing to tune for {layer}: one config serves unless H and I are multiples of 8")
     if max(tokens) * layer.top_k > MAX_SLOTS:
@@ -64,9 +64,9 @@ def model_layers(name: str) -> list[Layer]:
     """The distinct MoE layers of a transformers model, with their layouts. Only its config is read."""
     require("hf")
     from sparsemesh.hf.gates import find_gate
-    from sparsemesh.trial.models import experts_of, outline
+    from sparsemesh.trial.models import experts_of, skeleton
 
-    model, layers = outline(name, allow_quantized=True), []
+    model, layers = skeleton(name), []
     for module in experts_of(model):
         if (gate := find_gate(module)) is None:
             raise ValueError(f"--model: no fused activation matches the one in {name!r}, so there is nothing to tune")

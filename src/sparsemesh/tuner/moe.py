@@ -15,7 +15,8 @@ ROUTINGS = {"even": 0.0, "skewed": SKEW}
 
 # The check's float64 reference holds the busy experts only: as many as have this many parameters, within limits.
 _CHECKED_PARAMETERS, _FEWEST_BUSY, _MOST_BUSY = 2**27, 2, 12
-_MOST_CHECKED_ROWS = 6000
+CHECKED_ROWS = 6000
+"""Enough that persistent programs take several turns, and that no right config breaks the accuracy rule by chance."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class MoEJob:
     layer: Layer
     backward: bool
     tokens: tuple[int, ...]
+    checked_rows: int = CHECKED_ROWS
     multi_rank: bool = False
 
     def __str__(self) -> str:
@@ -35,8 +37,7 @@ class MoEJob:
         """The token count is no part of a binary, so one ragged problem checks what all the shapes run."""
         layer = self.layer
         busy = max(_CHECKED_PARAMETERS // (3 * layer.model_width * layer.expert_width), _FEWEST_BUSY)
-        # Enough tokens for the accuracy rule's statistics. An odd count ends inside a tile.
-        tokens = max(min(max(self.tokens), _MOST_CHECKED_ROWS // layer.top_k), 64) | 1
+        tokens = self.checked_rows // layer.top_k | 1
         return MoEProbe(Problem(layer, tokens, min(busy, _MOST_BUSY, layer.experts)), self.backward)
 
     @property

@@ -1,13 +1,13 @@
 """Finding the fastest of some configs with few calls: they take turns, and those that fall behind leave."""
 
 from collections.abc import Callable, Sequence
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 Times = dict[str, float]
 """The milliseconds of one config on each kind of input."""
 
-MARGINS = (1.4, 1.15, 1.08, 1.05, 1.04, 1.03, 1.03)
+MARGINS = (2, 1.12, 1.08, 1.05, 1.04, 1.03, 1.03)
 """One for each round: how much slower than the leader a config may be, and stay in."""
 LEAST_ROUNDS = 3
 TIE = 1.015
@@ -24,15 +24,14 @@ class Finish(NamedTuple):
 def race(names: Sequence[str], run_round: Callable[[list[str]], dict[str, Times]], holder: str | None) -> Finish | None:
     """`run_round` times the given configs in that order, and leaves out any that fail. None if they all do."""
     rounds: list[dict[str, Times]] = []
-    running, scores = list(names), {}
+    running, scores, outrun = list(names), {}, list[str]()
     for margin in MARGINS:
         rounds.append(run_round(running))
         if not rounds[-1]:
-            # Those that were only slower get another chance.
-            rest = [name for name in rounds[0] if name not in running]
-            return race(rest, run_round, holder) if rest else None
+            return race(outrun, run_round, holder) if outrun else None
         scores = _scores(rounds)
         running = [name for name, score in scores.items() if score <= margin * min(scores.values())]
+        outrun += [name for name in scores if name not in running]
         if len(running) == 1 and len(rounds) >= LEAST_ROUNDS:
             break
         # No config always inherits the clocks that the same neighbour left.
@@ -47,6 +46,6 @@ def race(names: Sequence[str], run_round: Callable[[list[str]], dict[str, Times]
 
 
 def _scores(rounds: list[dict[str, Times]]) -> dict[str, float]:
-    """Each survivor's time against the others' in the same round, so that a drifting clock favours none."""
+    """Each survivor's time against the best of the same round, so that a drifting clock favours none."""
     means = [{name: fmean(found[name].values()) for name in rounds[-1]} for found in rounds]
-    return {name: median(mean[name] / geometric_mean(mean.values()) for mean in means) for name in rounds[-1]}
+    return {name: median_low(mean[name] / min(mean.values()) for mean in means) for name in rounds[-1]}

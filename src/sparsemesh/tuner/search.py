@@ -20,9 +20,7 @@ from sparsemesh.machine import describe
 from sparsemesh.tuner.race import Times, race
 from sparsemesh.tuner.ranks import Ranks
 from sparsemesh.tuner.turns import Job, prepare, take_turn
-from sparsemesh.tuning.table import Entry, TableFile, put
-
-WRONG = "wrong"
+from sparsemesh.tuning.table import WRONG, Entry, Table, TableFile, drop, put
 
 
 class Tuned(NamedTuple):
@@ -47,7 +45,7 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _Task:
     """A job, and what is left of it."""
 
     job: Job
@@ -55,6 +53,8 @@ class _Entry:
     kept: dict[Any, Entry]
     """The rows of the shapes that are done."""
     candidates: list[str]
+    doubted: set[str]
+    """The configs that an earlier run skipped. They are tried again, since the cause may have passed."""
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Search:
     """The time limit on each compile, check and turn."""
     note: Note
     again: bool = False
-    """Tune shapes that are done, and try configs that were skipped."""
+    """Also tune the shapes that are done."""
     ranks: Ranks = field(default_factory=Ranks)
     tuned: list[Tuned] = field(default_factory=list, init=False)
     skipped: list[Skipped] = field(default_factory=list, init=False)
@@ -80,15 +80,16 @@ class Search:
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Fill `tuned` and `skipped`. Raise ValueError, before any long work, for a table that cannot be added to."""
-        plans = self.ranks.gather((self._card.target, list(jobs)))
+        self._machine = self.ranks.gather(self._machine)[0]
+        plans = self.ranks.gather((self._card.target, self.again, list(jobs)))
         if any(plan != plans[0] for plan in plans):
             raise ValueError("the ranks differ in their arguments or their cards' architecture; tune each kind apart")
-        entries = [self._resume(job) for job in jobs]
+        tasks = [self._resume(job) for job in jobs]
         if self.device.type == "cuda":
-            self._compile(entries)
+            self._compile(tasks)
         with self._worker:
-            for entry in entries:
-                self._tune(entry, sum(len(job.shapes) for job in jobs))
+            for task in tasks:
+                self._tune(task, sum(len(job.shapes) for job in jobs))
 
     def _on_first_rank(self, work: Callable[[], Any]) -> Any:
         """Its result, or its ValueError, on every rank: the others may not see the same disk."""
@@ -101,41 +102,50 @@ class Search:
             raise result
         return result
 
-    def _resume(self, job: Job) -> _Entry:
+    def _resume(self, job: Job) -> _Task:
         op = job.probe.op
         file, menu = op.table_file(self.folder, self._card), op.menu(self._card)
         table = self._on_first_rank(file.read_to_update)
 
-        def current(entries: list[Entry]) -> list[Entry]:
-            return [e for e in entries if not self.again and e["machine"] == self._machine and e["config"] in menu]
-
-        rows = {op.shape_type(**row["shape"]): row for row in current(table.rows(job.multi_rank))}
-        skips = {skip["config"]: skip["reason"] for skip in current(table.skipped) if skip["problem"] == str(job)}
-        self.skipped += [Skipped(job, name, reason) for name, reason in skips.items()]
+        rows = {
+            op.shape_type(**row["shape"]): row
+            for row in table.rows(job.multi_rank)
+            if not self.again
+            and (row["problem"], row["machine"]) == (str(job), self._machine)
+            and row["config"] in menu
+        }
         todo = [shape for shape in job.shapes if shape not in rows]
-        candidates = [name for name, option in menu.items() if name not in skips and any(map(option.suits, todo))]
-        return _Entry(job, file, rows, candidates)
+        candidates = [name for name, option in menu.items() if any(map(option.suits, todo))]
+        return _Task(job, file, rows, candidates, {skip["config"] for skip in table.skipped})
 
-    def _skip(self, entry: _Entry, name: str, reason: str) -> None:
-        entry.candidates.remove(name)
-        self.skipped.append(Skipped(entry.job, name, reason))
-        record = {"problem": str(entry.job), "config": name, "reason": reason, "machine": self._machine}
-        self._on_first_rank(partial(entry.file.update, lambda table: put(table.skipped, record, "problem", "config")))
+    def _entry(self, job: Job, **fields: object) -> Entry:
+        return {"problem": str(job), **fields, "machine": self._machine}
 
-    def _compile(self, entries: list[_Entry]) -> None:
-        tasks = [(entry, name) for entry in entries for name in entry.candidates]
+    def _update(self, task: _Task, change: Callable[[Table], object]) -> None:
+        self._on_first_rank(partial(task.file.update, change))
+
+    def _skip(self, task: _Task, name: str, reason: str) -> None:
+        task.candidates.remove(name)
+        self.skipped.append(Skipped(task.job, name, reason))
+        self._update(task, lambda table: put(table.skipped, self._entry(task.job, config=name, reason=reason)))
+
+    def _acquit(self, task: _Task, name: str) -> None:
+        self._update(task, lambda table: drop(table.skipped, self._entry(task.job, config=name)))
+
+    def _compile(self, tasks: list[_Task]) -> None:
+        pairs = [(task, name) for task in tasks for name in task.candidates]
         # The ranks of one machine share its cores and Triton's cache, so each starts on a different part of the list.
-        start = len(tasks) * self.ranks.local_rank // self.ranks.local_size
-        order = [*range(start, len(tasks)), *range(start)]
-        probes = [(tasks[number][0].job.probe, tasks[number][1]) for number in order]
+        start = len(pairs) * self.ranks.local_rank // self.ranks.local_size
+        order = [*range(start, len(pairs)), *range(start)]
+        probes = [(pairs[number][0].job.probe, pairs[number][1]) for number in order]
         cores, objections = max(usable_cores() // self.ranks.local_size, 1), {}
         for place, compiled in compile_all(probes, self._card, self.seconds, cores):
             objections[order[place]] = objection(compiled, self._card, allow_spills=False)
-            self.note("compiling", len(objections), len(tasks))
+            self.note("compiling", len(objections), len(pairs))
         everyone = self.ranks.gather(objections)
-        for number, (entry, name) in enumerate(tasks):
+        for number, (task, name) in enumerate(pairs):
             if reason := next((found[number] for found in everyone if found[number]), None):
-                self._skip(entry, name, reason)
+                self._skip(task, name, reason)
 
     def _everywhere(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
         """What each rank's worker returns. If one fails, all raise its WorkError."""
@@ -148,55 +158,58 @@ class Search:
             raise failure
         return answers
 
-    def _check(self, entry: _Entry) -> None:
-        for name in list(entry.candidates):
+    def _check(self, task: _Task) -> None:
+        for name in list(task.candidates):
             try:
-                if finding := next(filter(None, self._everywhere(entry.job.probe.check, name)), None):
-                    self._skip(entry, name, f"{WRONG}: {finding}")
+                if finding := next(filter(None, self._everywhere(task.job.probe.check, name)), None):
+                    self._skip(task, name, f"{WRONG}: {finding}")
             except NoMemoryError:
                 raise
             except WorkError as error:
-                self._skip(entry, name, str(error))
+                self._skip(task, name, str(error))
 
-    def _round(self, entry: _Entry, shape: Any, names: list[str]) -> dict[str, Times]:
+    def _round(self, task: _Task, shape: Any, names: list[str]) -> dict[str, Times]:
         found = {}
         for name in names:
             try:
-                answers = self._everywhere(take_turn, entry.job, shape, name)
+                answers = self._everywhere(take_turn, task.job, shape, name)
                 found[name] = {kind: max(times[kind] for times in answers) for kind in answers[0]}
             except NoMemoryError:
-                raise
+                continue  # It leaves this race, and may still fit a smaller shape.
             except WorkError as error:
-                self._skip(entry, name, str(error))
+                self._skip(task, name, str(error))
         return found
 
-    def _tune(self, entry: _Entry, total: int) -> None:
-        job, trouble, holder = entry.job, None, None
+    def _tune(self, task: _Task, total: int) -> None:
+        job, trouble, holder = task.job, None, None
         self.note(f"{job.probe.op.name}, {job}", len(self.tuned), total)
         try:
-            self._check(entry)
+            self._check(task)
         except NoMemoryError as error:
             trouble = str(error)
         for shape in job.shapes:
-            if row := entry.kept.get(shape):
+            if row := task.kept.get(shape):
                 result = Tuned(job, shape, row["config"], {row["config"]: row["ms"]}, "kept")
             else:
-                result = Tuned(job, shape, None, {}, trouble) if trouble else self._tune_shape(entry, shape, holder)
+                result = Tuned(job, shape, None, {}, trouble) if trouble else self._tune_shape(task, shape, holder)
             holder = result.config
             self.tuned.append(result)
             self.note(f"{job.probe.op.name}, {job}", len(self.tuned), total)
+        for name in task.candidates:
+            if name in task.doubted and not trouble:
+                self._acquit(task, name)
 
-    def _tune_shape(self, entry: _Entry, shape: Any, holder: str | None) -> Tuned:
-        job, menu = entry.job, entry.job.probe.op.menu(self._card)
-        names = [name for name in entry.candidates if menu[name].suits(shape)]
+    def _tune_shape(self, task: _Task, shape: Any, holder: str | None) -> Tuned:
+        job, menu = task.job, task.job.probe.op.menu(self._card)
+        names = [name for name in task.candidates if menu[name].suits(shape)]
         try:
             self._everywhere(prepare, job, shape)
-            finish = race(names, partial(self._round, entry, shape), holder)
+            finish = race(names, partial(self._round, task, shape), holder)
         except WorkError as error:
             return Tuned(job, shape, None, {}, str(error))
         if finish is None:
-            return Tuned(job, shape, None, {}, "every config that suits it was skipped")
+            return Tuned(job, shape, None, {}, "every config that suits it was skipped, or ran out of GPU memory")
         times = {kind: float(f"{ms:.4g}") for kind, ms in finish.times[finish.winner].items()}
-        row = {"shape": shape._asdict(), "config": finish.winner, "ms": times, "machine": self._machine}
-        self._on_first_rank(partial(entry.file.update, lambda table: put(table.rows(job.multi_rank), row, "shape")))
+        row = self._entry(job, shape=shape._asdict(), config=finish.winner, ms=times)
+        self._update(task, lambda table: put(table.rows(job.multi_rank), row))
         return Tuned(job, shape, finish.winner, finish.times, "tuned")

@@ -22,7 +22,9 @@ def _build(kind: Any, data: Any, where: str) -> Any:
         raise ValueError(f"{where} must be an object with the fields {', '.join(known)}")
     if unknown := [name for name in data if name not in known]:
         raise ValueError(f"{where} has no field {unknown[0]!r}; its fields are {', '.join(known)}")
-    if missing := [name for name, field in known.items() if field.default is MISSING and name not in data]:
+    if missing := [
+        name for name, field in known.items() if field.default is field.default_factory is MISSING and name not in data
+    ]:
         raise ValueError(f"{where} needs the field {missing[0]!r}")
     kinds = get_type_hints(kind)
     values = {

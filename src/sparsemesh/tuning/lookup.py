@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from sparsemesh.card import Card
 from sparsemesh.notices import warn_once
 from sparsemesh.tuning.forcing import parse_config
-from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED, Entry, TableError, TableFile, user_folder
+from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED, WRONG, Entry, TableError, TableFile, user_folder
 
 ARGUMENT, HEURISTIC = "config", "heuristic"
 
@@ -26,6 +26,10 @@ class Sizes(Protocol):
     @property
     def coordinates(self) -> tuple[float, ...]:
         """Its place among other shapes. Distance is taken between the logarithms."""
+
+    @property
+    def kind(self) -> object:
+        """What a row must share with it, however near."""
 
 
 Shape = TypeVar("Shape", bound=Sizes)
@@ -67,7 +71,7 @@ class Op(Generic[Shape, Config]):
     """The name of a config in the card's menu that runs this shape."""
     misfit: Callable[[Config, Shape, Card], str | None]
     """Why a config cannot run, where that is plain without compiling it."""
-    _too_large: set[tuple[str | None, Card]] = field(default_factory=set, init=False)
+    _too_large: set[tuple[str | None, Shape, Card]] = field(default_factory=set, init=False)
 
     def menu(self, card: Card) -> Mapping[str, Option[Shape, Config]]:
         """The configs that may be chosen on a card."""
@@ -109,8 +113,8 @@ class Op(Generic[Shape, Config]):
     ) -> Result:
         """Launch with the chosen config. `launch` must be safe to start again.
 
-        What a kernel needs depends on the layout and on Triton's version, so a row may name a config that turns out not
-        to fit. That must not stop anyone's training: the next choice runs instead.
+        What a kernel needs depends on the layout and on Triton's version, so a chosen config may turn out not to
+        fit. That must not stop anyone's training: the next choice runs instead.
         """
         from triton import OutOfResources
 
@@ -120,16 +124,16 @@ class Op(Generic[Shape, Config]):
                 return launch(choice.config)
             except OutOfResources as error:
                 reason = f"{error.name}: it needs {error.required}, and the limit is {error.limit}"
-                if choice.row is None:
+                if choice.source in (ARGUMENT, self.variable) or (choice.name, shape, card) in self._too_large:
                     raise _refusal(choice, reason) from error
-                warn_once(f"config {choice.name!r} of {choice.source} does not fit here, and is passed over ({reason})")
-                self._too_large.add((choice.name, card))
+                warn_once(f"config {choice.name!r}, from {choice.source}, does not fit and is passed over ({reason})")
+                self._too_large.add((choice.name, shape, card))
                 _look_up.cache_clear()
 
 
 def forget() -> None:
     """Read the tables again. Otherwise a process reads each once, so that its results repeat while a tuner writes."""
-    _candidates.cache_clear()
+    _read_tables.cache_clear()
     _look_up.cache_clear()
 
 
@@ -157,31 +161,56 @@ def _place(shape: Sizes) -> list[float]:
     return [math.log2(size) for size in shape.coordinates]
 
 
+class _Row(NamedTuple):
+    name: str
+    kind: object
+    place: list[float]
+    entry: Entry
+
+
 @cache
-def _candidates(op: Op[Any, Any], file: TableFile, card: Card, multi_rank: bool) -> list[tuple[list[float], Entry]]:
-    """The rows that name a config in the card's menu, with their places. This very model's come first, to win ties."""
-    try:
-        rows = file.read().rows(multi_rank)
-    except TableError as error:
-        warn_once(f"{error}. It is passed over")
-        return []
-    menu = op.menu(card)
-    if unknown := sorted({row["config"] for row in rows} - menu.keys()):
-        warn_once(f"rows of {file.path} are passed over: this card's menu has no config named {', '.join(unknown)}")
-    rows = sorted((row for row in rows if row["config"] in menu), key=lambda row: row["machine"]["card"] != card.name)
-    return [(_place(op.shape_type(**row["shape"])), row) for row in rows]
+def _read_tables(
+    op: Op[Any, Any], card: Card, multi_rank: bool, folder: str | None
+) -> tuple[dict[str, list[_Row]], set[str]]:
+    """The rows of the user's table and of ours, by path, and the configs that the tuner found wrong on this card."""
+    if folder and not os.path.isdir(user_folder()):
+        warn_once(f"{FOLDER_VARIABLE} is {folder!r}, which is not a folder, so no table of yours is read")
+    tables, wrong = {}, set()
+    for file in (op.table_file(user_folder(), card), op.table_file(SHIPPED, card)):
+        try:
+            table = file.read()
+        except TableError as error:
+            warn_once(f"{error}. It is passed over")
+            continue
+        if unknown := sorted({row["config"] for row in table.rows(multi_rank)} - op.menu(card).keys()):
+            warn_once(f"rows of {file.path} are passed over: this card has no config named {', '.join(unknown)}")
+        for skip in table.skipped:
+            if skip["reason"].startswith(WRONG) and skip["machine"]["card"] == card.name:
+                warn_once(
+                    f"{file.path} says that config {skip['config']!r} was wrong on this card, for {skip['problem']}; "
+                    "it is avoided until `sparsemesh tune --again` clears it"
+                )
+                wrong.add(skip["config"])
+        # The first of equally near rows wins: this very model's, and then the newest.
+        rows = sorted(table.rows(multi_rank)[::-1], key=lambda row: row["machine"]["card"] != card.name)
+        shapes = (op.shape_type(**row["shape"]) for row in rows)
+        tables[str(file.path)] = [
+            _Row(row["config"], shape.kind, _place(shape), row) for row, shape in zip(rows, shapes, strict=True)
+        ]
+    return tables, wrong
 
 
 @lru_cache(maxsize=4096)
 def _look_up(op: Op[Shape, Config], shape: Shape, card: Card, multi_rank: bool, folder: str | None) -> Choice[Config]:
-    if folder and not os.path.isdir(user_folder()):
-        warn_once(f"{FOLDER_VARIABLE} is {folder!r}, which is not a folder, so no table of yours is read")
-    menu, place = op.menu(card), _place(shape)
-    valid = {name for name, option in menu.items() if option.suits(shape) and (name, card) not in op._too_large}
-    for file in (op.table_file(user_folder(), card), op.table_file(SHIPPED, card)):
-        rows = [found for found in _candidates(op, file, card, multi_rank) if found[1]["config"] in valid]
-        if rows:
-            _, row = min(rows, key=lambda found: math.dist(found[0], place))
-            return Choice(menu[row["config"]].config, row["config"], str(file.path), row)
+    tables, wrong = _read_tables(op, card, multi_rank, folder)
+    menu, kind, place = op.menu(card), shape.kind, _place(shape)
+    suited = (name for name, option in menu.items() if option.suits(shape))
+    valid = [name for name in suited if name not in wrong and (name, shape, card) not in op._too_large]
+    for path, rows in tables.items():
+        if usable := [row for row in rows if row.name in valid and row.kind == kind]:
+            nearest = min(usable, key=lambda row: math.dist(row.place, place))
+            return Choice(menu[nearest.name].config, nearest.name, path, nearest.entry)
     name = op.heuristic(shape, card)
+    if valid and name not in valid:
+        name = valid[0]
     return Choice(menu[name].config, name, HEURISTIC)

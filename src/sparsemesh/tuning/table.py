@@ -15,11 +15,13 @@ from typing import Any
 FORMAT = 1
 FOLDER_VARIABLE = "SPARSEMESH_TUNING_DIR"
 SHIPPED = Path(__file__).parent / "tables"
+WRONG = "wrong"
+"""How the reason begins for a config that was skipped because of its results."""
 
 Entry = dict[str, Any]
 """A row, or the record of a skipped config. In memory its "machine" is the description, not the number."""
 
-_ROW = {"shape": dict, "config": str, "ms": dict, "machine": int}
+_ROW = {"problem": str, "shape": dict, "config": str, "ms": dict, "machine": int}
 _SKIP = {"problem": str, "config": str, "reason": str, "machine": int}
 _SECTIONS = {"single_rank": _ROW, "multi_rank": _ROW, "skipped": _SKIP}
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
@@ -53,17 +55,22 @@ class Table:
         return self.sections["skipped"]
 
 
-def put(entries: list[Entry], new: Entry, *identity: str) -> None:
-    """Add an entry, in place of the one from the same model of card that has the same `identity` fields."""
+def _identity(entry: Entry) -> list[Any]:
+    machine = entry["machine"]
+    return [machine["card"], machine.get("ranks"), entry["problem"], entry.get("shape", entry["config"])]
 
-    def key(entry: Entry) -> list[Any]:
-        return [entry["machine"]["card"], *(entry[field] for field in identity)]
 
-    for old in entries:
-        if key(old) == key(new):
-            old |= new
-            return
-    entries.append(new)
+def drop(entries: list[Entry], like: Entry) -> Entry:
+    """Take out the row for the same problem and shape, or the skip of the same config, made on the same cards."""
+    for place, entry in enumerate(entries):
+        if _identity(entry) == _identity(like):
+            return entries.pop(place)
+    return {}
+
+
+def put(entries: list[Entry], new: Entry) -> None:
+    """Add an entry at the end, instead of the one that it outdates."""
+    entries.append(drop(entries, new) | new)
 
 
 @dataclass(frozen=True)
@@ -103,14 +110,16 @@ class TableFile:
         with self._locked():
             return self.read()
 
-    def update(self, change: Callable[[Table], None]) -> None:
+    def update(self, change: Callable[[Table], object]) -> None:
         """Change the table as it is on disk now. A reader, or a kill, sees all of the change or none of it."""
         with self._locked() as path:
             table = self.read()
             change(table)
+            text = _to_text(table)
+            self._parse(json.loads(text))  # Never write what could not be read.
             draft = path.with_name(f".{path.name}.draft")
             with draft.open("w", encoding="utf-8") as file:
-                file.write(_to_text(table))
+                file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
             if path.exists():
@@ -123,7 +132,7 @@ class TableFile:
         from filelock import FileLock
 
         try:
-            path = self.path.resolve()
+            path = Path(os.path.realpath(self.path))
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_name(f".{path.name}.lock")):
                 yield path

@@ -1,0 +1,90 @@
+"""Measure what tuning costs, and what not tuning does. Run it on a GPU as `python benchmarks/tuning.py FILE`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sparsemesh import MoEConfig
+from sparsemesh.bench.report import FORMAT_VERSION
+from sparsemesh.bench.timing import captured, measure
+from sparsemesh.card import card_of
+from sparsemesh.checks.moe_cases import SKEW, Layer
+from sparsemesh.checks.worker import usable_cores
+from sparsemesh.cli.output import to_json
+from sparsemesh.machine import describe
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tuner.layers import NAMED, parse_shape
+from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED
+
+# H,I,E,K. The shipped table has none of these layers, and none of these token counts.
+UNSEEN = ("2560,1536,64,6", "1536,512,40,8", "3072,1536,256,8", "4096,6400,16,2", "5120,8192,16,1", "2048,1792,32,4")
+TOKENS = (3, 100, 1500, 12000)
+GPU = torch.device("cuda", 0)
+
+FIRST_STEP = """
+import time, torch, sparsemesh
+from sparsemesh.bench.workloads import WORKLOADS, make_inputs
+
+inputs, upstream = make_inputs(WORKLOADS["qwen3-30b"], torch.device("cuda"))
+leaves = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+torch.cuda.synchronize()
+began = time.perf_counter()
+sparsemesh.fused_moe(*leaves).backward(upstream)
+torch.cuda.synchronize()
+print(time.perf_counter() - began)
+"""
+
+
+def _python(*arguments: object, cache: Path | None = None) -> str:
+    environment = os.environ | ({"TRITON_CACHE_DIR": str(cache)} if cache else {})
+    return subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, text=True)
+
+
+def _compare(layer: Layer, tokens: int, tuned: Path) -> dict[str, Any]:
+    """Time three ways to choose with the benchmarks' harness, on routing that the tuner has not seen."""
+    shape, card, ops = layer.shape(tokens), card_of(GPU), (FORWARD, BACKWARD)
+    choices = [op.choose(shape, card) for op in ops]
+    assert all(Path(choice.source).parent == SHIPPED for choice in choices)
+    rows = (op.table_file(tuned, card).read().rows() for op in ops)
+    names = {
+        "tuned": [next(row["config"] for row in table if row["shape"] == shape._asdict()) for table in rows],
+        "lookup": [choice.name for choice in choices],
+        "rule": [op.heuristic(shape, card) for op in ops],
+    }
+    case = layer.case(layer.parameters(GPU), layer.route(tokens, SKEW / 2, GPU, seed=1))
+    works = {
+        way: captured(partial(case.run, config=MoEConfig(FORWARD.configs[forward], BACKWARD.configs[backward])))
+        for way, (forward, backward) in names.items()
+    }
+    return {way: {"configs": names[way], **timing} for way, timing in measure(works, GPU).items()}
+
+
+def main(output: Path, scratch: Path) -> None:
+    """Write the result to `output`."""
+    assert not set(map(parse_shape, UNSEEN)) & set(NAMED.values())
+    os.environ[FOLDER_VARIABLE] = str(scratch)  # It holds no table.
+    first = {state: float(_python("-c", FIRST_STEP, cache=scratch / "first")) for state in ("cold", "warm")}
+    print("first step:", first, flush=True)
+
+    tune = ("-m", "sparsemesh", "tune", "--output-dir")
+    began = time.perf_counter()
+    _python(*tune, scratch / "one", "--shape", UNSEEN[0], cache=scratch / "tune")
+    tuning = {"shape": UNSEEN[0], "seconds": time.perf_counter() - began}
+    print("tuning:", tuning, flush=True)
+
+    _python(*tune, scratch / "six", "--tokens", ",".join(map(str, TOKENS)), *(f"--shape={text}" for text in UNSEEN))
+    unseen = {text: {n: _compare(parse_shape(text), n, scratch / "six") for n in TOKENS} for text in UNSEEN}
+    result = {"format": FORMAT_VERSION, "benchmark": "tuning", "machine": describe(GPU), "cores": usable_cores()}
+    output.write_text(to_json(result | {"first_step_seconds": first, "tuning": tuning, "unseen": unseen}) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(sys.argv[1]), Path(folder))
