@@ -192,7 +192,7 @@ def _read_tables(
                 )
                 wrong.add(skip["config"])
         # The first of equally near rows wins: this very model's, and then the newest.
-        rows = sorted(table.rows(multi_rank)[::-1], key=lambda row: row["machine"]["card"] != card.name)
+        rows = sorted(table.rows(multi_rank), key=lambda row: row["machine"]["card"] == card.name)[::-1]
         shapes = (op.shape_type(**row["shape"]) for row in rows)
         tables[str(file.path)] = [
             _Row(row["config"], shape.kind, _place(shape), row) for row, shape in zip(rows, shapes, strict=True)
