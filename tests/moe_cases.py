@@ -14,14 +14,14 @@ HALF = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 
 def make_case(
     tokens=70, width=64, inner=48, experts=5, top_k=2, *, dtype=HALF, device=KERNEL_DEVICE, seed=0,
-    activation="swiglu", **layout,
+    activation="swiglu", config=None, **layout,
 ):  # fmt: skip
     """Unit-scale inputs, with skewed routing."""
-    layer, device = (
-        Layer(width, inner, experts, top_k, dtype, as_activation(activation), **layout),
-        torch.device(device),
-    )
-    return layer.case(layer.parameters(device, seed), layer.route(tokens, SKEW, device, seed), seed)
+    layer = Layer(width, inner, experts, top_k, dtype, as_activation(activation), **layout)
+    device = torch.device(device)
+    case = layer.case(layer.parameters(device, seed), layer.route(tokens, SKEW, device, seed), seed)
+    case.options |= {"config": config} if config else {}
+    return case
 
 
 def assert_accurate(ours, plain, truth):
