@@ -36,8 +36,13 @@ inputs, upstream = make_inputs(WORKLOADS["qwen3-30b"], torch.device("cuda"))
 leaves = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in inputs]
 torch.cuda.synchronize()
 began = time.perf_counter()
-sparsemesh.fused_moe(*leaves).backward(upstream)
+(sparsemesh.fused_moe(*leaves) * upstream).sum().backward()
 torch.cuda.synchronize()
+print(time.perf_counter() - began)
+
+# Given an explicit gradient, torch first imports SymPy, whatever is differentiated.
+began = time.perf_counter()
+torch.ones(1, requires_grad=True).clone().backward(torch.ones(1))
 print(time.perf_counter() - began)
 """
 
@@ -70,7 +75,8 @@ def main(output: Path, scratch: Path) -> None:
     """Write the result to `output`."""
     assert not set(map(parse_shape, UNSEEN)) & set(NAMED.values())
     os.environ[FOLDER_VARIABLE] = str(scratch)  # It holds no table.
-    first = {state: float(_python("-c", FIRST_STEP, cache=scratch / "first")) for state in ("cold", "warm")}
+    cold, warm = (_python("-c", FIRST_STEP, cache=scratch / "first").split() for _ in range(2))
+    first = {"cold": float(cold[0]), "warm": float(warm[0]), "torch_explicit_gradient": float(warm[1])}
     print("first step:", first, flush=True)
 
     tune = ("-m", "sparsemesh", "tune", "--output-dir")

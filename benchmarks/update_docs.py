@@ -40,6 +40,10 @@ def _tuning_tables(result: Record) -> list[Table]:
         ["what", "seconds"],
         ["First forward+backward of a process, empty compile cache", f"{first['cold']:.1f}"],
         ["The same, with the cache that this left", f"{first['warm']:.1f}"],
+        [
+            "torch's own imports, at the first `backward(gradient)` of anything",
+            f"{first['torch_explicit_gradient']:.1f}",
+        ],
         [f"`sparsemesh tune --shape {tuning['shape']}`, empty compile cache", f"{tuning['seconds']:.0f}"],
     ]
     layers = result["unseen"]

@@ -12,6 +12,8 @@ from sparsemesh.tuning.lookup import forget
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
+    import quick_interpreter  # noqa: F401
+
     import sparsemesh.moe.kernels.passes  # noqa: F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"
