@@ -67,7 +67,7 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 def _activation_backward_kernel(
     table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, weighted, weight_parts,
     H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, BFLOAT16: tl.constexpr, TILE: tl.constexpr,
+    ACT: tl.constexpr, ROUND: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units."""
     COLUMN_BLOCKS: tl.constexpr = (I + TILE.block_n - 1) // TILE.block_n
@@ -86,9 +86,7 @@ def _activation_backward_kernel(
         slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)
         weight = tl.load(weights + slots, mask=rows < end, other=0.0).to(tl.float32)[:, None]
         weight_grad = tl.zeros_like(rows).to(tl.float32)
-        # Rounded, as PyTorch's would be, the accumulator takes half the registers, and clamped activations do not
-        # spill. Not in float16: before the routing weight shrinks it, a scaled loss's gradient may be out of range.
-        parts = slice_columns(total.to(tl.bfloat16) if BFLOAT16 else total, TILE.slices)
+        parts = slice_columns(total.to(tl.bfloat16) if ROUND else total, TILE.slices)
         ahead = _load_pre(first_pre, second_pre, start, end, left, I, INTERLEAVED, TILE)
         for part in tl.static_range(len(parts)):
             column = left + part * UNITS
@@ -121,6 +119,9 @@ def activation_backward(
 ) -> None:
     """Fill `out` from the sorted rows of the output gradient, `pre [R, 2I]` and the routing `weights [T, K]`."""
     _, model_width, expert_width = experts.down.shape
+    # An accumulator that takes half the registers is rounded, as PyTorch's would be, or clamped activations spill.
+    # Not to float16: before the routing weight shrinks it, a scaled loss's gradient may be out of its range.
+    crowded = 2 * tile.block_m * tile.block_n >= 32 * tile.warps * tile.registers
     # The epilogue uses pointers: Triton waits for each TMA copy outside the main loop, and it makes five a slice.
     _activation_backward_kernel[row_grid(schedule, triton.cdiv(expert_width, tile.block_n), tile, card)](
         schedule.table,
@@ -135,7 +136,7 @@ def activation_backward(
         FLIPPED=is_flipped(experts.down),
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
-        BFLOAT16=pre.dtype == torch.bfloat16,
+        ROUND=crowded and pre.dtype == torch.bfloat16,
         TILE=tile,
         **launch_options(tile),
     )
