@@ -19,7 +19,7 @@ LAYOUTS = {
     "gpt-oss": {"interleaved": True, "transposed": True, "activation": "gpt_oss", "bias": True},
     "ungated": {"activation": "relu2"},
 }
-# One for each of the heuristic's buckets. No size is a multiple of a tile, and persistent programs take many turns.
+# They take short, medium and large tiles. No size is a multiple of a tile, and persistent programs take many turns.
 SHAPES = {
     "few-rows": (100, 1032, 520, 40, 4),
     "some-rows": (700, 1032, 520, 40, 4),
