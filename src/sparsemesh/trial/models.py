@@ -37,13 +37,11 @@ def is_built_in(name: str) -> bool:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, errors: tuple[type[Exception], ...] = (OSError, ValueError, ImportError)) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # What transformers raises on a config that it cannot use is of every type.
+    except errors as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"--model: cannot load {name!r} ({reason}); give a folder that save_pretrained wrote, "
@@ -64,7 +62,8 @@ def experts_of(model: torch.nn.Module) -> list[Any]:
 
 def skeleton(name: str, kind: Any = AutoModel) -> Any:
     """The model without its weights. Refuses one that has nothing for us to run."""
-    with _loading(name), torch.device("meta"):
+    # On a config that it cannot use, transformers raises errors of every type.
+    with _loading(name, (Exception,)), torch.device("meta"):
         model = kind.from_config(_config(name))
     if not experts_of(model):
         raise ValueError(f"--model: {name!r} has no experts that transformers lets us replace; give a MoE model")
