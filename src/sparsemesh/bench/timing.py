@@ -66,6 +66,11 @@ def time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
     return [start.elapsed_time(end) for start, end in events]
 
 
+def reorder(order: list[str], turns: int) -> list[str]:
+    """The order after this many turns each, so that no variant always inherits the clocks of the same neighbour."""
+    return order[1:] + order[:1] if turns % 2 else order[::-1]
+
+
 def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
     """Time the variants against each other."""
     flush = flush_buffer(device)
@@ -78,9 +83,8 @@ def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Tim
     while turns < LEAST_TURNS or any(sum(times) < LEAST_TURNS * TURN_MS for times in samples.values()):
         for name in order:
             samples[name] += time_calls(variants[name], calls[name], flush)
-        # No variant always inherits the clocks that the same neighbour left.
-        order = order[::-1] if turns % 2 else order[1:] + order[:1]
         turns += 1
+        order = reorder(order, turns)
     return {name: _summarize(times) for name, times in samples.items()}
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
+from sparsemesh.bench.timing import reorder
+
 Times = dict[str, float]
 """The milliseconds of one config on each kind of input."""
 
@@ -34,8 +36,7 @@ def race(names: Sequence[str], run_round: Callable[[list[str]], dict[str, Times]
         outrun += [name for name in scores if name not in running]
         if len(running) == 1 and len(rounds) >= LEAST_ROUNDS:
             break
-        # No config always inherits the clocks that the same neighbour left.
-        running = running[1:] + running[:1] if len(rounds) % 2 else running[::-1]
+        running = reorder(running, len(rounds))
     best = min(scores, key=scores.__getitem__)
     winner = holder if holder in scores and scores[holder] <= TIE * scores[best] else best
     times = {
