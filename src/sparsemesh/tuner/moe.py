@@ -16,7 +16,7 @@ ROUTINGS = {"even": 0.0, "skewed": SKEW}
 # The check's float64 reference holds the busy experts only: as many as have this many parameters, within limits.
 _CHECKED_PARAMETERS, _FEWEST_BUSY, _MOST_BUSY = 2**27, 2, 12
 CHECKED_ROWS = 6000
-"""Enough that persistent programs take several turns, and that no right config breaks the accuracy rule by chance."""
+"""Enough that persistent programs take several turns, and that chance hardly decides the accuracy rule."""
 
 
 @dataclass(frozen=True)
