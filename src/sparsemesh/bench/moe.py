@@ -28,7 +28,7 @@ def _leaves(inputs: Inputs, learning: bool) -> Inputs:
     return Inputs(*(tensor.detach().requires_grad_(learning and tensor.is_floating_point()) for tensor in inputs))
 
 
-def _step(layer: Layer, inputs: Inputs, upstream: Tensor | None, learning: bool) -> list[Tensor]:
+def step(layer: Layer, inputs: Inputs, upstream: Tensor | None, learning: bool) -> list[Tensor]:
     """The output, and with an upstream gradient the four gradients."""
     leaves = _leaves(inputs, learning)
     with torch.set_grad_enabled(learning):
@@ -41,10 +41,10 @@ def _error_meter(inputs: Inputs, upstream: Tensor | None) -> Callable[[Layer], d
     """Measures a layer's errors as multiples of plain PyTorch's: for each result, whole and in the worst row."""
     learning = upstream is not None
     wide = Inputs(*(tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs))
-    truths = _step(reference.fused_moe, wide, None if upstream is None else upstream.double(), learning)
+    truths = step(reference.fused_moe, wide, None if upstream is None else upstream.double(), learning)
 
     def errors(layer: Layer) -> list[tuple[float, float]]:
-        return list(map(error_norms, _step(layer, inputs, upstream, learning), truths))
+        return list(map(error_norms, step(layer, inputs, upstream, learning), truths))
 
     plain = errors(reference.fused_moe)
     return lambda layer: {
@@ -102,7 +102,7 @@ def run_workload(
         note(f"timing {phase.replace('_', '+')}")
         both = phase == "forward_backward"
         variants: dict[str, Work] = {
-            name: partial(_step, layer, inputs, upstream if both else None, workload.backward)
+            name: partial(step, layer, inputs, upstream if both else None, workload.backward)
             for name, layer in layers.items()
         }
         variants[LIMIT] = bmm_limit(inputs, both)

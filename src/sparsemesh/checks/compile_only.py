@@ -11,6 +11,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from sparsemesh.card import Card
+from sparsemesh.hopper import launch as hopper_launch
+from sparsemesh.hopper.compiler import Source, compile_source
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -64,19 +66,27 @@ def compile_only(work: Callable[[], object], card: Card, launchers: bool = False
     import triton
     from triton.runtime.jit import JITFunction
 
-    kernels, launch = [], JITFunction.run
+    kernels, sources = [], []
+    launch, start = JITFunction.run, hopper_launch.start
+    hopper_launch.start = lambda products, *args, **options: sources.extend(product.source for product in products)
     triton.runtime.driver.set_active(_Driver(card.arch))
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **options | {"warmup": True}))
     try:
         work()
     finally:
-        JITFunction.run = launch
+        JITFunction.run, hopper_launch.start = launch, start
     if launchers and triton.__version__.startswith("3.6."):
         from triton.backends.nvidia.driver import CudaLauncher
 
         for kernel in kernels:
             CudaLauncher(kernel.src, kernel.metadata)
-    return [_describe(kernel) for kernel in dict.fromkeys(kernels)]
+    return [*map(_describe, dict.fromkeys(kernels)), *map(_describe_hopper, dict.fromkeys(sources))]
+
+
+def _describe_hopper(source: Source) -> Binary:
+    compiled = compile_source(source)
+    instructions = () if compiled.serialized else ("wgmma.mma",)
+    return Binary(source.path.stem, compiled.key, hopper_launch.SHARED_BYTES, 0, compiled.spilled, instructions)
 
 
 @cache

@@ -55,7 +55,8 @@ class Case:
 
     def bare_pass(self, backward: bool, card: Card, training: bool = True) -> Callable[[Any], object]:
         """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
-        from sparsemesh.moe.kernels import passes, routing
+        from sparsemesh.moe import dispatch
+        from sparsemesh.moe.kernels import routing
 
         found = {"gate_up": self.tensors.get("gate"), "up": None, "gate_up_bias": None, "down_bias": None}
         named: dict[str, Any] = found | self.tensors
@@ -64,13 +65,13 @@ class Case:
         experts = Experts(**named, **self.options)
         pre = _sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
         if not backward:
-            return partial(passes.forward, x, self.indices, weights, experts, pre if training else None, card=card)
+            return partial(dispatch.forward, x, self.indices, weights, experts, pre if training else None, card=card)
         sorted_slots = routing.sort_slots(self.indices, len(experts.down))
 
         def launch(config: BackwardConfig) -> None:
             learning = (x, weights, *(named[name] for name in Gradients._fields[2:]))
             grads = Gradients(*(None if tensor is None else new_gradient(tensor) for tensor in learning))
-            passes.backward(self.upstream, x, weights, experts, pre, sorted_slots, grads, config, card)
+            dispatch.backward(self.upstream, x, weights, experts, pre, sorted_slots, grads, config, card)
 
         return launch
 

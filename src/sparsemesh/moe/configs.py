@@ -1,8 +1,8 @@
 """How the MoE kernels divide their work. A config changes speed and rounding, never the function computed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from sparsemesh.card import Card
 
@@ -15,6 +15,14 @@ _CHOICES = {
     "slices": (1, 2, 4, 8),
     "occupancy": (1, 2, 3, 4),
 }
+_HOPPER_CHOICES = {"rows": (16, 32, 48, 64, 80, 96, 112, 128), "cluster": (1, 2)}
+
+
+def _require_choices(config: object, allowed: Mapping[str, tuple[int, ...]]) -> None:
+    for name, choices in allowed.items():
+        value = getattr(config, name)
+        if type(value) is not int or value not in choices:
+            raise ValueError(f"{type(config).__name__}.{name} must be one of {choices}, got {value!r}")
 
 
 def _require(config: object, kind: type, *names: str, optional: bool = False) -> None:
@@ -45,10 +53,7 @@ class Tile:
     """Whether a program takes several tiles, loading the next during the epilogue of the last."""
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if type(value) is not int or value not in choices:
-                raise ValueError(f"Tile.{name} must be one of {choices}, got {value!r}")
+        _require_choices(self, _CHOICES)
         _require(self, bool, "persistent")
         if self.block_m * self.block_n >= 32 * self.warps * self.registers:
             raise ValueError("Tile's accumulator does not fit in registers: shrink it, add warps or lower occupancy")
@@ -62,6 +67,22 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class HopperConfig:
+    """How the kernels for Hopper cards tile all the products of a pass. A tile is 256 columns wide."""
+
+    rows: int = 128
+    """The most rows of an expert in one thread block's tile. Fewer leave room for a deeper load pipeline."""
+    cluster: int = 2
+    """Thread blocks that take different rows of one expert, and share each load of its matrix."""
+    gather_once: bool = False
+    """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
+
+    def __post_init__(self) -> None:
+        _require_choices(self, _HOPPER_CHOICES)
+        _require(self, bool, "gather_once")
+
+
+@dataclass(frozen=True)
 class ForwardConfig:
     """The two products of the forward pass."""
 
@@ -71,10 +92,13 @@ class ForwardConfig:
     down: Tile
     gather_once: bool = False
     """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
+    hopper: HopperConfig | None = None
+    """Run the Hopper kernels wherever they can. The fields above are then for the other cards and layouts."""
 
     def __post_init__(self) -> None:
         _require(self, Tile, *self.TILES)
         _require(self, bool, "gather_once")
+        _require(self, HopperConfig, "hopper", optional=True)
 
 
 @dataclass(frozen=True)
@@ -91,10 +115,13 @@ class BackwardConfig:
     """The gradients of both matrices."""
     gather_once: bool = False
     """Copy x and the output gradient into expert order first, instead of gathering them in every tile's loads."""
+    hopper: HopperConfig | None = None
+    """Run the Hopper kernels wherever they can. The fields above are then for the other cards and layouts."""
 
     def __post_init__(self) -> None:
         _require(self, Tile, *self.TILES)
         _require(self, bool, "gather_once")
+        _require(self, HopperConfig, "hopper", optional=True)
 
 
 @dataclass(frozen=True)
@@ -151,6 +178,7 @@ def misfit(config: ForwardConfig | BackwardConfig, shape: MoEShape, card: Card) 
     return None
 
 
+Pass = TypeVar("Pass", ForwardConfig, BackwardConfig)
 _TILE_FIELDS = (*_CHOICES, "persistent")
 
 
@@ -158,22 +186,20 @@ def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
     """Flatten a config, since a torch operator takes no objects. None becomes the empty list."""
     if config is None:
         return []
-    tiles = [getattr(config, name) for name in config.TILES]
-    return [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
+    tiles, hopper = [getattr(config, name) for name in config.TILES], config.hopper
+    numbers = [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
+    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster, int(hopper.gather_once)]
 
 
-def _tiles(numbers: Sequence[int]) -> list[Tile]:
-    rows = (numbers[at : at + len(_TILE_FIELDS)] for at in range(0, len(numbers) - 1, len(_TILE_FIELDS)))
-    return [Tile(**dict(zip(_CHOICES, row[:-1], strict=True)), persistent=bool(row[-1])) for row in rows]
-
-
-def forward_from_numbers(numbers: Sequence[int]) -> ForwardConfig:
+def from_numbers(kind: type[Pass], numbers: Sequence[int]) -> Pass | None:
     """Undo `to_numbers`."""
-    up, down = _tiles(numbers)
-    return ForwardConfig(up, down, bool(numbers[-1]))
-
-
-def backward_from_numbers(numbers: Sequence[int]) -> BackwardConfig:
-    """Undo `to_numbers`."""
-    activation, input_, weights = _tiles(numbers)
-    return BackwardConfig(activation, input_, weights, bool(numbers[-1]))
+    if not numbers:
+        return None
+    rest = iter(numbers)
+    fields: dict[str, Any] = {
+        name: Tile(**{field: next(rest) for field in _CHOICES}, persistent=bool(next(rest))) for name in kind.TILES
+    }
+    gather_once, *hopper = rest
+    if hopper:
+        fields["hopper"] = HopperConfig(hopper[0], hopper[1], bool(hopper[2]))
+    return kind(**fields, gather_once=bool(gather_once))

@@ -9,7 +9,7 @@ from math import inf
 from typing import TypeVar
 
 from sparsemesh.card import Card
-from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEShape, Tile, misfit
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEShape, Pass, Tile, misfit
 from sparsemesh.tuning.lookup import Op, Option
 
 Config = TypeVar("Config")
@@ -49,6 +49,23 @@ def _awkward(config: Config) -> Option[MoEShape, Config]:
     return Option(config, lambda shape: shape.is_awkward)
 
 
+# name: (fewest and most rows an expert, the config, the Triton config that stands in where its kernels cannot run)
+_HOPPER_KERNELS = {
+    "hopper-32": (0, 48, HopperConfig(32, cluster=1), "16x128"),
+    "hopper-96": (12, 192, HopperConfig(96, cluster=1), "64x128"),
+    "hopper-2x96": (48, 2048, HopperConfig(96), "128x256"),
+    "hopper-2x128": (96, inf, HopperConfig(128), "128x256"),
+    "hopper-2x128-copy": (192, inf, HopperConfig(128, gather_once=True), "128x256"),
+}
+
+
+def _with_hopper(menu: dict[str, Option[MoEShape, Pass]]) -> dict[str, Option[MoEShape, Pass]]:
+    return {
+        name: _between(fewest, most, replace(menu[stand_in].config, hopper=hopper))
+        for name, (fewest, most, hopper, stand_in) in _HOPPER_KERNELS.items()
+    }
+
+
 _ANY_FORWARD = {
     "generic": _awkward(ForwardConfig(_GENERIC, _GENERIC)),
     "16x128": _between(0, 32, ForwardConfig(_SHORT, _SHORT)),
@@ -62,6 +79,7 @@ _HOPPER_FORWARD = _ANY_FORWARD | {
     "128x256-persistent": _between(48, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP)),
     "128x256-copy": _between(96, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
 }
+_HOPPER_FORWARD |= _with_hopper(_HOPPER_FORWARD)
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
     "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
     "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),
@@ -89,6 +107,7 @@ _HOPPER_BACKWARD = _ANY_BACKWARD | {
     # A persistent program stays with one expert. With few tiles in all, the busiest expert's would finish long last.
     "128x256-spread": _between(192, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE, gather_once=True)),
 }
+_HOPPER_BACKWARD |= _with_hopper(_HOPPER_BACKWARD)
 _BLACKWELL_BACKWARD = _ANY_BACKWARD | {
     "blackwell": _between(
         32, inf, BackwardConfig(replace(_BLACKWELL, slices=8), _BLACKWELL_LOOP, _BLACKWELL, gather_once=True)

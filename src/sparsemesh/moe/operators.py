@@ -14,7 +14,7 @@ from torch import Tensor
 from sparsemesh.card import card_of
 from sparsemesh.moe import plain
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.configs import MoEShape, backward_from_numbers, forward_from_numbers
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
 from sparsemesh.moe.problem import Experts, Gradients, Routing, new_gradient
@@ -86,11 +86,11 @@ def _forward(
     )  # fmt: skip
     problem = (x.to(dtype), indices, weights, experts, pre if keep else None)
     if _use_kernels(x.device, dtype):
-        from sparsemesh.moe.kernels import passes
+        from sparsemesh.moe import dispatch
 
-        card, given = card_of(x.device), forward_from_numbers(config) if config else None
+        card, given = card_of(x.device), from_numbers(ForwardConfig, config)
         with _launching(x.device):
-            launch = partial(passes.forward, *problem, card=card)
+            launch = partial(dispatch.forward, *problem, card=card)
             out, routing = FORWARD.run(launch, _shape(indices.numel(), experts.down), card, given)
     else:
         if not config:
@@ -141,11 +141,11 @@ def _backward(
     )
     problem = (grad_out, _cast(x, dtype), weights, experts, pre, routing, grads)
     if _use_kernels(pre.device, dtype):
-        from sparsemesh.moe.kernels import passes
+        from sparsemesh.moe import dispatch
 
-        card, given = card_of(pre.device), backward_from_numbers(config) if config else None
+        card, given = card_of(pre.device), from_numbers(BackwardConfig, config)
         with _launching(pre.device):
-            BACKWARD.run(partial(passes.backward, *problem, card=card), _shape(len(pre), experts.down), card, given)
+            BACKWARD.run(partial(dispatch.backward, *problem, card=card), _shape(len(pre), experts.down), card, given)
     else:
         if not config:
             BACKWARD.from_environment()

@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import MISSING, fields, is_dataclass
-from typing import Any, TypeVar, get_type_hints
+from types import NoneType
+from typing import Any, TypeVar, get_args, get_type_hints
 
 Config = TypeVar("Config")
 
@@ -16,6 +17,13 @@ def parse_config(kind: type[Config], text: str) -> Config:
     return config
 
 
+def _field(kind: Any, data: Any, where: str) -> Any:
+    """A dataclass is built, an optional one unless it is null, and anything else is left for its owner to check."""
+    if NoneType in get_args(kind) and data is not None:
+        kind = get_args(kind)[0]
+    return _build(kind, data, where) if is_dataclass(kind) else data
+
+
 def _build(kind: Any, data: Any, where: str) -> Any:
     known = {field.name: field for field in fields(kind)}
     if not isinstance(data, dict):
@@ -27,10 +35,7 @@ def _build(kind: Any, data: Any, where: str) -> Any:
     ]:
         raise ValueError(f"{where} needs the field {missing[0]!r}")
     kinds = get_type_hints(kind)
-    values = {
-        name: _build(kinds[name], value, repr(name)) if is_dataclass(kinds[name]) else value
-        for name, value in data.items()
-    }
+    values = {name: _field(kinds[name], value, repr(name)) for name, value in data.items()}
     try:
         return kind(**values)
     except (TypeError, ValueError) as error:

@@ -44,7 +44,7 @@ class MatrixPointers(NamedTuple):
     column_stride: int
 
 
-def _is_aligned(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor) -> bool:
     """Whether every row is contiguous, and both starts and ends on a 16-byte boundary."""
     *outer, inner = tensor.stride()
     size = tensor.element_size()
@@ -57,14 +57,14 @@ def row_pointers(rows: Tensor | Gathered | None) -> RowPointers | None:
     if rows is None:
         return None
     base, *gather = (rows,) if isinstance(rows, Tensor) else (rows.tokens, rows.slot_of_row, tl.constexpr(rows.top_k))
-    return RowPointers(base, base.stride(0), tl.constexpr(_is_aligned(base)), *gather)
+    return RowPointers(base, base.stride(0), tl.constexpr(is_aligned(base)), *gather)
 
 
 def row_operand(
     rows: Tensor | Gathered | None, block: tuple[int, int], card: Card
 ) -> TensorDescriptor | RowPointers | None:
     """The same for tiles of `block`, with TMA where possible. A ragged descriptor stops at the end of an expert."""
-    if isinstance(rows, Tensor) and card.has_tma and _is_aligned(rows):
+    if isinstance(rows, Tensor) and card.has_tma and is_aligned(rows):
         return create_ragged_descriptor(rows, block)
     return row_pointers(rows)
 
@@ -77,14 +77,14 @@ def matrix_operand(
         return None
     if is_flipped(matrices):
         matrices, block = matrices.mT, (block[1], block[0])
-    if card.has_tma and _is_aligned(matrices):
+    if card.has_tma and is_aligned(matrices):
         return TensorDescriptor.from_tensor(matrices, [1, *block])
     return MatrixPointers(matrices, *matrices.stride())
 
 
 def stacked_operand(matrices: Tensor, block: tuple[int, int], card: Card) -> TensorDescriptor | None:
     """Prepare `[E, 2I, H]` for `load_stacked`, with `block` as (rows of each half, columns). None if TMA cannot."""
-    if card.has_tma and _is_aligned(matrices):
+    if card.has_tma and is_aligned(matrices):
         return TensorDescriptor.from_tensor(matrices.unflatten(1, (2, -1)), [1, 2, *block])
     return None
 

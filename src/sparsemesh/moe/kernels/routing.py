@@ -1,4 +1,6 @@
-"""A stable counting sort of the slots by expert, in three launches and without atomics."""
+"""A stable counting sort of the slots by expert, without atomics: in three launches, or in one if they are few."""
+
+from functools import partial
 
 import torch
 import triton
@@ -10,6 +12,8 @@ from sparsemesh.moe.problem import Routing
 CHUNK = tl.constexpr(256)
 BINS = tl.constexpr(128)
 STEP = tl.constexpr(32)
+FEW_SLOTS = 1024
+"""Up to here, comparing all pairs takes less time than two more launches."""
 
 
 @triton.jit
@@ -69,15 +73,32 @@ def _place_kernel(indices, earlier, offsets, slot_of_row, row_of_slot, slots, EX
     tl.store(row_of_slot + slot, tl.where(routed, row, -1), mask=slot < slots)
 
 
+@triton.jit(do_not_specialize=["slots"])
+def _sort_few_kernel(indices, offsets, slot_of_row, row_of_slot, slots, EXPERTS: tl.constexpr):
+    """One program counts the slots that come before each of STEP slots, and before each of STEP experts."""
+    own = tl.program_id(0) * STEP + tl.arange(0, STEP)
+    chosen = _load_experts(indices, own, slots, EXPERTS)
+    row, offset = tl.zeros_like(own), tl.zeros_like(own)
+    for base in range(0, slots, CHUNK):
+        other = base + tl.arange(0, CHUNK)[None, :]
+        theirs = _load_experts(indices, other, slots, EXPERTS)
+        row += tl.sum((theirs < chosen[:, None] + (other < own[:, None])).to(tl.int32), axis=1)
+        offset += tl.sum((theirs < own[:, None]).to(tl.int32), axis=1)
+    tl.store(offsets + own, offset, mask=own <= EXPERTS)
+    tl.store(slot_of_row + row, own, mask=chosen < EXPERTS)
+    tl.store(row_of_slot + own, tl.where(chosen < EXPERTS, row, -1), mask=own < slots)
+
+
 def sort_slots(indices: Tensor, experts: int) -> Routing:
     """Sort contiguous `[T, K]` expert indices."""
-    slots = indices.numel()
+    slots, new = indices.numel(), partial(indices.new_empty, dtype=torch.int32)
+    offsets, slot_of_row, row_of_slot = routing = Routing(new(experts + 1), new(slots), new(indices.shape))
+    if slots <= FEW_SLOTS:
+        _sort_few_kernel[(max(slots, experts) // STEP.value + 1,)](indices, *routing, slots, experts)
+        return routing
     chunks = triton.cdiv(slots, CHUNK.value)
-    below, earlier, offsets, slot_of_row, row_of_slot = (
-        torch.empty(shape, dtype=torch.int32, device=indices.device)
-        for shape in ((chunks, experts + 1), (chunks, experts + 1), (experts + 1,), (slots,), indices.shape)
-    )
+    below, earlier = new(chunks, experts + 1), new(chunks, experts + 1)
     _count_kernel[(chunks,)](indices, below, slots, experts)
     _scan_kernel[(experts,)](below, earlier, offsets, chunks, experts, BLOCK=512)
     _place_kernel[(chunks,)](indices, earlier, offsets, slot_of_row, row_of_slot, slots, experts, num_warps=8)
-    return Routing(offsets, slot_of_row, row_of_slot)
+    return routing

@@ -1,0 +1,107 @@
+"""Split forward+backward into its steps, for us and for SonicMoE. Run it on a GPU as `python benchmarks/kernels.py FILE`.
+
+Kernels overlap, so a step's time runs from the end of the kernel before it to its own end. The steps add up to the whole.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from sparsemesh import fused_moe
+from sparsemesh.bench.moe import OURS, step
+from sparsemesh.bench.peers import PEERS
+from sparsemesh.bench.report import FORMAT_VERSION
+from sparsemesh.bench.timing import LEAST_TURNS, TURN_MS, Work, captured, flush_buffer, measure, time_calls
+from sparsemesh.bench.workloads import TRAINING_SET, Workload, make_inputs
+from sparsemesh.cli.output import to_json
+from sparsemesh.machine import describe, version_of
+
+GPU = torch.device("cuda", 0)
+PRODUCT = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
+COMBINE = re.compile(r"_combine_kernel|token_gather_sum")
+FLUSH = re.compile(r"FillFunctor<unsigned char>")
+# The products, in the order in which each launches them.
+ORDER = {
+    OURS: ("up", "down", "activation", "d down", "d gate_up", "d x"),
+    "sonicmoe": ("up", "down", "activation", "d down", "d x", "d gate_up"),
+}
+
+
+def ceilings() -> dict[str, float]:
+    """What this card sustains: FLOPs a microsecond in a large cuBLAS product, and bytes in a large copy."""
+    square, rows = (torch.randn(size, 8192, device=GPU, dtype=torch.bfloat16) for size in (8192, 65536))
+    out = torch.empty_like(rows)
+    found = measure({"flops": lambda: square @ square, "bytes": partial(out.copy_, rows)}, GPU)
+    return {"flops": 2 * 8192**3 / found["flops"]["ms"] / 1e3, "bytes": 2 * rows.nbytes / found["bytes"]["ms"] / 1e3}
+
+
+def floors(workload: Workload, rates: Mapping[str, float]) -> dict[str, float]:
+    """Each step's microseconds if it only did its FLOPs, or only moved each input and output once: the larger."""
+    rows, width, inner = workload.tokens * workload.top_k, workload.model_width, workload.expert_width
+    tokens, hidden, results, matrix = workload.tokens * width, rows * inner, rows * width, workload.experts * width * inner
+    needs = {  # products of rows x H x I, and 16-bit values
+        "up": (2, tokens + 2 * matrix + 3 * hidden),
+        "down": (1, hidden + matrix + results),
+        "activation": (1, tokens + matrix + 5 * hidden),
+        "d down": (1, tokens + hidden + matrix),
+        "d gate_up": (2, tokens + 2 * hidden + 2 * matrix),
+        "d x": (2, 2 * hidden + 2 * matrix + results),
+        "combine": (0, 2 * (results + tokens)),
+    }
+    return {
+        name: max(products * 2 * rows * width * inner / rates["flops"], 2 * values / rates["bytes"])
+        for name, (products, values) in needs.items()
+    }
+
+
+def split(work: Work, order: tuple[str, ...]) -> list[dict[str, float]]:
+    """The microseconds of each step, in each call of one turn."""
+    flush = flush_buffer(GPU)
+    calls = math.ceil(TURN_MS / min(time_calls(work, 2, flush)))
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        time_calls(work, 2 * calls, flush)
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    found: list[dict[str, float]] = []
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        if FLUSH.search(kernel.name):
+            found.append(dict.fromkeys((*order, "combine", "rest"), 0.0))
+            products, last_end = iter(order), kernel.time_range.end
+            continue
+        name = next(products) if PRODUCT.search(kernel.name) else "combine" if COMBINE.search(kernel.name) else "rest"
+        found[-1][name] += kernel.time_range.end - last_end
+        last_end = kernel.time_range.end
+    assert all(all(steps.values()) for steps in found), sorted({kernel.name for kernel in kernels})
+    return found[calls:]  # Starting the profiler let the card cool down.
+
+
+def profile_workload(workload: Workload) -> dict[str, dict[str, float]]:
+    """The median of each step. The implementations take turns."""
+    inputs, upstream = make_inputs(workload, GPU)
+    layers = {OURS: fused_moe} | ({"sonicmoe": PEERS["sonicmoe"].load(True)} if version_of("sonic-moe") else {})
+    works = {name: partial(step, layer, inputs, upstream, True) for name, layer in layers.items()}
+    for work in works.values():
+        work()
+    graphs = {name: captured(work) for name, work in works.items()}
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in graphs}
+    for name in list(graphs) * LEAST_TURNS:
+        samples[name] += split(graphs[name], ORDER[name])
+    return {name: {key: median(call[key] for call in calls) for key in calls[0]} for name, calls in samples.items()}
+
+
+def main(output: Path) -> None:
+    """Write the result to `output`."""
+    rates = ceilings()
+    found = {name: profile_workload(sizes) | {"floor": floors(sizes, rates)} for name, sizes in TRAINING_SET.items()}
+    result = {"format": FORMAT_VERSION, "benchmark": "kernels", "machine": describe(GPU), "per_microsecond": rates}
+    output.write_text(to_json(result | {"workloads": found}) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

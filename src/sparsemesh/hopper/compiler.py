@@ -1,0 +1,115 @@
+"""CUDA C++ to a binary for sm_90a, through the NVRTC that comes with torch. It needs no GPU, and is cached on disk."""
+
+import hashlib
+import os
+import re
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparsemesh.hopper import wgmma
+
+CACHE_VARIABLE = "SPARSEMESH_CACHE_DIR"
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
+_ELEMENTS = {"Bfloat16": "bf16", "Float16": "f16"}
+
+
+class Source(NamedTuple):
+    """A file whose kernel has the file's name, and the macros that it is compiled with."""
+
+    path: Path
+    macros: tuple[tuple[str, Any], ...]
+
+
+class Compiled(NamedTuple):
+    """A binary, and what ptxas said about it."""
+
+    key: str
+    cubin: bytes
+    log: str
+
+    @property
+    def spilled(self) -> int:
+        """Bytes of stack a thread."""
+        return max(map(int, re.findall(r"(\d+) bytes stack frame", self.log)))
+
+    @property
+    def serialized(self) -> bool:
+        """Whether ptxas made each wgmma wait for the one before."""
+        return "wgmma.mma_async instructions are serialized" in self.log
+
+
+@cache
+def why_missing() -> str | None:
+    """Why nothing can be compiled here, if that is so. torch's CUDA builds bring both packages along."""
+    try:
+        from cuda.bindings import nvrtc
+
+        version = nvrtc.nvrtcVersion()[1:]
+    except Exception as error:  # A library that does not load raises one of several kinds.
+        return f"NVRTC does not load ({error}); run `pip install 'cuda-bindings[all]'` for torch's version of CUDA"
+    return None if version >= (12, 6) else f"NVRTC is version {version[0]}.{version[1]}, and 12.6 or newer is needed"
+
+
+def cache_folder() -> Path:
+    """Where binaries are kept."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sparsemesh")
+
+
+def _declare(name: str, value: bool | int | float | str) -> str:
+    """A string is the name of a type or of a function."""
+    if isinstance(value, str) or name.startswith("X_"):
+        return f"#define {name} {value}\n"
+    return f"[[maybe_unused]] constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
+
+
+def _run_nvrtc(name: str, text: str, headers: dict[str, str]) -> tuple[bytes, str]:
+    from cuda.bindings import nvrtc
+
+    contents, names = ([each.encode() for each in part] for part in (headers.values(), headers))
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(headers), contents, names)
+    try:
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1] + 1)
+        nvrtc.nvrtcGetProgramLog(program, log)
+        if failure:
+            raise RuntimeError(f"NVRTC could not compile {name}:\n{log.decode()}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return cubin, log.rstrip(b"\0").decode()
+
+
+@cache
+def compile_source(source: Source) -> Compiled:
+    """Compile a file. It may include the headers beside it and beside this module."""
+    from cuda.bindings import nvrtc
+
+    macros = dict(source.macros)
+    text = "".join(_declare(name, value) for name, value in macros.items())
+    text += f"#line 1\n{source.path.read_text()}"
+    files = sorted([*Path(__file__).parent.glob("*.cuh"), *source.path.parent.glob("*.cuh")], key=lambda f: f.name)
+    headers = {file.name: file.read_text() for file in files}
+    if "Element" in macros:
+        headers["wgmma.cuh"] = wgmma.header(_ELEMENTS[macros["Element"]])
+    key = hashlib.sha256(repr((text, headers, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()[:32]
+
+    file = cache_folder() / f"{source.path.stem}-{key}"
+    with suppress(OSError, ValueError):
+        digest, log, cubin = file.read_bytes().split(b"\0", 2)
+        if digest.decode() == hashlib.sha256(cubin).hexdigest():
+            return Compiled(key, cubin, log.decode())
+    compiled = Compiled(key, *_run_nvrtc(source.path.name, text, headers))
+    # Without a place to write, each process compiles anew.
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+            digest = hashlib.sha256(compiled.cubin).hexdigest().encode()
+            draft.write(b"\0".join([digest, compiled.log.encode(), compiled.cubin]))
+        os.replace(draft.name, file)
+    return compiled

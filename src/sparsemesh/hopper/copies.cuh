@@ -1,0 +1,52 @@
+// Asynchronous copies between global and shared memory.
+#pragma once
+#include "barrier.cuh"
+
+template <int KIND>
+u64 policy() {
+  u64 made;
+  if constexpr (KIND == 0) asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(made));
+  if constexpr (KIND == 1) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(made));
+  if constexpr (KIND == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(made));
+  return made;
+}
+
+// The host's description of a three-dimensional tensor and of the box that TMA copies. x is the contiguous dimension.
+// Whatever lies outside the tensor arrives as zeros, and counts as bytes.
+struct alignas(64) TensorMap {
+  char opaque[128];
+
+  // Copies the box at (x, y, z) to the same place in the first BLOCKS blocks of the cluster, or to this block alone.
+  template <int BLOCKS = 1, int POLICY = 0>
+  void load(void* to, Barrier& barrier, int x, int y, int z) const {
+    if constexpr (BLOCKS == 1) {
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                   ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "l"(policy<POLICY>())
+                   : "memory");
+    } else {
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                   " [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
+                   ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z),
+                   "h"((unsigned short)((1 << BLOCKS) - 1)), "l"(policy<POLICY>())
+                   : "memory");
+    }
+  }
+};
+
+// Starts a copy of 16 bytes from global to shared memory, or of zeros without reading anything.
+inline void copy_16(u32 to, const void* from, bool read) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+               ::"r"(to), "l"(from), "r"((u32)read) : "memory");
+}
+
+// Starts a copy of a multiple of 16 bytes from shared to global memory.
+inline void store_bulk(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes), "l"(policy<X_STORE_POLICY>()) : "memory");
+}
+
+// Returns when this thread's `store_bulk` have read all their shared memory.
+inline void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}

@@ -1,0 +1,64 @@
+// The two 16-bit formats, and eight values at a time, which is what one thread moves in one access.
+#pragma once
+#include "ptx.cuh"
+
+struct Bfloat16 {
+  unsigned short bits;
+
+  static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  }
+  static float low(u32 pair) { return __uint_as_float(pair << 16); }
+  static float high(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+  operator float() const { return low(bits); }
+};
+
+struct Float16 {
+  unsigned short bits;
+
+  static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  }
+  static float low(u32 pair) { return Float16{(unsigned short)pair}; }
+  static float high(u32 pair) { return Float16{(unsigned short)(pair >> 16)}; }
+  operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+template <class Number>
+struct Eight {
+  uint4 pairs;
+
+  static Eight rounded(const float* v) {
+    return {{Number::pack(v[0], v[1]), Number::pack(v[2], v[3]), Number::pack(v[4], v[5]), Number::pack(v[6], v[7])}};
+  }
+
+  static Eight at(const Number* place) { return {*reinterpret_cast<const uint4*>(place)}; }
+
+  // From global memory that nobody reads again soon.
+  static Eight streamed(const Number* place) { return {__ldcs(reinterpret_cast<const uint4*>(place))}; }
+
+  // Without a branch, so that the compiler can interleave the work on several rows.
+  void store_if(Number* place, bool wanted) const {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global" X_CS ".v4.u32 [%0], {%1, %2, %3, %4}; }"
+                 ::"l"(place), "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w), "r"((u32)wanted));
+  }
+
+  void store(float* place) const {
+    const Eight& v = *this;
+    __stcs(reinterpret_cast<float4*>(place), {v[0], v[1], v[2], v[3]});
+    __stcs(reinterpret_cast<float4*>(place + 4), {v[4], v[5], v[6], v[7]});
+  }
+
+  float operator[](int index) const {
+    u32 pair = index < 2 ? pairs.x : index < 4 ? pairs.y : index < 6 ? pairs.z : pairs.w;
+    return index % 2 ? Number::high(pair) : Number::low(pair);
+  }
+};

@@ -1,0 +1,123 @@
+// A persistent, warp-specialised kernel for grouped matrix products.
+//
+// A block computes tiles of OWN x COMMON. The blocks of a cluster work on the same COMMON side, so each loads its share
+// of that operand for all. Each of a block's 16 warps has one role:
+//
+//   1 scheduler    claims tiles, and posts them to all blocks of the cluster
+//   1 loader       starts the TMA copies into the stages
+//   2 gatherers    copy the own side row by row instead, if it is GATHERED
+//   8 multipliers  run the MMAs, round the result into the staging tile, and go straight on to the next
+//   4 finishers    meanwhile apply the epilogue to the staging tile, and write it out
+//
+// A Product is the kernel's one argument, and says what the tiles are:
+//
+//   OWN, OWN_ACROSS, COMMON_ACROSS    the own side's length, and how the operands lie
+//   OWN_ON_ROWS                       whether the staging tile is [OWN][COMMON], or the other way round
+//   RAGGED_SUM                        whether a group's rows are the terms of the sum, or the own side
+//   groups, count_tiles, place        for the Scheduler
+//   count_slices                      a tile's terms, in SLICEs. If they fill no whole stage, the first is the short one
+//   count_bytes, load, Gatherer       how a stage is filled
+//   bias_at, finish                   what is added before rounding, and the epilogue
+#pragma once
+#include "copies.cuh"
+#include "multiply.cuh"
+
+template <class Product>
+__forceinline__ void schedule(const Product& product, Block<Product>& block) {
+  Scheduler<Product> scheduler(product);
+  for (u32 turn = 0;; ++turn) {
+    Tile tile = scheduler.next(lane() % CLUSTER);
+    if (lane() < CLUSTER) block.post(tile, turn, lane());
+    if (tile.group < 0) return;
+    block.wanted.wait(turn);
+  }
+}
+
+template <class Product>
+__forceinline__ void load(const Product& product, Block<Product>& block) {
+  constexpr int NOTICE = X_NOTICE;  // Steps that the next tile is claimed ahead: no sooner than needed, for an even finish.
+  typename Block<Product>::Ring ring;
+  block.for_each_tile([&](Tile tile, u32) {
+    int steps = count_steps(product, tile), bytes = product.count_bytes(tile);
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      block.empty[ring.stage].wait(ring.phase - 1);
+      block.full[ring.stage].arrive_expecting(bytes);
+      product.load(tile, step, block.stages[ring.stage], block.full[ring.stage]);
+      if (step == max(steps - NOTICE, 0)) block.wanted.arrive();
+    }
+  });
+}
+
+// Beside the MMAs every instruction is slow, and these warps can set the pace. So they go in unrolled rounds of steps,
+// and work out their addresses before they wait for a stage.
+constexpr int ROUND = 4;
+
+template <class Product>
+__forceinline__ void gather(const Product& product, Block<Product>& block, int warp) {
+  typename Block<Product>::Ring ring;
+  block.for_each_tile([&](Tile tile, u32) {
+    typename Product::Gatherer gatherer(product, tile, warp);
+#pragma unroll 1
+    for (int left = count_steps(product, tile); left > 0; left -= ROUND, gatherer.next_round()) {
+#pragma unroll
+      for (int step = 0; step < ROUND && step < left; ++step, ring.advance()) {
+        gatherer.prepare(step);
+        block.empty[ring.stage].wait(ring.phase - 1);
+        gatherer.copy(step, shared_address(block.stages[ring.stage].own));
+        block.full[ring.stage].arrive_after_copies();
+      }
+    }
+  });
+}
+
+// The epilogue may load what it needs first, and must call its last argument once, to wait for the staging tile.
+template <class Product>
+__forceinline__ void finish(const Product& product, Block<Product>& block, int thread) {
+  block.for_each_tile([&](Tile tile, u32 turn) {
+    product.finish(tile, block.staging, thread, [&] { block.staged.wait(turn); });
+    __syncwarp();
+    if (lane() == 0) block.drained.arrive();
+  });
+}
+
+// An `independent` product shares no memory with the kernel ahead of it, which must be one of these too. It starts in
+// the gaps that that one leaves at its end.
+template <class Product>
+__forceinline__ void run(const Product& product) {
+  static_assert(sizeof(Block<Product>) <= SHARED_BYTES && sizeof(Product) == ARGUMENT_BYTES);
+  extern __shared__ __align__(1024) char memory[];
+  auto& block = *reinterpret_cast<Block<Product>*>(memory);
+  if (threadIdx.x == 0) block.init();
+  sync_cluster();
+  if (!product.independent) wait_for_earlier_kernel();
+  admit_next_kernel();
+  if (X_CLOCK && blockIdx.x == 0 && threadIdx.x == 0) product.groups.claimed[4096] = -clock();
+
+  int warp = from_lane(threadIdx.x / 32, 0);
+  if (warp < 4) {
+    shrink_registers<64>();
+    if (warp == 0) {
+      if (block_rank() == 0) schedule(product, block);
+    } else if (warp == 1) {
+      if (elected()) load(product, block);
+    } else if constexpr (GATHERED) {
+      gather(product, block, warp - 2);
+    }
+  } else if (warp < 8) {
+    finish(product, block, threadIdx.x - 128);
+  } else {
+    grow_registers<160>();
+    Multiplier<Product>{product, block, warp / 4 % 2 * Multiplier<Product>::PANELS}.run();
+  }
+  __syncwarp();
+  sync_cluster();  // No block may leave while another can still signal it.
+  if (X_CLOCK && blockIdx.x == 0 && threadIdx.x == 0) product.groups.claimed[4096] += clock();
+  // The end of this kernel must mean the end of all before it. One block sees to that, and the others make room.
+  if (blockIdx.x == 0) wait_for_earlier_kernel();
+}
+
+#define KERNEL(NAME, PRODUCT)                                                          \
+  extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(CLUSTER, 1, 1) \
+      NAME(const __grid_constant__ PRODUCT product) {                                  \
+    run(product);                                                                      \
+  }

@@ -1,0 +1,59 @@
+// Warps, blocks and clusters, one small function to an instruction. NVRTC brings no headers, so nothing here needs any.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+inline int lane() { return threadIdx.x % 32; }
+
+template <class Value>
+Value from_lane(Value value, int source) { return __shfl_sync(ALL_LANES, value, source); }
+
+// True in one lane. Unlike a test of the lane's number, it lets ptxas keep what follows in uniform registers.
+inline bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+template <int COUNT>
+void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+template <int COUNT>
+void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+inline int multiprocessor() {
+  int number;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
+  return number;
+}
+
+// A kernel may start before the one ahead of it in the stream has ended. This waits for that end, and its writes.
+inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Once all blocks have called this, the next kernel may take each multiprocessor that falls free.
+inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The same place in the shared memory of another block of the cluster.
+inline u32 address_in_block(const void* pointer, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+inline void store_in_block(int* pointer, int rank, int value) {
+  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(address_in_block(pointer, rank)), "r"(value) : "memory");
+}
+
+// Orders no memory by itself.
+inline void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// Orders ordinary accesses to shared memory with those of TMA and the tensor cores.
+inline void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,0 +1,46 @@
+"""One pass on the GPU: on the Hopper kernels if its config asks for them and they can run it, and else on Triton's."""
+
+from torch import Tensor
+
+from sparsemesh.card import INTERPRETER, Card
+from sparsemesh.hopper.compiler import why_missing
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
+from sparsemesh.moe.hopper import passes as hopper
+from sparsemesh.moe.kernels import passes as portable
+from sparsemesh.moe.problem import Experts, Gradients, Routing
+from sparsemesh.notices import warn_once
+
+
+def _hopper_runs(experts: Experts, card: Card, backward: bool) -> bool:
+    if card.arch != 90 or card == INTERPRETER or not hopper.can_take(experts, backward):
+        return False
+    if reason := why_missing():
+        warn_once(f"fused_moe takes its portable kernels, which are slower on this card: {reason}")
+    return not reason
+
+
+def forward(
+    x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None, config: ForwardConfig, card: Card
+) -> tuple[Tensor, Routing]:
+    """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
+    if config.hopper is not None and _hopper_runs(experts, card, backward=False):
+        return hopper.forward(x, indices, weights, experts, pre, config.hopper, card)
+    return portable.forward(x, indices, weights, experts, pre, config, card)
+
+
+def backward(
+    grad_out: Tensor,
+    x: Tensor | None,
+    weights: Tensor,
+    experts: Experts,
+    pre: Tensor,
+    routing: Routing,
+    grads: Gradients,
+    config: BackwardConfig,
+    card: Card,
+) -> None:
+    """Fill `grads`. `x` is needed only for the first matrix."""
+    if config.hopper is not None and _hopper_runs(experts, card, backward=True):
+        hopper.backward(grad_out, x, weights, experts, pre, routing, grads, config.hopper, card)
+    else:
+        portable.backward(grad_out, x, weights, experts, pre, routing, grads, config, card)

@@ -1,0 +1,83 @@
+// The activations and their derivatives, in float32. The same formulas as in kernels/activation.py.
+#pragma once
+#include "numbers.cuh"
+
+inline float sigmoid(float x) {
+  float power, inverse;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
+  return inverse;
+}
+
+// A curve gives its value and its slope. The compiler drops the slope where nobody reads it.
+inline float2 silu(float x) {
+  float z = SLOPE == 1 ? x : x * SLOPE, s = sigmoid(z);
+  return {x * s, s + z * s * (1 - s)};
+}
+
+// (1 + tanh z) / 2 is sigmoid(2z).
+inline float2 gelu_tanh(float x) {
+  constexpr float LINEAR = 1.5957691216057308, CUBIC = LINEAR * 0.044715;
+  float s = sigmoid(x * (LINEAR + CUBIC * x * x));
+  return {x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)};
+}
+
+inline float2 gelu(float x) {
+  constexpr float SQRT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
+  float s = 0.5f + 0.5f * erff(x * SQRT_HALF);
+  return {x * s, s + x * NORMAL_PEAK * __expf(-0.5f * x * x)};
+}
+
+inline float2 relu2(float x) {
+  float positive = x < 0 ? 0 : x;  // Unlike fmaxf, this keeps a NaN.
+  return {positive * positive, 2 * positive};
+}
+
+struct Activated {
+  float value, by_gate, by_up;
+};
+
+// An ungated kind reads only `gate`.
+inline Activated activate(float gate, float up) {
+  bool gate_clamped = CLAMPED && gate > LIMIT, up_clamped = CLAMPED && fabsf(up) > LIMIT;
+  if (gate_clamped) gate = LIMIT;
+  if (up_clamped) up = copysignf(LIMIT, up);
+  if (SHIFTED) up += 1;
+  auto [value, slope] = CURVE(gate);
+  if (!GATED) return {value, slope, 0};
+  return {value * up, gate_clamped ? 0 : slope * up, up_clamped ? 0 : value};
+}
+
+// The pre-activation of eight units, as it lies in memory: in two vectors, of which an ungated kind has the first.
+struct Pre {
+  Eight<Element> first, second;
+
+  // Where the vectors begin in a row of this many units.
+  static int first_column(int unit) { return INTERLEAVED ? 2 * unit : unit; }
+  static int second_column(int unit, int units) { return INTERLEAVED ? 2 * unit + 8 : units + unit; }
+
+  // Where a unit's gate and up lie among the 16 values.
+  static constexpr int gate_at(int unit) { return INTERLEAVED ? 2 * unit : unit; }
+  static constexpr int up_at(int unit) { return INTERLEAVED ? 2 * unit + 1 : 8 + unit; }
+
+  float operator[](int at) const { return at < 8 ? first[at] : second[at - 8]; }
+
+  Activated activated(int unit) const { return activate((*this)[gate_at(unit)], GATED ? (*this)[up_at(unit)] : 0); }
+
+  static Pre staged(const Element* row, int unit, int units) {
+    return {Eight<Element>::at(row + first_column(unit)),
+            GATED ? Eight<Element>::at(row + second_column(unit, units)) : Eight<Element>{}};
+  }
+
+  static Pre streamed(const Element* row, int unit, int units) {
+    return {Eight<Element>::streamed(row + first_column(unit)),
+            GATED ? Eight<Element>::streamed(row + second_column(unit, units)) : Eight<Element>{}};
+  }
+
+  static Pre rounded(const float* values) { return {Eight<Element>::rounded(values), Eight<Element>::rounded(values + 8)}; }
+
+  void store_if(Element* row, int unit, int units, bool wanted) const {
+    first.store_if(row + first_column(unit), wanted);
+    if (GATED) second.store_if(row + second_column(unit, units), wanted);
+  }
+};

@@ -1,0 +1,88 @@
+// Back through `down` and the activation. The product is g; kernels/activation_backward.py explains the rest.
+#include "activation.cuh"
+#include "row_product.cuh"
+
+// Adds up each of four values over the warp. The lanes of the i-th quarter get the i-th sum.
+inline float sum_four(const float (&values)[4]) {
+  auto fold = [](float low, float high, int bit) {
+    return (lane() & bit ? high : low) + __shfl_xor_sync(ALL_LANES, lane() & bit ? low : high, bit);
+  };
+  float sum = fold(fold(values[0], values[2], 16), fold(values[1], values[3], 16), 8);
+#pragma unroll
+  for (int bit = 4; bit > 0; bit /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, bit);
+  return sum;
+}
+
+struct Differentiate {
+  static constexpr int BATCH = 4;
+
+  const Weight* weights;
+  const int* slot_of_row;
+  Rows<const Element> pre;
+  Rows<Element> grad_pre, weighted_hidden;  // Each result is null if nobody needs it.
+  Rows<float> weight_parts;
+
+  // Eight units of one row. Returns their share of the routing weight's gradient.
+  float finish_units(Eight<Element> g, Pre values, float weight, int row, int unit, int units, bool live) const {
+    float hidden[8], grads[16], share = 0;
+#pragma unroll
+    for (int at = 0; at < 8; ++at) {
+      auto [value, by_gate, by_up] = values.activated(at);
+      share += g[at] * value;
+      hidden[at] = value * weight;
+      grads[Pre::gate_at(at)] = g[at] * weight * by_gate;
+      grads[Pre::up_at(at)] = g[at] * weight * by_up;
+    }
+    Pre::rounded(grads).store_if(grad_pre.at(row, 0), unit, units, live && grad_pre.base);
+    Eight<Element>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
+    return share;
+  }
+
+  // A warp takes every fourth row, a batch at a time, and loads the next batch's pre-activation meanwhile.
+  template <class Wait>
+  void finish(Tile tile, Staging<ROWS, COMMON>& staging, int units, int thread, Wait wait) const {
+    int warp = from_lane(thread / 32, 0), count = ceil_div(tile.end - tile.start - warp, FINISHERS);
+    if (count <= 0) return wait();
+    // Past the end of the tile or of the units, any row or unit will do: nothing of it is written.
+    bool inside = tile.common + 8 * lane() < units;
+    int unit = inside ? tile.common + 8 * lane() : 0;
+    auto row = [&](int at) { return min(tile.start + warp + FINISHERS * at, tile.end - 1); };
+
+    Pre ahead[BATCH];
+    auto fetch = [&](int base) {
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) ahead[at] = Pre::streamed(pre.at(row(base + at), 0), unit, units);
+    };
+    auto prefetch = [&](int base) {
+      int line = lane() % 8;
+      if (X_PREF && base < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(pre.at(row(base + lane() / 8), line / 4 * units + tile.common + line % 4 * 64)));
+    };
+    int slot = slot_of_row[row(lane())];
+    fetch(0);
+    for (int base = BATCH; base < BATCH * X_PREF; base += BATCH) prefetch(base);
+    float weight_of_row = weights[slot];
+    wait();
+#pragma unroll 1
+    for (int base = 0; base < count; base += BATCH) {
+      Pre batch[BATCH];
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) batch[at] = ahead[at];
+      if (base + BATCH < count) fetch(base + BATCH);
+      prefetch(base + BATCH * X_PREF);
+
+      float shares[BATCH];
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) {
+        auto g = Eight<Element>::at(&staging.rows[warp + FINISHERS * (base + at)][8 * lane()]);
+        float weight = from_lane(weight_of_row, base + at);
+        float share = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
+        shares[at] = inside ? share : 0;
+      }
+      float sum = sum_four(shares);
+      int at = base + lane() / 8;
+      if (weight_parts.base && lane() % 8 == 0 && at < count) *weight_parts.at(row(at), tile.common / COMMON) = sum;
+    }
+  }
+};
+
+KERNEL(activation_backward, RowProduct<Differentiate>)

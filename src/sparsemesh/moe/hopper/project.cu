@@ -1,0 +1,15 @@
+// Sorted rows times their expert's matrix, and nothing more: `down` in forward, and `gate_up` on the way back to x.
+#include "row_product.cuh"
+
+struct Store {
+  Rows<Element> out;
+
+  template <class Wait>
+  void finish(Tile tile, Staging<ROWS, COMMON>& staging, int width, int thread, Wait wait) const {
+    wait();
+    Rows<Element> corner{out.at(tile.start, tile.common), out.stride_bytes};
+    store_staged(staging, thread, corner, tile.end - tile.start, width - tile.common);
+  }
+};
+
+KERNEL(project, RowProduct<Store>)

@@ -1,0 +1,52 @@
+// Matrices by row in global memory: gathering tokens from them, and writing finished tiles to them.
+#pragma once
+#include "pipeline.cuh"
+
+template <class Number>
+struct Rows {
+  Number* base;
+  alignas(8) u32 stride_bytes;
+
+  Number* at(u32 row, int column) const { return (Number*)((char*)(base + column) + (u64)row * stride_bytes); }
+};
+
+// Tokens, seen in expert order.
+struct Gathered {
+  Rows<const Element> tokens;
+  const int* slot_of_row;
+
+  // From one slot in each of the eight lanes of a row, pointers to the same column of all their tokens.
+  template <int COUNT>
+  void locate(const Element** sources, u32 slot, int column) const {
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) sources[at] = tokens.at(__shfl_sync(ALL_LANES, slot / TOP_K, at, 8), column);
+  }
+};
+
+// Eight lanes copy one row of a panel, so the two gathering warps copy eight rows at once. A thread has every eighth
+// row from `row` on, and the same 16-byte `chunk` of each. `place` is where the first goes, after the swizzle.
+struct GatherShare {
+  int row, chunk, place;
+
+  GatherShare(int warp) : row(4 * warp + lane() / 8), chunk(lane() % 8), place(128 * row + 16 * (chunk ^ row)) {}
+};
+
+// The plain epilogue: copies the first rows and columns of the staging tile to `out`.
+template <class Number, int HEIGHT, int WIDTH>
+__forceinline__ void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out, int rows, int columns) {
+  rows = min(rows, HEIGHT), columns = min(columns, WIDTH);
+  if constexpr (sizeof(Number) == sizeof(Element)) {
+    if (columns <= 0) return;
+#pragma unroll 1
+    for (int row = thread; row < rows; row += 32 * FINISHERS) store_bulk(out.at(row, 0), staging.rows[row], 2 * columns);
+    wait_for_bulk_reads();
+  } else {
+    constexpr int LANES = WIDTH / 8;
+    int column = thread % LANES * 8;
+    if (column >= columns) return;
+#pragma unroll 4
+    for (int row = thread / LANES; row < rows; row += 32 * FINISHERS / LANES) {
+      Eight<Element>::at(&staging.rows[row][column]).store(out.at(row, column));
+    }
+  }
+}

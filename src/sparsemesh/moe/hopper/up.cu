@@ -1,0 +1,27 @@
+// The first product: tokens times `gate_up`, then the activation.
+#include "activation.cuh"
+#include "row_product.cuh"
+
+struct Activate {
+  Rows<Element> pre, hidden;  // `pre` is null if backward will not need it.
+
+  // A thread takes the same eight units of several rows.
+  template <class Wait>
+  void finish(Tile tile, Staging<ROWS, COMMON>& staging, int width, int thread, Wait wait) const {
+    constexpr int UNITS = GATED ? COMMON / 2 : COMMON, LANES = UNITS / 8, COLUMNS_EACH = INTERLEAVED ? 2 : 1;
+    int inside = thread % LANES * 8, unit = tile.common / COLUMNS_EACH + inside, units = width / COLUMNS_EACH;
+    wait();
+    if (unit >= units) return;
+#pragma unroll 2
+    for (int row = thread / LANES; row < tile.end - tile.start; row += 32 * FINISHERS / LANES) {
+      Pre values = Pre::staged(staging.rows[row], inside, UNITS);
+      values.store_if(pre.at(tile.start + row, 0), unit, units, pre.base);
+      float results[8];
+#pragma unroll
+      for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
+      Eight<Element>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
+    }
+  }
+};
+
+KERNEL(up, RowProduct<Activate>)

@@ -1,0 +1,130 @@
+"""The Hopper kernels on a card: every tiling in every layout, and what can go wrong with clusters and overlap."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from moe_cases import assert_same_bits, check, make_case
+
+from sparsemesh import HopperConfig, MoEConfig
+from sparsemesh.hopper import launch
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="not sm_90"),
+]
+
+LAYOUTS = {
+    "default": {},
+    "pair": {"pair": True, "bias": True},
+    "transposed": {"transposed": True, "activation": "geglu_tanh", "bias": True},
+    "transposed-pair": {"transposed": True, "pair": True, "activation": "geglu"},
+    "gpt-oss": {"interleaved": True, "transposed": True, "activation": "gpt_oss", "bias": True},
+    "ungated": {"activation": "relu2", "bias": True},
+}
+MENU = {name: config.hopper for name, config in FORWARD.configs.items() if config.hopper}
+
+
+def forced(hopper):
+    return MoEConfig(*(replace(op.configs["16x128"], hopper=hopper) for op in (FORWARD, BACKWARD)))
+
+
+def with_counts(counts, width=200, inner=136, **options):
+    """A case in which each expert has exactly this many rows, and a few slots have none."""
+    experts = torch.arange(-1, len(counts)).repeat_interleave(torch.tensor([4 + sum(counts) % 2, *counts]))
+    case = make_case(len(experts) // 2, width, inner, len(counts), 2, **options)
+    case.indices = experts[torch.randperm(len(experts), generator=torch.Generator().manual_seed(0))].view(-1, 2).cuda()
+    return case
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch):
+    """No test here may pass on the Triton kernels instead."""
+    names, start = [], launch.start
+
+    def recording(products, *args, **options):
+        names.extend(product.source.path.stem for product in products)
+        start(products, *args, **options)
+
+    monkeypatch.setattr(launch, "start", recording)
+    yield names
+    assert names
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["hopper-32", "hopper-2x128", "hopper-2x128-copy"])
+def test_layouts(name, layout, launched):
+    case = make_case(3001, 1032, 520, 13, 2, **LAYOUTS[layout])
+    case.indices[case.indices == 1] = -1
+    results = check(case, config=forced(MENU[name]))
+    assert not results["down"][1].any()
+    assert set(launched) == {"up", "project", "activation_backward", "matrix_gradient"}
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize("hopper", [*MENU.values(), HopperConfig(48, 2, True), HopperConfig(16, 2)], ids=str)
+def test_experts_of_every_size(hopper):
+    """That is every MMA width, every short first step of a matrix's gradient, and more than one band of tiles."""
+    check(with_counts([*range(300), 4500]), config=forced(hopper))
+
+
+def test_the_tiling_changes_no_bit():
+    case = with_counts([0, 1, 17, 130, 700])
+    first, *others = (case.run(config=forced(hopper)) for hopper in MENU.values())
+    for other in others:
+        assert_same_bits(other, first)
+
+
+@pytest.mark.parametrize("name", MENU)
+def test_200_repeats_beside_a_busy_stream(name):
+    case, config = make_case(5001, 1032, 520, 24, 2), forced(MENU[name])
+    noise, side = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16), torch.cuda.Stream()
+    first = case.run(config=config)
+    for _ in range(200):
+        with torch.cuda.stream(side):
+            for _ in range(4):
+                noise @ noise + noise
+        assert_same_bits(case.run(config=config), first)
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize("name", ["hopper-2x128", "hopper-2x128-copy"])
+def test_a_nan_stays_with_its_expert(name):
+    case, config = with_counts([70, 3, 129, 300]), forced(MENU[name])
+    case.indices[:, 1] = -1
+    clean, spoiled = case.run(config=config), case.indices[:, 0] == 1
+    case.tensors["x"][spoiled] = case.upstream[spoiled] = torch.nan
+    results = case.run(config=config)
+    assert results["gate_up"][1].isnan().all()
+    for key, result in results.items():
+        others = ~spoiled if len(result) == len(spoiled) else [0, 2, 3]
+        assert torch.equal(result[others], clean[key][others]), key
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize("learning", ["x", "weights", "gate_up", "down"])
+def test_each_gradient_alone(learning):
+    case, config = with_counts([70, 3, 129, 300]), forced(MENU["hopper-2x128"])
+    alone = case.run(frozen=case.tensors.keys() - {learning}, config=config)
+    assert torch.equal(alone[learning], case.run(config=config)[learning])
+
+
+@pytest.mark.usefixtures("dirty_memory")
+def test_float16_runs_forward_here_and_backward_on_triton(launched):
+    check(with_counts([70, 3, 129, 300], dtype=torch.float16, bias=True), config=forced(MENU["hopper-2x128"]))
+    assert launched == ["up", "project"]
+
+
+def test_two_streams_at_once():
+    cases, config = [make_case(5001, 1032, 520, 24, 2, seed=seed) for seed in (0, 1)], forced(MENU["hopper-2x128"])
+    expected, streams = [case.run(config=config) for case in cases], [torch.cuda.Stream() for _ in cases]
+    torch.cuda.synchronize()
+    results = []
+    for case, stream in list(zip(cases, streams, strict=True)) * 10:
+        with torch.cuda.stream(stream):
+            results.append(case.run(config=config))
+    torch.cuda.synchronize()
+    for result, alone in zip(results, expected * 10, strict=True):
+        assert_same_bits(result, alone)
