@@ -1,13 +1,14 @@
-"""Split forward+backward into its steps, for us and for SonicMoE. Run it on a GPU as `python benchmarks/kernels.py FILE`.
+"""Split forward+backward into its steps, for us and for SonicMoE: `python benchmarks/kernels.py FILE`, on a GPU.
 
-Kernels overlap, so a step's time runs from the end of the kernel before it to its own end. The steps add up to the whole.
+Kernels overlap, so a step's time runs from the end of the kernel before it to its own end.
 """
 
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -18,14 +19,14 @@ from sparsemesh import fused_moe
 from sparsemesh.bench.moe import OURS, step
 from sparsemesh.bench.peers import PEERS
 from sparsemesh.bench.report import FORMAT_VERSION
-from sparsemesh.bench.timing import LEAST_TURNS, TURN_MS, Work, captured, flush_buffer, measure, time_calls
+from sparsemesh.bench.timing import LEAST_TURNS, TURN_MS, captured, flush_buffer, measure, time_calls
 from sparsemesh.bench.workloads import TRAINING_SET, Workload, make_inputs
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe, version_of
 
 GPU = torch.device("cuda", 0)
 PRODUCT = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
-COMBINE = re.compile(r"_combine_kernel|token_gather_sum")
+COMBINE = re.compile(r"^combine$|token_gather_sum")
 FLUSH = re.compile(r"FillFunctor<unsigned char>")
 # The products, in the order in which each launches them.
 ORDER = {
@@ -45,7 +46,12 @@ def ceilings() -> dict[str, float]:
 def floors(workload: Workload, rates: Mapping[str, float]) -> dict[str, float]:
     """Each step's microseconds if it only did its FLOPs, or only moved each input and output once: the larger."""
     rows, width, inner = workload.tokens * workload.top_k, workload.model_width, workload.expert_width
-    tokens, hidden, results, matrix = workload.tokens * width, rows * inner, rows * width, workload.experts * width * inner
+    tokens, hidden, results, matrix = (
+        workload.tokens * width,
+        rows * inner,
+        rows * width,
+        workload.experts * width * inner,
+    )
     needs = {  # products of rows x H x I, and 16-bit values
         "up": (2, tokens + 2 * matrix + 3 * hidden),
         "down": (1, hidden + matrix + results),
@@ -61,38 +67,39 @@ def floors(workload: Workload, rates: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def split(work: Work, order: tuple[str, ...]) -> list[dict[str, float]]:
-    """The microseconds of each step, in each call of one turn."""
-    flush = flush_buffer(GPU)
-    calls = math.ceil(TURN_MS / min(time_calls(work, 2, flush)))
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        time_calls(work, 2 * calls, flush)
-    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    found: list[dict[str, float]] = []
-    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
-        if FLUSH.search(kernel.name):
-            found.append(dict.fromkeys((*order, "combine", "rest"), 0.0))
-            products, last_end = iter(order), kernel.time_range.end
-            continue
-        name = next(products) if PRODUCT.search(kernel.name) else "combine" if COMBINE.search(kernel.name) else "rest"
-        found[-1][name] += kernel.time_range.end - last_end
-        last_end = kernel.time_range.end
-    assert all(all(steps.values()) for steps in found), sorted({kernel.name for kernel in kernels})
-    return found[calls:]  # Starting the profiler let the card cool down.
+def split(kernels: list[tuple[float, str]], turns: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+    """Whose each call was, and the microseconds of its steps, from kernels' ends and names. A flush comes first."""
+    starts = [at for at, (_, name) in enumerate(kernels) if FLUSH.search(name)]
+    for who, (first, last) in zip(turns, pairwise([*starts, len(kernels)]), strict=True):
+        steps, products = dict.fromkeys((*ORDER[who], "combine", "rest"), 0.0), iter(ORDER[who])
+        for (began, _), (end, name) in pairwise(kernels[first:last]):
+            steps[next(products) if PRODUCT.search(name) else "combine" if COMBINE.search(name) else "rest"] += (
+                end - began
+            )
+        assert all(steps.values()), kernels[first:last]
+        yield who, steps
 
 
 def profile_workload(workload: Workload) -> dict[str, dict[str, float]]:
-    """The median of each step. The implementations take turns."""
+    """The median of each step. The implementations take turns, as in the benchmark."""
     inputs, upstream = make_inputs(workload, GPU)
     layers = {OURS: fused_moe} | ({"sonicmoe": PEERS["sonicmoe"].load(True)} if version_of("sonic-moe") else {})
     works = {name: partial(step, layer, inputs, upstream, True) for name, layer in layers.items()}
     for work in works.values():
         work()
-    graphs = {name: captured(work) for name, work in works.items()}
-    samples: dict[str, list[dict[str, float]]] = {name: [] for name in graphs}
-    for name in list(graphs) * LEAST_TURNS:
-        samples[name] += split(graphs[name], ORDER[name])
-    return {name: {key: median(call[key] for call in calls) for key in calls[0]} for name, calls in samples.items()}
+    graphs, flush = {name: captured(work) for name, work in works.items()}, flush_buffer(GPU)
+    calls = math.ceil(TURN_MS / min(time_calls(graphs[OURS], 2, flush)))
+    turns = [name for name in list(graphs) * 2 * LEAST_TURNS for _ in range(calls)]
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for name in turns:
+            flush.zero_()
+            graphs[name]()
+        torch.cuda.synchronize()
+    on_device = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    found = list(split(sorted((event.time_range.end, event.name) for event in on_device), turns))
+    return {
+        name: {key: median(steps[key] for who, steps in found if who == name) for key in found[0][1]} for name in graphs
+    }
 
 
 def main(output: Path) -> None:

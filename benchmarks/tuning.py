@@ -18,6 +18,7 @@ from sparsemesh.card import card_of
 from sparsemesh.checks.moe_cases import SKEW, Layer
 from sparsemesh.checks.worker import usable_cores
 from sparsemesh.cli.output import to_json
+from sparsemesh.hopper.compiler import CACHE_VARIABLE
 from sparsemesh.machine import describe
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tuner.layers import NAMED, parse_shape
@@ -48,7 +49,7 @@ print(time.perf_counter() - began)
 
 
 def _python(*arguments: object, cache: Path | None = None) -> str:
-    environment = os.environ | ({"TRITON_CACHE_DIR": str(cache)} if cache else {})
+    environment = os.environ | (dict.fromkeys(("TRITON_CACHE_DIR", CACHE_VARIABLE), str(cache)) if cache else {})
     return subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, text=True)
 
 

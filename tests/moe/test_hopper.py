@@ -41,30 +41,30 @@ def with_counts(counts, width=200, inner=136, **options):
 @pytest.fixture(autouse=True)
 def launched(monkeypatch):
     """No test here may pass on the Triton kernels instead."""
-    names, start = [], launch.start
+    names, run = [], launch.run
 
-    def recording(products, *args, **options):
-        names.extend(product.source.path.stem for product in products)
-        start(products, *args, **options)
+    def recording(plan, device, *arguments):
+        names.extend(planned.source.path.stem for planned in plan(*arguments))
+        run(plan, device, *arguments)
 
-    monkeypatch.setattr(launch, "start", recording)
+    monkeypatch.setattr(launch, "run", recording)
     yield names
     assert names
 
 
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["hopper-32", "hopper-2x128", "hopper-2x128-copy"])
+@pytest.mark.parametrize("name", ["hopper-16", "hopper-2x128"])
 def test_layouts(name, layout, launched):
     case = make_case(3001, 1032, 520, 13, 2, **LAYOUTS[layout])
     case.indices[case.indices == 1] = -1
     results = check(case, config=forced(MENU[name]))
     assert not results["down"][1].any()
-    assert set(launched) == {"up", "project", "activation_backward", "matrix_gradient"}
+    assert set(launched) == {"up", "project", "activation_backward", "matrix_gradient", "combine"}
 
 
 @pytest.mark.usefixtures("dirty_memory")
-@pytest.mark.parametrize("hopper", [*MENU.values(), HopperConfig(48, 2, True), HopperConfig(16, 2)], ids=str)
+@pytest.mark.parametrize("hopper", [*MENU.values(), HopperConfig(48, 2), HopperConfig(112, 2)], ids=str)
 def test_experts_of_every_size(hopper):
     """That is every MMA width, every short first step of a matrix's gradient, and more than one band of tiles."""
     check(with_counts([*range(300), 4500]), config=forced(hopper))
@@ -90,7 +90,7 @@ def test_200_repeats_beside_a_busy_stream(name):
 
 
 @pytest.mark.usefixtures("dirty_memory")
-@pytest.mark.parametrize("name", ["hopper-2x128", "hopper-2x128-copy"])
+@pytest.mark.parametrize("name", ["hopper-16", "hopper-2x128"])
 def test_a_nan_stays_with_its_expert(name):
     case, config = with_counts([70, 3, 129, 300]), forced(MENU[name])
     case.indices[:, 1] = -1
@@ -114,7 +114,7 @@ def test_each_gradient_alone(learning):
 @pytest.mark.usefixtures("dirty_memory")
 def test_float16_runs_forward_here_and_backward_on_triton(launched):
     check(with_counts([70, 3, 129, 300], dtype=torch.float16, bias=True), config=forced(MENU["hopper-2x128"]))
-    assert launched == ["up", "project"]
+    assert launched == ["up", "project", "combine"]
 
 
 def test_two_streams_at_once():

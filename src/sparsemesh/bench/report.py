@@ -8,6 +8,7 @@ from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.workloads import TRAINING_SET
 
 FORMAT_VERSION = 1
+BEST = "best peer"
 Record = dict[str, Any]
 
 
@@ -42,6 +43,10 @@ def _speedups(runs: dict[str, Record], phase: str) -> Table:
         for workload, run in runs.items()
         if phase in run[OURS]
     }
+    for row in ratios.values():
+        if rivals := [ratio for peer, ratio in row.items() if peer != LIMIT]:
+            row[BEST] = min(rivals)
+    peers.insert(0, BEST)
     if ratios.keys() >= TRAINING_SET.keys():
         complete = [peer for peer in peers if all(peer in ratios[workload] for workload in TRAINING_SET)]
         means = {peer: geometric_mean(ratios[workload][peer] for workload in TRAINING_SET) for peer in complete}

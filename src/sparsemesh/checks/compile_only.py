@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sparsemesh.card import Card
 from sparsemesh.hopper import launch as hopper_launch
-from sparsemesh.hopper.compiler import Source, compile_source
+from sparsemesh.hopper.compiler import compile_source
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -66,27 +66,28 @@ def compile_only(work: Callable[[], object], card: Card, launchers: bool = False
     import triton
     from triton.runtime.jit import JITFunction
 
-    kernels, sources = [], []
-    launch, start = JITFunction.run, hopper_launch.start
-    hopper_launch.start = lambda products, *args, **options: sources.extend(product.source for product in products)
+    kernels, planned = [], list[hopper_launch.Launch]()
+    launch, run = JITFunction.run, hopper_launch.run
+    hopper_launch.run = lambda plan, device, *arguments: planned.extend(plan(*arguments))
     triton.runtime.driver.set_active(_Driver(card.arch))
     JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **options | {"warmup": True}))
     try:
         work()
     finally:
-        JITFunction.run, hopper_launch.start = launch, start
+        JITFunction.run, hopper_launch.run = launch, run
     if launchers and triton.__version__.startswith("3.6."):
         from triton.backends.nvidia.driver import CudaLauncher
 
         for kernel in kernels:
             CudaLauncher(kernel.src, kernel.metadata)
-    return [*map(_describe, dict.fromkeys(kernels)), *map(_describe_hopper, dict.fromkeys(sources))]
+    return [*map(_describe, dict.fromkeys(kernels)), *dict.fromkeys(map(_describe_hopper, planned))]
 
 
-def _describe_hopper(source: Source) -> Binary:
-    compiled = compile_source(source)
-    instructions = () if compiled.serialized else ("wgmma.mma",)
-    return Binary(source.path.stem, compiled.key, hopper_launch.SHARED_BYTES, 0, compiled.spilled, instructions)
+def _describe_hopper(launch: hopper_launch.Launch) -> Binary:
+    """A kernel whose MMAs ptxas has serialised does not count as using the tensor cores."""
+    compiled = compile_source(launch.source)
+    instructions = ("wgmma.mma",) if launch.maps and not compiled.serialized else ()
+    return Binary(launch.source.path.stem, compiled.key, launch.shared_bytes, 0, compiled.spilled, instructions)
 
 
 @cache

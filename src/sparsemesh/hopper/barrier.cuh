@@ -13,7 +13,7 @@ struct Patience {
     asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
     ticks += now != last;
     last = now;
-    if (ticks > PATIENCE) __trap();
+    if (ticks > 15) __trap();
   }
 };
 
@@ -58,10 +58,7 @@ struct Barrier {
   template <class Watch = Patience, bool PUBLISHED = false>
   void wait(int phase) {
     if (has_ended<PUBLISHED>(phase)) return;
-    for (Watch watch; !has_ended<PUBLISHED>(phase);) {
-      watch.spend();
-      if (X_SLEEP && sizeof(Watch) > 1) __nanosleep(X_SLEEP);
-    }
+    for (Watch watch; !has_ended<PUBLISHED>(phase);) watch.spend();
   }
 
   template <bool PUBLISHED>
@@ -72,7 +69,7 @@ struct Barrier {
                    "  selp.u32 %0, 1, 0, p; }"
                    : "=r"(ended) : "r"(address()), "r"(phase & 1) : "memory");
     } else {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2" X_HINT "; selp.u32 %0, 1, 0, p; }"
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(ended) : "r"(address()), "r"(phase & 1) : "memory");
     }
     return ended;

@@ -15,8 +15,7 @@ constexpr int GATHERERS = 2, FINISHERS = 4, MULTIPLIERS = 8;  // warps
 // A finished tile, rounded. The padding puts eight rows in eight different banks.
 template <int HEIGHT, int WIDTH>
 struct Staging {
-  alignas(16) Element rows[HEIGHT][X_ALIAS ? (WIDTH == 256 ? 136 : 56) : WIDTH + 8];
-  char slack[X_ALIAS ? 256 : 16];
+  alignas(16) Element rows[HEIGHT][WIDTH + 8];
 };
 
 template <class Product>
@@ -24,13 +23,15 @@ struct Block {
   struct alignas(1024) Stage {
     Element common[COMMON * DEPTH], own[Product::OWN * DEPTH];
   };
-  using Staged = Staging<Product::OWN_ON_ROWS ? Product::OWN : COMMON, Product::OWN_ON_ROWS ? COMMON : Product::OWN>;
+  // A tile goes through staging in one or two parts, of PART along its own side. Halving it makes room for a stage.
+  static constexpr int PART = Product::PART;
+  using Staged = Staging<Product::OWN_ON_ROWS ? PART : COMMON, Product::OWN_ON_ROWS ? COMMON : PART>;
 
-  static constexpr int STAGES = (SHARED_BYTES - 1024 - sizeof(Staged)) / sizeof(Stage) + (X_ALIAS && Product::OWN_ON_ROWS);
+  static constexpr int STAGES = (SHARED_BYTES - 1024 - sizeof(Staged)) / sizeof(Stage);
   // A tile is posted once the loader has a stage for the one before. The multipliers are then at most STAGES tiles
-  // further back, and the finishers two behind them, so nobody has to say when a place in the queue is free.
+  // further back, and the finishers three behind them, so nobody has to say when a place in the queue is free.
   static constexpr int QUEUE = 16;
-  static_assert(QUEUE >= STAGES + 4);
+  static_assert(QUEUE >= STAGES + 5);
 
   Stage stages[STAGES];
   Staged staging;
@@ -71,12 +72,17 @@ struct Block {
       posted[turn % QUEUE].template wait<Watch, true>(turn / QUEUE);
       Tile tile = queue[turn % QUEUE];
       if (tile.group < 0) return;
-      work(tile, turn);
+      work(tile);
     }
   }
 };
 
 inline int block_rank() { return blockIdx.x % CLUSTER; }
+
+template <class Product>
+int count_own(Tile tile) {
+  return Product::RAGGED_SUM ? Product::OWN : from_lane(tile.end - tile.start, 0);
+}
 
 template <class Product>
 int count_steps(const Product& product, Tile tile) {

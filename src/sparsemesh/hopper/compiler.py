@@ -7,20 +7,32 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from sparsemesh.hopper import wgmma
 
 CACHE_VARIABLE = "SPARSEMESH_CACHE_DIR"
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
-_ELEMENTS = {"Bfloat16": "bf16", "Float16": "f16"}
+_TYPES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16", torch.float32: "float"}
+
+
+Constant = bool | int | float | str | torch.dtype
+"""A string names a function, and a dtype a type."""
+Constants = dict[str, Constant]
 
 
 class Source(NamedTuple):
-    """A file whose kernel has the file's name, and the macros that it is compiled with."""
+    """A file whose kernel has the file's name, and the constants that are declared ahead of it."""
 
     path: Path
-    macros: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[str, Constant], ...]
+
+
+def source_of(path: Path, constants: Constants) -> Source:
+    """Freeze the constants."""
+    return Source(path, tuple(constants.items()))
 
 
 class Compiled(NamedTuple):
@@ -60,10 +72,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sparsemesh")
 
 
-def _declare(name: str, value: bool | int | float | str) -> str:
-    """A string is the name of a type or of a function."""
-    if isinstance(value, str) or name.startswith("X_"):
-        return f"#define {name} {value}\n"
+def _declare(name: str, value: Constant) -> str:
+    if isinstance(value, (str, torch.dtype)):
+        return f"#define {name} {_TYPES[value] if isinstance(value, torch.dtype) else value}\n"
     return f"[[maybe_unused]] constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
 
 
@@ -90,13 +101,11 @@ def compile_source(source: Source) -> Compiled:
     """Compile a file. It may include the headers beside it and beside this module."""
     from cuda.bindings import nvrtc
 
-    macros = dict(source.macros)
-    text = "".join(_declare(name, value) for name, value in macros.items())
+    text = "".join(_declare(name, value) for name, value in source.constants)
     text += f"#line 1\n{source.path.read_text()}"
     files = sorted([*Path(__file__).parent.glob("*.cuh"), *source.path.parent.glob("*.cuh")], key=lambda f: f.name)
     headers = {file.name: file.read_text() for file in files}
-    if "Element" in macros:
-        headers["wgmma.cuh"] = wgmma.header(_ELEMENTS[macros["Element"]])
+    headers["wgmma.cuh"] = wgmma.header("f16" if ("Element", torch.float16) in source.constants else "bf16")
     key = hashlib.sha256(repr((text, headers, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()[:32]
 
     file = cache_folder() / f"{source.path.stem}-{key}"

@@ -2,33 +2,23 @@
 #pragma once
 #include "barrier.cuh"
 
-template <int KIND>
-u64 policy() {
-  u64 made;
-  if constexpr (KIND == 0) asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(made));
-  if constexpr (KIND == 1) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(made));
-  if constexpr (KIND == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(made));
-  return made;
-}
-
 // The host's description of a three-dimensional tensor and of the box that TMA copies. x is the contiguous dimension.
 // Whatever lies outside the tensor arrives as zeros, and counts as bytes.
 struct alignas(64) TensorMap {
   char opaque[128];
 
   // Copies the box at (x, y, z) to the same place in the first BLOCKS blocks of the cluster, or to this block alone.
-  template <int BLOCKS = 1, int POLICY = 0>
+  template <int BLOCKS = 1>
   void load(void* to, Barrier& barrier, int x, int y, int z) const {
     if constexpr (BLOCKS == 1) {
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                   " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                   ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "l"(policy<POLICY>())
-                   : "memory");
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   " [%0], [%1, {%3, %4, %5}], [%2];"
+                   ::"r"(shared_address(to)), "l"(this), "r"(barrier.address()), "r"(x), "r"(y), "r"(z) : "memory");
     } else {
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-                   " [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
-                   ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z),
-                   "h"((unsigned short)((1 << BLOCKS) - 1)), "l"(policy<POLICY>())
+      constexpr unsigned short ALL_BLOCKS = (1 << BLOCKS) - 1;
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                   " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                   ::"r"(shared_address(to)), "l"(this), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "h"(ALL_BLOCKS)
                    : "memory");
     }
   }
@@ -42,8 +32,8 @@ inline void copy_16(u32 to, const void* from, bool read) {
 
 // Starts a copy of a multiple of 16 bytes from shared to global memory.
 inline void store_bulk(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes), "l"(policy<X_STORE_POLICY>()) : "memory");
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
 }
 
 // Returns when this thread's `store_bulk` have read all their shared memory.

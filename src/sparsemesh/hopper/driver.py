@@ -1,23 +1,20 @@
 """Loading and launching kernels, and describing tensors to TMA. The calls into NVIDIA's driver stay here."""
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
 
 from sparsemesh.hopper.compiler import Source, compile_source
+from sparsemesh.hopper.launch import Launch, TensorMap
 
-if TYPE_CHECKING:
-    from sparsemesh.hopper.launch import TensorMap
-
-_MAP_BYTES = 128
-_SIDES = Source(Path(__file__).with_name("sides.cu"), ())
-PROMOTION = 2
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_loaded: dict[tuple[Source, int], Any] = {}
 
 
 def _checked(results: tuple[Any, ...]) -> Any:
@@ -26,15 +23,14 @@ def _checked(results: tuple[Any, ...]) -> Any:
     return results[-1]
 
 
-def current_stream(device: int) -> int:
-    """The handle of torch's current stream. The public way builds an object, which takes as long as a launch."""
-    stream: int = torch._C._cuda_getCurrentRawStream(device)  # type: ignore[attr-defined]
-    return stream
+def _enter(device: int) -> None:
+    """One of autograd's threads may have had no use for a context yet."""
+    if not int(_checked(cuda.cuCtxGetCurrent())):
+        _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))))
 
 
 @lru_cache(maxsize=4096)
-def encode(tensor_map: "TensorMap | None") -> bytes:
-    """The bytes that a kernel takes. The allocator hands out the same addresses at every step, hence the cache."""
+def _encode(tensor_map: TensorMap | None) -> bytes:
     if tensor_map is None:
         return bytes(_MAP_BYTES)
     made = cuda.cuTensorMapEncodeTiled(
@@ -47,14 +43,35 @@ def encode(tensor_map: "TensorMap | None") -> bytes:
         [cuda.cuuint32_t(1)] * 3,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cuda.CUtensorMapL2promotion(PROMOTION),
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(_checked(made).getPtr(), _MAP_BYTES)
 
 
+def _load(launches: Sequence[Launch], device: int) -> None:
+    """Compile side by side whatever this device does not have yet."""
+    missing = {launch.source: launch.shared_bytes for launch in launches if (launch.source, device) not in _loaded}
+    if not missing:
+        return
+    with ThreadPoolExecutor() as pool:
+        binaries = list(pool.map(compile_source, missing))
+    for (source, shared_bytes), binary in zip(missing.items(), binaries, strict=True):
+        module = _checked(cuda.cuModuleLoadData(binary.cubin))
+        kernel = _checked(cuda.cuModuleGetFunction(module, source.path.stem.encode()))
+        most_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cuda.cuFuncSetAttribute(kernel, most_shared, shared_bytes))
+        _loaded[source, device] = kernel
+
+
+def _argument(launch: Launch) -> ctypes.c_char_p:
+    """A pointer to the struct, with room for the padding at its end."""
+    words = struct.pack(f"{len(launch.words)}q", *launch.words)
+    return ctypes.c_char_p(b"".join([*map(_encode, launch.maps), words, bytes(_MAP_ALIGNMENT)]))
+
+
 @lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _configure(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
     early = cuda.CUlaunchAttribute()
     early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
@@ -66,50 +83,20 @@ def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int) ->
     return config
 
 
-class Kernel:
-    """A kernel of one argument, on the current device. It may start early, so it must `wait_for_earlier_kernel`."""
+def prepare(launches: Sequence[Launch], device: int) -> Callable[[], None]:
+    """A function that starts these launches on torch's current stream. `device` must be current for both."""
+    _enter(device)
+    _load(launches, device)
+    ready = [
+        (_loaded[launch.source, device], (launch.blocks, launch.threads, launch.shared_bytes), _argument(launch))
+        for launch in launches
+    ]
 
-    def __init__(self, source: Source, shared_bytes: int) -> None:
-        self._module = _checked(cuda.cuModuleLoadData(compile_source(source).cubin))
-        self._function = _checked(cuda.cuModuleGetFunction(self._module, source.path.stem.encode()))
-        most_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(cuda.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
-        self._shared_bytes = shared_bytes
+    def start() -> None:
+        _enter(device)
+        # The public way to the stream builds an object, which takes as long as a launch.
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        for kernel, sizes, argument in ready:
+            _checked(cuda.cuLaunchKernelEx(_configure(*sizes, stream), kernel, ctypes.addressof(argument), 0))
 
-    def address_of(self, variable: str) -> int:
-        """Where a `__device__` variable of its file lies."""
-        failure, address, _ = cuda.cuModuleGetGlobal(self._module, variable.encode())
-        return int(_checked((failure, address)))
-
-    def launch(self, blocks: int, threads: int, stream: int, argument: bytes) -> None:
-        """`argument` may leave out the padding at its end."""
-        pointers = ctypes.c_char_p(argument + bytes(64))
-        config = _launch_config(blocks, threads, self._shared_bytes, stream)
-        _checked(cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
-
-
-_loaded: dict[tuple[Source, int], Kernel] = {}
-_sides: dict[int, int] = {}
-
-
-def load(sources: Sequence[Source], device: int, shared_bytes: int) -> list[Kernel]:
-    """The kernels of these files, compiled side by side where needed. `device` must be the current one."""
-    if not int(_checked(cuda.cuCtxGetCurrent())):  # One of autograd's threads may have had no use for a context yet.
-        _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))))
-    if missing := {source for source in sources if (source, device) not in _loaded}:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(compile_source, missing))
-        for source in missing:
-            _loaded[source, device] = Kernel(source, shared_bytes)
-    return [_loaded[source, device] for source in sources]
-
-
-def find_sides(device: int, multiprocessors: int) -> int:
-    """The address of the table that sides.cu fills. Until it has run, once and never in a graph, all are on one side."""
-    if device in _sides:
-        return _sides[device]
-    (kernel,) = load([_SIDES], device, 0)
-    if not torch.cuda.is_current_stream_capturing():
-        kernel.launch(2 * multiprocessors, 1, current_stream(device), b"")
-        _sides[device] = kernel.address_of("found")
-    return kernel.address_of("found")
+    return start

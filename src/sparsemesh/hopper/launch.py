@@ -1,18 +1,35 @@
-"""Grouped products on the kernel of pipeline.cuh, as plain data, and starting them."""
+"""Launches as plain data, planned from tensors' addresses and layouts.
 
-import struct
-from collections.abc import Sequence
+torch's allocator hands out the same addresses at every step of a loop, so most calls find their plan ready.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsemesh.card import Card
 from sparsemesh.hopper.compiler import Source
 
-THREADS = 512
-SHARED_BYTES = 227 * 1024
-X = {"queues": 2, "overlap": True, "clock": None}
+
+class View(NamedTuple):
+    """All that a launch knows of a tensor. It does not keep the tensor alive."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def view(tensor: Tensor) -> View:
+    """Describe a tensor."""
+    return View(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def views(*tensors: Tensor | None) -> list[View | None]:
+    """Describe those that are there."""
+    return [None if tensor is None else view(tensor) for tensor in tensors]
 
 
 class TensorMap(NamedTuple):
@@ -26,30 +43,28 @@ class TensorMap(NamedTuple):
     """Likewise."""
 
 
-class Product(NamedTuple):
-    """One launch. Its kernel's argument is the maps, then `Groups` and `independent`, then the fields."""
+class Launch(NamedTuple):
+    """A kernel of one argument: a struct of the maps, then the words. It must `wait_for_earlier_kernel`."""
 
     source: Source
-    cluster: int
+    blocks: int
+    threads: int
+    shared_bytes: int
     maps: tuple[TensorMap | None, ...]
-    fields: tuple[int, ...]
-    """Each takes eight bytes: an address, or a number."""
+    words: tuple[int, ...]
+    """Each takes eight bytes, and is an address or a number."""
 
 
-def start(products: Sequence[Product], offsets: Tensor, card: Card, *, independent_from: int | None = None) -> None:
-    """Launch products over the groups of `offsets`, in order, on the current stream. Those not compiled yet are first.
+Plan = Callable[..., Sequence[Launch]]
 
-    From number `independent_from` on, no product may write what another of them touches: they overlap.
-    """
+
+@lru_cache(maxsize=2048)
+def _prepared(plan: Plan, device: int, *arguments: Hashable) -> Callable[[], None]:
     from sparsemesh.hopper import driver
 
-    device = offsets.device.index
-    kernels = driver.load([product.source for product in products], device, SHARED_BYTES)
-    claimed = torch.zeros(2 * len(products), dtype=torch.int32, device=offsets.device) if X["clock"] is None else X["clock"]()
-    sides, stream = driver.find_sides(device, card.multiprocessors), driver.current_stream(device)
-    for number, (product, kernel) in enumerate(zip(products, kernels, strict=True)):
-        independent = independent_from is not None and number > independent_from and X["overlap"]
-        groups = (offsets.data_ptr(), claimed.data_ptr() + 8 * number, sides, offsets.numel() - 1, X["queues"])
-        fields = (*groups, independent, *product.fields)
-        argument = b"".join(map(driver.encode, product.maps)) + struct.pack(f"{len(fields)}q", *fields)
-        kernel.launch(card.multiprocessors // product.cluster * product.cluster, THREADS, stream, argument)
+    return driver.prepare(plan(*arguments), device)
+
+
+def run(plan: Plan, device: torch.device, *arguments: Hashable) -> None:
+    """Start the launches of `plan(*arguments)`, a pure function, on the current stream of the current `device`."""
+    _prepared(plan, device.index, *arguments)()

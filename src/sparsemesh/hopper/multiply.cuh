@@ -14,34 +14,37 @@ struct Operand {
   u32 at(u32 bytes, u32 slice) const { return first + bytes / 16 + slice * (ACROSS ? SLICE * 128 : SLICE * 2) / 16; }
 };
 
-// The place along the common side of a thread's first accumulator row in this panel. Its second is 8 further on.
+// Where this warp's 16 accumulator rows of a panel begin, along the common side.
 inline int first_of_warp(int panel) { return panel * PANEL + threadIdx.x / 32 % 4 * 16; }
 
-// Rounds one panel's accumulator into the staging tile, 16 x 16 at a time.
-template <bool OWN_ON_ROWS, int COUNT, class Staged>
-__forceinline__ void stage_panel(float (&total)[COUNT], Staged& staging, int panel) {
+// Writes rounded pairs of one panel's accumulator to the start of the staging tile, 16 x 16 values at a time.
+template <bool OWN_ON_ROWS, int COUNT, class Staged, class Pair>
+__forceinline__ void stage_panel(Staged& staging, int panel, Pair pair) {
   int common = first_of_warp(panel) + (OWN_ON_ROWS ? lane() / 8 % 2 * 8 : lane() % 16);
   int own = lane() / 16 * 8 + (OWN_ON_ROWS ? lane() % 8 : 0);
   u32 corner = shared_address(OWN_ON_ROWS ? &staging.rows[own][common] : &staging.rows[common][own]);
   constexpr int OWN_BYTES = OWN_ON_ROWS ? sizeof(staging.rows[0]) : sizeof(Element);
 #pragma unroll
-  for (int at = 0; at < COUNT; at += 8) {
-    // If only 8 are left, the other 8 wrap round, and land past the tile's end.
-    auto pair = [&](int index) { return Element::pack(total[(at + index) % COUNT], total[(at + index + 1) % COUNT]); };
-    store_matrices<OWN_ON_ROWS>(corner + 2 * at * OWN_BYTES, pair(0), pair(2), pair(4), pair(6));
+  for (int at = 0; at < COUNT; at += 4) {
+    store_matrices<OWN_ON_ROWS>(corner + 4 * at * OWN_BYTES, pair(at), pair(at + 1), pair(at + 2), pair(at + 3));
   }
 }
 
 template <class Product>
 struct Multiplier {
   static constexpr int PANELS = COMMON / PANEL / 2, SLICES = DEPTH / SLICE;
+  static constexpr int PART = Product::PART, HELD = (Product::OWN - PART) / 4;  // A thread has a pair for every 4.
 
   const Product& product;
   Block<Product>& block;
   int first_panel;
   typename Block<Product>::Ring ring;
+  u32 parts_staged = 0;
+  // A tile's second part waits here, rounded, until a quarter of the way through the next tile.
+  bool holding = false;
+  u32 held[PANELS][HELD ? HELD : 1] = {};
 
-  // Adds slices FROM up to TO of the current stage, counted from `base`, to the total, or starts it with them.
+  // Adds some slices of the current stage, from `base` on, to the total, or starts it with them.
   template <int COUNT>
   __forceinline__ void issue(float (&total)[PANELS][COUNT], int base, int slices, bool add) {
     Operand<Product::OWN_ACROSS> own(block.stages[0].own);
@@ -61,7 +64,7 @@ struct Multiplier {
 
   void acquire() {
     block.full[ring.stage].template wait<WatchedByOthers>(ring.phase);
-    if constexpr (GATHERED && X_FENCE) fence_async();
+    if constexpr (GATHERED) fence_async();  // The gatherers never see their copies land, so they cannot fence them.
   }
 
   // Leaving the MMAs in flight would hold the stage for most of the next step, since issuing them blocks. The other
@@ -72,9 +75,28 @@ struct Multiplier {
     ring.advance();
   }
 
+  // Hands COUNT pairs of each panel to the finishers.
+  template <int COUNT, class Pair>
+  __forceinline__ void stage(Pair pair) {
+    block.drained.template wait<WatchedByOthers>(parts_staged++ - 1);
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      auto of_panel = [&](int at) { return pair(panel, at); };
+      stage_panel<Product::OWN_ON_ROWS, COUNT>(block.staging, first_panel + panel, of_panel);
+    }
+    fence_async();
+    __syncwarp();
+    if (lane() == 0) block.staged.arrive();
+  }
+
+  __forceinline__ void stage_held() {
+    if (HELD > 0 && holding) stage<HELD>([&](int panel, int at) { return held[panel][at]; });
+    holding = false;
+  }
+
   template <int N>
-  __forceinline__ void multiply(Tile tile, u32 turn) {
-    float total[PANELS][N / 2], bias[PANELS][2];
+  __forceinline__ void multiply(Tile tile) {
+    float total[PANELS][N / 2], bias[PANELS][2] = {};
     if constexpr (BIASED) {
 #pragma unroll
       for (int at = 0; at < 2 * PANELS; ++at) {
@@ -93,43 +115,49 @@ struct Multiplier {
     } else {
       issue(total, 0, SLICES, false);
     }
+    if (steps == 1) stage_held();
     release();
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       acquire();
       issue(total, 0, SLICES, true);
+      if (step == ceil_div(steps, 4)) stage_held();
       release();
     }
 
-    block.drained.template wait<WatchedByOthers>(turn - 1);
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      pin(total[panel]);
-      if constexpr (BIASED) {
+    for (auto& values : total) pin(values);
+    // Past N, whatever is there will do, since nobody reads it.
+    auto pair = [&](int panel, int at) {
+      float low = total[panel][2 * at % (N / 2)], high = total[panel][(2 * at + 1) % (N / 2)];
+      return BIASED ? Element::pack(low + bias[panel][at % 2], high + bias[panel][at % 2]) : Element::pack(low, high);
+    };
+    stage<(N < PART ? N : PART) / 4>(pair);
+    if constexpr (N > PART) {
+      holding = true;
 #pragma unroll
-        for (int at = 0; at < N / 2; ++at) total[panel][at] += bias[panel][at / 2 % 2];
+      for (int at = 0; at < (N - PART) / 4; ++at) {
+#pragma unroll
+        for (int panel = 0; panel < PANELS; ++panel) held[panel][at] = pair(panel, PART / 4 + at);
       }
-      stage_panel<Product::OWN_ON_ROWS>(total[panel], block.staging, first_panel + panel);
     }
-    fence_async();
-    __syncwarp();
-    if (lane() == 0) block.staged.arrive();
   }
 
   // Takes the narrowest MMA that covers the rows. Below 64 the loads set the pace, so a few widths will do there.
   template <int N>
-  __forceinline__ void multiply_rows(int rows, Tile tile, u32 turn) {
+  __forceinline__ void multiply_rows(int rows, Tile tile) {
     constexpr int NARROWER = N > 64 ? N - 8 : N > 32 ? 32 : N - 16;
     if constexpr (NARROWER > 0) {
-      if (rows <= NARROWER) return multiply_rows<NARROWER>(rows, tile, turn);
+      if (rows <= NARROWER) return multiply_rows<NARROWER>(rows, tile);
     }
-    multiply<N>(tile, turn);
+    multiply<N>(tile);
   }
 
   __forceinline__ void run() {
-    block.template for_each_tile<WatchedByOthers>([&](Tile tile, u32 turn) {
-      if constexpr (Product::RAGGED_SUM) multiply<Product::OWN>(tile, turn);
-      else multiply_rows<Product::OWN>(from_lane(tile.end - tile.start, 0), tile, turn);
+    block.template for_each_tile<WatchedByOthers>([&](Tile tile) {
+      if constexpr (Product::RAGGED_SUM) multiply<Product::OWN>(tile);
+      else multiply_rows<Product::OWN>(count_own<Product>(tile), tile);
     });
+    stage_held();
   }
 };

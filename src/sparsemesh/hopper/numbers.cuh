@@ -2,6 +2,11 @@
 #pragma once
 #include "ptx.cuh"
 
+template <class, class>
+constexpr bool IS_SAME = false;
+template <class Type>
+constexpr bool IS_SAME<Type, Type> = true;
+
 struct Bfloat16 {
   unsigned short bits;
 
@@ -47,14 +52,8 @@ struct Eight {
 
   // Without a branch, so that the compiler can interleave the work on several rows.
   void store_if(Number* place, bool wanted) const {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global" X_CS ".v4.u32 [%0], {%1, %2, %3, %4}; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
                  ::"l"(place), "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w), "r"((u32)wanted));
-  }
-
-  void store(float* place) const {
-    const Eight& v = *this;
-    __stcs(reinterpret_cast<float4*>(place), {v[0], v[1], v[2], v[3]});
-    __stcs(reinterpret_cast<float4*>(place + 4), {v[4], v[5], v[6], v[7]});
   }
 
   float operator[](int index) const {
@@ -62,3 +61,19 @@ struct Eight {
     return index % 2 ? Number::high(pair) : Number::low(pair);
   }
 };
+
+template <class Number>
+Number rounded(float value) {
+  if constexpr (sizeof(Number) == sizeof(float)) return value;
+  else return {(unsigned short)Number::pack(value, 0)};
+}
+
+template <class Number>
+void store_eight(Number* place, const float* v) {
+  if constexpr (sizeof(Number) == sizeof(float)) {
+    reinterpret_cast<float4*>(place)[0] = {v[0], v[1], v[2], v[3]};
+    reinterpret_cast<float4*>(place)[1] = {v[4], v[5], v[6], v[7]};
+  } else {
+    Eight<Number>::rounded(v).store_if(place, true);
+  }
+}

@@ -12,10 +12,10 @@
 // A Product is the kernel's one argument, and says what the tiles are:
 //
 //   OWN, OWN_ACROSS, COMMON_ACROSS    the own side's length, and how the operands lie
-//   OWN_ON_ROWS                       whether the staging tile is [OWN][COMMON], or the other way round
+//   PART, OWN_ON_ROWS                 the staging tile is [PART][COMMON], or the other way round
 //   RAGGED_SUM                        whether a group's rows are the terms of the sum, or the own side
 //   groups, count_tiles, place        for the Scheduler
-//   count_slices                      a tile's terms, in SLICEs. If they fill no whole stage, the first is the short one
+//   count_slices                      a tile's terms, in SLICEs. Only a RAGGED_SUM may have a short step, its first
 //   count_bytes, load, Gatherer       how a stage is filled
 //   bias_at, finish                   what is added before rounding, and the epilogue
 #pragma once
@@ -24,9 +24,9 @@
 
 template <class Product>
 __forceinline__ void schedule(const Product& product, Block<Product>& block) {
-  Scheduler<Product> scheduler(product);
+  Scheduler<Product> scheduler{product};
   for (u32 turn = 0;; ++turn) {
-    Tile tile = scheduler.next(lane() % CLUSTER);
+    Tile tile = scheduler.find(scheduler.claim(turn), lane() % CLUSTER);
     if (lane() < CLUSTER) block.post(tile, turn, lane());
     if (tile.group < 0) return;
     block.wanted.wait(turn);
@@ -35,9 +35,10 @@ __forceinline__ void schedule(const Product& product, Block<Product>& block) {
 
 template <class Product>
 __forceinline__ void load(const Product& product, Block<Product>& block) {
-  constexpr int NOTICE = X_NOTICE;  // Steps that the next tile is claimed ahead: no sooner than needed, for an even finish.
+  // The next tile is claimed this many steps ahead: no sooner than it must be, so that clusters finish together.
+  constexpr int NOTICE = 8;
   typename Block<Product>::Ring ring;
-  block.for_each_tile([&](Tile tile, u32) {
+  block.for_each_tile([&](Tile tile) {
     int steps = count_steps(product, tile), bytes = product.count_bytes(tile);
     for (int step = 0; step < steps; ++step, ring.advance()) {
       block.empty[ring.stage].wait(ring.phase - 1);
@@ -55,7 +56,7 @@ constexpr int ROUND = 4;
 template <class Product>
 __forceinline__ void gather(const Product& product, Block<Product>& block, int warp) {
   typename Block<Product>::Ring ring;
-  block.for_each_tile([&](Tile tile, u32) {
+  block.for_each_tile([&](Tile tile) {
     typename Product::Gatherer gatherer(product, tile, warp);
 #pragma unroll 1
     for (int left = count_steps(product, tile); left > 0; left -= ROUND, gatherer.next_round()) {
@@ -70,13 +71,18 @@ __forceinline__ void gather(const Product& product, Block<Product>& block, int w
   });
 }
 
-// The epilogue may load what it needs first, and must call its last argument once, to wait for the staging tile.
+// The epilogue takes a tile's part from `first` on. It may load what it needs before it calls its last argument, once,
+// to wait for that part.
 template <class Product>
 __forceinline__ void finish(const Product& product, Block<Product>& block, int thread) {
-  block.for_each_tile([&](Tile tile, u32 turn) {
-    product.finish(tile, block.staging, thread, [&] { block.staged.wait(turn); });
-    __syncwarp();
-    if (lane() == 0) block.drained.arrive();
+  u32 parts = 0;
+  block.for_each_tile([&](Tile tile) {
+#pragma unroll 1
+    for (int first = 0; first < max(count_own<Product>(tile), 1); first += Product::PART, ++parts) {
+      product.finish(tile, first, block.staging, thread, [&] { block.staged.wait(parts); });
+      __syncwarp();
+      if (lane() == 0) block.drained.arrive();
+    }
   });
 }
 
@@ -84,18 +90,20 @@ __forceinline__ void finish(const Product& product, Block<Product>& block, int t
 // the gaps that that one leaves at its end.
 template <class Product>
 __forceinline__ void run(const Product& product) {
-  static_assert(sizeof(Block<Product>) <= SHARED_BYTES && sizeof(Product) == ARGUMENT_BYTES);
+  static_assert(sizeof(Block<Product>) <= SHARED_BYTES && sizeof(Product) == ceil_div(ARGUMENT_WORDS, 8) * 64);
   extern __shared__ __align__(1024) char memory[];
   auto& block = *reinterpret_cast<Block<Product>*>(memory);
   if (threadIdx.x == 0) block.init();
   sync_cluster();
   if (!product.independent) wait_for_earlier_kernel();
   admit_next_kernel();
-  if (X_CLOCK && blockIdx.x == 0 && threadIdx.x == 0) product.groups.claimed[4096] = -clock();
 
   int warp = from_lane(threadIdx.x / 32, 0);
+  // The 512 registers of a thread's place in the four warpgroups. Holding half a tile takes 16 more, and a bias 8.
+  constexpr bool HOLDS = Product::PART < Product::OWN;
+  constexpr int MULTIPLYING = !HOLDS ? 160 : BIASED ? 184 : 176, LOADING = HOLDS ? 56 : 64;
   if (warp < 4) {
-    shrink_registers<64>();
+    shrink_registers<LOADING>();
     if (warp == 0) {
       if (block_rank() == 0) schedule(product, block);
     } else if (warp == 1) {
@@ -104,14 +112,14 @@ __forceinline__ void run(const Product& product) {
       gather(product, block, warp - 2);
     }
   } else if (warp < 8) {
+    shrink_registers<512 - LOADING - 2 * MULTIPLYING>();
     finish(product, block, threadIdx.x - 128);
   } else {
-    grow_registers<160>();
+    grow_registers<MULTIPLYING>();
     Multiplier<Product>{product, block, warp / 4 % 2 * Multiplier<Product>::PANELS}.run();
   }
   __syncwarp();
   sync_cluster();  // No block may leave while another can still signal it.
-  if (X_CLOCK && blockIdx.x == 0 && threadIdx.x == 0) product.groups.claimed[4096] += clock();
   // The end of this kernel must mean the end of all before it. One block sees to that, and the others make room.
   if (blockIdx.x == 0) wait_for_earlier_kernel();
 }

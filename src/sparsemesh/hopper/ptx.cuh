@@ -27,12 +27,6 @@ void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"
 template <int COUNT>
 void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-inline int multiprocessor() {
-  int number;
-  asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
-  return number;
-}
-
 // A kernel may start before the one ahead of it in the stream has ended. This waits for that end, and its writes.
 inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

@@ -12,45 +12,35 @@ struct Tile {
 
 struct Groups {
   const int* offsets;  // [count + 1]: group g has the rows from offsets[g] up to offsets[g + 1]
-  int* claimed;        // [2], zero at the launch: the tiles taken from each queue
-  const char* sides;   // for each multiprocessor, the half of L2 that it is wired to
-  alignas(8) int count, queues;
+  int* claimed;        // zero at the launch, and then the tiles taken. If null, clusters take tiles in turn instead.
+  alignas(8) int count;
 };
 
 // Numbers the cells of a grid so that those in work at one time share operands: down a band of rows, then along it.
 inline int2 place_in_bands(int number, int rows, int columns) {
-  constexpr int BAND = X_BAND;
+  constexpr int BAND = 16;
   int top = number / (BAND * columns) * BAND, height = min(rows - top, BAND), within = number - top * columns;
   return {top + within % height, within / height};
 }
 
-// The tiles wait in two queues, one for the even groups and one for the odd. A cluster takes from the queue of its half
-// of L2 until that is empty, and then from the other. An operand that both halves read must always cross the link
-// between them, and one that only one reads does so half the time: with small groups, that link is the limit.
-//
-// A whole warp runs this. It reads 32 groups at a time, and never has to turn back within a queue.
+// A whole warp runs this. It looks at 32 groups at a time, and never has to turn back, since tile numbers only grow.
 template <class Product>
 struct Scheduler {
   const Product& product;
-  int queue, queues_left, groups_before = 0, tiles_before = 0;
+  int groups_before = 0, tiles_before = 0;
 
-  Scheduler(const Product& product) : product(product), queues_left(product.groups.queues) {
-    queue = queues_left == 1 ? 0 : from_lane(product.groups.sides[multiprocessor()], 0);
+  // The number of the cluster's tile on this turn. The first needs no claim.
+  int claim(u32 turn) const {
+    int cluster = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
+    if (turn == 0 || !product.groups.claimed) return cluster + turn * clusters;
+    return clusters + from_lane(lane() == 0 ? atomicAdd(product.groups.claimed, 1) : 0, 0);
   }
 
-  // Claims a tile for the cluster, and gives each lane the share of the block with this `rank`.
-  Tile next(int rank) {
-    for (; queues_left > 0; --queues_left, queue ^= 1, groups_before = tiles_before = 0) {
-      int number = from_lane(lane() == 0 ? atomicAdd(product.groups.claimed + queue, 1) : 0, 0);
-      if (Tile tile = find(number, rank); tile.group >= 0) return tile;
-    }
-    return {-1};
-  }
-
+  // Gives each lane the share of that tile for the block with its `rank`.
   Tile find(int number, int rank) {
     const Groups& groups = product.groups;
-    for (; groups_before * groups.queues < groups.count; groups_before += 32) {
-      int group = (groups_before + lane()) * groups.queues + queue;
+    for (; groups_before < groups.count; groups_before += 32) {
+      int group = groups_before + lane();
       int start = groups.offsets[min(group, groups.count)], end = groups.offsets[min(group + 1, groups.count)];
       int tiles = group < groups.count ? product.count_tiles(end - start) : 0, through = tiles;
       for (int distance = 1; distance < 32; distance *= 2) {

@@ -25,7 +25,8 @@ void pin(float (&values)[COUNT]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-// Writes four 8 x 8 matrices of 16-bit values that a warp holds as MMA fragments. Lane i gives row i % 8 of matrix i / 8.
+// Writes four 8 x 8 matrices of 16-bit values that a warp holds as MMA fragments.
+// Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool TRANSPOSE>
 void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
   if constexpr (TRANSPOSE) {

@@ -12,7 +12,8 @@ def _instruction(width: int, kind: str) -> str:
     return f"""
 template <bool A_ACROSS, bool B_ACROSS>
 __forceinline__ void wgmma(float (&total)[{count}], u32 a, u32 b, bool add) {{
-  asm volatile("{{ .reg .pred p; setp.ne.u32 p, {add}, 0; wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
+  asm volatile("{{ .reg .pred p; setp.ne.u32 p, {add}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
                " {{{registers}}}, {a}, {b}, p, 1, 1, {a_across}, {b_across}; }}"
                : {outputs}
                : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"((u32)add), "n"((int)A_ACROSS), "n"((int)B_ACROSS));

@@ -79,13 +79,14 @@ def fused_moe(
     tokens, top_k = math.prod(x.shape[:-1]), expert_indices.shape[-1]
     if tokens * top_k > MAX_SLOTS:
         raise ValueError(f"expert_indices has {tokens * top_k} entries, and the limit is 2**30: split the batch")
+    if x.dim() == 2:
+        return apply_experts(x, expert_indices, expert_weights, experts, config or _AUTOMATIC, dtype)
     rows = (
         x.reshape(tokens, x.shape[-1]),
         expert_indices.reshape(tokens, top_k),
         expert_weights.reshape(tokens, top_k),
     )
-    out = apply_experts(*rows, experts, config or _AUTOMATIC, dtype)
-    return out if x.dim() == 2 else _reshaped(out, x.shape)
+    return _reshaped(apply_experts(*rows, experts, config or _AUTOMATIC, dtype), x.shape)
 
 
 def _reshaped(out: Tensor, shape: torch.Size) -> Tensor:

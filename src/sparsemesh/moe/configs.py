@@ -71,15 +71,15 @@ class HopperConfig:
     """How the kernels for Hopper cards tile all the products of a pass. A tile is 256 columns wide."""
 
     rows: int = 128
-    """The most rows of an expert in one thread block's tile. Fewer leave room for a deeper load pipeline."""
+    """The most rows of an expert in one thread block's tile. Under 48 leave room for a deeper load pipeline."""
     cluster: int = 2
-    """Thread blocks that take different rows of one expert, and share each load of its matrix."""
-    gather_once: bool = False
-    """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
+    """Thread blocks that take different rows of one expert, and share each load of its matrix.
+
+    Clusters of two claim tiles as they fall free. Single blocks, which are for few rows, take them in turn.
+    """
 
     def __post_init__(self) -> None:
         _require_choices(self, _HOPPER_CHOICES)
-        _require(self, bool, "gather_once")
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
         return []
     tiles, hopper = [getattr(config, name) for name in config.TILES], config.hopper
     numbers = [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
-    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster, int(hopper.gather_once)]
+    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster]
 
 
 def from_numbers(kind: type[Pass], numbers: Sequence[int]) -> Pass | None:
@@ -201,5 +201,5 @@ def from_numbers(kind: type[Pass], numbers: Sequence[int]) -> Pass | None:
     }
     gather_once, *hopper = rest
     if hopper:
-        fields["hopper"] = HopperConfig(hopper[0], hopper[1], bool(hopper[2]))
+        fields["hopper"] = HopperConfig(*hopper)
     return kind(**fields, gather_once=bool(gather_once))

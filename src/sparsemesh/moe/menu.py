@@ -21,15 +21,11 @@ _MEDIUM = Tile(64, 128, 64, stages=4)
 # A matrix's gradient sums over an expert's rows, so there the step is what shrinks.
 _TINY_SUM = Tile(64, 128, 16, stages=2, occupancy=4)
 _SHORT_SUM = Tile(128, 128, 32, occupancy=2)
-_MEDIUM_SUM = Tile(128, 128, 64, slices=4, occupancy=2, persistent=True)
 
-# Two programs share a multiprocessor, so one's epilogue hides behind the other's loop.
-_SQUARE = Tile(128, 128, 64, warps=8, slices=2, occupancy=2)
 # The largest accumulator that Hopper's registers hold, with as many stages as fit beside the epilogue's staging.
 _LARGE = Tile(128, 256, 64, warps=8, stages=4, slices=2)
 _LARGE_LOOP = replace(_LARGE, persistent=True)
 _LARGE_EPILOGUE = replace(_LARGE, slices=8)
-_HALF_LOOP = Tile(64, 256, 64, stages=4, slices=2, persistent=True)
 # On Blackwell that tile leaves room for three stages beside a bias, and spills in the up product. Compiled, not run.
 _BLACKWELL = replace(_LARGE, stages=3)
 _BLACKWELL_UP = replace(_LARGE, block_n=128)
@@ -49,13 +45,12 @@ def _awkward(config: Config) -> Option[MoEShape, Config]:
     return Option(config, lambda shape: shape.is_awkward)
 
 
-# name: (fewest and most rows an expert, the config, the Triton config that stands in where its kernels cannot run)
+# name: (the fewest and the most rows an expert, the tiling, the Triton config for what those kernels cannot take)
 _HOPPER_KERNELS = {
-    "hopper-32": (0, 48, HopperConfig(32, cluster=1), "16x128"),
-    "hopper-96": (12, 192, HopperConfig(96, cluster=1), "64x128"),
-    "hopper-2x96": (48, 2048, HopperConfig(96), "128x256"),
-    "hopper-2x128": (96, inf, HopperConfig(128), "128x256"),
-    "hopper-2x128-copy": (192, inf, HopperConfig(128, gather_once=True), "128x256"),
+    "hopper-16": (0, 16, HopperConfig(16, cluster=1), "16x128"),
+    "hopper-32": (2, 48, HopperConfig(32, cluster=1), "16x128"),
+    "hopper-128": (16, 192, HopperConfig(128, cluster=1), "64x128"),
+    "hopper-2x128": (32, inf, HopperConfig(128, cluster=2), "128x256"),
 }
 
 
@@ -71,15 +66,14 @@ _ANY_FORWARD = {
     "16x128": _between(0, 32, ForwardConfig(_SHORT, _SHORT)),
     "64x128": _between(2, 256, ForwardConfig(_MEDIUM, _MEDIUM)),
 }
-_HOPPER_FORWARD = _ANY_FORWARD | {
-    "16x64": _between(0, 16, ForwardConfig(_NARROW, _NARROW)),
-    "128x128": _between(16, 256, ForwardConfig(_SQUARE, _SQUARE)),
-    "128x256-half": _between(48, 512, ForwardConfig(_LARGE, _HALF_LOOP)),
-    "128x256": _between(32, inf, ForwardConfig(_LARGE, _LARGE_LOOP)),
-    "128x256-persistent": _between(48, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP)),
-    "128x256-copy": _between(96, inf, ForwardConfig(_LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
-}
+_HOPPER_FORWARD = _ANY_FORWARD | {"128x256": _between(96, inf, ForwardConfig(_LARGE, _LARGE_LOOP))}
 _HOPPER_FORWARD |= _with_hopper(_HOPPER_FORWARD)
+# From one row an expert on, the portable kernels are at best 2% faster in a graph, and take twice as long without one.
+_HOPPER_FORWARD |= {
+    "16x64": _between(0, 0.5, ForwardConfig(_NARROW, _NARROW)),
+    "16x128": _between(0, 0.5, _ANY_FORWARD["16x128"].config),
+    "64x128": _between(24, 256, _ANY_FORWARD["64x128"].config),
+}
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
     "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
     "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),
@@ -96,18 +90,11 @@ _ANY_BACKWARD = {
     "64x128": _between(4, 256, BackwardConfig(replace(_MEDIUM, slices=2), _MEDIUM, _SHORT_SUM, gather_once=True)),
 }
 _HOPPER_BACKWARD = _ANY_BACKWARD | {
-    "16x64": _between(0, 16, BackwardConfig(_NARROW, Tile(16, 64, 128, stages=5), _TINY_SUM)),
-    "128x128": _between(24, 256, BackwardConfig(replace(_MEDIUM, slices=2), _SQUARE, _MEDIUM_SUM, gather_once=True)),
-    "128x256-short": _between(
-        48,
-        1024,
-        BackwardConfig(_LARGE_EPILOGUE, replace(_LARGE_LOOP, stages=3, slices=1), _MEDIUM_SUM, gather_once=True),
-    ),
-    "128x256": _between(64, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
-    # A persistent program stays with one expert. With few tiles in all, the busiest expert's would finish long last.
-    "128x256-spread": _between(192, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE, gather_once=True)),
+    "128x256": _between(96, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
 }
 _HOPPER_BACKWARD |= _with_hopper(_HOPPER_BACKWARD)
+_HOPPER_BACKWARD["64x128"] = _between(24, 256, _ANY_BACKWARD["64x128"].config)
+del _HOPPER_BACKWARD["16x128"]
 _BLACKWELL_BACKWARD = _ANY_BACKWARD | {
     "blackwell": _between(
         32, inf, BackwardConfig(replace(_BLACKWELL, slices=8), _BLACKWELL_LOOP, _BLACKWELL, gather_once=True)
@@ -117,22 +104,24 @@ _PORTABLE_BACKWARD = _ANY_BACKWARD | {
     "portable": _between(32, inf, BackwardConfig(replace(_PORTABLE, slices=4), _PORTABLE, _PORTABLE, gather_once=True)),
 }
 
-_FEW_ROWS, _SOME_ROWS = 12, 96
-_MANY_ROWS = {90: "128x256", 100: "blackwell"}
+# By architecture: the config for up to this many rows an expert.
+_RULES = {
+    90: {8: "hopper-16", 24: "hopper-32", 96: "hopper-128", inf: "hopper-2x128"},
+    100: {12: "16x128", 96: "64x128", inf: "blackwell"},
+}
+_PORTABLE_RULE = {12: "16x128", 96: "64x128", inf: "portable"}
 
 
 def _by_rule(shape: MoEShape, card: Card) -> str:
     if shape.is_awkward:
         return "generic"
-    if shape.rows_each <= _SOME_ROWS:
-        return "16x128" if shape.rows_each <= _FEW_ROWS else "64x128"
-    return _MANY_ROWS.get(card.arch, "portable")
+    return next(name for most, name in _RULES.get(card.arch, _PORTABLE_RULE).items() if shape.rows_each <= most)
 
 
 def _forward_by_rule(shape: MoEShape, card: Card) -> str:
-    # Gathering in the load is repeated for every column tile, so on wide experts one copy is cheaper.
-    copy = not shape.is_awkward and shape.rows_each > _SOME_ROWS and shape.expert_width > 2048
-    return _by_rule(shape, card) + ("-copy" if copy else "")
+    # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
+    name = _by_rule(shape, card)
+    return f"{name}-copy" if name in ("blackwell", "portable") and shape.expert_width > 2048 else name
 
 
 FORWARD = Op(

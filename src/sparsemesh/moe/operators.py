@@ -6,7 +6,7 @@ They are opaque to `torch.compile`, so whatever depends on the token count (the 
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -33,9 +33,11 @@ _library.define(
     f" Tensor? x, Tensor weights, {_PARAMETERS}, {_OPTIONS}, ScalarType x_dtype, bool[] needed) -> Tensor[]"
 )
 
+_activation = lru_cache(maxsize=64)(Activation)
+
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -51,8 +53,9 @@ def _shape(rows: int, down: Tensor) -> MoEShape:
 
 
 def _launching(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, whichever the tensors are on."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    """Kernels are launched on the current device, whichever the tensors are on."""
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
 def _new_pre(x: Tensor, indices: Tensor, gate_up: Tensor, up: Tensor | None, dtype: torch.dtype, keep: bool) -> Tensor:
@@ -82,7 +85,7 @@ def _forward(
         return x.new_zeros(x.shape, dtype=dtype), pre, *routing
     experts = Experts(
         gate_up.to(dtype), _cast(up, dtype), down.to(dtype), _cast(gate_up_bias, dtype), _cast(down_bias, dtype),
-        Activation(kind, limit, alpha), interleaved,
+        _activation(kind, limit, alpha), interleaved,
     )  # fmt: skip
     problem = (x.to(dtype), indices, weights, experts, pre if keep else None)
     if _use_kernels(x.device, dtype):
@@ -131,13 +134,13 @@ def _backward(
         grad_out, pre, *routing, x, weights, gate_up, up, down, gate_up_bias, down_bias,
         kind, limit, alpha, interleaved, config, x_dtype, needed,
     )  # fmt: skip
-    if len(pre) == 0:
+    if pre.shape[0] == 0:
         return [buffer.zero_() for buffer in buffers]
     grads = spread_out(buffers, needed)
     if grads.x is not None:  # Nothing else reads the first matrix's values.
         gate_up, up = gate_up.to(dtype), _cast(up, dtype)
     experts = Experts(
-        gate_up, up, down.to(dtype), None, _cast(down_bias, dtype), Activation(kind, limit, alpha), interleaved
+        gate_up, up, down.to(dtype), None, _cast(down_bias, dtype), _activation(kind, limit, alpha), interleaved
     )
     problem = (grad_out, _cast(x, dtype), weights, experts, pre, routing, grads)
     if _use_kernels(pre.device, dtype):
@@ -145,7 +148,9 @@ def _backward(
 
         card, given = card_of(pre.device), from_numbers(BackwardConfig, config)
         with _launching(pre.device):
-            BACKWARD.run(partial(dispatch.backward, *problem, card=card), _shape(len(pre), experts.down), card, given)
+            BACKWARD.run(
+                partial(dispatch.backward, *problem, card=card), _shape(pre.shape[0], experts.down), card, given
+            )
     else:
         if not config:
             BACKWARD.from_environment()

@@ -74,7 +74,9 @@ struct Pre {
             GATED ? Eight<Element>::streamed(row + second_column(unit, units)) : Eight<Element>{}};
   }
 
-  static Pre rounded(const float* values) { return {Eight<Element>::rounded(values), Eight<Element>::rounded(values + 8)}; }
+  static Pre rounded(const float* values) {
+    return {Eight<Element>::rounded(values), Eight<Element>::rounded(values + 8)};
+  }
 
   void store_if(Element* row, int unit, int units, bool wanted) const {
     first.store_if(row + first_column(unit), wanted);

@@ -14,6 +14,7 @@ inline float sum_four(const float (&values)[4]) {
 }
 
 struct Differentiate {
+  static constexpr bool CROWDED = CLAMPED || CURVE == gelu;
   static constexpr int BATCH = 4;
 
   const Weight* weights;
@@ -39,8 +40,8 @@ struct Differentiate {
   }
 
   // A warp takes every fourth row, a batch at a time, and loads the next batch's pre-activation meanwhile.
-  template <class Wait>
-  void finish(Tile tile, Staging<ROWS, COMMON>& staging, int units, int thread, Wait wait) const {
+  template <class Staged, class Wait>
+  void finish(Tile tile, Staged& staging, int units, int thread, Wait wait) const {
     int warp = from_lane(thread / 32, 0), count = ceil_div(tile.end - tile.start - warp, FINISHERS);
     if (count <= 0) return wait();
     // Past the end of the tile or of the units, any row or unit will do: nothing of it is written.
@@ -53,13 +54,8 @@ struct Differentiate {
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) ahead[at] = Pre::streamed(pre.at(row(base + at), 0), unit, units);
     };
-    auto prefetch = [&](int base) {
-      int line = lane() % 8;
-      if (X_PREF && base < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(pre.at(row(base + lane() / 8), line / 4 * units + tile.common + line % 4 * 64)));
-    };
     int slot = slot_of_row[row(lane())];
     fetch(0);
-    for (int base = BATCH; base < BATCH * X_PREF; base += BATCH) prefetch(base);
     float weight_of_row = weights[slot];
     wait();
 #pragma unroll 1
@@ -68,7 +64,6 @@ struct Differentiate {
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) batch[at] = ahead[at];
       if (base + BATCH < count) fetch(base + BATCH);
-      prefetch(base + BATCH * X_PREF);
 
       float shares[BATCH];
 #pragma unroll
@@ -77,6 +72,7 @@ struct Differentiate {
         float weight = from_lane(weight_of_row, base + at);
         float share = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
         shares[at] = inside ? share : 0;
+        if (CROWDED) __syncwarp();  // Interleaving the rows would spill.
       }
       float sum = sum_four(shares);
       int at = base + lane() / 8;

@@ -3,11 +3,12 @@
 #include "rows.cuh"
 
 struct MatrixGradient {
-  static constexpr int OWN = 128;
+  // Transposed, half the own side would leave rows too short to write well.
+  static constexpr int OWN = 128, PART = TRANSPOSED ? OWN : OWN / 2;
   static constexpr bool OWN_ACROSS = true, COMMON_ACROSS = true, OWN_ON_ROWS = !TRANSPOSED, RAGGED_SUM = true;
 
   // Sliding windows: (x, y, z) is column x of row z + y. A box from a negative y on begins with rows of zeros.
-  TensorMap own, common;
+  TensorMap units;
   Groups groups;
   alignas(8) int independent, own_width, common_width;
   Gathered gathered;
@@ -24,7 +25,7 @@ struct MatrixGradient {
   // An empty expert takes one slice of no rows, and so gets zeros.
   int count_slices(Tile tile) const { return max(ceil_div(tile.end - tile.start, SLICE), 1); }
 
-  int count_bytes(Tile) const { return (COMMON + (GATHERED ? 0 : OWN)) * DEPTH * sizeof(Element); }
+  int count_bytes(Tile) const { return COMMON * DEPTH * sizeof(Element); }
 
   // The last step ends with the expert's last row, so the first may begin before the expert does. Both operands get
   // zeros there: zero times another expert's NaN would be NaN.
@@ -37,15 +38,11 @@ struct MatrixGradient {
 #pragma unroll
     for (int at = 0; at < SHARE; at += PANEL) {
       int column = block_rank() * SHARE + at;
-      common.load<CLUSTER, X_COMMON_POLICY>(stage.common + column * DEPTH, full, tile.common + column, y, z);
-    }
-#pragma unroll
-    for (int column = 0; column < OWN && !GATHERED; column += PANEL) {
-      own.load(stage.own + column * DEPTH, full, tile.own + column, y, z);
+      units.load<CLUSTER>(stage.common + column * DEPTH, full, tile.common + column, y, z);
     }
   }
 
-  // Each lane looks up one row of each step, a round ahead. -1 stands for a row before the expert's first.
+  // Each lane looks up one row of each step, a round ahead. A thread's rows before `padding` come before the expert's.
   struct Gatherer : GatherShare {
     static constexpr int COUNT = DEPTH / 8;
     const Gathered& gathered;
@@ -87,7 +84,8 @@ struct MatrixGradient {
   };
 
   template <class Staged, class Wait>
-  void finish(Tile tile, Staged& staging, int thread, Wait wait) const {
+  void finish(Tile tile, int first, Staged& staging, int thread, Wait wait) const {
+    tile.own += first;
     int2 corner{tile.own, tile.common}, left{own_width - tile.own, common_width - tile.common};
     if (TRANSPOSED) corner = {corner.y, corner.x}, left = {left.y, left.x};
     wait();

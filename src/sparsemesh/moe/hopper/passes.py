@@ -1,61 +1,113 @@
-"""Forward and backward on the Hopper products. The sort, the combine and the small sums are the Triton kernels."""
+"""Forward and backward on the Hopper kernels. The sort and the biases' sums are Triton's.
+
+Each pass allocates its buffers, and a cached plan turns their views into launches.
+"""
+
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from sparsemesh.card import Card
-from sparsemesh.hopper import launch
+from sparsemesh.hopper import launch, pipeline
+from sparsemesh.hopper.launch import Launch, View, view, views
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.hopper import products
-from sparsemesh.moe.kernels.activation_backward import ActivationGradients
+from sparsemesh.moe.hopper.products import Differentiated, Parameters, Rows
 from sparsemesh.moe.kernels.operands import Gathered, is_aligned
-from sparsemesh.moe.kernels.permute import combine, spread
 from sparsemesh.moe.kernels.reductions import bias_gradient, bias_terms, weight_gradient
 from sparsemesh.moe.kernels.routing import sort_slots
-from sparsemesh.moe.problem import Experts, Gradients, Routing, is_flipped
+from sparsemesh.moe.problem import Experts, Gradients, Routing
+
+_MOST_PRODUCTS = 5
+
+
+def _viewed(experts: Experts) -> Parameters:
+    up, gate_up_bias, down_bias = views(experts.up, experts.gate_up_bias, experts.down_bias)
+    gate_up, down = view(experts.gate_up), view(experts.down)
+    return Parameters(gate_up, up, down, gate_up_bias, down_bias, experts.activation, experts.interleaved)
 
 
 def can_take(experts: Experts, backward: bool) -> bool:
     """Whether TMA can read the matrices, and the kernels have their dtype and layout.
 
-    Backward rounds the activation's gradient before the routing weight shrinks it, which a scaled loss would push out
-    of float16's range.
+    Backward rounds a gradient before the routing weight shrinks it, which a scaled loss can push past float16's range.
     """
-    _, model_width, expert_width = experts.down.shape
-    matrices = [matrix for matrix in (experts.gate_up, experts.up, experts.down) if matrix is not None]
-    return (
-        experts.down.dtype in ((torch.bfloat16,) if backward else (torch.bfloat16, torch.float16))
-        and model_width % 8 == expert_width % 8 == 0
-        and all(is_aligned(matrix.mT if is_flipped(matrix) else matrix) for matrix in matrices)
-        and (experts.up is None or is_flipped(experts.up) == is_flipped(experts.gate_up))
-    )
+    dtype = experts.down.dtype
+    if dtype != torch.bfloat16 and (backward or dtype != torch.float16):
+        return False
+    return _can_read(*views(experts.gate_up, experts.up, experts.down))
 
 
-def _in_expert_order(tokens: Tensor, routing: Routing, config: HopperConfig) -> Tensor | Gathered:
-    if not is_aligned(tokens) or tokens.stride(0) >= 2**31:
-        tokens = tokens.clone(memory_format=torch.contiguous_format)
-    if config.gather_once:
-        return spread(tokens, routing)
-    return Gathered(tokens, routing.slot_of_row, routing.row_of_slot.shape[1])
+@lru_cache(maxsize=1024)
+def _can_read(gate_up: View, up: View | None, down: View) -> bool:
+    def readable(matrices: View) -> bool:
+        address, _, strides, _ = products.matrix_map(matrices)
+        return 1 in matrices.strides[1:] and address % 16 == 0 and all(n > 0 and n % 8 == 0 for n in strides)
+
+    pair_agrees = up is None or (readable(up) and products.is_flipped(up) == products.is_flipped(gate_up))
+    return down.shape[1] % 8 == down.shape[2] % 8 == 0 and readable(gate_up) and readable(down) and pair_agrees
+
+
+def _gatherable(tokens: Tensor) -> Tensor:
+    """The gather reads 16 bytes at a time, and takes a stride of 32 bits."""
+    rows_fit = tokens.is_contiguous() or (is_aligned(tokens) and tokens.stride(0) < 2**31)
+    return tokens if rows_fit and tokens.data_ptr() % 16 == 0 else tokens.clone(memory_format=torch.contiguous_format)
+
+
+def _gathered(tokens: Tensor, routing: Routing) -> Rows:
+    return Rows(view(tokens), routing.slot_of_row.data_ptr(), routing.row_of_slot.shape[1])
+
+
+def _counters(routing: Routing, config: HopperConfig) -> Tensor | None:
+    """Without clusters an expert has few rows, so all tiles take about as long as their share of the matrix to load."""
+    return routing.offsets.new_zeros(_MOST_PRODUCTS) if config.cluster > 1 else None
+
+
+def _plan_forward(
+    x: Rows, weights: View, experts: Parameters, offsets: View, row_of_slot: View, counters: View | None,
+    pre: View | None, hidden: View, results: View, out: View, config: HopperConfig, card: Card,
+) -> list[Launch]:  # fmt: skip
+    both = [products.up(x, experts, pre, hidden, config.rows), products.down(hidden, experts, results, config.rows)]
+    return [
+        *pipeline.launches(both, offsets, counters, config.cluster, card, overlap=False),
+        products.combine(results, row_of_slot, out, weights, weighted=True),
+    ]
 
 
 def forward(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None, config: HopperConfig, card: Card
 ) -> tuple[Tensor, Routing]:
     """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
-    rows = indices.numel()
+    rows, weights = indices.numel(), weights.contiguous()
     num_experts, model_width, expert_width = experts.down.shape
     routing = sort_slots(indices.contiguous(), num_experts)
-    tokens, hidden = _in_expert_order(x, routing, config), x.new_empty(rows, expert_width)
-    # A copy of the tokens has done its work by the time that the results come.
-    results = tokens if isinstance(tokens, Tensor) else x.new_empty(rows, model_width)
-    both = [products.up(tokens, experts, pre, hidden, config), products.down(hidden, experts, results, config)]
-    launch.start(both, routing.offsets, card)
-    del tokens, hidden
-
-    out = x.new_empty(x.shape)
-    combine(results, routing, weights.contiguous(), out)
+    x, counters = _gatherable(x), _counters(routing, config)
+    hidden, results, out = x.new_empty(rows, expert_width), x.new_empty(rows, model_width), x.new_empty(x.shape)
+    buffers = views(routing.offsets, routing.row_of_slot, counters, pre, hidden, results, out)
+    launch.run(_plan_forward, x.device, _gathered(x, routing), view(weights), _viewed(experts), *buffers, config, card)
     return out, routing
+
+
+def _plan_backward(
+    upstream: Rows, x: Rows | None, experts: Parameters, inner: Differentiated, weights: View, pre: View,
+    offsets: View, slot_of_row: View, row_of_slot: View, counters: View | None, grad_rows: View | None,
+    grad_x: View | None, grad_weights: View | None, grad_gate_up: View | None, grad_up: View | None,
+    grad_down: View | None, config: HopperConfig, card: Card,
+) -> list[Launch]:  # fmt: skip
+    """The matrices' gradients go before x's, whose short, even tiles then fill the gaps that a busy expert's leave."""
+    work = [products.activation_backward(upstream, pre, weights, slot_of_row.address, experts, inner, config.rows)]
+    if grad_down and inner.weighted_hidden:
+        work.append(products.matrix_gradient(upstream, inner.weighted_hidden, grad_down, tokens_first=True))
+    if x and inner.pre:
+        pairs = zip(products.halves(inner.pre) if experts.up else (inner.pre,), (grad_gate_up, grad_up), strict=False)
+        work += [products.matrix_gradient(x, units, out, tokens_first=False) for units, out in pairs if out]
+    last = []
+    if grad_x and grad_rows and inner.pre:
+        work.append(products.input_gradient(inner.pre, experts, grad_rows, config.rows))
+        parts = grad_weights and inner.weight_parts
+        last.append(products.combine(grad_rows, row_of_slot, grad_x, grad_weights or weights, parts, weighted=False))
+    return [*pipeline.launches(work, offsets, counters, config.cluster, card, overlap=True), *last]
 
 
 def backward(
@@ -69,42 +121,29 @@ def backward(
     config: HopperConfig,
     card: Card,
 ) -> None:
-    """Fill `grads`. `x` is needed only for the first matrix.
-
-    The products after the first overlap, so every temporary lives to the end. The matrices' gradients go ahead of x's,
-    whose small, even tiles then fill the gaps that a busy expert's long ones leave.
-    """
+    """Fill `grads`. `x` is needed only for the first matrix. The products overlap, so no temporary goes early."""
     rows, weights = pre.shape[0], weights.contiguous()
     _, model_width, expert_width = experts.down.shape
-    upstream = _in_expert_order(grad_out, routing, config)
-    tokens = None if x is None else _in_expert_order(x, routing, config)
-    parts = -(-expert_width // products.COLUMNS)
-    inner = ActivationGradients(
-        pre=torch.empty_like(pre) if grads.need_pre else None,
-        weighted_hidden=None if grads.down is None else pre.new_empty(rows, expert_width),
-        weight_parts=None if grads.weights is None else pre.new_empty(rows, parts, dtype=torch.float32),
-    )
+    grad_out, x, counters = _gatherable(grad_out), None if x is None else _gatherable(x), _counters(routing, config)
+    grad_pre = torch.empty_like(pre) if grads.need_pre else None
+    weighted_hidden = None if grads.down is None else pre.new_empty(rows, expert_width)
+    column_tiles = -(-expert_width // products.COLUMNS)
+    parts = None if grads.weights is None else pre.new_empty(rows, column_tiles, dtype=torch.float32)
     grad_rows = None if grads.x is None else pre.new_empty(rows, model_width)
 
-    work = [products.activation_backward(upstream, pre, weights, routing.slot_of_row, experts, inner, config)]
-    if grads.down is not None and inner.weighted_hidden is not None:
-        work.append(products.matrix_gradient(upstream, inner.weighted_hidden, grads.down, config, tokens_first=True))
-    if inner.pre is not None:
-        matrices = (experts.gate_up,) if experts.up is None else (experts.gate_up, experts.up)
-        halves = (inner.pre,) if experts.up is None else inner.pre.chunk(2, dim=1)
-        for half, out in zip(halves, (grads.gate_up, grads.up), strict=False):
-            if tokens is not None and out is not None:
-                work.append(products.matrix_gradient(tokens, half, out, config, tokens_first=False))
-        if grad_rows is not None:
-            work.append(products.input_gradient(inner.pre, matrices, grad_rows, config))
-    launch.start(work, routing.offsets, card, independent_from=1)
+    combine_sums_parts = grads.x is not None and experts.down_bias is None
+    results = (grads.x, grads.weights if combine_sums_parts else None, grads.gate_up, grads.up, grads.down)
+    launch.run(
+        _plan_backward, pre.device, _gathered(grad_out, routing), None if x is None else _gathered(x, routing),
+        _viewed(experts), Differentiated(*views(grad_pre, weighted_hidden, parts)),
+        *views(weights, pre, *routing, counters, grad_rows, *results), config, card,
+    )  # fmt: skip
 
-    if grads.x is not None and grad_rows is not None:
-        combine(grad_rows, routing, None, grads.x)
-    if grads.weights is not None and inner.weight_parts is not None:
+    upstream = Gathered(grad_out, routing.slot_of_row, routing.row_of_slot.shape[1])
+    if grads.weights is not None and parts is not None and not combine_sums_parts:
         from_bias = None if experts.down_bias is None else bias_terms(upstream, experts.down_bias, routing)
-        weight_gradient(inner.weight_parts, from_bias, routing, grads.weights)
+        weight_gradient(parts, from_bias, routing, grads.weights)
     if grads.down_bias is not None:
         bias_gradient(upstream, weights, routing, grads.down_bias)
-    if grads.gate_up_bias is not None and inner.pre is not None:
-        bias_gradient(inner.pre, None, routing, grads.gate_up_bias)
+    if grads.gate_up_bias is not None and grad_pre is not None:
+        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)

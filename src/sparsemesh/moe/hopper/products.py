@@ -1,147 +1,164 @@
-"""The four kernels as `Product`s: their compile-time constants, and their arguments in the order of the C++ structs."""
+"""The kernels' compile-time constants, and their arguments in the order of the C++ structs."""
 
-from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from sparsemesh.hopper.compiler import Source
-from sparsemesh.hopper.launch import SHARED_BYTES, Product, TensorMap
+from sparsemesh.hopper.compiler import Constants, source_of
+from sparsemesh.hopper.launch import Launch, TensorMap, View
+from sparsemesh.hopper.pipeline import Product
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.configs import HopperConfig
-from sparsemesh.moe.kernels.activation_backward import ActivationGradients
-from sparsemesh.moe.kernels.operands import Gathered
-from sparsemesh.moe.problem import Experts, is_flipped
 
 COLUMNS = 256
 """Of one tile of a row product."""
-_TYPES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16", torch.float32: "float"}
-X = dict(PATIENCE=2, X_STORE_POLICY=0, X_CS='""', X_COMMON_POLICY=0, X_ALIAS=0, X_FENCE=1, X_BAND=16, X_SLEEP=0, X_HINT='""', X_NOTICE=8, X_CLOCK=0, X_PREF=0, X_GROUP=4)
+_FOLDER = Path(__file__).parent
 
 
-@cache
-def _source(name: str, numbers: int, activation: Activation | None = None, **constants: Any) -> Source:
-    """`numbers` counts the argument's eight-byte words, for the kernel to check against its struct."""
-    if activation is not None:
-        constants |= {
-            "CURVE": activation.curve,
-            "GATED": activation.gated,
-            "SHIFTED": activation.shifted,
-            "SLOPE": activation.slope,
-            "CLAMPED": activation.clamp is not None,
-            "LIMIT": activation.clamp or 0.0,
-        }
-    types = {name: _TYPES[value] for name, value in constants.items() if isinstance(value, torch.dtype)}
-    constants |= types | {"SHARED_BYTES": SHARED_BYTES, "ARGUMENT_BYTES": -(-numbers // 8) * 64} | X
-    return Source(Path(__file__).with_name(f"{name}.cu"), tuple(constants.items()))
+class Parameters(NamedTuple):
+    """`Experts`, as views."""
+
+    gate_up: View
+    up: View | None
+    down: View
+    gate_up_bias: View | None
+    down_bias: View | None
+    activation: Activation
+    interleaved: bool
+
+    @property
+    def first_matrices(self) -> tuple[View, ...]:
+        """`gate_up`, or the pair."""
+        return (self.gate_up,) if self.up is None else (self.gate_up, self.up)
 
 
-def _product(
-    name: str, tokens: Tensor | Gathered, config: HopperConfig, maps: tuple[TensorMap | None, ...],
-    fields: tuple[int, ...], **constants: Any,
-) -> Product:  # fmt: skip
-    gathered = isinstance(tokens, Gathered)
-    source = _source(
-        name,
-        16 * len(maps) + 6 + len(fields),
-        Element=(tokens.tokens if gathered else tokens).dtype,
-        CLUSTER=config.cluster,
-        GATHERED=gathered,
-        TOP_K=tokens.top_k if gathered else 1,
-        **constants,
-    )
-    return Product(source, config.cluster, maps, fields)
+class Rows(NamedTuple):
+    """An operand in expert order: as it lies, or gathered from tokens through the `slot_of_row` at this address."""
+
+    values: View
+    slot_of_row: int = 0
+    top_k: int = 0
 
 
-def _rows(rows: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if rows is None else (rows.data_ptr(), rows.stride(-2) * rows.element_size())
+class Differentiated(NamedTuple):
+    """`ActivationGradients`, as views."""
+
+    pre: View | None
+    weighted_hidden: View | None
+    weight_parts: View | None
 
 
-def _gathered(tokens: Tensor | Gathered) -> tuple[int, ...]:
-    return (*_rows(tokens.tokens), tokens.slot_of_row.data_ptr()) if isinstance(tokens, Gathered) else (0, 0, 0)
+def is_flipped(matrices: View) -> bool:
+    """Whether `[E, rows, columns]` is a transposed view."""
+    return matrices.strides[2] != 1
 
 
-def _matrix_maps(matrices: Tensor, halves: bool = False) -> list[TensorMap]:
-    """`[E, rows, columns]` as it lies in memory, or the upper and the lower half of it."""
-    (experts, rows, columns), (expert_stride, row_stride, column_stride) = matrices.shape, matrices.stride()
-    rows //= 1 + halves
-    sizes, stride = ((rows, columns), column_stride) if is_flipped(matrices) else ((columns, rows), row_stride)
-    starts = (matrices.data_ptr() + 2 * half * rows * row_stride for half in range(1 + halves))
-    return [TensorMap(start, (*sizes, experts), (stride, expert_stride), (64, 1)) for start in starts]
+def halves(both: View) -> tuple[View, View]:
+    """The first and the second half along dimension 1."""
+    first = both._replace(shape=(both.shape[0], both.shape[1] // 2, *both.shape[2:]))
+    return first, first._replace(address=both.address + first.shape[1] * both.strides[1] * both.dtype.itemsize)
+
+
+def matrix_map(matrices: View) -> TensorMap:
+    """`[E, rows, columns]` as it lies in memory."""
+    (experts, rows, columns), (expert_stride, row_stride, column_stride) = matrices.shape, matrices.strides
+    if is_flipped(matrices):
+        rows, columns, row_stride = columns, rows, column_stride
+    return TensorMap(matrices.address, (columns, rows, experts), (row_stride, expert_stride), (64, 1))
+
+
+def _rows(rows: View | None) -> tuple[int, int]:
+    return (0, 0) if rows is None else (rows.address, rows.strides[0] * rows.dtype.itemsize)
+
+
+def _gathering(rows: Rows) -> tuple[Constants, tuple[int, ...]]:
+    constants: Constants = {"Element": rows.values.dtype, "GATHERED": rows.top_k > 0, "TOP_K": max(rows.top_k, 1)}
+    return constants, (*_rows(rows.values), rows.slot_of_row)
+
+
+def _activation(experts: Parameters) -> Constants:
+    activation = experts.activation
+    return {
+        "CURVE": activation.curve,
+        "GATED": activation.gated,
+        "SHIFTED": activation.shifted,
+        "SLOPE": activation.slope,
+        "CLAMPED": activation.clamp is not None,
+        "LIMIT": activation.clamp or 0.0,
+        "INTERLEAVED": experts.interleaved,
+    }
 
 
 def _row_product(
-    name: str, rows: Tensor | Gathered, matrices: list[TensorMap], bias: Tensor | None, config: HopperConfig,
-    epilogue: tuple[int, ...], *, across: bool, halves: bool = False, **constants: Any,
+    name: str, rows: Rows, matrices: tuple[View, ...], bias: View | None, height: int, epilogue: tuple[int, ...],
+    *, transpose: bool, in_halves: bool = False, more: Constants | None = None,
 ) -> Product:  # fmt: skip
-    """The matrices lie `across` if their contiguous dimension is the result's columns, not the one summed over."""
-    terms = 1 if halves else len(matrices)
-    depth, width = matrices[0].sizes[1::-1] if across else matrices[0].sizes[:2]
-    sorted_rows = None
-    if isinstance(rows, Tensor):
-        box = (1, 16 if config.rows % 32 else 32)
-        sorted_rows = TensorMap(rows.data_ptr(), (depth, terms, rows.shape[0]), (depth, rows.stride(0)), box)
-    biases = (0, 0, 0) if bias is None else (bias.data_ptr(), *bias.stride())
-    return _product(
-        name, rows, config, (sorted_rows, *matrices, None)[:3], (terms, depth, width, *_gathered(rows), *biases, *epilogue),
-        ROWS=config.rows, ACROSS=across, HALVES=halves, BIASED=bias is not None, **constants,
-    )  # fmt: skip
+    """`rows` times the matrices, or their transposes. Two are the halves of the result, or else the terms of a sum."""
+    depth, width = matrices[0].shape[:0:-1] if transpose else matrices[0].shape[1:]
+    terms, (address, (count, _), (stride, _), _) = 1 if in_halves else len(matrices), rows.values
+    piece = 16 if height % 32 else 32
+    as_they_lie = None if rows.top_k else TensorMap(address, (depth, terms, count), (depth, stride), (1, piece))
+    constants, gathered = _gathering(rows)
+    across = is_flipped(matrices[0]) == transpose
+    constants |= {"ROWS": height, "PIECE": piece, "ACROSS": across, "HALVES": in_halves, "BIASED": bias is not None}
+    maps = (as_they_lie, matrix_map(matrices[0]), matrix_map(matrices[-1]))
+    words = (terms, depth, width, *gathered, *((0, 0, 0) if bias is None else (bias.address, *bias.strides)), *epilogue)
+    return Product(_FOLDER / f"{name}.cu", constants | (more or {}), maps, words)
 
 
-def up(x: Tensor | Gathered, experts: Experts, pre: Tensor | None, hidden: Tensor, config: HopperConfig) -> Product:
-    """From the sorted rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
-    halves = experts.activation.gated and not experts.interleaved
-    if experts.up is None:
-        matrices = _matrix_maps(experts.gate_up, halves)
-    else:
-        matrices = _matrix_maps(experts.gate_up) + _matrix_maps(experts.up)
+def up(x: Rows, experts: Parameters, pre: View | None, hidden: View, height: int) -> Product:
+    """From the rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
+    in_halves = experts.activation.gated and not experts.interleaved
+    matrices = halves(experts.gate_up) if in_halves and experts.up is None else experts.first_matrices
     return _row_product(
-        "up", x, matrices, experts.gate_up_bias, config, (*_rows(pre), *_rows(hidden)),
-        across=is_flipped(experts.gate_up), halves=halves, activation=experts.activation, INTERLEAVED=experts.interleaved,
+        "up", x, matrices, experts.gate_up_bias, height, (*_rows(pre), *_rows(hidden)),
+        transpose=True, in_halves=in_halves, more=_activation(experts),
     )  # fmt: skip
 
 
-def down(hidden: Tensor, experts: Experts, out: Tensor, config: HopperConfig) -> Product:
+def down(hidden: View, experts: Parameters, out: View, height: int) -> Product:
     """Fill `out [R, H]` with `hidden [R, I]` times `down` transposed, plus the bias."""
-    matrices, across = _matrix_maps(experts.down), is_flipped(experts.down)
-    return _row_product("project", hidden, matrices, experts.down_bias, config, _rows(out), across=across)
+    return _row_product("project", Rows(hidden), (experts.down,), experts.down_bias, height, _rows(out), transpose=True)
 
 
-def input_gradient(grad_pre: Tensor, gate_up: Sequence[Tensor], out: Tensor, config: HopperConfig) -> Product:
-    """Fill `out [R, H]` with `grad_pre [R, 2I]` times `gate_up`, which is one tensor or a pair."""
-    matrices = [tensor_map for matrix in gate_up for tensor_map in _matrix_maps(matrix)]
-    return _row_product("project", grad_pre, matrices, None, config, _rows(out), across=not is_flipped(gate_up[0]))
+def input_gradient(grad_pre: View, experts: Parameters, out: View, height: int) -> Product:
+    """Fill `out [R, H]` with `grad_pre [R, 2I]` times `gate_up`."""
+    return _row_product("project", Rows(grad_pre), experts.first_matrices, None, height, _rows(out), transpose=False)
 
 
 def activation_backward(
-    grad_out: Tensor | Gathered, pre: Tensor, weights: Tensor, slot_of_row: Tensor, experts: Experts,
-    out: ActivationGradients, config: HopperConfig,
-) -> Product:  # fmt: skip
-    """Fill `out` from the sorted rows of the output gradient, `pre [R, 2I]` and the routing `weights [T, K]`."""
-    epilogue = (weights.data_ptr(), slot_of_row.data_ptr(), *(word for rows in (pre, *out) for word in _rows(rows)))
+    grad_out: Rows, pre: View, weights: View, slot_of_row: int, experts: Parameters, out: Differentiated, height: int
+) -> Product:
+    """Fill `out` from the rows of the output gradient, `pre [R, 2I]` and the routing `weights [T, K]`."""
+    epilogue = (weights.address, slot_of_row, *(word for rows in (pre, *out) for word in _rows(rows)))
     return _row_product(
-        "activation_backward", grad_out, _matrix_maps(experts.down), None, config, epilogue,
-        across=not is_flipped(experts.down), activation=experts.activation, INTERLEAVED=experts.interleaved,
-        Weight=weights.dtype,
+        "activation_backward", grad_out, (experts.down,), None, height, epilogue,
+        transpose=False, more=_activation(experts) | {"Weight": weights.dtype},
     )  # fmt: skip
 
 
-def _windows(rows: Tensor | Gathered) -> TensorMap | None:
-    if isinstance(rows, Gathered):
-        return None
-    (count, width), stride = rows.shape, rows.stride(0)
-    return TensorMap(rows.data_ptr(), (width, 64, count), (stride, stride), (64, 1))
+def matrix_gradient(tokens: Rows, units: View, out: View, *, tokens_first: bool) -> Product:
+    """Over each expert's rows, fill `out` with gathered `tokens.T @ units` if `tokens_first`, else its transpose."""
+    constants, gathered = _gathering(tokens)
+    constants |= {"TRANSPOSED": tokens_first == is_flipped(out), "BIASED": False, "Out": out.dtype}
+    row_stride, expert_stride = matrix_map(out).strides
+    words = (tokens.values.shape[1], units.shape[1], *gathered, out.address, row_stride * out.dtype.itemsize)
+    (count, width), (stride, _) = units.shape, units.strides
+    windows = TensorMap(units.address, (width, 64, count), (stride, stride), (64, 1))
+    return Product(_FOLDER / "matrix_gradient.cu", constants, (windows,), (*words, expert_stride))
 
 
-def matrix_gradient(
-    tokens: Tensor | Gathered, units: Tensor, out: Tensor, config: HopperConfig, *, tokens_first: bool
-) -> Product:
-    """Over each expert's rows, fill `out` with `tokens.T @ units` if `tokens_first`, and else with its transpose."""
-    if is_flipped(out):
-        out, tokens_first = out.mT, not tokens_first
-    fields = (out.shape[1 if tokens_first else 2], units.shape[1], *_gathered(tokens), *_rows(out), out.stride(0))
-    maps = (_windows(tokens), _windows(units))
-    return _product("matrix_gradient", tokens, config, maps, fields, TRANSPOSED=not tokens_first, BIASED=False, Out=out.dtype)
+def combine(
+    rows: View, row_of_slot: View, out: View, weights: View, parts: View | None = None, *, weighted: bool
+) -> Launch:
+    """Fill `out [T, H]` with the sums of each token's `rows`, times `weights [T, K]` if `weighted`.
+
+    With `parts [R, P]`, `weights` is written instead: each slot gets the sum of its row's parts.
+    """
+    (tokens, width), threads = out.shape, 128
+    blocks_each = -(-width // (8 * threads))
+    words = (rows.address, row_of_slot.address, out.address, width, blocks_each, weights.address if weighted else 0)
+    summed = (0, 0, 0) if parts is None else (parts.address, weights.address, parts.shape[1])
+    types: Constants = {"Element": rows.dtype, "Out": out.dtype, "Weight": weights.dtype}
+    source = source_of(
+        _FOLDER / "combine.cu", types | {"TOP_K": row_of_slot.shape[1], "ARGUMENT_WORDS": len(words + summed)}
+    )
+    return Launch(source, tokens * blocks_each, threads, 0, (), words + summed)

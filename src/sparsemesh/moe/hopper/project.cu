@@ -2,10 +2,12 @@
 #include "row_product.cuh"
 
 struct Store {
+  static constexpr bool CROWDED = false;
+
   Rows<Element> out;
 
-  template <class Wait>
-  void finish(Tile tile, Staging<ROWS, COMMON>& staging, int width, int thread, Wait wait) const {
+  template <class Staged, class Wait>
+  void finish(Tile tile, Staged& staging, int width, int thread, Wait wait) const {
     wait();
     Rows<Element> corner{out.at(tile.start, tile.common), out.stride_bytes};
     store_staged(staging, thread, corner, tile.end - tile.start, width - tile.common);

@@ -5,13 +5,13 @@
 
 template <class Epilogue>
 struct RowProduct {
-  static constexpr int OWN = ROWS;
+  // Up to 96 rows, four stages fit beside the whole staging tile. A CROWDED epilogue needs the registers more.
+  static constexpr int OWN = ROWS, PART = ROWS > 96 && !Epilogue::CROWDED ? 64 : ROWS;
   static constexpr bool OWN_ACROSS = false, COMMON_ACROSS = ACROSS, OWN_ON_ROWS = true, RAGGED_SUM = false;
   // With HALVES, a tile has the same columns of the gate and of the up half, side by side.
   static constexpr int COLUMNS = HALVES ? COMMON / 2 : COMMON;
-  static constexpr int PIECE = ROWS % 32 ? 16 : 32;  // the rows in one TMA copy
 
-  TensorMap sorted;       // the rows, unless they are GATHERED
+  TensorMap sorted;       // the rows, PIECE at a time, unless they are GATHERED
   TensorMap matrices[2];  // the two HALVES, or the two `terms` of a sum of products
   Groups groups;
   alignas(8) int independent, terms, depth, width;  // Each matrix is [depth, width].
@@ -22,7 +22,7 @@ struct RowProduct {
 
   int count_tiles(int rows) const { return ceil_div(rows, CLUSTER * ROWS) * ceil_div(width, COLUMNS); }
 
-  // An expert's rows are dealt out evenly, in eights. A short last tile would take nearly as long to load as a full one.
+  // An expert's rows are dealt out evenly, in eights. A short last tile would load as much of the matrix as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
     int blocks = ceil_div(end - start, CLUSTER * ROWS), units = ceil_div(end - start, CLUSTER * 8);
     auto [block, column] = place_in_bands(number, blocks, ceil_div(width, COLUMNS));
@@ -45,7 +45,7 @@ struct RowProduct {
 #pragma unroll
     for (int at = 0; at < SHARE; ++at) {
       int panel = block_rank() * SHARE + at, column = tile.common + panel * PANEL % COLUMNS;
-      matrices[HALVES ? panel / 2 : term].template load<CLUSTER, X_COMMON_POLICY>(
+      matrices[HALVES ? panel / 2 : term].template load<CLUSTER>(
           stage.common + panel * PANEL * DEPTH, full, ACROSS ? column : k, ACROSS ? k : column, tile.group);
     }
 #pragma unroll
@@ -63,16 +63,16 @@ struct RowProduct {
       rows = from_lane(tile.end - tile.start, 0), columns_left = product.depth - 8 * chunk;
       // Past the end, the tile's last row again.
       auto slot = [&](int at) { return product.gathered.slot_of_row[min(tile.start + row + 8 * at, tile.end - 1)]; };
-      int first = slot(chunk), second = slot(8 + chunk);
+      [[maybe_unused]] int first = slot(chunk), second = slot(8 + chunk);
       product.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, 8 * chunk);
-      product.gathered.template locate<COUNT - 8>(sources + 8, second, 8 * chunk);
+      if constexpr (COUNT > 8) product.gathered.template locate<COUNT - 8>(sources + 8, second, 8 * chunk);
     }
 
     void prepare(int) {}
 
     void copy(int step, u32 own) {
 #pragma unroll
-      for (int at = 0; at < COUNT && at / X_GROUP * X_GROUP * 8 < rows; ++at) {
+      for (int at = 0; at < COUNT && at / 2 * 16 < rows; ++at) {
         copy_16(own + place + 1024 * at, sources[at] + step * DEPTH, step * DEPTH < columns_left);
       }
     }
@@ -91,7 +91,8 @@ struct RowProduct {
   }
 
   template <class Wait>
-  __forceinline__ void finish(Tile tile, Staging<ROWS, COMMON>& staging, int thread, Wait wait) const {
+  __forceinline__ void finish(Tile tile, int first, Staging<PART, COMMON>& staging, int thread, Wait wait) const {
+    tile.start += first, tile.end = min(tile.end, tile.start + PART);
     epilogue.finish(tile, staging, width, thread, wait);
   }
 };

@@ -31,14 +31,17 @@ struct GatherShare {
   GatherShare(int warp) : row(4 * warp + lane() / 8), chunk(lane() % 8), place(128 * row + 16 * (chunk ^ row)) {}
 };
 
-// The plain epilogue: copies the first rows and columns of the staging tile to `out`.
+// The plain epilogue: copies the first rows and columns of the staging tile to `out`, which autocast may make another
+// type. A warp starts its copies one by one, so all warps share them.
 template <class Number, int HEIGHT, int WIDTH>
-__forceinline__ void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out, int rows, int columns) {
+void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out, int rows, int columns) {
   rows = min(rows, HEIGHT), columns = min(columns, WIDTH);
-  if constexpr (sizeof(Number) == sizeof(Element)) {
+  if constexpr (IS_SAME<Number, Element>) {
     if (columns <= 0) return;
 #pragma unroll 1
-    for (int row = thread; row < rows; row += 32 * FINISHERS) store_bulk(out.at(row, 0), staging.rows[row], 2 * columns);
+    for (int row = lane() * FINISHERS + thread / 32; row < rows; row += 32 * FINISHERS) {
+      store_bulk(out.at(row, 0), staging.rows[row], columns * sizeof(Element));
+    }
     wait_for_bulk_reads();
   } else {
     constexpr int LANES = WIDTH / 8;
@@ -46,7 +49,9 @@ __forceinline__ void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, R
     if (column >= columns) return;
 #pragma unroll 4
     for (int row = thread / LANES; row < rows; row += 32 * FINISHERS / LANES) {
-      Eight<Element>::at(&staging.rows[row][column]).store(out.at(row, column));
+      auto values = Eight<Element>::at(&staging.rows[row][column]);
+      float wide[8] = {values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]};
+      store_eight(out.at(row, column), wide);
     }
   }
 }

@@ -3,11 +3,13 @@
 #include "row_product.cuh"
 
 struct Activate {
+  static constexpr bool CROWDED = false;
+
   Rows<Element> pre, hidden;  // `pre` is null if backward will not need it.
 
   // A thread takes the same eight units of several rows.
-  template <class Wait>
-  void finish(Tile tile, Staging<ROWS, COMMON>& staging, int width, int thread, Wait wait) const {
+  template <class Staged, class Wait>
+  void finish(Tile tile, Staged& staging, int width, int thread, Wait wait) const {
     constexpr int UNITS = GATED ? COMMON / 2 : COMMON, LANES = UNITS / 8, COLUMNS_EACH = INTERLEAVED ? 2 : 1;
     int inside = thread % LANES * 8, unit = tile.common / COLUMNS_EACH + inside, units = width / COLUMNS_EACH;
     wait();

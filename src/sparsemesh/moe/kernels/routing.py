@@ -96,7 +96,7 @@ def sort_slots(indices: Tensor, experts: int) -> Routing:
     if slots <= FEW_SLOTS:
         _sort_few_kernel[(max(slots, experts) // STEP.value + 1,)](indices, *routing, slots, experts)
         return routing
-    chunks = triton.cdiv(slots, CHUNK.value)
+    chunks = -(-slots // CHUNK.value)
     below, earlier = new(chunks, experts + 1), new(chunks, experts + 1)
     _count_kernel[(chunks,)](indices, below, slots, experts)
     _scan_kernel[(experts,)](below, earlier, offsets, chunks, experts, BLOCK=512)

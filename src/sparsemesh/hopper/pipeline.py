@@ -1,0 +1,37 @@
+"""Launching the kernel of pipeline.cuh."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sparsemesh.card import Card
+from sparsemesh.hopper.compiler import Constants, source_of
+from sparsemesh.hopper.launch import Launch, TensorMap, View
+
+THREADS = 512
+SHARED_BYTES = 227 * 1024
+
+
+class Product(NamedTuple):
+    """One grouped product. Its struct holds the maps, then `Groups` and `independent`, then the words."""
+
+    path: Path
+    constants: Constants
+    maps: tuple[TensorMap | None, ...]
+    words: tuple[int, ...]
+
+
+def launches(
+    products: Sequence[Product], offsets: View, counters: View | None, cluster: int, card: Card, *, overlap: bool
+) -> Iterator[Launch]:
+    """The products in order, over the groups that int32 `offsets` marks off.
+
+    `counters` are int32 zeros, one for each product. Without them the tiles are dealt out in turn, which saves a launch
+    but suits only tiles of like size. With `overlap`, all products but the first may run at the same time.
+    """
+    for number, (path, constants, maps, words) in enumerate(products):
+        claimed = 0 if counters is None else counters.address + 4 * number
+        words = (offsets.address, claimed, offsets.shape[0] - 1, overlap and number > 1, *words)
+        sizes = {"CLUSTER": cluster, "SHARED_BYTES": SHARED_BYTES, "ARGUMENT_WORDS": 16 * len(maps) + len(words)}
+        blocks = card.multiprocessors // cluster * cluster
+        yield Launch(source_of(path, constants | sizes), blocks, THREADS, SHARED_BYTES, maps, words)
