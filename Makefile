@@ -6,14 +6,14 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/sparsemesh trial $(ARGS)
 
-test: .venv/installed
+test: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# Rewrites the tables in docs/benchmarks.md from benchmarks/results/.
+# Rewrites the tables and the chart in docs/benchmarks.md from benchmarks/results/.
 docs: .venv/installed
 	$(BIN)/python benchmarks/update_docs.py
 
@@ -21,3 +21,7 @@ docs: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The oldest and the newest Triton that users have, for the tests to compile under.
+.venv/triton-%: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*.0

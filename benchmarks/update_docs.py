@@ -1,15 +1,19 @@
-"""Rewrite the tables in docs/benchmarks.md from benchmarks/results/.
+"""Rewrite the tables and the chart in docs/benchmarks.md from benchmarks/results/.
 
-Each goes between `<!-- NAME.json -->` and `<!-- end -->`. With `--check`, only report whether they are current.
+Tables go between `<!-- NAME.json -->`, or `<!-- NAME.json against OTHER.json -->`, and `<!-- end -->`. With `--check`,
+only report whether they are current.
 """
 
 import json
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
+from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.report import Record, Table, tables
+from sparsemesh.bench.workloads import TRAINING_SET
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -61,24 +65,94 @@ def _tuning_tables(result: Record) -> list[Table]:
     return [Table(f"Waiting, on {result['cores']} CPU cores", costs), Table(title, [heading, *rows])]
 
 
+def _kernel_tables(result: Record) -> list[Table]:
+    workloads, rates = result["workloads"], result["per_microsecond"]
+    steps = list(next(iter(workloads.values()))[OURS])
+
+    def cell(found: Record, who: str, step: str) -> str:
+        time, floor = found[who][step], found["floor"].get(step)
+        return f"{time:.0f} ({time / sum(found[who].values()):.0%})" + (f" {time / floor:.2f}x" if floor else "")
+
+    def table(title: str, rows: Iterable[list[str]]) -> Table:
+        return Table(title, [["step", *workloads], *rows])
+
+    floors = [[step, *(f"{found['floor'][step]:.0f}" for found in workloads.values())] for step in steps[:-1]]
+    return [
+        *(
+            table(
+                f"{who}: µs (share of the whole), and times the floor",
+                ([step, *(cell(found, who, step) for found in workloads.values())] for step in steps),
+            )
+            for who in (OURS, "sonicmoe")
+        ),
+        table(f"The floors in µs, at {rates['flops'] / 1e6:.0f} TFLOP/s and {rates['bytes'] / 1e6:.2f} TB/s", floors),
+    ]
+
+
+def _scaling_table(result: Record) -> Table:
+    few, many = result["runs"]
+    rows = [[f"{run['tokens']:,}", f"{run['ms']:.2f}", f"{run['peak_bytes'] / 2**20:.0f}"] for run in (few, many)]
+    ratios = ["ratio", *(f"{many[key] / few[key]:.2f}" for key in ("ms", "peak_bytes"))]
+    return Table("Forward+backward", [["tokens", "median ms", "peak MiB"], *rows, ratios])
+
+
+def _versions_table(new: Record, old: Record) -> Table:
+    def cell(name: str, phase: str) -> str:
+        after, before = (result["workloads"][name]["implementations"][OURS].get(phase) for result in (new, old))
+        return f"{before['ms']:.3f} → {after['ms']:.3f} ({after['ms'] / before['ms'] - 1:+.1%})" if after else ""
+
+    rows = [[name, cell(name, "forward_backward"), cell(name, "forward")] for name in new["workloads"]]
+    title = f"Median ms under Triton {old['machine']['triton']}, and then under {new['machine']['triton']}"
+    return Table(title, [["workload", "forward+backward", "forward"], *rows])
+
+
+_TABLES = {
+    "trial": lambda result: [_trial_table(result)],
+    "tuning": _tuning_tables,
+    "kernels": _kernel_tables,
+    "scaling": lambda result: [_scaling_table(result)],
+}
+
+
+def _draw_chart(result: Record, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
+    colors = {OURS: "#c2410c", "sonicmoe": "#52606d", "compiled": "#b9c2cc"}
+    phases = {"forward_backward": "Forward+backward", "forward": "Forward"}
+    runs = [result["workloads"][name]["implementations"] for name in TRAINING_SET]
+    for axes, (phase, title) in zip(figure.subplots(2), phases.items(), strict=True):
+        for place, (who, color) in enumerate(colors.items()):
+            ratios = [run[who][phase]["ms"] / run[LIMIT][phase]["ms"] for run in runs]
+            bars = axes.bar([at + (place - 1) * 0.27 for at in range(len(runs))], ratios, 0.26, label=who, color=color)
+            axes.bar_label(bars, fmt="%.2f", fontsize=8)
+        axes.axhline(1, color="black", linewidth=0.7, linestyle="--")
+        axes.set_xticks(range(len(runs)), TRAINING_SET)
+        axes.set(title=title, ylabel="time / bare cuBLAS products")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path)
+
+
 def _section(marker: re.Match[str]) -> str:
-    result = json.loads((RESULTS / marker[1]).read_text())
+    result = json.loads((RESULTS / marker[2]).read_text())
     machine = result["machine"]
     source = (
         f"**Measured** on {machine['device']}, with torch {machine['torch']}, Triton {machine['triton']} and "
         f"transformers {machine['transformers']}, at commit `{machine['commit']}`."
     )
-    if "plan" in result:
-        found = [_trial_table(result)]
+    if marker[3]:
+        found = [_versions_table(result, json.loads((RESULTS / marker[3]).read_text()))]
     else:
-        found = _tuning_tables(result) if result["benchmark"] == "tuning" else tables(result)
+        found = _TABLES.get(result.get("benchmark", "trial"), tables)(result)
     return "\n\n".join([f"<!-- {marker[1]} -->", source, *(table.markdown() for table in found), "<!-- end -->"])
 
 
 if __name__ == "__main__":
     page = PAGE.read_text(encoding="utf-8")
-    current = re.sub(r"<!-- (\S+\.json) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
+    current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
     if "--check" not in sys.argv:
         PAGE.write_text(current, encoding="utf-8")
+        _draw_chart(json.loads((RESULTS / "moe-h100.json").read_text()), PAGE.with_suffix(".png"))
     elif current != page:
         sys.exit("docs/benchmarks.md does not match benchmarks/results/: run `make docs`")

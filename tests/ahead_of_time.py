@@ -1,6 +1,7 @@
 """Compile, without a GPU, the kernels that `fused_moe` would launch on a card. Prints one JSON line a kernel.
 
 Run it as `python ahead_of_time.py MENU`, in a process of its own: the interpreter and the compiler cannot share one.
+With `--triton-only` after that, the Triton kernels stand in for the Hopper ones.
 """
 
 import json
@@ -8,20 +9,21 @@ import sys
 from functools import partial
 
 import torch
+import triton
 
 from sparsemesh import Activation, fused_moe
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.compile_only import compile_only
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.moe_probe import MoEProbe, Problem
-from sparsemesh.moe import operators
+from sparsemesh.moe import dispatch, operators
+from sparsemesh.moe.kernels.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import Path
 
 # name: (T, H, I, E, K, options). Between them they reach every layout.
 PROBLEMS = {
     "many-rows": (8192, 2048, 768, 128, 8, {}),
-    "few-tiles": (8192, 1024, 512, 32, 8, {}),
     "wide": (8192, 4096, 14336, 8, 2, {}),
     "float32": (8192, 2048, 768, 128, 8, {"dtype": torch.float32}),
     "autocast": (8192, 2048, 768, 128, 8, {"autocast": True}),
@@ -65,7 +67,9 @@ def step(tokens, width, inner, experts, top_k, options):
     out.backward(torch.empty_like(out))
 
 
-def main(card):
+def main(card, triton_only):
+    if triton_only:
+        dispatch.why_missing = lambda: "left out"
     operators.card_of = lambda device: card
     operators.path_for = lambda device, dtype: Path(True, "compiled only")
     usual = Layer(*PROBLEMS["many-rows"][1:5])
@@ -80,9 +84,10 @@ def main(card):
     for tokens in (1, 2, 3, 16, 17, 192, 193, 256, 1000, 1536, 1537, 4096, 8191):
         compiled = compile_only(partial(step, tokens, *PROBLEMS["many-rows"][1:]), card)
         binaries.add(frozenset(binary.key for binary in compiled))
-        configs.add(tuple(op.choose(usual.shape(tokens), card).name for op in (FORWARD, BACKWARD)))
-    print(json.dumps({"buckets": len(binaries), "choices": len(configs)}))
+        shape = usual.shape(tokens)
+        configs.add((*(op.choose(shape, card).name for op in (FORWARD, BACKWARD)), shape.rows <= FEW_SLOTS))
+    print(json.dumps({"buckets": len(binaries), "choices": len(configs), "triton": triton.__version__}))
 
 
 if __name__ == "__main__":
-    main(TYPICAL_CARDS[sys.argv[1]])
+    main(TYPICAL_CARDS[sys.argv[1]], "--triton-only" in sys.argv)

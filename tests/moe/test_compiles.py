@@ -9,21 +9,46 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[1] / "ahead_of_time.py"
-PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
+TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
+HOPPER_PRODUCTS = {"up", "project", "activation_backward", "matrix_gradient"}
 
 
-@pytest.mark.parametrize(
-    ("arch", "instruction"), [("portable", "mma.sync"), ("sm_90", "wgmma.mma"), ("sm_100", "tcgen05.mma")]
-)
-def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    result = subprocess.run([sys.executable, SCRIPT, arch], env=environment, capture_output=True, text=True)
+def compiled(*arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    result = subprocess.run([sys.executable, SCRIPT, *arguments], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     *kernels, summary = map(json.loads, result.stdout.splitlines())
     assert [kernel for kernel in kernels if kernel["misfit"]] == []
+    return kernels, summary
+
+
+def using(instruction, kernels):
+    return {k["kernel"] for k in kernels if k["problem"] == "many-rows" and instruction in k["tensor_cores"]}
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction", "products"),
+    [
+        ("sm_90", "wgmma.mma", HOPPER_PRODUCTS),
+        ("portable", "mma.sync", TRITON_PRODUCTS),
+        ("sm_100", "tcgen05.mma", TRITON_PRODUCTS),
+    ],
+)
+def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction, products):
+    kernels, summary = compiled(arch)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    large = [kernel for kernel in kernels if kernel["problem"] == "many-rows"]
-    assert {kernel["kernel"] for kernel in large if instruction in kernel["tensor_cores"]} == PRODUCTS
-    # A new token count compiles nothing unless it changes the config: by the table on Hopper, elsewhere by the rule.
+    assert using(instruction, kernels) == products
+    assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_PRODUCTS and not kernel["tensor_cores"]] == []
+    # A new token count compiles nothing unless it changes the config, or the sort from one launch to three.
     assert summary["buckets"] == summary["choices"]
-    assert summary["buckets"] <= 6 if arch == "sm_90" else summary["buckets"] == 3
+    assert summary["buckets"] <= 6 if arch == "sm_90" else summary["buckets"] == 4
+
+
+@pytest.mark.parametrize("version", ["3.6", "3.9"])
+def test_the_triton_kernels_compile_under_the_oldest_and_the_newest_triton(version):
+    folder = Path(sys.prefix) / f"triton-{version}"
+    if not folder.is_dir():
+        pytest.skip("`make test` installs these")
+    kernels, summary = compiled("sm_90", "--triton-only", PYTHONPATH=str(folder))
+    assert summary["triton"].startswith(version)
+    assert using("wgmma.mma", kernels) == TRITON_PRODUCTS

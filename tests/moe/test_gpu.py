@@ -30,8 +30,13 @@ SHAPES = {
 
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_bucket_in_every_layout(shape, layout):
+@pytest.mark.parametrize(
+    ("shape", "kernels"), [*((shape, "fastest") for shape in SHAPES), ("few-rows", "triton"), ("many-rows", "triton")]
+)
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_every_bucket_in_every_layout(shape, kernels, layout, monkeypatch):
+    if kernels == "triton":
+        monkeypatch.setattr("sparsemesh.moe.dispatch.why_missing", lambda: "left out")
     case = make_case(*SHAPES[shape], **LAYOUTS[layout])
     case.indices[case.indices == 1] = -1  # An empty expert, and slots with none.
     results = check(case)

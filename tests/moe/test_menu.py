@@ -1,5 +1,6 @@
 """The menus against the shipped tables and the heuristic, and every config against the reference."""
 
+from dataclasses import replace
 from itertools import product, zip_longest
 
 import pytest
@@ -19,6 +20,12 @@ SHAPES = [
     MoEShape(*sizes)
     for sizes in product([1, *(3**n for n in range(2, 19))], (1, 8, 512), (2047, 2048), (768, 14336), (2, 4))
 ]
+
+
+def _triton_configs(op):
+    """Each once, whether it has a name of its own or only stands in for the Hopper kernels."""
+    names = {replace(config, hopper=None): name for name, config in reversed(op.configs.items())}
+    return {name: config for config, name in reversed(names.items())}
 
 
 def _shipped(op, card):
@@ -57,10 +64,10 @@ def test_a_name_means_one_config_in_every_menu(op):
 
 
 @pytest.mark.usefixtures("dirty_memory")
-@pytest.mark.parametrize(("forward", "backward"), list(zip_longest(FORWARD.configs, BACKWARD.configs)))
-def test_every_config_of_every_architecture_is_right(forward, backward):
+@pytest.mark.parametrize(("forward", "backward"), list(zip_longest(*map(_triton_configs, (FORWARD, BACKWARD)))))
+def test_every_triton_config_of_every_architecture_is_right(forward, backward):
     card = card_of(torch.device(KERNEL_DEVICE))
     if card != INTERPRETER and card.shared_memory < H100.shared_memory:
         pytest.skip("the large tiles do not fit this card; `sparsemesh check moe` runs its own menu")
-    config = MoEConfig(FORWARD.configs[forward], BACKWARD.configs.get(backward))
+    config = MoEConfig(_triton_configs(FORWARD)[forward], _triton_configs(BACKWARD).get(backward))
     check(make_case(85, 136, 72, 2, 2, bias=True), config=config)

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.usefixtures("dirty_memory")
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts"), [(1, 1, 1), (128, 2, 7), (129, 2, 127), (200, 5, 128), (90, 7, 300), (66000, 2, 3)]
+    ("tokens", "top_k", "experts"),
+    [(1, 1, 1), (129, 2, 32), (3, 7, 300), (512, 2, 7), (513, 2, 127), (210, 5, 128), (150, 7, 300), (66000, 2, 3)],
 )
 def test_the_sort_is_stable_and_complete(tokens, top_k, experts):
     generator = torch.Generator().manual_seed(0)

@@ -13,7 +13,7 @@ from triton import OutOfResources
 
 from sparsemesh import ForwardConfig, MoEConfig, Tile
 from sparsemesh.card import TYPICAL_CARDS, card_of
-from sparsemesh.moe.kernels import passes
+from sparsemesh.moe import dispatch
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tuning.lookup import HEURISTIC
 from sparsemesh.tuning.table import SHIPPED
@@ -27,18 +27,18 @@ def name(sizes, card=H100, **options):
 
 
 def test_distance_is_by_ratio_not_by_difference(tuning_dir):
-    write(tuning_dir, row(shape(10), "16x64"), row(shape(250), "16x128"))
-    assert (name(shape(45)), name(shape(55))) == ("16x64", "16x128")
+    write(tuning_dir, row(shape(10), "hopper-32"), row(shape(250), "hopper-16"))
+    assert (name(shape(45)), name(shape(55))) == ("hopper-32", "hopper-16")
 
 
 @pytest.mark.parametrize("other", [shape(128, 32), shape(64, 32), shape(64, 16, 4096), shape(64, 16, 2048, 1536)])
 def test_each_of_the_four_sizes_counts(tuning_dir, other):
-    write(tuning_dir, row(shape(64), "16x64"), row(other, "16x128"))
-    assert (name(shape(64)), name(other)) == ("16x64", "16x128")
+    write(tuning_dir, row(shape(64), "hopper-32"), row(other, "hopper-16"))
+    assert (name(shape(64)), name(other)) == ("hopper-32", "hopper-16")
 
 
 def test_the_users_rows_come_first_where_they_are_valid(tuning_dir):
-    theirs = write(tuning_dir, row(shape(3, 7, 512, 512), "16x128"))
+    theirs = write(tuning_dir, row(shape(3, 7, 512, 512), "hopper-16"))
     assert FORWARD.choose(shape(16), H100).source == str(theirs.path)
     # A table that was tuned for decoding must not slow training down, nor reach float32.
     assert FORWARD.choose(shape(65536), H100).source == OURS
@@ -46,8 +46,8 @@ def test_the_users_rows_come_first_where_they_are_valid(tuning_dir):
 
 
 def test_of_two_cards_rows_ones_own_wins(tuning_dir):
-    write(tuning_dir, row(shape(8), "16x64", "NVIDIA H200"), row(shape(8), "16x128"))
-    assert (name(shape(8)), name(shape(8), H100._replace(name="NVIDIA H200"))) == ("16x128", "16x64")
+    write(tuning_dir, row(shape(8), "hopper-32", "NVIDIA H200"), row(shape(8), "hopper-16"))
+    assert (name(shape(8)), name(shape(8), H100._replace(name="NVIDIA H200"))) == ("hopper-16", "hopper-32")
 
 
 def test_single_and_multi_rank_rows_are_apart(tuning_dir):
@@ -59,10 +59,10 @@ def test_single_and_multi_rank_rows_are_apart(tuning_dir):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda text: text[:-9], "damaged"), (lambda text: text.replace("16x64", "new"), "no config named new")],
+    [(lambda text: text[:-9], "damaged"), (lambda text: text.replace("hopper-32", "new"), "no config named new")],
 )
 def test_a_table_that_cannot_be_used_is_named_and_passed_over(tuning_dir, spoil, message):
-    path = write(tuning_dir, row(shape(8), "16x64")).path
+    path = write(tuning_dir, row(shape(8), "hopper-32")).path
     path.write_text(spoil(path.read_text()))
     with pytest.warns(RuntimeWarning, match=f"{re.escape(str(path))}.*{message}"):
         assert FORWARD.choose(shape(8), H100).source == OURS
@@ -76,31 +76,34 @@ def test_a_folder_that_is_not_there_is_named(tuning_dir, monkeypatch):
 
 def test_a_row_that_turns_out_not_to_fit_gives_way_but_a_forced_config_is_refused(tuning_dir):
     op, tried = replace(FORWARD), []
-    write(tuning_dir, row(shape(8), "16x64"), row(shape(99), "16x128"))
+    write(tuning_dir, row(shape(8), "hopper-32"), row(shape(99), "hopper-16"))
 
     def launch(config):
         tried.append(config)
-        if config == op.configs["16x64"]:
+        if config == op.configs["hopper-32"]:
             raise OutOfResources(300, 200, "shared memory")
 
-    with pytest.warns(RuntimeWarning, match="'16x64', from .* does not fit"):
+    with pytest.warns(RuntimeWarning, match="'hopper-32', from .* does not fit"):
         op.run(launch, shape(8), H100)
     op.run(launch, shape(8), H100)
-    assert tried == [op.configs[name] for name in ("16x64", "16x128", "16x128")]
+    assert tried == [op.configs[name] for name in ("hopper-32", "hopper-16", "hopper-16")]
     with pytest.raises(ValueError, match=r"config does not fit.*needs 300"):
-        op.run(launch, shape(8), H100, op.configs["16x64"])
+        op.run(launch, shape(8), H100, op.configs["hopper-32"])
 
 
 def test_where_nothing_fits_the_search_ends():
     def launch(config):
         raise OutOfResources(300, 200, "shared memory")
 
-    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="the heuristic's config '16x128' does not fit"):
+    with (
+        pytest.warns(RuntimeWarning),
+        pytest.raises(ValueError, match="the heuristic's config 'hopper-16' does not fit"),
+    ):
         replace(FORWARD).run(launch, shape(128), H100)
 
 
 def test_a_row_of_another_element_size_is_never_near(tuning_dir):
-    write(tuning_dir, row(shape(8, element_size=1), "16x128"))
+    write(tuning_dir, row(shape(8, element_size=1), "hopper-16"))
     assert FORWARD.choose(shape(8), H100).source == OURS
 
 
@@ -112,27 +115,27 @@ def test_a_choice_costs_microseconds():
 def test_the_argument_beats_the_environment_which_beats_a_table(tuning_dir, monkeypatch):
     launched, case = [], make_case(8, 32, 32, 2, 1)
     for direction in ("forward", "backward"):
-        real = getattr(passes, direction)
-        monkeypatch.setattr(passes, direction, lambda *a, real=real, **k: launched.append(a[-1]) or real(*a, **k))
+        real = getattr(dispatch, direction)
+        monkeypatch.setattr(dispatch, direction, lambda *a, real=real, **k: launched.append(a[-1]) or real(*a, **k))
     for op in (FORWARD, BACKWARD):
-        write(tuning_dir, row(shape(8, 2), "64x128"), card=card_of(torch.device(KERNEL_DEVICE)), op=op)
+        write(tuning_dir, row(shape(8, 2), "hopper-32"), card=card_of(torch.device(KERNEL_DEVICE)), op=op)
     case.run()
     monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", json.dumps({"up": TILE, "down": TILE, "gather_once": True}))
     monkeypatch.setenv("SPARSEMESH_MOE_BWD_CONFIG", " generic\n")
     case.run()
     case.run(config=MoEConfig(FORWARD.configs["generic"]))
     assert launched[::2] == [
-        FORWARD.configs["64x128"],
+        FORWARD.configs["hopper-32"],
         ForwardConfig(Tile(**TILE), Tile(**TILE), gather_once=True),
         FORWARD.configs["generic"],
     ]
-    assert launched[1::2] == [BACKWARD.configs[name] for name in ("64x128", "generic", "generic")]
+    assert launched[1::2] == [BACKWARD.configs[name] for name in ("hopper-32", "generic", "generic")]
 
 
 @pytest.mark.parametrize(
     ("value", "reason"),
     [
-        ("fast", "no config is named 'fast'.*16x128"),
+        ("fast", "no config is named 'fast'.*hopper-16"),
         ("{up: 1}", "not JSON"),
         ({"up": TILE}, "needs the field 'down'"),
         ({"up": TILE, "down": 64}, "'down' must be an object"),

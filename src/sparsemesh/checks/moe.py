@@ -56,6 +56,7 @@ def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
     if card == INTERPRETER:
         not_checked += [
             "the compiled kernels, and whether they fit a card: the interpreter runs their source, on NumPy",
+            "the Hopper kernels, which are CUDA C++: the Triton tiles that stand in for each `hopper-` config ran",
             "that results repeat: it runs one program at a time, so it has no races, and each config ran once",
             "bfloat16, which it computes wrongly: float16 ran instead",
             f"the full sizes, which would take hours: {_EVEN}; {_RAGGED}",

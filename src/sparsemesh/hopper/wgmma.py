@@ -16,7 +16,8 @@ __forceinline__ void wgmma(float (&total)[{count}], u32 a, u32 b, bool add) {{
                "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
                " {{{registers}}}, {a}, {b}, p, 1, 1, {a_across}, {b_across}; }}"
                : {outputs}
-               : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"((u32)add), "n"((int)A_ACROSS), "n"((int)B_ACROSS));
+               : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"((u32)add),
+                 "n"((int)A_ACROSS), "n"((int)B_ACROSS));
 }}"""
 
 

@@ -48,7 +48,7 @@ def _awkward(config: Config) -> Option[MoEShape, Config]:
 # name: (the fewest and the most rows an expert, the tiling, the Triton config for what those kernels cannot take)
 _HOPPER_KERNELS = {
     "hopper-16": (0, 16, HopperConfig(16, cluster=1), "16x128"),
-    "hopper-32": (2, 48, HopperConfig(32, cluster=1), "16x128"),
+    "hopper-32": (0, 48, HopperConfig(32, cluster=1), "16x128"),
     "hopper-128": (16, 192, HopperConfig(128, cluster=1), "64x128"),
     "hopper-2x128": (32, inf, HopperConfig(128, cluster=2), "128x256"),
 }

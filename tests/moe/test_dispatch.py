@@ -1,0 +1,115 @@
+"""Which layers take the Hopper kernels, and what is planned for them. Meta tensors stand in, so no GPU is needed."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from moe_cases import make_case
+from tables import H100
+
+from sparsemesh import ForwardConfig, HopperConfig
+from sparsemesh.card import INTERPRETER, TYPICAL_CARDS
+from sparsemesh.hopper import launch
+from sparsemesh.moe import dispatch
+from sparsemesh.moe.configs import from_numbers, to_numbers
+from sparsemesh.moe.kernels import routing
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.notices import warn_once
+
+FORWARD_KERNELS = ["up", "project", "combine"]
+BACKWARD_KERNELS = ["activation_backward", "matrix_gradient", "matrix_gradient", "project", "combine"]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The Hopper launches of one pass. None if Triton's pass ran instead."""
+
+    class Nothing:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: None
+
+    found = []
+    monkeypatch.setattr(routing, "_sort_few_kernel", Nothing())
+    monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.append(plan(*arguments)))
+    for direction in ("forward", "backward"):
+        monkeypatch.setattr(dispatch.portable, direction, lambda *arguments: found.append(None))
+
+    def planned(case, backward=False, card=H100, name="hopper-2x128"):
+        case.bare_pass(backward, card)((BACKWARD if backward else FORWARD).configs[name])
+        return found.pop()
+
+    return planned
+
+
+def layer(**options):
+    return make_case(device="meta", **{"dtype": torch.bfloat16} | options)
+
+
+def names(launches):
+    return launches and [each.source.path.stem for each in launches]
+
+
+@pytest.mark.parametrize("layout", [{}, {"transposed": True}, {"interleaved": True}, {"activation": "relu2"}], ids=str)
+def test_every_aligned_layout_takes_them(planned, layout):
+    assert names(planned(layer(**layout))) == FORWARD_KERNELS
+    assert names(planned(layer(**layout), backward=True)) == BACKWARD_KERNELS
+
+
+@pytest.mark.parametrize(
+    "restride",
+    [
+        lambda t: t.new_empty(t.numel() + 4)[4:].view(t.shape),
+        lambda t: t.new_empty(*t.shape[:2], t.shape[2] + 4)[..., :-4],
+        lambda t: t.new_empty(*t.shape, 8)[..., 0],
+        lambda t: t[:1].expand(t.shape),
+    ],
+    ids=["misaligned", "odd-stride", "no-unit-stride", "broadcast"],
+)
+@pytest.mark.parametrize("matrix", ["gate", "up", "down"])
+def test_a_matrix_that_tma_cannot_read_goes_to_triton(planned, matrix, restride):
+    case = layer(pair=True)
+    assert planned(case)
+    case.tensors[matrix] = restride(case.tensors[matrix])
+    assert planned(case) is planned(case, backward=True) is None
+
+
+def test_so_do_other_cards_dtypes_and_widths(planned):
+    assert [planned(layer(), card=card) for card in (INTERPRETER, TYPICAL_CARDS["sm_100"])] == [None, None]
+    assert [planned(layer(**odd)) for odd in ({"dtype": torch.float32}, {"width": 68}, {"inner": 44})] == [None] * 3
+    assert names(planned(layer(dtype=torch.float16))) == FORWARD_KERNELS
+    assert planned(layer(dtype=torch.float16), backward=True) is None
+    assert planned(layer(), name="16x128") is None
+
+
+def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
+    monkeypatch.setattr(dispatch, "why_missing", lambda: "it is gone")
+    warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="it is gone") as caught:
+        assert planned(layer()) is planned(layer(), backward=True) is None
+    assert len(caught) == 1
+
+
+def test_only_the_gradients_of_both_matrices_and_of_x_overlap_and_each_has_its_own_counter(planned):
+    *products, _ = planned(layer(pair=True), backward=True)
+    _, counters, _, independent = zip(*(product.words[:4] for product in products), strict=True)
+    assert independent == (False, False, True, True, True)
+    assert len(set(counters)) == 5
+    assert not any(product.words[3] for product in planned(layer())[:2])
+
+
+@pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)
+def test_every_config_passes_through_an_operator_whole(op):
+    assert all(from_numbers(op.config_type, to_numbers(config)) == config for config in op.configs.values())
+
+
+def test_a_hopper_config_can_be_forced_as_json(monkeypatch):
+    tile = '{"block_m": 64, "block_n": 64, "block_k": 64}'
+    for text, expected in {'{"rows": 96}': HopperConfig(96, 2), "null": None}.items():
+        monkeypatch.setenv(FORWARD.variable, f'{{"up": {tile}, "down": {tile}, "hopper": {text}}}')
+        assert FORWARD.from_environment().config.hopper == expected
+    for text, message in {'{"rows": 100}': "rows must be one of", "true": "'hopper' must be an object"}.items():
+        monkeypatch.setenv(FORWARD.variable, f'{{"up": {tile}, "down": {tile}, "hopper": {text}}}')
+        with pytest.raises(ValueError, match=message):
+            FORWARD.from_environment()
+    with pytest.raises(TypeError, match=f"{ForwardConfig.__name__}.hopper must be a HopperConfig"):
+        replace(FORWARD.configs["16x128"], hopper=True)
