@@ -6,7 +6,7 @@ import pytest
 import torch
 from moe_cases import assert_same_bits, check, make_case
 
-from sparsemesh import HopperConfig, MoEConfig
+from sparsemesh import Activation, HopperConfig, MoEConfig
 from sparsemesh.hopper import launch
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 
@@ -128,3 +128,19 @@ def test_two_streams_at_once():
     torch.cuda.synchronize()
     for result, alone in zip(results, expected * 10, strict=True):
         assert_same_bits(result, alone)
+
+
+def test_what_was_kept_may_come_back_misaligned():
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    case, config = with_counts([70, 3, 129, 300]), forced(MENU["hopper-16"])
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: shifted(t) if t.dim() < 3 else t):
+        moved = case.run(config=config)
+    assert_same_bits(moved, case.run(config=config))
+
+
+def test_a_limit_past_float32_clamps_nothing():
+    plain, limited = (with_counts([70, 3], activation=Activation("swiglu", limit)) for limit in (None, 1e300))
+    config = forced(MENU["hopper-16"])
+    torch.testing.assert_close(limited.run(config=config), plain.run(config=config))

@@ -76,5 +76,5 @@ struct Barrier {
   }
 };
 
-// Makes this thread's `init` visible to all that pass the next `sync_cluster`.
+// Makes this thread's `init` visible to all that pass the next `meet_cluster`.
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

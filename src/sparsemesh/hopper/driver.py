@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -54,10 +55,11 @@ def _load(launches: Sequence[Launch], device: int) -> None:
     missing = {launch.source: launch.shared_bytes for launch in launches if (launch.source, device) not in _loaded}
     if not missing:
         return
-    with ThreadPoolExecutor() as pool:
-        binaries = list(pool.map(compile_source, missing))
-    for (source, shared_bytes), binary in zip(missing.items(), binaries, strict=True):
-        module = _checked(cuda.cuModuleLoadData(binary.cubin))
+    # Once the main thread has returned, Python starts no more workers, and the loop below compiles instead.
+    with suppress(RuntimeError), ThreadPoolExecutor() as pool:
+        list(pool.map(compile_source, missing))
+    for source, shared_bytes in missing.items():
+        module = _checked(cuda.cuModuleLoadData(compile_source(source).cubin))
         kernel = _checked(cuda.cuModuleGetFunction(module, source.path.stem.encode()))
         most_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(cuda.cuFuncSetAttribute(kernel, most_shared, shared_bytes))

@@ -94,7 +94,7 @@ __forceinline__ void run(const Product& product) {
   extern __shared__ __align__(1024) char memory[];
   auto& block = *reinterpret_cast<Block<Product>*>(memory);
   if (threadIdx.x == 0) block.init();
-  sync_cluster();
+  meet_cluster();
   if (!product.independent) wait_for_earlier_kernel();
   admit_next_kernel();
 

@@ -46,8 +46,10 @@ inline void store_in_block(int* pointer, int rank, int value) {
   asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(address_in_block(pointer, rank)), "r"(value) : "memory");
 }
 
-// Orders no memory by itself.
-inline void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Quicker, since it waits for no earlier access to memory.
+inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // Orders ordinary accesses to shared memory with those of TMA and the tensor cores.
 inline void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -43,16 +43,16 @@ def can_take(experts: Experts, backward: bool) -> bool:
 def _can_read(gate_up: View, up: View | None, down: View) -> bool:
     def readable(matrices: View) -> bool:
         address, _, strides, _ = products.matrix_map(matrices)
-        return 1 in matrices.strides[1:] and address % 16 == 0 and all(n > 0 and n % 8 == 0 for n in strides)
+        return 1 in matrices.strides[1:] and address % 16 == 0 and all(0 < n < 2**39 and n % 8 == 0 for n in strides)
 
     pair_agrees = up is None or (readable(up) and products.is_flipped(up) == products.is_flipped(gate_up))
     return down.shape[1] % 8 == down.shape[2] % 8 == 0 and readable(gate_up) and readable(down) and pair_agrees
 
 
-def _gatherable(tokens: Tensor) -> Tensor:
-    """The gather reads 16 bytes at a time, and takes a stride of 32 bits."""
-    rows_fit = tokens.is_contiguous() or (is_aligned(tokens) and tokens.stride(0) < 2**31)
-    return tokens if rows_fit and tokens.data_ptr() % 16 == 0 else tokens.clone(memory_format=torch.contiguous_format)
+def _readable(rows: Tensor) -> Tensor:
+    """The kernels read rows 16 bytes at a time, and take a stride of 32 bits."""
+    strides_fit = rows.is_contiguous() or (is_aligned(rows) and rows.stride(0) < 2**31)
+    return rows if strides_fit and rows.data_ptr() % 16 == 0 else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _gathered(tokens: Tensor, routing: Routing) -> Rows:
@@ -82,7 +82,7 @@ def forward(
     rows, weights = indices.numel(), weights.contiguous()
     num_experts, model_width, expert_width = experts.down.shape
     routing = sort_slots(indices.contiguous(), num_experts)
-    x, counters = _gatherable(x), _counters(routing, config)
+    x, counters = _readable(x), _counters(routing, config)
     hidden, results, out = x.new_empty(rows, expert_width), x.new_empty(rows, model_width), x.new_empty(x.shape)
     buffers = views(routing.offsets, routing.row_of_slot, counters, pre, hidden, results, out)
     launch.run(_plan_forward, x.device, _gathered(x, routing), view(weights), _viewed(experts), *buffers, config, card)
@@ -124,7 +124,8 @@ def backward(
     """Fill `grads`. `x` is needed only for the first matrix. The products overlap, so no temporary goes early."""
     rows, weights = pre.shape[0], weights.contiguous()
     _, model_width, expert_width = experts.down.shape
-    grad_out, x, counters = _gatherable(grad_out), None if x is None else _gatherable(x), _counters(routing, config)
+    grad_out, x, counters = _readable(grad_out), None if x is None else _readable(x), _counters(routing, config)
+    pre = _readable(pre)  # A hook on saved tensors may have moved it.
     grad_pre = torch.empty_like(pre) if grads.need_pre else None
     weighted_hidden = None if grads.down is None else pre.new_empty(rows, expert_width)
     column_tiles = -(-expert_width // products.COLUMNS)

@@ -1,5 +1,6 @@
 """The kernels' compile-time constants, and their arguments in the order of the C++ structs."""
 
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,15 +75,19 @@ def _gathering(rows: Rows) -> tuple[Constants, tuple[int, ...]]:
     return constants, (*_rows(rows.values), rows.slot_of_row)
 
 
+def _within_float32(positive: float) -> float:
+    return min(max(positive, 1.2e-38), 3.4e38)
+
+
 def _activation(experts: Parameters) -> Constants:
     activation = experts.activation
     return {
         "CURVE": activation.curve,
         "GATED": activation.gated,
         "SHIFTED": activation.shifted,
-        "SLOPE": activation.slope,
+        "SLOPE": _within_float32(activation.slope),
         "CLAMPED": activation.clamp is not None,
-        "LIMIT": activation.clamp or 0.0,
+        "LIMIT": _within_float32(activation.clamp or inf),
         "INTERLEAVED": experts.interleaved,
     }
 
