@@ -27,7 +27,7 @@ MENU = {name: config.hopper for name, config in FORWARD.configs.items() if confi
 
 
 def forced(hopper):
-    return MoEConfig(*(replace(op.configs["16x128"], hopper=hopper) for op in (FORWARD, BACKWARD)))
+    return MoEConfig(*(replace(op.configs["hopper-16"], hopper=hopper) for op in (FORWARD, BACKWARD)))
 
 
 def with_counts(counts, width=200, inner=136, **options):

@@ -18,8 +18,8 @@ struct Groups {
 
 // Numbers the cells of a grid so that those in work at one time share operands: down a band of rows, then along it.
 inline int2 place_in_bands(int number, int rows, int columns) {
-  constexpr int BAND = 16;
-  int top = number / (BAND * columns) * BAND, height = min(rows - top, BAND), within = number - top * columns;
+  int band = ceil_div(rows, ceil_div(rows, 12));  // Of equal height, since each reads all the columns' operands.
+  int top = number / (band * columns) * band, height = min(rows - top, band), within = number - top * columns;
   return {top + within % height, within / height};
 }
 

@@ -13,6 +13,7 @@ from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, 
 from sparsemesh.tuning.lookup import Op, Option
 
 Config = TypeVar("Config")
+Menu = dict[str, Option[MoEShape, Config]]
 
 # With few rows an expert, the time goes to reading weights: short tiles, long steps, and many programs in flight.
 _NARROW = Tile(16, 64, 256)
@@ -54,9 +55,12 @@ _HOPPER_KERNELS = {
 }
 
 
-def _with_hopper(menu: dict[str, Option[MoEShape, Pass]]) -> dict[str, Option[MoEShape, Pass]]:
-    return {
-        name: _between(fewest, most, replace(menu[stand_in].config, hopper=hopper))
+def _hopper_menu(common: Menu[Pass], more: dict[str, Pass], rivals: dict[str, tuple[float, float]]) -> Menu[Pass]:
+    """The Hopper kernels' configs, and the Triton ones in those ranges of rows an expert where they can win."""
+    triton = {name: option.config for name, option in common.items()} | more
+    menu = {"generic": common["generic"]} | {name: _between(*rows, triton[name]) for name, rows in rivals.items()}
+    return menu | {
+        name: _between(fewest, most, replace(triton[stand_in], hopper=hopper))
         for name, (fewest, most, hopper, stand_in) in _HOPPER_KERNELS.items()
     }
 
@@ -66,14 +70,12 @@ _ANY_FORWARD = {
     "16x128": _between(0, 32, ForwardConfig(_SHORT, _SHORT)),
     "64x128": _between(2, 256, ForwardConfig(_MEDIUM, _MEDIUM)),
 }
-_HOPPER_FORWARD = _ANY_FORWARD | {"128x256": _between(96, inf, ForwardConfig(_LARGE, _LARGE_LOOP))}
-_HOPPER_FORWARD |= _with_hopper(_HOPPER_FORWARD)
-# From one row an expert on, the portable kernels are at best 2% faster in a graph, and take twice as long without one.
-_HOPPER_FORWARD |= {
-    "16x64": _between(0, 0.5, ForwardConfig(_NARROW, _NARROW)),
-    "16x128": _between(0, 0.5, _ANY_FORWARD["16x128"].config),
-    "64x128": _between(24, 256, _ANY_FORWARD["64x128"].config),
-}
+# In the gaps between these ranges, Triton's kernels are about level in a graph, and cost the host far more without one.
+_HOPPER_FORWARD = _hopper_menu(
+    _ANY_FORWARD,
+    {"16x64": ForwardConfig(_NARROW, _NARROW), "128x256": ForwardConfig(_LARGE, _LARGE_LOOP)},
+    {"16x64": (0, 0.5), "64x128": (24, 256)},
+)
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
     "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
     "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),
@@ -89,12 +91,11 @@ _ANY_BACKWARD = {
     "16x128": _between(0, 32, BackwardConfig(replace(_SHORT, slices=2), _SHORT, _TINY_SUM)),
     "64x128": _between(4, 256, BackwardConfig(replace(_MEDIUM, slices=2), _MEDIUM, _SHORT_SUM, gather_once=True)),
 }
-_HOPPER_BACKWARD = _ANY_BACKWARD | {
-    "128x256": _between(96, inf, BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)),
-}
-_HOPPER_BACKWARD |= _with_hopper(_HOPPER_BACKWARD)
-_HOPPER_BACKWARD["64x128"] = _between(24, 256, _ANY_BACKWARD["64x128"].config)
-del _HOPPER_BACKWARD["16x128"]
+_HOPPER_BACKWARD = _hopper_menu(
+    _ANY_BACKWARD,
+    {"128x256": BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)},
+    {"16x128": (0, 12), "64x128": (24, 256)},
+)
 _BLACKWELL_BACKWARD = _ANY_BACKWARD | {
     "blackwell": _between(
         32, inf, BackwardConfig(replace(_BLACKWELL, slices=8), _BLACKWELL_LOOP, _BLACKWELL, gather_once=True)
