@@ -92,7 +92,7 @@ def profile_workload(workload: Workload) -> dict[str, dict[str, float]]:
     turns = [name for name in list(graphs) * 2 * LEAST_TURNS for _ in range(calls)]
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for name in turns:
-            flush.zero_()
+            flush.fill_(1)
             graphs[name]()
         torch.cuda.synchronize()
     on_device = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
