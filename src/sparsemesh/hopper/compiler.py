@@ -83,8 +83,10 @@ def _run_nvrtc(name: str, text: str, headers: dict[str, str]) -> tuple[bytes, st
 
     contents, names = ([each.encode() for each in part] for part in (headers.values(), headers))
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(headers), contents, names)
+    # From 12.9 on NVRTC has a cache of its own, whose hits come without ptxas's report.
+    options = [*_OPTIONS, "--no-cache"] if nvrtc.nvrtcVersion()[1:] >= (12, 9) else _OPTIONS
     try:
-        (failure,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), [option.encode() for option in _OPTIONS])
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1] + 1)
         nvrtc.nvrtcGetProgramLog(program, log)
         if failure:
