@@ -36,7 +36,7 @@ ORDER = {
 
 
 def ceilings() -> dict[str, float]:
-    """What this card sustains: FLOPs a microsecond in a large cuBLAS product, and bytes in a large copy."""
+    """FLOPs a microsecond in a large cuBLAS product, and bytes in a large copy. The copy's turns let the card cool."""
     square, rows = (torch.randn(size, 8192, device=GPU, dtype=torch.bfloat16) for size in (8192, 65536))
     out = torch.empty_like(rows)
     found = measure({"flops": lambda: square @ square, "bytes": partial(out.copy_, rows)}, GPU)

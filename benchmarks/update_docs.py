@@ -97,11 +97,14 @@ def _scaling_table(result: Record) -> Table:
 
 
 def _versions_table(new: Record, old: Record) -> Table:
-    def cell(name: str, phase: str) -> str:
-        after, before = (result["workloads"][name]["implementations"][OURS].get(phase) for result in (new, old))
-        return f"{before['ms']:.3f} → {after['ms']:.3f} ({after['ms'] / before['ms'] - 1:+.1%})" if after else ""
+    def column(phase: str) -> list[str]:
+        runs = ([result["workloads"][name]["implementations"][OURS] for result in (old, new)] for name in names)
+        pairs = [[run[phase]["ms"] for run in both if phase in run] for both in runs]
+        cells = [f"{pair[0]:.3f} → {pair[1]:.3f} ({pair[1] / pair[0] - 1:+.1%})" if pair else "" for pair in pairs]
+        return [*cells, f"{geometric_mean(pair[1] / pair[0] for pair in pairs if pair) - 1:+.1%}"]
 
-    rows = [[name, cell(name, "forward_backward"), cell(name, "forward")] for name in new["workloads"]]
+    names = list(new["workloads"])
+    rows = map(list, zip([*names, "geometric mean"], column("forward_backward"), column("forward"), strict=True))
     title = f"Median ms under Triton {old['machine']['triton']}, and then under {new['machine']['triton']}"
     return Table(title, [["workload", "forward+backward", "forward"], *rows])
 

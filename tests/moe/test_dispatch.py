@@ -10,7 +10,7 @@ from tables import H100
 from sparsemesh import ForwardConfig, HopperConfig
 from sparsemesh.card import INTERPRETER, TYPICAL_CARDS
 from sparsemesh.hopper import launch
-from sparsemesh.moe import dispatch
+from sparsemesh.moe import dispatch, paths
 from sparsemesh.moe.configs import from_numbers, to_numbers
 from sparsemesh.moe.kernels import routing
 from sparsemesh.moe.menu import BACKWARD, FORWARD
@@ -87,6 +87,14 @@ def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
     with pytest.warns(RuntimeWarning, match="it is gone") as caught:
         assert planned(layer()) is planned(layer(), backward=True) is None
     assert len(caught) == 1
+
+
+def test_the_path_says_whether_they_can_run(monkeypatch):
+    monkeypatch.setattr(paths, "card_of", lambda device: H100)
+    half, full = (paths._path_for.__wrapped__(torch.device("cuda"), d, False) for d in (torch.bfloat16, torch.float32))
+    assert (str(half), str(full)) == ("Hopper and Triton kernels (sm_90)", "Triton kernels (sm_90)")
+    monkeypatch.setattr(paths, "why_missing", lambda: "it is gone")
+    assert str(half) == "Triton kernels (sm_90; it is gone)"
 
 
 def test_only_the_gradients_of_both_matrices_and_of_x_overlap_and_each_has_its_own_counter(planned):

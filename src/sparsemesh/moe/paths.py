@@ -8,16 +8,23 @@ from typing import NamedTuple
 import torch
 
 from sparsemesh.card import card_of
+from sparsemesh.hopper.compiler import why_missing
 
 
 class Path(NamedTuple):
     """A way to run the layer."""
 
     kernels: bool
-    """Triton kernels, as against plain PyTorch."""
+    """GPU kernels, as against plain PyTorch."""
     reason: str
+    hopper: bool = False
+    """Whether the card and the dtype are ones that the Hopper kernels take."""
 
     def __str__(self) -> str:
+        if self.hopper and (missing := why_missing()):
+            return f"Triton kernels ({self.reason}; {missing})"
+        if self.hopper:
+            return f"Hopper and Triton kernels ({self.reason})"
         return f"{'Triton kernels' if self.kernels else 'plain PyTorch'} ({self.reason})"
 
 
@@ -43,4 +50,4 @@ def _path_for(device: torch.device, dtype: torch.dtype, interpreting: bool) -> P
     card = card_of(device)
     if card.arch < 80:
         return Path(False, f"the kernels need sm_80 or newer, and this card is sm_{card.arch}")
-    return Path(True, f"sm_{card.arch}")
+    return Path(True, f"sm_{card.arch}", hopper=card.arch == 90 and dtype != torch.float32)
