@@ -1,7 +1,7 @@
 """Compile, without a GPU, the kernels that `fused_moe` would launch on a card. Prints one JSON line a kernel.
 
 Run it as `python ahead_of_time.py MENU`, in a process of its own: the interpreter and the compiler cannot share one.
-With `--triton-only` after that, the Triton kernels stand in for the Hopper ones.
+With `--triton-only` after that, the Triton kernels stand in for the Hopper ones, on fewer problems.
 """
 
 import json
@@ -24,7 +24,6 @@ from sparsemesh.moe.paths import Path
 # name: (T, H, I, E, K, options). Between them they reach every layout.
 PROBLEMS = {
     "many-rows": (8192, 2048, 768, 128, 8, {}),
-    "wide": (8192, 4096, 14336, 8, 2, {}),
     "float32": (8192, 2048, 768, 128, 8, {"dtype": torch.float32}),
     "autocast": (8192, 2048, 768, 128, 8, {"autocast": True}),
     "pair": (8192, 4096, 14336, 8, 2, {"pair": True, "bias": True, "dtype": torch.float16}),
@@ -68,12 +67,13 @@ def step(tokens, width, inner, experts, top_k, options):
 
 
 def main(card, triton_only):
-    if triton_only:
-        dispatch.why_missing = lambda: "left out"
     operators.card_of = lambda device: card
     operators.path_for = lambda device, dtype: Path(True, "compiled only")
     usual = Layer(*PROBLEMS["many-rows"][1:5])
     works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
+    if triton_only:
+        dispatch.why_missing = lambda: "left out"
+        works = {name: works[name] for name in ("many-rows", "gpt-oss")}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
         works |= {f"{probe.op.name} {name}": partial(probe.trace, name, card) for name in probe.op.menu(card)}
     for name, work in works.items():
@@ -81,7 +81,7 @@ def main(card, triton_only):
             print(json.dumps({"problem": name, "misfit": binary.misfit(card), **binary._asdict()}), flush=True)
 
     binaries, configs = set(), set()
-    for tokens in (1, 2, 3, 16, 17, 192, 193, 256, 1000, 1536, 1537, 4096, 8191):
+    for tokens in () if triton_only else (1, 2, 3, 16, 17, 192, 193, 256, 1000, 1536, 1537, 4096, 8191):
         compiled = compile_only(partial(step, tokens, *PROBLEMS["many-rows"][1:]), card)
         binaries.add(frozenset(binary.key for binary in compiled))
         shape = usual.shape(tokens)

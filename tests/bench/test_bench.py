@@ -57,13 +57,15 @@ def test_a_wrong_answer_of_ours_is_not_timed_and_fails_the_command(monkeypatch, 
     assert "wrong on toy" in result.stderr
 
 
-def test_the_geometric_mean_covers_the_training_set_only():
+def test_the_geometric_mean_covers_the_training_set_only_and_the_best_peer_is_each_rows():
     def run(theirs):
-        records = {"sparsemesh": {"forward": {"ms": 1, "spread": 0}}, "peer": {"forward": {"ms": theirs, "spread": 0}}}
-        return {"implementations": records}
+        times = {"sparsemesh": 1, "peer": theirs, "steady": 2, "bmm": 0.5}
+        return {"implementations": {name: {"forward": {"ms": ms, "spread": 0}} for name, ms in times.items()}}
 
     workloads = {name: run(ms) for name, ms in zip([*TRAINING_SET, "small"], [1, 4, 1, 4, 1, 4, 99], strict=True)}
-    assert tables({"benchmark": "moe", "workloads": workloads})[1].rows[-1] == ["training set, geometric mean", "2.00"]
+    heading, *_, means = tables({"benchmark": "moe", "workloads": workloads})[1].rows
+    assert heading[1:] == ["best peer", "peer", "steady", "bmm"]
+    assert means == ["training set, geometric mean", "1.41", "2.00", "2.00", "0.50"]
 
 
 def test_granite_gets_its_real_skewed_routing():

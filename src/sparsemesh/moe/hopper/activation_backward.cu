@@ -65,14 +65,15 @@ struct Differentiate {
       for (int at = 0; at < BATCH; ++at) batch[at] = ahead[at];
       if (base + BATCH < count) fetch(base + BATCH);
 
-      float shares[BATCH];
+      float shares[BATCH] = {};
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) {
+        // A branch keeps ptxas from interleaving the rows, which would spill. The whole warp takes it alike.
+        if (CROWDED && base + at >= count) break;
         auto g = Eight<Element>::at(&staging.rows[warp + FINISHERS * (base + at)][8 * lane()]);
         float weight = from_lane(weight_of_row, base + at);
         float share = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
         shares[at] = inside ? share : 0;
-        if (CROWDED) __syncwarp();  // Interleaving the rows would spill.
       }
       float sum = sum_four(shares);
       int at = base + lane() / 8;
