@@ -1,7 +1,7 @@
 """The configs that the MoE layer chooses among on each architecture, and its rule where no table has a row.
 
-Most names give the accumulator of the largest product. Users' tables and scripts hold them: add, but never remove or
-reuse one.
+A Triton config's name mostly gives the accumulator of its largest product, and a Hopper config's the rows of a tile.
+Users' tables and scripts hold the names: add, but never remove or reuse one.
 """
 
 from dataclasses import replace
