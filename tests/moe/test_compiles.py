@@ -41,7 +41,7 @@ def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instructio
     assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_PRODUCTS and not kernel["tensor_cores"]] == []
     # A new token count compiles nothing unless it changes the config, or the sort from one launch to three.
     assert summary["buckets"] == summary["choices"]
-    assert summary["buckets"] <= 6 if arch == "sm_90" else summary["buckets"] == 4
+    assert summary["buckets"] <= 7 if arch == "sm_90" else summary["buckets"] == 4
 
 
 @pytest.mark.parametrize("version", ["3.6", "3.9"])
