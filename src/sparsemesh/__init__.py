@@ -1,10 +1,34 @@
 """PyTorch GPU kernels for sparse, long-context language models."""
 
+from typing import TYPE_CHECKING, Any
+
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
 
+if TYPE_CHECKING:
+    from sparsemesh.sim import simulate
+
 __version__ = "0.1.0"
 
-__all__ = ["Activation", "BackwardConfig", "ForwardConfig", "HopperConfig", "MoE", "MoEConfig", "Tile", "fused_moe"]
+__all__ = [
+    "Activation",
+    "BackwardConfig",
+    "ForwardConfig",
+    "HopperConfig",
+    "MoE",
+    "MoEConfig",
+    "Tile",
+    "fused_moe",
+    "simulate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The simulator is loaded when it is first asked for, so that training never imports what it stands on."""
+    if name not in ("sim", "simulate"):
+        raise AttributeError(f"module 'sparsemesh' has no attribute {name!r}")
+    import sparsemesh.sim as sim
+
+    return sim if name == "sim" else sim.simulate

@@ -1,0 +1,85 @@
+"""`simulate`."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from numbers import Integral
+from typing import Any
+
+from sparsemesh.sim.compute.routing import Assumption, Routing
+from sparsemesh.sim.engine import MOST_TASKS, running_task
+from sparsemesh.sim.mesh.files import TopologyLike, load_topology
+from sparsemesh.sim.ranks.distributed import redirect_distributed
+from sparsemesh.sim.ranks.gpu import stand_in_for_gpu
+from sparsemesh.sim.ranks.patches import Patches
+from sparsemesh.sim.ranks.rank import Job
+from sparsemesh.sim.ranks.script import Script
+from sparsemesh.sim.ranks.state import restored
+from sparsemesh.sim.result import Result, link_loads
+from sparsemesh.sim.source import remoteness
+
+_one_at_a_time = threading.Lock()
+
+
+def simulate(
+    fn: Callable[[], object],
+    topology: TopologyLike,
+    *,
+    ranks: int | None = None,
+    values: bool = True,
+    routing: Routing = "even",
+) -> Result:
+    """Run a `torch.distributed` program on a machine that you do not have.
+
+    Args:
+        fn: What each rank runs. The default process group exists already.
+        topology: A built-in such as "h100-8" or "h100-2x8", or the path of a YAML file.
+        ranks: How many of its devices to use, from the first. Default: all.
+        values: False runs on shapes alone, for sizes that this machine could not hold.
+        routing: What a run without values assumes of a router's choices: "even", "skewed", or each expert's weight.
+
+    Returns:
+        Each rank's return value, the predicted time, the op log, the peaks of memory and the links' loads.
+
+    Raises:
+        SimulationError: On a deadlock, mismatched calls, a full memory, an unreachable peer, or a rank's exception.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of no arguments, got {type(fn).__name__}; pass it without calling it")
+    if not isinstance(values, bool):
+        raise TypeError(f"values must be True or False, got {type(values).__name__}")
+    if running_task() is not None:
+        raise ValueError("simulate cannot be called from a simulated program; call it once, from outside")
+    machine = load_topology(topology)
+    size = machine.devices if ranks is None else ranks
+    if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= size <= machine.devices:
+        raise ValueError(f"ranks must be from 1 to the {machine.devices} devices of {machine.name}, got {ranks!r}")
+    if size > MOST_TASKS:
+        raise ValueError(f"ranks is {size}, and the limit is {MOST_TASKS}; give fewer, or a smaller topology")
+
+    with _one_at_a_time:
+        job = Job(fn, machine, int(size), values, Assumption(routing), fn.slots if isinstance(fn, Script) else [])
+        with restored(job.slots), Patches(_own_namespaces(fn)) as patches:
+            redirect_distributed(patches)
+            stand_in_for_gpu(patches)
+            seconds = job.engine.run(job.ranks)
+    timeline = job.engine.timeline
+    return Result(
+        returns=[rank.returned for rank in job.ranks],
+        seconds=seconds,
+        op_log=timeline.op_log(),
+        peak_memory=[rank.memory.peak for rank in job.ranks],
+        link_load=link_loads(timeline.network.carried, seconds),
+        topology=machine,
+        notes=list(job.notes),
+    )
+
+
+def _own_namespaces(fn: Callable[[], object]) -> Iterator[dict[str, Any]]:
+    """Where the program may have said `from torch.distributed import init_process_group` before now."""
+    yield getattr(inspect.unwrap(fn), "__globals__", {})
+    for module in list(sys.modules.values()):
+        namespace = getattr(module, "__dict__", {})
+        if isinstance(file := namespace.get("__file__"), str) and remoteness(file) == 0:
+            yield namespace

@@ -1,0 +1,1 @@
+"""What torch's ops cost a device, in time and in memory."""

@@ -1,0 +1,84 @@
+"""`fused_moe`, costed as its GPU kernels: the nearest row of the tuning table, scaled by the ratio of two rooflines."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.sim.compute.roofline import Call, Charge
+from sparsemesh.sim.mesh.topology import Device
+from sparsemesh.tuning.lookup import Op
+
+OPS = ("moe_forward", "moe_backward")
+
+_LAUNCHES = 5
+_WITHOUT_A_TABLE = 1.15
+"""The time over the roofline that the H100's tables typically have."""
+
+Counts = NDArray[np.int64]
+
+
+class _Pass(NamedTuple):
+    """The work of one call, in products as large as `down`."""
+
+    shape: MoEShape
+    products: int
+    """Each reads or writes one matrix of every expert that has rows."""
+    written: int = 0
+    """Those that are gradients of matrices, which an expert with no rows gets too."""
+
+    def roofline(self, counts: Counts, device: Device) -> tuple[float, int]:
+        """The seconds and the bytes. An expert with few rows waits for its matrices, however busy the others are."""
+        _, _, width, inner, element_size = self.shape
+        rate = device.matmul_16bit if element_size == 2 else device.matmul_32bit
+        matrices = np.where(counts > 0, self.products, self.written) * width * inner * element_size
+        experts = np.maximum(2 * self.products * counts * (width * inner / rate), matrices / device.memory_bandwidth)
+        combine = int(counts.sum()) * width * element_size
+        seconds = _LAUNCHES * device.launch + float(experts.sum()) + combine / device.memory_bandwidth
+        return seconds, int(matrices.sum()) + combine
+
+
+def _whole_pass(shape: MoEShape, backward: bool) -> _Pass:
+    """What the tuner times: a gated layer, with every gradient."""
+    return _Pass(shape, 6, 3) if backward else _Pass(shape, 3)
+
+
+def _seconds(work: _Pass, counts: Counts, backward: bool, device: Device, note: Callable[[str], None]) -> float:
+    op: Op[Any, Any] = BACKWARD if backward else FORWARD
+    row = op.choose(work.shape, TYPICAL_CARDS[device.tables]).row if device.tables and work.shape.rows else None
+    seconds = work.roofline(counts, device)[0]
+    if row is None or "even" not in row["ms"]:
+        note(f"no tuning table times this fused_moe on {device.name}, so it is costed by its roofline")
+        return _WITHOUT_A_TABLE * seconds
+    timed = MoEShape(**row["shape"])
+    even = np.random.default_rng(0).multinomial(timed.rows, np.full(timed.experts, 1 / timed.experts))
+    return float(seconds * row["ms"]["even"] / 1e3 / _whole_pass(timed, backward).roofline(even, device)[0])
+
+
+def charge(call: Call, counts: Counts, device: Device, note: Callable[[str], None]) -> Charge:
+    """`counts` is each expert's rows. The temporaries are those of `moe.hopper.passes`."""
+    backward = call.name == "moe_backward"
+    first = 7 if backward else 3
+    gate_up, up, down = call.args[first : first + 3]
+    pre: Tensor = call.args[1] if backward else call.outputs[1]
+    slots = pre.shape[0] if backward else call.args[1].numel()
+    (experts, width, inner), element_size = down.shape, pre.element_size()
+    shape = MoEShape(int(counts.sum()), experts, width, inner, element_size)
+    halves = pre.shape[1] // inner
+    if backward:
+        x, _, first_matrix, second_matrix, last_matrix, first_bias, _ = call.args[-1]
+        written = (first_matrix + second_matrix if up is not None else first_matrix * halves) + last_matrix
+        work = _Pass(shape, 1 + x * halves + written, written)
+        columns = (x or first_matrix or second_matrix or first_bias) * halves * inner + last_matrix * inner + x * width
+    else:
+        work, columns = _Pass(shape, halves + 1), inner + width
+    casts = sum(each.numel() for each in (gate_up, up, down) if each is not None and each.dtype != pre.dtype)
+    seconds = _seconds(work, counts, backward, device, note)
+    casting = casts * (gate_up.element_size() + element_size)
+    moved = work.roofline(counts, device)[1] + casting
+    return Charge(seconds + casting / device.memory_bandwidth, moved, (slots * columns + casts) * element_size)

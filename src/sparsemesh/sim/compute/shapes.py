@@ -1,0 +1,127 @@
+"""Running torch's ops on shapes alone.
+
+Tensors become torch's fake ones. Only bookkeeping keeps its values: scalars, and integer tensors that are small,
+as long as all that they came from had values too. That is what lets a program count, sort and split its tokens.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.utils._pytree import tree_map_only
+
+from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.source import calling_line
+
+MOST_KEPT = 4 * 2**20
+"""The bytes of an integer tensor with values."""
+_MOST_DRAWN = 2**27
+_UNKNOWN = "_sparsemesh_unknown"
+
+Draw = Callable[[int, int, int], Tensor]
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for a fake tensor, and for a real one that a fake one was written to."""
+    return not (isinstance(tensor, fake_tensor.FakeTensor) or hasattr(tensor.untyped_storage(), _UNKNOWN))
+
+
+def forget(tensor: Tensor) -> None:
+    """From now on this tensor, and its views, have no values."""
+    setattr(tensor.untyped_storage(), _UNKNOWN, True)
+
+
+def needs_values(what: str) -> SimulationError:
+    """The error for a program that looks at what is not there."""
+    return SimulationError(
+        f"with values=False there is no value for {what}\n  at {calling_line().quoted}\n"
+        "  Run with values, or take that number from shapes, or from the indices that topk gives."
+    )
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Those in an op's arguments or results."""
+    if isinstance(values, Tensor):
+        return [values]
+    return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []
+
+
+def _is_bookkeeping(tensor: Tensor) -> bool:
+    is_integer = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+    return tensor.numel() <= 1 or (is_integer and tensor.numel() * tensor.element_size() <= MOST_KEPT)
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not func._schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    writes = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return tensors_in([given.get(name) for name in writes])
+
+
+class Shapes:
+    """One rank's way to run an op."""
+
+    def __init__(self, draw: Draw, note: Callable[[str], None]) -> None:
+        self._draw, self._note = draw, note
+        self._fake = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        """With values if its results are bookkeeping, and its inputs have them."""
+        is_real = not any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in inputs)
+        is_known = is_real and all(map(has_values, inputs))
+        written = _written(func, args, kwargs)
+        if (is_real and func.is_view) or (is_known and written):
+            return func(*args, **kwargs)
+        if func is torch.ops.aten._local_scalar_dense.default and not is_known:
+            return self.read(args[0])
+        try:
+            out = self._run_fake(func, args, kwargs)
+        except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+            if not is_known:
+                raise needs_values(f"the result of {func.overloadpacket.__name__} to depend on") from None
+            return func(*args, **kwargs)
+        if is_known and all(map(_is_bookkeeping, tensors_in(out))):
+            return func(*args, **kwargs)
+        for tensor in written:
+            forget(tensor)
+        if func is torch.ops.aten.topk.default:
+            return out[0], self._choices(args[0], out[1], args[2] if len(args) > 2 else -1)
+        return out
+
+    def read(self, tensor: Tensor) -> float:
+        """A float can only be reported, so NaN will do. An integer or a truth value would steer the program."""
+        if not tensor.dtype.is_floating_point:
+            raise needs_values(f"this {str(tensor.dtype).removeprefix('torch.')} tensor")
+        self._note(f"a value that is read at {calling_line()} is NaN")
+        return math.nan
+
+    def _run_fake(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An op that returns an argument returns the real one."""
+        originals = {}
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, fake_tensor.FakeTensor) and tensor.fake_mode is self._fake:
+                return tensor
+            with torch._C._DisableTorchDispatch():
+                shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            fake = fake_tensor.FakeTensor(self._fake, shell, tensor.device)
+            originals[id(fake)] = tensor
+            return fake
+
+        args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        with self._fake:
+            out = func(*args, **kwargs)
+        return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), out) if originals else out
+
+    def _choices(self, scores: Tensor, indices: Tensor, dim: int) -> Tensor:
+        """Routers choose with topk, so this is where the assumed routing comes in."""
+        if not (scores.dim() and 0 < scores.numel() <= _MOST_DRAWN and _is_bookkeeping(indices)):
+            return indices
+        shape = list(indices.shape)
+        top_k = shape.pop(dim)
+        drawn = self._draw(math.prod(shape), scores.shape[dim], top_k)
+        return drawn.view(*shape, top_k).movedim(-1, dim).contiguous()

@@ -1,0 +1,1 @@
+"""Making a topology from the measured times of collectives."""

@@ -1,0 +1,120 @@
+"""Topologies by name and in YAML files."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from sparsemesh.sim.mesh import topology as schema
+from sparsemesh.sim.mesh.topology import FORMAT, Topology
+from sparsemesh.textfile import read_text
+
+BUILT_IN = Path(__file__).parent / "topologies"
+MOST_BYTES = 2**20
+
+TopologyLike = Topology | str | os.PathLike[str]
+
+_PARTS = (schema.Topology, schema.Device, schema.Elements, schema.Level, schema.Reduction, schema.Library)
+
+
+class TopologyError(ValueError):
+    """A topology that cannot be found or used. The message names the file and the field."""
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would let the second of two equal keys win."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def built_in_names() -> list[str]:
+    """Each of a single node or package."""
+    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
+
+
+def load_topology(topology: TopologyLike) -> Topology:
+    """A built-in such as "h100-8" or "h100-2x8", the path of a YAML file, or a topology that is loaded already."""
+    if isinstance(topology, Topology):
+        return topology
+    if not isinstance(topology, str | os.PathLike):
+        raise TypeError(f"topology must be a name such as 'h100-8', or a file's path; got {type(topology).__name__}")
+    if isinstance(topology, str) and (found := _built_in(topology.strip().lower())):
+        return found
+    path = Path(os.path.expanduser(topology))
+    if not os.path.exists(path):
+        raise TopologyError(
+            f"topology {str(topology)!r} is neither a file nor built in; give a YAML file, or one of "
+            f"{', '.join(built_in_names())}, or several of these joined, as in h100-2x8 and cube-2x4x4"
+        )
+    return _read(path)
+
+
+def to_yaml(topology: Topology) -> str:
+    """Text that `load_topology` reads back."""
+    document = topology.model_dump(mode="json", exclude_defaults=True)
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=110)
+
+
+def resized(topology: Topology, name: str, members: Mapping[int, int]) -> Topology:
+    """The same machine with other numbers of members on some switched levels."""
+    levels = list(topology.levels)
+    for depth, count in members.items():
+        levels[depth] = levels[depth].model_copy(update={"members": count})
+    return topology.model_copy(update={"name": name, "levels": tuple(levels)})
+
+
+def _built_in(name: str) -> Topology | None:
+    for single in built_in_names():
+        family, shape = single.split("-")
+        if match := re.fullmatch(rf"{family}-(?:([1-9]\d{{0,8}})x)?{shape}", name):
+            return resized(_read(BUILT_IN / f"{single}.yaml"), name, {-1: int(match[1] or 1)})
+    return None
+
+
+def _read(path: Path) -> Topology:
+    try:
+        document = yaml.load(read_text(path, "topology", MOST_BYTES, whole=True), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cure = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        raise TopologyError(f"{path}{line}: this is not valid YAML: {error.problem}{cure}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise TopologyError(f"{path}: this is not valid YAML: {error}") from error
+    except ValueError as error:
+        raise TopologyError(str(error)) from error
+    if not isinstance(document, dict):
+        raise TopologyError(f"{path}: this is no topology; start from what `sparsemesh simulate show h100-8` prints")
+    if isinstance(version := document.get("format"), int) and version > FORMAT:
+        raise TopologyError(f"{path}: format: it is {version}, and this sparsemesh reads up to {FORMAT}; upgrade it")
+    try:
+        return Topology.model_validate({"name": path.stem} | document)
+    except ValidationError as error:
+        # A list whose items all fail is also reported as too short.
+        found = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
+        raise TopologyError("\n".join(f"{path}: {_explain(each)}" for each in found[:10])) from None
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]).lstrip(".")
+    if error["type"] == "extra_forbidden":
+        known = {name for part in _PARTS for name in part.model_fields} - {error["loc"][-1]}
+        near = difflib.get_close_matches(str(error["loc"][-1]).lower(), known, n=1)
+        reason = "there is no such field here; " + (f"did you mean {near[0]}?" if near else "remove it")
+    elif error["type"] == "missing":
+        reason = f"it is missing; add `format: {FORMAT}`" if field == "format" else "it is missing; add it"
+    elif error["type"] in ("model_type", "tuple_type"):
+        reason = "give its fields, indented below it" if error["type"] == "model_type" else "give a list"
+    else:
+        reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{field}: {reason}" if field else reason

@@ -1,0 +1,1 @@
+"""Making a thread pass for one process of a `torch.distributed` job."""

@@ -1,0 +1,153 @@
+"""One rank, and the job that all of them belong to."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparsemesh.sim.compute import moe
+from sparsemesh.sim.compute.memory import Memory
+from sparsemesh.sim.compute.meter import Meter, unmetered
+from sparsemesh.sim.compute.roofline import Call, Charge
+from sparsemesh.sim.compute.routing import Assumption
+from sparsemesh.sim.compute.shapes import Shapes, has_values
+from sparsemesh.sim.engine import Engine, Task, running_task
+from sparsemesh.sim.mesh.fabric import Fabric
+from sparsemesh.sim.mesh.topology import Topology
+from sparsemesh.sim.ranks.channel import Channel
+from sparsemesh.sim.ranks.devices import OnTheCpu
+from sparsemesh.sim.ranks.group import BACKEND, Group
+from sparsemesh.sim.ranks.post import Post
+from sparsemesh.sim.ranks.state import Slot, process_slots, swapped_in
+from sparsemesh.sim.ranks.store import Store
+
+_CUDA_GRANULE = 512
+_serials = itertools.count()
+"""No two ranks of any two runs have the same."""
+
+
+class Job:
+    """What the ranks share."""
+
+    def __init__(
+        self, fn: Callable[[], object], topology: Topology, size: int, values: bool, routing: Assumption,
+        slots: Sequence[Slot],
+    ) -> None:  # fmt: skip
+        self.fn, self.topology, self.values, self.routing = fn, topology, values, routing
+        self.engine, self.fabric = Engine(), Fabric(topology)
+        self.per_node = min(topology.spans[1], size)
+        self.slots = [*process_slots(size, self.per_node), *slots]
+        self.notes: dict[str, None] = {}
+        self.ranks = [Rank(self, number) for number in range(size)]
+        self.store = Store(self.ranks)
+        self._channels: dict[tuple[str, Sequence[int]], Channel] = {}
+
+    def note(self, assumption: str) -> None:
+        """Tell the user, once."""
+        self.notes[assumption] = None
+
+    def channel(self, name: str, ranks: Sequence[int]) -> Channel:
+        """Ranks that make their groups in different orders give them different names, and never meet."""
+        key = (name, tuple(ranks) or range(len(self.ranks)))
+        if key not in self._channels:
+            self._channels[key] = Channel(f"group {name}" if ranks else "world", key[1], self.ranks, self.fabric)
+        return self._channels[key]
+
+
+class Rank(Task):
+    """One simulated process, on one device."""
+
+    def __init__(self, job: Job, number: int) -> None:
+        super().__init__(job.engine, f"rank {number}", "default stream")
+        self.job, self.number, self.serial = job, number, next(_serials)
+        cure = "shard or checkpoint more, or take a smaller batch"
+        self.memory = Memory(f"rank {number}'s memory", job.topology.device.memory, cure, _CUDA_GRANULE)
+        self.shapes = None if job.values else Shapes(self.draw, job.note)
+        self.devices = OnTheCpu(self.memory, self.shapes)
+        self.pending: dict[Post, Channel] = {}
+        self._state = [slot.first(number) for slot in job.slots]
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Its own random state, variables and groups."""
+        return swapped_in(self.job.slots, self._state)
+
+    def program(self) -> Any:
+        """The user's function, between joining the job and leaving it."""
+        with ExitStack() as stack:
+            stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+            dist.init_process_group(BACKEND)
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(_RankMeter(self).running())
+            stack.enter_context(self.devices)
+            returned = self.job.fn()
+            self.synchronize()
+            return returned
+
+    def new_group(self, name: str, ranks: Sequence[int], place: int) -> Group:
+        """No ranks stands for all."""
+        return Group(self.job.channel(name, ranks), place, self.pending)
+
+    def synchronize(self) -> None:
+        """Wait for every call and every stream."""
+        for post, channel in list(self.pending.items()):
+            self.stream.wait(channel.finish(post))
+        self.pending.clear()
+        for stream in self.streams:
+            self.stream.wait(stream.tail)
+        for stream in self.streams:
+            stream.tail = self.stream.tail
+
+    def draw(self, tokens: int, experts: int, top_k: int) -> Tensor:
+        """The experts that its tokens are assumed to choose."""
+        self.job.note(f"for the best {top_k} of {experts}, it assumed {self.job.routing.describe(experts)}")
+        return self.job.routing.draw(tokens, experts, top_k, self.number)
+
+
+def running_rank() -> Rank | None:
+    """None on any other thread."""
+    return task if isinstance(task := running_task(), Rank) else None
+
+
+def this_rank() -> Rank:
+    """For code that only a rank's thread reaches."""
+    rank = running_rank()
+    assert rank is not None
+    return rank
+
+
+class _RankMeter(Meter):
+    """Adds runs without values, and our own ops."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank, rank.number, rank.job.topology.device, rank.memory)
+        self._rank = rank
+
+    def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        shapes = self._rank.shapes
+        return shapes.run(func, args, kwargs, inputs) if shapes else func(*args, **kwargs)
+
+    def charge(self, call: Call) -> Charge | None:
+        if call.name not in moe.OPS:
+            return super().charge(call)
+        # Forward's counts travel to backward on the storage of `offsets`, which may have no values.
+        offsets = (call.outputs if call.name == "moe_forward" else call.args)[2].untyped_storage()
+        if not hasattr(offsets, "counts"):
+            offsets.counts = self._count_rows(call)
+        return moe.charge(call, offsets.counts, self.device, self._rank.job.note)
+
+    def _count_rows(self, call: Call) -> moe.Counts:
+        is_forward = call.name == "moe_forward"
+        indices, experts = (
+            (call.args[1], call.args[5].shape[0]) if is_forward else (call.args[4], call.args[9].shape[0])
+        )
+        draw = partial(self._rank.draw, indices.shape[0], experts, min(indices.shape[1], experts))
+        is_known = is_forward and has_values(indices)
+        with unmetered():
+            chosen = (indices if is_known else draw()).numpy().ravel()
+        return np.bincount(chosen[(chosen >= 0) & (chosen < experts)], minlength=experts)

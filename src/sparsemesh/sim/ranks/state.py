@@ -1,0 +1,106 @@
+"""What a process has one of, and each rank needs its own of. It is swapped at every turn."""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.utils._device
+from torch.distributed import distributed_c10d
+
+
+class Slot(NamedTuple):
+    """One piece of global state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    first: Callable[[int], Any]
+    """The value with which a rank starts."""
+
+
+def item(mapping: MutableMapping[str, Any], key: str, first: Callable[[int], Any]) -> Slot:
+    """An entry of a namespace."""
+    return Slot(partial(mapping.get, key), partial(mapping.__setitem__, key), first)
+
+
+def _random_states() -> list[Slot]:
+    """Real processes start apart, so ranks do: a program that forgets to share its weights shows it."""
+    return [
+        Slot(torch.get_rng_state, torch.set_rng_state, lambda rank: torch.Generator().manual_seed(rank).get_state()),
+        Slot(random.getstate, random.setstate, lambda rank: random.Random(rank).getstate()),
+        Slot(np.random.get_state, np.random.set_state, lambda rank: np.random.RandomState(rank).get_state()),
+    ]
+
+
+def _group_registry() -> list[Slot]:
+    """The Python half. torch can keep the C++ half apart for each thread by itself."""
+    c10d = vars(distributed_c10d)
+    tables = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
+    return [
+        *(item(c10d, name, lambda _: {}) for name in tables),
+        *(item(c10d, name, lambda _: None) for name in ("_backend", "_default_pg_init_method")),
+        item(c10d, "_group_count", lambda _: 0),
+        item(c10d, "_world", lambda _: distributed_c10d._World()),
+    ]
+
+
+def _environment(ranks: int, per_node: int) -> Slot:
+    """What `torchrun` sets. Only what differs is written, because each write is a system call."""
+
+    def first(rank: int, outside: dict[str, str] = dict(os.environ)) -> dict[str, str]:  # noqa: B006
+        node, local = divmod(rank, per_node)
+        numbers = {
+            **{"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node},
+            **{"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, "GROUP_WORLD_SIZE": -(-ranks // per_node)},
+            **{"LOCAL_WORLD_SIZE": min(per_node, ranks - node * per_node), "MASTER_PORT": 29500},
+        }
+        names = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "simulated"}
+        return outside | names | {name: str(number) for name, number in numbers.items()}
+
+    def put(wanted: dict[str, str]) -> None:
+        now = dict(os.environ)
+        for name in now.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update(wanted.items() - now.items())
+
+    return Slot(lambda: dict(os.environ), put, first)
+
+
+def process_slots(ranks: int, per_node: int) -> list[Slot]:
+    """Those of any rank program."""
+    dtype, hook = torch.get_default_dtype(), sys.excepthook
+    return [
+        *_random_states(),
+        *_group_registry(),
+        _environment(ranks, per_node),
+        Slot(torch.get_default_dtype, torch.set_default_dtype, lambda _: dtype),
+        item(vars(torch.utils._device), "CURRENT_DEVICE", lambda _: None),
+        item(vars(sys), "excepthook", lambda _: hook),
+    ]
+
+
+@contextmanager
+def swapped_in(slots: list[Slot], values: list[Any]) -> Iterator[None]:
+    """Put a rank's values in place, and afterwards keep in `values` what it made of them."""
+    for slot, value in zip(slots, values, strict=True):
+        slot.set(value)
+    try:
+        yield
+    finally:
+        values[:] = [slot.get() for slot in slots]
+
+
+@contextmanager
+def restored(slots: list[Slot]) -> Iterator[None]:
+    """Leave the process as it was."""
+    values = [slot.get() for slot in slots]
+    try:
+        yield
+    finally:
+        for slot, value in zip(slots, values, strict=True):
+            slot.set(value)

@@ -1,0 +1,61 @@
+"""Finding the line of the user's program that a call came from."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_SIMULATOR = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+
+class Line(NamedTuple):
+    """A place in a program."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    @property
+    def quoted(self) -> str:
+        """The place, and the code there if it can be read."""
+        code = linecache.getline(self.file, self.number).strip()
+        return f"{self}: `{code}`" if code else str(self)
+
+
+def is_ours(file: str) -> bool:
+    """Whether a file is sparsemesh's."""
+    return file.startswith(_PACKAGE)
+
+
+@cache
+def remoteness(file: str) -> int:
+    """0 for the user's own files, 1 for an installed library, and 2 for what lies under every program."""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    if file.startswith((_SIMULATOR, _TORCH)) or (file.startswith(_STANDARD) and not is_installed):
+        return 2
+    return int(is_installed or is_ours(file))
+
+
+def nearest(lines: list[Line]) -> Line:
+    """Of a stack's lines, innermost first, the one that says most to the user."""
+    return min(lines, key=lambda line: remoteness(line.file))
+
+
+def calling_line() -> Line:
+    """The nearest line of the running thread."""
+    frame: FrameType | None = sys._getframe(1)
+    lines = []
+    while frame is not None:
+        lines.append(Line(frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back if remoteness(frame.f_code.co_filename) else None
+    return nearest(lines)
