@@ -2,7 +2,7 @@
 
 import typer
 
-from sparsemesh.cli import bench, check, info, trial, tune
+from sparsemesh.cli import bench, check, info, simulate, trial, tune
 
 app = typer.Typer(
     help="GPU kernels for sparse, long-context language models. Start with: sparsemesh trial",
@@ -15,6 +15,7 @@ app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")
 app.command()(tune.tune)
 app.add_typer(check.app, name="check")
+app.add_typer(simulate.app, name="simulate")
 app.command()(info.info)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
+
+from sparsemesh.extras import require
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 TimeoutOption = Annotated[
@@ -43,17 +46,31 @@ def user_errors() -> Iterator[None]:
         fail(str(error), status=2)
 
 
-def check_writable(path: Path, option: str) -> None:
-    """Refuse an output path before the long work, not after it."""
+def check_writable(path: Path, option: str, taken: set[Path] | None = None) -> None:
+    """Refuse an output path before the long work, not after it. `taken` has the command's other files, and gains it."""
+    if taken is not None:
+        if path.resolve() in taken:
+            fail(f"{option}: {path} is another of this command's files; give a new name", status=2)
+        taken.add(path.resolve())
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         fail(f"{option}: cannot write {path}; give a file name in a folder that exists and is writable", status=2)
+
+
+def check_picture(path: Path, option: str) -> None:
+    """The same for a picture's format, and for what draws it."""
+    with user_errors():
+        require("plot")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        fail(f"{option} must end in .png, .svg or .pdf, got {path}", status=2)
 
 
 def progress_bar() -> Progress:
     """A bar that disappears when it is done."""
     console = _console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    # What is printed meanwhile goes above the bar, unless it is meant for a file.
+    shared = sys.stdout.isatty()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=shared)
 
 
 @contextmanager

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.cli.output import (
+    JsonOption,
+    check_picture,
+    check_writable,
+    fail,
+    print_table,
+    progress_bar,
+    to_json,
+    user_errors,
+)
 from sparsemesh.extras import require
 from sparsemesh.machine import default_device, describe
 
@@ -41,10 +50,8 @@ def trial(
     with user_errors():
         require("hf")
         if picture:
-            require("plot")
             check_writable(picture, "--plot-file" if plot_file else "--plot")
-            if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
-                raise ValueError(f"--plot-file must end in .png, .svg or .pdf, got {picture}")
+            check_picture(picture, "--plot-file")
         from sparsemesh.trial.plan import make_plan
         from sparsemesh.trial.verdict import judge
 

@@ -2,13 +2,12 @@
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
 from sparsemesh.sim.compute.routing import Assumption, Routing
-from sparsemesh.sim.engine import MOST_TASKS, running_task
+from sparsemesh.sim.engine import MOST_TASKS, one_at_a_time
 from sparsemesh.sim.mesh.files import TopologyLike, load_topology
 from sparsemesh.sim.ranks.distributed import redirect_distributed
 from sparsemesh.sim.ranks.gpu import stand_in_for_gpu
@@ -18,8 +17,6 @@ from sparsemesh.sim.ranks.script import Script
 from sparsemesh.sim.ranks.state import restored
 from sparsemesh.sim.result import Result, link_loads
 from sparsemesh.sim.source import remoteness
-
-_one_at_a_time = threading.Lock()
 
 
 def simulate(
@@ -49,8 +46,6 @@ def simulate(
         raise TypeError(f"fn must be a function of no arguments, got {type(fn).__name__}; pass it without calling it")
     if not isinstance(values, bool):
         raise TypeError(f"values must be True or False, got {type(values).__name__}")
-    if running_task() is not None:
-        raise ValueError("simulate cannot be called from a simulated program; call it once, from outside")
     machine = load_topology(topology)
     size = machine.devices if ranks is None else ranks
     if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= size <= machine.devices:
@@ -58,7 +53,7 @@ def simulate(
     if size > MOST_TASKS:
         raise ValueError(f"ranks is {size}, and the limit is {MOST_TASKS}; give fewer, or a smaller topology")
 
-    with _one_at_a_time:
+    with one_at_a_time():
         job = Job(fn, machine, int(size), values, Assumption(routing), fn.slots if isinstance(fn, Script) else [])
         with restored(job.slots), Patches(_own_namespaces(fn)) as patches:
             redirect_distributed(patches)

@@ -18,6 +18,7 @@ MOST_TASKS = 4096
 
 _LISTED = 8
 _running = threading.local()
+_alone = threading.Lock()
 
 
 class Wait(NamedTuple):
@@ -35,6 +36,13 @@ class _Stop(BaseException):
 def running_task() -> "Task | None":
     """None on a thread that is not a task's."""
     return getattr(_running, "task", None)
+
+
+def one_at_a_time() -> contextlib.AbstractContextManager[object]:
+    """Held for a whole run, since a run borrows the process's global state."""
+    if running_task() is not None:
+        raise ValueError("a simulation cannot start from a simulated program; start it once, from outside")
+    return _alone
 
 
 class Task:

@@ -41,7 +41,7 @@ class Meter(TorchDispatchMode):
     """A subclass may change how an op is run, and what it costs."""
 
     def __init__(self, task: Task, rank: int, device: Device, memory: Memory) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.task, self.rank, self.device, self.memory = task, rank, device, memory
 
     @classmethod

@@ -20,7 +20,9 @@ class Assumption:
         if not isinstance(routing, str) and hasattr(routing, "tolist"):
             routing = routing.tolist()
         is_named = isinstance(routing, str) and routing in SPREADS
-        is_list = isinstance(routing, list | tuple) and all(isinstance(n, Real) and 0 <= n < math.inf for n in routing)
+        is_list = isinstance(routing, list | tuple) and all(
+            isinstance(n, Real) and 0 <= float(n) < math.inf for n in routing
+        )
         if not (is_named or (is_list and any(routing))):
             raise ValueError(
                 f"routing must be 'even', 'skewed', or each expert's weight as in [3, 1, 1, 1]; got {routing!r:.80}"

@@ -115,6 +115,8 @@ class Shapes:
         args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
         with self._fake:
             out = func(*args, **kwargs)
+        # `Module.to` swaps fake parameters, which it cannot while this holds weak references to them.
+        self._fake.fake_tensor_converter.tensor_memo.clear()
         return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), out) if originals else out
 
     def _choices(self, scores: Tensor, indices: Tensor, dim: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,6 @@ from sparsemesh.sim.mesh.costs import cost_of
 from sparsemesh.sim.mesh.fabric import Fabric
 from sparsemesh.sim.mesh.topology import Topology
 
-LARGE = 2**20
-
 _NOISE = 0.05
 """Errors beyond this count by their size, not their square, so that a few noisy rows do not pull the rest."""
 _LOYALTY = 0.02
@@ -25,14 +23,6 @@ _STARTS = 24
 
 Floats = NDArray[np.float64]
 Address = tuple[str | int, ...]
-
-
-class Errors(NamedTuple):
-    """The size of predicted / measured - 1, over some samples."""
-
-    samples: int
-    median: float
-    ninetieth: float
 
 
 class Predictor:
@@ -55,15 +45,7 @@ class Predictor:
         for places, traffic in self._sweeps:
             sizes = self._sizes[places]
             seconds[places] = np.min([cost_of(each, topology).seconds(sizes) for each in traffic], axis=0)
-        return seconds / self._measured
-
-
-def errors(topology: Topology, samples: Sequence[Sample]) -> Errors | None:
-    """None if there are no samples."""
-    if not samples:
-        return None
-    median, ninetieth = np.quantile(abs(Predictor(topology, samples).ratios(topology) - 1), [0.5, 0.9])
-    return Errors(len(samples), float(median), float(ninetieth))
+        return np.asarray(seconds / self._measured, dtype=np.float64)
 
 
 def fit(guess: Topology, samples: Sequence[Sample]) -> Topology:
@@ -75,7 +57,7 @@ def fit(guess: Topology, samples: Sequence[Sample]) -> Topology:
     def with_values(values: Floats) -> Topology:
         topology = guess
         for path, value in zip(paths, values, strict=True):
-            topology = _set(topology, path, float(value))
+            topology = with_value(topology, path, float(value))
         return topology
 
     def residuals(logarithms: Floats) -> Floats:
@@ -113,7 +95,13 @@ def _get(part: Any, path: Address) -> Any:
     return part
 
 
-def _set(part: Any, path: Address, value: float) -> Any:
+def with_value(topology: Topology, path: Address, value: object) -> Topology:
+    """A copy with one field changed, and not checked."""
+    changed: Topology = _set(topology, path, value)
+    return changed
+
+
+def _set(part: Any, path: Address, value: object) -> Any:
     if not path:
         return value
     step, changed = path[0], _set(_get(part, path[:1]), path[1:], value)

@@ -130,8 +130,8 @@ def _from_csv(text: str, _: str | None) -> Iterator[Sample]:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
             if set(COLUMNS) <= set(names := _column_names(cells)):
-                rows = {reader.line_num: row for row in reader if "".join(row).strip() and _column_names(row) != names}
-                return _from_rows(names, rows)
+                rows = ((reader.line_num, row) for row in reader if "".join(row).strip())
+                return _from_rows(names, {line: row for line, row in rows if _column_names(row) != names})
     raise ValueError(
         "this is not nccl-tests' output, nor that of `sparsemesh bench collectives`, nor a CSV file with the columns "
         f"{', '.join(COLUMNS)}, and optionally nodes and hardware"

@@ -37,6 +37,11 @@ class Route(NamedTuple):
         return Route(self.links + other.links, self.hops + other.hops)
 
 
+def switch_name(level: Level, number: int) -> str:
+    """As links and pictures know it."""
+    return f"{level.name} switch {number}"
+
+
 def wiring(level: Level) -> "nx.Graph[int]":
     """Which members of a level without a switch are joined."""
     graph: nx.Graph[int] = nx.empty_graph(level.members)
@@ -111,7 +116,7 @@ class Fabric:
     def _port(self, device: int, depth: int) -> tuple[Link, Link]:
         """The links from a device up to a level's switch, and down from it."""
         level = self.topology.levels[depth]
-        switch = f"{level.name} switch {device // self._spans[depth + 1]}"
+        switch = switch_name(level, device // self._spans[depth + 1])
         return Link(device, switch, depth, level.bandwidth), Link(switch, device, depth, level.bandwidth)
 
     def _find_paths(self, depth: int, first: int) -> dict[int, list[int]]:

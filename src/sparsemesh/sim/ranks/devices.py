@@ -11,7 +11,7 @@ from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.compute.shapes import Shapes, has_values, needs_values, tensors_in
 
 _CPU = torch.device("cpu")
-_BUILDS_A_DEVICE = (torch.device, torch._C._nn._parse_to)
+_BUILDS_A_DEVICE: tuple[Callable[..., Any], ...] = (torch.device, torch._C._nn._parse_to)
 
 
 def is_cuda(device: object) -> bool:

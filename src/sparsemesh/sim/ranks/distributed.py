@@ -26,9 +26,10 @@ def redirect_distributed(patches: Patches) -> None:
     dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
 
     outside = distributed_c10d._world.default_pg
-    patches.callback(torch._C._distributed_c10d._set_global_rank, outside.rank() if outside else -1)
-    patches.callback(torch._C._distributed_c10d._set_thread_isolation_mode, False)
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    native: Any = torch._C._distributed_c10d
+    patches.callback(native._set_global_rank, outside.rank() if outside else -1)
+    patches.callback(native._set_thread_isolation_mode, False)
+    native._set_thread_isolation_mode(True)
 
     init, helper = dist.init_process_group, distributed_c10d._new_process_group_helper
 
@@ -47,7 +48,8 @@ def redirect_distributed(patches: Patches) -> None:
             init(BACKEND, store=job.store, rank=number, world_size=len(job.ranks))
 
     def new_group(size: int, place: int, ranks: list[int], backend: str, *args: Any, **options: Any) -> Any:
-        return helper(size, place, ranks, dist.Backend(BACKEND), *args, **options | {"device_id": None})
+        options["device_id"] = None
+        return helper(size, place, ranks, dist.Backend(BACKEND), *args, **options)
 
     patches.function(_MODULES, "init_process_group", init_process_group)
     patches.function(_MODULES, "_new_process_group_helper", new_group)

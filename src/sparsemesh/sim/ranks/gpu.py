@@ -1,8 +1,9 @@
 """The GPU that a program believes it has, and its clock. Libraries are told that there is none, and take CPU paths."""
 
+import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +26,7 @@ def stand_in_for_gpu(patches: Patches) -> None:
     _streams(patches)
     _memory(patches)
     _clocks(patches)
+    _compiler(patches)
     patches.function([torch.cuda], "_lazy_init", _refuse)
 
 
@@ -39,10 +41,11 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-def _devices(patches: Patches) -> None:
-    def is_program(file: str) -> bool:
-        return remoteness(file) == 0
+def _is_program(file: str) -> bool:
+    return remoteness(file) == 0
 
+
+def _devices(patches: Patches) -> None:
     def local_rank() -> int:
         return this_rank().number % this_rank().job.per_node
 
@@ -53,7 +56,7 @@ def _devices(patches: Patches) -> None:
     }
     for name, (for_program, for_libraries) in answers.items():
         patches.function(_GPU, name, lambda *_, answer=for_libraries, **__: answer)
-        patches.function(_GPU, name, lambda *_, answer=for_program, **__: answer(), is_program)
+        patches.function(_GPU, name, lambda *_, answer=for_program, **__: answer(), _is_program)
     for name in ("current_device", "current_device_index"):
         patches.function(_GPU, name, local_rank)
     for name in ("set_device", "set_device_index", "empty_cache", "_exchange_device", "_maybe_exchange_device"):
@@ -115,7 +118,7 @@ def _clocks(patches: Patches) -> None:
     """Libraries keep the real clock: they read it while they hold locks, and must not lose their turn then."""
 
     def is_program(file: str) -> bool:
-        return remoteness(file) == 0 or is_ours(file)
+        return _is_program(file) or is_ours(file)
 
     def now(since: float, scale: int | None) -> float:
         seconds = since + this_rank().time_of(this_rank().stream.tail)
@@ -131,3 +134,21 @@ def _clocks(patches: Patches) -> None:
         patches.function([time], name, partial(now, since, None), is_program)
         patches.function([time], f"{name}_ns", partial(now, since, 10**9), is_program)
     patches.function([time], "sleep", sleep, is_program)
+
+
+def _compiler(patches: Patches) -> None:
+    """What is compiled runs op by op. The compiler takes seconds to import, so it is left alone until it is used."""
+    stay_eager, original = cache(lambda: patches.enter_context(torch.compiler.set_stance("force_eager"))), torch.compile
+
+    def compile_nothing(*args: Any, **options: Any) -> Any:
+        stay_eager()
+        return original(*args, **options)
+
+    def compile_and_tell(*args: Any, **options: Any) -> Any:
+        this_rank().job.note("torch.compile fuses nothing here: each op is costed by itself")
+        return compile_nothing(*args, **options)
+
+    if "torch._dynamo" in sys.modules:
+        stay_eager()
+    patches.function([torch], "compile", compile_nothing)
+    patches.function([torch], "compile", compile_and_tell, _is_program)

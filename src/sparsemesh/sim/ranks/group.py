@@ -46,7 +46,7 @@ def _whole(*tensors: Tensor) -> list[Tensor]:
 
 
 def _reduction(options: Any) -> dict[str, Any]:
-    operator = options.reduceOp if options else dist.ReduceOp(dist.ReduceOp.SUM)
+    operator: Any = options.reduceOp if options else dist.ReduceOp(dist.ReduceOp.SUM)
     if (name := operator.op.name.lower()) not in OPERATORS:
         raise ValueError(f"op must be one of ReduceOp's {', '.join(OPERATORS).upper()}; got {name.upper()}")
     return {"operator": name, "factor": operator.__getstate__()[1] if name == "premul_sum" else 1}
@@ -56,7 +56,7 @@ class Group(dist.ProcessGroup):
     """One rank's handle on a group. The methods have torch's names, old and new."""
 
     def __init__(self, channel: Channel, place: int, pending: dict[Post, Channel]) -> None:
-        super().__init__(place, len(channel.ranks))  # type: ignore[call-arg,arg-type]
+        super().__init__(place, len(channel.ranks))  # type: ignore[call-arg]
         self._channel, self._place, self._size, self._pending = channel, place, len(channel.ranks), pending
         self._name = self._description = ""
 

@@ -136,7 +136,7 @@ class _RankMeter(Meter):
         if call.name not in moe.OPS:
             return super().charge(call)
         # Forward's counts travel to backward on the storage of `offsets`, which may have no values.
-        offsets = (call.outputs if call.name == "moe_forward" else call.args)[2].untyped_storage()
+        offsets: Any = (call.outputs if call.name == "moe_forward" else call.args)[2].untyped_storage()
         if not hasattr(offsets, "counts"):
             offsets.counts = self._count_rows(call)
         return moe.charge(call, offsets.counts, self.device, self._rank.job.note)

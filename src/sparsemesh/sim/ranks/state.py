@@ -28,7 +28,7 @@ def item(mapping: MutableMapping[str, Any], key: str, first: Callable[[int], Any
     return Slot(partial(mapping.get, key), partial(mapping.__setitem__, key), first)
 
 
-def _random_states() -> list[Slot]:
+def random_slots() -> list[Slot]:
     """Real processes start apart, so ranks do: a program that forgets to share its weights shows it."""
     return [
         Slot(torch.get_rng_state, torch.set_rng_state, lambda rank: torch.Generator().manual_seed(rank).get_state()),
@@ -75,7 +75,7 @@ def process_slots(ranks: int, per_node: int) -> list[Slot]:
     """Those of any rank program."""
     dtype, hook = torch.get_default_dtype(), sys.excepthook
     return [
-        *_random_states(),
+        *random_slots(),
         *_group_registry(),
         _environment(ranks, per_node),
         Slot(torch.get_default_dtype, torch.set_default_dtype, lambda _: dtype),

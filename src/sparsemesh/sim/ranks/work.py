@@ -33,7 +33,11 @@ class Work(dist.Work):
         self._held = []
         return True
 
-    synchronize = block_current_stream = wait  # type: ignore[assignment]
+    def synchronize(self) -> None:
+        """The same."""
+        self.wait()
+
+    block_current_stream = synchronize
 
     def is_completed(self) -> bool:
         """Whether it has ended by the time that this rank has reached."""
@@ -56,7 +60,7 @@ class Work(dist.Work):
         if torch._C._current_graph_task_id() == -1:
             self.wait()
         else:
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
         future: Future[list[Tensor]] = Future()
         future.set_result(self._results)
         return future

@@ -1,0 +1,1 @@
+"""Kernels that run on the processing elements of a chiplet accelerator. See docs/chips.md."""

@@ -1,0 +1,1 @@
+"""A result as a summary, a timeline or a picture."""
