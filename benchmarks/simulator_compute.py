@@ -1,71 +1,94 @@
-"""Dense work to hold the simulator's compute model against: `python benchmarks/simulator_compute.py FILE`, on a GPU.
+"""The simulator's compute model against the H100's stored results: `python benchmarks/simulator_compute.py FILE`.
 
-This only measures. The docs' table simulates the same cases, so it always shows the model as it is.
+It needs no GPU. Each case is the benchmark's own code, simulated on shapes alone.
 """
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import dense
 import torch
-from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention
 
-from sparsemesh.bench.report import FORMAT_VERSION
-from sparsemesh.bench.timing import Work, captured, measure
+import sparsemesh
+from sparsemesh.bench.moe import OURS, step
+from sparsemesh.bench.report import FORMAT_VERSION, Record
+from sparsemesh.bench.timing import Work
+from sparsemesh.bench.workloads import WORKLOADS, make_inputs
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
+from sparsemesh.trial.models import load_model
+
+RESULTS = Path(__file__).parent / "results"
+PHASES = {"forward": "forward", "forward_backward": "forward+backward"}
 
 
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+class Case(NamedTuple):
+    """`make` prepares the work, and is not timed."""
+
+    kind: str
+    name: str
+    make: Callable[[], Work]
+    ms: float
+    peak_bytes: int | None = None
 
 
-def _matmul(rows: int, outputs: int, inputs: int) -> Work:
-    return partial(linear, _normal(rows, inputs), _normal(outputs, inputs))
+def _stored(name: str) -> Record:
+    return json.loads((RESULTS / name).read_text())
 
 
-def _attention(batch: int, tokens: int, heads: int, kv_heads: int, width: int, backward: bool) -> Work:
-    q, k, v, upstream = (_normal(batch, count, tokens, width) for count in (heads, kv_heads, kv_heads, heads))
-
-    def work() -> object:
-        leaves = [each.detach().requires_grad_(backward) for each in (q, k, v)]
-        out = scaled_dot_product_attention(*leaves, is_causal=True, enable_gqa=True)
-        return torch.autograd.grad(out, leaves, upstream) if backward else out
-
-    return work
+def _moe(name: str, backward: bool) -> Work:
+    inputs, upstream = make_inputs(WORKLOADS[name], torch.device("cpu"))
+    return partial(step, sparsemesh.fused_moe, inputs, upstream if backward else None, WORKLOADS[name].backward)
 
 
-_MATMULS = [
-    *((size, size, size) for size in (1024, 2048, 4096, 8192)),
-    *((rows, 14336, 4096) for rows in (1, 64, 512, 8192)),
-    *[(8192, 4096, 14336), (8192, 768, 2048), (16384, 1024, 1024), (4096, 151936, 2048)],
-]
-_ATTENTIONS = [(4, 4096, 16, 8, 64), (4, 2048, 32, 4, 128), (1, 8192, 64, 8, 128), (1, 32768, 64, 8, 128)]
+def _model(name: str, shape: Record) -> Work:
+    model = load_model(name, torch.device("cpu"), torch.bfloat16, OURS)
+    tokens = torch.randint(1000, (shape["batch_size"], shape["seq_len"]))
+    return lambda: model(tokens, labels=tokens, use_cache=False).loss.backward()
 
-CASES: dict[str, dict[str, Callable[[], Work]]] = {
-    "matmul": {" x ".join(map(str, sizes)): partial(_matmul, *sizes) for sizes in _MATMULS},
-    "attention": {
-        "{} x {} tokens, {}/{} heads of {}, ".format(*sizes) + phase: partial(_attention, *sizes, phase != "forward")
-        for sizes in _ATTENTIONS
-        for phase in ("forward", "forward+backward")
-    },
-}
+
+def cases() -> Iterator[Case]:
+    """All that has been measured."""
+    if (RESULTS / "dense-h100.json").exists():
+        for kind, times in _stored("dense-h100.json")["times"].items():
+            yield from (Case(kind, name, dense.CASES[kind][name], time["ms"]) for name, time in times.items())
+    for name, workload in _stored("moe-h100.json")["workloads"].items():
+        for phase, words in PHASES.items():
+            if time := workload["implementations"][OURS].get(phase):
+                yield Case("fused_moe", f"{name}, {words}", partial(_moe, name, phase != "forward"), time["ms"])
+    for name, workload in _stored("model-h100.json")["workloads"].items():
+        run, make = workload["implementations"][OURS], partial(_model, name, workload["shape"])
+        yield Case("whole model", f"{name}, forward+backward", make, run["forward_backward"]["ms"], run["peak_bytes"])
+
+
+def predict(make: Callable[[], Work]) -> tuple[float, int]:
+    """The milliseconds of one call, and the peak of memory."""
+
+    def program() -> tuple[float, int]:
+        work, start, end = make(), torch.cuda.Event(), torch.cuda.Event()
+        torch.cuda.reset_peak_memory_stats()
+        start.record()
+        work()
+        end.record()
+        return start.elapsed_time(end), torch.cuda.max_memory_allocated()
+
+    return sparsemesh.simulate(program, "h100-8", ranks=1, values=False).returns[0]
 
 
 def main(output: Path) -> None:
     """Write the result to `output`."""
-    gpu, times = torch.device("cuda", 0), {}
-    for kind, cases in CASES.items():
-        works = {name: make() for name, make in cases.items()}
-        for work in works.values():
-            work()
-        times[kind] = measure({name: captured(work) for name, work in works.items()}, gpu)
-        print(kind, times[kind], flush=True)
-    output.write_text(
-        to_json({"format": FORMAT_VERSION, "benchmark": "dense", "machine": describe(gpu), "times": times}) + "\n"
-    )
+    rows = []
+    for case in cases():
+        ms, peak = predict(case.make)
+        row = {"kind": case.kind, "name": case.name, "ms": case.ms, "predicted_ms": ms}
+        rows.append(row | ({"peak_bytes": case.peak_bytes, "predicted_bytes": peak} if case.peak_bytes else {}))
+        print(rows[-1], flush=True)
+    result = {"format": FORMAT_VERSION, "benchmark": "compute", "machine": describe(torch.device("cpu")), "rows": rows}
+    output.write_text(to_json(result) + "\n")
 
 
 if __name__ == "__main__":
