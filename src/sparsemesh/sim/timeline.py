@@ -45,10 +45,21 @@ class Stream:
     timeline: "Timeline"
     name: str
     tail: Moment
+    _polled: tuple[Moment, float] | None = None
 
     def advance(self, seconds: float) -> None:
         """Be busy for a while."""
         self.tail = Moment(self.tail.event, self.tail.later + seconds)
+
+    def poll(self) -> float:
+        """Pass the time of one poll, and return for how long nothing else was done.
+
+        Each poll of an idle loop is a little longer, so that a long wait takes few of them, and ends at most 3% late.
+        """
+        idle = self._polled[1] if self._polled and self._polled[0] is self.tail else 0
+        self.advance(step := max(1e-6, 0.03 * idle))
+        self._polled = (self.tail, idle + step)
+        return idle
 
     def run(self, op: Op) -> None:
         """Add and log an op that needs no link. Its `end` is its length."""

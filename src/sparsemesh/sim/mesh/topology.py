@@ -29,6 +29,12 @@ def _rows_and_columns(typed: object) -> object:
     raise ValueError(f"cannot read {typed!r}; give rows and columns, like 4x4")
 
 
+def _no_truth_value(typed: object) -> object:
+    if isinstance(typed, bool):
+        raise ValueError("give a whole number, not yes or no")
+    return typed
+
+
 def _share(typed: object) -> object:
     return float(typed.strip(" %")) / 100 if isinstance(typed, str) and typed.strip().endswith("%") else typed
 
@@ -38,7 +44,7 @@ Bandwidth = Annotated[float, Field(gt=0), _in(units.BANDWIDTH), _out(units.BANDW
 Flops = Annotated[float, Field(gt=0), _in(units.FLOPS), _out(units.FLOPS)]
 Time = Annotated[float, _in(units.TIME), _out(units.TIME)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_share)]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_truth_value)]
 Grid = Annotated[tuple[Count, Count], BeforeValidator(_rows_and_columns), PlainSerializer(lambda g: f"{g[0]}x{g[1]}")]
 
 

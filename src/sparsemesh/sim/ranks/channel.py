@@ -16,6 +16,7 @@ from sparsemesh.sim.mesh.fabric import Fabric
 from sparsemesh.sim.ranks.movement import deliver
 from sparsemesh.sim.ranks.post import Post
 from sparsemesh.sim.result import Op
+from sparsemesh.sim.source import calling_line
 from sparsemesh.sim.timeline import Moment, Timeline, Transfer
 
 
@@ -40,7 +41,7 @@ class Channel:
 
     def post(self, post: Post, place: int) -> None:
         """Join a collective, or offer or ask for a message."""
-        post.task, post.place = self._tasks[place], place
+        post.task, post.place, post.line = self._tasks[place], place, calling_line()
         post.ready = post.task.stream.tail
         try:
             if post.op in ("send", "recv"):

@@ -53,6 +53,7 @@ def redirect_distributed(patches: Patches) -> None:
 
     patches.function(_MODULES, "init_process_group", init_process_group)
     patches.function(_MODULES, "_new_process_group_helper", new_group)
+    patches.function(_MODULES, "_get_default_timeout", lambda _: dist.constants.default_pg_timeout)
     patches.function(_MODULES, "monitored_barrier", lambda group=None, *_, **__: dist.barrier(group))
     patches.method(device_mesh.DeviceMesh, "__init__", _init_mesh)
     patches.method(DistributedDataParallel, "__init__", _init_ddp)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.sim.engine import Task
-from sparsemesh.sim.source import Line, calling_line
+from sparsemesh.sim.source import Line
 from sparsemesh.sim.timeline import Moment
 
 
@@ -27,8 +27,8 @@ class Post:
     operator: str | None = None
     factor: float | Tensor = 1
     tag: int = 0
-    line: Line = field(default_factory=calling_line)
 
+    line: Line = field(init=False)
     task: Task = field(init=False)
     place: int = field(init=False)
     ready: Moment = field(init=False)

@@ -10,9 +10,9 @@ from torch.futures import Future
 from sparsemesh.sim.ranks.channel import Channel
 from sparsemesh.sim.ranks.post import Post
 
-_POLL_SECONDS = 1e-6
 _MOST_POLLS = 10_000
-"""After this many, a loop that polls is taken to wait, so that its deadlock shows."""
+_LONGEST_POLLING = 600.0
+"""After so many polls, or seconds of nothing else, a loop is taken to wait, so that its deadlock shows."""
 
 
 class Work(dist.Work):
@@ -43,10 +43,10 @@ class Work(dist.Work):
         """Whether it has ended by the time that this rank has reached."""
         self._polls += 1
         for post in self._posts:
-            post.task.stream.advance(_POLL_SECONDS)
+            polling = post.task.stream.poll()
             now = post.task.catch_up()
             has_ended = post.done is not None and post.done.event.processed and post.done.seconds <= now
-            if not has_ended and self._polls < _MOST_POLLS:
+            if not has_ended and self._polls < _MOST_POLLS and polling < _LONGEST_POLLING:
                 return False
         return self.wait()
 

@@ -1,0 +1,95 @@
+"""Runs without values, and the costs of our own ops."""
+
+import json
+import math
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from sparsemesh import MoE, fused_moe, sim, simulate
+from sparsemesh.bench.moe import OURS, step
+from sparsemesh.bench.workloads import WORKLOADS, make_inputs
+
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
+
+
+def test_shapes_alone_give_the_same_time_and_memory():
+    def program():
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))).cuda().bfloat16()
+        for module in (*model, model):
+            fully_shard(module)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.randn(32, 64, dtype=torch.bfloat16, device="cuda")).sum().backward()
+        optimizer.step()
+
+    real, fake = (simulate(program, "h100-8", ranks=2, values=values) for values in (True, False))
+    assert (real.op_log, real.peak_memory) == (fake.op_log, fake.peak_memory)
+    assert real.overlap[0].exposed < real.overlap[0].communication
+
+
+def test_it_holds_what_this_machine_could_not():
+    def program():
+        dist.all_reduce(x := torch.ones(2**34, device="cuda"))
+        return x.sum().item()
+
+    result = simulate(program, "h100-4x8", values=False)
+    assert result.peak_memory == pytest.approx([2**36] * 32)
+    assert math.isnan(result.returns[0])
+    assert "is NaN" in result.notes[0]
+
+
+def test_a_branch_on_a_missing_value_names_its_line():
+    with pytest.raises(sim.SimulationError, match=r"no value for this bool tensor\n  at .*`.*randn"):
+        simulate(lambda: bool(torch.randn(9).sum() > 0), "h100-8", values=False)
+
+
+def test_a_router_gets_the_routing_that_was_assumed():
+    def program():
+        sent = torch.randn(4000, 4).topk(1).indices.flatten().bincount(minlength=4)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent)
+        rows = torch.empty(int(received.sum()), 8)
+        dist.all_to_all_single(rows, torch.randn(4000, 8), received.tolist(), sent.tolist())
+        return len(rows)
+
+    result = simulate(program, "h100-8", ranks=4, values=False, routing=[5, 2, 1, 0])
+    assert result.returns == pytest.approx([10000, 4000, 2000, 0], rel=0.05)
+    assert result.notes == ["for the best 1 of 4, it assumed routing by the given weights"]
+    assert simulate(program, "h100-8", ranks=4, values=False).returns == pytest.approx([4000] * 4, rel=0.05)
+
+
+def test_the_layer_keeps_its_values_and_is_one_op_each_way():
+    def program():
+        torch.manual_seed(0)
+        layer, x = MoE(16, 8, 4, 2), torch.randn(10, 16, requires_grad=True)
+        layer(x).sum().backward()
+        return x.grad
+
+    result = simulate(program, "h100-8", ranks=1)
+    assert torch.equal(result.returns[0], program())
+    assert [op.op for op in result.op_log if "moe" in op.op] == ["moe_forward", "moe_backward"]
+
+
+def _layer_step(name):
+    def program():
+        inputs, upstream = make_inputs(WORKLOADS[name], torch.device("cpu"))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step(fused_moe, inputs, upstream, True)
+        return torch.cuda.max_memory_allocated() - before
+
+    result = simulate(program, "h100-8", ranks=1, values=False)
+    return sum(op.end - op.start for op in result.op_log if "moe" in op.op), result.returns[0]
+
+
+def test_the_layer_costs_what_it_did_on_the_h100():
+    measured = json.loads((RESULTS / "moe-h100.json").read_text())["workloads"]
+    times = {name: run["implementations"][OURS].get("forward_backward") for name, run in measured.items()}
+    errors = [abs(1e3 * _layer_step(name)[0] / time["ms"] - 1) for name, time in times.items() if time]
+    assert statistics.median(errors) < 0.15
+    peak = json.loads((RESULTS / "scaling-h100.json").read_text())["runs"][0]["peak_bytes"]
+    assert _layer_step("granite")[1] == pytest.approx(peak, rel=0.05)

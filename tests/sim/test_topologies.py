@@ -1,0 +1,79 @@
+"""Topology files as people write them, and the rings that are laid over grids."""
+
+from itertools import product
+
+import pytest
+
+from sparsemesh.sim import TopologyError, load_topology
+from sparsemesh.sim.mesh import units
+from sparsemesh.sim.mesh.files import built_in_names, to_yaml
+from sparsemesh.sim.mesh.snake import snake
+
+H100 = to_yaml(load_topology("h100-2x8"))
+
+
+@pytest.mark.parametrize("name", [*built_in_names(), "b200-2x8", "h100-16x8", "cube-2x4x4"])
+def test_a_built_in_survives_being_saved(name, tmp_path):
+    (path := tmp_path / "saved.yaml").write_text(to_yaml(machine := load_topology(name)))
+    assert to_yaml(load_topology(path)) == to_yaml(machine)
+    assert machine.devices == eval(name.split("-")[1].replace("x", "*"))
+
+
+def test_the_chip_says_that_it_is_illustrative():
+    assert "illustrative" in load_topology("cube-2x4x4").note
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_the_same(encoding, tmp_path):
+    (path := tmp_path / "ours.yaml").write_bytes(H100.replace("\n", "\r\n").encode(encoding))
+    assert to_yaml(load_topology(path)) == H100
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "value"),
+    [
+        (units.BANDWIDTH, "450 GB/s", 450e9),
+        (units.BANDWIDTH, "400Gbps", 50e9),
+        (units.BANDWIDTH, "1 GiB/s", 2**30),
+        (units.TIME, "2 \N{MICRO SIGN}s", 2e-6),
+        (units.TIME, "1.5e2\N{NO-BREAK SPACE}NS", 150e-9),
+        (units.SIZE, "80 GB", 80e9),
+        (units.FLOPS, "989 TFLOPS", 989e12),
+    ],
+)
+def test_units_are_read_as_typed(kind, typed, value):
+    assert kind.parse(typed) == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("384 GB/s", "384", r"levels\[0\].bandwidth: cannot read 384; give a number with its unit"),
+        ("384 GB/s", "384 gb/s", "B is a byte, and b a bit"),
+        ("384 GB/s", "0 GB/s", r"levels\[0\].bandwidth: it must be greater than 0"),
+        ("9.96 us", "9,96 us", r"levels\[1\].latency: the comma"),
+        ("  launch", "  lauch", "device.lauch: there is no such field here; did you mean launch"),
+        ("members: 8", "members: 8\n  grid: 3x3", "the grid has 9"),
+        ("members: 8", "members: true", r"levels\[0\].members: "),
+        ("members: 2", "members: 2\n  links: [[0, 2]]", "from 0 to 1"),
+        ("members: 2", "members: 2\n  members: 3", r"line \d+: .*members is given twice"),
+        ("  memory:", "\tmemory:", "indent with spaces"),
+        ("format: 1", "format: 2", "upgrade"),
+        ("format: 1\n", "", "add `format: 1`"),
+        (H100, "just words", "this is no topology"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_mistake_is_named_by_file_and_field(old, new, words, tmp_path):
+    (path := tmp_path / "ours.yaml").write_text(H100.replace(old, new))
+    with pytest.raises(TopologyError, match=rf"ours\.yaml.*{words}"):
+        load_topology(path)
+
+
+def test_a_snake_takes_single_hops_and_closes_wherever_it_can():
+    for rows, columns in product(range(1, 8), repeat=2):
+        path = snake(rows, columns)
+        assert sorted(path) == list(product(range(rows), range(columns)))
+        *steps, closing = (abs(a[0] - b[0]) + abs(a[1] - b[1]) for a, b in zip(path, path[1:] + path[:1], strict=True))
+        assert set(steps) <= {1}
+        assert closing == (rows * columns - 1 if 1 in (rows, columns) else 1 + rows * columns % 2)
