@@ -1,10 +1,8 @@
 """A process for work that may crash, hang, or leave the GPU unusable, so that the caller lives to say so."""
 
-import multiprocessing
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -13,6 +11,8 @@ from queue import LifoQueue
 from typing import Any, Self, TypeVar
 
 import torch
+
+from sparsemesh import children
 
 Result = TypeVar("Result")
 
@@ -61,7 +61,7 @@ class Worker:
             return None
         (process, pipe), self._child = self._child, None
         with _CHILDREN:
-            _kill(process)
+            children.kill(process)
             process.join()
         pipe.close()
         return process.exitcode
@@ -71,23 +71,13 @@ class Worker:
         with _CHILDREN:
             self._abandoned = True
             if child := self._child:
-                _kill(child[0])
+                children.kill(child[0])
 
     def _start(self) -> Connection:
-        # A fork of a server that has imported torch starts in milliseconds. It must not have imported Triton, which
-        # reads TRITON_INTERPRET as it is imported.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["sparsemesh"])
-        pipe, far_end = context.Pipe()
-        process = context.Process(target=_serve, args=(far_end, self._environment, self._device), daemon=True)
-        with _CHILDREN, far_end:
+        with _CHILDREN:
             if self._abandoned:
                 raise WorkError("abandoned")
-            try:
-                process.start()
-            except OSError as error:
-                raise ValueError(f"cannot start a process ({error}); check TMPDIR, and your limits") from error
-            self._child = process, pipe
+            self._child = _, pipe = children.start(_serve, self._environment, self._device)
         self._answer(pipe, _START_SECONDS)
         return pipe
 
@@ -95,19 +85,11 @@ class Worker:
         try:
             answer = pipe.recv() if pipe.poll(seconds) else WorkError(f"hung: no answer in {seconds:g} s")
         except (EOFError, ConnectionError):
-            status = self.close() or 0
-            answer = WorkError(f"crashed: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}")
+            answer = WorkError(f"crashed: {children.cause_of_death(self.close() or 0)}")
         if isinstance(answer, WorkError):
             self.close()
             raise answer
         return answer
-
-
-def _kill(process: BaseProcess) -> None:
-    assert process.pid is not None
-    with suppress(ProcessLookupError):  # It has ended, or has no group of its own yet.
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
 
 
 def usable_cores() -> int:
@@ -158,22 +140,12 @@ def hold(make: Callable[..., Result], *arguments: object) -> Result:
     return result
 
 
-def _end_with_parent(parent: BaseProcess) -> None:
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
-
-
 def _use(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
-def _serve(pipe: Connection, environment: Mapping[str, str], device: torch.device) -> None:
-    os.setpgid(0, 0)  # Ctrl-C reaches only the caller, and a kill reaches our own children too.
-    threading.Thread(target=_end_with_parent, args=(multiprocessing.parent_process(),), daemon=True).start()
-    os.dup2(2, 1)  # A compiler's chatter must not land in the caller's JSON.
-    os.environ.clear()
-    os.environ.update(environment)
+def _serve(pipe: Connection, device: torch.device) -> None:
     answer: object
     function, arguments = _use, (device,)
     while True:

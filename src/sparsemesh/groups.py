@@ -1,0 +1,36 @@
+"""Process groups as our functions take them, and the collectives whose names differ between versions of torch."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+Group = dist.ProcessGroup | DeviceMesh | None
+
+
+def process_group(group: Group) -> dist.ProcessGroup:
+    """The process group that a `group` argument stands for. None is the default group."""
+    if not dist.is_initialized():
+        raise ValueError("group: there is no process group yet; call torch.distributed.init_process_group first")
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group is a mesh of {group.ndim} dimensions; give one of them, as in mesh['dp']")
+        if group.get_coordinate() is None:
+            raise ValueError(f"group does not include rank {dist.get_rank()}; call this on its members only")
+        return group.get_group()
+    chosen: object = dist.group.WORLD if group is None else group
+    if chosen == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"group does not include rank {dist.get_rank()}; call this on its members only")
+    if not isinstance(chosen, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group, a 1-D DeviceMesh or None; got {type(group).__name__}")
+    return chosen
+
+
+def all_gather_single(*arguments: Any, **options: Any) -> Any:
+    """Gather into one tensor. Older versions of torch call it `all_gather_into_tensor`; newer ones warn of that."""
+    return (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(*arguments, **options)
+
+
+def reduce_scatter_single(*arguments: Any, **options: Any) -> Any:
+    """Reduce one tensor and scatter its chunks. Older versions of torch call it `reduce_scatter_tensor`."""
+    return (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(*arguments, **options)
