@@ -10,7 +10,10 @@ from sparsemesh import extras
 from sparsemesh.cli import app
 
 
-@pytest.mark.parametrize("command", ["trial", "info", "bench moe", "bench model", "tune", "check moe"])
+@pytest.mark.parametrize(
+    "command",
+    ["trial", "info", "bench moe", "bench model", "bench collectives", "tune", "check moe", "check collectives"],
+)
 def test_help_has_an_example_and_json(command):
     text = " ".join(CliRunner().invoke(app, [*command.split(), "--help"]).stdout.split())
     assert f"Example: sparsemesh {command}" in text

@@ -16,7 +16,7 @@ Work = Callable[[], object]
 
 TURN_MS = 40
 LEAST_TURNS = 5
-_MOST_CALLS_A_TURN = 1000
+MOST_CALLS_A_TURN = 1000
 _FLUSH_BYTES = 256 * 2**20
 
 
@@ -75,7 +75,7 @@ def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Tim
     """Time the variants against each other."""
     flush = flush_buffer(device)
     calls = {
-        name: min(math.ceil(TURN_MS / min(time_calls(work, 2, flush))), _MOST_CALLS_A_TURN)
+        name: min(math.ceil(TURN_MS / min(time_calls(work, 2, flush))), MOST_CALLS_A_TURN)
         for name, work in variants.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in variants}
@@ -85,9 +85,10 @@ def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Tim
             samples[name] += time_calls(variants[name], calls[name], flush)
         turns += 1
         order = reorder(order, turns)
-    return {name: _summarize(times) for name, times in samples.items()}
+    return {name: summarize(times) for name, times in samples.items()}
 
 
-def _summarize(times: list[float]) -> Timing:
+def summarize(times: list[float]) -> Timing:
+    """The median and the spread of some milliseconds."""
     low, median, high = statistics.quantiles(times, n=4)
     return Timing(ms=median, spread=(high - low) / median, calls=len(times))

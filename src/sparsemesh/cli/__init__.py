@@ -2,7 +2,7 @@
 
 import typer
 
-from sparsemesh.cli import bench, check, info, simulate, trial, tune
+from sparsemesh.cli import bench, bench_collectives, check, check_collectives, info, simulate, trial, tune
 
 app = typer.Typer(
     help="GPU kernels for sparse, long-context language models. Start with: sparsemesh trial",
@@ -11,6 +11,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+bench.app.command()(bench_collectives.collectives)
+check.app.command()(check_collectives.collectives)
 app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")
 app.command()(tune.tune)

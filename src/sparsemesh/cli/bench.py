@@ -15,13 +15,16 @@ from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table,
 from sparsemesh.extras import require
 from sparsemesh.machine import default_device, describe, version_of
 
-app = typer.Typer(help="Time our kernels beside their peers. Example: sparsemesh bench moe", no_args_is_help=True)
+app = typer.Typer(
+    help="Time our kernels beside their peers, or collectives. Example: sparsemesh bench moe", no_args_is_help=True
+)
 
 OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
 _NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
 
 
-def _chosen(given: list[str] | None, known: Collection[str], option: str) -> list[str]:
+def chosen(given: list[str] | None, known: Collection[str], option: str) -> list[str]:
+    """The names that a repeatable option gave, or by default all."""
     for name in given or ():
         if name not in known:
             fail(f"{option} must be one of {', '.join(known)}; got {name!r}", status=2)
@@ -34,7 +37,8 @@ def _new_result(benchmark: str, device: torch.device, output: Path | None) -> di
     return {"format": FORMAT_VERSION, "benchmark": benchmark, "machine": describe(device), "workloads": {}}
 
 
-def _save(result: dict[str, Any], output: Path | None) -> None:
+def save(result: dict[str, Any], output: Path | None) -> None:
+    """Write the result so far, if a file was asked for."""
     if output:
         output.write_text(to_json(result) + "\n")
 
@@ -71,7 +75,7 @@ def moe(
 
     Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
     """
-    names, peers, device = _chosen(workload, WORKLOADS, "--workload"), _chosen(peer, PEERS, "--peer"), default_device()
+    names, peers, device = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer"), default_device()
     if device.type != "cuda" and not (workload and eager):
         fail(f"{_NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
     result = _new_result("moe", device, output)
@@ -89,7 +93,7 @@ def moe(
                     WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note
                 )
                 result["workloads"][name] = found
-                _save(result, output)
+                save(result, output)
             except torch.OutOfMemoryError:
                 too_large.append(name)
             bar.advance(task)
@@ -124,5 +128,5 @@ def model(
             result["workloads"][model] = run_model(model, batch_size, seq_len, device)
         except torch.OutOfMemoryError:
             fail("out of memory; lower --batch-size or --seq-len")
-    _save(result, output)
+    save(result, output)
     _finish(result, json)

@@ -13,7 +13,9 @@ from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, 
 from sparsemesh.machine import describe, version_of
 from sparsemesh.moe.paths import path_for
 
-app = typer.Typer(help="Prove the kernels on this machine. Example: sparsemesh check moe", no_args_is_help=True)
+app = typer.Typer(
+    help="Prove the kernels, or the collectives, on this machine. Example: sparsemesh check moe", no_args_is_help=True
+)
 
 
 def _device(index: int | None) -> torch.device:
