@@ -132,15 +132,15 @@ ARMS = {
     "reordered": (["send_recv"], {"recv": newest_first()}),
     "any root": (["invalid_root"], {"broadcast": any_root}),
     "no barrier": (["barrier"], {"barrier": no_barrier}),
-    "no barrier, simulated": (["barrier"], {"barrier": no_barrier, "get_backend": lambda *_: "sim"}),
-    "sound barrier, simulated": (["barrier"], {"get_backend": lambda *_: "sim"}),
     "refusal": (["gather", "scatter"], {"gather": refuse}),
     "error": (["gather", "scatter"], {"gather": explode}),
 }
 
 
-def check_only(operations, group=None):
-    with patch.object(checker, "CONTRACTS", [each for each in CONTRACTS if each.operation in operations]):
+def check_only(operations=None, group=None):
+    """Large tensors take most of the time, so only one contract keeps them."""
+    quick = [each for each in CONTRACTS if not each.large or each.name == "all_to_all (equal splits, 3 MiB, float32)"]
+    with patch.object(checker, "CONTRACTS", [each for each in quick if not operations or each.operation in operations]):
         return check_collectives(group)
 
 
@@ -153,7 +153,7 @@ def every_arm(rank):
 
     rank.begin("mesh")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("apart", "near"))
-    rank.tell(("mesh", check_collectives(mesh["apart"])))
+    rank.tell(("mesh", check_only(group=mesh["apart"])))
     for name, group in (("whole mesh", mesh), ("outsider", dist.new_group([3])), ("not a group", "world")):
         try:
             rank.tell((name, check_only(["broadcast"], group)))

@@ -141,6 +141,5 @@ class _Checker:
     def _join_halves(self) -> None:
         if half := self._half:
             self._half = None
-            # No rank may close its connections while another still reads from them.
-            self.whole.call(dist.all_reduce, self.whole.blank(1), op=dist.ReduceOp.MAX)
+            self.whole.meet()  # No rank may close its connections while another still reads from them.
             dist.destroy_process_group(half.group)

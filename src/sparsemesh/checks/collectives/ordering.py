@@ -11,7 +11,7 @@ from sparsemesh.checks.collectives.stage import Stage
 
 _ALONE = Finding(Status.undefined, "a rank on its own has no peer")
 _MESSAGES = 5
-_LATE_NS = 200_000_000
+_LATE_SECONDS = 0.2
 # Two machines' clocks may tick at rates this far apart.
 _DRIFT = 0.05
 
@@ -51,45 +51,24 @@ def message_order(stage: Stage) -> Finding:
     return stage.moved(*due).judge(torch.cat(outputs).cpu())
 
 
-def _latest(stage: Stage, moment: int) -> int:
-    """The largest of the ranks' moments. No rank can know it before every rank has given its own."""
-    buffer = torch.tensor([moment], device=stage.buffers.device)
-    stage.call(dist.all_reduce, buffer, op=dist.ReduceOp.MAX)
-    return int(buffer)
-
-
 def barrier(stage: Stage, late: str) -> Finding:
     """No rank leaves before the last has entered.
 
     Each rank starts a stopwatch and then says so. The late rank hears from all, and then lets a known time pass. So a
     rank whose own stopwatch shows less has left too soon: no clocks are compared, and no delay fails a sound barrier.
-
-    Simulated ranks take turns in one process. There a sleep says nothing, but the one clock gives the order of events.
     """
-    if len(stage.members) == 1:
-        stage.call(dist.barrier, **_barrier_options(stage))
-        return _ALONE
-    _latest(stage, 0)  # Waiting for a straggler of the last contract must not count on the stopwatch.
-    started = time.monotonic_ns()
-    _latest(stage, 0)
+    # NCCL guesses a card for a barrier unless it is told.
+    options = {"device_ids": [stage.buffers.device.index]} if dist.get_backend(stage.group) == "nccl" else {}
+    stage.meet()  # Waiting for a straggler of the last contract must not count on the stopwatch.
+    started = time.monotonic()
+    stage.meet()
     if stage.rank == stage.member(late):
-        time.sleep(_LATE_NS / 1e9)
-    entered = time.monotonic_ns()
-    stage.call(dist.barrier, **_barrier_options(stage))
-    left = time.monotonic_ns()
-    if dist.get_backend(stage.group) == "sim":
-        too_soon, missing = left < _latest(stage, entered), "every rank"
-    else:
-        too_soon, missing = left - started < (1 - _DRIFT) * _LATE_NS, f"rank {stage.member(late)}"
-    if too_soon:
-        return Finding(Status.failed, f"rank {stage.rank} left the barrier before {missing} had entered it")
-    return Finding(Status.passed)
-
-
-def _barrier_options(stage: Stage) -> dict[str, list[int]]:
-    """NCCL guesses a card for a barrier unless it is told."""
-    device = stage.buffers.device
-    return {"device_ids": [device.index]} if device.type == "cuda" and dist.get_backend(stage.group) == "nccl" else {}
+        time.sleep(_LATE_SECONDS)
+    stage.call(dist.barrier, **options)
+    if time.monotonic() - started < (1 - _DRIFT) * _LATE_SECONDS:
+        note = f"rank {stage.rank} left the barrier before rank {stage.member(late)} had entered it"
+        return Finding(Status.failed, note)
+    return Finding(Status.passed) if len(stage.members) > 1 else _ALONE
 
 
 def invalid_root(stage: Stage, alone: bool) -> Finding:

@@ -106,6 +106,10 @@ class Stage:
         handle = collective(*arguments, group=self.group, async_op=self.asynchronous, **options)
         self.wait([handle] if self.asynchronous else [])
 
+    def meet(self) -> None:
+        """Wait for every rank without the barrier: a maximum cannot be known before every rank has given its value."""
+        self.call(dist.all_reduce, torch.zeros(1, device=self.buffers.device), op=dist.ReduceOp.MAX)
+
     def wait(self, handles: Sequence[Any]) -> None:
         """Wait for the handles, and then for the current stream alone, which is all that a handle promises to order."""
         for handle in handles:
