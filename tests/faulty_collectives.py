@@ -137,11 +137,22 @@ ARMS = {
 }
 
 
-def check_only(operations=None, group=None):
+def only(operations):
     """Large tensors take most of the time, so only one contract keeps them."""
     quick = [each for each in CONTRACTS if not each.large or each.name == "all_to_all (equal splits, 3 MiB, float32)"]
-    with patch.object(checker, "CONTRACTS", [each for each in quick if not operations or each.operation in operations]):
+    return patch.object(
+        checker, "CONTRACTS", [each for each in quick if not operations or each.operation in operations]
+    )
+
+
+def check_only(operations=(), group=None):
+    with only(operations):
         return check_collectives(group)
+
+
+def check_with_swapped_chunks(folder, rank):
+    with only(["all_to_all"]), wrapped(all_to_all_single=swap_two_chunks):
+        watched_check(folder, rank)
 
 
 def every_arm(rank):

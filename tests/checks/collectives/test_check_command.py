@@ -6,12 +6,13 @@ import time
 
 import pytest
 import torch
+from faulty_collectives import check_with_swapped_chunks
 from typer.testing import CliRunner
 
 from sparsemesh.checks.collectives import Row, Status
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.files import row_writer
-from sparsemesh.cli import app
+from sparsemesh.cli import app, check_collectives
 
 COLUMNS = ["rank", "operation", "variant", "shape", "dtype", "actual", "expected", "correct", "note"]
 GLOO_IS_KNOWN = torch.__version__.startswith("2.13.")
@@ -61,6 +62,15 @@ def test_three_ranks_and_then_one_in_the_same_folder(tmp_path):
     assert "rank1.csv, rank2.csv" in one.stderr
     assert [len(read(tmp_path, rank)) for rank in range(3)] == [len(CONTRACTS)] * 3
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_wrong_value_fails_the_command_and_is_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(check_collectives, "watched_check", check_with_swapped_chunks)
+    result = check(tmp_path, "--backend", "gloo", "--ranks", 4)
+    assert (result.exit_code, "Passed" in result.stdout) == (1, False)
+    assert "Failed: all_to_all (equal splits, int64) on ranks 1, 2" in result.stdout
+    assert "rank 1 got rank 3's chunk for rank 2" in result.stderr
+    assert [any(row["correct"] == "false" for row in read(tmp_path, n)) for n in range(4)] == [False, True, True, False]
 
 
 @pytest.mark.gpu
