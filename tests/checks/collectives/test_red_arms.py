@@ -41,6 +41,7 @@ def swapped_chunks(arms):
         assert contract.startswith("all_to_all (equal splits")
         assert notes.keys() == {1, 2}
         assert notes[2].startswith("rank 2 got rank 3's chunk for rank 1 in place of rank 3's chunk for rank 2;")
+    assert failed["all_to_all (equal splits, int64)"][2].endswith("7 of 28 values are wrong, the first at 21")
     rows = arms["swapped chunks"][2].rows
     large = next(row for row in rows if row.status == Status.failed and "3 MiB" in row.variant)
     first_wrong = 3 * int(large.shape) // 4
