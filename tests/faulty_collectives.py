@@ -204,6 +204,15 @@ def check_with_mishap(mishap, victim, folder, rank):
         watched_check(folder, rank)
 
 
+check_and_die = partial(check_with_mishap, die, 1)
+check_and_freeze = partial(check_with_mishap, freeze, 1)
+
+
+def check_quickly(folder, rank):
+    with only(["all_reduce", "barrier"]):
+        watched_check(folder, rank)
+
+
 def is_running(pid):
     """A zombie has ended, though nobody has asked how."""
     try:

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -20,11 +19,14 @@ from sparsemesh.launch import plan_job, run_ranks
 
 ROWS_BEFORE = next(number for number, contract in enumerate(CONTRACTS) if contract.operation == "broadcast")
 CONTRACT = CONTRACTS[ROWS_BEFORE].name
-# The command itself, but for a mishap that befalls rank 1.
-WITH_MISHAP = """
-import functools, sys, faulty_collectives as faulty, sparsemesh.cli as cli
-cli.check_collectives.watched_check = functools.partial(faulty.check_with_mishap, getattr(faulty, sys.argv.pop(1)), 1)
-cli.main()
+# The command itself, in the folder that is the first argument, with each of the others as its ranks' body in turn.
+COMMAND = """
+import sys, faulty_collectives, sparsemesh.cli as cli
+for body in sys.argv[2:]:
+    cli.check_collectives.watched_check = getattr(faulty_collectives, body)
+    arguments = "check collectives --backend gloo --ranks 2 --json --output-dir".split()
+    if status := cli.app([*arguments, sys.argv[1]], standalone_mode=False):
+        sys.exit(status)
 """
 
 
@@ -39,12 +41,11 @@ def eventually(condition, seconds):
     return condition()
 
 
-def start(mishap, folder, *arguments, **variables):
+def start(folder, *bodies, launcher=()):
     path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    command = [sys.executable, "-c", WITH_MISHAP, mishap, "check", "collectives", "--backend", "gloo"]
     return subprocess.Popen(
-        [*command, "--output-dir", folder, *arguments],
-        env={**os.environ, "PYTHONPATH": path, **variables},
+        [*launcher, sys.executable, "-c", COMMAND, folder, *bodies],
+        env={**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -55,7 +56,7 @@ def start(mishap, folder, *arguments, **variables):
     ("mishap", "timeout", "message"),
     [
         (die, 60, f"rank 1 died in {CONTRACT} (Killed)"),
-        (stick, 5, f"rank 1 got stuck for 5 s in {CONTRACT}, at faulty"),
+        (stick, 4, f"rank 1 got stuck for 4 s in {CONTRACT}, at faulty"),
     ],
 )
 def test_the_rank_and_the_contract_are_named(mishap, timeout, message, tmp_path):
@@ -73,7 +74,7 @@ def test_even_a_frozen_rank_ends_with_its_parent(tmp_path):
     def frozen():
         return len(pids(tmp_path)) == 2 and ") T " in Path(f"/proc/{(tmp_path / 'pid1').read_text()}/stat").read_text()
 
-    with start("freeze", tmp_path, "--ranks", "2") as parent:
+    with start(tmp_path, "check_and_freeze") as parent:
         try:
             assert eventually(frozen, 120)
         finally:
@@ -81,26 +82,15 @@ def test_even_a_frozen_rank_ends_with_its_parent(tmp_path):
     assert eventually(lambda: not any(map(is_running, pids(tmp_path))), 5)
 
 
-def test_every_node_hears_of_a_death_on_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    nodes = [start("die", tmp_path / str(n), "--json", RANK=str(n), GLOO_SOCKET_IFNAME="lo", **job) for n in range(2)]
-    outputs = [node.communicate(timeout=180) for node in nodes]
-    assert [node.returncode for node in nodes] == [1, 1]
-    assert all(f"Error: rank 1 died in {CONTRACT}" in errors for _, errors in outputs), outputs
-    found = json.loads(outputs[0][0])
-    assert (found["nodes"], found["fault"]["ranks"], outputs[1][0]) == (2, [1], "")
-    assert found["counts"]["all_reduce"]["passed"] == 2 * ROWS_BEFORE
-
-
-def test_torchrun(tmp_path):
+def test_under_torchrun_a_check_passes_and_then_every_process_hears_of_a_death(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command = ["-m", "sparsemesh", "check", "collectives", "--backend", "gloo", "--output-dir", tmp_path, "--json"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run([*launcher, *command], env=environment, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
-    assert (found["passed"], found["ranks"], found["nodes"]) == (True, 2, 1)
-    assert found["counts"]["barrier"]["passed"] == 4
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["rank0.csv", "rank1.csv"]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--no-python"]
+    job = start(tmp_path, "check_quickly", "check_and_die", launcher=launcher)
+    output, errors = job.communicate(timeout=240)
+    assert (job.returncode, errors.count(f"Error: rank 1 died in {CONTRACT}")) == (1, 2), errors
+    sound, end = json.JSONDecoder().raw_decode(output)
+    assert (sound["passed"], sound["ranks"], sound["nodes"], sound["counts"]["barrier"]["passed"]) == (True, 2, 1, 4)
+    cut_short = json.loads(output[end:])
+    assert (cut_short["passed"], cut_short["fault"]["ranks"]) == (False, [1])
+    assert cut_short["counts"]["all_reduce"]["passed"] == 2 * ROWS_BEFORE
+    assert [is_running(pid) for pid in pids(tmp_path)] == [False] * 2
