@@ -15,7 +15,7 @@ test: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# Rewrites the tables and the chart in docs/benchmarks.md from benchmarks/results/.
+# Rewrites the tables and the chart in docs/ from benchmarks/results/.
 docs: .venv/installed
 	$(BIN)/python benchmarks/update_docs.py
 

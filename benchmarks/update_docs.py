@@ -1,4 +1,4 @@
-"""Rewrite the tables and the chart in docs/benchmarks.md from benchmarks/results/.
+"""Rewrite the tables and the chart in docs/ from benchmarks/results/.
 
 Tables go between `<!-- NAME.json -->`, or `<!-- NAME.json against OTHER.json -->`, and `<!-- end -->`. With `--check`,
 only report whether they are current.
@@ -11,12 +11,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
+import simulator_tables
+
 from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.report import Record, Table, tables
 from sparsemesh.bench.workloads import TRAINING_SET
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def _trial_table(result: Record) -> Table:
@@ -144,18 +146,23 @@ def _section(marker: re.Match[str]) -> str:
         f"**Measured** on {machine['device']}, with torch {machine['torch']}, Triton {machine['triton']} and "
         f"transformers {machine['transformers']}, at commit `{machine['commit']}`."
     )
-    if marker[3]:
+    sources = [source]
+    if result.get("benchmark") in simulator_tables.TABLES:
+        sources, found = [], simulator_tables.TABLES[result["benchmark"]](result)
+    elif marker[3]:
         found = [_versions_table(result, json.loads((RESULTS / marker[3]).read_text()))]
     else:
         found = _TABLES.get(result.get("benchmark", "trial"), tables)(result)
-    return "\n\n".join([f"<!-- {marker[1]} -->", source, *(table.markdown() for table in found), "<!-- end -->"])
+    return "\n\n".join([f"<!-- {marker[1]} -->", *sources, *(table.markdown() for table in found), "<!-- end -->"])
 
 
 if __name__ == "__main__":
-    page = PAGE.read_text(encoding="utf-8")
-    current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
+    for path in (DOCS / "benchmarks.md", DOCS / "simulator.md"):
+        page = path.read_text(encoding="utf-8")
+        current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
+        if "--check" not in sys.argv:
+            path.write_text(current, encoding="utf-8")
+        elif current != page:
+            sys.exit(f"docs/{path.name} does not match benchmarks/results/: run `make docs`")
     if "--check" not in sys.argv:
-        PAGE.write_text(current, encoding="utf-8")
-        _draw_chart(json.loads((RESULTS / "moe-h100.json").read_text()), PAGE.with_suffix(".png"))
-    elif current != page:
-        sys.exit("docs/benchmarks.md does not match benchmarks/results/: run `make docs`")
+        _draw_chart(json.loads((RESULTS / "moe-h100.json").read_text()), DOCS / "benchmarks.png")

@@ -12,11 +12,14 @@ from sparsemesh.cli import app
 
 @pytest.mark.parametrize(
     "command",
-    ["trial", "info", "bench moe", "bench model", "bench collectives", "tune", "check moe", "check collectives"],
+    [
+        *("trial", "info", "tune", "check moe", "check collectives"),
+        *("bench moe", "bench model", "bench collectives", "simulate run", "simulate fit", "simulate show"),
+    ],
 )
 def test_help_has_an_example_and_json(command):
     text = " ".join(CliRunner().invoke(app, [*command.split(), "--help"]).stdout.split())
-    assert f"Example: sparsemesh {command}" in text
+    assert f"Example: sparsemesh {command.removesuffix(' run')}" in text
     assert "--json" in text
 
 

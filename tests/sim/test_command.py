@@ -97,3 +97,10 @@ def test_no_two_things_are_drawn_in_one_place(name):
     points = lay_out(machine, machine.devices)
     assert set(range(machine.devices)) <= points.keys()
     assert min(abs(a - b) for a, b in combinations(points.values(), 2)) > 1
+
+
+def test_the_simulator_keeps_the_collectives_contracts(tmp_path):
+    command = ["check", "collectives", "--backend", "sim", "--ranks", "3", "--output-dir", str(tmp_path), "--json"]
+    found = json.loads(CliRunner().invoke(app, command).stdout)
+    assert (found["passed"], found["backend"], len(list(tmp_path.glob("rank*.csv")))) == (True, "sim", 3)
+    assert all(each["status"] == "unsupported" and "strided" in each["contract"] for each in found["notices"])

@@ -92,7 +92,7 @@ def test_the_fit_and_the_simulator_agree(op):
 
 
 def test_it_finds_a_machine_that_it_has_not_seen(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparsemesh.sim.fit.fitting._STARTS", 3)
+    monkeypatch.setattr("sparsemesh.sim.fit.fitting._STARTS", 8)
     truth = toy({"members": 8, "bandwidth": "20 GB/s", "latency": "3 us", "trees": False}, {"members": 2})
     calls = [Sample("all_reduce", 4**n, 1, ranks, -(-ranks // 8), "") for n in range(5, 15) for ranks in (2, 4, 8, 16)]
     times = Predictor(truth, calls).ratios(truth) * (1 + 0.02 * torch.randn(40, generator=torch.manual_seed(0)).numpy())

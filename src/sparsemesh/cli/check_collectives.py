@@ -1,22 +1,26 @@
 """`sparsemesh check collectives`."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.files import left_over, prepare_folder
 from sparsemesh.checks.collectives.rows import Status
-from sparsemesh.checks.collectives.run import reports_of, watched_check
+from sparsemesh.checks.collectives.run import check_rank, reports_of, watched_check
 from sparsemesh.checks.collectives.summary import NOT_RUN, Summary, summarize
-from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors
-from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running, where
+from sparsemesh.cli.output import JsonOption, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.cli.ranks import RanksOption, RankTimeoutOption, describe_job, running, where
 from sparsemesh.launch import Fault, plan_job
 from sparsemesh.launch.watchdog import name_ranks
+from sparsemesh.machine import describe
 
 _MOST_NOTICES = 12
+_MOST_SIMULATED = 16
 
 
 def _print(summary: Summary, setting: dict[str, Any], folder: Path) -> None:
@@ -63,8 +67,32 @@ def why_failed(summary: Summary, fault: Fault | None = None) -> str:
     return "the backend refused every contract"
 
 
+def _simulated(ranks: int, folder: Path, json: bool) -> None:
+    """All ranks run in this process. It needs no timeout, since the simulator reports a deadlock at once."""
+    from sparsemesh import sim
+
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        fail("--backend sim holds all its ranks in one process; run it without torchrun", status=2)
+    if not 1 <= ranks <= _MOST_SIMULATED:
+        fail(f"--ranks must be from 1 to {_MOST_SIMULATED} on the simulator; got {ranks}", status=2)
+    try:
+        with user_errors(), progress_bar() as bar:
+            prepare_folder(folder, range(ranks))
+            task = bar.add_task("simulating", total=ranks * len(CONTRACTS))
+            program = partial(check_rank, folder, on_row=lambda _: bar.advance(task))
+            summary = summarize(sim.simulate(program, "h100-2x8", ranks=ranks).returns)
+    except sim.SimulationError as error:
+        fail(str(error))
+    setting = {"machine": describe(torch.device("cpu")), "backend": "sim", "ranks": ranks, "nodes": 1}
+    show(summary, setting | {"shared_gpus": False}, folder, json)
+    if not summary.passed:
+        fail(why_failed(summary))
+
+
 def collectives(
-    backend: BackendOption = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="nccl|gloo|sim", help="Default: nccl if there is a GPU, and else gloo.")
+    ] = None,
     ranks: RanksOption = None,
     output_dir: Annotated[Path, typer.Option(metavar="DIR", help="For each rank's CSV file.")] = Path("collectives"),
     timeout: RankTimeoutOption = 60,
@@ -76,6 +104,10 @@ def collectives(
 
     Example: sparsemesh check collectives --backend gloo --ranks 4
     """
+    if backend == "sim":
+        return _simulated(4 if ranks is None else ranks, output_dir, json)
+    if backend not in (None, "nccl", "gloo"):
+        fail(f"--backend must be nccl, gloo or sim; got {backend!r}", status=2)
     with user_errors():
         job = plan_job(backend, ranks, timeout)
         prepare_folder(output_dir, job.own_ranks)

@@ -102,7 +102,7 @@ def test_a_file_that_is_not_ours_is_kept(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--backend mpi", "--backend must be nccl or gloo"),
+        ("--backend mpi", "--backend must be nccl, gloo or sim"),
         ("--ranks 0", "--ranks must be from 1 to"),
         ("--ranks 99999999", "this machine's memory"),
         ("--timeout nan", "--timeout"),

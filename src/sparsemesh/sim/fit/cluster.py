@@ -14,6 +14,7 @@ LARGE = 2**20
 FEWEST_SAMPLES = 8
 
 _DEFAULT = "h100-8"
+_REDUCTION = ("levels", 0, "reduction")
 _ADDING = Reduction.model_construct(efficiency=0.7, latency=20e-6)
 _WORTH_A_SWITCH = 0.9
 """A switch is taken to add only if that leaves less than this share of the all-reduces' error."""
@@ -49,12 +50,13 @@ def fit_cluster(samples: Sequence[Sample], name: str, like: Topology | None = No
             f"from bandwidth; sweep {FEWEST_SAMPLES} or more, past 1 MiB, as nccl-tests does with `-b 8 -e 1G -f 2`"
         )
     guess = _first_guess(_machine(samples, name, like), samples)
-    plain = fit(with_value(guess, ("levels", 0, "reduction"), None), samples)
+    without = with_value(guess, _REDUCTION, None)
     # Between two ranks, a switch that adds saves nothing.
     telling = [sample for sample in samples if sample.op == "all_reduce" and sample.ranks > 2 * sample.nodes]
     if not telling:
-        return with_value(plain, ("levels", 0, "reduction"), guess.levels[0].reduction if like else None)
-    adding = fit(with_value(guess, ("levels", 0, "reduction"), _ADDING), samples)
+        return with_value(fit(without, samples), _REDUCTION, guess.levels[0].reduction if like else None)
+    adding = fit(with_value(guess, _REDUCTION, _ADDING), samples)
+    plain = fit(without, samples, adding)
     misses = [abs(np.log(Predictor(each, telling).ratios(each))).mean() for each in (adding, plain)]
     return adding if misses[0] < _WORTH_A_SWITCH * misses[1] - 1e-3 else plain
 

@@ -48,10 +48,13 @@ class Predictor:
         return np.asarray(seconds / self._measured, dtype=np.float64)
 
 
-def fit(guess: Topology, samples: Sequence[Sample]) -> Topology:
-    """`guess`, with the parameters that suit the samples best. Its first level is a node, and its second joins them."""
+def fit(guess: Topology, samples: Sequence[Sample], *hints: Topology) -> Topology:
+    """`guess`, with the parameters that suit the samples best. The search also starts from those of `hints`.
+
+    Its first level is a node, and its second joins them.
+    """
     predictor, paths = Predictor(guess, samples), list(parameters(guess, samples))
-    first = np.log([max(_get(guess, path), 1e-8) for path in paths])
+    first, *others = (np.log([max(_get(each, path), 1e-8) for path in paths]) for each in (guess, *hints))
     highest = np.array([0 if path[-1] == "efficiency" else np.inf for path in paths])
 
     def with_values(values: Floats) -> Topology:
@@ -71,7 +74,7 @@ def fit(guess: Topology, samples: Sequence[Sample]) -> Topology:
         least_squares(
             residuals, np.minimum(start, highest), bounds=(-np.inf, highest), loss="soft_l1", f_scale=_NOISE, ftol=1e-5
         )
-        for start in first + nudges
+        for start in [*(first + nudges), *others]
     )
     best = min(results, key=lambda result: result.cost)
     return with_values(np.array([float(f"{value:.3g}") for value in np.exp(best.x)]))

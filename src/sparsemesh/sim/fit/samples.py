@@ -84,7 +84,7 @@ def _sample(where: str, op: str, size: float, microseconds: float, ranks: float,
     if not (1 <= nodes <= ranks <= MOST_RANKS and ranks % nodes == 0 == nodes % 1):
         raise ValueError(f"{where}: {ranks:g} ranks on {nodes:g} nodes; give up to {MOST_RANKS}, as many on each node")
     try:
-        return Sample(_op_named(op), int(size), microseconds * 1e-6, int(ranks), int(nodes), hardware.strip())
+        return Sample(_op_named(op), int(size), microseconds * 1e-6, int(ranks), int(nodes), " ".join(hardware.split()))
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 

@@ -84,7 +84,8 @@ def _built_in(name: str) -> Topology | None:
 
 def _read(path: Path) -> Topology:
     try:
-        document = yaml.load(read_text(path, "topology", MOST_BYTES, whole=True), _Loader)
+        text = read_text(path, "topology", MOST_BYTES, whole=True)
+        document = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
@@ -98,7 +99,8 @@ def _read(path: Path) -> Topology:
     if isinstance(version := document.get("format"), int) and version > FORMAT:
         raise TopologyError(f"{path}: format: it is {version}, and this sparsemesh reads up to {FORMAT}; upgrade it")
     try:
-        return Topology.model_validate({"name": path.stem} | document)
+        filled = {field: value for field, value in document.items() if value is not None}
+        return Topology.model_validate({"name": path.stem} | filled)
     except ValidationError as error:
         # A list whose items all fail is also reported as too short.
         found = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
@@ -113,6 +115,8 @@ def _explain(error: Mapping[str, Any]) -> str:
         reason = "there is no such field here; " + (f"did you mean {near[0]}?" if near else "remove it")
     elif error["type"] == "missing":
         reason = f"it is missing; add `format: {FORMAT}`" if field == "format" else "it is missing; add it"
+    elif field == "format":
+        reason = f"it is {error['input']!r}; write `format: {FORMAT}`"
     elif error["type"] in ("model_type", "tuple_type"):
         reason = "give its fields, indented below it" if error["type"] == "model_type" else "give a list"
     else:
