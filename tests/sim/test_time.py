@@ -56,6 +56,7 @@ def test_what_a_slow_flow_leaves_goes_to_the_others(toy):
         ([{"trees": False}], 4, "ring", 6 * MS + 6 * US),
         ([{"members": 15}], 0, "tree", 6 * US),
         ([{"reduction": {"efficiency": 1, "latency": "5 us"}}], 4, "in-switch", 5 * MS + 7 * US),
+        ([{"trees": False, "chunk": "60 us"}], 4, "ring", 6 * MS + 6 * US + 2 * 0.6 * MS),
         # Each of four ports carries a quarter of the bytes, once each way, at a tenth of the speed.
         ([{}, {"members": 2, "bandwidth": "0.1 GB/s"}], 4, "hierarchical (ring, ring)", 10 * MS + 8 * US),
     ],

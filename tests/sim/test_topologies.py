@@ -51,7 +51,7 @@ def test_units_are_read_as_typed(kind, typed, value):
         ("384 GB/s", "384", r"levels\[0\].bandwidth: cannot read 384; give a number with its unit"),
         ("384 GB/s", "384 gb/s", "B is a byte, and b a bit"),
         ("384 GB/s", "0 GB/s", r"levels\[0\].bandwidth: it must be greater than 0"),
-        ("9.96 us", "9,96 us", r"levels\[1\].latency: the comma"),
+        ("8.71 us", "8,71 us", r"levels\[1\].latency: the comma"),
         ("  launch", "  lauch", "device.lauch: there is no such field here; did you mean launch"),
         ("members: 8", "members: 8\n  grid: 3x3", "the grid has 9"),
         ("members: 8", "members: true", r"levels\[0\].members: "),

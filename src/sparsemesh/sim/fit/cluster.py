@@ -118,6 +118,7 @@ def _first_guess(machine: Topology, samples: Sequence[Sample]) -> Topology:
             own = [each for each in own if (each.nodes > 1) == depth] or own
             largest = sorted(own, key=lambda sample: -sample.size)[: 1 + len(own) // 10]
             guess = with_value(guess, ("levels", depth, "latency"), min(each.seconds for each in own) / 6)
+            guess = with_value(guess, ("levels", depth, "chunk"), quickest * bool(depth))
             guess = with_value(guess, ("levels", depth, "bandwidth"), 1e10)
             for _ in range(2):
                 slower = float(np.median(Predictor(guess, largest).ratios(guess)))

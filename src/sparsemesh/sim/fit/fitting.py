@@ -85,6 +85,8 @@ def parameters(topology: Topology, samples: Sequence[Sample]) -> Iterator[Addres
     for depth, level in enumerate(topology.levels):
         if any(sample.nodes > 1 if depth else sample.ranks > sample.nodes for sample in samples):
             yield from (("levels", depth, name) for name in ("bandwidth", "latency"))
+            if depth:  # That of the first level cannot be told from the library's.
+                yield "levels", depth, "chunk"
             if level.reduction:
                 yield from (("levels", depth, "reduction", name) for name in ("efficiency", "latency"))
     yield "library", "startup"

@@ -38,4 +38,5 @@ def cost_of(traffic: Traffic, topology: Topology) -> Cost:
         latency += reduction.latency
     pace = library.direct if traffic.algorithm == "direct" and library.direct else library
     copying = traffic.copied / (pace.copy_bandwidth or topology.device.memory_bandwidth / 2)
-    return Cost(traffic, latency, max(wires.values(), default=0) + copying, pace.chunk)
+    chunk = pace.chunk + sum(levels[depth].chunk for depth in wires if traffic.algorithm != "direct")
+    return Cost(traffic, latency, max(wires.values(), default=0) + copying, chunk)

@@ -97,6 +97,7 @@ class Level(_Part):
     ports: Count | None = None
     reduction: Reduction | None = None
     trees: bool = True
+    chunk: Time = 0
 
     @property
     def is_switch(self) -> bool:

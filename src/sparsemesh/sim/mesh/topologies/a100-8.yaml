@@ -19,8 +19,9 @@ levels:
     trees: false
   - name: InfiniBand
     members: 1
-    bandwidth: 25 GB/s
-    latency: 9.96 us
+    bandwidth: 24.4 GB/s
+    latency: 8.71 us
+    chunk: 38.5 us
 library:
   startup: 8.98 us
   chunk: 5.24 us

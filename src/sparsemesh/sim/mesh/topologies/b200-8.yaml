@@ -20,8 +20,9 @@ levels:
     trees: false
   - name: InfiniBand
     members: 1
-    bandwidth: 50 GB/s
-    latency: 9.96 us
+    bandwidth: 48.8 GB/s
+    latency: 8.71 us
+    chunk: 38.5 us
 library:
   startup: 7.86 us
   chunk: 2.39 us

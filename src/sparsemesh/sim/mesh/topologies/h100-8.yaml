@@ -14,15 +14,16 @@ levels:
   - name: NVLink
     members: 8
     bandwidth: 384 GB/s
-    latency: 759 ns
-    reduction: {efficiency: 0.78, latency: 33.5 us}
+    latency: 757 ns
+    reduction: {efficiency: 0.826, latency: 36.2 us}
     trees: false
   - name: InfiniBand
     members: 1
-    bandwidth: 50 GB/s
-    latency: 9.96 us
+    bandwidth: 48.8 GB/s
+    latency: 8.71 us
+    chunk: 38.5 us
 library:
-  startup: 5.17 us
-  chunk: 2.01 us
-  copy_bandwidth: 869 GB/s
-  direct: {chunk: 5.4 us, copy_bandwidth: 3.12 TB/s}
+  startup: 5.18 us
+  chunk: 1.98 us
+  copy_bandwidth: 860 GB/s
+  direct: {chunk: 5.48 us, copy_bandwidth: 3.19 TB/s}
