@@ -28,6 +28,8 @@ def stand_in_for_gpu(patches: Patches) -> None:
     _clocks(patches)
     _compiler(patches)
     patches.function([torch.cuda], "_lazy_init", _refuse)
+    # For fake tensors, torch 2.11 gives the whole process a guard that dies with the thread that asked for it.
+    patches.function([torch._C], "_ensureCUDADeviceGuardSet", _nothing)
 
 
 def _refuse() -> NoReturn:

@@ -55,6 +55,8 @@ def _reduction(options: Any) -> dict[str, Any]:
 class Group(dist.ProcessGroup):
     """One rank's handle on a group. The methods have torch's names, old and new."""
 
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, channel: Channel, place: int, pending: dict[Post, Channel]) -> None:
         super().__init__(place, len(channel.ranks))  # type: ignore[call-arg]
         self._channel, self._place, self._size, self._pending = channel, place, len(channel.ranks), pending
@@ -78,6 +80,9 @@ class Group(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> "Group":
+        return self
 
     def _start(self, *posts: Post) -> Work:
         work = Work(self._channel, list(posts), self._pending)
@@ -167,6 +172,10 @@ class Group(dist.ProcessGroup):
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         receives, counts = self._rooted("gather", outputs, inputs[0], opts.rootRank)
         return self._start(_post("gather", _whole(*inputs), receives, counts, peer=opts.rootRank))
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        chunks = _whole(output)[0].view(-1).tensor_split(self._size) if opts.rootRank == self._place else ()
+        return self.gather([chunks], [tensor], opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         sends, counts = self._rooted("scatter", inputs, outputs[0], opts.rootRank)
