@@ -159,3 +159,18 @@ def test_a_kernels_mistake_names_its_line(kernel, words):
 def test_bad_arguments_are_refused(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_a_tile_can_signal_a_store():
+    def kernel(pe, shared):
+        if pe.element == 0:
+            pe.store(shared, torch.ones(1000))
+            pe.send(torch.empty(1), "east", level="element")
+            return None
+        return pe.recv("west", level="element"), pe.load(shared)
+
+    chip = sim.Chip(cubes=(1, 1), elements=2)
+    result = chip.launch(kernel, chip.place(torch.zeros(1000)))
+    ops = {op.op: op for op in result.op_log}
+    assert ops["dma_write"].end <= ops["ipcq_copy"].start < ops["ipcq_copy"].end <= ops["dma_read"].start
+    assert result.returns[1][1].all()

@@ -105,9 +105,9 @@ def test_one_ranks_exception_ends_all():
 
 
 def test_what_needs_a_real_gpu_names_its_line():
-    message = _message(sim.SimulationError, lambda: torch.cuda.get_device_properties(0))
+    message = _message(sim.SimulationError, lambda: torch.cuda.get_device_capability(0))
     assert "needs a real GPU" in message
-    assert "get_device_properties" in message
+    assert "get_device_capability" in message
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ def _global_state():
         [dict(vars(each)) for each in modules],
         (torch.compile, init_process_group, sys.excepthook, list(dist.Backend.backend_list), dist.is_initialized()),
         (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(), dict(os.environ)),
+        (os.getcwd(), sys.stdout, torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision),
         (torch.get_default_dtype(), torch.is_grad_enabled(), gc.isenabled(), threading.active_count()),
     )
 
@@ -149,6 +150,9 @@ def test_no_global_state_is_left(fails):
         os.environ["LEFT_BEHIND"] = "1"
         torch.set_default_dtype(torch.float64)
         torch.set_grad_enabled(False)
+        torch.set_float32_matmul_precision("high")
+        os.chdir("/")
+        sys.stdout = None
         dist.barrier(dist.new_group())
         assert not (fails and dist.get_rank() == 1)
         dist.barrier()

@@ -11,12 +11,14 @@ from sparsemesh.sim.engine import MOST_TASKS, one_at_a_time
 from sparsemesh.sim.mesh.files import TopologyLike, load_topology
 from sparsemesh.sim.ranks.distributed import redirect_distributed
 from sparsemesh.sim.ranks.gpu import stand_in_for_gpu
+from sparsemesh.sim.ranks.host import stand_in_for_host
+from sparsemesh.sim.ranks.numerics import compute_as_gpu
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import Job
 from sparsemesh.sim.ranks.script import Script
 from sparsemesh.sim.ranks.state import restored
 from sparsemesh.sim.result import Result, link_loads
-from sparsemesh.sim.source import remoteness
+from sparsemesh.sim.source import is_users
 
 
 def simulate(
@@ -58,6 +60,8 @@ def simulate(
         with restored(job.slots), Patches(_own_namespaces(fn)) as patches:
             redirect_distributed(patches)
             stand_in_for_gpu(patches)
+            compute_as_gpu(patches)
+            stand_in_for_host(patches, values)
             seconds = job.engine.run(job.ranks)
     timeline = job.engine.timeline
     return Result(
@@ -76,5 +80,5 @@ def _own_namespaces(fn: Callable[[], object]) -> Iterator[dict[str, Any]]:
     yield getattr(inspect.unwrap(fn), "__globals__", {})
     for module in list(sys.modules.values()):
         namespace = getattr(module, "__dict__", {})
-        if isinstance(file := namespace.get("__file__"), str) and remoteness(file) == 0:
+        if isinstance(file := namespace.get("__file__"), str) and is_users(file):
             yield namespace

@@ -80,6 +80,11 @@ class Task:
             self.waiting = None
             self.engine.ready.append(self)
 
+    def host_waits(self, moment: Moment) -> None:
+        """Whatever it gives any stream from now on comes after this."""
+        for stream in self.streams:
+            stream.wait(moment)
+
     def time_of(self, moment: Moment) -> float:
         """Wait until a moment's time is known."""
         return moment.seconds if moment.event.processed else self.catch_up(moment)

@@ -37,6 +37,11 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
+def is_users(file: str) -> bool:
+    """Whether a file is the program's own."""
+    return remoteness(file) == 0
+
+
 @cache
 def remoteness(file: str) -> int:
     """0 for the user's own files, 1 for an installed library, and 2 for what lies under every program."""

@@ -131,6 +131,8 @@ class Element:
         sender = self._launch.neighbour(self._worker.at, level, step)
         tile, arrival, _ = self._launch.queue(sender.at, level, -step).take(f"recv({direction!r}, level={level!r})")
         self._admit(tile, "recv")
+        # Later loads and stores go after it, as the tile may be a signal for them.
+        self._last_dma = self._worker.engine.timeline.latest(self._last_dma, arrival)
         self._scratch.track(tile, arrival, is_arriving=True)
         return tile
 

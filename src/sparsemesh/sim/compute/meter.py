@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from sparsemesh.sim.result import Op
 from sparsemesh.sim.source import calling_line
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
+_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
+_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 _HOST_REFUSED = re.compile(r"you tried to allocate (\d+) bytes")
 
 
@@ -31,6 +33,22 @@ def unmetered() -> Iterator[None]:
     """For the simulator's own work on real tensors."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield
+
+
+def is_wrapper(kind: type[Tensor]) -> bool:
+    """Whether a class of tensors runs its ops by itself, on others that it holds."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not issubclass(kind, FakeTensor)
+
+
+@cache
+def _made_of_others(func: Any) -> torch._C.DispatchKey | None:
+    """The kernel of an op that is costed by the ops that it calls."""
+    has = func.has_kernel_for_dispatch_key
+    if func.namespace == "_c10d_functional":  # The real one, for fake tensors too: it calls the process group.
+        return _EXPLICIT if has(_EXPLICIT) else None
+    # Autograd takes these apart, so they come here whole only in inference mode.
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _IMPLICIT)
+    return _IMPLICIT if is_composite and not has(torch._C.DispatchKey.CPU) and not has(_EXPLICIT) else None
 
 
 def _is_counted(tensor: Tensor) -> bool:
@@ -71,13 +89,13 @@ class Meter(TorchDispatchMode):
     ) -> Any:
         self.task.check_stop()
         kwargs = kwargs or {}
-        if any(not issubclass(kind, FakeTensor) and kind is not Tensor for kind in types):
+        if any(is_wrapper(kind) for kind in types):
             return NotImplemented  # A DTensor, say, comes back as ops on its local tensors.
         if func.namespace in ("prim", "profiler") or torch._C._get_dispatch_mode(_FAKE) is not None:
             return func(*args, **kwargs)  # torch is only working out a shape.
-        if func.namespace == "_c10d_functional" and func.has_kernel_for_dispatch_key(_COMPOSITE):
-            with self.running():  # The real kernel, for fake tensors too: it is what calls the process group.
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if (kernel := _made_of_others(func)) is not None:
+            with self.running():
+                return func._op_dk(kernel, *args, **kwargs)
         name, inputs = func.overloadpacket.__name__, tensors_in([args, list(kwargs.values())])
         out = self._run_or_explain(name, lambda: self.run(func, args, kwargs, inputs))
         if name == "lift_fresh":  # `torch.tensor` made it without an op.

@@ -55,7 +55,9 @@ def size_of(tensor: Tensor) -> int:
 
 
 def matmul_rate(device: Device, dtype: torch.dtype) -> float:
-    """FLOP/s. Narrower types double the 16-bit rate, and float64 gets float32's."""
+    """FLOP/s. Narrower types double the 16-bit rate, TF32 halves it, and float64 gets float32's."""
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return device.matmul_16bit / 2
     return device.matmul_32bit if dtype.itemsize > 2 else device.matmul_16bit * 2 / dtype.itemsize
 
 

@@ -78,6 +78,10 @@ class Shapes:
             return func(*args, **kwargs)
         if func is torch.ops.aten._local_scalar_dense.default and not is_known:
             return self.read(args[0])
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            # torch works out its shape in no other dtype.
+            narrow = [self._run_fake(Tensor.bfloat16, [each], {}) for each in args[:2]]
+            return self._run_fake(lambda *given: func(*given, **kwargs).to(args[0].dtype), [*narrow, *args[2:]], {})
         try:
             out = self._run_fake(func, args, kwargs)
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
@@ -86,6 +90,8 @@ class Shapes:
             return func(*args, **kwargs)
         if is_known and all(map(_is_bookkeeping, tensors_in(out))):
             return func(*args, **kwargs)
+        if func is torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default:
+            written = args[0]  # It is taken to find no overflow, or a loss scaler would skip every step.
         for tensor in written:
             forget(tensor)
         if func is torch.ops.aten.topk.default:

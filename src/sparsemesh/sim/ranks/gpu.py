@@ -1,9 +1,7 @@
-"""The GPU that a program believes it has, and its clock. Libraries are told that there is none, and take CPU paths."""
+"""The GPU that a program believes it has. Libraries are told that there is none, and take their CPU paths."""
 
-import sys
-import time
 from collections.abc import Callable
-from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -11,25 +9,26 @@ import torch.utils._device
 from torch import UntypedStorage
 
 from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.mesh.units import SIZE
 from sparsemesh.sim.ranks import streams
-from sparsemesh.sim.ranks.devices import is_cuda
-from sparsemesh.sim.ranks.patches import Patches
+from sparsemesh.sim.ranks.devices import AS_GPU, is_cuda
+from sparsemesh.sim.ranks.patches import Patches, nothing
 from sparsemesh.sim.ranks.rank import this_rank
-from sparsemesh.sim.source import calling_line, is_ours, remoteness
+from sparsemesh.sim.source import calling_line, is_users
 
 _GPU = (torch.cuda, torch.accelerator)
 
 
 def stand_in_for_gpu(patches: Patches) -> None:
     """Answer what can be answered of `torch.cuda`, and refuse the rest."""
-    _devices(patches)
+    _questions(patches)
+    _placement(patches)
+    _random(patches)
     _streams(patches)
     _memory(patches)
-    _clocks(patches)
-    _compiler(patches)
     patches.function([torch.cuda], "_lazy_init", _refuse)
     # For fake tensors, torch 2.11 gives the whole process a guard that dies with the thread that asked for it.
-    patches.function([torch._C], "_ensureCUDADeviceGuardSet", _nothing)
+    patches.function([torch._C], "_ensureCUDADeviceGuardSet", nothing)
 
 
 def _refuse() -> NoReturn:
@@ -39,17 +38,10 @@ def _refuse() -> NoReturn:
     )
 
 
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
-def _is_program(file: str) -> bool:
-    return remoteness(file) == 0
-
-
-def _devices(patches: Patches) -> None:
-    def local_rank() -> int:
-        return this_rank().number % this_rank().job.per_node
+def _questions(patches: Patches) -> None:
+    def properties(*_: object) -> SimpleNamespace:
+        device = this_rank().job.topology.device
+        return SimpleNamespace(name=device.name, total_memory=int(device.memory))
 
     answers: dict[str, tuple[Callable[[], object], object]] = {
         "is_available": (lambda: True, False),
@@ -58,36 +50,54 @@ def _devices(patches: Patches) -> None:
     }
     for name, (for_program, for_libraries) in answers.items():
         patches.function(_GPU, name, lambda *_, answer=for_libraries, **__: answer)
-        patches.function(_GPU, name, lambda *_, answer=for_program, **__: answer(), _is_program)
+        patches.function(_GPU, name, lambda *_, answer=for_program, **__: answer(), is_users)
     for name in ("current_device", "current_device_index"):
-        patches.function(_GPU, name, local_rank)
+        patches.function(_GPU, name, lambda: this_rank().local_number)
     for name in ("set_device", "set_device_index", "empty_cache", "_exchange_device", "_maybe_exchange_device"):
-        patches.function(_GPU, name, _nothing)
+        patches.function(_GPU, name, nothing)
     for name in ("range_push", "range_pop", "mark"):
-        patches.function([torch.cuda.nvtx], name, _nothing)
+        patches.function([torch.cuda.nvtx], name, nothing)
     patches.function([torch.cuda], "is_bf16_supported", lambda *_, **__: True)
-    patches.function([torch.cuda], "get_device_name", lambda *_: this_rank().job.topology.device.name)
+    patches.function([torch.cuda], "get_device_name", lambda *_: properties().name)
+    patches.function([torch.cuda], "get_device_properties", properties, is_users)
 
-    def on_cpu(init: Callable[..., None], self: object, *args: Any, **options: Any) -> None:
-        device = options.pop("device_type") if "device_type" in options else args[0]
-        init(self, "cpu" if is_cuda(device) else device, *args[1:], **options)
 
-    def autocast(init: Callable[..., None], self: Any, *args: Any, **options: Any) -> None:
-        if is_cuda(options.get("device_type") or args[0]) and len(args) < 2 and options.get("dtype") is None:
-            options["dtype"] = torch.float16
-        on_cpu(init, self, *args, **options)
-
-    patches.method(torch.autocast, "__init__", autocast)
-    patches.method(torch.utils._device.DeviceContext, "__init__", on_cpu)
-
-    # torch suspends a function mode while it handles `backward`, and with it for all that backward runs.
+def _placement(patches: Patches) -> None:
+    """The ways to a device that `OnTheCpu` would not see."""
+    restore: Callable[..., Any] = torch.serialization.default_restore_location
     run_backward = vars(torch.autograd)["_engine_run_backward"]
 
+    def default_device(init: Callable[..., None], context: Any, device: object) -> None:
+        init(context, "cpu" if is_cuda(device) else device)
+        context.device = AS_GPU if is_cuda(device) else context.device
+
     def backward(*args: Any, **options: Any) -> Any:
+        """A function mode is suspended while it handles `backward`, and so for all that backward runs."""
         with this_rank().devices:
             return run_backward(*args, **options)
 
+    patches.method(torch.utils._device.DeviceContext, "__init__", default_device)
     patches.function([torch.autograd], "_engine_run_backward", backward)
+    patches.function(
+        [torch.serialization], "default_restore_location", lambda data, to: restore(data, "cpu" if is_cuda(to) else to)
+    )
+
+
+def _random(patches: Patches) -> None:
+    """One generator serves as both, since checkpointing saves only the CPU's for tensors that are there."""
+
+    def seed(number: int) -> None:
+        if number != torch.initial_seed():
+            this_rank().job.note("a rank has one generator, so torch.cuda.manual_seed also seeded the CPU's")
+            torch.default_generator.manual_seed(number)
+
+    for name in ("manual_seed", "manual_seed_all"):
+        patches.function([torch.cuda], name, seed, is_users)
+        patches.function([torch.cuda], name, nothing, lambda file: not is_users(file))
+    patches.function([torch.cuda], "get_rng_state", lambda *_, **__: torch.get_rng_state())
+    patches.function([torch.cuda], "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    patches.function([torch.cuda], "get_rng_state_all", lambda: [torch.get_rng_state()])
+    patches.function([torch.cuda], "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
 
 
 def _streams(patches: Patches) -> None:
@@ -101,7 +111,22 @@ def _streams(patches: Patches) -> None:
 
 
 def _memory(patches: Patches) -> None:
-    def reset(*_: object) -> None:
+    def statistics(*_: object, **__: object) -> dict[str, int]:
+        """`memory_allocated` and its kin read these."""
+        memory = this_rank().memory
+        figures = {"current": memory.used, "peak": memory.recent_peak}
+        kinds = ("allocated", "reserved", "active")
+        sizes = {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in figures.items()}
+        return sizes | {"num_alloc_retries": 0, "num_ooms": 0}
+
+    def summary(*_: object, **__: object) -> str:
+        return f"{SIZE.show(this_rank().memory.used)} in use, at most {SIZE.show(this_rank().memory.recent_peak)}"
+
+    def free_and_total(*_: object, **__: object) -> tuple[int, int]:
+        memory = this_rank().memory
+        return int(memory.capacity) - memory.used, int(memory.capacity)
+
+    def reset(*_: object, **__: object) -> None:
         this_rank().memory.recent_peak = this_rank().memory.used
 
     def resize(original: Callable[..., Any], storage: UntypedStorage, size: int) -> Any:
@@ -109,48 +134,9 @@ def _memory(patches: Patches) -> None:
         this_rank().memory.resize(storage, size)
         return original(storage, size)
 
-    for kind in ("allocated", "reserved"):
-        patches.function(_GPU, f"memory_{kind}", lambda *_, **__: this_rank().memory.used)
-        patches.function(_GPU, f"max_memory_{kind}", lambda *_, **__: this_rank().memory.recent_peak)
-    patches.function(_GPU, "reset_peak_memory_stats", reset)
+    modules = (*_GPU, torch.cuda.memory, torch.accelerator.memory)
+    patches.function(modules, "memory_stats", statistics)
+    patches.function(modules, "memory_summary", summary)
+    patches.function(modules, "mem_get_info", free_and_total)
+    patches.function(modules, "reset_peak_memory_stats", reset)
     patches.method(UntypedStorage, "resize_", resize)
-
-
-def _clocks(patches: Patches) -> None:
-    """Libraries keep the real clock: they read it while they hold locks, and must not lose their turn then."""
-
-    def is_program(file: str) -> bool:
-        return _is_program(file) or is_ours(file)
-
-    def now(since: float, scale: int | None) -> float:
-        seconds = since + this_rank().time_of(this_rank().stream.tail)
-        return round(seconds * scale) if scale else seconds
-
-    def sleep(seconds: float) -> None:
-        if seconds < 0:
-            raise ValueError("sleep length must be non-negative")
-        this_rank().stream.advance(seconds)
-        this_rank().catch_up()
-
-    for name, since in (("perf_counter", 0), ("monotonic", 0), ("time", int(time.time()))):
-        patches.function([time], name, partial(now, since, None), is_program)
-        patches.function([time], f"{name}_ns", partial(now, since, 10**9), is_program)
-    patches.function([time], "sleep", sleep, is_program)
-
-
-def _compiler(patches: Patches) -> None:
-    """What is compiled runs op by op. The compiler takes seconds to import, so it is left alone until it is used."""
-    stay_eager, original = cache(lambda: patches.enter_context(torch.compiler.set_stance("force_eager"))), torch.compile
-
-    def compile_nothing(*args: Any, **options: Any) -> Any:
-        stay_eager()
-        return original(*args, **options)
-
-    def compile_and_tell(*args: Any, **options: Any) -> Any:
-        this_rank().job.note("torch.compile fuses nothing here: each op is costed by itself")
-        return compile_nothing(*args, **options)
-
-    if "torch._dynamo" in sys.modules:
-        stay_eager()
-    patches.function([torch], "compile", compile_nothing)
-    patches.function([torch], "compile", compile_and_tell, _is_program)

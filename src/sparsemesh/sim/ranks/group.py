@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from sparsemesh.sim.compute.meter import is_wrapper
 from sparsemesh.sim.ranks.channel import Channel
 from sparsemesh.sim.ranks.movement import OPERATORS
 from sparsemesh.sim.ranks.post import Post
@@ -20,8 +20,7 @@ Tensors = Sequence[Tensor]
 
 def _plain(tensor: Tensor) -> Tensor:
     tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and type(tensor) is not FakeTensor
-    if is_wrapper or tensor.layout != torch.strided:
+    if is_wrapper(type(tensor)) or tensor.layout != torch.strided:
         raise TypeError(
             f"a collective takes plain, dense tensors, not this {type(tensor).__name__}; pass its local one"
         )

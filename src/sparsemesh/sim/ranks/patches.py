@@ -10,6 +10,10 @@ from unittest import mock
 from sparsemesh.sim.ranks.rank import running_rank
 
 
+def nothing(*_: Any, **__: Any) -> None:
+    """For a call that has no meaning here."""
+
+
 class _Replaced:
     """A library that is first imported during the run may keep this for good, so elsewhere it is the original.
 
@@ -21,8 +25,18 @@ class _Replaced:
         self._original, self._new, self._callers = original, new, callers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_meant = running_rank() is not None and self._callers(sys._getframe(1).f_code.co_filename)
-        return (self._new if is_meant else self._original)(*args, **kwargs)
+        chosen: Callable[..., Any] = self
+        caller = sys._getframe(1).f_code.co_filename if running_rank() else None
+        while isinstance(chosen, _Replaced):
+            chosen = chosen._new if caller is not None and chosen._callers(caller) else chosen._original
+        return chosen(*args, **kwargs)
+
+    # As a key too, as in the compiler's tables of the functions that it knows.
+    def __eq__(self, other: object) -> bool:
+        return other is self or self._original == other
+
+    def __hash__(self) -> int:
+        return hash(self._original)
 
 
 class Patches(ExitStack):

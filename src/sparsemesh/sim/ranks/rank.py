@@ -66,10 +66,11 @@ class Rank(Task):
     def __init__(self, job: Job, number: int) -> None:
         super().__init__(job.engine, f"rank {number}", "default stream")
         self.job, self.number, self.serial = job, number, next(_serials)
+        self.local_number = number % job.per_node
         cure = "shard or checkpoint more, or take a smaller batch"
         self.memory = Memory(f"rank {number}'s memory", job.topology.device.memory, cure, _CUDA_GRANULE)
         self.shapes = None if job.values else Shapes(self.draw, job.note)
-        self.devices = OnTheCpu(self.memory, self.shapes)
+        self.devices = OnTheCpu(self, self.memory, self.shapes)
         self.pending: dict[Post, Channel] = {}
         self._state = [slot.first(number) for slot in job.slots]
 

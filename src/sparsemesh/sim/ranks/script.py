@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from sparsemesh.sim.ranks.state import Slot, item
-from sparsemesh.sim.source import remoteness
+from sparsemesh.sim.source import is_users
 
 
 class Script:
@@ -49,4 +49,4 @@ class Script:
         """Asks the module's namespace, since a lazy module would import something to answer for itself."""
         namespace = getattr(module, "__dict__", {})
         file = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), "")
-        return isinstance(file, str) and file.startswith(self._folders) and remoteness(file) == 0
+        return isinstance(file, str) and file.startswith(self._folders) and is_users(file)

@@ -1,10 +1,12 @@
 """What a process has one of, and each rank needs its own of. It is swapped at every turn."""
 
+import builtins
+import logging
 import os
 import random
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ import numpy as np
 import torch
 import torch.utils._device
 from torch.distributed import distributed_c10d
+
+_BACKENDS: Any = torch.backends
 
 
 class Slot(NamedTuple):
@@ -71,17 +75,50 @@ def _environment(ranks: int, per_node: int) -> Slot:
     return Slot(lambda: dict(os.environ), put, first)
 
 
+def _setting(get: Callable[[], Any], put: Callable[[Any], object]) -> Slot:
+    """Ranks start with what the process has. It is written only when it differs, as some are slow to write."""
+    outside = get()
+    return Slot(get, lambda value: value == get() or put(value), lambda _: outside)
+
+
+def _precisions() -> tuple[str | None, str, str]:
+    """An old setting and two new ones. torch refuses to tell the old one if they disagree."""
+    old = None
+    with suppress(RuntimeError):
+        old = torch.get_float32_matmul_precision()
+    return old, _BACKENDS.cuda.matmul.fp32_precision, _BACKENDS.mkldnn.matmul.fp32_precision
+
+
+def _set_precisions(values: tuple[str | None, str, str]) -> None:
+    torch.set_float32_matmul_precision(values[0] or "highest")
+    _BACKENDS.cuda.matmul.fp32_precision, _BACKENDS.mkldnn.matmul.fp32_precision = values[1:]
+
+
+def _torch_settings() -> list[Slot]:
+    return [
+        _setting(torch.get_default_dtype, torch.set_default_dtype),
+        _setting(_precisions, _set_precisions),
+        _setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        _setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        item(vars(torch.utils._device), "CURRENT_DEVICE", lambda _: None),
+    ]
+
+
+def _output() -> list[Slot]:
+    """Programs silence all ranks but one, in each of these ways."""
+    root, handlers = logging.root, list(logging.root.handlers)
+    names = [(vars(sys), "stdout"), (vars(sys), "stderr"), (vars(sys), "excepthook"), (vars(builtins), "print")]
+    return [
+        *(_setting(partial(space.get, name), partial(space.__setitem__, name)) for space, name in names),
+        _setting(lambda: root.level, root.setLevel),
+        item(vars(root), "handlers", lambda _: list(handlers)),
+    ]
+
+
 def process_slots(ranks: int, per_node: int) -> list[Slot]:
     """Those of any rank program."""
-    dtype, hook = torch.get_default_dtype(), sys.excepthook
-    return [
-        *random_slots(),
-        *_group_registry(),
-        _environment(ranks, per_node),
-        Slot(torch.get_default_dtype, torch.set_default_dtype, lambda _: dtype),
-        item(vars(torch.utils._device), "CURRENT_DEVICE", lambda _: None),
-        item(vars(sys), "excepthook", lambda _: hook),
-    ]
+    place = [_environment(ranks, per_node), _setting(os.getcwd, os.chdir)]
+    return [*random_slots(), *_group_registry(), *place, *_torch_settings(), *_output()]
 
 
 @contextmanager

@@ -73,13 +73,13 @@ class Event:
         (stream or current_stream()).inner.wait(self._moment)
 
     def synchronize(self) -> None:
-        """The host waits, so whatever it gives any stream next comes after."""
-        for stream in _task().streams:
-            stream.wait(self._moment)
+        _task().host_waits(self._moment)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        """Whether it has happened by the time that the current stream has reached."""
+        _task().stream.poll()
+        now = _task().catch_up()
+        return self._moment.event.processed and self._moment.seconds <= now
 
     def elapsed_time(self, end: "Event") -> float:
         """In milliseconds."""

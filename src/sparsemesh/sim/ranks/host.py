@@ -1,0 +1,108 @@
+"""What a program asks of its host: the clock, signals, processes, files, the compiler and the profiler."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from sparsemesh.sim.compute.shapes import has_values, needs_values
+from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.ranks.devices import local
+from sparsemesh.sim.ranks.patches import Patches
+from sparsemesh.sim.ranks.rank import this_rank
+from sparsemesh.sim.source import calling_line, is_ours, is_users
+
+
+def stand_in_for_host(patches: Patches, values: bool) -> None:
+    """Give each rank its own of what can be had in a thread, and refuse the rest."""
+    _clocks(patches)
+    _compiler(patches)
+    patches.function([signal], "signal", lambda number, _: signal.getsignal(number))
+    patches.function([torch.multiprocessing], "spawn", _spawn)
+    patches.function([torch.autograd.profiler], "_prepare_profiler", _refuse_profiler)
+    if not values:
+        from torch.distributed.checkpoint import state_dict_saver  # It takes a second.
+
+        patches.function([torch], "save", partial(_save, torch.save))
+        patches.function([state_dict_saver], "_save_state_dict", _write_nothing)
+
+
+def _clocks(patches: Patches) -> None:
+    """Libraries keep the real clock: they read it while they hold locks, and must not lose their turn then."""
+
+    def is_program(file: str) -> bool:
+        return is_users(file) or is_ours(file)
+
+    def now(since: float, scale: int | None) -> float:
+        rank = this_rank()
+        rank.host_waits(rank.stream.tail)
+        seconds = since + rank.time_of(rank.stream.tail)
+        return round(seconds * scale) if scale else seconds
+
+    def sleep(seconds: float) -> None:
+        if seconds < 0:
+            raise ValueError("sleep length must be non-negative")
+        rank = this_rank()
+        rank.stream.advance(seconds)
+        rank.host_waits(rank.stream.tail)
+        rank.catch_up()
+
+    for name, since in (("perf_counter", 0), ("monotonic", 0), ("time", int(time.time()))):
+        patches.function([time], name, partial(now, since, None), is_program)
+        patches.function([time], f"{name}_ns", partial(now, since, 10**9), is_program)
+    patches.function([time], "sleep", sleep, is_program)
+
+
+def _compiler(patches: Patches) -> None:
+    """What is compiled runs op by op. The compiler takes seconds to import, so it is left alone until it is used."""
+    stay_eager, original = cache(lambda: patches.enter_context(torch.compiler.set_stance("force_eager"))), torch.compile
+
+    def compile_nothing(*args: Any, **options: Any) -> Any:
+        stay_eager()
+        return original(*args, **options)
+
+    def compile_and_tell(*args: Any, **options: Any) -> Any:
+        this_rank().job.note("torch.compile fuses nothing here: each op is costed by itself")
+        return compile_nothing(*args, **options)
+
+    if "torch._dynamo" in sys.modules:
+        stay_eager()
+    patches.function([torch], "compile", compile_nothing)
+    patches.function([torch], "compile", compile_and_tell, is_users)
+
+
+def _spawn(fn: Callable[..., object], args: Sequence[object] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+    """The ranks exist already, so each goes on as the process that it would have been."""
+    rank = this_rank()
+    if nprocs != rank.job.per_node:
+        raise ValueError(
+            f"nprocs is {nprocs}, and a simulated node has {rank.job.per_node} ranks; give --ranks {nprocs}"
+        )
+    fn(rank.local_number, *args)
+
+
+def _refuse_profiler(*_: Any, **__: Any) -> NoReturn:
+    raise SimulationError(
+        f"torch's profiler cannot run on simulated ranks\n  at {calling_line().quoted}\n"
+        "  Take it out there, and use --trace or the op log."
+    )
+
+
+def _save(original: Callable[..., None], obj: object, f: Any, *args: Any, **options: Any) -> None:
+    """A real checkpoint stays as it was."""
+    if all(has_values(local(leaf)) for leaf in tree_leaves(obj) if isinstance(leaf, Tensor)):
+        original(obj, f, *args, **options)
+    elif hasattr(f, "write"):
+        this_rank().fail(needs_values("torch.save to write"))
+    else:
+        _write_nothing()
+
+
+def _write_nothing(*_: Any, **__: Any) -> None:
+    this_rank().job.note(f"the checkpoint at {calling_line()} was not written, as there are no values")
