@@ -15,11 +15,12 @@ from sparsemesh import MoEConfig
 from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.bench.timing import captured, measure
 from sparsemesh.card import card_of
-from sparsemesh.checks.moe_cases import SKEW, Layer
+from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.worker import usable_cores
 from sparsemesh.cli.output import to_json
 from sparsemesh.hopper.compiler import CACHE_VARIABLE
 from sparsemesh.machine import describe
+from sparsemesh.moe.configs import SKEW
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tuner.layers import NAMED, parse_shape
 from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED

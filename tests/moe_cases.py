@@ -3,9 +3,10 @@
 import torch
 
 from sparsemesh.checks.accuracy import inaccuracy
-from sparsemesh.checks.moe_cases import SKEW, Layer
+from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import as_activation
+from sparsemesh.moe.configs import SKEW
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is silently wrong.

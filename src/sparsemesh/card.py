@@ -1,5 +1,6 @@
-"""The facts about a GPU that decide how kernels are launched on it."""
+"""The facts about a GPU that decide how kernels are launched on it, and the memory of its host."""
 
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -47,3 +48,8 @@ def card_of(device: torch.device) -> Card:
     found: Any = torch.cuda.get_device_properties(device)
     arch = 10 * found.major + found.minor
     return Card(found.name, arch, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def host_memory() -> int:
+    """The bytes of this machine's own memory."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

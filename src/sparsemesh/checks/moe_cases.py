@@ -16,9 +16,6 @@ from sparsemesh.moe.problem import Experts, Gradients, new_gradient
 
 Tensors = dict[str, Tensor]
 
-SKEW = 0.6
-"""The spread of the experts' popularity, in logits. With 8 of 128 experts, the busiest gets about 6 times its share."""
-
 
 @dataclass
 class Case:

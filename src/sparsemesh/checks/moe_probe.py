@@ -10,12 +10,12 @@ from torch import Tensor
 
 from sparsemesh.card import Card, card_of
 from sparsemesh.checks.accuracy import inaccuracy
-from sparsemesh.checks.moe_cases import SKEW, Case, Layer, Tensors
+from sparsemesh.checks.moe_cases import Case, Layer, Tensors
 from sparsemesh.checks.vetting import RedArm
 from sparsemesh.checks.worker import hold
 from sparsemesh.moe import reference
 from sparsemesh.moe.api import fused_moe
-from sparsemesh.moe.configs import MoEConfig
+from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
 from sparsemesh.tuning.lookup import Op

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from sparsemesh import children
+from sparsemesh.card import host_memory
 
 Result = TypeVar("Result")
 
@@ -94,7 +95,7 @@ class Worker:
 
 def usable_cores() -> int:
     """How many workers this machine can keep busy."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = host_memory()
     return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_A_WORKER))
 
 

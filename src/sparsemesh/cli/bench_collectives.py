@@ -7,11 +7,11 @@ import typer
 
 from sparsemesh.bench.collectives import OPS, parse_size, plan_sweep, run_sweep, show_size
 from sparsemesh.bench.report import FORMAT_VERSION
+from sparsemesh.card import host_memory
 from sparsemesh.cli.bench import OutputOption, chosen, save
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running, where
 from sparsemesh.launch import Job, plan_job
-from sparsemesh.launch.job import memory_bytes
 
 # The input, the output, what is expected, and the 64-bit positions from which they are made.
 _BUFFERS_A_RANK = 6
@@ -22,7 +22,7 @@ def _sweep(job: Job, ops: list[str], min_size: str, max_size: str | None, factor
     least = parse_size(min_size, "--min-size")
     # The default must not depend on this machine, as every node has to arrive at the same sweep.
     most = parse_size(max_size, "--max-size") if max_size else max(least, 2**28 if job.gpus else 2**24)
-    if not job.gpus and most > (fits := memory_bytes() // (_BUFFERS_A_RANK * job.local_size)):
+    if not job.gpus and most > (fits := host_memory() // (_BUFFERS_A_RANK * job.local_size)):
         raise ValueError(f"--max-size is too large for this machine's memory; give {fits // 2**20}M or less")
     sweep = plan_sweep(ops, least, most, factor, job.size)
     if not any(sweep.values()):

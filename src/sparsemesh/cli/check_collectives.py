@@ -1,6 +1,5 @@
 """`sparsemesh check collectives`."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ from sparsemesh.checks.collectives.summary import NOT_RUN, Summary, summarize
 from sparsemesh.cli.output import JsonOption, fail, print_table, progress_bar, to_json, user_errors
 from sparsemesh.cli.ranks import RanksOption, RankTimeoutOption, describe_job, running, where
 from sparsemesh.launch import Fault, plan_job
+from sparsemesh.launch.job import is_under_torchrun
 from sparsemesh.launch.watchdog import name_ranks
 from sparsemesh.machine import describe
 
@@ -71,7 +71,7 @@ def _simulated(ranks: int, folder: Path, json: bool) -> None:
     """All ranks run in this process. It needs no timeout, since the simulator reports a deadlock at once."""
     from sparsemesh import sim
 
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if is_under_torchrun():
         fail("--backend sim holds all its ranks in one process; run it without torchrun", status=2)
     if not 1 <= ranks <= _MOST_SIMULATED:
         fail(f"--ranks must be from 1 to {_MOST_SIMULATED} on the simulator; got {ranks}", status=2)

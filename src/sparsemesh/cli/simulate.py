@@ -116,8 +116,8 @@ def show(
 
     Example: sparsemesh simulate show h100-2x8 > ours.yaml
     """
-    from sparsemesh.sim.mesh.files import load_topology, to_yaml
+    from sparsemesh.sim.mesh.files import load_topology, to_document, to_yaml
 
     with user_errors():
         machine = load_topology(topology)
-    typer.echo(to_json(machine.model_dump(mode="json", exclude_defaults=True)) if json else to_yaml(machine).rstrip())
+    typer.echo(to_json(to_document(machine)) if json else to_yaml(machine).rstrip())

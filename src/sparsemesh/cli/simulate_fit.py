@@ -35,7 +35,7 @@ def fit(
     """
     from sparsemesh.sim.fit.cluster import choose_hardware, error_table, fit_cluster
     from sparsemesh.sim.fit.samples import read_samples
-    from sparsemesh.sim.mesh.files import load_topology, to_yaml
+    from sparsemesh.sim.mesh.files import load_topology, to_document, to_yaml
 
     check_writable(output, "--output", {file.resolve() for file in files})
     held_out = hold_out or []
@@ -52,7 +52,7 @@ def fit(
         errors = error_table(topology, samples, held_out)
     output.write_text(to_yaml(topology), encoding="utf-8")
     if json:
-        document = topology.model_dump(mode="json", exclude_defaults=True)
+        document = to_document(topology)
         typer.echo(to_json({"output": str(output), "topology": document, "errors": [row._asdict() for row in errors]}))
     else:
         rows = [

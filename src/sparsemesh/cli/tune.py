@@ -14,9 +14,10 @@ from sparsemesh.card import card_of
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
 from sparsemesh.machine import describe
+from sparsemesh.moe.configs import ROUTINGS
 from sparsemesh.moe.paths import path_for
 from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_shape, parse_tokens
-from sparsemesh.tuner.moe import ROUTINGS, MoEJob
+from sparsemesh.tuner.moe import MoEJob
 from sparsemesh.tuner.ranks import Ranks, join
 from sparsemesh.tuner.search import Search, Tuned
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from sparsemesh.card import host_memory
+
 _GLOO_RANKS = 4
 _BYTES_A_RANK = 2**28
 
@@ -61,9 +63,9 @@ class Job(NamedTuple):
         return variables
 
 
-def memory_bytes() -> int:
-    """This machine's memory."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def is_under_torchrun() -> bool:
+    """Whether this process is one of a job's."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def _number(variable: str, default: int, least: int) -> int:
@@ -102,9 +104,9 @@ def plan_job(backend: str | None = None, ranks: int | None = None, timeout: floa
     if not timeout > 0:
         raise ValueError(f"--timeout must be a positive number of seconds; got {timeout}")
     gpus = cards if backend == "nccl" else 0
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if is_under_torchrun():
         return _joined(backend, ranks, timeout, gpus)
     size = (gpus or _GLOO_RANKS) if ranks is None else ranks
-    if size not in range(1, (most := memory_bytes() // _BYTES_A_RANK) + 1):
+    if size not in range(1, (most := host_memory() // _BYTES_A_RANK) + 1):
         raise ValueError(f"--ranks must be from 1 to {most}, which is what this machine's memory holds; got {size}")
     return Job(backend, size, timeout, size, gpus)

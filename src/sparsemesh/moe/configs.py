@@ -17,6 +17,11 @@ _CHOICES = {
 }
 _HOPPER_CHOICES = {"rows": (16, 32, 48, 64, 80, 96, 112, 128), "cluster": (1, 2)}
 
+SKEW = 0.6
+"""The spread of the experts' popularity, in logits. With 8 of 128 experts, the busiest gets about 6 times its share."""
+ROUTINGS = {"even": 0.0, "skewed": SKEW}
+"""Those that a tuning table times, and that the simulator can assume."""
+
 
 def _require_choices(config: object, allowed: Mapping[str, tuple[int, ...]]) -> None:
     for name, choices in allowed.items():

@@ -1,11 +1,11 @@
 """What a trial will do: everything that its two runs have in common."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from sparsemesh.card import host_memory
 from sparsemesh.trial.models import GRANITE, TINY, is_built_in, outline, tokenize
 from sparsemesh.trial.text import default_text, read_text
 
@@ -32,7 +32,7 @@ class Plan:
 def _memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return host_memory()
 
 
 def _default_batch(model: str, device: torch.device) -> tuple[int, int]:

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from sparsemesh.card import card_of
-from sparsemesh.checks.moe_cases import SKEW, Layer
+from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.moe_probe import MoEProbe, Problem
-from sparsemesh.moe.configs import MoEShape
-
-ROUTINGS = {"even": 0.0, "skewed": SKEW}
+from sparsemesh.moe.configs import ROUTINGS, MoEShape
 
 # The check's float64 reference holds the busy experts only: as many as have this many parameters, within limits.
 _CHECKED_PARAMETERS, _FEWEST_BUSY, _MOST_BUSY = 2**27, 2, 12

@@ -7,10 +7,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-Routing = str | Sequence[float]
+from sparsemesh.moe.configs import ROUTINGS
 
-SPREADS = {"even": 0.0, "skewed": 0.6}
-"""Of the experts' popularity, in logits. The tuner times the same two."""
+Routing = str | Sequence[float]
 
 
 class Assumption:
@@ -19,7 +18,7 @@ class Assumption:
     def __init__(self, routing: Routing) -> None:
         if not isinstance(routing, str) and hasattr(routing, "tolist"):
             routing = routing.tolist()
-        is_named = isinstance(routing, str) and routing in SPREADS
+        is_named = isinstance(routing, str) and routing in ROUTINGS
         is_list = isinstance(routing, list | tuple) and all(
             isinstance(n, Real) and 0 <= float(n) < math.inf for n in routing
         )
@@ -48,7 +47,7 @@ class Assumption:
 
     def _logits(self, tokens: int, experts: int, generator: torch.Generator) -> Tensor:
         if isinstance(self._routing, str) or len(self._routing) != experts:
-            spread = SPREADS[self._routing] if isinstance(self._routing, str) else 0
+            spread = ROUTINGS[self._routing] if isinstance(self._routing, str) else 0
             popularity = torch.randn(experts, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
             return spread * popularity + torch.randn(tokens, experts, generator=generator, dtype=torch.float32)
         # The largest of weight / exponential is each expert's with a chance in proportion to its weight.

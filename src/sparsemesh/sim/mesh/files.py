@@ -60,10 +60,14 @@ def load_topology(topology: TopologyLike) -> Topology:
     return _read(path)
 
 
+def to_document(topology: Topology) -> dict[str, Any]:
+    """The fields as a file has them, with their units."""
+    return topology.model_dump(mode="json", exclude_defaults=True)
+
+
 def to_yaml(topology: Topology) -> str:
     """Text that `load_topology` reads back."""
-    document = topology.model_dump(mode="json", exclude_defaults=True)
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=110)
+    return yaml.safe_dump(to_document(topology), sort_keys=False, allow_unicode=True, width=110)
 
 
 def resized(topology: Topology, name: str, members: Mapping[int, int]) -> Topology:

@@ -70,11 +70,9 @@ class OnTheCpu(TorchFunctionMode):
             return args[0] if func is Tensor.pin_memory else None
         if func in _READS:
             return self._read(func, args, kwargs)
-        if getattr(func, "__name__", "") in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled("cpu"):
-            is_typed = kwargs.get("dtype") is not None or "out" in kwargs
-            args, kwargs = (
-                (args, kwargs) if is_typed else ([*map(_widened, args)], {k: _widened(v) for k, v in kwargs.items()})
-            )
+        is_autocast = getattr(func, "__name__", "") in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled("cpu")
+        if is_autocast and kwargs.get("dtype") is None and "out" not in kwargs:
+            args, kwargs = [*map(_widened, args)], {name: _widened(value) for name, value in kwargs.items()}
         return self._make(func, args, kwargs)
 
     def _is_on_gpu(self, tensor: Tensor) -> bool:

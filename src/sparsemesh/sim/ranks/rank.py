@@ -101,8 +101,7 @@ class Rank(Task):
         self.pending.clear()
         for stream in self.streams:
             self.stream.wait(stream.tail)
-        for stream in self.streams:
-            stream.tail = self.stream.tail
+        self.host_waits(self.stream.tail)
 
     def draw(self, tokens: int, experts: int, top_k: int) -> Tensor:
         """The experts that its tokens are assumed to choose."""
