@@ -196,6 +196,7 @@ def check_with_mishap(mishap, victim, folder, rank):
     (folder / f"pid{dist.get_rank()}").write_text(str(os.getpid()))
 
     def wrapper(real, *arguments, **options):
+        dist.barrier()  # Else the victim could go while another rank is still in the contract before.
         if dist.get_rank() == victim:
             mishap()
         return real(*arguments, **options)
@@ -206,6 +207,12 @@ def check_with_mishap(mishap, victim, folder, rank):
 
 check_and_die = partial(check_with_mishap, die, 1)
 check_and_freeze = partial(check_with_mishap, freeze, 1)
+
+
+def tell_and_stick(folder, rank):
+    rank.tell("last words")
+    (folder / "told").touch()
+    stick()
 
 
 def check_quickly(folder, rank):

@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from faulty_collectives import check_with_mishap, die, is_running, stick
+from faulty_collectives import check_with_mishap, die, is_running, stick, tell_and_stick
 
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.run import reports_of
 from sparsemesh.checks.collectives.summary import summarize
 from sparsemesh.launch import plan_job, run_ranks
+from sparsemesh.launch.local import LocalRanks, loopback_store
 
 ROWS_BEFORE = next(number for number, contract in enumerate(CONTRACTS) if contract.operation == "broadcast")
 CONTRACT = CONTRACTS[ROWS_BEFORE].name
@@ -68,6 +69,13 @@ def test_the_rank_and_the_contract_are_named(mishap, timeout, message, tmp_path)
     assert len((tmp_path / "rank1.csv").read_text().splitlines()) == 1 + ROWS_BEFORE
     reports = reports_of(outcome)
     assert (len(reports[1].rows), summarize(reports).passed) == (ROWS_BEFORE, False)
+
+
+def test_what_a_rank_told_just_before_it_was_ended_is_kept(tmp_path):
+    with loopback_store() as meeting, LocalRanks(plan_job("gloo", 1), None) as ranks:
+        ranks.start(meeting, partial(tell_and_stick, tmp_path))
+        assert eventually((tmp_path / "told").exists, 120)
+    assert ranks.told == {0: ["last words"]}
 
 
 def test_even_a_frozen_rank_ends_with_its_parent(tmp_path):

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
@@ -48,9 +48,12 @@ class LocalRanks:
         for _rank, process in self._living.values():
             children.kill(process)
         deadline = time.monotonic() + _DYING_SECONDS
-        for pipe, (_rank, process) in self._living.items():
+        for pipe, (rank, process) in self._living.items():
             process.join(max(0, deadline - time.monotonic()))
-            pipe.close()
+            with pipe, suppress(EOFError, OSError):
+                while process.exitcode is not None and pipe.poll():  # What it told since we last listened.
+                    if isinstance(message := pipe.recv(), Told):
+                        self._keep(rank, message)
 
     def start(self, meeting: Meeting, body: Callable[[Rank], object]) -> None:
         """Start every rank on the body."""
@@ -79,8 +82,11 @@ class LocalRanks:
             cause = "its pipe closed" if process.exitcode is None else children.cause_of_death(process.exitcode)
             message = watchdog.pulses[rank]._replace(state=State.died, error=cause)
         if isinstance(message, Told):
-            self.told[rank].append(message.item)
-            if self._on_told:
-                self._on_told(rank, message.item)
+            self._keep(rank, message)
         else:
             watchdog.hear(rank, message, time.monotonic())
+
+    def _keep(self, rank: int, message: Told) -> None:
+        self.told[rank].append(message.item)
+        if self._on_told:
+            self._on_told(rank, message.item)
