@@ -19,7 +19,7 @@ from sparsemesh.checks.moe_probe import MoEProbe, Problem
 from sparsemesh.moe import dispatch, operators
 from sparsemesh.moe.kernels.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.paths import Path
+from sparsemesh.paths import Path
 
 # name: (T, H, I, E, K, options). Between them they reach every layout.
 PROBLEMS = {

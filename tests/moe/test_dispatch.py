@@ -7,13 +7,14 @@ import torch
 from moe_cases import make_case
 from tables import H100
 
-from sparsemesh import ForwardConfig, HopperConfig
+from sparsemesh import ForwardConfig, HopperConfig, paths
 from sparsemesh.card import INTERPRETER, TYPICAL_CARDS
 from sparsemesh.hopper import launch
-from sparsemesh.moe import dispatch, paths
+from sparsemesh.moe import dispatch
 from sparsemesh.moe.configs import from_numbers, to_numbers
 from sparsemesh.moe.kernels import routing
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.paths import path_for
 from sparsemesh.notices import warn_once
 
 FORWARD_KERNELS = ["up", "project", "combine"]
@@ -91,7 +92,9 @@ def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
 
 def test_the_path_says_whether_they_can_run(monkeypatch):
     monkeypatch.setattr(paths, "card_of", lambda device: H100)
-    half, full = (paths._path_for.__wrapped__(torch.device("cuda"), d, False) for d in (torch.bfloat16, torch.float32))
+    monkeypatch.setattr(paths, "_path_on", paths._path_on.__wrapped__)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    half, full = (path_for(torch.device("cuda"), dtype) for dtype in (torch.bfloat16, torch.float32))
     assert (str(half), str(full)) == ("Hopper and Triton kernels (sm_90)", "Triton kernels (sm_90)")
     monkeypatch.setattr(paths, "why_missing", lambda: "it is gone")
     assert str(half) == "Triton kernels (sm_90; it is gone)"

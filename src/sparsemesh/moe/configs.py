@@ -1,10 +1,11 @@
 """How the MoE kernels divide their work. A config changes speed and rounding, never the function computed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from sparsemesh.card import Card
+from sparsemesh.tuning.fields import require_choices, require_type
 
 _CHOICES = {
     "block_m": (16, 32, 64, 128, 256),
@@ -21,20 +22,6 @@ SKEW = 0.6
 """The spread of the experts' popularity, in logits. With 8 of 128 experts, the busiest gets about 6 times its share."""
 ROUTINGS = {"even": 0.0, "skewed": SKEW}
 """Those that a tuning table times, and that the simulator can assume."""
-
-
-def _require_choices(config: object, allowed: Mapping[str, tuple[int, ...]]) -> None:
-    for name, choices in allowed.items():
-        value = getattr(config, name)
-        if type(value) is not int or value not in choices:
-            raise ValueError(f"{type(config).__name__}.{name} must be one of {choices}, got {value!r}")
-
-
-def _require(config: object, kind: type, *names: str, optional: bool = False) -> None:
-    for name in names:
-        value = getattr(config, name)
-        if not isinstance(value, kind) and not (optional and value is None):
-            raise TypeError(f"{type(config).__name__}.{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
 @dataclass(frozen=True)
@@ -58,8 +45,8 @@ class Tile:
     """Whether a program takes several tiles, loading the next during the epilogue of the last."""
 
     def __post_init__(self) -> None:
-        _require_choices(self, _CHOICES)
-        _require(self, bool, "persistent")
+        require_choices(self, _CHOICES)
+        require_type(self, bool, "persistent")
         if self.block_m * self.block_n >= 32 * self.warps * self.registers:
             raise ValueError("Tile's accumulator does not fit in registers: shrink it, add warps or lower occupancy")
         if self.block_n < 32 * self.slices:
@@ -84,7 +71,7 @@ class HopperConfig:
     """
 
     def __post_init__(self) -> None:
-        _require_choices(self, _HOPPER_CHOICES)
+        require_choices(self, _HOPPER_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -101,9 +88,9 @@ class ForwardConfig:
     """Run the Hopper kernels wherever they can. The fields above are then for the other cards and layouts."""
 
     def __post_init__(self) -> None:
-        _require(self, Tile, *self.TILES)
-        _require(self, bool, "gather_once")
-        _require(self, HopperConfig, "hopper", optional=True)
+        require_type(self, Tile, *self.TILES)
+        require_type(self, bool, "gather_once")
+        require_type(self, HopperConfig, "hopper", optional=True)
 
 
 @dataclass(frozen=True)
@@ -124,9 +111,9 @@ class BackwardConfig:
     """Run the Hopper kernels wherever they can. The fields above are then for the other cards and layouts."""
 
     def __post_init__(self) -> None:
-        _require(self, Tile, *self.TILES)
-        _require(self, bool, "gather_once")
-        _require(self, HopperConfig, "hopper", optional=True)
+        require_type(self, Tile, *self.TILES)
+        require_type(self, bool, "gather_once")
+        require_type(self, HopperConfig, "hopper", optional=True)
 
 
 @dataclass(frozen=True)
@@ -137,8 +124,8 @@ class MoEConfig:
     backward: BackwardConfig | None = None
 
     def __post_init__(self) -> None:
-        _require(self, ForwardConfig, "forward", optional=True)
-        _require(self, BackwardConfig, "backward", optional=True)
+        require_type(self, ForwardConfig, "forward", optional=True)
+        require_type(self, BackwardConfig, "backward", optional=True)
 
 
 class MoEShape(NamedTuple):

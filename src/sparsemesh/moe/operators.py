@@ -5,7 +5,6 @@ They are opaque to `torch.compile`, so whatever depends on the token count (the 
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 
 import torch
@@ -19,6 +18,7 @@ from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
 from sparsemesh.moe.problem import Experts, Gradients, Routing, new_gradient
 from sparsemesh.notices import warn_once
+from sparsemesh.paths import launching
 
 _PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
 _OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
@@ -50,12 +50,6 @@ def _use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 def _shape(rows: int, down: Tensor) -> MoEShape:
     experts, model_width, expert_width = down.shape
     return MoEShape(rows, experts, model_width, expert_width, down.element_size())
-
-
-def _launching(device: torch.device) -> AbstractContextManager[object]:
-    """Kernels are launched on the current device, whichever the tensors are on."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
 def _new_pre(x: Tensor, indices: Tensor, gate_up: Tensor, up: Tensor | None, dtype: torch.dtype, keep: bool) -> Tensor:
@@ -92,7 +86,7 @@ def _forward(
         from sparsemesh.moe import dispatch
 
         card, given = card_of(x.device), from_numbers(ForwardConfig, config)
-        with _launching(x.device):
+        with launching(x.device):
             launch = partial(dispatch.forward, *problem, card=card)
             out, routing = FORWARD.run(launch, _shape(indices.numel(), experts.down), card, given)
     else:
@@ -147,7 +141,7 @@ def _backward(
         from sparsemesh.moe import dispatch
 
         card, given = card_of(pre.device), from_numbers(BackwardConfig, config)
-        with _launching(pre.device):
+        with launching(pre.device):
             BACKWARD.run(
                 partial(dispatch.backward, *problem, card=card), _shape(pre.shape[0], experts.down), card, given
             )

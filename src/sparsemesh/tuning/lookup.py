@@ -139,7 +139,7 @@ def forget() -> None:
 
 def _refusal(choice: Choice[Any], reason: str) -> ValueError:
     culprit = f"the heuristic's config {choice.name!r}" if choice.source == HEURISTIC else choice.source
-    return ValueError(f"{culprit} does not fit this card ({reason}); force smaller tiles or fewer stages")
+    return ValueError(f"{culprit} does not fit this card ({reason}); force smaller tiles, or fewer stages or blocks")
 
 
 @lru_cache(maxsize=64)
