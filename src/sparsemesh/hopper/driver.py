@@ -15,7 +15,11 @@ from sparsemesh.hopper.compiler import Source, compile_source
 from sparsemesh.hopper.launch import Launch, TensorMap
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_PORTABLE_CLUSTER = 8
+_Attribute = cuda.CUfunction_attribute
 _loaded: dict[tuple[Source, int], Any] = {}
+_unplaced: set[tuple[Source, int]] = set()
+"""Loaded kernels whose clusters the device has no room for."""
 
 
 def _checked(results: tuple[Any, ...]) -> Any:
@@ -50,19 +54,40 @@ def _encode(tensor_map: TensorMap | None) -> bytes:
     return ctypes.string_at(_checked(made).getPtr(), _MAP_BYTES)
 
 
+def _grid(blocks: int, threads: int, shared_bytes: int) -> Any:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    return config
+
+
+def _place_cluster(kernel: Any, launch: Launch) -> bool:
+    """Whether one cluster fits. A slice of a card, or one with many units fused off, has no room for the largest."""
+    blocks = _checked(cuda.cuFuncGetAttribute(_Attribute.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, kernel))
+    if blocks <= 2:
+        return True
+    if blocks > _PORTABLE_CLUSTER:
+        _checked(cuda.cuFuncSetAttribute(kernel, _Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
+    found = cuda.cuOccupancyMaxActiveClusters(kernel, _grid(blocks, launch.threads, launch.shared_bytes))
+    return bool(found[0] != cuda.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE and _checked(found) > 0)
+
+
 def _load(launches: Sequence[Launch], device: int) -> None:
     """Compile side by side whatever this device does not have yet."""
-    missing = {launch.source: launch.shared_bytes for launch in launches if (launch.source, device) not in _loaded}
+    missing = {launch.source: launch for launch in launches if (launch.source, device) not in _loaded}
     if not missing:
         return
     # Once the main thread has returned, Python starts no more workers, and the loop below compiles instead.
     with suppress(RuntimeError), ThreadPoolExecutor() as pool:
         list(pool.map(compile_source, missing))
-    for source, shared_bytes in missing.items():
+    for source, launch in missing.items():
         module = _checked(cuda.cuModuleLoadData(compile_source(source).cubin))
         kernel = _checked(cuda.cuModuleGetFunction(module, source.path.stem.encode()))
-        most_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(cuda.cuFuncSetAttribute(kernel, most_shared, shared_bytes))
+        most_shared = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cuda.cuFuncSetAttribute(kernel, most_shared, launch.shared_bytes))
+        if not _place_cluster(kernel, launch):
+            _unplaced.add((source, device))
         _loaded[source, device] = kernel
 
 
@@ -77,18 +102,22 @@ def _configure(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any
     early = cuda.CUlaunchAttribute()
     early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, cuda.CUstream(stream)
-    config.attrs, config.numAttrs = [early], 1
+    config = _grid(blocks, threads, shared_bytes)
+    config.hStream, config.attrs, config.numAttrs = cuda.CUstream(stream), [early], 1
     return config
 
 
 def prepare(launches: Sequence[Launch], device: int) -> Callable[[], None]:
-    """A function that starts these launches on torch's current stream. `device` must be current for both."""
+    """A function that starts these launches on torch's current stream. `device` must be current for both.
+
+    Raises Triton's `OutOfResources` for one that does not fit, as Triton's own launches do.
+    """
     _enter(device)
     _load(launches, device)
+    if any((launch.source, device) in _unplaced for launch in launches):
+        from triton import OutOfResources
+
+        raise OutOfResources(1, 0, "room for a cluster of blocks")
     ready = [
         (_loaded[launch.source, device], (launch.blocks, launch.threads, launch.shared_bytes), _argument(launch))
         for launch in launches

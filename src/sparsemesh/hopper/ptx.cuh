@@ -33,6 +33,13 @@ inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: 
 // Once all blocks have called this, the next kernel may take each multiprocessor that falls free.
 inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// The shared memory that the launch asked for.
+template <class Layout>
+Layout& dynamic_shared() {
+  extern __shared__ __align__(16) char shared_bytes[];
+  return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The same place in the shared memory of another block of the cluster.
@@ -46,10 +53,30 @@ inline void store_in_block(int* pointer, int rank, int value) {
   asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(address_in_block(pointer, rank)), "r"(value) : "memory");
 }
 
+inline u32 load_from_block(const u32* pointer, int rank) {
+  u32 value;
+  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address_in_block(pointer, rank)) : "memory");
+  return value;
+}
+
 inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Quicker, since it waits for no earlier access to memory.
 inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// The two halves of `meet_cluster`, for work in between.
+inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Like `sync_cluster`, but only for what each block has written to its own shared memory. That spares a round trip to L2.
+inline void publish_to_cluster() {
+#if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();  // Its wait acquires.
+#else
+  sync_cluster();
+#endif
+}
 
 // Orders ordinary accesses to shared memory with those of TMA and the tensor cores.
 inline void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
