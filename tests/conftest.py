@@ -14,7 +14,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
     import quick_interpreter  # noqa: F401
 
-    import sparsemesh.moe.kernels.passes  # noqa: F401
+    import sparsemesh.moe.kernels.passes
+    import sparsemesh.selection.kernels.launch  # noqa: F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Whatever the developer has tuned or forced must not reach the tests.

@@ -6,6 +6,7 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
+from sparsemesh.selection.api import select_pools, select_topk
 
 if TYPE_CHECKING:
     from sparsemesh.sim import simulate
@@ -21,6 +22,8 @@ __all__ = [
     "MoEConfig",
     "Tile",
     "fused_moe",
+    "select_pools",
+    "select_topk",
     "simulate",
 ]
 

@@ -1,0 +1,132 @@
+"""`select_topk` and `select_pools`: their documentation and their argument checks."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from sparsemesh.selection.operators import select
+from sparsemesh.selection.request import INFINITY_BITS
+
+MAX_TOKENS = 2**30
+"""The most tokens that a row can stand for, or list. Sums of two such numbers still fit in int32."""
+MAX_ROWS = 2**26
+"""At 16 thread blocks each, these fill half the largest grid."""
+MAX_POOL = 16
+
+
+def select_topk(scores: Tensor, k: int, *, lengths: Tensor | None = None) -> Tensor:
+    """The indices of each row's `k` highest finite scores, in ascending order of index.
+
+    NaN and both infinities are never chosen. Equal scores go to the lower index, and -0.0 equals 0.0. So the result is
+    the same on every device, and on a GPU nothing waits for the host.
+
+    Args:
+        scores: `[..., n]` in float32, bfloat16 or float16, with any strides.
+        k: How many to choose. It may be more than n.
+        lengths: `[...]`, with size 1 where rows share an entry, in int32 or int64 on the same device. Only this many
+            of a row's first scores are looked at. Zero or less gives an empty row, and more than n the whole row.
+
+    Returns:
+        `[..., k]` in int32. A row with fewer than `k` candidates ends in -1.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+    """
+    _check_scores(scores, "[..., n]", dimensions=1, pool=1)
+    k = _whole_number("k", k, 0, MAX_TOKENS)
+    if lengths is not None:
+        lengths = _integers("lengths", lengths, "row", scores.shape[:-1], scores.device)
+    chosen: Tensor = select(scores, k, 1, k, lengths, None, None)
+    return chosen
+
+
+def select_pools(
+    scores: Tensor, select_k: int, *, pool: int, first_pos: int | Tensor, tail: bool = True, width: int | None = None
+) -> Tensor:
+    """The tokens of each query's `select_k` best pools, then those that it sees past the last whole pool.
+
+    Pools are chosen as by `select_topk`, and pool p stands for the tokens from `p * pool`. Nothing is masked here: give
+    -inf to the pools that a query may not see.
+
+    Args:
+        scores: `[..., t_q, n_pools]` in float32, bfloat16 or float16, with any strides.
+        select_k: How many pools to choose.
+        pool: The consecutive tokens in one pool, from 1 to 16.
+        first_pos: The position of the first query, so that row t sees `first_pos + t + 1` tokens. A number, or a tensor
+            `[...]` with one for each sequence, in int32 or int64 on the same device. A CUDA graph reads a tensor anew
+            at each replay. A row that it leaves with no tokens, or with 2**31 or more, has no tail.
+        tail: Whether the tokens that are not yet a whole pool follow the chosen ones.
+        width: The slots in a row of the result. The default, and the least, is `select_k * pool`, and `pool - 1` more
+            with a tail.
+
+    Returns:
+        `[..., t_q, width]` in int32. Each row ends in as many -1 as it has room left.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+    """
+    pool = _whole_number("pool", pool, 1, MAX_POOL)
+    _check_scores(scores, "[..., t_q, n_pools]", dimensions=2, pool=pool)
+    if not isinstance(tail, bool):
+        raise TypeError(f"tail must be True or False, got {type(tail).__name__}")
+    loose = pool - 1 if tail else 0
+    select_k = _whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
+    least = select_k * pool + loose
+    width = least if width is None else _whole_number("width", width, 0, MAX_TOKENS)
+    if width < least:
+        raise ValueError(
+            f"width is {width}, but {select_k} pools of {pool}{' and a tail' if loose else ''} need {least} slots: "
+            "give that many or more, or leave it out"
+        )
+    if isinstance(first_pos, Tensor):
+        positions, first = _integers("first_pos", first_pos, "sequence", scores.shape[:-2], scores.device), None
+    else:
+        positions, first = None, _whole_number("first_pos", first_pos, 0, MAX_TOKENS)
+    tokens: Tensor = select(scores, select_k, pool, width, None, *((positions, first) if loose else (None, None)))
+    return tokens
+
+
+def _check_scores(scores: Tensor, pattern: str, dimensions: int, pool: int) -> None:
+    if not isinstance(scores, Tensor):
+        raise TypeError(f"scores must be a torch.Tensor, got {type(scores).__name__}")
+    if scores.dtype not in INFINITY_BITS:
+        raise TypeError(f"scores must be float32, bfloat16 or float16, got {scores.dtype}: cast them")
+    if scores.dim() < dimensions:
+        raise ValueError(f"scores must be {pattern}, got {list(scores.shape)}: add a dimension with `scores[None]`")
+    if (tokens := scores.shape[-1] * pool) > MAX_TOKENS:
+        raise ValueError(f"a row of scores stands for {tokens} tokens, and the limit is 2**30: select from its parts")
+    if (rows := math.prod(scores.shape[:-1])) > MAX_ROWS:
+        raise ValueError(f"scores has {rows} rows, and the limit is 2**26: split the batch")
+
+
+def _whole_number(name: str, value: int, least: int, most: int) -> int:
+    """NumPy's integers are taken too."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def _integers(name: str, tensor: Tensor, each: str, shape: Sequence[int], device: torch.device) -> Tensor:
+    """The tensor, in a shape that broadcasts to `shape`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}: cast it")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on the scores' device, {device}: move it there")
+    # A broadcast from the left would give each sequence's number to a row of every sequence whenever the sizes agree.
+    if tensor.dim() == len(shape) and all(size in (1, full) for size, full in zip(tensor.shape, shape, strict=True)):
+        return tensor
+    if tensor.numel() == 1:
+        return tensor.reshape(())
+    raise ValueError(
+        f"{name} must be {list(shape)}, one entry for each {each}, got {list(tensor.shape)}: "
+        "give it every dimension, with size 1 where an entry is shared"
+    )

@@ -1,0 +1,39 @@
+// Scores as integer keys, and the stretch of a row that one warp keeps in its registers.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int BITS = 8 * sizeof(Score);
+constexpr int CHUNK = 32 * KEYS;
+constexpr u32 SIGN = 0x80000000, NO_KEY = 0xffffffff;
+
+// A lower key is a higher score, and both zeros get the same one. No float is compared, so no subnormal is flushed.
+inline u32 key_of(u32 score) {
+  u32 bits = score << (32 - BITS);
+  if (2 * bits >= 2u * INFINITY_BITS << (32 - BITS)) return NO_KEY;
+  return bits & SIGN ? bits : SIGN - bits;
+}
+
+// The cluster's warps divide a row in order. A warp takes its stretch a chunk at a time, in steps of 32 scores.
+struct Stretch {
+  const Score* row;
+  int first, end;
+  u32 keys[KEYS];
+
+  Stretch(const Score* row, int length, int warp_in_cluster) : row(row) {
+    int each = 32 * ceil_div(length, 32 * WARPS * CLUSTER);
+    first = warp_in_cluster * each;
+    end = min(first + each, length);
+  }
+
+  // If so, the keys stay from one pass to the next, and the row is read once.
+  bool is_held() const { return end - first <= CHUNK; }
+
+  void load(int chunk) {
+    const Score* scores = row + chunk + lane();
+    int left = end - chunk - lane();
+#pragma unroll
+    for (int step = 0; step < KEYS; ++step) keys[step] = 32 * step < left ? scores[32 * step] : NO_KEY;
+#pragma unroll
+    for (u32& key : keys) key = key_of(key);
+  }
+};

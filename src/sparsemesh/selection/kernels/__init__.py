@@ -1,0 +1,1 @@
+"""The selector for any card, in Triton."""

@@ -1,0 +1,85 @@
+"""The configs that the selector chooses among on each architecture, and its rule where no table has a row.
+
+A name gives the blocks to a row and, for a cluster, the scores that each holds in registers.
+Users' tables and scripts hold the names: add, but never remove or reuse one.
+"""
+
+from math import inf
+
+from sparsemesh.card import Card
+from sparsemesh.selection.configs import SelectConfig, SelectShape
+from sparsemesh.tuning.lookup import Op, Option
+
+Line = Option[SelectShape, SelectConfig]
+ONE_BLOCK = "block"
+"""The Triton kernel with one block for each row. It is on every menu, and suits every shape."""
+
+
+def _cluster(blocks: int, warps: int, keys: int, longest: float) -> tuple[str, Line]:
+    """A cluster reads a row that it cannot hold five times. One that is mostly empty only waits at its barriers."""
+    config = SelectConfig(blocks, warps, keys, cluster=True)
+    shortest = 0 if config.tile <= 1024 else blocks * config.tile // 4
+    return f"hopper-{blocks}x{config.tile}", Option(config, lambda shape: shortest < shape.scores <= longest)
+
+
+def _spread(blocks: int) -> tuple[str, Line]:
+    """Five launches pay only for a long row, and only while one block a row would leave the card idle."""
+    config = SelectConfig(blocks)
+    return f"spread-{blocks}", Option(config, lambda shape: shape.scores >= blocks * config.tile and shape.rows <= 64)
+
+
+_ONE_BLOCK: Line = Option(SelectConfig(), lambda shape: True)
+_PORTABLE: dict[str, Line] = dict([_spread(128), _spread(32), _spread(8), (ONE_BLOCK, _ONE_BLOCK)])
+# A config that does not fit gives way to the first that suits, so the clusters that every Hopper card takes come first.
+_HOPPER: dict[str, Line] = dict(
+    [
+        _cluster(1, 8, 4, 2**11),
+        _cluster(1, 16, 8, 2**13),
+        _cluster(1, 32, 8, 2**14),
+        _cluster(1, 16, 32, 2**15),
+        _cluster(1, 32, 32, 2**17),
+        _cluster(8, 32, 4, 2**15),
+        _cluster(8, 32, 8, 2**16),
+        _cluster(8, 32, 16, 2**17),
+        _cluster(2, 32, 32, 2**18),
+        _cluster(4, 32, 32, 2**19),
+        _cluster(8, 32, 32, inf),
+        _cluster(16, 32, 8, 2**17),
+        _cluster(16, 32, 16, 2**18),
+        _cluster(16, 32, 32, inf),
+        _spread(128),
+        (ONE_BLOCK, _ONE_BLOCK),
+    ]
+)
+
+# For up to this many rows: the config for up to this many scores. Every one but the last holds its whole row.
+# An H100 runs about 7 clusters of 16 at once and 15 of 8. Past that, the fewest blocks waste the least on barriers.
+_SHORT_ROWS = {2**10: "1x1024", 2**12: "1x4096", 2**13: "1x8192"}
+_FEW_ROWS = _SHORT_ROWS | {2**15: "8x4096", 2**16: "8x8192"}
+_HOPPER_RULE: dict[float, dict[int, str]] = {
+    7: _FEW_ROWS | {2**17: "16x8192", 2**18: "16x16384"},
+    15: _FEW_ROWS | {2**17: "8x16384", 2**18: "8x32768"},
+    inf: _SHORT_ROWS | {2**14: "1x16384", 2**15: "1x32768", 2**16: "2x32768", 2**17: "4x32768", 2**18: "8x32768"},
+}
+
+
+def _by_rule(shape: SelectShape, card: Card) -> str:
+    if card.arch == 90:
+        ladder = next(ladder for most, ladder in _HOPPER_RULE.items() if shape.rows <= most)
+        return "hopper-" + next((name for most, name in ladder.items() if shape.scores <= most), "16x32768")
+    for name, option in _PORTABLE.items():
+        blocks = option.config.blocks
+        if option.suits(shape) and shape.scores >= 4096 * blocks and shape.rows * blocks <= 4 * card.multiprocessors:
+            return name
+    return ONE_BLOCK
+
+
+SELECT = Op(
+    name="select",
+    variable="SPARSEMESH_SELECT_CONFIG",
+    shape_type=SelectShape,
+    config_type=SelectConfig,
+    menus={"sm_90": _HOPPER, "portable": _PORTABLE},
+    heuristic=_by_rule,
+    misfit=lambda config, shape, card: None,
+)

@@ -1,0 +1,79 @@
+"""Selection as one torch operator. It is opaque to `torch.compile`, so the choice of a config guards on nothing."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sparsemesh.card import card_of
+from sparsemesh.notices import warn_once
+from sparsemesh.paths import launching, path_on
+from sparsemesh.selection import reference
+from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.menu import SELECT
+from sparsemesh.selection.request import Request
+
+_library = torch.library.Library("sparsemesh", "FRAGMENT")
+_library.define(
+    "select(Tensor scores, SymInt k, int pool, SymInt width, Tensor? lengths, Tensor? positions, SymInt? first_pos)"
+    " -> Tensor"
+)
+
+
+def _new_out(
+    scores: Tensor,
+    k: int,
+    pool: int,
+    width: int,
+    lengths: Tensor | None,
+    positions: Tensor | None,
+    first_pos: int | None,
+) -> Tensor:
+    """This is also the operator's fake."""
+    return scores.new_empty(*scores.shape[:-1], width, dtype=torch.int32)
+
+
+def _request(scores: Tensor, k: int, pool: int, lengths: Tensor | None, first_pos: int | Tensor | None) -> Request:
+    """Two leading dimensions keep their own strides, so neither a slice of rows nor a broadcast is copied."""
+    *leading, count = scores.shape
+    rows = math.prod(leading[:-1]), math.prod(leading[-1:])
+    if lengths is not None:
+        lengths = lengths.expand(leading).reshape(rows)
+    if isinstance(first_pos, Tensor):
+        first_pos = first_pos.expand(leading[:-1]).reshape(rows[0])
+    scores = scores.reshape(*rows, count)
+    return Request(scores if scores.stride(2) == 1 else scores.contiguous(), k, pool, lengths, first_pos)
+
+
+def _select(
+    scores: Tensor,
+    k: int,
+    pool: int,
+    width: int,
+    lengths: Tensor | None,
+    positions: Tensor | None,
+    first_pos: int | None,
+) -> Tensor:
+    """`positions` is `first_pos` as a tensor. With neither, there is no tail."""
+    path, first = path_on(scores.device), first_pos if positions is None else positions
+    if not path.kernels and scores.device.type != "cpu":
+        warn_once(f"selection takes the slow path: {path}")
+    if not path.kernels or not (scores.numel() and k):
+        SELECT.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
+        return reference.expand(reference.select_topk(scores, k, lengths=lengths), pool, first, width).contiguous()
+
+    from sparsemesh.selection import dispatch
+
+    request, card = _request(scores, k, pool, lengths, first), card_of(scores.device)
+    out = _new_out(scores, k, pool, width, lengths, positions, first_pos)
+    with launching(scores.device):
+        launch = partial(dispatch.select, request, out, card=card)
+        SELECT.run(launch, SelectShape(request.rows, scores.shape[-1], k), card)
+    return out
+
+
+_library.impl("select", _select, "CompositeExplicitAutograd")
+torch.library.register_fake("sparsemesh::select", _new_out, lib=_library)
+
+select = torch.ops.sparsemesh.select.default

@@ -1,0 +1,126 @@
+// What the selector takes from CUDA and from the real ptx.cuh, for g++. Memory is sequentially consistent here, so this
+// shows that the barriers are in the right places, and not that their fences are strong enough.
+#pragma once
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <random>
+
+#include "fibers.h"
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define threadIdx (Index{current->thread})
+#define blockIdx (Index{first_block + current->block})
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using std::max, std::min;
+
+struct Index {
+  u32 x;
+};
+
+struct Warp {
+  Barrier barrier{32};
+  u32 values[2][32];
+};
+
+struct Block {
+  Barrier barrier{32 * WARPS};
+  Warp warps[WARPS];
+  u32 started = 0, exited = 0;
+  std::vector<u32> shared;
+};
+
+static std::vector<Block> blocks;
+static Barrier cluster;
+static u32 first_block;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+inline int lane() { return current->thread % 32; }
+inline Block& own_block() { return blocks[current->block]; }
+
+// Every lane's value. No lane can be two exchanges ahead of another, so two sets of values are enough.
+inline const u32* exchange(u32 value) {
+  Warp& warp = own_block().warps[current->thread / 32];
+  u32* values = warp.values[warp.barrier.phase % 2];
+  values[lane()] = value;
+  warp.barrier.wait(warp.barrier.arrive());
+  return values;
+}
+
+template <class Value>
+Value from_lane(Value value, int source) { return exchange(value)[source]; }
+inline u32 __shfl_up_sync(u32, u32 value, int by) { return exchange(value)[lane() < by ? lane() : lane() - by]; }
+inline u32 __reduce_add_sync(u32, u32 value) {
+  const u32* values = exchange(value);
+  return std::accumulate(values, values + 32, 0u);
+}
+inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(ALL_LANES, u32(vote) << lane()); }
+inline void __syncwarp() { exchange(0); }
+inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arrive()); }
+
+inline int __popc(u32 bits) { return std::popcount(bits); }
+inline int __clz(u32 bits) { return std::countl_zero(bits); }
+inline int __ffs(u32 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
+
+inline void __nanosleep(u32) {}
+inline void wait_for_earlier_kernel() {}
+inline void arrive_at_cluster() { current->cluster_phase = cluster.arrive(); }
+inline void wait_for_cluster() { cluster.wait(current->cluster_phase); }
+inline void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
+inline void publish_to_cluster() { meet_cluster(); }
+
+template <class Layout>
+Layout& dynamic_shared() { return *reinterpret_cast<Layout*>(own_block().shared.data()); }
+
+inline size_t place_in_shared(const u32* pointer) {
+  size_t place = pointer - own_block().shared.data();
+  if (place >= own_block().shared.size()) fail("an access outside shared memory");
+  return place;
+}
+
+inline void atomicAdd(u32* pointer, u32 value) { own_block().shared[place_in_shared(pointer)] += value; }
+
+inline u32 load_from_block(const u32* pointer, int rank) {
+  if (blocks[rank].started == 0) fail("a read from a block that has not started");
+  if (blocks[rank].exited == 32 * WARPS) fail("a read from a block that has exited");
+  return blocks[rank].shared[place_in_shared(pointer)];
+}
+
+// Runs a grid, a cluster at a time, on shared memory full of noise. Returns what went wrong, if anything.
+template <auto KERNEL, class Argument>
+const char* run_grid(const Argument* given, u32 block_count, u32 shared_bytes, u32 seed) {
+  static const Argument* argument;
+  argument = given, fault = nullptr;
+  std::mt19937 random(seed);
+  for (first_block = 0; first_block < block_count && !fault; first_block += CLUSTER) {
+    blocks.assign(CLUSTER, {});
+    cluster = {32 * WARPS * CLUSTER};
+    std::vector<Fiber> fibers;
+    for (u32 block = 0; block < CLUSTER; ++block) {
+      std::generate_n(std::back_inserter(blocks[block].shared), shared_bytes / 4, std::ref(random));
+      u64 block_rank = random() % 0x10000, warp_rank = 0;
+      for (u32 thread = 0; thread < 32 * WARPS; ++thread) {
+        if (thread % 32 == 0) warp_rank = random() % 0x10000;
+        fibers.push_back({.rank = block_rank << 48 | warp_rank << 32 | random(), .block = block, .thread = thread});
+      }
+    }
+    run_fibers(fibers, [] {
+      ++own_block().started;
+      KERNEL(*argument);
+      ++own_block().exited;
+      suspend();
+    });
+    for (Block& block : blocks) {
+      if (!fault && block.exited < 32 * WARPS) fault = "a deadlock";
+    }
+  }
+  return fault;
+}

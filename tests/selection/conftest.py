@@ -1,0 +1,76 @@
+"""The same tests reach every path of the selector through its public functions."""
+
+import json
+import shutil
+from functools import partial
+from itertools import count
+
+import cuda_on_cpu
+import pytest
+import torch
+
+from sparsemesh.hopper import launch
+from sparsemesh.selection import dispatch
+from sparsemesh.selection.hopper import plan
+from sparsemesh.selection.menu import SELECT
+
+HAS_GPU = torch.cuda.is_available()
+# Small tiles, so that short rows take several.
+CONFIGS = {
+    "one-block": {"warps": 4, "keys": 2},
+    "spread": {"blocks": 4, "warps": 4, "keys": 1},
+    "cluster": {"blocks": 4, "warps": 4, "keys": 2, "cluster": True},
+}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def force(config):
+        monkeypatch.setenv(SELECT.variable, config if isinstance(config, str) else json.dumps(config))
+
+    return force
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Run cluster configs on CPU tensors, each launch with its threads in a new order."""
+    if reason := cuda_on_cpu.why_missing():
+        pytest.skip(reason)
+    seeds = count()
+    monkeypatch.setattr("sparsemesh.selection.operators.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr(dispatch, "_hopper_runs", lambda card: True)
+    monkeypatch.setattr(launch, "run", lambda *arguments: cuda_on_cpu.run(next(seeds), *arguments))
+    return "cpu"
+
+
+@pytest.fixture
+def hopper(request):
+    """The device on which the Hopper kernel runs."""
+    if HAS_GPU and torch.cuda.get_device_capability() == (9, 0):
+        return "cuda"
+    return request.getfixturevalue("emulated")
+
+
+@pytest.fixture(params=["plain", *CONFIGS])
+def device(request, force, dirty_memory):
+    if request.param == "plain":
+        request.getfixturevalue("plain_cpu")
+        return "cpu"
+    force(CONFIGS[request.param])
+    return request.getfixturevalue("hopper") if request.param == "cluster" else "cuda" if HAS_GPU else "cpu"
+
+
+def _edit(folder, monkeypatch, *changes):
+    for old, new in changes:
+        (file,) = [file for file in folder.glob("*.cu*") if old in file.read_text()]
+        assert file.read_text().count(old) == 1
+        file.write_text(file.read_text().replace(old, new))
+    monkeypatch.setattr(plan, "KERNEL", folder / plan.KERNEL.name)
+    launch._prepared.cache_clear()
+
+
+@pytest.fixture
+def edit_kernel(tmp_path, monkeypatch):
+    """Call it once, with pairs of old and new text. The Hopper kernel is then built from an edited copy."""
+    yield partial(_edit, shutil.copytree(plan.KERNEL.parent, tmp_path / "hopper"), monkeypatch)
+    launch._prepared.cache_clear()
