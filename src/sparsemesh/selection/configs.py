@@ -43,8 +43,11 @@ class SelectShape(NamedTuple):
 
     @property
     def coordinates(self) -> tuple[float, ...]:
-        """Its place among the rows of a tuning table. The length counts most, and k least."""
-        return self.rows, self.scores**2, self.k**0.25
+        """Its place among the rows of a tuning table. The length counts most, and k least.
+
+        The length is rounded up to a power of two, since a config is fast only up to the length that it can hold.
+        """
+        return self.rows, 4 ** (self.scores - 1).bit_length(), self.k**0.25
 
     @property
     def kind(self) -> None:
