@@ -12,7 +12,9 @@ from sparsemesh.card import card_of
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.cli import app
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.tuner.layers import NAMED, model_layers, parse_tokens
+from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.menu import SELECT
+from sparsemesh.tuner.layers import NAMED, model_layers, parse_counts
 
 
 def tune(*arguments):
@@ -33,9 +35,21 @@ def test_a_tuned_layer_runs_on_its_rows_and_a_second_run_keeps_them(tuning_dir):
     assert ("kept" in again.stdout, "moe_forward" in again.stdout) == (True, False)
 
 
+def test_the_selector_runs_on_its_tuned_rows(tuning_dir):
+    result = tune("--select", 8, "--scores", 300, "--tokens", "2,1073741824")
+    assert (result.exit_code, "ms, levels" in result.stdout) == (0, True), result.stderr
+    choice = SELECT.choose(SelectShape(2, 300, 8), card_of(torch.device(KERNEL_DEVICE)))
+    assert (choice.source.startswith(str(tuning_dir)), choice.name in result.stdout) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--select 0", "--select must be from 1"),
+        ("--select 600 --scores 512", "the largest of --scores, 512"),
+        ("--select 8 --scores many", "--scores must be positive counts"),
+        ("--select 8 --scores 1048576 --tokens 512", "at most 2**28"),
+        ("--workload small --scores 4096", "--scores needs a --select"),
         ("", "say what to tune"),
         ("--workload qwen", "qwen3-235b"),
         ("--shape 2048x768", "H,I,E,K"),
@@ -62,8 +76,8 @@ def test_it_says_that_it_needs_a_gpu():
 
 
 def test_token_counts():
-    assert parse_tokens("1..32768") == tuple(2**n for n in range(16))
-    assert parse_tokens("100, 3..20,6") == (3, 6, 12, 20, 100)
+    assert parse_counts("1..32768", "--tokens") == tuple(2**n for n in range(16))
+    assert parse_counts("100, 3..20,6", "--tokens") == (3, 6, 12, 20, 100)
 
 
 def test_a_models_layers_come_from_its_config_alone(tmp_path):

@@ -2,7 +2,18 @@
 
 import typer
 
-from sparsemesh.cli import bench, bench_collectives, check, check_collectives, info, simulate, trial, tune
+from sparsemesh.cli import (
+    bench,
+    bench_collectives,
+    bench_select,
+    check,
+    check_collectives,
+    check_select,
+    info,
+    simulate,
+    trial,
+    tune,
+)
 
 app = typer.Typer(
     help="GPU kernels for sparse, long-context language models. Start with: sparsemesh trial",
@@ -11,7 +22,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+bench.app.command()(bench_select.select)
 bench.app.command()(bench_collectives.collectives)
+check.app.command()(check_select.select)
 check.app.command()(check_collectives.collectives)
 app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")

@@ -1,6 +1,6 @@
 """`sparsemesh bench`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ import typer
 
 from sparsemesh.bench.moe import OURS, run_workload
 from sparsemesh.bench.peers import PEERS
-from sparsemesh.bench.report import FORMAT_VERSION, tables
+from sparsemesh.bench.report import FORMAT_VERSION, Record, Table, tables
 from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
 from sparsemesh.extras import require
@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
-_NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
+NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
 
 
 def chosen(given: list[str] | None, known: Collection[str], option: str) -> list[str]:
@@ -31,7 +31,8 @@ def chosen(given: list[str] | None, known: Collection[str], option: str) -> list
     return list(dict.fromkeys(given or known))
 
 
-def _new_result(benchmark: str, device: torch.device, output: Path | None) -> dict[str, Any]:
+def new_result(benchmark: str, device: torch.device, output: Path | None) -> dict[str, Any]:
+    """A result with no workloads yet. An `output` that cannot be written is refused here."""
     if output:
         check_writable(output, "--output")
     return {"format": FORMAT_VERSION, "benchmark": benchmark, "machine": describe(device), "workloads": {}}
@@ -43,12 +44,12 @@ def save(result: dict[str, Any], output: Path | None) -> None:
         output.write_text(to_json(result) + "\n")
 
 
-def _finish(result: dict[str, Any], json: bool) -> None:
+def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:
     if json:
         typer.echo(to_json(result))
     else:
         typer.echo(f"Measured on {result['machine']['device']}\n")
-        for table in tables(result):
+        for table in tables_of(result):
             typer.echo(table.title)
             print_table(table.rows)
     runs = {name: workload["implementations"] for name, workload in result["workloads"].items()}
@@ -58,6 +59,36 @@ def _finish(result: dict[str, Any], json: bool) -> None:
                 typer.echo(f"{peer} failed on {name}: {record['reason']}", err=True)
     if wrong := [name for name, run in runs.items() if run[OURS]["status"] != "ok"]:
         fail(f"sparsemesh's result is wrong on {', '.join(wrong)}, so it was not timed")
+
+
+def run_all(
+    names: list[str],
+    run: Callable[[str, Callable[[str], None]], Record],
+    result: Record,
+    tables_of: Callable[[Record], list[Table]],
+    output: Path | None,
+    json: bool,
+) -> None:
+    """Add each workload to the result, and print it. `run` gets a name, and a function to tell what it is doing."""
+    too_large = []
+    with progress_bar() as bar:
+        task = bar.add_task("", total=len(names))
+        for name in names:
+
+            def note(doing: str, name: str = name) -> None:
+                bar.update(task, description=f"{name}: {doing}")
+
+            note("preparing")
+            try:
+                result["workloads"][name] = run(name, note)
+                save(result, output)
+            except torch.OutOfMemoryError:
+                too_large.append(name)
+            bar.advance(task)
+    if result["workloads"]:
+        _finish(result, tables_of, json)
+    if too_large:
+        fail(f"out of memory on {', '.join(too_large)}; choose smaller ones with --workload, or fewer peers")
 
 
 @app.command()
@@ -77,30 +108,14 @@ def moe(
     """
     names, peers, device = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer"), default_device()
     if device.type != "cuda" and not (workload and eager):
-        fail(f"{_NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
-    result = _new_result("moe", device, output)
+        fail(f"{NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
+    result = new_result("moe", device, output)
     result |= {"peers": {name: version_of(PEERS[name].package) for name in peers}, "narrow_peers": narrow_peers}
-    too_large = []
-    with progress_bar() as bar:
-        task = bar.add_task("", total=len(names))
-        for name in names:
 
-            def note(doing: str, name: str = name) -> None:
-                bar.update(task, description=f"{name}: {doing}")
+    def run(name: str, note: Callable[[str], None]) -> Record:
+        return run_workload(WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note)
 
-            try:
-                found = run_workload(
-                    WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note
-                )
-                result["workloads"][name] = found
-                save(result, output)
-            except torch.OutOfMemoryError:
-                too_large.append(name)
-            bar.advance(task)
-    if result["workloads"]:
-        _finish(result, json)
-    if too_large:
-        fail(f"out of memory on {', '.join(too_large)}; choose smaller ones with --workload, or fewer with --peer")
+    run_all(names, run, result, tables, output, json)
 
 
 @app.command()
@@ -117,8 +132,8 @@ def model(
     """
     device = default_device()
     if device.type != "cuda" and model == "granite-1b-shape":
-        fail(f"{_NEEDS_GPU}, and so does this with a smaller --model", status=2)
-    result = _new_result("model", device, output)
+        fail(f"{NEEDS_GPU}, and so does this with a smaller --model", status=2)
+    result = new_result("model", device, output)
     with user_errors(), progress_bar() as bar:
         require("hf")
         from sparsemesh.bench.model import run_model
@@ -129,4 +144,4 @@ def model(
         except torch.OutOfMemoryError:
             fail("out of memory; lower --batch-size or --seq-len")
     save(result, output)
-    _finish(result, json)
+    _finish(result, tables, json)

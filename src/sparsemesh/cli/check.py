@@ -1,6 +1,7 @@
 """`sparsemesh check`."""
 
 import os
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -11,14 +12,16 @@ from sparsemesh.checks.gate import Plan, Report, run_gate
 from sparsemesh.checks.moe import plan_moe
 from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
 from sparsemesh.machine import describe, version_of
-from sparsemesh.moe.paths import path_for
+from sparsemesh.paths import path_on
 
 app = typer.Typer(
     help="Prove the kernels, or the collectives, on this machine. Example: sparsemesh check moe", no_args_is_help=True
 )
 
+DeviceOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Which GPU. Default: the first.")]
 
-def _device(index: int | None) -> torch.device:
+
+def gate_device(index: int | None) -> torch.device:
     """The card, or the CPU for the interpreter."""
     if version_of("triton") is None:
         raise ValueError("there are no kernels to check without Triton; run `pip install triton`")
@@ -28,13 +31,14 @@ def _device(index: int | None) -> torch.device:
     if count == 0 or os.environ.get("TRITON_INTERPRET") == "1":
         return torch.device("cpu")
     device = torch.device("cuda", index or 0)
-    if not (path := path_for(device, torch.bfloat16)).kernels:
-        raise ValueError(f"there are no kernels to check here: fused_moe runs on {path}")
+    if not (path := path_on(device)).kernels:
+        raise ValueError(f"there are no kernels to check here: the ops run on {path}")
     return device
 
 
-def _print(plan: Plan, report: Report, where: str) -> None:
-    typer.echo(f"Checked on {where}\n")
+def print_gate(plan: Plan, report: Report, device: torch.device) -> None:
+    """The planted faults, each config on each problem, and what was left out."""
+    typer.echo(f"Checked on {card_of(device).name}\n")
     arms = [[arm.fault, "yes" if arm.caught else "NO", arm.finding or "nothing"] for arm in report.red_arms]
     print_table([["planted fault", "caught", "as"], *arms], justify_right=False)
     problems = list(dict.fromkeys(outcome.problem for outcome in report.outcomes))
@@ -47,10 +51,30 @@ def _print(plan: Plan, report: Report, where: str) -> None:
     print_table([["op", "config", *map(str, range(1, len(problems) + 1))], *rows], justify_right=False)
     for what in plan.not_checked:
         typer.echo(f"Not checked: {what}.")
-    if report.passed:
-        typer.echo(
-            f"Passed: {len(report.outcomes)} checks of {len(cells)} configs, and every planted fault was caught."
-        )
+
+
+def conclude(
+    plan: Plan, report: Report, device: torch.device, json: bool, objections: Sequence[str] = (), **more: object
+) -> None:
+    """Print the verdict, or the JSON with `more` in it. Fail unless the gate passed and there are no `objections`."""
+    passed = report.passed and not objections
+    if json:
+        result = {
+            "passed": passed,
+            "machine": describe(device) | {"card": card_of(device).name},
+            "red_arms": [arm._asdict() for arm in report.red_arms],
+            "checks": [outcome._asdict() for outcome in report.outcomes],
+            "not_checked": plan.not_checked,
+        }
+        typer.echo(to_json(result | more))
+    elif passed:
+        configs = len({(outcome.op, outcome.config) for outcome in report.outcomes})
+        typer.echo(f"Passed: {len(report.outcomes)} checks of {configs} configs, and every planted fault was caught.")
+    failures = [f"{op} {name!r} on {problem}: {finding}" for op, name, problem, finding in report.outcomes if finding]
+    if not report.can_fail:
+        failures.append("a planted fault was not caught, so no other result here can be trusted")
+    if not passed:
+        fail("\n".join(["the check failed", *failures, *objections]))
 
 
 @app.command()
@@ -58,7 +82,7 @@ def moe(
     config: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")
     ] = None,
-    device: Annotated[int | None, typer.Option(min=0, metavar="N", help="Which GPU. Default: the first.")] = None,
+    device: DeviceOption = None,
     timeout: TimeoutOption = 300,
     json: JsonOption = False,
 ) -> None:
@@ -69,24 +93,10 @@ def moe(
     Example: sparsemesh check moe
     """
     with user_errors():
-        chosen = _device(device)
-        card = card_of(chosen)
-        plan = plan_moe(card, config or ())
+        chosen = gate_device(device)
+        plan = plan_moe(card_of(chosen), config or ())
         with progress() as note:
             report = run_gate(plan, chosen, timeout, note)
-    if json:
-        result = {
-            "passed": report.passed,
-            "machine": describe(chosen) | {"card": card.name},
-            "red_arms": [arm._asdict() for arm in report.red_arms],
-            "checks": [outcome._asdict() for outcome in report.outcomes],
-            "not_checked": plan.not_checked,
-        }
-        typer.echo(to_json(result))
-    else:
-        _print(plan, report, card.name)
-    failures = [f"{op} {name!r} on {problem}: {finding}" for op, name, problem, finding in report.outcomes if finding]
-    if not report.can_fail:
-        failures.append("a planted fault was not caught, so no other result here can be trusted")
-    if not report.passed:
-        fail("\n".join(["the check failed", *failures]))
+    if not json:
+        print_gate(plan, report, chosen)
+    conclude(plan, report, chosen, json)

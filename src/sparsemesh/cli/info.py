@@ -14,11 +14,14 @@ from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_e
 from sparsemesh.machine import default_device, describe, version_of
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
+from sparsemesh.paths import path_on
+from sparsemesh.selection.menu import SELECT
 from sparsemesh.tuner.layers import NAMED, check_tunable, named_layer
 from sparsemesh.tuning.lookup import Op
 from sparsemesh.tuning.table import SHIPPED, user_folder
 
-_OPS: tuple[Op[Any, Any], ...] = (FORWARD, BACKWARD)
+_PASSES: tuple[Op[Any, Any], ...] = (FORWARD, BACKWARD)
+_OPS = (*_PASSES, SELECT)
 _USUAL_TOKENS = 8192
 
 
@@ -36,7 +39,7 @@ def _choices(workload: str, tokens: int | None, cards: list[Card]) -> dict[str, 
     choices = [
         {"card": card.name, "op": op.name, **choice._asdict(), "config": asdict(choice.config)}
         for card in cards
-        for op in _OPS
+        for op in _PASSES
         for choice in [op.choose(layer.shape(tokens), card)]
     ]
     return {"name": workload, "layer": str(layer), "tokens": tokens, "choices": choices}
@@ -78,17 +81,17 @@ def info(
     optional = {
         name: version_of(name) for name in ("matplotlib", *(p.package for p in PEERS.values())) if name != "torch"
     }
-    paths = {
-        str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes}
-        for device in (*gpus, torch.device("cpu"))
-    }
+    devices = (*gpus, torch.device("cpu"))
+    paths = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes} for device in devices}
+    selection = {str(device): str(path_on(device)) for device in devices}
     with user_errors():
         tuning = {"folder": str(user_folder()), "tables": (tables := _tables(cards))}
         for op in _OPS:
             op.from_environment()
         chosen = {} if workload is None else {"workload": _choices(workload, tokens, cards)}
     if json:
-        typer.echo(to_json({"machine": machine, "optional": optional, "fused_moe": paths, "tuning": tuning, **chosen}))
+        ops = {"fused_moe": paths, "selection": selection}
+        typer.echo(to_json({"machine": machine, "optional": optional, **ops, "tuning": tuning, **chosen}))
     elif chosen:
         if not own_cards:
             typer.echo("No GPU here runs the kernels, so no config is used. This is what these cards would choose.")
@@ -98,5 +101,6 @@ def info(
         print_table([["this machine", ""], *map(list, found.items())], justify_right=False)
         rows = [[device, dtype, path] for device, by_dtype in paths.items() for dtype, path in by_dtype.items()]
         print_table([["device", "dtype", "fused_moe runs on"], *rows], justify_right=False)
+        print_table([["device", "selection runs on"], *map(list, selection.items())], justify_right=False)
         print_table([["tuning table", "rows"], *([path, str(count)] for path, count in tables.items())])
         typer.echo(f"Your own tables go in {user_folder()}")

@@ -14,13 +14,18 @@ from sparsemesh.card import card_of
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
 from sparsemesh.machine import describe
-from sparsemesh.moe.configs import ROUTINGS
-from sparsemesh.moe.paths import path_for
-from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_shape, parse_tokens
+from sparsemesh.paths import path_on
+from sparsemesh.selection.menu import SELECT
+from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_counts, parse_shape
 from sparsemesh.tuner.moe import MoEJob
+from sparsemesh.tuner.race import Times
 from sparsemesh.tuner.ranks import Ranks, join
 from sparsemesh.tuner.search import Search, Tuned
+from sparsemesh.tuner.select import SelectJob, select_jobs
+from sparsemesh.tuner.turns import Job
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
+
+_LENGTHS = "1024..1048576"
 
 
 class Pass(StrEnum):
@@ -33,20 +38,18 @@ class Pass(StrEnum):
 def _layers(workloads: list[str], shapes: list[str], models: list[str]) -> list[Layer]:
     layers = [layer for name in workloads for layer in (NAMED.values() if name == "all" else [named_layer(name)])]
     layers += [*map(parse_shape, shapes), *(layer for name in models for layer in model_layers(name))]
-    if not layers:
-        raise ValueError("say what to tune: --model NAME_OR_DIR, --shape H,I,E,K or --workload NAME")
     return list(dict.fromkeys(layers))
 
 
 def _device(ranks: Ranks) -> torch.device:
     count = torch.cuda.device_count()
-    if path_for(torch.device("cpu"), torch.float16).kernels:
+    if path_on(torch.device("cpu")).kernels:
         return torch.device("cpu")  # In the interpreter, to try the tuner itself.
     if count == 0:
         raise ValueError("tuning needs an NVIDIA GPU, and torch sees none; on a CPU there are no configs to choose")
     device = torch.device("cuda", ranks.local_rank % count)
-    if not (path := path_for(device, torch.bfloat16)).kernels:
-        raise ValueError(f"there is nothing to tune here: fused_moe runs on {path}")
+    if not (path := path_on(device)).kernels:
+        raise ValueError(f"there is nothing to tune here: the ops run on {path}")
     return device
 
 
@@ -59,11 +62,11 @@ def _jobs(layers: list[Layer], passes: list[Pass], tokens: tuple[int, ...], devi
 
 
 def _row(found: Tuned) -> dict[str, Any]:
-    assert isinstance(found.job, MoEJob)
+    assert isinstance(found.job, (MoEJob, SelectJob))
     return {
         "op": found.job.probe.op.name,
         "layer": str(found.job),
-        "tokens": found.shape.rows // found.job.layer.top_k,
+        "tokens": found.job.tokens[found.job.shapes.index(found.shape)],
         "status": found.status,
         "config": found.config,
         "ms": found.times,
@@ -71,15 +74,17 @@ def _row(found: Tuned) -> dict[str, Any]:
 
 
 def _print(result: dict[str, Any]) -> None:
-    groups: dict[str, list[list[str]]] = {}
+    groups: dict[str, list[tuple[dict[str, Any], Times]]] = {}
     for row in result["rows"]:
-        times = row["ms"].get(row["config"], {})
-        cells = [f"{times[kind]:.3f}" if kind in times else "" for kind in ROUTINGS]
-        line = [str(row["tokens"]), row["config"] or "", *cells, row["status"]]
-        groups.setdefault(f"{row['op']}, {row['layer']}", []).append(line)
-    for title, lines in groups.items():
+        groups.setdefault(f"{row['op']}, {row['layer']}", []).append((row, row["ms"].get(row["config"], {})))
+    for title, rows in groups.items():
+        kinds = list(dict.fromkeys(kind for _, times in rows for kind in times))
+        lines = [["tokens", "config", *(f"ms, {kind}" for kind in kinds), "row"]]
+        for row, times in rows:
+            cells = [f"{times[kind]:.4f}" if kind in times else "" for kind in kinds]
+            lines.append([str(row["tokens"]), row["config"] or "", *cells, row["status"]])
         typer.echo(title)
-        print_table([["tokens", "config", *(f"ms, {kind}" for kind in ROUTINGS), "row"], *lines])
+        print_table(lines)
     for skip in result["skipped"]:
         typer.echo(f"Skipped {skip['config']!r} for {skip['op']}, {skip['layer']}: {skip['reason']}")
     if any(row["status"] == "kept" for row in result["rows"]):
@@ -94,8 +99,12 @@ def tune(
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="H,I,E,K", help="A SwiGLU layer of these sizes.")] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(NAMED)}, or all.")] = None,
+    select: Annotated[list[int] | None, typer.Option(metavar="K", help="The selector, choosing this many.")] = None,
+    scores: Annotated[
+        str | None, typer.Option(metavar="COUNTS", help=f"With --select: a row's length. Default: {_LENGTHS}.")
+    ] = None,
     tokens: Annotated[str, typer.Option(metavar="COUNTS", help="Tokens in one call. A..B doubles.")] = "1..32768",
-    only: Annotated[Pass | None, typer.Option(help="Tune one pass. Default: both.")] = None,
+    only: Annotated[Pass | None, typer.Option(help="Tune one pass of a layer. Default: both.")] = None,
     output_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"Default: {FOLDER_VARIABLE}, or your config folder.")
     ] = None,
@@ -105,18 +114,23 @@ def tune(
 ) -> None:
     """Find the fastest configs for your layers on this card, and add them to your tuning tables.
 
-    --model, --shape and --workload can be repeated and mixed. If it is stopped, run it again and it goes on.
+    --model, --shape, --workload and --select can be repeated and mixed. If it is stopped, run it again and it goes on.
 
     Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
     """
     began, folder = time.monotonic(), output_dir or user_folder()
     with user_errors():
-        counts, layers = parse_tokens(tokens), _layers(workload or [], shape or [], model or [])
+        counts, layers = parse_counts(tokens, "--tokens"), _layers(workload or [], shape or [], model or [])
+        if scores is not None and not select:
+            raise ValueError("--scores needs a --select")
+        selections = select_jobs(select or [], parse_counts(_LENGTHS if scores is None else scores, "--scores"), counts)
+        if not layers and not selections:
+            raise ValueError("say what to tune: --model NAME_OR_DIR, --shape H,I,E,K, --workload NAME or --select K")
         for layer in layers:
             check_tunable(layer, counts)
         with join() as ranks, progress() as note:
             device = _device(ranks)
-            jobs = _jobs(layers, [only] if only else list(Pass), counts, device)
+            jobs: list[Job] = [*_jobs(layers, [only] if only else list(Pass), counts, device), *selections]
             search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
             search.run(jobs)
     if ranks.rank > 0:
@@ -141,6 +155,7 @@ def tune(
     if os.path.realpath(folder) != os.path.realpath(user_folder()):
         typer.echo(f"To use these tables, set {FOLDER_VARIABLE} to {folder.resolve()}", err=True)
     if wrong := sorted({skip.config for skip in search.skipped if skip.reason.startswith(WRONG)}):
-        fail(f"wrong results on this card from {', '.join(wrong)}; run `sparsemesh check moe`, and please report it")
+        gate = "select" if wrong[0] in SELECT.configs else "moe"
+        fail(f"wrong results on this card from {', '.join(wrong)}; run `sparsemesh check {gate}`, and please report it")
     if missing := [found for found in search.tuned if found.config is None]:
         fail(f"{len(missing)} shapes got no row ({missing[0].status}); the others are saved")

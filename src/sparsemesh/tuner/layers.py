@@ -38,13 +38,13 @@ def parse_shape(text: str) -> Layer:
     return Layer(width, inner, experts, top_k)
 
 
-def parse_tokens(text: str) -> tuple[int, ...]:
+def parse_counts(text: str, option: str) -> tuple[int, ...]:
     """Counts and ranges with commas between. "A..B" doubles from A, and ends at B."""
     counts: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(rf"{_NUMBER}(?:\.\.{_NUMBER})?", part)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(f"--tokens must be positive counts or rising ranges, such as 1..64,8192; got {text!r}")
+            raise ValueError(f"{option} must be positive counts or rising ranges, such as 1..64,8192; got {text!r}")
         first, last = int(match[1]), int(match[2] or match[1])
         counts |= {min(first << doublings, last) for doublings in range(last.bit_length() + 1)}
     return tuple(sorted(counts))

@@ -43,6 +43,10 @@ class MoEJob:
         """One for each token count."""
         return [self.layer.shape(tokens) for tokens in self.tokens]
 
+    def calls(self, shape: MoEShape, device: torch.device) -> int:
+        """A pass is long enough to time alone."""
+        return 1
+
     def launches(self, shape: MoEShape, device: torch.device) -> dict[str, Callable[[Any], object]]:
         """The pass under even and under skewed routing."""
         layer, tokens = self.layer, shape.rows // self.layer.top_k

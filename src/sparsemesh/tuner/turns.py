@@ -31,6 +31,9 @@ class Job(Protocol):
     def multi_rank(self) -> bool:
         """Whether the shapes are one rank's share of an op that spans several."""
 
+    def calls(self, shape: Any, device: torch.device) -> int:
+        """How many calls of the op each of `launches` makes."""
+
     def launches(self, shape: Any, device: torch.device) -> Mapping[str, Callable[[Any], object]]:
         """For each kind of input, the op on such inputs as a function of its config."""
 
@@ -75,5 +78,5 @@ def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
         calls = time_calls(track.works[name, kind], 1, track.flush)
         if more := min(math.floor(_TURN_MS / calls[0]), _MOST_CALLS - 1):
             calls += time_calls(track.works[name, kind], more, track.flush)
-        times[kind] = median(calls)
+        times[kind] = median(calls) / job.calls(shape, device)
     return times

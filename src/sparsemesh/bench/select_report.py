@@ -1,0 +1,45 @@
+"""The selector's benchmark as tables."""
+
+from statistics import geometric_mean
+
+from sparsemesh.bench.moe import OURS
+from sparsemesh.bench.report import Record, Table
+from sparsemesh.bench.select import CUB, TOP_K, TORCH
+from sparsemesh.card import TYPICAL_CARDS
+
+# FlashInfer 0.7.8 with exact ties, from another run on an H100. This is the one workload on which it beat CUB.
+_FLASHINFER_MS = {(TYPICAL_CARDS["sm_90"].name, "4096x32768"): 0.890}
+
+
+def _microseconds(record: Record) -> str:
+    timing = record.get("select")
+    return f"{1e3 * timing['ms']:.1f} ({timing['spread']:.0%})" if timing else str(record["status"])
+
+
+def _against_peers(workloads: Record, card: str) -> Table:
+    rows, ratios = [["workload", "k", "config", OURS, CUB, TORCH, "best exact peer over ours"]], []
+    for name, workload in workloads.items():
+        run, verdict = workload["implementations"], ""
+        if "select" in run[OURS] and "select" in run[CUB]:
+            cub = run[CUB]["select"]["ms"]
+            best = min(cub, _FLASHINFER_MS.get((card, name), cub))
+            ratios.append(best / run[OURS]["select"]["ms"])
+            verdict = f"{ratios[-1]:.2f}" + (f" (FlashInfer: {1e3 * best:.0f}, from another run)" if best < cub else "")
+        times = [_microseconds(run[each]) for each in (OURS, CUB, TORCH)]
+        rows.append([name, str(workload["shape"]["k"]), workload["config"] or "", *times, verdict])
+    if len(ratios) == len(TOP_K):
+        rows.append(["geometric mean", *[""] * 5, f"{geometric_mean(ratios):.2f}"])
+    return Table("select_topk, median microseconds (spread); under 1, we lose", rows)
+
+
+def select_tables(result: Record) -> list[Table]:
+    """The tables of what `sparsemesh bench select` wrote."""
+    top = {name: workload for name, workload in result["workloads"].items() if not workload["shape"]["pool"]}
+    pools = [
+        [name, workload["config"] or "", _microseconds(workload["implementations"][OURS])]
+        for name, workload in result["workloads"].items()
+        if name not in top
+    ]
+    title = "select_pools, 512 of 262,144 pools of 4, median microseconds (spread)"
+    found = _against_peers(top, result["machine"]["device"]), Table(title, [["workload", "config", OURS], *pools])
+    return [table for table in found if len(table.rows) > 1]

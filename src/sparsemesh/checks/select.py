@@ -1,0 +1,43 @@
+"""What `sparsemesh check select` runs."""
+
+from dataclasses import replace
+
+import torch
+
+from sparsemesh.card import INTERPRETER, Card
+from sparsemesh.checks.gate import Plan
+from sparsemesh.checks.select_probe import LOST_WINNER, SelectProbe
+from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.menu import ONE_BLOCK, SELECT
+
+DECODE = [
+    SelectProbe(SelectShape(rows, pools, 512), pool=4)
+    for pools in (4096, 8192, 32768, 65536, 262144)
+    for rows in (1, 4)
+]
+_RAGGED = [
+    SelectProbe(SelectShape(3, 70_001, 4096), 1, torch.bfloat16),
+    SelectProbe(SelectShape(3, 600_001, 77), 3, torch.float16),
+]
+# The interpreter takes tens of milliseconds for each block of each launch.
+_SMALL = [DECODE[0], SelectProbe(SelectShape(2, 1001, 77), 1, torch.bfloat16)]
+_FEWEST_BLOCKS = "spread-8"
+
+
+def plan_select(card: Card) -> Plan:
+    """The one-block kernel first, as the anchor. Then every other config, also on sizes that it is never chosen for."""
+    not_checked = ["other sizes, and other scores than the five planes'"]
+    if card == INTERPRETER:
+        probes, names = _SMALL, [ONE_BLOCK, _FEWEST_BLOCKS]
+        not_checked += [
+            "the compiled kernels: the interpreter runs their source, on NumPy",
+            "the Hopper kernel, which is CUDA C++, and the larger `spread-` configs",
+            "that results repeat: it runs one program at a time, so it has no races, and each plane ran once",
+            "the larger sizes, and any time",
+        ]
+    else:
+        probes, names = DECODE + _RAGGED, list(dict.fromkeys([ONE_BLOCK, *SELECT.menu(card)]))
+    longest = max(probes, key=lambda probe: (probe in DECODE, probe.shape.scores))
+    multi_block = _FEWEST_BLOCKS if card == INTERPRETER else SELECT.heuristic(longest.shape, card)
+    red_arm = LOST_WINNER, replace(longest, red_arm=True), multi_block
+    return Plan([red_arm], [(probe, name) for probe in probes for name in names], not_checked)

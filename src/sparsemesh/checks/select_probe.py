@@ -1,0 +1,72 @@
+"""Holding one of the selector's configs to the reference on the hard planes, and the fault that shows this can fail."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemesh.card import Card, card_of
+from sparsemesh.checks.planes import HARD_PLANES, plane
+from sparsemesh.checks.vetting import RedArm
+from sparsemesh.selection import reference
+from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.menu import SELECT
+from sparsemesh.selection.request import Request
+from sparsemesh.tuning.lookup import Op
+
+REPEATS = 20
+DIFFERS = "differs from the reference"
+LOST_WINNER = RedArm("the multi-block path's threshold is moved, so that one winner is lost", DIFFERS)
+_UNWRITTEN = -2
+
+
+@dataclass(frozen=True)
+class SelectProbe:
+    """Rows of one size. Pools of one token are selected with lengths, and larger ones with a tail."""
+
+    shape: SelectShape
+    pool: int
+    dtype: torch.dtype = torch.float32
+    red_arm: bool = False
+
+    def __str__(self) -> str:
+        rows, count, k = self.shape
+        return f"{rows} x {count} {str(self.dtype).removeprefix('torch.')}, k={k} pool={self.pool}"
+
+    @property
+    def op(self) -> Op[Any, Any]:
+        """The selector."""
+        return SELECT
+
+    def request(self, scores: Tensor) -> Request:
+        """One sequence, whose rows end at different places."""
+        rows, count, k = self.shape
+        if self.pool == 1:
+            return Request(scores[None], k, lengths=count - 7 * torch.arange(rows, device=scores.device)[None])
+        return Request(scores[None], k, self.pool, first_pos=torch.full((1,), count * self.pool, device=scores.device))
+
+    def trace(self, name: str, card: Card) -> None:
+        """Launch the kernels of the named config on meta tensors."""
+        from sparsemesh.selection import dispatch
+
+        request = self.request(torch.empty(self.shape[:2], dtype=self.dtype, device="meta"))
+        dispatch.select(request, request.new_out(), SELECT.configs[name], card)
+
+    def check(self, name: str, device: torch.device) -> str | None:
+        """Whether every run on every plane gives the reference's bytes."""
+        from sparsemesh.selection import dispatch
+
+        for plane_name in HARD_PLANES:
+            request = self.request(plane(plane_name, *self.shape, device).to(self.dtype))
+            scores, k, pool, lengths, first_pos = request
+            chosen = reference.select_topk(scores, k, lengths=lengths)
+            expected, out = reference.expand(chosen, pool, first_pos, request.least_width), request.new_out()
+            # The threshold for one winner fewer, in a row as wide as before.
+            run = request._replace(k=k - 1) if self.red_arm else request
+            # The interpreter runs one program at a time, so it has no races to find.
+            for repeat in range(REPEATS if device.type == "cuda" else 1):
+                dispatch.select(run, out.fill_(_UNWRITTEN), SELECT.configs[name], card_of(device))
+                if wrong := int((out != expected).sum()):
+                    return f"{DIFFERS}: {wrong} slots on the {plane_name} plane, in run {repeat + 1}"
+        return None

@@ -1,0 +1,33 @@
+"""`sparsemesh bench select`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sparsemesh.bench.select import WORKLOADS, load_cub, run_workload
+from sparsemesh.bench.select_report import select_tables
+from sparsemesh.cli.bench import NEEDS_GPU, OutputOption, chosen, new_result, run_all
+from sparsemesh.cli.output import JsonOption, fail, user_errors
+from sparsemesh.machine import default_device
+from sparsemesh.selection.menu import SELECT
+
+
+def select(
+    workload: Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(WORKLOADS)}.")] = None,
+    cub: Annotated[Path | None, typer.Option(metavar="FILE", help="A shared library with CUB's top-k.")] = None,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time select_topk beside its peers, and select_pools on each plane, after checking each against a stable sort.
+
+    Example: sparsemesh bench select --workload 1x262144
+    """
+    names, device = chosen(workload, WORKLOADS, "--workload"), default_device()
+    if device.type != "cuda" and not workload:
+        fail(f"{NEEDS_GPU}, and so does this with a --workload", status=2)
+    with user_errors():
+        SELECT.from_environment()
+        peer = load_cub(cub) if cub else None
+    result = new_result("select", device, output)
+    run_all(names, lambda name, note: run_workload(WORKLOADS[name], device, peer), result, select_tables, output, json)

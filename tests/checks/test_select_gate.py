@@ -1,0 +1,96 @@
+"""`sparsemesh check select`: it passes on the real kernels, and fails in each way that it should."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from tables import row, write
+from typer.testing import CliRunner
+
+from sparsemesh import cli
+from sparsemesh.bench.select_timing import Duel, duel
+from sparsemesh.card import TYPICAL_CARDS, card_of
+from sparsemesh.checks.gate import Outcome, Plan, Planted, Report
+from sparsemesh.checks.planes import plane
+from sparsemesh.checks.select import DECODE, plan_select
+from sparsemesh.checks.select_probe import DIFFERS, LOST_WINNER, SelectProbe
+from sparsemesh.selection import dispatch
+from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.menu import ONE_BLOCK, SELECT
+from sparsemesh.tuning.lookup import forget
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+SMALL = SelectProbe(SelectShape(1, 300, 20), pool=4)
+
+
+def check_select(*arguments):
+    return CliRunner().invoke(cli.app, ["check", "select", *arguments])
+
+
+def test_the_real_kernels_pass():
+    result = check_select("--json", "--rounds", "3")
+    assert result.exit_code == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert [arm["caught"] for arm in report["red_arms"]] == [True]
+    assert (report["checks"][0]["config"], {check["finding"] for check in report["checks"]}) == (ONE_BLOCK, {None})
+    assert bool(report["timing"]) == torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("card", TYPICAL_CARDS.values(), ids=TYPICAL_CARDS)
+def test_a_card_gets_its_whole_menu_at_every_size_and_the_fault_is_in_a_multi_block_path(card):
+    plan = plan_select(card)
+    assert len(DECODE) == 10
+    assert set(plan.checks) >= {(probe, name) for probe in DECODE for name in SELECT.menu(card)}
+    assert [SELECT.configs[name].blocks > 1 for _, _, name in plan.red_arms] == [True]
+
+
+def test_the_planes_are_what_they_are_called():
+    causal, tied, few, masked, crowded = (
+        plane(name, 2, 16_000, 512, torch.device("cpu")) for name in ("causal", "tied", "few", "masked", "crowded")
+    )
+    assert causal.isfinite().sum(1).tolist() == [14_999, 15_000]
+    assert (causal[:, :14_999] == 0).float().mean().item() == pytest.approx(0.4, abs=0.01)
+    assert (len(tied.unique()), few.isfinite().sum(1).tolist(), masked.isneginf().all()) == (1, [256, 256], True)
+    assert (len(crowded[0].unique()), crowded.max() - crowded.min() < 0.002) == (16_000, True)
+
+
+def test_a_red_arm_that_matches_fails_whatever_else_passed(monkeypatch):
+    plan = Plan([(LOST_WINNER, replace(SMALL, red_arm=False), ONE_BLOCK)], [(SMALL, ONE_BLOCK)], [])
+    monkeypatch.setattr(cli.check_select, "plan_select", lambda card: plan)
+    result = check_select()
+    assert (result.exit_code, "planted fault was not caught" in result.stderr) == (1, True)
+
+
+def test_a_slot_that_is_left_unwritten_is_found(monkeypatch):
+    real = dispatch.select
+
+    def lazy(request, out, *rest):
+        last = out[..., -1].clone()
+        real(request, out, *rest)
+        out[..., -1] = last
+
+    monkeypatch.setattr(dispatch, "select", lazy)
+    assert SMALL.check(ONE_BLOCK, DEVICE).startswith(f"{DIFFERS}: 1 slots")
+
+
+@pytest.mark.parametrize(("microseconds", "tuned", "status"), [(10.6, True, 1), (10.4, True, 0), (99, False, 0)])
+def test_a_slow_multi_block_path_fails_only_on_a_card_with_a_table(monkeypatch, microseconds, tuned, status):
+    report = Report([Planted("a fault", True, DIFFERS)], [Outcome("select", ONE_BLOCK, "small", None)])
+    monkeypatch.setattr(cli.check_select, "run_gate", lambda *_: report)
+    monkeypatch.setattr(cli.check_select, "_duels", lambda *_: [Duel("small", "spread-8", microseconds, 10, tuned)])
+    result = check_select()
+    assert (result.exit_code, "Passed" in result.stdout) == (status, status == 0)
+    assert ("for information" in result.stdout) != tuned
+    assert json.loads(check_select("--json").stdout)["passed"] == (status == 0)
+
+
+def test_a_duel_times_what_the_table_chose(tuning_dir):
+    card = card_of(DEVICE)
+    other = next(name for name, option in SELECT.menu(card).items() if option.suits(SMALL.shape))
+    for name, model in (ONE_BLOCK, card.name), (other, "another model"), (other, card.name):
+        SELECT.table_file(tuning_dir, card).path.unlink(missing_ok=True)
+        write(tuning_dir, row(SMALL.shape, name, model), card=card, op=SELECT)
+        forget()
+        found = duel(SMALL, 2, DEVICE)
+        assert (found and (found.config, found.tuned)) == (None if name == ONE_BLOCK else (name, model == card.name))
