@@ -102,6 +102,17 @@ def test_one_compiled_graph_serves_a_growing_sequence(as_tensor):
     assert counter.frame_count == 1
 
 
+def test_sizes_may_be_symbolic_beside_fixed_ones_or_depend_on_data():
+    def step(scores):
+        return select_pools(scores, 2, pool=2, first_pos=first), select_topk(scores[scores[..., 0] > 0], 2)
+
+    scores, first = torch.randn(4, 3, 9, device=DEVICE), torch.arange(4, device=DEVICE)
+    torch.compiler.reset()
+    torch._dynamo.maybe_mark_dynamic(scores, 0)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert all(map(torch.equal, torch.compile(step, backend="aot_eager", fullgraph=True)(scores), step(scores)))
+
+
 @pytest.mark.parametrize("values", [True, False])
 @pytest.mark.usefixtures("plain_cpu")
 def test_a_simulated_rank_can_select(values):

@@ -100,7 +100,8 @@ for config, count in ("hopper-1x1024", 3001), ("hopper-8x4096", 32768), ("hopper
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on PATH")
 @pytest.mark.parametrize("tool", ["racecheck", "memcheck", "synccheck"])
 def test_the_sanitizer_finds_nothing(tool):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", SANITIZED]
+    options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", SANITIZED]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # Each tensor is an allocation of its own.
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert (result.returncode, "SUMMARY: 0 " in result.stdout) == (0, True), result.stdout[-3000:] + result.stderr

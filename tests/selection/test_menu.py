@@ -8,9 +8,14 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import torch
+from moe_cases import KERNEL_DEVICE
 from tables import H100, row, write
+from triton import OutOfResources
 
+from sparsemesh import select_topk
 from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.selection import dispatch, operators
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
 
@@ -32,11 +37,38 @@ def test_on_hopper_the_rule_reads_a_row_once_if_any_cluster_can_hold_it():
         assert config.blocks * config.tile >= min(shape.scores, 2**19)
 
 
-def test_a_length_takes_the_row_of_the_next_power_of_two(tuning_dir):
-    rows = row(SelectShape(64, 2**15, 512), "hopper-1x32768"), row(SelectShape(64, 2**16, 512), "hopper-2x32768")
+@pytest.fixture
+def launched(monkeypatch, tuning_dir):
+    """From the length of a row, to the configs that are tried for it on an H100 with no room for a cluster of 16."""
+
+    def launch(request, out, config, card):
+        tried.append(next(name for name, known in SELECT.configs.items() if known == config))
+        if config.blocks == 16:
+            raise OutOfResources(1, 0, "room")
+
+    def launched(count):
+        tried.clear()
+        select_topk(torch.empty(1, count, device=KERNEL_DEVICE), 512)
+        return tried
+
+    tried = []
+    monkeypatch.setattr(operators, "card_of", lambda device: H100._replace(multiprocessors=16))
+    monkeypatch.setattr(dispatch, "select", launch)
+    return launched
+
+
+def test_a_length_takes_the_row_of_the_next_power_of_two(tuning_dir, launched):
+    rows = row(SelectShape(1, 2**15, 512), "hopper-1x32768"), row(SelectShape(1, 2**16, 512), "hopper-2x32768")
     write(tuning_dir, *rows, op=SELECT)
-    names = [SELECT.choose(SelectShape(64, scores, 512), H100).name for scores in (2**15, 2**15 + 1)]
-    assert names == ["hopper-1x32768", "hopper-2x32768"]
+    assert launched(2**15) == ["hopper-1x32768"]
+    assert launched(2**15 + 1) == ["hopper-2x32768"]
+
+
+def test_a_cluster_with_no_room_gives_way_once_to_one_that_also_holds_the_row(tuning_dir, launched):
+    write(tuning_dir, row(SelectShape(1, 2**18, 512), "hopper-16x16384"), op=SELECT)
+    with pytest.warns(RuntimeWarning, match="does not fit"):
+        assert launched(200_000) == ["hopper-16x16384", "hopper-8x32768"]
+    assert launched(200_001) == ["hopper-8x32768"]
 
 
 @pytest.mark.parametrize(("menu", "triton"), [("sm_90", ""), ("sm_100", "3.9"), ("portable", "3.6")])

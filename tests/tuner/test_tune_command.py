@@ -35,11 +35,12 @@ def test_a_tuned_layer_runs_on_its_rows_and_a_second_run_keeps_them(tuning_dir):
     assert ("kept" in again.stdout, "moe_forward" in again.stdout) == (True, False)
 
 
-def test_the_selector_runs_on_its_tuned_rows(tuning_dir):
-    result = tune("--select", 8, "--scores", 300, "--tokens", "2,1073741824")
-    assert (result.exit_code, "ms, levels" in result.stdout) == (0, True), result.stderr
-    choice = SELECT.choose(SelectShape(2, 300, 8), card_of(torch.device(KERNEL_DEVICE)))
+def test_the_selector_is_tuned_at_powers_of_two_and_within_its_limit(tuning_dir):
+    result = tune("--select", 8, "--scores", "300,400", "--tokens", "2,1073741824")
+    assert (result.exit_code, result.stdout.count("ms, levels")) == (0, 1), result.stderr
+    choice = SELECT.choose(SelectShape(2**20, 512, 8), card_of(torch.device(KERNEL_DEVICE)))
     assert (choice.source.startswith(str(tuning_dir)), choice.name in result.stdout) == (True, True)
+    assert choice.row["shape"] == {"rows": 2, "scores": 512, "k": 8}
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_the_selector_runs_on_its_tuned_rows(tuning_dir):
         ("--select 0", "--select must be from 1"),
         ("--select 600 --scores 512", "the largest of --scores, 512"),
         ("--select 8 --scores many", "--scores must be positive counts"),
-        ("--select 8 --scores 1048576 --tokens 512", "at most 2**28"),
+        ("--select 8 --scores 1048576 --tokens 512", "over 2**28 scores"),
         ("--workload small --scores 4096", "--scores needs a --select"),
         ("", "say what to tune"),
         ("--workload qwen", "qwen3-235b"),

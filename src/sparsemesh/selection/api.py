@@ -1,6 +1,5 @@
 """`select_topk` and `select_pools`: their documentation and their argument checks."""
 
-import math
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -8,12 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsemesh.selection.operators import select
-from sparsemesh.selection.request import INFINITY_BITS
+from sparsemesh.selection.request import INFINITY_BITS, MAX_TOKENS
 
-MAX_TOKENS = 2**30
-"""The most tokens that a row can stand for, or list. Sums of two such numbers still fit in int32."""
-MAX_ROWS = 2**26
-"""At 16 thread blocks each, these fill half the largest grid."""
 MAX_POOL = 16
 
 
@@ -36,7 +31,7 @@ def select_topk(scores: Tensor, k: int, *, lengths: Tensor | None = None) -> Ten
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
-    _check_scores(scores, "[..., n]", dimensions=1, pool=1)
+    _check_scores(scores, "[..., n]", dimensions=1)
     k = _whole_number("k", k, 0, MAX_TOKENS)
     if lengths is not None:
         lengths = _integers("lengths", lengths, "row", scores.shape[:-1], scores.device)
@@ -50,15 +45,16 @@ def select_pools(
     """The tokens of each query's `select_k` best pools, then those that it sees past the last whole pool.
 
     Pools are chosen as by `select_topk`, and pool p stands for the tokens from `p * pool`. Nothing is masked here: give
-    -inf to the pools that a query may not see.
+    -inf to the pools that a query may not see. That includes the one that is not yet whole, or its tokens come twice.
 
     Args:
         scores: `[..., t_q, n_pools]` in float32, bfloat16 or float16, with any strides.
         select_k: How many pools to choose.
         pool: The consecutive tokens in one pool, from 1 to 16.
-        first_pos: The position of the first query, so that row t sees `first_pos + t + 1` tokens. A number, or a tensor
-            `[...]` with one for each sequence, in int32 or int64 on the same device. A CUDA graph reads a tensor anew
-            at each replay. A row that it leaves with no tokens, or with 2**31 or more, has no tail.
+        first_pos: The position of the first query, so that row t sees `first_pos + t + 1` tokens. A number up to
+            2**30, or a tensor `[...]` with one for each sequence, in int32 or int64 on the same device. A CUDA graph
+            keeps a number, and reads a tensor anew at each replay. A row that a tensor leaves with no tokens, or with
+            2**31 or more, has no tail.
         tail: Whether the tokens that are not yet a whole pool follow the chosen ones.
         width: The slots in a row of the result. The default, and the least, is `select_k * pool`, and `pool - 1` more
             with a tail.
@@ -71,7 +67,7 @@ def select_pools(
         ValueError: An argument has the wrong shape, device or value.
     """
     pool = _whole_number("pool", pool, 1, MAX_POOL)
-    _check_scores(scores, "[..., t_q, n_pools]", dimensions=2, pool=pool)
+    _check_scores(scores, "[..., t_q, n_pools]", dimensions=2)
     if not isinstance(tail, bool):
         raise TypeError(f"tail must be True or False, got {type(tail).__name__}")
     loose = pool - 1 if tail else 0
@@ -91,17 +87,13 @@ def select_pools(
     return tokens
 
 
-def _check_scores(scores: Tensor, pattern: str, dimensions: int, pool: int) -> None:
+def _check_scores(scores: Tensor, pattern: str, dimensions: int) -> None:
     if not isinstance(scores, Tensor):
         raise TypeError(f"scores must be a torch.Tensor, got {type(scores).__name__}")
     if scores.dtype not in INFINITY_BITS:
         raise TypeError(f"scores must be float32, bfloat16 or float16, got {scores.dtype}: cast them")
     if scores.dim() < dimensions:
         raise ValueError(f"scores must be {pattern}, got {list(scores.shape)}: add a dimension with `scores[None]`")
-    if (tokens := scores.shape[-1] * pool) > MAX_TOKENS:
-        raise ValueError(f"a row of scores stands for {tokens} tokens, and the limit is 2**30: select from its parts")
-    if (rows := math.prod(scores.shape[:-1])) > MAX_ROWS:
-        raise ValueError(f"scores has {rows} rows, and the limit is 2**26: split the batch")
 
 
 def _whole_number(name: str, value: int, least: int, most: int) -> int:
@@ -122,7 +114,9 @@ def _integers(name: str, tensor: Tensor, each: str, shape: Sequence[int], device
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on the scores' device, {device}: move it there")
     # A broadcast from the left would give each sequence's number to a row of every sequence whenever the sizes agree.
-    if tensor.dim() == len(shape) and all(size in (1, full) for size, full in zip(tensor.shape, shape, strict=True)):
+    sizes = zip(tensor.shape, shape, strict=False)
+    # Under `torch.compile`, `in` does not find a number among symbolic sizes.
+    if tensor.dim() == len(shape) and all(size == 1 or size == full for size, full in sizes):
         return tensor
     if tensor.numel() == 1:
         return tensor.reshape(())

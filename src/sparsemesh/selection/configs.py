@@ -33,6 +33,11 @@ class SelectConfig:
         return 32 * self.warps * self.keys
 
 
+def bucket_of(scores: int) -> int:
+    """The length that a row is looked up and tuned as. It rounds up: a config is fast only on rows that it can hold."""
+    return 1 << (scores - 1).bit_length()
+
+
 class SelectShape(NamedTuple):
     """The sizes that the choice of a config depends on."""
 
@@ -43,11 +48,8 @@ class SelectShape(NamedTuple):
 
     @property
     def coordinates(self) -> tuple[float, ...]:
-        """Its place among the rows of a tuning table. The length counts most, and k least.
-
-        The length is rounded up to a power of two, since a config is fast only up to the length that it can hold.
-        """
-        return self.rows, 4 ** (self.scores - 1).bit_length(), self.k**0.25
+        """Its place among the rows of a tuning table. The length counts most, and k least."""
+        return self.rows, self.scores**2, self.k**0.25
 
     @property
     def kind(self) -> None:

@@ -30,20 +30,20 @@ def _spread(blocks: int) -> tuple[str, Line]:
 
 _ONE_BLOCK: Line = Option(SelectConfig(), lambda shape: True)
 _PORTABLE: dict[str, Line] = dict([_spread(128), _spread(32), _spread(8), (ONE_BLOCK, _ONE_BLOCK)])
-# A config that does not fit gives way to the first that suits, so the clusters that every Hopper card takes come first.
+# A config that does not fit gives way to the first that suits, so the clusters of 8, which stand in for 16, come first.
 _HOPPER: dict[str, Line] = dict(
     [
+        _cluster(8, 32, 4, 2**15),
+        _cluster(8, 32, 8, 2**16),
+        _cluster(8, 32, 16, 2**17),
+        _cluster(8, 32, 32, inf),
+        _cluster(4, 32, 32, 2**19),
+        _cluster(2, 32, 32, 2**18),
         _cluster(1, 8, 4, 2**11),
         _cluster(1, 16, 8, 2**13),
         _cluster(1, 32, 8, 2**14),
         _cluster(1, 16, 32, 2**15),
         _cluster(1, 32, 32, 2**17),
-        _cluster(8, 32, 4, 2**15),
-        _cluster(8, 32, 8, 2**16),
-        _cluster(8, 32, 16, 2**17),
-        _cluster(2, 32, 32, 2**18),
-        _cluster(4, 32, 32, 2**19),
-        _cluster(8, 32, 32, inf),
         _cluster(16, 32, 8, 2**17),
         _cluster(16, 32, 16, 2**18),
         _cluster(16, 32, 32, inf),

@@ -10,9 +10,9 @@ from sparsemesh.card import card_of
 from sparsemesh.notices import warn_once
 from sparsemesh.paths import launching, path_on
 from sparsemesh.selection import reference
-from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.menu import SELECT
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.request import MAX_ROWS, MAX_TOKENS, Request
 
 _library = torch.library.Library("sparsemesh", "FRAGMENT")
 _library.define(
@@ -32,6 +32,14 @@ def _new_out(
 ) -> Tensor:
     """This is also the operator's fake."""
     return scores.new_empty(*scores.shape[:-1], width, dtype=torch.int32)
+
+
+def _check_limits(scores: Tensor, pool: int) -> None:
+    """Outside the operator these would be guards, which sizes that depend on data cannot pass."""
+    if (tokens := scores.shape[-1] * pool) > MAX_TOKENS:
+        raise ValueError(f"a row of scores stands for {tokens} tokens, and the limit is 2**30: select from its parts")
+    if (rows := math.prod(scores.shape[:-1])) > MAX_ROWS:
+        raise ValueError(f"scores has {rows} rows, and the limit is 2**26: split the batch")
 
 
 def _request(scores: Tensor, k: int, pool: int, lengths: Tensor | None, first_pos: int | Tensor | None) -> Request:
@@ -56,6 +64,7 @@ def _select(
     first_pos: int | None,
 ) -> Tensor:
     """`positions` is `first_pos` as a tensor. With neither, there is no tail."""
+    _check_limits(scores, pool)
     path, first = path_on(scores.device), first_pos if positions is None else positions
     if not path.kernels and scores.device.type != "cpu":
         warn_once(f"selection takes the slow path: {path}")
@@ -69,7 +78,7 @@ def _select(
     out = _new_out(scores, k, pool, width, lengths, positions, first_pos)
     with launching(scores.device):
         launch = partial(dispatch.select, request, out, card=card)
-        SELECT.run(launch, SelectShape(request.rows, scores.shape[-1], k), card)
+        SELECT.run(launch, SelectShape(request.rows, bucket_of(scores.shape[-1]), k), card)
     return out
 
 

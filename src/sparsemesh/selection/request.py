@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MAX_TOKENS = 2**30
+"""The most tokens that a row can stand for, or list. Sums of two such numbers still fit in int32."""
+MAX_ROWS = 2**26
+"""At 16 thread blocks each, these fill half the largest grid."""
 INFINITY_BITS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 """For each dtype of scores. Without its sign, a finite score's bits are less."""
 

@@ -9,7 +9,7 @@ import torch
 
 from sparsemesh.bench.select_timing import calls_at_once, copies_of, run_each
 from sparsemesh.checks.select_probe import SelectProbe
-from sparsemesh.selection.configs import SelectShape
+from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.request import Request
 
 MOST_SCORES = 2**28
@@ -53,8 +53,9 @@ class SelectJob:
 
 def select_jobs(ks: Sequence[int], lengths: Sequence[int], tokens: Sequence[int]) -> list[SelectJob]:
     """Every k of every length, at the token counts that keep a call within `MOST_SCORES`."""
+    lengths = list(dict.fromkeys(map(bucket_of, lengths)))
     if ks and min(tokens) * max(lengths) > MOST_SCORES:
-        raise ValueError(f"--scores times the least of --tokens is at most 2**28; got {max(lengths)} and {min(tokens)}")
+        raise ValueError(f"{min(tokens)} rows of {max(lengths)} are over 2**28 scores; lower --scores or --tokens")
     if wrong := [k for k in ks if not 0 < k <= max(lengths)]:
         raise ValueError(f"--select must be from 1 to the largest of --scores, {max(lengths)}; got {wrong[0]}")
     return [

@@ -25,8 +25,8 @@ def load_keys(row, places, end, INFINITY: tl.constexpr):
     SIGN: tl.constexpr = 1 << (row.dtype.element_ty.primitive_bitwidth - 1)
     bits = tl.load(row + places, mask=places < end, other=-1).to(tl.int32)
     size = bits & (SIGN - 1)
-    keys = tl.where(bits < 0, size, -size).to(tl.uint32, bitcast=True) + tl.full((), SIGN, tl.uint32)
-    return keys, size < INFINITY
+    negated = tl.where(bits < 0, size, -size).to(tl.uint32, bitcast=True)
+    return tl.add(negated, tl.full((), SIGN, tl.uint32), sanitize_overflow=False), size < INFINITY
 
 
 @triton.jit
