@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from sparsemesh import select_pools, select_topk, simulate
+import sparsemesh
+from sparsemesh import select_pools, select_topk
 from sparsemesh.selection import reference
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.selection.operators import select
@@ -120,6 +121,6 @@ def test_a_simulated_rank_can_select(values):
         chosen = select_topk(torch.arange(4096.0, device="cuda"), 2)
         return chosen.tolist() if values else list(chosen.shape)
 
-    result = simulate(program, "h100-8", ranks=1, values=values)
+    result = sparsemesh.simulate(program, "h100-8", ranks=1, values=values)
     assert result.returns == [[4094, 4095] if values else [2]]
     assert result.seconds > 0
