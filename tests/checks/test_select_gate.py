@@ -45,6 +45,11 @@ def test_a_card_gets_its_whole_menu_at_every_size_and_the_fault_is_in_a_multi_bl
     assert [SELECT.configs[name].blocks > 1 for _, _, name in plan.red_arms] == [True]
 
 
+def test_without_nvrtc_it_says_that_the_hopper_kernel_did_not_run(monkeypatch):
+    monkeypatch.setattr("sparsemesh.checks.select.why_missing", lambda: "no NVRTC")
+    assert plan_select(TYPICAL_CARDS["sm_90"]).not_checked[-1].endswith("no NVRTC")
+
+
 def test_the_planes_are_what_they_are_called():
     causal, tied, few, masked, crowded = (
         plane(name, 2, 16_000, 512, torch.device("cpu")) for name in ("causal", "tied", "few", "masked", "crowded")

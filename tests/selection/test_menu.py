@@ -64,6 +64,11 @@ def test_a_length_takes_the_row_of_the_next_power_of_two(tuning_dir, launched):
     assert launched(2**15 + 1) == ["hopper-2x32768"]
 
 
+def test_a_row_tuned_for_decoding_does_not_answer_for_prefill(tuning_dir):
+    write(tuning_dir, row(SelectShape(1, 2**15, 512), "hopper-8x4096"), op=SELECT)
+    assert SELECT.choose(SelectShape(4096, 2**15, 512), H100).name == "hopper-1x32768"
+
+
 def test_a_cluster_with_no_room_gives_way_once_to_one_that_also_holds_the_row(tuning_dir, launched):
     write(tuning_dir, row(SelectShape(1, 2**18, 512), "hopper-16x16384"), op=SELECT)
     with pytest.warns(RuntimeWarning, match="does not fit"):

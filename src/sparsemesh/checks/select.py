@@ -7,6 +7,7 @@ import torch
 from sparsemesh.card import INTERPRETER, Card
 from sparsemesh.checks.gate import Plan
 from sparsemesh.checks.select_probe import LOST_WINNER, SelectProbe
+from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
 
@@ -37,6 +38,8 @@ def plan_select(card: Card) -> Plan:
         ]
     else:
         probes, names = DECODE + _RAGGED, list(dict.fromkeys([ONE_BLOCK, *SELECT.menu(card)]))
+        if card.arch == 90 and (missing := why_missing()):
+            not_checked.append(f"the Hopper kernel, for which Triton's blocks stood in: {missing}")
     longest = max(probes, key=lambda probe: (probe in DECODE, probe.shape.scores))
     multi_block = _FEWEST_BLOCKS if card == INTERPRETER else SELECT.heuristic(longest.shape, card)
     red_arm = LOST_WINNER, replace(longest, red_arm=True), multi_block

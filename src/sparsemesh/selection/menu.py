@@ -16,10 +16,15 @@ ONE_BLOCK = "block"
 
 
 def _cluster(blocks: int, warps: int, keys: int, longest: float) -> tuple[str, Line]:
-    """A cluster reads a row that it cannot hold five times. One that is mostly empty only waits at its barriers."""
+    """A cluster reads a row that it cannot hold five times. One that is mostly empty only waits at its barriers.
+
+    Blocks that hold less than they could pay only while the card has multiprocessors to spare.
+    """
     config = SelectConfig(blocks, warps, keys, cluster=True)
     shortest = 0 if config.tile <= 1024 else blocks * config.tile // 4
-    return f"hopper-{blocks}x{config.tile}", Option(config, lambda shape: shortest < shape.scores <= longest)
+    most_rows = 512 // blocks if blocks > 1 and keys < 32 else inf
+    line: Line = Option(config, lambda shape: shortest < shape.scores <= longest and shape.rows <= most_rows)
+    return f"hopper-{blocks}x{config.tile}", line
 
 
 def _spread(blocks: int) -> tuple[str, Line]:
