@@ -11,12 +11,12 @@ from functools import partial
 import torch
 import triton
 
-from sparsemesh import Activation, fused_moe
+from sparsemesh import Activation, fused_moe, paths
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.compile_only import compile_only
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.moe_probe import MoEProbe, Problem
-from sparsemesh.moe import dispatch, operators
+from sparsemesh.moe import operators
 from sparsemesh.moe.kernels.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.paths import Path
@@ -72,7 +72,7 @@ def main(card, triton_only):
     usual = Layer(*PROBLEMS["many-rows"][1:5])
     works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
     if triton_only:
-        dispatch.why_missing = lambda: "left out"
+        paths.why_missing = lambda: "left out"
         works = {name: works[name] for name in ("many-rows", "gpt-oss")}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
         works |= {f"{probe.op.name} {name}": partial(probe.trace, name, card) for name in probe.op.menu(card)}

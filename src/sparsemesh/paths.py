@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from sparsemesh.card import card_of
+from sparsemesh.card import INTERPRETER, Card, card_of
 from sparsemesh.hopper.compiler import why_missing
+from sparsemesh.notices import warn_once
 
 
 class Path(NamedTuple):
@@ -51,6 +52,15 @@ def _path_on(device: torch.device, interpreting: bool) -> Path:
     if card.arch < 80:
         return Path(False, f"the kernels need sm_80 or newer, and this card is sm_{card.arch}")
     return Path(True, f"sm_{card.arch}", hopper=card.arch == 90)
+
+
+def hopper_runs(op: str, card: Card) -> bool:
+    """Whether an op's Hopper kernels run on a card. Warn if only the compiler is missing."""
+    if card.arch != 90 or card == INTERPRETER:
+        return False
+    if reason := why_missing():
+        warn_once(f"{op} takes its portable kernels, which are slower on this card: {reason}")
+    return not reason
 
 
 def launching(device: torch.device) -> AbstractContextManager[object]:

@@ -83,7 +83,7 @@ def test_so_do_other_cards_dtypes_and_widths(planned):
 
 
 def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
-    monkeypatch.setattr(dispatch, "why_missing", lambda: "it is gone")
+    monkeypatch.setattr(paths, "why_missing", lambda: "it is gone")
     warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="it is gone") as caught:
         assert planned(layer()) is planned(layer(), backward=True) is None

@@ -36,7 +36,7 @@ SHAPES = {
 @pytest.mark.filterwarnings("ignore:.*left out")
 def test_every_bucket_in_every_layout(shape, kernels, layout, monkeypatch):
     if kernels == "triton":
-        monkeypatch.setattr("sparsemesh.moe.dispatch.why_missing", lambda: "left out")
+        monkeypatch.setattr("sparsemesh.paths.why_missing", lambda: "left out")
     case = make_case(*SHAPES[shape], **LAYOUTS[layout])
     case.indices[case.indices == 1] = -1  # An empty expert, and slots with none.
     results = check(case)

@@ -38,7 +38,7 @@ def emulated(monkeypatch):
         pytest.skip(reason)
     seeds = count()
     monkeypatch.setattr("sparsemesh.selection.operators.path_on", lambda device: cuda_on_cpu.PATH)
-    monkeypatch.setattr(dispatch, "_hopper_runs", lambda card: True)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
     monkeypatch.setattr(launch, "run", lambda *arguments: cuda_on_cpu.run(next(seeds), *arguments))
     return "cpu"
 

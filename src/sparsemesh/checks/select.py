@@ -30,6 +30,7 @@ def plan_select(card: Card) -> Plan:
     not_checked = ["other sizes, and other scores than the five planes'"]
     if card == INTERPRETER:
         probes, names = _SMALL, [ONE_BLOCK, _FEWEST_BLOCKS]
+        faulty, multi_block = _SMALL[0], _FEWEST_BLOCKS
         not_checked += [
             "the compiled kernels: the interpreter runs their source, on NumPy",
             "the Hopper kernel, which is CUDA C++, and the larger `spread-` configs",
@@ -38,9 +39,9 @@ def plan_select(card: Card) -> Plan:
         ]
     else:
         probes, names = DECODE + _RAGGED, list(dict.fromkeys([ONE_BLOCK, *SELECT.menu(card)]))
+        faulty = DECODE[-2]  # One row of the most pools.
+        multi_block = SELECT.heuristic(faulty.shape, card)
         if card.arch == 90 and (missing := why_missing()):
             not_checked.append(f"the Hopper kernel, for which Triton's blocks stood in: {missing}")
-    longest = max(probes, key=lambda probe: (probe in DECODE, probe.shape.scores))
-    multi_block = _FEWEST_BLOCKS if card == INTERPRETER else SELECT.heuristic(longest.shape, card)
-    red_arm = LOST_WINNER, replace(longest, red_arm=True), multi_block
+    red_arm = LOST_WINNER, replace(faulty, red_arm=True), multi_block
     return Plan([red_arm], [(probe, name) for probe in probes for name in names], not_checked)

@@ -2,21 +2,16 @@
 
 from torch import Tensor
 
-from sparsemesh.card import INTERPRETER, Card
-from sparsemesh.hopper.compiler import why_missing
+from sparsemesh.card import Card
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
 from sparsemesh.moe.hopper import passes as hopper
 from sparsemesh.moe.kernels import passes as portable
 from sparsemesh.moe.problem import Experts, Gradients, Routing
-from sparsemesh.notices import warn_once
+from sparsemesh.paths import hopper_runs
 
 
 def _hopper_runs(experts: Experts, card: Card, backward: bool) -> bool:
-    if card.arch != 90 or card == INTERPRETER or not hopper.can_take(experts, backward):
-        return False
-    if reason := why_missing():
-        warn_once(f"fused_moe takes its portable kernels, which are slower on this card: {reason}")
-    return not reason
+    return hopper.can_take(experts, backward) and hopper_runs("fused_moe", card)
 
 
 def forward(
