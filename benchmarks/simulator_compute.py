@@ -53,9 +53,8 @@ def _model(name: str, shape: Record) -> Work:
 
 def cases() -> Iterator[Case]:
     """All that has been measured."""
-    if (RESULTS / "dense-h100.json").exists():
-        for kind, times in _stored("dense-h100.json")["times"].items():
-            yield from (Case(kind, name, dense.CASES[kind][name], time["ms"]) for name, time in times.items())
+    for kind, times in _stored("dense-h100.json")["times"].items():
+        yield from (Case(kind, name, dense.CASES[kind][name], time["ms"]) for name, time in times.items())
     for name, workload in _stored("moe-h100.json")["workloads"].items():
         for phase, words in PHASES.items():
             if time := workload["implementations"][OURS].get(phase):
