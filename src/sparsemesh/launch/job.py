@@ -53,7 +53,8 @@ class Job(NamedTuple):
 
     def environment(self, rank: int) -> dict[str, str]:
         """What one of our own ranks needs on top of our environment."""
-        variables = {}
+        # The contracts use unbatched sends on purpose, and torch would warn of their speed twice on every rank.
+        variables = {"TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "false"}
         if self.shares_gpus:
             # NCCL refuses two ranks of one host on one card. So each rank passes for a host, and they talk by sockets.
             variables["NCCL_HOSTID"] = f"{socket.gethostname()}-rank-{rank}"
