@@ -3,6 +3,7 @@
 #pragma once
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <random>
 
@@ -58,6 +59,7 @@ inline const u32* exchange(u32 value) {
 template <class Value>
 Value from_lane(Value value, int source) { return exchange(value)[source]; }
 inline u32 __shfl_up_sync(u32, u32 value, int by) { return exchange(value)[lane() < by ? lane() : lane() - by]; }
+inline u32 __shfl_xor_sync(u32, u32 value, int by) { return exchange(value)[lane() ^ by]; }
 inline u32 __reduce_add_sync(u32, u32 value) {
   const u32* values = exchange(value);
   return std::accumulate(values, values + 32, 0u);
@@ -68,9 +70,22 @@ inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arriv
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
-inline int __ffs(u32 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
+inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by % 32 >> 32; }
+inline u32 append_if_above(u32 bits, u32 value, u32 bound) { return 2 * bits + (value > bound); }
+
+inline u32 negated_if_finite(u32 bits) {
+  float value = std::bit_cast<float>(bits);
+  return !std::isfinite(value) ? 0x7fffffff : 2 * bits == 0 ? 0 : bits ^ 0x80000000;
+}
+
+inline u32 from_float16(unsigned short half) {
+  int exponent = half >> 10 & 31, fraction = half & 1023;
+  float size = exponent == 31 ? INFINITY : std::ldexp(fraction + 1024 * (exponent > 0), max(exponent, 1) - 25);
+  return std::bit_cast<u32>(half >> 15 ? -size : size);
+}
 
 inline void __nanosleep(u32) {}
+inline void admit_next_kernel() {}
 inline void wait_for_earlier_kernel() {}
 inline void arrive_at_cluster() { current->cluster_phase = cluster.arrive(); }
 inline void wait_for_cluster() { cluster.wait(current->cluster_phase); }

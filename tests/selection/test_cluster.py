@@ -20,7 +20,7 @@ DELAYS = (
         "Histogram& histogram = histograms[round];",
         f"{_SLEEP.format('round')} Histogram& histogram = histograms[round];",
     ),
-    ("if (warp == 0) {", f"if (warp == 0) {{ {_SLEEP.format('round + 4')}"),
+    ("merge(histogram.groups,", f"{_SLEEP.format('round + 4')} merge(histogram.groups,"),
 )
 # The blocks still meet as they start and end, so that a GPU gives wrong indices and no fault.
 NO_ROUND_BARRIER = ((ROUND_BARRIER, "__syncthreads();"), ("wait_for_earlier_kernel();", "meet_cluster();"))
@@ -52,8 +52,9 @@ def test_delays_in_each_block_change_nothing_unless_a_barrier_is_missing(hopper,
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        pytest.param("__syncthreads();\n  Threshold threshold", "Threshold threshold", id="after zeroing"),
+        pytest.param("__syncthreads();\n  admit_next_kernel", "admit_next_kernel", id="after zeroing"),
         pytest.param("__syncthreads();\n#pragma unroll", "\n#pragma unroll", id="after counting"),
+        pytest.param("__syncthreads();\n}", "}", id="after merging"),
         pytest.param("__syncthreads();\n    threshold = agreed", "threshold = agreed", id="after narrowing"),
         pytest.param("__syncthreads();\n\n  Tally earlier", "Tally earlier", id="after tallying"),
         pytest.param("__syncwarp();\n  // The bound", "// The bound", id="after listing"),

@@ -58,10 +58,10 @@ def launched(monkeypatch, tuning_dir):
 
 
 def test_a_length_takes_the_row_of_the_next_power_of_two(tuning_dir, launched):
-    rows = row(SelectShape(1, 2**15, 512), "hopper-1x32768"), row(SelectShape(1, 2**16, 512), "hopper-2x32768")
+    rows = row(SelectShape(1, 2**15, 512), "hopper-1x32768"), row(SelectShape(1, 2**16, 512), "hopper-4x16384")
     write(tuning_dir, *rows, op=SELECT)
     assert launched(2**15) == ["hopper-1x32768"]
-    assert launched(2**15 + 1) == ["hopper-2x32768"]
+    assert launched(2**15 + 1) == ["hopper-4x16384"]
 
 
 def test_a_row_tuned_for_decoding_does_not_answer_for_prefill(tuning_dir):

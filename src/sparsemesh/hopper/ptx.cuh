@@ -14,6 +14,25 @@ inline int lane() { return threadIdx.x % 32; }
 template <class Value>
 Value from_lane(Value value, int source) { return __shfl_sync(ALL_LANES, value, source); }
 
+// Shifts `bits` up, and sets the lowest if `value` is above `bound`. Through the carry, that takes two instructions.
+inline u32 append_if_above(u32 bits, u32 value, u32 bound) {
+  asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0; }" : "+r"(bits) : "r"(value), "r"(~bound));
+  return bits;
+}
+
+// From bits to bits of float32. Both zeros give +0, and infinities and NaNs give the GPU's only NaN, 0x7fffffff.
+// No compiler option makes this flush subnormals.
+inline u32 negated_if_finite(u32 bits) {
+  asm("{ .reg .f32 minus; neg.f32 minus, %0; fma.rn.f32 %0, %0, 0f00000000, minus; }" : "+r"(bits));
+  return bits;
+}
+
+inline u32 from_float16(unsigned short half) {
+  u32 bits;
+  asm("cvt.f32.f16 %0, %1;" : "=r"(bits) : "h"(half));
+  return bits;
+}
+
 // True in one lane. Unlike a test of the lane's number, it lets ptxas keep what follows in uniform registers.
 inline bool elected() {
   u32 chosen;
@@ -33,14 +52,15 @@ inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: 
 // Once all blocks have called this, the next kernel may take each multiprocessor that falls free.
 inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// The shared memory that the launch asked for.
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The shared memory that the launch asked for. The whole warp must call this. Without the shuffle, ptxas works the
+// address out anew at most uses, from a slow special register.
 template <class Layout>
 Layout& dynamic_shared() {
   extern __shared__ __align__(16) char shared_bytes[];
-  return *reinterpret_cast<Layout*>(shared_bytes);
+  return *static_cast<Layout*>(__cvta_shared_to_generic(from_lane(shared_address(shared_bytes), 0)));
 }
-
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The same place in the shared memory of another block of the cluster.
 inline u32 address_in_block(const void* pointer, int rank) {

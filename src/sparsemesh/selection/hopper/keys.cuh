@@ -2,15 +2,14 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int BITS = 8 * sizeof(Score);
+constexpr int BITS = IS_FLOAT16 ? 19 : 8 * sizeof(Score);  // that tell keys apart, from the top
 constexpr int CHUNK = 32 * KEYS;
 constexpr u32 SIGN = 0x80000000, NO_KEY = 0xffffffff;
 
-// A lower key is a higher score, and both zeros get the same one. No float is compared, so no subnormal is flushed.
+// A lower key is a higher score. Both zeros get the same one, and what is not finite gets NO_KEY.
 inline u32 key_of(u32 score) {
-  u32 bits = score << (32 - BITS);
-  if (2 * bits >= 2u * INFINITY_BITS << (32 - BITS)) return NO_KEY;
-  return bits & SIGN ? bits : SIGN - bits;
+  u32 bits = negated_if_finite(IS_FLOAT16 ? from_float16(score) : score << (32 - 8 * sizeof(Score)));
+  return bits ^ (int(bits) >> 31 | SIGN);
 }
 
 // The cluster's warps divide a row in order. A warp takes its stretch a chunk at a time, in steps of 32 scores.
@@ -30,9 +29,14 @@ struct Stretch {
 
   void load(int chunk) {
     const Score* scores = row + chunk + lane();
-    int left = end - chunk - lane();
+    if (end - chunk >= CHUNK) {
 #pragma unroll
-    for (int step = 0; step < KEYS; ++step) keys[step] = 32 * step < left ? scores[32 * step] : NO_KEY;
+      for (int step = 0; step < KEYS; ++step) keys[step] = scores[32 * step];
+    } else {
+      int left = end - chunk - lane();
+#pragma unroll
+      for (int step = 0; step < KEYS; ++step) keys[step] = 32 * step < left ? scores[32 * step] : NO_KEY;
+    }
 #pragma unroll
     for (u32& key : keys) key = key_of(key);
   }

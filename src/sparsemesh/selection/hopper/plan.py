@@ -9,10 +9,10 @@ from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.launch import Launch, View, view
 from sparsemesh.selection.configs import SelectConfig
-from sparsemesh.selection.request import INFINITY_BITS, Request
+from sparsemesh.selection.request import Request
 
 KERNEL = Path(__file__).with_name("select_rows.cu")
-_FIXED_SHARED_BYTES = 25 * 1024
+_FIXED_SHARED_BYTES = 28 * 1024
 """Three histograms, and what the warps tell each other. Their lists come on top."""
 
 
@@ -29,14 +29,14 @@ def _plan(
     sequences, queries, count = scores.shape
     words = (
         *(scores.address, *scores.strides[:2]),
-        *_integers(lengths or count),
+        *_integers(lengths or 0),
         *_integers(first_pos or 0),
         *(out.address, queries, count, k, out.shape[-1], first_pos is not None),
     )
     shared_bytes = _FIXED_SHARED_BYTES + 2 * config.tile
     constants: Constants = {
         "Score": "unsigned" if scores.dtype == torch.float32 else "unsigned short",
-        "INFINITY_BITS": INFINITY_BITS[scores.dtype],
+        "IS_FLOAT16": scores.dtype == torch.float16,
         "POOL": pool,
         "CLUSTER": config.blocks,
         # A lone block is launched as no cluster at all, which the hardware places sooner.

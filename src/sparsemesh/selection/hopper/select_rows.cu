@@ -27,28 +27,36 @@ struct Shared {
   Histogram histograms[ROUNDS];
   Tally tallies[WARPS];
   Threshold threshold;
+  i64 first_pos;
   unsigned short lists[WARPS][CHUNK];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-constexpr int THREADS = 32 * WARPS;
+struct alignas(16) Quad {
+  u32 words[4];
+};
+
+constexpr int THREADS = 32 * WARPS, QUADS = sizeof(Shared::histograms) / sizeof(Quad);
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) CLUSTER_DIMENSIONS
 select_rows(const __grid_constant__ Selection job) {
   Shared& shared = dynamic_shared<Shared>();
   int rank = blockIdx.x % CLUSTER, warp = from_lane<int>(threadIdx.x / 32, 0);
   u32 row = blockIdx.x / CLUSTER, sequence = row / job.queries, query = row % job.queries;
+  Quad* quads = reinterpret_cast<Quad*>(shared.histograms);
 #pragma unroll
-  for (Histogram& histogram : shared.histograms) {
-#pragma unroll
-    for (int first = 0; first < BINS; first += THREADS) histogram.bins[first + threadIdx.x] = 0;
+  for (u32 first = 0; first < QUADS; first += THREADS) {
+    if (first + threadIdx.x < QUADS) quads[first + threadIdx.x] = {};
   }
+  const Score* scores = job.scores + sequence * job.sequence_stride + query * job.query_stride;
+  __syncthreads();
+  admit_next_kernel();  // All that is above may overlap the kernel ahead, and the next may do likewise.
   wait_for_earlier_kernel();
 
-  int length = max(min(job.lengths.at(sequence, query), (i64)job.count), 0ll);
-  i64 first_pos = job.first_pos.at(sequence, query);
-  Stretch stretch(job.scores + sequence * job.sequence_stride + query * job.query_stride, length, rank * WARPS + warp);
-  __syncthreads();
+  int length = job.lengths.address ? max(min(job.lengths.at(sequence, query), (i64)job.count), 0ll) : job.count;
+  Stretch stretch(scores, length, rank * WARPS + warp);
+  if (stretch.is_held()) stretch.load(stretch.first);
+  if (threadIdx.x == THREADS - 1) shared.first_pos = job.first_pos.at(sequence, query);  // for after the search
   Threshold threshold = find_threshold(stretch, job.k, shared.histograms, shared.threshold, rank, warp);
 
   // Ordering across blocks: a block's memory goes when it exits, so none may exit until all have read their last.
@@ -58,7 +66,7 @@ select_rows(const __grid_constant__ Selection job) {
   Row out = {job.out + (u64)row * job.width, job.k};
   write_winners(out, stretch, threshold, shared.tallies, shared.lists[warp], warp);
 
-  u64 seen = (u64)first_pos + query + 1;  // What is negative wraps around, to past the limit.
+  u64 seen = (u64)shared.first_pos + query + 1;  // What is negative wraps around, to past the limit.
   u32 loose = job.has_tail && seen < SIGN ? (u32)seen % POOL : 0, taken = (threshold.better + threshold.wanted) * POOL;
 #pragma unroll 1
   for (u32 slot = taken + rank * THREADS + threadIdx.x; slot < job.width; slot += CLUSTER * THREADS) {

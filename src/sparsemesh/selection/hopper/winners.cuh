@@ -7,27 +7,31 @@ struct alignas(8) Tally {
   u32 better, tied;
 };
 
-// Lane s has the marks of a chunk's step s, one bit for each of its 32 keys.
+// Bit s is about a thread's key of step s.
 struct Marks {
   u32 better, tied;
 };
 
 inline Marks mark(const Stretch& stretch, const Threshold& threshold) {
-  u32 better = 0, reached = 0;
+  u32 not_better = ALL_LANES, worse = ALL_LANES;  // So the steps that a chunk does not have are neither.
 #pragma unroll
-  for (int step = 0; step < KEYS; ++step) {
-    u32 below = __ballot_sync(ALL_LANES, stretch.keys[step] < threshold.low);
-    u32 within = __ballot_sync(ALL_LANES, stretch.keys[step] <= threshold.high);
-    if (lane() == step) better = below, reached = within;
+  for (int step = KEYS - 1; step >= 0; --step) {
+    not_better = append_if_above(not_better, stretch.keys[step], max(threshold.low, 1u) - 1);  // No key is 0.
+    worse = append_if_above(worse, stretch.keys[step], threshold.high);
   }
-  return {better, reached & ~better};
+  return {~not_better, not_better & ~worse};
 }
 
-// The `count` lowest of the set bits. In a whole row, at most one lane has to take some and leave some.
-inline u32 lowest_bits(u32 bits, int count) {
-  if (count == 0) return 0;
-  while (__popc(bits) > count) bits ^= SIGN >> __clz(bits);
-  return bits;
+// The first `count` of a warp's `total` marks. In a whole row, at most one chunk has to keep some and leave some.
+inline u32 first_marks(u32 marks, int total, int count) {
+  if (count >= total) return marks;
+  u32 kept = 0, lanes_ahead = (1u << lane()) - 1;
+  for (u32 step = 1; count > 0; step *= 2) {
+    u32 lanes = __ballot_sync(ALL_LANES, marks & step);
+    if (__popc(lanes & lanes_ahead) < count) kept |= marks & step;
+    count -= __popc(lanes);
+  }
+  return kept;
 }
 
 struct Row {
@@ -38,24 +42,25 @@ struct Row {
 // One warp writes one chunk's winners, and adds its keys to `ahead`. They pass through `list` so that the stores are
 // side by side, even when all of a row's winners are in this chunk.
 inline void write_chunk(Row out, int chunk, Marks marks, u32 wanted, Tally& ahead, unsigned short* list) {
-  auto winners_among = [&](u32 counts) {
-    return ahead.better + (counts & 0xffff) + min(ahead.tied + (counts >> 16), wanted);
-  };
-  u32 own = __popc(marks.better) | __popc(marks.tied) << 16, through = sum_through_lane(own);
-  u32 whole = from_lane(through, 31), first_slot = winners_among(0);
-  u32 place = winners_among(through - own) - first_slot, end = winners_among(through) - first_slot;
+  u32 tied = warp_sum(__popc(marks.tied)), first_slot = ahead.better + min(ahead.tied, wanted);
+  // Lane s gets step s, so that the bits are in the row's order.
+  u32 winners = transposed(marks.better | first_marks(marks.tied, tied, wanted - ahead.tied));
+  ahead.better += warp_sum(__popc(marks.better)), ahead.tied += tied;
 
-  u32 winners = marks.better | lowest_bits(marks.tied, end - place - __popc(marks.better));
-  for (; winners; winners &= winners - 1) list[place++] = 32 * lane() + __ffs(winners) - 1;
+  u32 place = sum_through_lane(__popc(winners)), count = from_lane(place, 31);
+  for (; winners; winners ^= SIGN >> __clz(winners)) list[--place] = 32 * lane() + 31 - __clz(winners);
   __syncwarp();
   // The bound on k matters only if the scores change under the kernel. The result is then wrong, but stays in its row.
-  u32 end_slot = min(winners_among(whole), out.k), tokens = (end_slot - min(first_slot, end_slot)) * POOL;
-#pragma unroll 2
-  for (u32 at = lane(); at < tokens; at += 32) {
-    out.tokens[first_slot * POOL + at] = (chunk + list[at / POOL]) * POOL + at % POOL;
+  u32 tokens = min(count, out.k - min(first_slot, out.k)) * POOL;
+  int* slots = out.tokens + first_slot * POOL;
+  constexpr int RUN = POOL <= 4 ? POOL : 1;  // A lane writes a small pool whole. Larger ones would scatter the stores.
+#pragma unroll 1
+  for (u32 at = RUN * lane(); at < tokens; at += RUN * 32) {
+    int token = (chunk + list[at / POOL]) * POOL + at % POOL;
+#pragma unroll
+    for (int next = 0; next < RUN; ++next) slots[at + next] = token + next;
   }
   __syncwarp();
-  ahead.better += whole & 0xffff, ahead.tied += whole >> 16;
 }
 
 // One block's work. The histograms have told it what the blocks ahead hold, so it waits for none of them.
