@@ -15,6 +15,7 @@ import simulator_tables
 
 from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.report import Record, Table, tables
+from sparsemesh.bench.select_report import select_tables
 from sparsemesh.bench.workloads import TRAINING_SET
 
 RESULTS = Path(__file__).parent / "results"
@@ -115,6 +116,7 @@ _TABLES = {
     "trial": lambda result: [_trial_table(result)],
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
+    "select": select_tables,
     "scaling": lambda result: [_scaling_table(result)],
 }
 
@@ -157,7 +159,7 @@ def _section(marker: re.Match[str]) -> str:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "benchmarks.md", DOCS / "simulator.md"):
+    for path in (DOCS / "benchmarks.md", DOCS / "selection.md", DOCS / "simulator.md"):
         page = path.read_text(encoding="utf-8")
         current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
         if "--check" not in sys.argv:

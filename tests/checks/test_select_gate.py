@@ -15,7 +15,7 @@ from sparsemesh.checks.gate import Outcome, Plan, Planted, Report
 from sparsemesh.checks.planes import plane
 from sparsemesh.checks.select import DECODE, plan_select
 from sparsemesh.checks.select_probe import DIFFERS, LOST_WINNER, SelectProbe
-from sparsemesh.selection import dispatch
+from sparsemesh.selection import dispatch, reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
 from sparsemesh.tuning.lookup import forget
@@ -99,3 +99,11 @@ def test_a_duel_times_what_the_table_chose(tuning_dir):
         forget()
         found = duel(SMALL, 2, DEVICE)
         assert (found and (found.config, found.tuned)) == (None if name == ONE_BLOCK else (name, model == card.name))
+
+
+def test_the_special_plane_has_what_a_key_can_get_wrong_and_its_threshold_among_the_zeros():
+    (scores,) = plane("special", 1, 16_000, 512, torch.device("cpu"))
+    chosen = scores[reference.select_topk(scores, 512).long()]
+    assert (scores.isnan().any(), scores.isposinf().any(), (scores < -0.5).any()) == (True, True, True)
+    assert set(chosen.view(torch.int32).tolist()) == {1, 0, -(2**31)}
+    assert (scores == 0).sum() > (chosen == 0).sum()

@@ -45,7 +45,7 @@ def test_rows_and_the_heuristic_use_the_whole_menu_and_nothing_else(op, card):
 
 def test_every_shipped_table_is_one_that_was_just_tested():
     known = {op.table_file(SHIPPED, card).path for op in (FORWARD, BACKWARD) for card in TYPICAL_CARDS.values()}
-    assert set(SHIPPED.glob("*.json")) <= known
+    assert set(SHIPPED.glob("moe_*.json")) <= known
 
 
 @each_op

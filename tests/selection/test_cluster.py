@@ -40,6 +40,11 @@ def test_a_config_is_exact_on_rows_that_it_holds_and_on_longer_ones(hopper, forc
     assert is_exact("crowded", 1, held + 1, hopper)
 
 
+def test_a_block_may_have_fewer_warps_than_its_cluster_has_blocks(hopper, force):
+    force(SMALL | {"blocks": 16})
+    assert all(is_exact(name, 2, 8000, hopper) for name in HARD_PLANES)
+
+
 @pytest.mark.parametrize("barrier", [True, False], ids=["as it is", "without its barrier"])
 def test_delays_in_each_block_change_nothing_unless_a_barrier_is_missing(hopper, force, edit_kernel, barrier):
     edit_kernel(*DELAYS, *(() if barrier else NO_ROUND_BARRIER))

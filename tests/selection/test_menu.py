@@ -37,6 +37,13 @@ def test_on_hopper_the_rule_reads_a_row_once_if_any_cluster_can_hold_it():
         assert config.blocks * config.tile >= min(shape.scores, 2**19)
 
 
+def test_the_h100s_table_has_each_length_up_to_a_million_and_a_config_that_holds_it(tuning_dir):
+    for rows, power, k in product((1, 4, 64, 256, 8192), range(10, 21), (512, 2048)):
+        choice = SELECT.choose(SelectShape(rows, 2**power, k), H100)
+        assert choice.config.blocks * choice.config.tile >= min(2**power, 2**19)
+        assert choice.row["shape"] == {"rows": rows, "scores": 2**power, "k": k} or rows == 8192
+
+
 @pytest.fixture
 def launched(monkeypatch, tuning_dir):
     """From the length of a row, to the configs that are tried for it on an H100 with no room for a cluster of 16."""
@@ -72,7 +79,7 @@ def test_a_row_tuned_for_decoding_does_not_answer_for_prefill(tuning_dir):
 def test_a_cluster_with_no_room_gives_way_once_to_one_that_also_holds_the_row(tuning_dir, launched):
     write(tuning_dir, row(SelectShape(1, 2**18, 512), "hopper-16x16384"), op=SELECT)
     with pytest.warns(RuntimeWarning, match="does not fit"):
-        assert launched(200_000) == ["hopper-16x16384", "hopper-8x32768"]
+        assert launched(200_000) == ["hopper-16x16384", "hopper-16x32768", "hopper-8x32768"]
     assert launched(200_001) == ["hopper-8x32768"]
 
 

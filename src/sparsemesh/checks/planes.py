@@ -32,6 +32,14 @@ def _crowded(noise: Tensor, k: int) -> Tensor:
     return noise.argsort().add_(_BITS_OF_ONE).int().view(torch.float32)
 
 
+def _special(noise: Tensor, k: int) -> Tensor:
+    """Negative scores, among which stand about k/2 each of six special values. So the last winners are zeros."""
+    # +inf, a NaN, both zeros and the least subnormals, by their bits.
+    specials = torch.tensor([0x7F800000, 0x7F800001, 0, -(2**31), 1, 1 - 2**31], dtype=torch.int32, device=noise.device)
+    places = noise.topk(min(3 * k, noise.shape[1])).indices
+    return noise.neg_().scatter_(1, places, specials.view(torch.float32)[places % len(specials)])
+
+
 _PLANES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "levels": _levels,
     "causal": _causal,
@@ -39,8 +47,9 @@ _PLANES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "few": _few,
     "masked": lambda noise, k: noise.fill_(-torch.inf),
     "crowded": _crowded,
+    "special": _special,
 }
-HARD_PLANES = ("causal", "tied", "few", "masked", "crowded")
+HARD_PLANES = ("causal", "tied", "few", "masked", "crowded", "special")
 
 
 def plane(name: str, rows: int, count: int, k: int, device: torch.device) -> Tensor:

@@ -20,8 +20,8 @@ inline u32 append_if_above(u32 bits, u32 value, u32 bound) {
   return bits;
 }
 
-// From bits to bits of float32. Both zeros give +0, and infinities and NaNs give the GPU's only NaN, 0x7fffffff.
-// No compiler option makes this flush subnormals.
+// From bits to bits of float32, with no subnormal flushed. Both zeros give +0, and infinities and NaNs 0x7fffffff.
+// That NaN is what sm_90 makes, and PTX does not promise it: the gate's `special` plane holds each card to it.
 inline u32 negated_if_finite(u32 bits) {
   asm("{ .reg .f32 minus; neg.f32 minus, %0; fma.rn.f32 %0, %0, 0f00000000, minus; }" : "+r"(bits));
   return bits;

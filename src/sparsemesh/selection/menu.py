@@ -16,13 +16,14 @@ ONE_BLOCK = "block"
 """The Triton kernel with one block for each row. It is on every menu, and suits every shape."""
 
 
-def _cluster(blocks: int, warps: int, keys: int, longest: float) -> tuple[str, Line]:
+def _cluster(blocks: int, warps: int, keys: int, *, any_length: bool = False) -> tuple[str, Line]:
     """A cluster reads a row that it cannot hold five times. One that is mostly empty only waits at its barriers.
 
     Blocks that hold less than they could pay only while the card has multiprocessors to spare.
     """
     config = SelectConfig(blocks, warps, keys, cluster=True)
-    shortest = 0 if config.tile <= 1024 else blocks * config.tile // 4
+    held = blocks * config.tile
+    shortest, longest = 0 if held <= 1024 else held // 4, inf if any_length else held
     most_rows = 512 // blocks if blocks > 1 and keys < 32 else inf
     line: Line = Option(config, lambda shape: shortest < shape.scores <= longest and shape.rows <= most_rows)
     return f"hopper-{blocks}x{config.tile}{'-lean' if warps < 16 and keys == 32 else ''}", line
@@ -39,37 +40,36 @@ _PORTABLE: dict[str, Line] = dict([_spread(128), _spread(32), _spread(8), (ONE_B
 # A config that does not fit gives way to the first that suits, so the clusters of 8, which stand in for 16, come first.
 _HOPPER: dict[str, Line] = dict(
     [
-        _cluster(8, 8, 8, 2**14),
-        _cluster(8, 16, 8, 2**15),
-        _cluster(8, 16, 16, 2**16),
-        _cluster(8, 16, 32, 2**17),
-        _cluster(8, 32, 32, inf),
-        _cluster(4, 16, 32, 2**17),
-        _cluster(2, 16, 32, 2**16),
-        _cluster(1, 8, 4, 2**11),
-        _cluster(1, 16, 8, 2**13),
-        _cluster(1, 16, 16, 2**14),
-        _cluster(1, 4, 32, 2**12),
-        _cluster(1, 8, 32, 2**13),
-        _cluster(1, 16, 32, 2**15),
-        _cluster(1, 32, 32, 2**17),
-        _cluster(16, 16, 16, 2**17),
-        _cluster(16, 16, 32, 2**19),
-        _cluster(16, 32, 32, inf),
+        _cluster(8, 8, 8),
+        _cluster(8, 16, 8),
+        _cluster(8, 16, 16),
+        _cluster(8, 16, 32),
+        _cluster(8, 32, 32, any_length=True),
+        _cluster(4, 16, 32),
+        _cluster(1, 8, 4),
+        _cluster(1, 16, 8),
+        _cluster(1, 16, 16),
+        _cluster(1, 4, 32),
+        _cluster(1, 8, 32),
+        _cluster(1, 16, 32),
+        _cluster(1, 32, 32),
+        _cluster(16, 16, 16),
+        _cluster(16, 16, 32),
+        _cluster(16, 32, 32, any_length=True),
         _spread(128),
         (ONE_BLOCK, _ONE_BLOCK),
     ]
 )
 
 # For up to this many rows: the config for up to this many scores. Every one but the last holds its whole row.
-# An H100 runs about 7 clusters of 16 at once and 15 of 8. Past that, the fewest blocks waste the least on barriers.
+# Once the clusters fill the card, the fewest blocks waste the least on barriers.
 _SHORT_ROWS = {2**10: "1x1024", 2**12: "1x4096", 2**13: "1x8192"}
 _FEW_ROWS = _SHORT_ROWS | {2**14: "8x2048", 2**15: "8x4096", 2**16: "8x8192"}
 _LONG_ROWS = {2**14: "1x16384", 2**15: "1x32768", 2**16: "4x16384", 2**17: "8x16384", 2**18: "8x32768"}
 _HOPPER_RULE: dict[float, dict[int, str]] = {
     7: _FEW_ROWS | {2**17: "16x8192", 2**18: "16x16384"},
-    15: _FEW_ROWS | {2**17: "8x16384", 2**18: "8x32768"},
-    64: _SHORT_ROWS | _LONG_ROWS | {2**15: "2x16384"},
+    16: _FEW_ROWS | {2**17: "8x16384", 2**18: "8x32768"},
+    64: _SHORT_ROWS | _LONG_ROWS,
     inf: {2**10: "1x1024", 2**12: "1x4096-lean", 2**13: "1x8192-lean"} | _LONG_ROWS,
 }
 

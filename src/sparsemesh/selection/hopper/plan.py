@@ -12,8 +12,8 @@ from sparsemesh.selection.configs import SelectConfig
 from sparsemesh.selection.request import Request
 
 KERNEL = Path(__file__).with_name("select_rows.cu")
-_FIXED_SHARED_BYTES = 28 * 1024
-"""Three histograms, and what the warps tell each other. Their lists come on top."""
+_HISTOGRAM_BYTES, _NOTE_BYTES = 9 * 1024, 1024
+"""Shared memory for each round, and for what the warps tell each other. Their lists come on top."""
 
 
 def _integers(numbers: View | int) -> tuple[int, ...]:
@@ -33,7 +33,8 @@ def _plan(
         *_integers(first_pos or 0),
         *(out.address, queries, count, k, out.shape[-1], first_pos is not None),
     )
-    shared_bytes = _FIXED_SHARED_BYTES + 2 * config.tile
+    rounds = 3 if scores.dtype == torch.float32 else 2
+    shared_bytes = rounds * _HISTOGRAM_BYTES + _NOTE_BYTES + 2 * config.tile
     constants: Constants = {
         "Score": "unsigned" if scores.dtype == torch.float32 else "unsigned short",
         "IS_FLOAT16": scores.dtype == torch.float16,

@@ -8,10 +8,10 @@
 
 constexpr int DIGIT = 11, BINS = 1 << DIGIT, GROUP = BINS / 32, ROUNDS = ceil_div(BITS, DIGIT);
 
-// The whole cluster's counts, EACH to a lane: those of the blocks ahead of this one, and of all the others.
+// The whole cluster's counts, EACH to a lane: those of the blocks ahead of this one, and those from this one on.
 template <int EACH>
 struct Merged {
-  u32 before[32 * EACH], others[32 * EACH];
+  u32 before[32 * EACH], onward[32 * EACH];
 };
 
 struct alignas(16) Histogram {
@@ -28,7 +28,7 @@ struct Threshold {
   u32 better_before, tied_before;  // in the blocks ahead of this one
 };
 
-// One block's work. Each warp fetches from another block, so that the trips overlap.
+// One block's work. A warp fetches from one block, so that the trips overlap.
 template <int EACH>
 void merge(const u32* counts, Merged<EACH>& merged, int rank, int warp) {
   if (CLUSTER == 1) return;
@@ -36,7 +36,7 @@ void merge(const u32* counts, Merged<EACH>& merged, int rank, int warp) {
   for (int first = 0; first < CLUSTER; first += WARPS) {
     int block = first + warp;
     if (block >= CLUSTER) break;
-    u32 found[EACH], *sums = block < rank ? merged.before : merged.others;
+    u32 found[EACH], *sums = block < rank ? merged.before : merged.onward;
 #pragma unroll
     for (int at = 0; at < EACH; ++at) found[at] = load_from_block(counts + 32 * at + lane(), block);
 #pragma unroll
@@ -54,7 +54,7 @@ u32 narrow(Threshold& threshold, const u32* counts, const Merged<EACH>& merged) 
   for (int at = 0; at < EACH; in_lane += all[at++]) {
     int range = EACH * lane() + at;
     before[at] = CLUSTER == 1 ? 0 : merged.before[range];
-    all[at] = CLUSTER == 1 ? counts[range] : merged.others[range] + before[at];
+    all[at] = CLUSTER == 1 ? counts[range] : merged.onward[range] + before[at];
   }
   // With fewer candidates than k, all win. With none, range 0 is kept, and is empty.
   u32 wanted = min(threshold.wanted, warp_sum(in_lane)), ahead = sum_through_lane(in_lane) - in_lane;
@@ -118,7 +118,7 @@ inline Threshold find_threshold(Stretch& stretch, u32 k, Histogram* histograms, 
       if (lane() == 0) agreed = threshold;
     }
     __syncthreads();
-    threshold = agreed;  // It is next written two barriers on.
+    threshold = agreed;  // It is next written after the next round's barriers.
     if (threshold.tied == threshold.wanted || round == ROUNDS - 1) return threshold;
     undecided = shift;
   }
