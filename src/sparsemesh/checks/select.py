@@ -27,7 +27,7 @@ _FEWEST_BLOCKS = "spread-8"
 
 def plan_select(card: Card) -> Plan:
     """The one-block kernel first, as the anchor. Then every other config, also on sizes that it is never chosen for."""
-    not_checked = ["other sizes, and other scores than the five planes'"]
+    not_checked = ["other sizes, and other scores than the hard planes'"]
     if card == INTERPRETER:
         probes, names = _SMALL, [ONE_BLOCK, _FEWEST_BLOCKS]
         faulty, multi_block = _SMALL[0], _FEWEST_BLOCKS
