@@ -1,13 +1,15 @@
 """Predicted times, against figures worked out by hand. On the toy machine a megabyte takes a millisecond."""
 
+import json
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from pytest import approx  # noqa: PT013
 
-from sparsemesh import simulate
+from sparsemesh import select_topk, simulate
 
 MS, US = 1e-3, 1e-6
 
@@ -139,3 +141,22 @@ def _attention(causal):
 )
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_bytes(toy, work, seconds):
     assert simulate(work, toy(), ranks=1, values=False).seconds == approx(seconds)
+
+
+def _selecting(rows, scores, k, topology):
+    return simulate(lambda: select_topk(torch.empty(rows, scores), k).shape, topology, ranks=1, values=False)
+
+
+def test_selection_takes_about_what_the_benchmark_measured():
+    stored = json.loads((Path(__file__).parents[2] / "benchmarks/results/select-h100.json").read_text())
+    for workload in stored["workloads"].values():
+        rows, scores, k, plane, _ = workload["shape"].values()
+        if plane == "levels":
+            measured = workload["implementations"]["sparsemesh"]["select"]["ms"] * MS
+            assert _selecting(rows, scores, k, "h100-8").seconds == approx(measured, rel=0.15)
+
+
+def test_selection_beyond_the_table_grows_with_its_rows_and_without_a_table_says_so():
+    few, many = (_selecting(rows, 2**15, 2048, "h100-8") for rows in (4096, 40_960))
+    assert many.seconds == approx(10 * few.seconds, rel=0.05)
+    assert ["selection" in " ".join(run.notes) for run in (few, _selecting(1, 4096, 8, "a100-8"))] == [False, True]

@@ -1,0 +1,37 @@
+"""`select_topk` and `select_pools`, costed from the selector's tuning table."""
+
+import math
+from collections.abc import Callable
+
+from sparsemesh.card import TYPICAL_CARDS, Card
+from sparsemesh.selection.configs import SelectShape, bucket_of
+from sparsemesh.selection.menu import SELECT
+from sparsemesh.sim.compute import roofline
+from sparsemesh.sim.compute.roofline import Call, Charge
+from sparsemesh.sim.mesh.topology import Device
+
+OP = "select"
+"""torch's own op of this name is a view, and is never charged."""
+
+
+def _nearest(shape: SelectShape, card: Card) -> tuple[int, float] | None:
+    """The rows that the table's nearest entry timed, and its seconds, stretched if it is for shorter rows."""
+    row = SELECT.choose(shape, card).row
+    if row is None or "levels" not in row["ms"]:
+        return None
+    return row["shape"]["rows"], row["ms"]["levels"] / 1e3 * max(1, shape.scores / row["shape"]["scores"])
+
+
+def charge(call: Call, device: Device, note: Callable[[str], None]) -> Charge | None:
+    """The time is on the line from one row's to that of the nearest number of rows."""
+    plain, (scores, k) = roofline.charge(call, device), call.args[:2]
+    if plain is None or not (scores.numel() and k):
+        return plain
+    shape = SelectShape(math.prod(scores.shape[:-1]), bucket_of(scores.shape[-1]), k)
+    card = TYPICAL_CARDS[device.tables] if device.tables else None
+    one, near = (card and _nearest(each, card) for each in (shape._replace(rows=1), shape))
+    if not one or not near:
+        note(f"no tuning table times selection on {device.name}, so it is costed by its roofline, which is too fast")
+        return plain
+    each_row = max(near[1] - one[1], 0) / max(near[0] - one[0], 1)
+    return plain._replace(seconds=max(one[1] + (shape.rows - 1) * each_row, plain.seconds))
