@@ -15,7 +15,8 @@ if not HAS_GPU:
     import quick_interpreter  # noqa: F401
 
     import sparsemesh.moe.kernels.passes
-    import sparsemesh.selection.kernels.launch  # noqa: F401
+    import sparsemesh.selection.kernels.launch
+    import sparsemesh.sparse.dispatch  # noqa: F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Whatever the developer has tuned or forced must not reach the tests.

@@ -7,6 +7,7 @@ from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
 from sparsemesh.selection.api import select_pools, select_topk
+from sparsemesh.sparse.api import index_scores, pool_keys, select_keys, sparse_attention
 
 if TYPE_CHECKING:
     from sparsemesh.sim import simulate
@@ -22,9 +23,13 @@ __all__ = [
     "MoEConfig",
     "Tile",
     "fused_moe",
+    "index_scores",
+    "pool_keys",
+    "select_keys",
     "select_pools",
     "select_topk",
     "simulate",
+    "sparse_attention",
 ]
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import grouped_mm_experts_forward
 
+from sparsemesh.arguments import is_autocasting
 from sparsemesh.hf.gates import apply_gate, find_gate
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.api import fused_moe, is_autocasting
+from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.reference import mix_experts
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from sparsemesh.arguments import is_autocasting
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.autograd import apply_experts
 from sparsemesh.moe.configs import MoEConfig
@@ -93,11 +94,6 @@ def _reshaped(out: Tensor, shape: torch.Size) -> Tensor:
     """Not a view, as `F.linear`'s result is not: FSDP2 loses its hook on a view that the model adds to in place."""
     reshaped: Tensor = torch.ops.aten._unsafe_view(out, shape)
     return reshaped
-
-
-def is_autocasting(device: torch.device) -> bool:
-    """Whether autocast is on for a device. The meta device has none."""
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def check_tensors(x: Tensor, others: dict[str, Tensor]) -> None:

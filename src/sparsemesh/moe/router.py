@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsemesh.moe.api import is_autocasting
+from sparsemesh.arguments import is_autocasting
 
 
 class Choice(NamedTuple):

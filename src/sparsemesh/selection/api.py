@@ -1,11 +1,8 @@
 """`select_topk` and `select_pools`: their documentation and their argument checks."""
 
-from collections.abc import Sequence
-from numbers import Integral
-
-import torch
 from torch import Tensor
 
+from sparsemesh.arguments import check_tensor, integers, whole_number
 from sparsemesh.selection.operators import select
 from sparsemesh.selection.request import INFINITY_BITS, MAX_TOKENS
 
@@ -32,9 +29,9 @@ def select_topk(scores: Tensor, k: int, *, lengths: Tensor | None = None) -> Ten
         ValueError: An argument has the wrong shape, device or value.
     """
     _check_scores(scores, "[..., n]", dimensions=1)
-    k = _whole_number("k", k, 0, MAX_TOKENS)
+    k = whole_number("k", k, 0, MAX_TOKENS)
     if lengths is not None:
-        lengths = _integers("lengths", lengths, "row", scores.shape[:-1], scores.device)
+        lengths = integers("lengths", lengths, "row", scores.shape[:-1], scores.device)
     chosen: Tensor = select(scores, k, 1, k, lengths, None, None)
     return chosen
 
@@ -66,61 +63,30 @@ def select_pools(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
-    pool = _whole_number("pool", pool, 1, MAX_POOL)
+    pool = whole_number("pool", pool, 1, MAX_POOL)
     _check_scores(scores, "[..., t_q, n_pools]", dimensions=2)
     if not isinstance(tail, bool):
         raise TypeError(f"tail must be True or False, got {type(tail).__name__}")
     loose = pool - 1 if tail else 0
-    select_k = _whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
+    select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
     least = select_k * pool + loose
-    width = least if width is None else _whole_number("width", width, 0, MAX_TOKENS)
+    width = least if width is None else whole_number("width", width, 0, MAX_TOKENS)
     if width < least:
         raise ValueError(
             f"width is {width}, but {select_k} pools of {pool}{' and a tail' if loose else ''} need {least} slots: "
             "give that many or more, or leave it out"
         )
     if isinstance(first_pos, Tensor):
-        positions, first = _integers("first_pos", first_pos, "sequence", scores.shape[:-2], scores.device), None
+        positions, first = integers("first_pos", first_pos, "sequence", scores.shape[:-2], scores.device), None
     else:
-        positions, first = None, _whole_number("first_pos", first_pos, 0, MAX_TOKENS)
+        positions, first = None, whole_number("first_pos", first_pos, 0, MAX_TOKENS)
     tokens: Tensor = select(scores, select_k, pool, width, None, *((positions, first) if loose else (None, None)))
     return tokens
 
 
 def _check_scores(scores: Tensor, pattern: str, dimensions: int) -> None:
-    if not isinstance(scores, Tensor):
-        raise TypeError(f"scores must be a torch.Tensor, got {type(scores).__name__}")
+    check_tensor("scores", scores)
     if scores.dtype not in INFINITY_BITS:
         raise TypeError(f"scores must be float32, bfloat16 or float16, got {scores.dtype}: cast them")
     if scores.dim() < dimensions:
         raise ValueError(f"scores must be {pattern}, got {list(scores.shape)}: add a dimension with `scores[None]`")
-
-
-def _whole_number(name: str, value: int, least: int, most: int) -> int:
-    """NumPy's integers are taken too."""
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)
-
-
-def _integers(name: str, tensor: Tensor, each: str, shape: Sequence[int], device: torch.device) -> Tensor:
-    """The tensor, in a shape that broadcasts to `shape`."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}: cast it")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but must be on the scores' device, {device}: move it there")
-    # A broadcast from the left would give each sequence's number to a row of every sequence whenever the sizes agree.
-    sizes = zip(tensor.shape, shape, strict=False)
-    # Under `torch.compile`, `in` does not find a number among symbolic sizes.
-    if tensor.dim() == len(shape) and all(size == 1 or size == full for size, full in sizes):
-        return tensor
-    if tensor.numel() == 1:
-        return tensor.reshape(())
-    raise ValueError(
-        f"{name} must be {list(shape)}, one entry for each {each}, got {list(tensor.shape)}: "
-        "give it every dimension, with size 1 where an entry is shared"
-    )

@@ -1,0 +1,52 @@
+"""Checks of arguments that several ops take. Each error names the argument and the cure."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+
+def is_autocasting(device: torch.device) -> bool:
+    """Whether autocast is on for a device. The meta device has none."""
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def whole_number(name: str, value: int, least: int, most: int) -> int:
+    """NumPy's integers are taken too."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def check_tensor(name: str, tensor: Tensor, device: torch.device | None = None) -> None:
+    """It must be a tensor, and on `device` if one is given."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be with the others, on {device}: move it there")
+
+
+def check_integers(name: str, tensor: Tensor, device: torch.device) -> None:
+    """It must also be int32 or int64."""
+    check_tensor(name, tensor, device)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}: cast it")
+
+
+def integers(name: str, tensor: Tensor, each: str, shape: Sequence[int], device: torch.device) -> Tensor:
+    """The tensor, in a shape that broadcasts to `shape`."""
+    check_integers(name, tensor, device)
+    # A broadcast from the left would give each sequence's number to a row of every sequence whenever the sizes agree.
+    sizes = zip(tensor.shape, shape, strict=False)
+    # Under `torch.compile`, `in` does not find a number among symbolic sizes.
+    if tensor.dim() == len(shape) and all(size == 1 or size == full for size, full in sizes):
+        return tensor
+    if tensor.numel() == 1:
+        return tensor.reshape(())
+    raise ValueError(
+        f"{name} must be {list(shape)}, one entry for each {each}, got {list(tensor.shape)}: "
+        "give it every dimension, with size 1 where an entry is shared"
+    )

@@ -1,0 +1,1 @@
+"""Sparse attention: pooling and scoring keys, and attending to those that were selected."""

@@ -1,0 +1,205 @@
+"""The ops of sparse attention: their documentation and their argument checks."""
+
+from numbers import Real
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from sparsemesh.arguments import check_integers, check_tensor, integers, is_autocasting, whole_number
+from sparsemesh.selection.api import MAX_POOL
+from sparsemesh.selection.request import MAX_TOKENS
+from sparsemesh.sparse import operators
+from sparsemesh.sparse.autograd import attend
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
+    """One key for each whole pool of consecutive tokens. It carries no gradient.
+
+    In each channel it is the average of the members' keys, weighted by a softmax over them of `gate + position_bias`.
+
+    Args:
+        keys: `[batch, tokens, dim]`. The tokens past the last whole pool are left out.
+        gate: `[batch, tokens, dim]`.
+        position_bias: `[pool, dim]`, where a pool has 1 to 16 tokens.
+
+    Returns:
+        `[batch, tokens // pool, dim]` in the dtype of `keys`, computed in float32.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape or device.
+    """
+    _check_floats("keys", keys, None, batch=None, tokens=None, dim=None)
+    batch, tokens, dim = keys.shape
+    _check_floats("gate", gate, keys.device, batch=batch, tokens=tokens, dim=dim)
+    _check_floats("position_bias", position_bias, keys.device, pool=None, dim=dim)
+    if not 1 <= position_bias.shape[0] <= MAX_POOL:
+        raise ValueError(
+            f"position_bias must have one row for each of 1 to {MAX_POOL} members, got {len(position_bias)}"
+        )
+    pooled: Tensor = operators.pool_keys(keys.detach(), gate.detach(), position_bias.detach())
+    return pooled
+
+
+def index_scores(
+    q: Tensor, keys: Tensor, weights: Tensor, *,
+    first_pos: int | Tensor, pool: int = 1, scale: float | None = None, page_table: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """How much each query wants each key: the sum over heads of `relu(q · key * scale) * weight`, with no gradient.
+
+    Query t is at position `first_pos + t`, and sees key p if the pool's last token, `(p + 1) * pool - 1`, is there or
+    before. A key that it does not see gets -inf. Under autocast, q and the keys are cast to autocast's dtype.
+
+    Args:
+        q: `[batch, t_q, heads, dim]`.
+        keys: `[batch, n, dim]` in q's dtype, or with a table `[pages, page_size, dim]`.
+        weights: `[batch, t_q, heads]`, in any floating dtype.
+        first_pos: A number, or `[batch]` in int32 or int64. A CUDA graph keeps a number, and reads a tensor anew at
+            each replay. A tensor's entries may be negative: a query at a negative position sees nothing.
+        pool: The consecutive tokens that a key stands for, from 1 to 16.
+        scale: Positive. The default is `dim ** -0.5`.
+        page_table: `[batch, n_pages]` in int32 or int64. Key p of sequence b is row `p % page_size` of the page
+            `page_table[b, p // page_size]`. An entry that names no page, such as -1, hides its keys.
+
+    Returns:
+        `[batch, t_q, n]` in float32, where with a table n is `n_pages * page_size`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+    """
+    scores: Tensor = operators.index_scores(*_scoring(q, keys, weights, first_pos, pool, scale, page_table))
+    return scores
+
+
+def select_keys(
+    q: Tensor, keys: Tensor, weights: Tensor, select_k: int, *,
+    first_pos: int | Tensor, pool: int = 1, scale: float | None = None, page_table: Tensor | None = None,
+    tail: bool = True,
+) -> Tensor:  # fmt: skip
+    """`select_pools` of `index_scores`, a chunk of queries at a time, so that memory is linear in the length.
+
+    The arguments and the errors are those of the two.
+
+    Returns:
+        The indices for `sparse_attention`: `[batch, t_q, select_k * pool]` in int32, and `pool - 1` wider with a tail.
+    """
+    scoring = _scoring(q, keys, weights, first_pos, pool, scale, page_table)
+    if not isinstance(tail, bool):
+        raise TypeError(f"tail must be True or False, got {type(tail).__name__}")
+    pool = scoring[-2]
+    loose = pool - 1 if tail else 0
+    select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
+    tokens: Tensor = operators.select_keys(select_k, select_k * pool + loose, *scoring)
+    return tokens
+
+
+@overload
+def sparse_attention(
+    q: Tensor, kv: Tensor, indices: Tensor, *,
+    value_dim: int, scale: float, page_table: Tensor | None = None, return_lse: Literal[False] = False,
+) -> Tensor: ...  # fmt: skip
+@overload
+def sparse_attention(
+    q: Tensor, kv: Tensor, indices: Tensor, *,
+    value_dim: int, scale: float, page_table: Tensor | None = None, return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+def sparse_attention(
+    q: Tensor, kv: Tensor, indices: Tensor, *,
+    value_dim: int, scale: float, page_table: Tensor | None = None, return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """Attention of each query to its listed rows of a cache that all heads share, as in absorbed MLA.
+
+    A whole row is the key, and its first `value_dim` columns are the value. An index that names no row, such as -1, is
+    skipped wherever it stands, and a repeated one counts each time. Nothing else is masked. A query with no row gets
+    zeros, a log-sum-exp of -inf, and zero gradients. Under autocast, q and kv are cast to autocast's dtype.
+
+    On a GPU the gradient of kv is summed with atomics, so its last bits vary. Under
+    `torch.use_deterministic_algorithms(True)` it repeats, more slowly.
+
+    Args:
+        q: `[batch, t_q, heads, dim]`.
+        kv: `[batch, tokens, dim]` in q's dtype, or with a table `[pages, page_size, dim]`.
+        indices: `[batch, t_q, k]` in int32 or int64: tokens of the query's own sequence.
+        value_dim: From 1 to `dim`.
+        scale: Positive. The products are multiplied by it before the softmax.
+        page_table: `[batch, n_pages]` in int32 or int64. Token i of sequence b is row `i % page_size` of the page
+            `page_table[b, i // page_size]`. An entry that names no page, such as -1, hides its tokens.
+        return_lse: Also return the natural log-sum-exp of the scaled products. It has a gradient too.
+
+    Returns:
+        `[batch, t_q, heads, value_dim]` in q's dtype, and on request `[batch, t_q, heads]` in float32.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+    """
+    q, kv = _queries_and_cache(q, "kv", kv, page_table)
+    check_integers("indices", indices, q.device)
+    _check_shape("indices", indices, batch=q.shape[0], t_q=q.shape[1], k=None)
+    if not isinstance(return_lse, bool):
+        raise TypeError(f"return_lse must be True or False, got {type(return_lse).__name__}")
+    out, lse = attend(q, kv, page_table, indices, whole_number("value_dim", value_dim, 1, q.shape[3]), _scale(scale))
+    return (out, lse) if return_lse else out
+
+
+def _check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
+    """None allows any size."""
+    pairs = zip(tensor.shape, sizes.values(), strict=False)
+    if tensor.dim() != len(sizes) or any(size is not None and found != size for found, size in pairs):
+        pattern = ", ".join(side if size is None else f"{side}={size}" for side, size in sizes.items())
+        raise ValueError(f"{name} must be [{pattern}], got {list(tensor.shape)}: reshape or transpose it")
+
+
+def _check_floats(name: str, tensor: Tensor, device: torch.device | None, **sizes: int | None) -> None:
+    check_tensor(name, tensor, device)
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {tensor.dtype}: cast it")
+    _check_shape(name, tensor, **sizes)
+
+
+def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both, in the dtype that the products take."""
+    _check_floats("q", q, None, batch=None, t_q=None, heads=None, dim=None)
+    batch, _, heads, dim = q.shape
+    if heads == 0 or dim == 0:
+        raise ValueError(f"q must have at least one head of at least one column, got {list(q.shape)}")
+    if page_table is None:
+        _check_floats(name, cache, q.device, batch=batch, tokens=None, dim=dim)
+    else:
+        _check_floats(name, cache, q.device, pages=None, page_size=None, dim=dim)
+        check_integers("page_table", page_table, q.device)
+        _check_shape("page_table", page_table, batch=batch, n_pages=None)
+    if is_autocasting(q.device) and torch.float64 not in (q.dtype, cache.dtype):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        return q.to(dtype), cache.to(dtype)
+    if cache.dtype != q.dtype:
+        raise TypeError(f"{name} must be {q.dtype} like q, got {cache.dtype}: cast it, or use torch.autocast")
+    return q, cache
+
+
+def _scale(scale: float) -> float:
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    if not 0 < scale < torch.inf:
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    return float(scale)
+
+
+def _scoring(
+    q: Tensor, keys: Tensor, weights: Tensor,
+    first_pos: int | Tensor, pool: int, scale: float | None, page_table: Tensor | None,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The operators' arguments."""
+    q, keys = _queries_and_cache(q, "keys", keys, page_table)
+    batch, queries, heads, dim = q.shape
+    _check_floats("weights", weights, q.device, batch=batch, t_q=queries, heads=heads)
+    if isinstance(first_pos, Tensor):
+        positions, first = integers("first_pos", first_pos, "sequence", (batch,), q.device), 0
+    else:
+        positions, first = None, whole_number("first_pos", first_pos, 0, MAX_TOKENS)
+    pool, scale = whole_number("pool", pool, 1, MAX_POOL), _scale(dim**-0.5 if scale is None else scale)
+    return q.detach(), keys.detach(), page_table, weights.detach(), positions, first, pool, scale

@@ -1,0 +1,149 @@
+"""How the kernels of sparse attention divide their work, and the sizes that the choice depends on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sparsemesh.tuning.fields import require_choices, require_type
+
+_TILES = (16, 32, 64, 128, 256)
+_LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
+_MOST_SPLITS = 64
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    """One program of `pool_keys`."""
+
+    pools: int = 16
+    warps: int = 4
+
+    def __post_init__(self) -> None:
+        require_choices(self, {"pools": (1, 2, 4, 8, 16, 32, 64), "warps": _LAUNCH["warps"]})
+
+
+@dataclass(frozen=True)
+class ScoreConfig:
+    """One block of `index_scores`."""
+
+    queries: int = 16
+    """The most that it scores."""
+    keys: int = 64
+    warps: int = 4
+    stages: int = 2
+    hopper: bool = False
+    """Run the Hopper kernel, which needs only `queries`. Where it cannot run, Triton's does."""
+
+    def __post_init__(self) -> None:
+        require_choices(self, {"queries": (1, 2, 4, 8, 16, 32, 64), "keys": _TILES, **_LAUNCH})
+        require_type(self, bool, "hopper")
+
+
+@dataclass(frozen=True)
+class AttendConfig:
+    """One block of the forward pass of `sparse_attention`."""
+
+    heads: int = 16
+    keys: int = 32
+    warps: int = 4
+    stages: int = 2
+    resident: int = 1
+    """The blocks that a multiprocessor runs at once. Lists are split until there are that many. With 0 none is."""
+    hopper: bool = False
+    """Run the Hopper kernel, whose tile is 64 heads by 64 keys. Where it cannot run, Triton's does."""
+
+    def __post_init__(self) -> None:
+        require_choices(self, {"heads": _TILES, "keys": _TILES, "resident": (0, 1, 2, 4), **_LAUNCH})
+        require_type(self, bool, "hopper")
+
+
+def count_splits(blocks: int, tiles: int, slots: int) -> int:
+    """Into how many parts to cut each of `blocks` lists of `tiles`, if the card runs `slots` blocks at once."""
+
+    def steps(splits: int) -> int:
+        """A block's start and end take about two tiles' time, and writing a part for the merge two more."""
+        return -(-blocks * splits // slots) * (-(-tiles // splits) + (2 if splits == 1 else 4))
+
+    return min(range(1, min(tiles, _MOST_SPLITS) + 1), key=steps) if blocks < 2 * slots else 1
+
+
+@dataclass(frozen=True)
+class GradientConfig:
+    """The tiles of the backward pass's three products. Each has two of the three sides, and sums along the third."""
+
+    heads: int = 64
+    keys: int = 64
+    columns: int = 64
+    depth: int = 32
+    """One step of the sum."""
+    warps: int = 4
+    stages: int = 2
+
+    def __post_init__(self) -> None:
+        require_choices(self, {**dict.fromkeys(("heads", "keys", "columns", "depth"), _TILES), **_LAUNCH})
+
+
+class PoolShape(NamedTuple):
+    """A call of `pool_keys`."""
+
+    pools: int
+    """Of all sequences."""
+    pool: int
+    dim: int
+
+    @property
+    def coordinates(self) -> tuple[float, ...]:
+        """Its place among the rows of a tuning table."""
+        return self
+
+    @property
+    def kind(self) -> None:
+        """Any row can stand for it."""
+
+
+class ScoreShape(NamedTuple):
+    """A call of `index_scores`."""
+
+    sequences: int
+    queries: int
+    keys: int
+    """Of each sequence, as are the queries."""
+    heads: int
+    dim: int
+    element_size: int
+
+    @property
+    def coordinates(self) -> tuple[float, ...]:
+        """Its place among the rows of a tuning table. How many queries share a key counts most."""
+        return self.queries**2, self.sequences * self.keys, self.heads
+
+    @property
+    def kind(self) -> tuple[int, int]:
+        """What decides whether a tile fits."""
+        return self.dim, self.element_size
+
+
+class AttendShape(NamedTuple):
+    """A call of `sparse_attention`."""
+
+    queries: int
+    """Of all sequences."""
+    k: int
+    heads: int
+    dim: int
+    value_dim: int
+    element_size: int
+
+    @property
+    def coordinates(self) -> tuple[float, ...]:
+        """Its place among the rows of a tuning table."""
+        return self.queries, self.k, self.heads**2
+
+    @property
+    def kind(self) -> tuple[int, int, int]:
+        """What decides whether a tile fits."""
+        return self.dim, self.value_dim, self.element_size
+
+    @property
+    def suits_hopper(self) -> bool:
+        """Whether the Hopper kernel is built for these widths."""
+        return self.kind in ((576, 512, 2), (512, 512, 2))

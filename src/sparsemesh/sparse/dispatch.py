@@ -1,0 +1,28 @@
+"""Each op on the GPU: on its Hopper kernel if the config asks for that and it can run, and else on Triton's."""
+
+from torch import Tensor
+
+from sparsemesh.card import Card
+from sparsemesh.sparse.configs import AttendConfig, GradientConfig, PoolConfig, ScoreConfig
+from sparsemesh.sparse.kernels import backward, forward, pooling, scoring
+from sparsemesh.sparse.problem import Attention, Gradients, Scoring
+
+
+def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: PoolConfig, card: Card) -> None:
+    """Fill `out`, which is contiguous, as are the results below."""
+    pooling.pool_keys(keys, gate, bias, out, config)
+
+
+def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, card: Card) -> None:
+    """Fill `out`."""
+    scoring.index_scores(call, out, config)
+
+
+def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, card: Card) -> None:
+    """Fill `out` and `lse`."""
+    forward.attend(call, out, lse, config, card)
+
+
+def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, card: Card) -> None:
+    """Fill `grad_q` and `grad_kv`, those that are there."""
+    backward.attend_backward(call, gradients, config)

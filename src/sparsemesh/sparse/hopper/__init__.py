@@ -1,0 +1,1 @@
+"""Scoring and attention for sm_90, in CUDA C++."""

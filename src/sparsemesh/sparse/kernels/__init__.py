@@ -1,0 +1,1 @@
+"""Sparse attention for any card, in Triton."""

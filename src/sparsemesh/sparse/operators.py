@@ -1,0 +1,201 @@
+"""Each op as a torch operator. They are opaque to `torch.compile`, so the choice of a config guards on nothing."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemesh.card import card_of
+from sparsemesh.notices import warn_once
+from sparsemesh.paths import launching, path_on
+from sparsemesh.selection.configs import bucket_of
+from sparsemesh.selection.operators import select
+from sparsemesh.selection.request import MAX_TOKENS
+from sparsemesh.sparse import plain, reference
+from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
+from sparsemesh.sparse.problem import (
+    WIDEST_INDEX_KEY,
+    WIDEST_REST,
+    WIDEST_VALUE,
+    Attention,
+    Cache,
+    Gradients,
+    Scoring,
+    chunks,
+)
+from sparsemesh.tuning.lookup import Op
+
+SCORES_AT_ONCE = 2**29
+"""The bytes of scores that `select_keys` holds."""
+
+_SCORING = (
+    "Tensor q, Tensor keys, Tensor? page_table, Tensor weights, Tensor? positions, SymInt first_pos, int pool, "
+    "float scale"
+)
+_ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value_dim, float scale"
+_library = torch.library.Library("sparsemesh", "FRAGMENT")
+
+
+def _operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sparsemesh::{name}", fake, lib=_library)
+    return getattr(torch.ops.sparsemesh, name).default
+
+
+def _run(op: Op[Any, Any], shape: Any, like: Tensor, by_hand: Callable[[], object], *work: Any, lack: str = "") -> None:
+    """Launch the function of `dispatch` that has the op's name, or else work by hand. `lack` rules the kernels out."""
+    device, path = like.device, path_on(like.device)
+    lack = "there are no kernels for float64" if like.dtype == torch.float64 else lack
+    if path.kernels and not lack:
+        from sparsemesh.sparse import dispatch
+
+        with launching(device):
+            op.run(partial(getattr(dispatch, op.name), *work, card=card_of(device)), shape, card_of(device))
+        return
+    if device.type != "cpu":
+        warn_once(f"{op.name} takes the slow path: {lack or path}")
+    op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
+    with torch.autocast(device.type, enabled=False):
+        by_hand()
+
+
+def _by_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _cache(name: str, pages: Tensor, table: Tensor | None, pool: int = 1) -> Cache:
+    """Outside the operator the limit would be a guard."""
+    cache = Cache(_by_rows(pages), table)
+    if cache.length * pool > MAX_TOKENS:
+        raise ValueError(f"{name} has room for {cache.length * pool} tokens a sequence, and the limit is 2**30: cut it")
+    return cache
+
+
+def _new_pooled(keys: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
+    return keys.new_empty(keys.shape[0], keys.shape[1] // bias.shape[0], keys.shape[2])
+
+
+def _pool_keys(keys: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
+    out = _new_pooled(keys, gate, bias)
+    if out.numel():
+        shape, given = PoolShape(bucket_of(out.shape[0] * out.shape[1]), *bias.shape), (keys, gate, bias)
+        _run(POOL, shape, keys, lambda: out.copy_(reference.pool_keys(*given)), *map(_by_rows, given), out)
+    return out
+
+
+def _new_scores(q: Tensor, keys: Tensor, page_table: Tensor | None, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], Cache(keys, page_table).length, dtype=torch.float32)
+
+
+def _scoring(
+    q: Tensor, keys: Tensor, table: Tensor | None, weights: Tensor, positions: Tensor | None,
+    first_pos: int, pool: int, scale: float,
+) -> Scoring:  # fmt: skip
+    positions = None if positions is None else positions.expand(q.shape[0])
+    return Scoring(_by_rows(q), _cache("keys", keys, table, pool), _by_rows(weights), positions, first_pos, pool, scale)
+
+
+def _score(scoring: Scoring) -> Tensor:
+    q, keys = scoring.q, scoring.keys
+    out = _new_scores(q, *keys)
+    if not (out.numel() and keys.pages.numel()):
+        return out.fill_(-torch.inf)
+    batch, queries, heads, dim = q.shape
+    shape = ScoreShape(batch, bucket_of(queries), bucket_of(keys.length), heads, dim, q.element_size())
+    lack = f"the kernels take keys up to {WIDEST_INDEX_KEY} wide" if dim > WIDEST_INDEX_KEY else ""
+    _run(SCORE, shape, q, partial(plain.score, scoring, out), scoring, out, lack=lack)
+    return out
+
+
+def _new_selected(select_k: int, width: int, q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], width, dtype=torch.int32)
+
+
+def _select_keys(select_k: int, width: int, *arguments: Any) -> Tensor:
+    """There is a tail if `width` has room for one."""
+
+    def from_part(part: Scoring) -> Tensor:
+        positions, first_pos, pool = part.positions, part.first_pos, part.pool
+        if positions is None:
+            part = part._replace(keys=part.keys.up_to((first_pos + part.q.shape[1]) // pool))
+        elif first_pos:
+            positions = positions.long() + first_pos
+        tail = (positions, first_pos) if width > select_k * pool else (None, None)
+        tokens: Tensor = select(_score(part), select_k, pool, width, None, *tail)
+        return tokens
+
+    whole = _scoring(*arguments)
+    parts = list(chunks(whole.q, 4 * whole.keys.length, SCORES_AT_ONCE))
+    if len(parts) == 1:
+        return from_part(whole)
+    out = _new_selected(select_k, width, whole.q)
+    for part in parts:
+        out[part] = from_part(whole.part(*part))
+    return out
+
+
+def _attention(
+    q: Tensor, kv: Tensor, page_table: Tensor | None, indices: Tensor, value_dim: int, scale: float
+) -> tuple[Attention, AttendShape | None, str]:
+    """The call; its shape, unless there is nothing to attend to; and why the kernels cannot take it."""
+    attention = Attention(_by_rows(q), _cache("kv", kv, page_table), _by_rows(indices), value_dim, scale)
+    (batch, queries, heads, dim), k = q.shape, indices.shape[2]
+    has_work = q.numel() and k and kv.numel() and attention.kv.length
+    shape = AttendShape(bucket_of(batch * queries), k, heads, dim, value_dim, q.element_size()) if has_work else None
+    too_wide = value_dim > WIDEST_VALUE or dim - value_dim > WIDEST_REST
+    lack = f"the kernels take values up to {WIDEST_VALUE} wide, and keys up to {WIDEST_REST} wider" if too_wide else ""
+    return attention, shape, lack
+
+
+def _new_attended(
+    q: Tensor, kv: Tensor, page_table: Tensor | None, indices: Tensor, value_dim: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(*q.shape[:3], value_dim), q.new_empty(q.shape[:3], dtype=wide)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    (attention, shape, lack), (out, lse) = _attention(*arguments), _new_attended(*arguments)
+    if shape is None:
+        return out.zero_(), lse.fill_(-torch.inf)
+    _run(ATTEND, shape, out, partial(plain.attend, attention, out, lse), attention, out, lse, lack=lack)
+    return out, lse
+
+
+def _new_gradients(
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], *call: Any
+) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each, is_needed in zip(call[:2], needed, strict=True) if is_needed]
+
+
+def _backward(
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], *call: Any
+) -> list[Tensor]:
+    """The gradients that are `needed`, of q and kv."""
+    (attention, shape, lack), (q, kv) = _attention(*call), call[:2]
+    if shape is None:
+        return [each.zero_() for each in _new_gradients(out, lse, grad_out, grad_lse, needed, *call)]
+    grad_q = q.new_empty(q.shape) if needed[0] else None
+    grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needed[1] else None
+    given = (each.contiguous() for each in (out, lse, grad_out, grad_lse))
+    work = attention, Gradients._make([*given, grad_q, grad_kv])
+    _run(GRADIENT, shape, q, partial(plain.attend_backward, *work), *work, lack=lack)
+    return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
+
+
+pool_keys = _operator("pool_keys(Tensor keys, Tensor gate, Tensor bias) -> Tensor", _pool_keys, _new_pooled)
+index_scores = _operator(f"index_scores({_SCORING}) -> Tensor", lambda *call: _score(_scoring(*call)), _new_scores)
+select_keys = _operator(
+    f"select_keys(SymInt select_k, SymInt width, {_SCORING}) -> Tensor", _select_keys, _new_selected
+)
+sparse_forward = _operator(f"sparse_forward({_ATTENTION}) -> (Tensor, Tensor)", _forward, _new_attended)
+sparse_backward = _operator(
+    f"sparse_backward(Tensor out, Tensor lse, Tensor grad_out, Tensor grad_lse, bool[] needed, {_ATTENTION})"
+    " -> Tensor[]",
+    _backward,
+    _new_gradients,
+)

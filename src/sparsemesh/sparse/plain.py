@@ -1,0 +1,64 @@
+"""Scoring and attention in plain PyTorch, for where the kernels cannot run. Chunks of queries bound the memory."""
+
+import torch
+from torch import Tensor
+
+from sparsemesh.sparse import reference
+from sparsemesh.sparse.problem import Attention, Gradients, Scoring, add_rows, chunks
+
+_BUDGET = 2**27
+
+
+def score(scoring: Scoring, out: Tensor) -> None:
+    """Fill `out [batch, t_q, keys]`."""
+    for part in chunks(out, 12 * scoring.q.shape[2] * out.shape[2], _BUDGET):
+        q, keys, weights, positions, first_pos, pool, scale = scoring.part(*part)
+        first = first_pos if positions is None else positions.long() + first_pos
+        out[part] = reference.index_scores(
+            q, keys.pages, weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table
+        )
+
+
+def _bytes_a_query(attention: Attention) -> int:
+    heads, dim = attention.q.shape[2:]
+    return 16 * attention.indices.shape[2] * (dim + heads)
+
+
+def _logits(attention: Attention, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The gathered rows and the scaled products, in `dtype`."""
+    rows, found = reference.gather(*attention.kv, attention.indices)
+    rows = rows.to(dtype)
+    logits = attention.q.to(dtype) @ rows.mT * attention.scale
+    return rows, logits.masked_fill_(~found[:, :, None], -torch.inf)
+
+
+def _shares(logits: Tensor, lse: Tensor) -> Tensor:
+    return (logits - lse.masked_fill(lse.isneginf(), 0)[..., None]).exp_()
+
+
+def attend(attention: Attention, out: Tensor, lse: Tensor) -> None:
+    """Fill `out` and `lse`, computing in the dtype of `lse`."""
+    for part in chunks(out, _bytes_a_query(attention), _BUDGET):
+        rows, logits = _logits(attention.part(*part), lse.dtype)
+        lse[part] = logits.logsumexp(-1)
+        out[part] = _shares(logits, lse[part]) @ rows[..., : attention.value_dim]
+
+
+def attend_backward(attention: Attention, gradients: Gradients) -> None:
+    """Fill `grad_q` and `grad_kv`."""
+    if gradients.grad_kv is not None:
+        gradients.grad_kv.zero_()
+    for part in chunks(attention.q, _bytes_a_query(attention), _BUDGET):
+        q, kv, indices, value_dim, scale = own = attention.part(*part)
+        _, lse, grad_out, grad_lse, grad_q, grad_kv = gradients.part(*part, kv.table is not None)
+        (rows, logits), grad_out = _logits(own, lse.dtype), grad_out.to(lse.dtype)
+        shares, grad_shares = _shares(logits, lse), grad_out @ rows[..., :value_dim].mT
+        grad_shares -= (shares * grad_shares).sum(-1, keepdim=True) - grad_lse[..., None]
+        grad_logits = shares * grad_shares * scale
+        if grad_q is not None:
+            grad_q.copy_(grad_logits @ rows)
+        if grad_kv is not None:
+            grad_rows = grad_logits.mT @ q.to(lse.dtype)
+            grad_rows[..., :value_dim] += shares.mT @ grad_out
+            page, row, found = reference.locate(*kv, indices)
+            add_rows(grad_kv, torch.where(found, page * grad_kv.shape[1] + row, -1).flatten(), grad_rows.flatten(0, 2))

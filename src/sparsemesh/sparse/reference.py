@@ -1,0 +1,64 @@
+"""The definitions that the kernels are held to. Each has its op's signature, no checks, and no care for memory."""
+
+import torch
+from torch import Tensor
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def locate(cache: Tensor, page_table: Tensor | None, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The page and the row in it of `places [batch, ...]`, and which of them exist. The others get page 0, row 0."""
+    pages, size = cache.shape[:2]
+    sequences = torch.arange(len(places), device=places.device).view(-1, *[1] * (places.dim() - 1))
+    found = (places >= 0) & (places < size * (1 if page_table is None else page_table.shape[1]))
+    places = places.long() * found
+    page = sequences if page_table is None else page_table[sequences, places // size].long()
+    found = found & (page >= 0) & (page < pages)
+    return page * found, places % size * found, found
+
+
+def gather(cache: Tensor, page_table: Tensor | None, places: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows at `places [batch, ...]`, with zeros for those that do not exist, and which do."""
+    if not cache.numel() or (page_table is not None and not page_table.numel()):
+        return cache.new_zeros(*places.shape, cache.shape[2]) + cache.sum() * 0, torch.zeros_like(places).bool()
+    page, row, found = locate(cache, page_table, places)
+    return torch.where(found[..., None], cache[page, row], 0), found
+
+
+def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
+    """`sparsemesh.pool_keys`."""
+    pool = len(position_bias)
+    pools = keys.shape[1] // pool
+    members, gates = (_widened(each[:, : pools * pool]).unflatten(1, (pools, pool)) for each in (keys, gate))
+    return torch.sum((gates + position_bias).softmax(2) * members, 2).to(keys.dtype)
+
+
+def index_scores(
+    q: Tensor, keys: Tensor, weights: Tensor, *,
+    first_pos: int | Tensor, pool: int = 1, scale: float | None = None, page_table: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`sparsemesh.index_scores`, in float64 if q is."""
+    batch, queries, _, dim = q.shape
+    places = torch.arange(keys.shape[1] * (1 if page_table is None else page_table.shape[1]), device=q.device)
+    rows, found = gather(keys, page_table, places.expand(batch, -1))
+    products = torch.einsum("bthd,bpd->bthp", _widened(q), _widened(rows)) * (dim**-0.5 if scale is None else scale)
+    scores = torch.einsum("bthp,bth->btp", products.relu(), weights.to(products.dtype))
+    first = first_pos.long().reshape(-1, 1, 1) if isinstance(first_pos, Tensor) else first_pos
+    position = first + torch.arange(queries, device=q.device)[:, None]
+    return scores.masked_fill(~found[:, None] | ((places + 1) * pool - 1 > position), -torch.inf)
+
+
+def sparse_attention(
+    q: Tensor, kv: Tensor, indices: Tensor, *,
+    value_dim: int, scale: float, page_table: Tensor | None = None, return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """`sparsemesh.sparse_attention`. As in eager attention, only the softmax is wider than the inputs."""
+    rows, found = gather(kv, page_table, indices)
+    logits = _widened(torch.einsum("bthd,btkd->bthk", q, rows)) * scale
+    # A row with no key attends to its zeros, which gives zeros and zero gradients where -inf alone would give NaN.
+    empty = ~found.any(-1, keepdim=True)
+    logits = logits.masked_fill(~(found | empty)[:, :, None], -torch.inf)
+    out = torch.einsum("bthk,btkd->bthd", logits.softmax(-1).to(q.dtype), rows[..., :value_dim])
+    return (out, logits.logsumexp(-1).masked_fill(empty, -torch.inf)) if return_lse else out

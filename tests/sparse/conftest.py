@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+from sparsemesh.sparse.kernels import backward
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def force(op, config):
+        monkeypatch.setenv(op.variable, config if isinstance(config, str) else json.dumps(config))
+
+    return force
+
+
+@pytest.fixture(autouse=True)
+def _dirty_memory_with_atomics(dirty_memory, monkeypatch):
+    """Fresh buffers hold NaN, but our backward is not told to be deterministic."""
+    monkeypatch.setattr(backward, "are_deterministic_algorithms_enabled", lambda: False)
