@@ -1,4 +1,4 @@
-"""Importing this makes `experts_implementation="sparsemesh"` available in transformers."""
+"""`patch` for models with sparse attention. Importing this also offers `experts_implementation="sparsemesh"`."""
 
 from sparsemesh.extras import require
 
@@ -7,7 +7,8 @@ require("hf")
 from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
 from sparsemesh.hf.experts import experts_forward  # noqa: E402
+from sparsemesh.hf.patching import patch  # noqa: E402
 
 ExpertsInterface.register("sparsemesh", experts_forward)
 
-__all__ = ["experts_forward"]
+__all__ = ["experts_forward", "patch"]
