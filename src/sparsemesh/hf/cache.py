@@ -20,15 +20,21 @@ GROWTH = 256
 _BUFFER = "_sparsemesh_buffer"
 
 
-def layer_of(cache: Any, index: int, width: int) -> Any:
-    """The cache's layer, if it can hold latents of this width."""
-    layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if not isinstance(layer, (DynamicIndexedLayer, StaticIndexedLayer)) or cache.offloading:
+def check_cache(cache: Any) -> None:
+    """Refuse a kind of cache that cannot be written in place, or has no room for the indexer."""
+    if cache.offloading or not any(
+        isinstance(each, (DynamicIndexedLayer, StaticIndexedLayer)) for each in cache.layers
+    ):
         raise ValueError(
             f"this {type(cache).__name__} is offloaded, quantized, or has no place for the indexer's keys: "
             "use DynamicCache(config=model.config) or StaticCache(model.config, length)"
         )
-    held: Any = layer.keys
+
+
+def layer_of(cache: Any, index: int, width: int) -> Any:
+    """The cache's layer, if it can hold latents of this width."""
+    layer = cache.layers[index]
+    held = layer.keys
     if layer.is_initialized and held.dim() == 4 and (held.shape[1], held.shape[3]) != (1, width):
         raise ValueError("the cache was set up for expanded keys, and a patched model keeps latents: start a new one")
     return layer

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsemesh.hf.cache import check_cache
 from sparsemesh.hf.padding import Padding, read_padding, require
 
 _SPARSE = "deepseek_sparse_attention"
@@ -32,7 +33,9 @@ def before_forward(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if any(kwargs.get(name) is not None for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")):
         raise ValueError(f"cu_seq_lens or seq_idx was given, and {_PACKED}")
     ids, mask, positions, cache, embeddings, _ = (kwargs.get(name) for name in _POSITIONAL)
-    if positions is not None and mask is None and cache is None:
+    if cache is not None:
+        check_cache(cache)
+    elif positions is not None and mask is None:
         require((positions.diff() == 1).all(), f"position_ids are not consecutive, and {_PACKED}")
     new = embeddings if ids is None else ids
     if new is not None and not (isinstance(mask, dict) and isinstance(mask.get(_SPARSE), Padding)):

@@ -45,7 +45,7 @@ class SparseGlm5NextIndexer(glm5.Glm5NextTextIndexer):
         return -(-self.head_dim // int(self.index_kpool))
 
     @torch.no_grad()
-    def forward(self, hidden: Tensor, q_latent: Tensor, angles: None, *rest: Any) -> Tensor:
+    def forward(self, hidden: Tensor, q_latent: Tensor, angles: None, *rest: Any) -> Tensor:  # type: ignore[override]
         """The rows of the cache that each query attends to."""
         return choose_pools(self, hidden, q_latent, *rest)
 

@@ -35,6 +35,10 @@ def require(holds: Tensor, message: str, *, wait: bool = True) -> None:
         raise ValueError(message)
 
 
+def _is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def _can_wait(tensor: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
@@ -60,7 +64,7 @@ def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:
         fits &= (start == 0).all() | (seen == 0)
     # Holes come from decoding after right padding. Only then is a clear error worth a wait in a decode step.
     is_decoding = tokens == 1 and hasattr(cache, _RECORD) and not was_right
-    require(fits, _MISFIT, wait=not is_decoding or mask.is_cpu)
+    require(fits, _MISFIT, wait=not is_decoding or _is_free_to_read(mask))
     if is_decoding or not _can_wait(mask):
         # A static cache may have been reset since the record was made.
         is_flush = is_decoding and not was_left and not isinstance(seen, Tensor) and seen > 0
