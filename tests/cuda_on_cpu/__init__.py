@@ -1,4 +1,4 @@
-"""The Hopper selector's own source, compiled by g++ and run on the CPU with its threads in hostile orders."""
+"""Hopper kernels' own source, compiled by g++ and run on the CPU with the threads in hostile orders."""
 
 import ctypes
 import platform
@@ -7,15 +7,17 @@ import struct
 import subprocess
 import tempfile
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from sparsemesh import paths
+from sparsemesh.hopper import compiler, launch
 from sparsemesh.hopper.compiler import _declare
 
 PATH = paths.Path(True, "on the CPU")
 _ENTRY = """
-extern "C" const char* run(const Selection* job, u32 blocks, u32 shared_bytes, u32 seed) {
-  return run_grid<select_rows>(job, blocks, shared_bytes, seed);
+extern "C" const char* run(const char* job, u32 blocks, u32 shared_bytes, u32 seed) {
+  return run_grid<KERNEL_NAME>(KERNEL_NAME, job, blocks, shared_bytes, seed);
 }
 """
 
@@ -30,12 +32,16 @@ def why_missing():
 
 @cache
 def _build(source):
-    text = "".join(_declare(*constant) for constant in source.constants) + f'#include "{source.path}"\n{_ENTRY}'
+    constants = {"CLUSTER": 1, "KERNEL_NAME": source.path.stem} | dict(source.constants)
+    text = "".join(_declare(*constant) for constant in constants.items()) + f'#include "{source.path}"\n{_ENTRY}'
     with tempfile.TemporaryDirectory() as folder:
+        # The headers beside this file replace those that hold PTX.
+        for header in (Path(compiler.__file__).with_name("layouts.cuh"), *Path(__file__).parent.glob("*.*h")):
+            shutil.copy(header, folder)
         library = Path(folder, "kernel.so")
         # Lazy binding would take more stack than a fiber has.
         options = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-z,now,-Bsymbolic"]
-        command = ["g++", *options, "-I", Path(__file__).parent, "-x", "c++", "-", "-o", library]
+        command = ["g++", *options, "-I", folder, "-x", "c++", "-", "-o", library]
         built = subprocess.run(command, input=text, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr
         entry = ctypes.CDLL(str(library)).run
@@ -45,7 +51,21 @@ def _build(source):
 
 def run(seed, plan, device, *arguments):
     """With a seed for the threads' order, this stands in for `sparsemesh.hopper.launch.run`."""
-    for launch in plan(*arguments):
-        argument = struct.pack(f"{len(launch.words)}q", *launch.words)
-        if fault := _build(launch.source)(argument, launch.blocks, launch.shared_bytes, seed):
+    for step in plan(*arguments):
+        maps = ((each.address, *each.sizes, *each.strides, *each.box, *[0] * 8) for each in step.maps)
+        words = [*chain(*maps), *step.words, *[0] * 8]
+        argument = struct.pack(f"{len(words)}q", *words)
+        if fault := _build(step.source)(argument, step.blocks, step.shared_bytes, seed):
             raise KernelError(fault.decode())
+
+
+def edit(monkeypatch, plans, name, folder, *changes):
+    """Build the kernel whose path is `plans.name` from a copy in `folder`, with pairs of old and new text."""
+    kernel = getattr(plans, name)
+    shutil.copytree(kernel.parent, folder)
+    for old, new in changes:
+        (file,) = [file for file in folder.glob("*.cu*") if old in file.read_text()]
+        assert file.read_text().count(old) == 1
+        file.write_text(file.read_text().replace(old, new))
+    monkeypatch.setattr(plans, name, folder / kernel.name)
+    launch._prepared.cache_clear()

@@ -41,7 +41,7 @@ inline void fail(const char* what) {
   suspend();
 }
 
-struct Barrier {
+struct Meeting {
   unsigned expected, arrived = 0, phase = 0;
   std::vector<Fiber*> waiting;
 

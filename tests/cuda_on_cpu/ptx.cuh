@@ -1,9 +1,11 @@
-// What the selector takes from CUDA and from the real ptx.cuh, for g++. Memory is sequentially consistent here, so this
+// What the kernels take from CUDA and from the real ptx.cuh, for g++. Memory is sequentially consistent here, so this
 // shows that the barriers are in the right places, and not that their fences are strong enough.
 #pragma once
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
+#include <deque>
 #include <numeric>
 #include <random>
 
@@ -11,35 +13,43 @@
 
 #define __global__
 #define __grid_constant__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
-#define threadIdx (Index{current->thread})
-#define blockIdx (Index{first_block + current->block})
+#define threadIdx (Coordinate{current->thread})
+#define blockIdx (Coordinate{first_block + current->block})
+#define gridDim (Coordinate{grid_size})
 
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 using std::max, std::min;
 
-struct Index {
+struct Coordinate {
   u32 x;
 };
 
 struct Warp {
-  Barrier barrier{32};
+  Meeting barrier{32};
   u32 values[2][32];
 };
 
+struct Phases {
+  int expected, pending, bytes = 0, ended = 0;
+  std::vector<Fiber*> waiting;
+};
+
 struct Block {
-  Barrier barrier{32 * WARPS};
+  Meeting barrier{32 * WARPS}, warpgroup{128};
+  std::deque<Phases> mbarriers;
   Warp warps[WARPS];
   u32 started = 0, exited = 0;
   std::vector<u32> shared;
 };
 
 static std::vector<Block> blocks;
-static Barrier cluster;
-static u32 first_block;
+static Meeting cluster;
+static u32 first_block, grid_size;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
@@ -59,7 +69,10 @@ inline const u32* exchange(u32 value) {
 template <class Value>
 Value from_lane(Value value, int source) { return exchange(value)[source]; }
 inline u32 __shfl_up_sync(u32, u32 value, int by) { return exchange(value)[lane() < by ? lane() : lane() - by]; }
-inline u32 __shfl_xor_sync(u32, u32 value, int by) { return exchange(value)[lane() ^ by]; }
+template <class Value>
+Value __shfl_xor_sync(u32, Value value, int by) {
+  return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[lane() ^ by]);
+}
 inline u32 __reduce_add_sync(u32, u32 value) {
   const u32* values = exchange(value);
   return std::accumulate(values, values + 32, 0u);
@@ -67,6 +80,9 @@ inline u32 __reduce_add_sync(u32, u32 value) {
 inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(ALL_LANES, u32(vote) << lane()); }
 inline void __syncwarp() { exchange(0); }
 inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arrive()); }
+
+inline void sync_warpgroup() { own_block().warpgroup.wait(own_block().warpgroup.arrive()); }
+inline bool elected() { return __syncwarp(), lane() == 0; }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
@@ -85,6 +101,11 @@ inline u32 from_float16(unsigned short half) {
 }
 
 inline void __nanosleep(u32) {}
+template <int>
+void grow_registers() {}
+template <int>
+void shrink_registers() {}
+inline void fence_async() {}
 inline void admit_next_kernel() {}
 inline void wait_for_earlier_kernel() {}
 inline void arrive_at_cluster() { current->cluster_phase = cluster.arrive(); }
@@ -94,6 +115,22 @@ inline void publish_to_cluster() { meet_cluster(); }
 
 template <class Layout>
 Layout& dynamic_shared() { return *reinterpret_cast<Layout*>(own_block().shared.data()); }
+template <class Layout>
+Layout& aligned_shared() { return dynamic_shared<Layout>(); }
+
+inline u32 shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - reinterpret_cast<char*>(own_block().shared.data());
+}
+
+template <class Value>
+Value* in_shared(u32 address, u32 bytes = sizeof(Value)) {
+  if (address + u64(bytes) > 4 * own_block().shared.size()) fail("an access outside shared memory");
+  if (address % min(bytes, 16u)) fail("a misaligned access to shared memory");
+  return reinterpret_cast<Value*>(reinterpret_cast<char*>(own_block().shared.data()) + address);
+}
+
+// The 128-byte swizzle: the address's bits 7 to 9 flip its bits 4 to 6.
+inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
 
 inline size_t place_in_shared(const u32* pointer) {
   size_t place = pointer - own_block().shared.data();
@@ -111,9 +148,10 @@ inline u32 load_from_block(const u32* pointer, int rank) {
 
 // Runs a grid, a cluster at a time, on shared memory full of noise. Returns what went wrong, if anything.
 template <auto KERNEL, class Argument>
-const char* run_grid(const Argument* given, u32 block_count, u32 shared_bytes, u32 seed) {
-  static const Argument* argument;
-  argument = given, fault = nullptr;
+const char* run_grid(void (*)(Argument), const char* given, u32 block_count, u32 shared_bytes, u32 seed) {
+  static Argument argument;
+  std::memcpy(&argument, given, sizeof(argument));
+  grid_size = block_count, fault = nullptr;
   std::mt19937 random(seed);
   for (first_block = 0; first_block < block_count && !fault; first_block += CLUSTER) {
     blocks.assign(CLUSTER, {});
@@ -129,7 +167,7 @@ const char* run_grid(const Argument* given, u32 block_count, u32 shared_bytes, u
     }
     run_fibers(fibers, [] {
       ++own_block().started;
-      KERNEL(*argument);
+      KERNEL(argument);
       ++own_block().exited;
       suspend();
     });

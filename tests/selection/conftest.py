@@ -1,7 +1,6 @@
 """The same tests reach every path of the selector through its public functions."""
 
 import json
-import shutil
 from functools import partial
 from itertools import count
 
@@ -60,17 +59,8 @@ def device(request, force, dirty_memory):
     return request.getfixturevalue("hopper") if request.param == "cluster" else "cuda" if HAS_GPU else "cpu"
 
 
-def _edit(folder, monkeypatch, *changes):
-    for old, new in changes:
-        (file,) = [file for file in folder.glob("*.cu*") if old in file.read_text()]
-        assert file.read_text().count(old) == 1
-        file.write_text(file.read_text().replace(old, new))
-    monkeypatch.setattr(plan, "KERNEL", folder / plan.KERNEL.name)
-    launch._prepared.cache_clear()
-
-
 @pytest.fixture
 def edit_kernel(tmp_path, monkeypatch):
     """Call it once, with pairs of old and new text. The Hopper kernel is then built from an edited copy."""
-    yield partial(_edit, shutil.copytree(plan.KERNEL.parent, tmp_path / "hopper"), monkeypatch)
+    yield partial(cuda_on_cpu.edit, monkeypatch, plan, "KERNEL", tmp_path / "hopper")
     launch._prepared.cache_clear()

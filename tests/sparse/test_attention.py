@@ -63,15 +63,15 @@ def test_every_backward_config(force, name):
 
 def test_a_list_is_split_when_there_are_few_and_a_part_may_be_empty(force):
     force(ATTEND, {"keys": 16, "resident": 4})
-    assert count_splits(2, 12, 12) > 2
+    assert count_splits(2, 12, 12, 64) > 2
     q, kv, indices = attention(1, 2, 4, 32, 300, 190, KERNEL_DEVICE)
     indices[..., 32:] = -1
     assert_attention_right(q, kv, indices, backward=False, value_dim=16)
 
 
 def test_splits_fill_the_card_and_no_more():
-    assert [count_splits(blocks, 32, 132) for blocks in (1, 33, 66, 128, 8192)] == [32, 4, 2, 1, 1]
-    assert count_splits(1, 32, 0) == 1
+    assert [count_splits(blocks, 32, 132, 64) for blocks in (1, 33, 66, 128, 8192)] == [32, 4, 2, 1, 1]
+    assert count_splits(1, 32, 0, 64) == 1
 
 
 @pytest.mark.parametrize("in_order", [False, True], ids=["atomics", "deterministic"])

@@ -7,6 +7,19 @@ constexpr bool IS_SAME = false;
 template <class Type>
 constexpr bool IS_SAME<Type, Type> = true;
 
+#define INFINITE __int_as_float(0x7f800000)
+
+inline float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
+// A NaN stays one, as in torch.
+inline float relu(float value) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+  return value;
+}
+
 struct Bfloat16 {
   unsigned short bits;
 
@@ -66,6 +79,12 @@ template <class Number>
 Number rounded(float value) {
   if constexpr (sizeof(Number) == sizeof(float)) return value;
   else return {(unsigned short)Number::pack(value, 0)};
+}
+
+template <class Number>
+void store_two(Number* place, float low, float high) {
+  if constexpr (sizeof(Number) == sizeof(float)) *reinterpret_cast<float2*>(place) = {low, high};
+  else *reinterpret_cast<u32*>(place) = Number::pack(low, high);
 }
 
 template <class Number>

@@ -62,6 +62,13 @@ Layout& dynamic_shared() {
   return *static_cast<Layout*>(__cvta_shared_to_generic(from_lane(shared_address(shared_bytes), 0)));
 }
 
+// The same for a layout with swizzled tiles in it.
+template <class Layout>
+Layout& aligned_shared() {
+  extern __shared__ __align__(1024) char aligned_bytes[];
+  return *reinterpret_cast<Layout*>(aligned_bytes);
+}
+
 // The same place in the shared memory of another block of the cluster.
 inline u32 address_in_block(const void* pointer, int rank) {
   u32 address;
@@ -79,6 +86,9 @@ inline u32 load_from_block(const u32* pointer, int rank) {
   return value;
 }
 
+// One warpgroup of a block may use this.
+inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+
 inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Quicker, since it waits for no earlier access to memory.
@@ -88,7 +98,7 @@ inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barri
 inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Like `sync_cluster`, but only for what each block has written to its own shared memory. That spares a round trip to L2.
+// Like `sync_cluster`, but only for what each block has written to its own shared memory. That spares a trip to L2.
 inline void publish_to_cluster() {
 #if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");

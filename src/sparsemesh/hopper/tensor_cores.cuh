@@ -1,16 +1,6 @@
 // What goes with wgmma. The instruction itself is in a header that wgmma.py generates.
 #pragma once
-#include "ptx.cuh"
-
-// Where wgmma finds an operand that lies in rows of 128 bytes, swizzled as TMA does it. Groups of eight rows follow
-// each other. `panel_bytes` leads to the next 64 columns, and counts only where the sum runs down the rows.
-// This is the lower word, which counts in units of 16 bytes. The upper one is always the same.
-inline u32 matrix_descriptor(u32 address, u32 panel_bytes) { return panel_bytes / 16 << 16 | (address & 0x3ffff) / 16; }
-
-inline u64 whole_descriptor(u32 lower) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64{1024 / 16} << 32;
-  return SWIZZLE_128 | GROUP_STRIDE | lower;
-}
+#include "layouts.cuh"
 
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -23,6 +13,12 @@ template <int COUNT>
 void pin(float (&values)[COUNT]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+// The reverse of `store_matrices`.
+inline void load_matrices(u32 (&to)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
 }
 
 // Writes four 8 x 8 matrices of 16-bit values that a warp holds as MMA fragments.

@@ -1,13 +1,13 @@
 """How the kernels of sparse attention divide their work, and the sizes that the choice depends on."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from sparsemesh.tuning.fields import require_choices, require_type
 
 _TILES = (16, 32, 64, 128, 256)
 _LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
-_MOST_SPLITS = 64
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,32 @@ class AttendConfig:
     resident: int = 1
     """The blocks that a multiprocessor runs at once. Lists are split until there are that many. With 0 none is."""
     hopper: bool = False
-    """Run the Hopper kernel, whose tile is 64 heads by 64 keys. Where it cannot run, Triton's does."""
+    """Run the Hopper kernel, which needs only `resident`. Where it cannot run, Triton's does."""
 
     def __post_init__(self) -> None:
         require_choices(self, {"heads": _TILES, "keys": _TILES, "resident": (0, 1, 2, 4), **_LAUNCH})
         require_type(self, bool, "hopper")
 
 
-def count_splits(blocks: int, tiles: int, slots: int) -> int:
+@lru_cache(maxsize=1024)
+def count_splits(blocks: int, tiles: int, slots: int, most: int) -> int:
     """Into how many parts to cut each of `blocks` lists of `tiles`, if the card runs `slots` blocks at once."""
 
     def steps(splits: int) -> int:
         """A block's start and end take about two tiles' time, and writing a part for the merge two more."""
         return -(-blocks * splits // slots) * (-(-tiles // splits) + (2 if splits == 1 else 4))
 
-    return min(range(1, min(tiles, _MOST_SPLITS) + 1), key=steps) if blocks < 2 * slots else 1
+    return min(range(1, min(tiles, most, 8 * slots // blocks) + 1), key=steps, default=1)
+
+
+def scores_on_hopper(heads: int, dim: int, element_size: int) -> bool:
+    """Whether the Hopper kernel of `index_scores` is built for these sizes."""
+    return element_size == 2 and dim in (64, 128) and heads % 8 == 0 and heads <= 256
+
+
+def attends_on_hopper(dim: int, value_dim: int, element_size: int) -> bool:
+    """The same for `sparse_attention`."""
+    return element_size == 2 and value_dim == 512 and dim in (512, 576)
 
 
 @dataclass(frozen=True)
@@ -142,8 +153,3 @@ class AttendShape(NamedTuple):
     def kind(self) -> tuple[int, int, int]:
         """What decides whether a tile fits."""
         return self.dim, self.value_dim, self.element_size
-
-    @property
-    def suits_hopper(self) -> bool:
-        """Whether the Hopper kernel is built for these widths."""
-        return self.kind in ((576, 512, 2), (512, 512, 2))

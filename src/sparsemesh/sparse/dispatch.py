@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.paths import hopper_runs
 from sparsemesh.sparse.configs import AttendConfig, GradientConfig, PoolConfig, ScoreConfig
+from sparsemesh.sparse.hopper import plans
 from sparsemesh.sparse.kernels import backward, forward, pooling, scoring
 from sparsemesh.sparse.problem import Attention, Gradients, Scoring
 
@@ -15,12 +17,18 @@ def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: Poo
 
 def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, card: Card) -> None:
     """Fill `out`."""
-    scoring.index_scores(call, out, config)
+    if config.hopper and hopper_runs("index_scores", card) and plans.can_score(call):
+        plans.index_scores(call, out, config, card)
+    else:
+        scoring.index_scores(call, out, ScoreConfig() if config.hopper else config)
 
 
 def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, card: Card) -> None:
     """Fill `out` and `lse`."""
-    forward.attend(call, out, lse, config, card)
+    if config.hopper and hopper_runs("sparse_attention", card) and plans.can_attend(call):
+        plans.attend(call, out, lse, config, card)
+    else:
+        forward.attend(call, out, lse, config, card)
 
 
 def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, card: Card) -> None:

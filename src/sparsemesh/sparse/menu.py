@@ -11,6 +11,8 @@ from sparsemesh.sparse.configs import (
     PoolShape,
     ScoreConfig,
     ScoreShape,
+    attends_on_hopper,
+    scores_on_hopper,
 )
 from sparsemesh.tuning.lookup import Op, Option
 
@@ -27,7 +29,7 @@ POOL = Op(
 
 def _score_on_hopper(queries: int) -> Option[ScoreShape, ScoreConfig]:
     def suits(shape: ScoreShape) -> bool:
-        fits = shape.element_size == 2 and shape.dim in (64, 128) and shape.heads % 8 == 0 and shape.heads <= 256
+        fits = scores_on_hopper(shape.heads, *shape.kind)
         return fits and (queries == 1 or (shape.queries > queries // 2 and queries * shape.heads <= 256))
 
     return Option(ScoreConfig(queries, hopper=True), suits)
@@ -59,7 +61,7 @@ _ATTEND_WIDE: dict[str, Option[AttendShape, AttendConfig]] = {
     "32x32": Option(AttendConfig(32, 32, warps=8), lambda shape: shape.element_size == 2 and shape.heads > 16),
 }
 _ATTEND_ON_HOPPER: dict[str, Option[AttendShape, AttendConfig]] = {
-    "hopper": Option(AttendConfig(hopper=True), lambda shape: shape.suits_hopper),
+    "hopper": Option(AttendConfig(hopper=True), lambda shape: attends_on_hopper(*shape.kind)),
 }
 
 ATTEND: Op[AttendShape, AttendConfig] = Op(
@@ -74,7 +76,7 @@ ATTEND: Op[AttendShape, AttendConfig] = Op(
 
 # Heads by keys by columns.
 _GRADIENT: dict[str, Option[AttendShape, GradientConfig]] = {
-    "64x64x128": Option(GradientConfig(64, 64, 128, stages=3), lambda shape: shape.element_size == 2),
+    "64x64x128": Option(GradientConfig(64, 64, 128, warps=8, stages=3), lambda shape: shape.element_size == 2),
     "32x32x32": Option(GradientConfig(32, 32, 32, depth=16), lambda shape: True),
 }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsemesh.card import Card
 from sparsemesh.sparse.configs import AttendConfig, count_splits
-from sparsemesh.sparse.kernels.merging import in_parts
+from sparsemesh.sparse.kernels.merging import MOST_PARTS, in_parts
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
 from sparsemesh.sparse.problem import Attention
 
@@ -64,7 +64,7 @@ def attend(attention: Attention, out: Tensor, lse: Tensor, config: AttendConfig,
     q, kv, indices, value_dim, scale = attention
     (batch, queries, heads, dim), k = q.shape, indices.shape[2]
     blocks = batch * queries * triton.cdiv(heads, config.heads)
-    parts = count_splits(blocks, triton.cdiv(k, config.keys), config.resident * card.multiprocessors)
+    parts = count_splits(blocks, triton.cdiv(k, config.keys), config.resident * card.multiprocessors, MOST_PARTS)
     with in_parts(out, lse, parts) as results:
         attend_kernel[blocks, parts](
             q, q.stride()[:3], indices, indices.stride()[:2], *describe(kv), *results, queries, k, scale,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_COLUMNS = 128
+MOST_PARTS, _COLUMNS = 64, 128
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -39,5 +39,5 @@ def in_parts(out: Tensor, lse: Tensor, parts: int) -> Iterator[tuple[Tensor, Ten
     results = lse.new_empty(parts, *out.shape), lse.new_empty(parts, *lse.shape)
     yield results
     merge_kernel[lse.numel(), triton.cdiv(out.shape[3], _COLUMNS)](
-        *results, out, lse, parts, VALUE_DIM=out.shape[3], PARTS=8 if parts <= 8 else 64, COLUMNS=_COLUMNS
+        *results, out, lse, parts, VALUE_DIM=out.shape[3], PARTS=8 if parts <= 8 else MOST_PARTS, COLUMNS=_COLUMNS
     )

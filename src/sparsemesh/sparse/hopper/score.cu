@@ -1,0 +1,164 @@
+// Index scores. A block holds all heads of a few queries, and streams one part of the keys past them.
+//
+// Keys are on the MMA's M side and (query, head) on its N side, so the sum over heads is a thread's own but for two
+// shuffles, and a thread's weights never change. Two warpgroups take turns: one sums while the other multiplies.
+#include "copies.cuh"
+#include "numbers.cuh"
+#include "wgmma.cuh"
+
+constexpr int TILE = 64, STAGES = 8, PANELS = DIM / 64, COLUMNS = QUERIES * HEADS;
+
+struct Scoring {
+  TensorMap q, keys;
+  const Weight* weights;
+  const Position* positions;  // or none
+  const Entry* table;
+  float* out;
+  i64 weight_sequence_stride, weight_query_stride, position_stride, table_stride, first_pos;
+  alignas(8) int pages, length, queries, parts;
+  alignas(8) float scale;
+};
+static_assert(sizeof(Scoring) == ceil_div(ARGUMENT_WORDS, 8) * 64);
+
+struct Shared {
+  alignas(1024) Element q[PANELS][COLUMNS][64], keys[STAGES][PANELS][TILE][64];
+  Barrier q_landed, filled[STAGES], emptied[STAGES], issued[2];
+  bool is_missing[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// One block's work. The parts take tiles in turn, so they share what is visible evenly, wherever it ends.
+struct Share {
+  int sequence, first_query, queries, part, parts;
+  int seen;           // the tokens that the first query sees
+  int visible_tiles;  // to the last query
+  float* out;
+
+  Share(const Scoring& job) : part(blockIdx.x % job.parts), parts(job.parts) {
+    int groups = ceil_div(job.queries, QUERIES), group = blockIdx.x / parts;
+    sequence = group / groups;
+    first_query = (groups - 1 - group % groups) * QUERIES;  // The last see the most, so they start first.
+    queries = min(QUERIES, job.queries - first_query);
+    constexpr i64 FAR = 1ll << 40;
+    i64 position = job.positions ? max(-FAR, min(FAR, i64(job.positions[sequence * job.position_stride]))) : 0;
+    seen = max(i64(-QUERIES), min(position + job.first_pos + first_query + 1, i64(job.length) * POOL));
+    visible_tiles = ceil_div(min(max(seen + queries - 1, 0) / POOL, job.length), TILE);
+    out = job.out + (i64(sequence) * job.queries + first_query) * job.length;
+  }
+
+  int turns() const { return ceil_div(visible_tiles - part, parts); }
+  int first_key(int turn) const { return (part + turn * parts) * TILE; }
+};
+
+// One warp's work. Its lanes look up the pages of 32 turns at once.
+inline void load(const Scoring& job, const Share& share, Shared& shared) {
+  int turns = share.turns(), pages = share.sequence;
+  if (turns > 0 && elected()) {
+    shared.q_landed.arrive_expecting(sizeof(shared.q));
+    for (int panel = 0; panel < PANELS; ++panel) {
+      job.q.load(shared.q[panel], shared.q_landed, 64 * panel, share.first_query * HEADS, share.sequence);
+    }
+  }
+  for (int turn = 0; turn < turns; ++turn) {
+    if constexpr (PAGED) {
+      if (turn % 32 == 0 && turn + lane() < turns) {
+        Entry entry = job.table[share.sequence * job.table_stride + share.first_key(turn + lane()) / PAGE];
+        pages = entry >= 0 && entry < job.pages ? entry : job.pages;  // Past the last page, TMA reads nothing.
+      }
+    }
+    int stage = turn % STAGES, page = from_lane(pages, turn % 32), row = share.first_key(turn) % PAGE;
+    shared.emptied[stage].wait(turn / STAGES - 1);
+    if (!elected()) continue;
+    shared.is_missing[stage] = page == job.pages;
+    shared.filled[stage].arrive_expecting(sizeof(shared.keys[0]));
+    for (int panel = 0; panel < PANELS; ++panel) {
+      job.keys.load(shared.keys[stage][panel], shared.filled[stage], 64 * panel, row, page);
+    }
+  }
+  // Only this warp's waits have a time limit, so it stays until the others have done their last.
+  for (int turn = max(turns - 2, 0); turn < turns; ++turn) shared.emptied[turn % STAGES].wait(turn / STAGES);
+}
+
+// The work of three warps: the tiles that no query of the block sees.
+inline void hide(const Scoring& job, const Share& share, int thread) {
+  for (int query = 0; query < share.queries; ++query) {
+    for (int key = share.visible_tiles * TILE + share.part * 96 + thread; key < job.length; key += share.parts * 96) {
+      share.out[i64(query) * job.length + key] = -INFINITE;
+    }
+  }
+}
+
+inline void multiply(float (&products)[COLUMNS / 2], const Shared& shared, int stage) {
+  begin_products();
+#pragma unroll
+  for (int slice = 0; slice < DIM / 16; ++slice) {
+    auto at = [&](const void* panel) { return matrix_descriptor(shared_address(panel), 0) + slice % 4 * 32 / 16; };
+    wgmma<false, false>(products, at(shared.keys[stage][slice / 4]), at(shared.q[slice / 4]), slice > 0);
+  }
+  commit_products();
+}
+
+// One warpgroup's work: every other turn, from `group` on.
+__forceinline__ void sum_heads(const Scoring& job, const Share& share, Shared& shared, int group) {
+  float weights[COLUMNS / 4], products[COLUMNS / 2];
+#pragma unroll
+  for (int at = 0; at < COLUMNS / 4; ++at) {
+    int query = at / (HEADS / 4), head = at % (HEADS / 4) / 2 * 8 + own_column() + at % 2;
+    i64 place = share.sequence * job.weight_sequence_stride + (share.first_query + query) * job.weight_query_stride;
+    weights[at] = query < share.queries ? job.scale * float(job.weights[place + head]) : 0;
+  }
+  for (int turn = group, turns = share.turns(); turn < turns; turn += 2) {
+    int stage = turn % STAGES;
+    if (turn == group) shared.q_landed.wait<WatchedByOthers>(0);
+    shared.filled[stage].wait<WatchedByOthers>(turn / STAGES);
+    bool is_missing = shared.is_missing[stage];
+    // Left to themselves, both warpgroups could multiply at once, and then both leave the tensor cores idle.
+    shared.issued[1 - group].wait<WatchedByOthers>((turn - 1) >> 1);
+    multiply(products, shared, stage);
+    if (lane() == 0) shared.issued[group].arrive();
+    wait_for_products();
+    pin(products);
+    __syncwarp();
+    if (lane() == 0) shared.emptied[stage].arrive();
+
+#pragma unroll
+    for (int at = 0; at < 2 * QUERIES; ++at) {
+      int query = at / 2, half = at % 2, key = share.first_key(turn) + own_row() + 8 * half;
+      float sum = 0;
+#pragma unroll
+      for (int head = 0; head < HEADS / 4; ++head) {
+        int own = query * HEADS / 4 + head;
+        sum = fmaf(relu(products[own / 2 * 4 + 2 * half + own % 2]), weights[own], sum);
+      }
+      sum = over_row(sum, [](float a, float b) { return a + b; });
+      bool is_seen = !is_missing && (key + 1) * POOL <= share.seen + query;
+      if (lane() % 4 == at % 4 && query < share.queries && key < job.length) {
+        share.out[i64(query) * job.length + key] = is_seen ? sum : -INFINITE;
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) score(const __grid_constant__ Scoring job) {
+  Shared& shared = aligned_shared<Shared>();
+  if (threadIdx.x == 0) {
+    shared.q_landed.init(1);
+    for (Barrier& barrier : shared.filled) barrier.init(1);
+    for (Barrier& barrier : shared.emptied) barrier.init(4);
+    for (Barrier& barrier : shared.issued) barrier.init(4);
+    fence_async();
+  }
+  __syncthreads();
+  admit_next_kernel();
+  wait_for_earlier_kernel();
+
+  Share share(job);
+  int warp = from_lane<int>(threadIdx.x / 32, 0);
+  if (warp < 4) {
+    shrink_registers<40>();
+    warp == 0 ? load(job, share, shared) : hide(job, share, threadIdx.x - 32);
+  } else {
+    grow_registers<232>();
+    sum_heads(job, share, shared, warp / 4 - 1);
+  }
+}

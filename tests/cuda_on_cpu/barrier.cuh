@@ -1,0 +1,39 @@
+// mbarriers. As on a GPU, a waiter knows a phase only by its parity, so one that falls two behind waits for ever.
+#pragma once
+#include "ptx.cuh"
+
+struct WatchedByOthers {};
+
+struct Barrier {
+  u64 number;
+
+  Phases& phases() {
+    if (number >= own_block().mbarriers.size()) fail("an mbarrier that is not initialised");
+    return own_block().mbarriers[number];
+  }
+
+  void init(int arrivals) {
+    number = own_block().mbarriers.size();
+    own_block().mbarriers.push_back({arrivals, arrivals});
+  }
+
+  void count(int arrivals, int bytes) {
+    Phases& own = phases();
+    own.pending -= arrivals, own.bytes += bytes;
+    if (own.pending < 0) fail("too many arrivals in one phase");
+    if (own.pending || own.bytes) return;
+    own.pending = own.expected, ++own.ended;
+    for (Fiber* fiber : own.waiting) runnable.push(fiber);
+    own.waiting.clear();
+    runnable.push(current), suspend();  // Whoever was woken may overtake this thread.
+  }
+
+  void arrive() { count(1, 0); }
+  void arrive_expecting(int bytes) { count(1, bytes); }
+  void arrive_after_copies() { arrive(); }
+
+  template <class Watch = void>
+  void wait(int phase) {
+    while ((phases().ended ^ phase) % 2 == 0) phases().waiting.push_back(current), suspend();
+  }
+};

@@ -1,0 +1,41 @@
+// The two 16-bit formats, and the instructions on floats.
+#pragma once
+#include "ptx.cuh"
+
+#define INFINITE INFINITY
+
+inline float power_of_two(float exponent) { return std::exp2(exponent); }
+inline float relu(float value) { return value < 0 ? 0 : value; }
+inline float __fdividef(float over, float under) { return over / under; }
+#define __log2f std::log2
+
+template <class Format>
+struct Sixteen {
+  unsigned short bits;
+
+  static u32 pack(float low, float high) { return Format::rounded(low) | u32(Format::rounded(high)) << 16; }
+  operator float() const { return Format::widened(bits); }
+};
+
+struct Brain {
+  static float widened(u32 bits) { return std::bit_cast<float>(bits << 16); }
+  static unsigned short rounded(float value) {
+    u32 bits = std::bit_cast<u32>(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+struct Half {
+  static float widened(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
+  static unsigned short rounded(float value) { return std::bit_cast<unsigned short>(_Float16(value)); }
+};
+
+using Bfloat16 = Sixteen<Brain>;
+using Float16 = Sixteen<Half>;
+
+template <class Number>
+void store_two(Number* place, float low, float high) {
+  if (u64(place) % (2 * sizeof(Number))) fail("a misaligned store");
+  if constexpr (sizeof(Number) == sizeof(float)) place[0] = low, place[1] = high;
+  else *reinterpret_cast<u32*>(place) = Number::pack(low, high);
+}

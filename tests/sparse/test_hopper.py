@@ -1,0 +1,126 @@
+"""The Hopper kernels of scoring and attention: on an sm_90 card, or else their source on the CPU."""
+
+from itertools import count
+
+import cuda_on_cpu
+import pytest
+import torch
+from sparse_cases import assert_attention_right, assert_scores_right, in_pages, lists, normal
+
+from sparsemesh.hopper import launch
+from sparsemesh.sparse import dispatch
+from sparsemesh.sparse.hopper import plans
+from sparsemesh.sparse.menu import ATTEND, SCORE
+
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+DEVICE = "cuda" if ON_HOPPER else "cpu"
+WHOLE, SPLIT = {"hopper": True, "resident": 0}, {"hopper": True, "resident": 1}
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """The plans that were launched. On the CPU the card has three multiprocessors."""
+    if not ON_HOPPER and (reason := "needs sm_90" if torch.cuda.is_available() else cuda_on_cpu.why_missing()):
+        pytest.skip(reason)
+    seeds, seen, on_card = count(), [], launch.run
+
+    def run(plan, device, *arguments):
+        seen.extend(plan(*arguments))
+        on_card(plan, device, *arguments) if ON_HOPPER else cuda_on_cpu.run(next(seeds), plan, device, *arguments)
+
+    monkeypatch.setattr(launch, "run", run)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
+    return seen
+
+
+def attention(batch, queries, heads, dim, tokens, k, dtype):
+    q, kv = (
+        normal(*shape, dtype=dtype, device=DEVICE) for shape in ((batch, queries, heads, dim), (batch, tokens, dim))
+    )
+    return q, kv, lists(batch, queries, k, tokens, DEVICE)
+
+
+def scoring(batch, queries, heads, dim, keys, dtype):
+    q, cache = (
+        normal(*shape, dtype=dtype, device=DEVICE) for shape in ((batch, queries, heads, dim), (batch, keys, dim))
+    )
+    return q, cache, normal(batch, queries, heads, dtype=torch.float32, device=DEVICE)
+
+
+def test_attention_of_more_items_than_blocks_with_ragged_heads_and_empty_tiles(force, launches):
+    force(ATTEND, WHOLE)
+    q, kv, indices = attention(2, 2, 70, 576, 90, 150, torch.bfloat16)
+    indices[1, 0, 48:96] = indices[1, 1, :140] = -1
+    kv[:, 7] = torch.nan
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    found = assert_attention_right(q, kv, torch.where(indices == 7, -1, indices), backward=False, value_dim=512)
+    assert [found[name][0, 1].unique().tolist() for name in ("out", "lse")] == [[0], [-99]]
+    assert len(launches) == 1
+
+
+def test_attention_of_a_split_list_in_pages(force, launches):
+    force(ATTEND, SPLIT)
+    q, kv, indices = attention(1, 1, 16, 512, 120, 400, torch.float16)
+    pages, table = in_pages(kv, 12)
+    table[0, 1], table[0, 5] = -1, len(pages)
+    indices = indices.long()
+    indices[0, 0, :2] = torch.tensor([2**32 + 3, -(2**32) + 3])
+    assert_attention_right(q, pages, indices, backward=False, value_dim=512, page_table=table.long())
+    assert launches[0].blocks >= 3
+
+
+def test_scores_of_a_causal_prefill_with_ragged_ends(force, launches):
+    force(SCORE, "hopper-4")
+    q, keys, weights = scoring(2, 6, 64, 128, 200, torch.bfloat16)
+    keys[0, 131:] = torch.nan
+    assert_scores_right(q, keys, weights, first_pos=125)
+    assert_scores_right(q, keys, weights, first_pos=torch.tensor([-5, 2**31 - 1], dtype=torch.int32, device=DEVICE))
+    assert len(launches) == 2
+
+
+def test_scores_of_a_decode_step_in_pages(force, launches):
+    force(SCORE, "hopper-1")
+    q, keys, weights = scoring(1, 1, 8, 64, 128 * 60, torch.float16)
+    pages, table = in_pages(keys, 128)
+    table[0, 3], table[0, 52] = -1, len(pages)
+    position = torch.tensor([3 * 7000], device=DEVICE)
+    assert_scores_right(q, pages, weights.half(), first_pos=position, pool=3, page_table=table)
+    assert launches[0].blocks >= 3
+
+
+def test_what_the_kernels_cannot_take_goes_to_triton(force, launches):
+    force(ATTEND, "hopper")
+    force(SCORE, "hopper-1")
+    q, kv, indices = attention(1, 1, 2, 513, 20, 9, torch.float16)
+    assert_attention_right(q[..., 1:], kv[..., 1:], indices, backward=False, value_dim=512)
+    q, keys, weights = scoring(1, 1, 8, 64, 48, torch.float16)
+    pages, table = in_pages(keys, 16)
+    assert_scores_right(q, pages, weights, first_pos=40, page_table=table)
+    assert launches == []
+
+
+def _attend():
+    assert_attention_right(*attention(1, 1, 64, 576, 90, 200, torch.bfloat16), backward=False, value_dim=512)
+
+
+def _score():
+    assert_scores_right(*scoring(3, 1, 8, 64, 1500, torch.bfloat16), first_pos=1500)
+
+
+@pytest.mark.skipif(ON_HOPPER, reason="on a card, a missing wait may hang")
+@pytest.mark.parametrize(
+    ("kernel", "check", "wait"),
+    [
+        ("ATTEND_KERNEL", _attend, "shared.emptied[ring.stage].wait(ring.phase - 1);"),
+        ("ATTEND_KERNEL", _attend, "shared.filled[second.stage].wait<WatchedByOthers>(second.phase);"),
+        ("SCORE_KERNEL", _score, "shared.emptied[stage].wait(turn / STAGES - 1);"),
+    ],
+    ids=["for an empty stage", "for the query's second half", "for an empty stage of keys"],
+)
+def test_hostile_orders_catch_a_missing_wait(force, monkeypatch, tmp_path, kernel, check, wait):
+    force(ATTEND, WHOLE)
+    force(SCORE, "hopper-1")
+    check()
+    cuda_on_cpu.edit(monkeypatch, plans, kernel, tmp_path / "hopper", (wait, ""))
+    with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"is off by|mbarrier|arrivals|deadlock"):
+        [check() for _ in range(8)]

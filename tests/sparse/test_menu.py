@@ -1,0 +1,60 @@
+"""The menus of sparse attention: what the rules choose, and that every config compiles."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+
+from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.hopper.compiler import compile_source
+from sparsemesh.hopper.launch import view
+from sparsemesh.sparse.configs import AttendShape, ScoreShape
+from sparsemesh.sparse.hopper import plans
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
+
+H100 = TYPICAL_CARDS["sm_90"]
+
+
+def test_a_name_means_one_config_in_every_menu():
+    for op in OPS:
+        assert all(line.config == op.configs[name] for menu in op.menus.values() for name, line in menu.items())
+
+
+def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
+    scorers = [SCORE.heuristic(ScoreShape(1, t, 2**15, h, 128, 2), H100) for t, h in product((1, 2, 4096), (32, 64))]
+    assert scorers == ["hopper-1", "hopper-1", "hopper-2", "hopper-2", "hopper-8", "hopper-4"]
+    assert {ATTEND.heuristic(AttendShape(1, 2048, 64, dim, 512, 2), H100) for dim in (512, 576)} == {"hopper"}
+    for card, op in product(TYPICAL_CARDS.values(), (ATTEND, GRADIENT)):
+        shape = AttendShape(1, 1, 1, 3, 2, 4)
+        assert op.menu(card)[op.heuristic(shape, card)].suits(shape)
+
+
+@pytest.mark.parametrize(("menu", "triton"), [("sm_90", "3.6"), ("sm_100", "3.9"), ("portable", "")])
+def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if (folder := Path(sys.prefix) / f"triton-{triton}").is_dir():  # `make test` installs these.
+        environment["PYTHONPATH"] = str(folder)
+    command = [sys.executable, Path(__file__).with_name("compile_menu.py"), menu]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = list(map(json.loads, result.stdout.splitlines()))
+    assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
+    assert len({kernel["kernel"] for kernel in kernels}) == 8 + 2 * (menu == "sm_90")
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "score")
+
+
+@pytest.mark.parametrize(
+    ("dim", "result", "index"), [(576, torch.bfloat16, torch.int32), (512, torch.float32, torch.int64)]
+)
+def test_ptxas_neither_spills_nor_serialises_hopper_attention(dim, result, index):
+    layouts = [((1, 1, 128, dim), torch.bfloat16), ((9, 48, dim), torch.bfloat16), ((1, 1, 99), index), ((1, 9), index)]
+    layouts += [((1, 1, 128, 512), result), ((1, 1, 128), torch.float32)]
+    tensors = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
+    (launch,) = plans._plan_attention(*tensors, 432, 0.1, 1, 132)
+    compiled = compile_source(launch.source)
+    assert (compiled.spilled, compiled.serialized) == (0, False)
