@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.checks.findings import Tensors
+from sparsemesh.checks.sampling import sampler
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, MoEShape
 from sparsemesh.moe.problem import Experts, Gradients, new_gradient
-
-Tensors = dict[str, Tensor]
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Case:
         x, weights = named.pop("x"), named.pop("weights")
         named.pop("gate", None)
         experts = Experts(**named, **self.options)
-        pre = _sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
+        pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
         if not backward:
             return partial(dispatch.forward, x, self.indices, weights, experts, pre if training else None, card=card)
         sorted_slots = routing.sort_slots(self.indices, len(experts.down))
@@ -101,7 +101,7 @@ class Layer:
 
     def parameters(self, device: torch.device, seed: int = 0) -> Tensors:
         """Matrices and biases that keep every intermediate at unit scale."""
-        normal = _sampler(device, self.dtype, 2 * seed)
+        normal = sampler(device, self.dtype, 2 * seed)
 
         def matrices(rows: int, columns: int) -> Tensor:
             if self.transposed:
@@ -124,24 +124,15 @@ class Layer:
         """Each token's K best of random logits, to which each expert adds its own popularity."""
         if device.type == "meta":
             return torch.empty(tokens, self.top_k, dtype=torch.int64, device=device)
-        normal = _sampler(device, torch.float32, seed + 1000)
+        normal = sampler(device, torch.float32, seed + 1000)
         logits = skew * normal((self.experts,), 1) + normal((tokens, self.experts), 1)
         return logits.topk(self.top_k).indices
 
     def case(self, parameters: Tensors, indices: Tensor, seed: int = 0) -> Case:
         """A call with these parameters and this routing."""
-        normal, shape = _sampler(indices.device, self.dtype, 2 * seed + 1), (len(indices), self.model_width)
+        normal, shape = sampler(indices.device, self.dtype, 2 * seed + 1), (len(indices), self.model_width)
         weights = normal(tuple(indices.shape), 1)
         if not weights.is_meta:  # Not a softmax, which for K = 1 would hide a weight that is never applied.
             weights = weights.sigmoid() * (1 / max(self.top_k, 1)) ** 0.5
         options = {"activation": self.activation, "interleaved": self.interleaved}
         return Case({"x": normal(shape, 1), "weights": weights, **parameters}, indices, normal(shape, 1), options)
-
-
-def _sampler(device: torch.device, dtype: torch.dtype, seed: int) -> Callable[[tuple[int, ...], float], Tensor]:
-    """Seeded normal values of a shape and a scale."""
-    empty = partial(torch.empty, dtype=dtype, device=device)
-    if device.type == "meta":
-        return lambda shape, _: empty(shape)
-    generator = torch.Generator(device).manual_seed(seed)
-    return lambda shape, scale: empty(shape).normal_(0, scale, generator=generator)

@@ -1,7 +1,6 @@
 """Holding one MoE config to its promises on one problem, and the planted faults that show that this can fail."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,8 +8,18 @@ import torch
 from torch import Tensor
 
 from sparsemesh.card import Card, card_of
-from sparsemesh.checks.accuracy import inaccuracy
-from sparsemesh.checks.moe_cases import Case, Layer, Tensors
+from sparsemesh.checks.findings import (
+    INACCURATE,
+    NOT_FINITE,
+    NOT_REPEATED,
+    REPEATS,
+    Tensors,
+    change,
+    dirty_memory,
+    flaw,
+    flip_a_bit,
+)
+from sparsemesh.checks.moe_cases import Case, Layer
 from sparsemesh.checks.vetting import RedArm
 from sparsemesh.checks.worker import hold
 from sparsemesh.moe import reference
@@ -20,8 +29,6 @@ from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
 from sparsemesh.tuning.lookup import Op
 
-REPEATS = 3
-NOT_FINITE, INACCURATE, NOT_REPEATED = "not finite", "inaccurate", "not repeatable"
 _BY_TOKEN = ("out", "x", "weights")
 
 
@@ -67,17 +74,6 @@ def _find_truth(problem: Problem, device: torch.device) -> _Truth:
     return _Truth(case, busy, small.run(reference.fused_moe), small.double().run(reference.fused_moe))
 
 
-@contextmanager
-def _dirty_memory() -> Iterator[None]:
-    """Fresh buffers come full of NaN, so that what a kernel leaves unwritten cannot be right by luck."""
-    # The public switch also imports the compiler, which takes seconds.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(False)
-
-
 Fault = Callable[[Callable[[Case], Tensors], Case, int], Tensors]
 """From an honest way to run a case, the case, and the number of the repeat, to results."""
 
@@ -92,11 +88,11 @@ def _lose_a_term(run: Callable[[Case], Tensors], case: Case, repeat: int) -> Ten
     return run(replace(case, tensors=case.tensors | {"down": down}))
 
 
-def _spoil(name: str, change: Callable[[Tensor], object], first_repeat: int = 0) -> Fault:
+def _spoil(name: str, harm: Callable[[Tensor], object], first_repeat: int = 0) -> Fault:
     def fault(run: Callable[[Case], Tensors], case: Case, repeat: int) -> Tensors:
         results = run(case)
         if repeat >= first_repeat:
-            change(results[name][-1] if name in _BY_TOKEN else results[name][case.indices.max(), -1])
+            harm(results[name][-1] if name in _BY_TOKEN else results[name][case.indices.max(), -1])
         return results
 
     return fault
@@ -107,7 +103,7 @@ _FAULTS: dict[RedArm, Fault] = {
     RedArm("one row of a matrix's gradient is left at zero", INACCURATE): _spoil("gate_up", Tensor.zero_),
     RedArm("one value of x's gradient is NaN", NOT_FINITE): _spoil("x", lambda row: row[-1:].fill_(torch.nan)),
     RedArm("one bit of the output differs in the last repeat", NOT_REPEATED): _spoil(
-        "out", lambda row: row[-1:].view(torch.uint8)[:1].bitwise_xor_(1), first_repeat=REPEATS - 1
+        "out", flip_a_bit, first_repeat=REPEATS - 1
     ),
 }
 RED_ARMS = tuple(_FAULTS)
@@ -150,32 +146,25 @@ class MoEProbe:
         first: Tensors = {}
         # The interpreter is slow, and runs one program at a time, so it has no races to find.
         for repeat in range(REPEATS if device.type == "cuda" or self.red_arm else 1):
-            with _dirty_memory():
+            with dirty_memory():
                 results = fault(lambda case: case.run(config=config), truth.case, repeat)
             if stray := _stray_gradient(results, truth.busy):
                 return stray
             results = _busy_share(results, truth.busy)
             first = first or results
             for key, result in results.items():
-                if not result.isfinite().all():
-                    return f"{NOT_FINITE}: {key}"
-                if repeat == 0 and (off := inaccuracy(key, result, truth.plain[key], truth.exact[key])):
-                    return f"{INACCURATE}: {off}"
-                if not torch.equal(_bits(result), _bits(first[key])):
-                    return f"{NOT_REPEATED}: {key} differs in run {repeat + 1}"
+                if finding := flaw(key, result, truth.plain[key], truth.exact[key]) or change(
+                    key, result, first[key], repeat
+                ):
+                    return finding
         return None if self.backward else _check_inference(truth, config)
 
 
 def _check_inference(truth: _Truth, config: MoEConfig) -> str | None:
     """Without gradients, forward keeps nothing, and is another binary."""
-    with torch.no_grad(), _dirty_memory():
+    with torch.no_grad(), dirty_memory():
         out = truth.case.call(fused_moe, truth.case.tensors, config=config)
-    off = inaccuracy("out under no_grad", out, truth.plain["out"], truth.exact["out"])
-    return off and f"{INACCURATE}: {off}"
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(torch.uint8)
+    return flaw("out under no_grad", out, truth.plain["out"], truth.exact["out"])
 
 
 def _stray_gradient(results: Tensors, busy: Tensor) -> str | None:
