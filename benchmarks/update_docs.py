@@ -16,6 +16,7 @@ import simulator_tables
 from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.report import Record, Table, tables
 from sparsemesh.bench.select_report import select_tables
+from sparsemesh.bench.sparse_report import sparse_tables
 from sparsemesh.bench.workloads import TRAINING_SET
 
 RESULTS = Path(__file__).parent / "results"
@@ -117,6 +118,7 @@ _TABLES = {
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
     "select": select_tables,
+    "sparse": sparse_tables,
     "scaling": lambda result: [_scaling_table(result)],
 }
 
@@ -159,7 +161,8 @@ def _section(marker: re.Match[str]) -> str:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "benchmarks.md", DOCS / "selection.md", DOCS / "simulator.md"):
+    pages = (DOCS / f"{name}.md" for name in ("benchmarks", "selection", "simulator", "sparse-attention"))
+    for path in filter(Path.exists, pages):
         page = path.read_text(encoding="utf-8")
         current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
         if "--check" not in sys.argv:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.select_timing import copies_of, in_graph
-from sparsemesh.bench.timing import measure
+from sparsemesh.bench.select_timing import copies_of
+from sparsemesh.bench.timing import in_graph, measure
 from sparsemesh.card import card_of
 from sparsemesh.checks.planes import HARD_PLANES
 from sparsemesh.selection import api, reference

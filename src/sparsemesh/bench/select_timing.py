@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.bench.timing import Work, captured, flush_buffer, reorder, time_calls
+from sparsemesh.bench.timing import flush_buffer, in_graph, reorder, time_calls
 from sparsemesh.card import card_of
 from sparsemesh.checks.planes import plane
 from sparsemesh.checks.select_probe import SelectProbe
@@ -40,14 +40,6 @@ def run_each(requests: list[Request], config: SelectConfig) -> None:
 
     for request in requests:
         dispatch.select(request, request.new_out(), config, card_of(request.scores.device))
-
-
-def in_graph(work: Work, device: torch.device) -> Work:
-    """On a GPU, the same work as a graph. The caller keeps its inputs alive."""
-    if device.type != "cuda":
-        return work
-    work()
-    return captured(work)
 
 
 class Duel(NamedTuple):

@@ -42,6 +42,14 @@ def captured(work: Work) -> Work:
     return graph.replay
 
 
+def in_graph(work: Work, device: torch.device) -> Work:
+    """On a GPU, the same work as a graph. The caller keeps its inputs alive."""
+    if device.type != "cuda":
+        return work
+    work()
+    return captured(work)
+
+
 def flush_buffer(device: torch.device) -> torch.Tensor:
     """Memory that is written before every call, to empty L2."""
     return torch.empty(_FLUSH_BYTES if device.type == "cuda" else 0, dtype=torch.uint8, device=device)

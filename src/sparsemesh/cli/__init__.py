@@ -6,9 +6,11 @@ from sparsemesh.cli import (
     bench,
     bench_collectives,
     bench_select,
+    bench_sparse,
     check,
     check_collectives,
     check_select,
+    check_sparse,
     info,
     simulate,
     trial,
@@ -23,8 +25,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 bench.app.command()(bench_select.select)
+bench.app.command()(bench_sparse.sparse)
 bench.app.command()(bench_collectives.collectives)
 check.app.command()(check_select.select)
+check.app.command()(check_sparse.sparse)
 check.app.command()(check_collectives.collectives)
 app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")

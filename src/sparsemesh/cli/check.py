@@ -18,6 +18,7 @@ app = typer.Typer(
     help="Prove the kernels, or the collectives, on this machine. Example: sparsemesh check moe", no_args_is_help=True
 )
 
+ConfigOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")]
 DeviceOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Which GPU. Default: the first.")]
 
 
@@ -79,9 +80,7 @@ def conclude(
 
 @app.command()
 def moe(
-    config: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")
-    ] = None,
+    config: ConfigOption = None,
     device: DeviceOption = None,
     timeout: TimeoutOption = 300,
     json: JsonOption = False,
