@@ -16,12 +16,13 @@ from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
 from sparsemesh.paths import path_on
 from sparsemesh.selection.menu import SELECT
+from sparsemesh.sparse.menu import OPS as SPARSE_OPS
 from sparsemesh.tuner.layers import NAMED, check_tunable, named_layer
 from sparsemesh.tuning.lookup import Op
 from sparsemesh.tuning.table import SHIPPED, user_folder
 
 _PASSES: tuple[Op[Any, Any], ...] = (FORWARD, BACKWARD)
-_OPS = (*_PASSES, SELECT)
+_OPS = (*_PASSES, SELECT, *SPARSE_OPS)
 _USUAL_TOKENS = 8192
 
 
@@ -85,12 +86,14 @@ def info(
     paths = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes} for device in devices}
     selection = {str(device): str(path_on(device)) for device in devices}
     with user_errors():
-        tuning = {"folder": str(user_folder()), "tables": (tables := _tables(cards))}
-        for op in _OPS:
-            op.from_environment()
+        tuning: dict[str, Any] = {"folder": str(user_folder()), "tables": (tables := _tables(cards))}
+        forced = {
+            op.variable: choice.name or "a config of your own" for op in _OPS if (choice := op.from_environment())
+        }
+        tuning["variables"] = {op.variable: forced.get(op.variable) for op in _OPS}
         chosen = {} if workload is None else {"workload": _choices(workload, tokens, cards)}
     if json:
-        ops = {"fused_moe": paths, "selection": selection}
+        ops = {"fused_moe": paths, "selection": selection, "sparse_attention": selection}
         typer.echo(to_json({"machine": machine, "optional": optional, **ops, "tuning": tuning, **chosen}))
     elif chosen:
         if not own_cards:
@@ -101,6 +104,10 @@ def info(
         print_table([["this machine", ""], *map(list, found.items())], justify_right=False)
         rows = [[device, dtype, path] for device, by_dtype in paths.items() for dtype, path in by_dtype.items()]
         print_table([["device", "dtype", "fused_moe runs on"], *rows], justify_right=False)
-        print_table([["device", "selection runs on"], *map(list, selection.items())], justify_right=False)
+        print_table(
+            [["device", "selection and sparse attention run on"], *map(list, selection.items())], justify_right=False
+        )
         print_table([["tuning table", "rows"], *([path, str(count)] for path, count in tables.items())])
+        settings = ([op.variable, forced.get(op.variable, "not set")] for op in _OPS)
+        print_table([["variable", "forces"], *settings], justify_right=False)
         typer.echo(f"Your own tables go in {user_folder()}")

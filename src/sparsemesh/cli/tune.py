@@ -15,17 +15,18 @@ from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
 from sparsemesh.machine import describe
 from sparsemesh.paths import path_on
-from sparsemesh.selection.menu import SELECT
 from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_counts, parse_shape
 from sparsemesh.tuner.moe import MoEJob
 from sparsemesh.tuner.race import Times
 from sparsemesh.tuner.ranks import Ranks, join
 from sparsemesh.tuner.search import Search, Tuned
 from sparsemesh.tuner.select import SelectJob, select_jobs
+from sparsemesh.tuner.sparse import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
 from sparsemesh.tuner.turns import Job
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
 
-_LENGTHS = "1024..1048576"
+_LENGTHS, _KEYS = "1024..1048576", "4096,32768,262144"
+_GATES: dict[type, str] = {MoEJob: "moe", SelectJob: "select", SparseJob: "sparse"}
 
 
 class Pass(StrEnum):
@@ -62,7 +63,7 @@ def _jobs(layers: list[Layer], passes: list[Pass], tokens: tuple[int, ...], devi
 
 
 def _row(found: Tuned) -> dict[str, Any]:
-    assert isinstance(found.job, (MoEJob, SelectJob))
+    assert isinstance(found.job, (MoEJob, SelectJob, SparseJob))
     return {
         "op": found.job.probe.op.name,
         "layer": str(found.job),
@@ -100,8 +101,13 @@ def tune(
     shape: Annotated[list[str] | None, typer.Option(metavar="H,I,E,K", help="A SwiGLU layer of these sizes.")] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(NAMED)}, or all.")] = None,
     select: Annotated[list[int] | None, typer.Option(metavar="K", help="The selector, choosing this many.")] = None,
+    sparse: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME_OR_SIZES", help=f"Sparse attention: {', '.join(MODELS)}, or {SIZES}."),
+    ] = None,
     scores: Annotated[
-        str | None, typer.Option(metavar="COUNTS", help=f"With --select: a row's length. Default: {_LENGTHS}.")
+        str | None,
+        typer.Option(metavar="COUNTS", help=f"A row's length. Default: {_LENGTHS} for --select, {_KEYS} for --sparse."),
     ] = None,
     tokens: Annotated[str, typer.Option(metavar="COUNTS", help="Tokens in one call. A..B doubles.")] = "1..32768",
     only: Annotated[Pass | None, typer.Option(help="Tune one pass of a layer. Default: both.")] = None,
@@ -114,23 +120,30 @@ def tune(
 ) -> None:
     """Find the fastest configs for your layers on this card, and add them to your tuning tables.
 
-    --model, --shape, --workload and --select can be repeated and mixed. If it is stopped, run it again and it goes on.
+    --model, --shape, --workload, --select and --sparse can be repeated and mixed.
+    If it is stopped, run it again and it goes on.
 
     Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
     """
     began, folder = time.monotonic(), output_dir or user_folder()
     with user_errors():
         counts, layers = parse_counts(tokens, "--tokens"), _layers(workload or [], shape or [], model or [])
-        if scores is not None and not select:
-            raise ValueError("--scores needs a --select")
+        if scores is not None and not select and not sparse:
+            raise ValueError("--scores needs a --select or a --sparse")
         selections = select_jobs(select or [], parse_counts(_LENGTHS if scores is None else scores, "--scores"), counts)
-        if not layers and not selections:
-            raise ValueError("say what to tune: --model NAME_OR_DIR, --shape H,I,E,K, --workload NAME or --select K")
+        passes, models = [only] if only else list(Pass), list(map(parse_model, sparse or []))
+        keys, interpreting = parse_counts(scores or _KEYS, "--scores"), path_on(torch.device("cpu")).kernels
+        attentions = sparse_jobs(models, keys, counts, [each == Pass.backward for each in passes], interpreting)
+        if not layers and not selections and not attentions:
+            raise ValueError(
+                "say what to tune: --model NAME_OR_DIR, --shape H,I,E,K, --workload NAME, --select K "
+                "or --sparse NAME_OR_SIZES"
+            )
         for layer in layers:
             check_tunable(layer, counts)
         with join() as ranks, progress() as note:
             device = _device(ranks)
-            jobs: list[Job] = [*_jobs(layers, [only] if only else list(Pass), counts, device), *selections]
+            jobs: list[Job] = [*_jobs(layers, passes, counts, device), *selections, *attentions]
             search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
             search.run(jobs)
     if ranks.rank > 0:
@@ -154,8 +167,8 @@ def tune(
         _print(result)
     if os.path.realpath(folder) != os.path.realpath(user_folder()):
         typer.echo(f"To use these tables, set {FOLDER_VARIABLE} to {folder.resolve()}", err=True)
-    if wrong := sorted({skip.config for skip in search.skipped if skip.reason.startswith(WRONG)}):
-        gate = "select" if wrong[0] in SELECT.configs else "moe"
-        fail(f"wrong results on this card from {', '.join(wrong)}; run `sparsemesh check {gate}`, and please report it")
+    if wrong := [skip for skip in search.skipped if skip.reason.startswith(WRONG)]:
+        names, gate = ", ".join(sorted({skip.config for skip in wrong})), _GATES[type(wrong[0].job)]
+        fail(f"wrong results on this card from {names}; run `sparsemesh check {gate}`, and please report it")
     if missing := [found for found in search.tuned if found.config is None]:
         fail(f"{len(missing)} shapes got no row ({missing[0].status}); the others are saved")

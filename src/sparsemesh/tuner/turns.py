@@ -17,11 +17,11 @@ _TURN_MS, _MOST_CALLS = 1.0, 5
 
 
 class Job(Protocol):
-    """One op at shapes that all run the same binaries. It is sent to other processes: make it a frozen dataclass."""
+    """One op at shapes that one probe stands for. It is sent to other processes: make it a frozen dataclass."""
 
     @property
     def probe(self) -> Probe:
-        """Where those binaries are compiled and checked."""
+        """Where its configs are compiled and checked."""
 
     @property
     def shapes(self) -> Sequence[Any]:
@@ -50,13 +50,11 @@ class _Track:
     def capture(self, work: Work) -> Work:
         if self.pool is None:
             return work
+        work()  # Nothing may be compiled or loaded during a capture, and any shape may be the first to need a kernel.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self.pool):
             work()
         return graph.replay
-
-
-_warm: set[tuple[Job, str]] = set()
 
 
 def prepare(job: Job, shape: Any, device: torch.device) -> None:
@@ -69,11 +67,7 @@ def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
     track, times = hold(_Track, job, shape, device), {}
     for kind, launch in track.launches.items():
         if (name, kind) not in track.works:
-            work = partial(launch, job.probe.op.configs[name])
-            if (job, name) not in _warm:  # Nothing may be compiled or loaded during a capture.
-                work()
-                _warm.add((job, name))
-            track.works[name, kind] = track.capture(work)
+            track.works[name, kind] = track.capture(partial(launch, job.probe.op.configs[name]))
     for kind in track.launches:
         calls = time_calls(track.works[name, kind], 1, track.flush)
         if more := min(math.floor(_TURN_MS / calls[0]), _MOST_CALLS - 1):
