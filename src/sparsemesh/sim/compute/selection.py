@@ -22,16 +22,21 @@ def _nearest(shape: SelectShape, card: Card) -> tuple[int, float] | None:
     return row["shape"]["rows"], row["ms"]["levels"] / 1e3 * max(1, shape.scores / row["shape"]["scores"])
 
 
-def charge(call: Call, device: Device, note: Callable[[str], None]) -> Charge | None:
-    """The time is on the line from one row's to that of the nearest number of rows."""
-    plain, (scores, k) = roofline.charge(call, device), call.args[:2]
-    if plain is None or not (scores.numel() and k):
-        return plain
-    shape = SelectShape(math.prod(scores.shape[:-1]), bucket_of(scores.shape[-1]), k)
+def seconds(shape: SelectShape, floor: float, device: Device, note: Callable[[str], None]) -> float:
+    """The time is on the line from one row's to that of the nearest number of rows. `floor` is the roofline's."""
     card = TYPICAL_CARDS[device.tables] if device.tables else None
     one, near = (card and _nearest(each, card) for each in (shape._replace(rows=1), shape))
     if not one or not near:
         note(f"no tuning table times selection on {device.name}, so it is costed by its roofline, which is too fast")
-        return plain
+        return floor
     each_row = max(near[1] - one[1], 0) / max(near[0] - one[0], 1)
-    return plain._replace(seconds=max(one[1] + (shape.rows - 1) * each_row, plain.seconds))
+    return max(one[1] + (shape.rows - 1) * each_row, floor)
+
+
+def charge(call: Call, device: Device, note: Callable[[str], None]) -> Charge | None:
+    """None for a call that launches nothing."""
+    plain, (scores, k) = roofline.charge(call, device), call.args[:2]
+    if plain is None or not (scores.numel() and k):
+        return plain
+    shape = SelectShape(math.prod(scores.shape[:-1]), bucket_of(scores.shape[-1]), k)
+    return plain._replace(seconds=seconds(shape, plain.seconds, device, note))

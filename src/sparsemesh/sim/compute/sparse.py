@@ -1,0 +1,137 @@
+"""Scoring and sparse attention, costed as their GPU kernels: the nearest row of a tuning table, scaled by FLOPs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from sparsemesh.card import TYPICAL_CARDS, Card
+from sparsemesh.selection.configs import SelectShape, bucket_of
+from sparsemesh.sim.compute import selection
+from sparsemesh.sim.compute.meter import unmetered
+from sparsemesh.sim.compute.roofline import Call, Charge, matmul_rate, size_of
+from sparsemesh.sim.compute.shapes import has_values
+from sparsemesh.sim.mesh.topology import Device
+from sparsemesh.sparse.configs import AttendShape, ScoreShape, count_splits
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
+from sparsemesh.sparse.operators import SCORES_AT_ONCE
+from sparsemesh.sparse.problem import Cache, chunks
+from sparsemesh.tuning.lookup import Op
+
+Note = Callable[[str], None]
+
+BACKWARD_SCRATCH, MOST_PARTS = 2**28, 64
+"""The kernels' own limits, whose modules need Triton."""
+_BACKWARD_FLOPS = 2.5
+_HOPPER_HEADS = 64
+
+
+def _card(device: Device) -> Card:
+    return TYPICAL_CARDS[device.tables or "portable"]
+
+
+def _flops(op: Op[Any, Any], shape: Any) -> float:
+    """Of a call of just this shape. The tuner's queries see every key."""
+    if op is SCORE:
+        return float(2 * shape.sequences * shape.queries * shape.keys * shape.heads * shape.dim)
+    forward = 2 * shape.queries * shape.k * shape.heads * (shape.dim + shape.value_dim)
+    return float(forward * (_BACKWARD_FLOPS if op is GRADIENT else 1))
+
+
+def _seconds(op: Op[Any, Any], shape: Any, flops: float, rate: float, moved: int, device: Device, note: Note) -> float:
+    """A row's launch is not scaled."""
+    row = op.choose(shape, _card(device)).row if device.tables else None
+    if row is None or "random" not in row["ms"]:
+        note(f"no tuning table times this {op.name} on {device.name}, so it is costed by its roofline")
+        return device.launch + max(flops / rate, moved / device.memory_bandwidth)
+    work = max(row["ms"]["random"] / 1e3 - device.launch, 0)
+    return float(device.launch + work * flops / _flops(op, op.shape_type(**row["shape"])))
+
+
+def _first_positions(q: Tensor, length: int, positions: Tensor | None, first_pos: int, pool: int, note: Note) -> Any:
+    if positions is None:
+        return np.full(len(q), first_pos)
+    if not has_values(positions):
+        note("first_pos has no values, so it assumed that the queries are the last of a full cache")
+        return np.full(len(q), length * pool - q.shape[1])
+    with unmetered():
+        return np.broadcast_to(positions.numpy().astype(np.int64), len(q)) + first_pos
+
+
+def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, device: Device, note: Note) -> Charge:
+    """Of `queries` queries like q's from each first position. Only the visible pairs are work."""
+    (heads, dim), size = q.shape[2:], q.element_size()
+    if not (seen := np.clip((firsts[:, None] + np.arange(1, queries + 1)) // pool, 0, length)).size or not length:
+        return Charge(0, 0)
+    moved = (seen.size * heads + int(seen[:, -1].sum())) * dim * size + 4 * seen.size * (heads + length)
+    shape = ScoreShape(len(firsts), bucket_of(queries), bucket_of(length), heads, dim, size)
+    flops = 2 * int(seen.sum()) * heads * dim
+    return Charge(_seconds(SCORE, shape, flops, matmul_rate(device, q.dtype), moved, device, note), moved)
+
+
+def _index_scores(call: Call, device: Device, note: Note) -> Charge:
+    q, keys, table, _, positions, first_pos, pool, _ = call.args
+    length = Cache(keys, table).length
+    firsts = _first_positions(q, length, positions, first_pos, pool, note)
+    return _scoring(q, firsts, q.shape[1], length, pool, device, note)
+
+
+def _select_keys(call: Call, device: Device, note: Note) -> Charge:
+    """Scoring and selection for each of the operator's chunks. It holds one chunk's scores at a time."""
+    select_k, width, q, keys, table, _, positions, first_pos, pool, _ = call.args
+    whole, page = Cache(keys, table).length, 1 if table is None else max(keys.shape[1], 1)
+    all_firsts = _first_positions(q, whole, positions, first_pos, pool, note)
+    parts, seconds, moved, held = list(chunks(q, 4 * whole, SCORES_AT_ONCE)), 0.0, 0, 0
+    for sequences, stretch in parts:
+        firsts, queries = all_firsts[sequences] + stretch.start, len(range(q.shape[1])[stretch])
+        visible = (first_pos + stretch.start + queries) // pool
+        length = whole if positions is not None else min(-(-visible // page) * page, whole)
+        rows, scoring = len(firsts) * queries, _scoring(q, firsts, queries, length, pool, device, note)
+        passed = 4 * rows * (length + width)
+        selecting = device.launch + passed / device.memory_bandwidth
+        if rows and length and select_k:
+            selecting = selection.seconds(SelectShape(rows, bucket_of(length), select_k), selecting, device, note)
+        seconds, moved = seconds + scoring.seconds + selecting, moved + scoring.bytes + passed
+        held = max(held, 4 * rows * (length + width * (len(parts) > 1)))
+    return Charge(seconds, moved, held)
+
+
+def _split_lists(queries: int, shape: AttendShape, device: Device) -> int:
+    """About the bytes of the parts' results."""
+    config = ATTEND.choose(shape, card := _card(device)).config
+    heads = _HOPPER_HEADS if config.hopper else config.heads
+    blocks, slots = queries * -(-shape.heads // heads), config.resident * card.multiprocessors
+    parts = count_splits(blocks, -(-shape.k // config.keys), slots, MOST_PARTS)
+    return 0 if parts == 1 else 4 * parts * queries * shape.heads * (shape.value_dim + 1)
+
+
+def _attention(call: Call, device: Device, note: Note) -> Charge:
+    """Every index is taken to be valid, and its row to come from memory."""
+    backward = call.name == GRADIENT.name
+    q, kv, _, indices, value_dim, _ = call.args[-6:]
+    (batch, length, heads, dim), k, size = q.shape, indices.shape[2], q.element_size()
+    queries, op = batch * length, GRADIENT if backward else ATTEND
+    moved = sum(size_of(each) for each in call.inputs if each is not kv) + sum(map(size_of, call.outputs))
+    if not (queries and k and kv.numel()):
+        return Charge(device.launch + moved / device.memory_bandwidth, moved)
+    exact = AttendShape(queries, k, heads, dim, value_dim, size)
+    shape, adds = exact._replace(queries=bucket_of(queries)), backward and call.args[4][1]
+    moved += queries * k * dim * (size + 4 * adds)
+    if backward:
+        scratch = k * (16 + (1 + adds) * heads * size)
+        at_once = min(queries, max(BACKWARD_SCRATCH // (k * (16 + 2 * heads * size)), 1))
+        held = at_once * scratch + 4 * kv.numel() * (adds and size < 4)
+    else:
+        held = _split_lists(queries, shape, device)
+    rate = device.attention if size <= 2 else device.matmul_32bit
+    return Charge(_seconds(op, shape, _flops(op, exact), rate, moved, device, note), moved, held)
+
+
+CHARGES: dict[str, Callable[[Call, Device, Note], Charge]] = {
+    SCORE.name: _index_scores,
+    "select_keys": _select_keys,
+    ATTEND.name: _attention,
+    GRADIENT.name: _attention,
+}
+"""By operator. `pool_keys` is one pass over its tensors, as any op is."""
