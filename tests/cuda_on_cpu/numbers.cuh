@@ -6,6 +6,7 @@
 
 inline float power_of_two(float exponent) { return std::exp2(exponent); }
 inline float relu(float value) { return value < 0 ? 0 : value; }
+inline float __fmul_rn(float one, float other) { return one * other; }
 inline float __fdividef(float over, float under) { return over / under; }
 #define __log2f std::log2
 

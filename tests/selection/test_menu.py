@@ -1,14 +1,11 @@
 """The selector's menus: what the rule and the tables choose, and that every config compiles."""
 
-import json
-import os
-import subprocess
-import sys
 from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from menus import compiled_by
 from moe_cases import KERNEL_DEVICE
 from tables import H100, row, write
 from triton import OutOfResources
@@ -85,14 +82,7 @@ def test_a_cluster_with_no_room_gives_way_once_to_one_that_also_holds_the_row(tu
 
 @pytest.mark.parametrize(("menu", "triton"), [("sm_90", ""), ("sm_100", "3.9"), ("portable", "3.6")])
 def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if (folder := Path(sys.prefix) / f"triton-{triton}").is_dir():  # `make test` installs these.
-        environment["PYTHONPATH"] = str(folder)
-    command = [sys.executable, Path(__file__).with_name("compile_menu.py"), menu]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    kernels = list(map(json.loads, result.stdout.splitlines()))
+    kernels = compiled_by(Path(__file__).with_name("compile_menu.py"), menu, triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
-    assert kernels[0]["triton"].startswith(triton) or not folder.is_dir()
     expected = {"select_row_kernel", "count_part_kernel", "write_part_kernel", *["select_rows"] * (menu == "sm_90")}
     assert {kernel["kernel"] for kernel in kernels} == expected

@@ -6,9 +6,7 @@ from pytest import approx  # noqa: PT013
 from tables import row, write
 
 from sparsemesh import index_scores, select_keys, select_pools, simulate, sparse_attention
-from sparsemesh.sim.compute import sparse
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
-from sparsemesh.sparse.kernels import backward, merging
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 
 MIB = 2**20
@@ -89,7 +87,6 @@ def test_select_keys_costs_its_two_parts_and_holds_one_chunk_of_scores(roomy):
 
 
 def test_attention_holds_its_kernels_temporaries(roomy):
-    assert (sparse.BACKWARD_SCRATCH, sparse.MOST_PARTS) == (backward.SCRATCH_BYTES, merging.MOST_PARTS)
     cache, parts = 4.5, _run(lambda: _attention(1, 128), roomy)[1] / MIB
     assert parts > cache + 0.27 + 2 * 0.25
     q, out, indices = 288, 256, 8

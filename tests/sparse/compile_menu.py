@@ -8,6 +8,7 @@ import sys
 from functools import partial
 
 import torch
+import triton
 
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.compile_only import compile_only
@@ -39,4 +40,13 @@ for dtype in (torch.bfloat16, torch.float32)[: 2 if sys.argv[1] == "portable" el
             # The last of a menu is for float32.
             if option.suits(shape) and (dtype == torch.float32 or op is POOL or name != list(op.menu(card))[-1]):
                 for binary in compile_only(partial(getattr(dispatch, op.name), *arguments, option.config, card), card):
-                    print(json.dumps({"config": name, "misfit": binary.misfit(card), **binary._asdict()}))
+                    print(
+                        json.dumps(
+                            {
+                                "config": name,
+                                "triton": triton.__version__,
+                                "misfit": binary.misfit(card),
+                                **binary._asdict(),
+                            }
+                        )
+                    )

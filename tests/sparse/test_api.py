@@ -43,6 +43,7 @@ CALLS = {
         (sparse_attention, {"page_table": TABLE[0]}, ValueError, r"page_table must be \[batch=2, n_pages\]"),
         (sparse_attention, {"value_dim": 9}, ValueError, "value_dim must be from 1 to 8"),
         (sparse_attention, {"scale": torch.nan}, ValueError, "scale must be positive"),
+        (sparse_attention, {"scale": 10**400}, ValueError, "scale must be positive"),
         (sparse_attention, {"scale": None}, TypeError, "scale must be a number"),
     ],
 )

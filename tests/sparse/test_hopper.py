@@ -7,6 +7,7 @@ import pytest
 import torch
 from sparse_cases import assert_attention_right, assert_scores_right, in_pages, lists, normal
 
+from sparsemesh import sparse_attention
 from sparsemesh.hopper import launch
 from sparsemesh.sparse import dispatch
 from sparsemesh.sparse.hopper import plans
@@ -67,13 +68,15 @@ def test_attention_of_a_split_list_in_pages(force, launches):
     indices[0, 0, :2] = torch.tensor([2**32 + 3, -(2**32) + 3])
     assert_attention_right(q, pages, indices, backward=False, value_dim=512, page_table=table.long())
     assert launches[0].blocks >= 3
+    assert sparse_attention(8e3 * q, 8e3 * kv, indices, value_dim=512, scale=0.3).isfinite().all()
 
 
 def test_scores_of_a_causal_prefill_with_ragged_ends(force, launches):
     force(SCORE, "hopper-4")
     q, keys, weights = scoring(2, 6, 64, 128, 200, torch.bfloat16)
     keys[0, 131:] = torch.nan
-    assert_scores_right(q, keys, weights, first_pos=125)
+    overlapping = normal(17 + 64, device=DEVICE).double().unfold(0, 64, 1)[:12].unflatten(0, (2, 6))
+    assert_scores_right(q, keys, overlapping, first_pos=125)
     assert_scores_right(q, keys, weights, first_pos=torch.tensor([-5, 2**31 - 1], dtype=torch.int32, device=DEVICE))
     assert len(launches) == 2
 

@@ -1,14 +1,11 @@
 """The menus of sparse attention: what the rules choose, and that every config compiles."""
 
-import json
-import os
-import subprocess
-import sys
 from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from menus import compiled_by
 
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.hopper.compiler import compile_source
@@ -36,13 +33,7 @@ def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
 
 @pytest.mark.parametrize(("menu", "triton"), [("sm_90", "3.6"), ("sm_100", "3.9"), ("portable", "")])
 def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if (folder := Path(sys.prefix) / f"triton-{triton}").is_dir():  # `make test` installs these.
-        environment["PYTHONPATH"] = str(folder)
-    command = [sys.executable, Path(__file__).with_name("compile_menu.py"), menu]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    kernels = list(map(json.loads, result.stdout.splitlines()))
+    kernels = compiled_by(Path(__file__).with_name("compile_menu.py"), menu, triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
     assert len({kernel["kernel"] for kernel in kernels}) == 8 + 2 * (menu == "sm_90")
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "score")

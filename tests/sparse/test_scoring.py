@@ -52,7 +52,7 @@ def test_pooled_keys(device, force, tokens, pool, dim, config):
     [
         ((2, 9, 32, 128, 150), torch.float16, {"first_pos": 125}),
         ((1, 35, 3, 20, 40), torch.float32, {"first_pos": 0, "pool": 3, "scale": 0.7}),
-        ((3, 2, 70, 16, 33), torch.float16, {"first_pos": [-1, 40, 2**62], "pool": 4}),
+        ((3, 2, 70, 16, 33), torch.float16, {"first_pos": [-1, 40, 2**63 - 1], "pool": 4}),
     ],
 )
 def test_scores(device, sizes, dtype, options):

@@ -184,8 +184,8 @@ def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor |
 def _scale(scale: float) -> float:
     if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, Real)):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if not 0 < scale < torch.inf:
-        raise ValueError(f"scale must be positive and finite, got {scale}")
+    if not 1e-30 <= scale <= 1e30:
+        raise ValueError(f"scale must be positive, from 1e-30 to 1e30, got {scale}")
     return float(scale)
 
 

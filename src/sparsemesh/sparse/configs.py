@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 from sparsemesh.tuning.fields import require_choices, require_type
 
+MOST_PARTS = 64
+"""Into which forward splits one list."""
+SCRATCH_BYTES = 2**28
+"""What backward takes for a chunk of queries."""
+
 _TILES = (16, 32, 64, 128, 256)
 _LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
 

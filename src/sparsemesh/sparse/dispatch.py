@@ -1,13 +1,23 @@
 """Each op on the GPU: on its Hopper kernel if the config asks for that and it can run, and else on Triton's."""
 
+from typing import Any
+
 from torch import Tensor
 
 from sparsemesh.card import Card
 from sparsemesh.paths import hopper_runs
-from sparsemesh.sparse.configs import AttendConfig, GradientConfig, PoolConfig, ScoreConfig
+from sparsemesh.sparse.configs import AttendConfig, AttendShape, GradientConfig, PoolConfig, ScoreConfig, ScoreShape
 from sparsemesh.sparse.hopper import plans
 from sparsemesh.sparse.kernels import backward, forward, pooling, scoring
+from sparsemesh.sparse.menu import ATTEND, SCORE
 from sparsemesh.sparse.problem import Attention, Gradients, Scoring
+from sparsemesh.tuning.lookup import Op
+
+
+def _in_triton(op: Op[Any, Any], config: Any, shape: ScoreShape | AttendShape, card: Card) -> Any:
+    """A Hopper config gives way to the first other one that suits."""
+    others = (line.config for line in op.menu(card).values() if not line.config.hopper and line.suits(shape))
+    return next(others) if config.hopper else config
 
 
 def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: PoolConfig, card: Card) -> None:
@@ -20,7 +30,8 @@ def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, card: Card) ->
     if config.hopper and hopper_runs("index_scores", card) and plans.can_score(call):
         plans.index_scores(call, out, config, card)
     else:
-        scoring.index_scores(call, out, ScoreConfig() if config.hopper else config)
+        shape = ScoreShape._make([*out.shape, *call.q.shape[2:], call.q.element_size()])
+        scoring.index_scores(call, out, _in_triton(SCORE, config, shape, card))
 
 
 def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, card: Card) -> None:
@@ -28,7 +39,8 @@ def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConf
     if config.hopper and hopper_runs("sparse_attention", card) and plans.can_attend(call):
         plans.attend(call, out, lse, config, card)
     else:
-        forward.attend(call, out, lse, config, card)
+        shape = AttendShape._make([1, call.indices.shape[2], *call.q.shape[2:], call.value_dim, call.q.element_size()])
+        forward.attend(call, out, lse, _in_triton(ATTEND, config, shape, card), card)
 
 
 def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, card: Card) -> None:

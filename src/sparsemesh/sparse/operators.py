@@ -123,7 +123,7 @@ def _select_keys(select_k: int, width: int, *arguments: Any) -> Tensor:
         if positions is None:
             part = part._replace(keys=part.keys.up_to((first_pos + part.q.shape[1]) // pool))
         elif first_pos:
-            positions = positions.long() + first_pos
+            positions = reference.moved(positions, first_pos)
         tail = (positions, first_pos) if width > select_k * pool else (None, None)
         tokens: Tensor = select(_score(part), select_k, pool, width, None, *tail)
         return tokens

@@ -13,7 +13,7 @@ def score(scoring: Scoring, out: Tensor) -> None:
     """Fill `out [batch, t_q, keys]`."""
     for part in chunks(out, 12 * scoring.q.shape[2] * out.shape[2], _BUDGET):
         q, keys, weights, positions, first_pos, pool, scale = scoring.part(*part)
-        first = first_pos if positions is None else positions.long() + first_pos
+        first = first_pos if positions is None else reference.moved(positions, first_pos)
         out[part] = reference.index_scores(
             q, keys.pages, weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table
         )

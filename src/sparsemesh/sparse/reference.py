@@ -8,6 +8,11 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def moved(positions: Tensor, by: int) -> Tensor:
+    """Positions plus a number, with no overflow. Those that are clamped see nothing, or everything, either way."""
+    return positions.long().clamp(-(2**40), 2**40) + by
+
+
 def locate(cache: Tensor, page_table: Tensor | None, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The page and the row in it of `places [batch, ...]`, and which of them exist. The others get page 0, row 0."""
     pages, size = cache.shape[:2]
@@ -45,7 +50,7 @@ def index_scores(
     rows, found = gather(keys, page_table, places.expand(batch, -1))
     products = torch.einsum("bthd,bpd->bthp", _widened(q), _widened(rows)) * (dim**-0.5 if scale is None else scale)
     scores = torch.einsum("bthp,bth->btp", products.relu(), weights.to(products.dtype))
-    first = first_pos.long().reshape(-1, 1, 1) if isinstance(first_pos, Tensor) else first_pos
+    first = moved(first_pos, 0).reshape(-1, 1, 1) if isinstance(first_pos, Tensor) else first_pos
     position = first + torch.arange(queries, device=q.device)[:, None]
     return scores.masked_fill(~found[:, None] | ((places + 1) * pool - 1 > position), -torch.inf)
 

@@ -13,7 +13,7 @@ from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge, matmul_rate, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
-from sparsemesh.sparse.configs import AttendShape, ScoreShape, count_splits
+from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import Cache, chunks
@@ -21,8 +21,6 @@ from sparsemesh.tuning.lookup import Op
 
 Note = Callable[[str], None]
 
-BACKWARD_SCRATCH, MOST_PARTS = 2**28, 64
-"""The kernels' own limits, whose modules need Triton."""
 _BACKWARD_FLOPS = 2.5
 _HOPPER_HEADS = 64
 
@@ -120,7 +118,7 @@ def _attention(call: Call, device: Device, note: Note) -> Charge:
     moved += queries * k * dim * (size + 4 * adds)
     if backward:
         scratch = k * (16 + (1 + adds) * heads * size)
-        at_once = min(queries, max(BACKWARD_SCRATCH // (k * (16 + 2 * heads * size)), 1))
+        at_once = min(queries, max(SCRATCH_BYTES // (k * (16 + 2 * heads * size)), 1))
         held = at_once * scratch + 4 * kv.numel() * (adds and size < 4)
     else:
         held = _split_lists(queries, shape, device)

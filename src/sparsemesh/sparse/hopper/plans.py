@@ -11,8 +11,15 @@ from sparsemesh.card import Card
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.launch import Launch, TensorMap, View, views
-from sparsemesh.sparse.configs import AttendConfig, ScoreConfig, attends_on_hopper, count_splits, scores_on_hopper
-from sparsemesh.sparse.kernels.merging import MOST_PARTS, in_parts
+from sparsemesh.sparse.configs import (
+    MOST_PARTS,
+    AttendConfig,
+    ScoreConfig,
+    attends_on_hopper,
+    count_splits,
+    scores_on_hopper,
+)
+from sparsemesh.sparse.kernels.merging import in_parts
 from sparsemesh.sparse.problem import Attention, Scoring
 
 SCORE_KERNEL, ATTEND_KERNEL = (Path(__file__).with_name(name) for name in ("score.cu", "attend.cu"))
@@ -81,7 +88,8 @@ def index_scores(scoring: Scoring, out: Tensor, config: ScoreConfig, card: Card)
     q, (keys, table), weights, positions, *numbers = scoring
     if not (q.is_contiguous() and _is_aligned(q)):
         q = q.clone(memory_format=torch.contiguous_format)
-    weights = weights.float() if weights.dtype == torch.float64 else weights
+    if weights.dtype == torch.float64:
+        weights = weights.to(torch.float32, memory_format=torch.contiguous_format)
     table = None if table is None else table.contiguous()
     held = min(config.queries, _MOST_COLUMNS // q.shape[2])
     tensors = views(q, keys, table, weights, positions, out)

@@ -36,7 +36,7 @@ struct Weigher {
     fence_async();
     sync_warpgroup();
     pass_on(), pass_on();
-    highest[0] = highest[1] = -1e30f;  // Not -inf, from which nothing can be subtracted.
+    highest[0] = highest[1] = -3.4028235e38f;  // Not -inf, from which nothing can be subtracted.
     mass[0] = mass[1] = 0;
   }
 
@@ -64,6 +64,8 @@ struct Weigher {
   void weigh(float scale) {
     float logits[KEYS / 2];
     multiply(logits);
+#pragma unroll
+    for (float& logit : logits) logit = __fmul_rn(logit, scale);  // In an FMA, the top less itself would not be 0.
     if (u64 absent = shared.notes[ring.stage].found ^ ~0ull >> (64 - KEYS)) {
       absent >>= own_column();
 #pragma unroll
@@ -77,12 +79,12 @@ struct Weigher {
       float top = own(0);
 #pragma unroll
       for (int at = 1; at < KEYS / 4; ++at) top = fmaxf(top, own(at));
-      top = fmaxf(highest[half], scale * over_row(top, [](float a, float b) { return fmaxf(a, b); }));
+      top = fmaxf(highest[half], over_row(top, [](float a, float b) { return fmaxf(a, b); }));
       float kept = power_of_two(highest[half] - top);
       highest[half] = top, mass[half] *= kept;
       if (own_column() == 0) shared.factors[ring.stage][own_row() + 8 * half] = kept;
 #pragma unroll
-      for (int at = 0; at < KEYS / 4; ++at) mass[half] += own(at) = power_of_two(fmaf(own(at), scale, -top));
+      for (int at = 0; at < KEYS / 4; ++at) mass[half] += own(at) = power_of_two(own(at) - top);
     }
 #pragma unroll
     for (int slice = 0; slice < KEYS / 16; ++slice) {

@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from torch import are_deterministic_algorithms_enabled
 
-from sparsemesh.sparse.configs import GradientConfig
+from sparsemesh.sparse.configs import SCRATCH_BYTES, GradientConfig
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
 from sparsemesh.sparse.problem import Attention, Gradients, add_rows, chunks
 
-SCRATCH_BYTES = 2**28
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 

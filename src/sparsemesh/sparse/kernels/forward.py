@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
-from sparsemesh.sparse.configs import AttendConfig, count_splits
-from sparsemesh.sparse.kernels.merging import MOST_PARTS, in_parts
+from sparsemesh.sparse.configs import MOST_PARTS, AttendConfig, count_splits
+from sparsemesh.sparse.kernels.merging import in_parts
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
 from sparsemesh.sparse.problem import Attention
 

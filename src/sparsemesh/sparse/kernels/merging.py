@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MOST_PARTS, _COLUMNS = 64, 128
+from sparsemesh.sparse.configs import MOST_PARTS
+
+_COLUMNS = 128
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -1,0 +1,19 @@
+"""Compiling an op's menu in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def compiled_by(script, menu, triton):
+    """The kernels that a script prints, under this version of Triton if `make test` has installed it."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if (folder := Path(sys.prefix) / f"triton-{triton}").is_dir():
+        environment["PYTHONPATH"] = str(folder)
+    result = subprocess.run([sys.executable, script, menu], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = list(map(json.loads, result.stdout.splitlines()))
+    assert kernels[0]["triton"].startswith(triton) or not folder.is_dir()
+    return kernels
