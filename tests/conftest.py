@@ -30,6 +30,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    # These take minutes each. Started last, one would keep a single worker busy while the others stand idle.
+    items.sort(key=lambda item: item.path.name != "test_compiles.py")
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
