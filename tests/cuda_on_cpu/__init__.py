@@ -36,7 +36,7 @@ def _build(source):
     text = "".join(_declare(*constant) for constant in constants.items()) + f'#include "{source.path}"\n{_ENTRY}'
     with tempfile.TemporaryDirectory() as folder:
         # The headers beside this file replace those that hold PTX.
-        for header in (Path(compiler.__file__).with_name("layouts.cuh"), *Path(__file__).parent.glob("*.*h")):
+        for header in (*Path(compiler.__file__).parent.glob("*.cuh"), *Path(__file__).parent.glob("*.*h")):
             shutil.copy(header, folder)
         library = Path(folder, "kernel.so")
         # Lazy binding would take more stack than a fiber has.

@@ -1,23 +1,18 @@
 """Every config of every menu, and every layout, compiled ahead of time for each architecture."""
 
-import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from menus import printed_by
 
 SCRIPT = Path(__file__).parents[1] / "ahead_of_time.py"
 TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
 HOPPER_PRODUCTS = {"up", "project", "activation_backward", "matrix_gradient"}
 
 
-def compiled(*arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
-    result = subprocess.run([sys.executable, SCRIPT, *arguments], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    *kernels, summary = map(json.loads, result.stdout.splitlines())
+def compiled(*arguments, triton=""):
+    *kernels, summary = printed_by(SCRIPT, *arguments, triton=triton)
     assert [kernel for kernel in kernels if kernel["misfit"]] == []
     return kernels, summary
 
@@ -49,6 +44,6 @@ def test_the_triton_kernels_compile_under_the_oldest_and_the_newest_triton(versi
     folder = Path(sys.prefix) / f"triton-{version}"
     if not folder.is_dir():
         pytest.skip("`make test` installs these")
-    kernels, summary = compiled("sm_90", "--triton-only", PYTHONPATH=str(folder))
+    kernels, summary = compiled("sm_90", "--triton-only", triton=version)
     assert summary["triton"].startswith(version)
     assert using("wgmma.mma", kernels) == TRITON_PRODUCTS

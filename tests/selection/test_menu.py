@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from menus import compiled_by
+from menus import printed_by
 from moe_cases import KERNEL_DEVICE
 from tables import H100, row, write
 from triton import OutOfResources
@@ -82,7 +82,7 @@ def test_a_cluster_with_no_room_gives_way_once_to_one_that_also_holds_the_row(tu
 
 @pytest.mark.parametrize(("menu", "triton"), [("sm_90", ""), ("sm_100", "3.9"), ("portable", "3.6")])
 def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
-    kernels = compiled_by(Path(__file__).with_name("compile_menu.py"), menu, triton)
+    kernels = printed_by(Path(__file__).with_name("compile_menu.py"), menu, triton=triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
     expected = {"select_row_kernel", "count_part_kernel", "write_part_kernel", *["select_rows"] * (menu == "sm_90")}
     assert {kernel["kernel"] for kernel in kernels} == expected

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from menus import compiled_by
+from menus import printed_by
 
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.hopper.compiler import compile_source
@@ -33,7 +33,7 @@ def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
 
 @pytest.mark.parametrize(("menu", "triton"), [("sm_90", "3.6"), ("sm_100", "3.9"), ("portable", "")])
 def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
-    kernels = compiled_by(Path(__file__).with_name("compile_menu.py"), menu, triton)
+    kernels = printed_by(Path(__file__).with_name("compile_menu.py"), menu, triton=triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
     assert len({kernel["kernel"] for kernel in kernels}) == 8 + 2 * (menu == "sm_90")
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "score")

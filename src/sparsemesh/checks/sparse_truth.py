@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsemesh.checks.findings import INACCURATE, Tensors, flaw
 from sparsemesh.sparse import reference
+from sparsemesh.sparse.plain import score_at_once
 from sparsemesh.sparse.problem import Attention, Scoring
 
 Parts = Sequence[tuple[slice, slice]]
@@ -48,11 +49,8 @@ def score_truth(call: Scoring, parts: Parts) -> Truth:
     """`scores`."""
 
     def of(part: Scoring, dtype: torch.dtype) -> Tensor:
-        q, keys, weights, positions, first_pos, pool, scale = part
-        first = first_pos if positions is None else positions.long() + first_pos
-        return reference.index_scores(
-            q.to(dtype), keys.pages.to(dtype), weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table
-        ).flatten(0, 1)
+        keys = part.keys._replace(pages=part.keys.pages.to(dtype))
+        return score_at_once(part._replace(q=part.q.to(dtype), keys=keys)).flatten(0, 1)
 
     dtypes = call.q.dtype, torch.float64
     return Truth(*({"scores": torch.cat([of(call.part(*part), dtype) for part in parts])} for dtype in dtypes))

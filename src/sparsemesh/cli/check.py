@@ -1,13 +1,13 @@
 """`sparsemesh check`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import torch
 import typer
 
-from sparsemesh.card import card_of
+from sparsemesh.card import Card, card_of
 from sparsemesh.checks.gate import Plan, Report, run_gate
 from sparsemesh.checks.moe import plan_moe
 from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
@@ -78,6 +78,18 @@ def conclude(
         fail("\n".join(["the check failed", *failures, *objections]))
 
 
+def check_configs(plan_for: Callable[[Card], Plan], device: int | None, timeout: float, json: bool) -> None:
+    """Run a gate, print what it found, and fail unless it passed."""
+    with user_errors():
+        chosen = gate_device(device)
+        plan = plan_for(card_of(chosen))
+        with progress() as note:
+            report = run_gate(plan, chosen, timeout, note)
+    if not json:
+        print_gate(plan, report, chosen)
+    conclude(plan, report, chosen, json)
+
+
 @app.command()
 def moe(
     config: ConfigOption = None,
@@ -91,11 +103,4 @@ def moe(
 
     Example: sparsemesh check moe
     """
-    with user_errors():
-        chosen = gate_device(device)
-        plan = plan_moe(card_of(chosen), config or ())
-        with progress() as note:
-            report = run_gate(plan, chosen, timeout, note)
-    if not json:
-        print_gate(plan, report, chosen)
-    conclude(plan, report, chosen, json)
+    check_configs(lambda card: plan_moe(card, config or ()), device, timeout, json)

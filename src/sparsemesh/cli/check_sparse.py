@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.card import card_of
-from sparsemesh.checks.gate import run_gate
 from sparsemesh.checks.sparse import plan_sparse
-from sparsemesh.cli.check import ConfigOption, DeviceOption, conclude, gate_device, print_gate
-from sparsemesh.cli.output import JsonOption, TimeoutOption, progress, user_errors
+from sparsemesh.cli.check import ConfigOption, DeviceOption, check_configs
+from sparsemesh.cli.output import JsonOption, TimeoutOption
 from sparsemesh.sparse.menu import OPS
 
 _NAMES = ", ".join(op.name for op in OPS)
@@ -27,11 +25,4 @@ def sparse(
 
     Example: sparsemesh check sparse --op sparse_forward
     """
-    with user_errors():
-        chosen = gate_device(device)
-        plan = plan_sparse(card_of(chosen), op or (), config or ())
-        with progress() as note:
-            report = run_gate(plan, chosen, timeout, note)
-    if not json:
-        print_gate(plan, report, chosen)
-    conclude(plan, report, chosen, json)
+    check_configs(lambda card: plan_sparse(card, op or (), config or ()), device, timeout, json)

@@ -2,6 +2,7 @@
 #pragma once
 #include "barrier.cuh"
 #include "numbers.cuh"
+#include "ring.cuh"
 #include "schedule.cuh"
 
 constexpr int COMMON = 256;  // the side of a tile that all blocks of a cluster need
@@ -40,14 +41,7 @@ struct Block {
   Barrier full[STAGES], empty[STAGES];  // between loader and gatherers, and the multipliers of the whole cluster
   Barrier staged, drained;              // between multipliers and finishers
 
-  // The stage that comes next, and how often the ring has gone round.
-  struct Ring {
-    int stage = 0, phase = 0;
-
-    void advance() {
-      if (++stage == STAGES) stage = 0, phase ^= 1;
-    }
-  };
+  using Ring = StageRing<STAGES>;
 
   void init() {
     wanted.init(1);

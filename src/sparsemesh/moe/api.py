@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import is_autocasting
+from sparsemesh.arguments import check_tensor, is_autocasting
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.autograd import apply_experts
 from sparsemesh.moe.configs import MoEConfig
@@ -99,8 +99,7 @@ def _reshaped(out: Tensor, shape: torch.Size) -> Tensor:
 def check_tensors(x: Tensor, others: dict[str, Tensor]) -> None:
     """Refuse what is not a tensor on x's device."""
     for name, tensor in {"x": x, **others}.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+        check_tensor(name, tensor)
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}, but must be on x's device, {x.device}: move it there")
 

@@ -9,14 +9,19 @@ from sparsemesh.sparse.problem import Attention, Gradients, Scoring, add_rows, c
 _BUDGET = 2**27
 
 
+def score_at_once(scoring: Scoring) -> Tensor:
+    """The reference's scores for a call."""
+    q, keys, weights, positions, first_pos, pool, scale = scoring
+    first = first_pos if positions is None else reference.moved(positions, first_pos)
+    return reference.index_scores(
+        q, keys.pages, weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table
+    )
+
+
 def score(scoring: Scoring, out: Tensor) -> None:
     """Fill `out [batch, t_q, keys]`."""
     for part in chunks(out, 12 * scoring.q.shape[2] * out.shape[2], _BUDGET):
-        q, keys, weights, positions, first_pos, pool, scale = scoring.part(*part)
-        first = first_pos if positions is None else reference.moved(positions, first_pos)
-        out[part] = reference.index_scores(
-            q, keys.pages, weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table
-        )
+        out[part] = score_at_once(scoring.part(*part))
 
 
 def _bytes_a_query(attention: Attention) -> int:

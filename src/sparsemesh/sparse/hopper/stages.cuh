@@ -2,6 +2,7 @@
 #pragma once
 #include "barrier.cuh"
 #include "numbers.cuh"
+#include "ring.cuh"
 
 // A tile is 64 heads by KEYS keys. Matrices lie in panels of 64 columns, of which one MMA takes a slice of 16.
 constexpr int TILE_HEADS = 64, KEYS = 48, STAGES = 3;
@@ -37,13 +38,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-struct Ring {
-  int stage = 0, phase = 0;
-
-  void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
-};
+using Ring = StageRing<STAGES>;
 
 struct Attention {
   const Element *q, *kv;
