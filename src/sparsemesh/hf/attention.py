@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsemesh.hf.by_head import by_head
 from sparsemesh.hf.cache import add_latent, layer_of
 from sparsemesh.hf.padding import Padding
 from sparsemesh.hf.rotary import Angles, rotate
@@ -53,11 +54,11 @@ def attend(
 
 
 def _absorbed(module: Any, latent: Tensor, q: Tensor, q_rope: Tensor, chosen: Tensor) -> Tensor:
-    by_head = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
-    to_keys, to_values = by_head.split((module.qk_nope_head_dim, module.v_head_dim), 1)
-    q = torch.cat((torch.einsum("bthn,hnr->bthr", q, to_keys), q_rope), 3)
+    matrices = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
+    to_keys, to_values = matrices.split((module.qk_nope_head_dim, module.v_head_dim), 1)
+    q = by_head(q, to_keys, q_rope)
     mixed = sparse_attention(q, latent, chosen, value_dim=module.kv_lora_rank, scale=module.scaling)
-    return torch.einsum("bthr,hvr->bthv", mixed, to_values).flatten(2)
+    return by_head(mixed, to_values.mT).flatten(2)
 
 
 def _check(module: Any, padding: Any) -> None:
