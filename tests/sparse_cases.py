@@ -56,5 +56,6 @@ def assert_attention_right(q, kv, indices, backward=True, **options):
     truth = attention_results(reference.sparse_attention, q.double(), kv.double(), indices, backward, **options)
     assert [each.dtype for each in found.values()] == [each.dtype for each in plain.values()]
     ulps = 4 if q.dtype == torch.float32 else 0
-    assert list(filter(None, (inaccuracy(name, found[name], plain[name], truth[name], ulps) for name in truth))) == []
+    findings = list(filter(None, (inaccuracy(name, found[name], plain[name], truth[name], ulps) for name in truth)))
+    assert not findings, findings
     return found

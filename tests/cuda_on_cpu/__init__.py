@@ -40,7 +40,15 @@ def _build(source):
             shutil.copy(header, folder)
         library = Path(folder, "kernel.so")
         # Lazy binding would take more stack than a fiber has.
-        options = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-z,now,-Bsymbolic"]
+        options = [
+            "-std=c++20",
+            "-O1",
+            "-fno-strict-aliasing",
+            "-shared",
+            "-fPIC",
+            "-fno-gnu-unique",
+            "-Wl,-z,now,-Bsymbolic",
+        ]
         command = ["g++", *options, "-I", folder, "-x", "c++", "-", "-o", library]
         built = subprocess.run(command, input=text, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr

@@ -32,8 +32,10 @@ struct Barrier {
   void arrive_expecting(int bytes) { count(1, bytes); }
   void arrive_after_copies() { arrive(); }
 
+  bool is_past(int phase) { return (phases().ended ^ phase) % 2; }
+
   template <class Watch = void>
   void wait(int phase) {
-    while ((phases().ended ^ phase) % 2 == 0) phases().waiting.push_back(current), suspend();
+    while (!is_past(phase)) phases().waiting.push_back(current), suspend();
   }
 };

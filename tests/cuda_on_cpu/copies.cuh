@@ -2,11 +2,13 @@
 #pragma once
 #include "barrier.cuh"
 
+enum Reuse { AGAIN, ONCE };
+
 struct alignas(64) TensorMap {
   const unsigned short* values;
   i64 sizes[3], strides[2], box[2], unused[8];
 
-  void load(void* to, Barrier& barrier, int x, int y, int z) const {
+  void load(void* to, Barrier& barrier, int x, int y, int z, Reuse = AGAIN) const {
     u32 address = shared_address(to);
     if (address % 1024 || u64(values) % 16 || (strides[0] | strides[1]) % 8) fail("a misaligned tensor copy");
     for (i64 layer = z; layer < z + box[1]; ++layer) {
@@ -25,4 +27,10 @@ struct alignas(64) TensorMap {
 inline void copy_16(u32 to, const void* from, bool read) {
   if (u64(from) % 16) fail("a misaligned copy");
   read ? std::memcpy(in_shared<char>(to, 16), from, 16) : std::memset(in_shared<char>(to, 16), 0, 16);
+}
+
+inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, Reuse) {
+  if (u64(from) % 16) fail("a misaligned copy");
+  std::memcpy(in_shared<char>(shared_address(to), bytes), from, bytes);
+  barrier.count(0, -bytes);
 }

@@ -40,3 +40,8 @@ void store_two(Number* place, float low, float high) {
   if constexpr (sizeof(Number) == sizeof(float)) place[0] = low, place[1] = high;
   else *reinterpret_cast<u32*>(place) = Number::pack(low, high);
 }
+
+inline void add_four(float* place, const float (&four)[4], bool wanted) {
+  if (u64(place) % 16) fail("a misaligned addition");
+  for (int at = 0; wanted && at < 4; ++at) place[at] += four[at];
+}

@@ -29,6 +29,10 @@ struct Coordinate {
   u32 x;
 };
 
+struct uint4 {
+  u32 x, y, z, w;
+};
+
 struct Warp {
   Meeting barrier{32};
   u32 values[2][32];
@@ -67,7 +71,7 @@ inline const u32* exchange(u32 value) {
 }
 
 template <class Value>
-Value from_lane(Value value, int source) { return exchange(value)[source]; }
+Value from_lane(Value value, int source) { return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[source]); }
 inline u32 __shfl_up_sync(u32, u32 value, int by) { return exchange(value)[lane() < by ? lane() : lane() - by]; }
 template <class Value>
 Value __shfl_xor_sync(u32, Value value, int by) {
@@ -78,6 +82,8 @@ inline u32 __reduce_add_sync(u32, u32 value) {
   return std::accumulate(values, values + 32, 0u);
 }
 inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(ALL_LANES, u32(vote) << lane()); }
+inline bool __any_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) != 0; }
+inline bool __all_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) == ALL_LANES; }
 inline void __syncwarp() { exchange(0); }
 inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arrive()); }
 
@@ -136,6 +142,11 @@ inline size_t place_in_shared(const u32* pointer) {
   size_t place = pointer - own_block().shared.data();
   if (place >= own_block().shared.size()) fail("an access outside shared memory");
   return place;
+}
+
+inline void __stcs(uint4* place, uint4 value) {
+  if (u64(place) % 16) fail("a misaligned store");
+  *place = value;
 }
 
 inline void atomicAdd(u32* pointer, u32 value) { own_block().shared[place_in_shared(pointer)] += value; }

@@ -1,5 +1,6 @@
 """The Hopper kernels of scoring and attention: on an sm_90 card, or else their source on the CPU."""
 
+from functools import cache
 from itertools import count
 
 import cuda_on_cpu
@@ -10,8 +11,9 @@ from sparse_cases import assert_attention_right, assert_scores_right, in_pages, 
 from sparsemesh import sparse_attention
 from sparsemesh.hopper import launch
 from sparsemesh.sparse import dispatch
-from sparsemesh.sparse.hopper import plans
-from sparsemesh.sparse.menu import ATTEND, SCORE
+from sparsemesh.sparse.hopper import attention as attention_plans
+from sparsemesh.sparse.hopper import scoring as scoring_plans
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if ON_HOPPER else "cpu"
@@ -42,10 +44,10 @@ def attention(batch, queries, heads, dim, tokens, k, dtype):
 
 
 def scoring(batch, queries, heads, dim, keys, dtype):
-    q, cache = (
+    q, rows = (
         normal(*shape, dtype=dtype, device=DEVICE) for shape in ((batch, queries, heads, dim), (batch, keys, dim))
     )
-    return q, cache, normal(batch, queries, heads, dtype=torch.float32, device=DEVICE)
+    return q, rows, normal(batch, queries, heads, dtype=torch.float32, device=DEVICE)
 
 
 def test_attention_of_more_items_than_blocks_with_ragged_heads_and_empty_tiles(force, launches):
@@ -69,6 +71,30 @@ def test_attention_of_a_split_list_in_pages(force, launches):
     assert_attention_right(q, pages, indices, backward=False, value_dim=512, page_table=table.long())
     assert launches[0].blocks >= 3
     assert sparse_attention(8e3 * q, 8e3 * kv, indices, value_dim=512, scale=0.3).isfinite().all()
+
+
+def test_gradients_of_more_items_than_blocks_in_chunks_with_ragged_heads_and_empty_tiles(force, launches, monkeypatch):
+    force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
+    monkeypatch.setattr(attention_plans, "SCRATCH_BYTES", 3 * 4 * 2**15)
+    q, kv, indices = attention(2, 2, 70, 576, 90, 200, torch.bfloat16)
+    indices[1, 0, 64:128] = indices[1, 1, :190] = -1
+    kv[:, 7] = torch.nan
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    found = assert_attention_right(q, kv, torch.where(indices == 7, -1, indices), value_dim=512)
+    assert not found["dq"][0, 1].any()
+    assert not found["dkv"][:, 7].any()
+    assert [each.source.path.stem for each in launches] == ["attend", *["shares", "gradients"] * 2]
+
+
+def test_gradients_in_pages(force, launches):
+    force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
+    q, kv, indices = attention(1, 1, 16, 512, 120, 200, torch.float16)
+    pages, table = in_pages(kv, 12)
+    table[0, 1], table[0, 5] = -1, len(pages)
+    assert_attention_right(q, pages, indices.long(), value_dim=512, page_table=table.long())
+    assert len(launches) == 3
 
 
 def test_scores_of_a_causal_prefill_with_ragged_ends(force, launches):
@@ -103,27 +129,48 @@ def test_what_the_kernels_cannot_take_goes_to_triton(force, launches):
 
 
 def _attend():
-    assert_attention_right(*attention(1, 1, 64, 576, 90, 200, torch.bfloat16), backward=False, value_dim=512)
+    """The logits are so far apart that what was summed is often rescaled."""
+    assert_attention_right(*attention(1, 1, 64, 576, 90, 200, torch.float16), backward=False, value_dim=512, scale=0.3)
+
+
+def _differentiate():
+    assert_attention_right(*attention(1, 1, 8, 576, 90, 200, torch.float16), value_dim=512)
 
 
 def _score():
     assert_scores_right(*scoring(3, 1, 8, 64, 1500, torch.bfloat16), first_pos=1500)
 
 
+OMISSIONS = {
+    "the wait for an empty stage": ("ATTEND_KERNEL", _attend, "shared.emptied[stage].wait(ring.phase - 1);"),
+    "the wait for a query's second half": (
+        "ATTEND_KERNEL", _attend, "shared.filled[second.stage].wait<WatchedByOthers>(second.phase);",
+    ),
+    "rescaling": ("ATTEND_KERNEL", _attend, "rescale(), "),
+    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.has_factors.wait<WatchedByOthers>(0);"),
+    "the wait for an empty stage of keys": ("KERNEL", _score, "shared.emptied[stage].wait(turn / STAGES - 1);"),
+}  # fmt: skip
+
+
 @pytest.mark.skipif(ON_HOPPER, reason="on a card, a missing wait may hang")
-@pytest.mark.parametrize(
-    ("kernel", "check", "wait"),
-    [
-        ("ATTEND_KERNEL", _attend, "shared.emptied[ring.stage].wait(ring.phase - 1);"),
-        ("ATTEND_KERNEL", _attend, "shared.filled[second.stage].wait<WatchedByOthers>(second.phase);"),
-        ("SCORE_KERNEL", _score, "shared.emptied[stage].wait(turn / STAGES - 1);"),
-    ],
-    ids=["for an empty stage", "for the query's second half", "for an empty stage of keys"],
-)
-def test_hostile_orders_catch_a_missing_wait(force, monkeypatch, tmp_path, kernel, check, wait):
+@pytest.mark.parametrize(("kernel", "check", "omitted"), OMISSIONS.values(), ids=OMISSIONS)
+def test_hostile_orders_catch_what_is_omitted(force, monkeypatch, tmp_path, kernel, check, omitted):
     force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
     force(SCORE, "hopper-1")
-    check()
-    cuda_on_cpu.edit(monkeypatch, plans, kernel, tmp_path / "hopper", (wait, ""))
+    _passes(check)
+    plans = scoring_plans if check is _score else attention_plans
+    cuda_on_cpu.edit(monkeypatch, plans, kernel, tmp_path / "hopper", (omitted, ""))
     with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"is off by|mbarrier|arrivals|deadlock"):
         [check() for _ in range(8)]
+
+
+@cache
+def _passes(check):
+    check()
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="on the CPU, the test above runs it")
+def test_attention_to_logits_that_are_far_apart(force):
+    force(ATTEND, WHOLE)
+    _attend()

@@ -11,7 +11,7 @@ from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.hopper.launch import view
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
-from sparsemesh.sparse.hopper import plans
+from sparsemesh.sparse.hopper import attention
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
 
 H100 = TYPICAL_CARDS["sm_90"]
@@ -25,7 +25,8 @@ def test_a_name_means_one_config_in_every_menu():
 def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
     scorers = [SCORE.heuristic(ScoreShape(1, t, 2**15, h, 128, 2), H100) for t, h in product((1, 2, 4096), (32, 64))]
     assert scorers == ["hopper-1", "hopper-1", "hopper-2", "hopper-2", "hopper-8", "hopper-4"]
-    assert {ATTEND.heuristic(AttendShape(1, 2048, 64, dim, 512, 2), H100) for dim in (512, 576)} == {"hopper"}
+    for op, dim in product((ATTEND, GRADIENT), (512, 576)):
+        assert op.heuristic(AttendShape(1, 2048, 64, dim, 512, 2), H100) == "hopper"
     for card, op in product(TYPICAL_CARDS.values(), (ATTEND, GRADIENT)):
         shape = AttendShape(1, 1, 1, 3, 2, 4)
         assert op.menu(card)[op.heuristic(shape, card)].suits(shape)
@@ -35,7 +36,7 @@ def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
 def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
     kernels = printed_by(Path(__file__).with_name("compile_menu.py"), menu, triton=triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
-    assert len({kernel["kernel"] for kernel in kernels}) == 8 + 2 * (menu == "sm_90")
+    assert len({kernel["kernel"] for kernel in kernels}) == 8 + 4 * (menu == "sm_90")
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "score")
 
 
@@ -44,8 +45,9 @@ def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
 )
 def test_ptxas_neither_spills_nor_serialises_hopper_attention(dim, result, index):
     layouts = [((1, 1, 128, dim), torch.bfloat16), ((9, 48, dim), torch.bfloat16), ((1, 1, 99), index), ((1, 9), index)]
-    layouts += [((1, 1, 128, 512), result), ((1, 1, 128), torch.float32)]
-    tensors = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
-    (launch,) = plans._plan_attention(*tensors, 432, 0.1, 1, 132)
-    compiled = compile_source(launch.source)
-    assert (compiled.spilled, compiled.serialized) == (0, False)
+    layouts += [((1, 1, 128, 512), result), ((1, 1, 128), torch.float32), ((1, 2, dim // 192 - 1), torch.bfloat16)]
+    *lists, out, lse, scratch = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
+    launches = attention._plan_forward(attention._Lists(*lists), out, lse, 0.1, 1, 132)
+    launches += attention._plan_backward(attention._Lists(*lists), (0,) * 6, scratch, 0.1, 132)
+    compiled = [compile_source(launch.source) for launch in launches]
+    assert [(each.spilled, each.serialized) for each in compiled] == [(0, False)] * 3

@@ -21,6 +21,7 @@ WORKLOADS: dict[str, Workload] = {
     "scores": partial(run_scores, ScoreProblem(1, 4096, 32768, 64, first_pos=32768 - 4096, hard=False)),
     "step": partial(run_step, Step(tokens=2**20, pool=4, select_k=512, index_heads=32, heads=64)),
     "layer": partial(run_layer, Race(top_k=2048, step=1024, longest=131072)),
+    "training-layer": partial(run_layer, Race(top_k=2048, step=1024, longest=65536, backward=True)),
 }
 
 _SMALL = partial(AttendProblem, tokens=64, k=16, heads=4, dim=48, value_dim=32, dtype=torch.float16, hard=False)
@@ -31,6 +32,7 @@ TINY: dict[str, Workload] = {
     "tiny-scores": partial(run_scores, ScoreProblem(1, 40, 64, 8, 24, dim=32, dtype=torch.float16, hard=False)),
     "tiny-step": partial(run_step, Step(256, 4, 8, 8, 4, index_dim=32, dim=48, value_dim=32, dtype=torch.float16)),
     "tiny-layer": partial(run_layer, Race(top_k=16, step=16, longest=64, tiny=True)),
+    "tiny-training-layer": partial(run_layer, Race(top_k=16, step=16, longest=32, backward=True, tiny=True)),
 }
 """The same at sizes for a CPU, to try the benchmark itself."""
 

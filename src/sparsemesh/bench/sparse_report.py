@@ -56,7 +56,7 @@ _KINDS = {
         _step_rows,
     ),
     "longest": (
-        "One DeepSeek-V3.2 attention layer, forward, at the longest length that stock fits and beyond",
+        "One DeepSeek-V3.2 attention layer, at the longest length that stock fits and beyond",
         ["workload", "tokens", "median ms (spread)", "peak GiB", "stock's time over ours"],
         _layer_rows,
     ),

@@ -29,6 +29,7 @@ class Race(NamedTuple):
     """Stock's length is a multiple of it."""
     longest: int
     """Ours runs this, and stock is tried on no more."""
+    backward: bool = False
     tiny: bool = False
 
 
@@ -87,8 +88,8 @@ def _alone(work: Work, device: torch.device) -> Record:
 
 
 def run_layer(race: Race, device: torch.device) -> Record:
-    """Forward, without a graph, as transformers runs it."""
-    make = partial(sparse_layer.layer_works, device=device, backward=False, tiny=race.tiny)
+    """Without a graph, as transformers runs it."""
+    make = partial(sparse_layer.layer_works, device=device, backward=race.backward, tiny=race.tiny)
 
     def fits(tokens: int) -> bool:
         return _unless_full(lambda: make(tokens)[STOCK]()) is not None

@@ -34,6 +34,8 @@ PROBLEMS: list[Problem] = [
         Lists(2, 301, 4096, 333, 128),
         Lists(5, 131, 1024, 200, 72, page=64, dtype=_HALF),
         Lists(1, 700, 4096, 2048, 64, dim=512),
+        # A later logit is often far above the earlier ones, so that what was summed must be rescaled.
+        Lists(1, 150, 1024, 600, 192, dtype=_HALF, spread=6),
         # So few that their lists are split.
         Lists(3, 2, 8192, 2051, 128, page=64),
         Lists(1, 5, 3001, 1100, 20, dim=512, dtype=_HALF),

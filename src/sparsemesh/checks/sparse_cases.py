@@ -138,11 +138,14 @@ class Lists:
     page: int | None = None
     dtype: torch.dtype = torch.bfloat16
     indices: torch.dtype = torch.int32
+    spread: int = 1
+    """The logits' standard deviation."""
     hard: bool = True
 
     def __str__(self) -> str:
         sizes = f"{self.batch} x {self.queries} queries, {self.k} of {self.tokens} tokens, {self.heads} heads"
-        return f"{sizes} of {self.dim}/{self.value_dim}, {_layout(self.dtype, self.page)}"
+        peaked = ", peaked" if self.spread > 1 else ""
+        return f"{sizes} of {self.dim}/{self.value_dim}, {_layout(self.dtype, self.page)}{peaked}"
 
     @property
     def shape(self) -> AttendShape:
@@ -160,7 +163,7 @@ class Lists:
         else:
             lists = usual_lists(*sizes, device, 4 * seed + 2)
         indices = lists.to(device, self.indices).view(self.batch, self.queries, self.k)
-        return Attention(q, kv, indices, self.value_dim, self.dim**-0.5)
+        return Attention(q, kv, indices, self.value_dim, self.spread * self.dim**-0.5)
 
     def _new_results(self, q: Tensor) -> tuple[Tensor, Tensor]:
         return q.new_empty(*q.shape[:3], self.value_dim), q.new_empty(q.shape[:3], dtype=torch.float32)

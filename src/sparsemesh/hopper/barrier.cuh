@@ -61,6 +61,14 @@ struct Barrier {
     for (Watch watch; !has_ended<PUBLISHED>(phase);) watch.spend();
   }
 
+  // Whether `wait` would return at once.
+  bool is_past(int phase) {
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended) : "r"(address()), "r"(phase & 1) : "memory");
+    return ended;
+  }
+
   template <bool PUBLISHED>
   bool has_ended(int phase) {
     u32 ended;

@@ -2,6 +2,9 @@
 #pragma once
 #include "barrier.cuh"
 
+// How L2 treats what a copy reads. What is read once replaces its like, and leaves all else in the cache.
+enum Reuse : u64 { AGAIN = 0x1000000000000000, ONCE = 0x12f0000000000000 };
+
 // The host's description of a three-dimensional tensor and of the box that TMA copies. x is the contiguous dimension.
 // Whatever lies outside the tensor arrives as zeros, and counts as bytes.
 struct alignas(64) TensorMap {
@@ -22,7 +25,21 @@ struct alignas(64) TensorMap {
                    : "memory");
     }
   }
+
+  void load(void* to, Barrier& barrier, int x, int y, int z, Reuse reuse) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 ::"r"(shared_address(to)), "l"(this), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "l"(u64(reuse))
+                 : "memory");
+  }
 };
+
+// Starts a copy of a multiple of 16 bytes from global to shared memory.
+inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, Reuse reuse) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(barrier.address()), "l"(u64(reuse)) : "memory");
+}
 
 // Starts a copy of 16 bytes from global to shared memory, or of zeros without reading anything.
 inline void copy_16(u32 to, const void* from, bool read) {

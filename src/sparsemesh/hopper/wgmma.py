@@ -43,8 +43,11 @@ __forceinline__ void wgmma(float (&total)[{count}], const u32 (&a)[4], u32 b, bo
 def header(kind: str) -> str:
     """Overloads of `wgmma(total, a, b, add)` for 64 x N x 16 products of "bf16" or "f16", chosen by `total`'s size.
 
-    An operand lies across if its 64 or N side is the contiguous one, not the side that is summed over. For N = 48,
-    `a` can also be the four registers that `load_matrices` fills.
+    An operand lies across if its 64 or N side is the contiguous one, not the side that is summed over. For N = 48
+    and 64, `a` can also be the four registers that `load_matrices` fills.
     """
-    overloads = [*(_instruction(width, kind) for width in WIDTHS), _from_registers(48, kind)]
+    overloads = [
+        *(_instruction(width, kind) for width in WIDTHS),
+        *(_from_registers(width, kind) for width in (48, 64)),
+    ]
     return '#pragma once\n#include "tensor_cores.cuh"\n' + "".join(overloads)

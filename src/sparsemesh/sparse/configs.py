@@ -8,8 +8,8 @@ from sparsemesh.tuning.fields import require_choices, require_type
 
 MOST_PARTS = 64
 """Into which forward splits one list."""
-SCRATCH_BYTES = 2**28
-"""What backward takes for a chunk of queries."""
+SCRATCH_BYTES = 288 * 2**20
+"""What backward takes for a chunk of queries. With 128 heads and k of 2048, that is two queries a multiprocessor."""
 
 _TILES = (16, 32, 64, 128, 256)
 _LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
@@ -93,9 +93,12 @@ class GradientConfig:
     """One step of the sum."""
     warps: int = 4
     stages: int = 2
+    hopper: bool = False
+    """Run the Hopper kernels, which need none of the above. Where they cannot run, Triton's do."""
 
     def __post_init__(self) -> None:
         require_choices(self, {**dict.fromkeys(("heads", "keys", "columns", "depth"), _TILES), **_LAUNCH})
+        require_type(self, bool, "hopper")
 
 
 class PoolShape(NamedTuple):

@@ -7,9 +7,10 @@ from torch import Tensor
 from sparsemesh.card import Card
 from sparsemesh.paths import hopper_runs
 from sparsemesh.sparse.configs import AttendConfig, AttendShape, GradientConfig, PoolConfig, ScoreConfig, ScoreShape
-from sparsemesh.sparse.hopper import plans
+from sparsemesh.sparse.hopper import attention as hopper_attention
+from sparsemesh.sparse.hopper import scoring as hopper_scoring
 from sparsemesh.sparse.kernels import backward, forward, pooling, scoring
-from sparsemesh.sparse.menu import ATTEND, SCORE
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.problem import Attention, Gradients, Scoring
 from sparsemesh.tuning.lookup import Op
 
@@ -20,6 +21,10 @@ def _in_triton(op: Op[Any, Any], config: Any, shape: ScoreShape | AttendShape, c
     return next(others) if config.hopper else config
 
 
+def _one_query(call: Attention) -> AttendShape:
+    return AttendShape._make([1, call.indices.shape[2], *call.q.shape[2:], call.value_dim, call.q.element_size()])
+
+
 def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: PoolConfig, card: Card) -> None:
     """Fill `out`, which is contiguous, as are the results below."""
     pooling.pool_keys(keys, gate, bias, out, config)
@@ -27,8 +32,8 @@ def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: Poo
 
 def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, card: Card) -> None:
     """Fill `out`."""
-    if config.hopper and hopper_runs("index_scores", card) and plans.can_score(call):
-        plans.index_scores(call, out, config, card)
+    if config.hopper and hopper_runs("index_scores", card) and hopper_scoring.can_score(call):
+        hopper_scoring.index_scores(call, out, config, card)
     else:
         shape = ScoreShape._make([*out.shape, *call.q.shape[2:], call.q.element_size()])
         scoring.index_scores(call, out, _in_triton(SCORE, config, shape, card))
@@ -36,13 +41,16 @@ def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, card: Card) ->
 
 def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, card: Card) -> None:
     """Fill `out` and `lse`."""
-    if config.hopper and hopper_runs("sparse_attention", card) and plans.can_attend(call):
-        plans.attend(call, out, lse, config, card)
+    if config.hopper and hopper_runs("sparse_attention", card) and hopper_attention.can_attend(call):
+        hopper_attention.attend(call, out, lse, config, card)
     else:
-        shape = AttendShape._make([1, call.indices.shape[2], *call.q.shape[2:], call.value_dim, call.q.element_size()])
-        forward.attend(call, out, lse, _in_triton(ATTEND, config, shape, card), card)
+        forward.attend(call, out, lse, _in_triton(ATTEND, config, _one_query(call), card), card)
 
 
 def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, card: Card) -> None:
     """Fill `grad_q` and `grad_kv`, those that are there."""
-    backward.attend_backward(call, gradients, config)
+    wants_hopper = config.hopper and not backward.must_add_in_order(gradients)
+    if wants_hopper and hopper_runs("sparse_attention", card) and hopper_attention.can_differentiate(call, gradients):
+        hopper_attention.attend_backward(call, gradients, card)
+    else:
+        backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), card))

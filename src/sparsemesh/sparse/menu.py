@@ -81,19 +81,22 @@ _GRADIENT: dict[str, Option[AttendShape, GradientConfig]] = {
 }
 
 
-def _wide_gradient(heads: int, columns: int) -> Option[AttendShape, GradientConfig]:
-    config = GradientConfig(heads, 128, columns, depth=64, warps=8, stages=3)
+def _wide_gradient(heads: int) -> Option[AttendShape, GradientConfig]:
+    config = GradientConfig(heads, 128, 128, depth=64, warps=8, stages=3)
     return Option(config, lambda shape: shape.element_size == 2 and shape.heads > heads // 2)
 
 
-_GRADIENT_WIDE = {f"{heads}x128x{wide}": _wide_gradient(heads, wide) for heads in (128, 64) for wide in (128, 256)}
+_GRADIENT_WIDE = {f"{heads}x128x128": _wide_gradient(heads) for heads in (128, 64)}
+_GRADIENT_ON_HOPPER: dict[str, Option[AttendShape, GradientConfig]] = {
+    "hopper": Option(GradientConfig(hopper=True), lambda shape: attends_on_hopper(*shape.kind)),
+}
 
 GRADIENT: Op[AttendShape, GradientConfig] = Op(
     name="sparse_backward",
     variable="SPARSEMESH_SPARSE_BACKWARD_CONFIG",
     shape_type=AttendShape,
     config_type=GradientConfig,
-    menus={"sm_90": _GRADIENT_WIDE | _GRADIENT, "portable": _GRADIENT},
+    menus={"sm_90": _GRADIENT_ON_HOPPER | _GRADIENT_WIDE | _GRADIENT, "portable": _GRADIENT},
     heuristic=lambda shape, card: next(name for name, line in GRADIENT.menu(card).items() if line.suits(shape)),
     misfit=lambda config, shape, card: None,
 )

@@ -13,7 +13,7 @@
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) attend(const __grid_constant__ Attention job) {
   Shared& shared = aligned_shared<Shared>();
   if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].init(128 + 1);  // each gatherer's copies, and the note
+    shared.filled[threadIdx.x].init(FILLERS);
     shared.weighed[threadIdx.x].init(4);
     shared.emptied[threadIdx.x].init(8);
   }
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) attend(const __grid_
   int warp = from_lane<int>(threadIdx.x / 32, 0);
   if (warp < 4) {
     shrink_registers<40>();
-    Gatherer{shared}.run(job);
+    Gatherer{{shared}}.run(job);
   } else if (warp < 8) {
     grow_registers<152>();
     Weigher{shared}.run(job);

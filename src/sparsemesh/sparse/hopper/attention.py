@@ -1,139 +1,128 @@
-"""Launching score.cu and attend.cu, and which calls they take."""
+"""Launching attend.cu, shares.cu and gradients.cu, and which calls they take."""
 
 import math
-import struct
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from sparsemesh.card import Card
 from sparsemesh.hopper import launch
-from sparsemesh.hopper.compiler import Constants, source_of
-from sparsemesh.hopper.launch import Launch, TensorMap, View, views
-from sparsemesh.sparse.configs import (
-    MOST_PARTS,
-    AttendConfig,
-    ScoreConfig,
-    attends_on_hopper,
-    count_splits,
-    scores_on_hopper,
+from sparsemesh.hopper.compiler import Constant, Constants, source_of
+from sparsemesh.hopper.launch import Launch, View, view, views
+from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendConfig, attends_on_hopper, count_splits
+from sparsemesh.sparse.hopper.words import (
+    CHUNK,
+    NO_PAGES,
+    addresses,
+    float_word,
+    integer_type,
+    is_aligned,
+    outer_strides,
 )
 from sparsemesh.sparse.kernels.merging import in_parts
-from sparsemesh.sparse.problem import Attention, Scoring
+from sparsemesh.sparse.problem import Attention, Gradients
 
-SCORE_KERNEL, ATTEND_KERNEL = (Path(__file__).with_name(name) for name in ("score.cu", "attend.cu"))
-_NO_PAGES = 2**30
-"""Without a table, a sequence is one page that holds any length."""
-_TILE, _ATTENDED = 64, 48
-"""An MMA's rows, which are keys in scoring and heads in attention; and the keys in a tile of attention."""
-_CHUNK, _MOST_COLUMNS = 8, 256
-"""The values in 16 bytes, and the widest MMA."""
-
-
-def _word(number: float) -> int:
-    return int.from_bytes(struct.pack("f", number), "little")
+ATTEND_KERNEL, SHARES_KERNEL, GRADIENTS_KERNEL = (
+    Path(__file__).with_name(name) for name in ("attend.cu", "shares.cu", "gradients.cu")
+)
+_HEADS, _FORWARD_KEYS, _BACKWARD_KEYS = 64, 48, 64
+"""Of a tile."""
+_SHARED_BYTES = 227 * 1024
 
 
-def _integer(tensor: View | None) -> str:
-    return "i64" if tensor and tensor.dtype == torch.int64 else "int"
+class _Lists(NamedTuple):
+    """What lists.cuh is told."""
+
+    q: View
+    kv: View
+    indices: View
+    table: View | None
+
+    def launch(self, kernel: Path, blocks: int, warps: int, words: tuple[int, ...], **own: Constant) -> Launch:
+        """The kernel's own `words` follow those of `Lists`."""
+        q, kv, indices, table = self
+        (_, queries, heads, dim), (pages, page_size, _) = q.shape, kv.shape
+        words = (
+            *addresses(*self),
+            *(*q.strides[:2], *indices.strides[:2], table.strides[0] if table else 0),
+            *(stride // CHUNK for stride in (outer_strides(q)[2], *outer_strides(kv))),
+            *(pages, page_size * (table.shape[1] if table else 1), queries, indices.shape[2], *words),
+        )
+        constants: Constants = {
+            **{"Element": q.dtype, "Index": integer_type(indices), "Entry": integer_type(table)},
+            **{"DIM": dim, "HEADS": heads, "PAGE": page_size if table else NO_PAGES, "PAGED": bool(table)},
+            **{"WARPS": warps, "SHARED_BYTES": _SHARED_BYTES, "ARGUMENT_WORDS": len(words), **own},
+        }
+        return Launch(source_of(kernel, constants), blocks, 32 * warps, _SHARED_BYTES, (), words)
 
 
-def _strides(tensor: View | Tensor) -> list[int]:
-    """All but the last. That of a dimension of size 1 may be anything, so it becomes one that always passes."""
-    strides = tensor.strides if isinstance(tensor, View) else tensor.stride()
-    return [stride if size > 1 else _CHUNK for size, stride in zip(tensor.shape[:-1], strides, strict=False)]
+def _lists(attention: Attention, table: Tensor | None) -> _Lists:
+    return _Lists._make(views(attention.q, attention.kv.pages, attention.indices, table))
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % 16 == 0 and all(stride % _CHUNK == 0 for stride in _strides(tensor))
-
-
-def _plan_scores(
-    q: View, keys: View, table: View | None, weights: View, positions: View | None, out: View,
-    first_pos: int, pool: int, scale: float, held: int, multiprocessors: int,
-) -> list[Launch]:  # fmt: skip
-    (batch, queries, heads, dim), (pages, page_size, _), length = q.shape, keys.shape, out.shape[2]
-    blocks = batch * -(-queries // held)
-    parts = count_splits(blocks, -(-length // _TILE), multiprocessors, most=multiprocessors)
-    page_stride, row_stride = _strides(keys)
-    maps = (
-        TensorMap(q.address, (dim, queries * heads, batch), (dim, queries * heads * dim), (held * heads, 1)),
-        TensorMap(keys.address, (dim, page_size, pages), (row_stride, page_stride), (_TILE, 1)),
-    )
-    words = (
-        *(each.address if each else 0 for each in (weights, positions, table, out)),
-        *weights.strides[:2],
-        *(each.strides[0] if each else 0 for each in (positions, table)),
-        *(first_pos, pages, length, queries, parts, _word(scale)),
-    )
-    shared_bytes = 1024 + 2 * dim * (held * heads + 8 * _TILE)
-    constants: Constants = {
-        **{"Element": q.dtype, "Weight": weights.dtype, "Position": _integer(positions), "Entry": _integer(table)},
-        **{"DIM": dim, "HEADS": heads, "QUERIES": held, "POOL": pool, "PAGE": page_size if table else _NO_PAGES},
-        **{"PAGED": bool(table), "WARPS": 12, "SHARED_BYTES": shared_bytes, "ARGUMENT_WORDS": 32 + len(words)},
-    }
-    return [Launch(source_of(SCORE_KERNEL, constants), blocks * parts, 32 * 12, shared_bytes, maps, words)]
-
-
-def can_score(scoring: Scoring) -> bool:
-    """TMA takes only aligned keys that do not repeat, and a tile must lie within one page."""
-    (_, queries, heads, dim), (keys, table) = scoring.q.shape, scoring.keys
-    is_tiled = _is_aligned(keys) and all(_strides(keys)) and (table is None or keys.shape[1] % _TILE == 0)
-    return scores_on_hopper(heads, dim, keys.element_size()) and is_tiled and queries * heads < 2**31
-
-
-def index_scores(scoring: Scoring, out: Tensor, config: ScoreConfig, card: Card) -> None:
-    """Fill `out`."""
-    q, (keys, table), weights, positions, *numbers = scoring
-    if not (q.is_contiguous() and _is_aligned(q)):
-        q = q.clone(memory_format=torch.contiguous_format)
-    if weights.dtype == torch.float64:
-        weights = weights.to(torch.float32, memory_format=torch.contiguous_format)
-    table = None if table is None else table.contiguous()
-    held = min(config.queries, _MOST_COLUMNS // q.shape[2])
-    tensors = views(q, keys, table, weights, positions, out)
-    launch.run(_plan_scores, out.device, *tensors, *numbers, held, card.multiprocessors)
-
-
-def _plan_attention(
-    q: View, kv: View, indices: View, table: View | None, out: View, lse: View,
-    length: int, scale: float, parts: int, multiprocessors: int,
-) -> list[Launch]:  # fmt: skip
-    (batch, queries, heads, dim), (pages, page_size, _) = q.shape, kv.shape
-    items = parts * batch * queries * -(-heads // _TILE)
-    words = (
-        *(each.address if each else 0 for each in (q, kv, indices, table, out, lse)),
-        *(*q.strides[:2], *indices.strides[:2], table.strides[0] if table else 0),
-        *(stride // _CHUNK for stride in (_strides(q)[2], *_strides(kv))),
-        *(pages, length, queries, batch * queries, indices.shape[2], parts, items, _word(scale * math.log2(math.e))),
-    )
-    shared_bytes = 211 * 1024
-    constants: Constants = {
-        **{"Element": q.dtype, "Result": out.dtype, "Index": _integer(indices), "Entry": _integer(table)},
-        **{"DIM": dim, "HEADS": heads, "PAGE": page_size if table else _NO_PAGES},
-        **{"PAGED": bool(table), "WARPS": 16, "SHARED_BYTES": shared_bytes, "ARGUMENT_WORDS": len(words)},
-    }
-    return [Launch(source_of(ATTEND_KERNEL, constants), min(items, multiprocessors), 32 * 16, shared_bytes, (), words)]
+def _contiguous_table(attention: Attention) -> Tensor | None:
+    return None if attention.kv.table is None else attention.kv.table.contiguous()
 
 
 def can_attend(attention: Attention) -> bool:
-    """The kernel copies 16 bytes at a time, and counts those, and the output's rows, in 32 bits."""
+    """The kernels copy 16 bytes at a time, and count those, and the output's rows, in 32 bits."""
     q, (kv, _), indices, value_dim, _ = attention
     reach = sum((size - 1) * stride for size, stride in zip(kv.shape, kv.stride(), strict=True))
-    is_small = max(reach, q.shape[2] * _strides(q)[2]) < _CHUNK * (2**32 - 2**10)
+    is_small = max(reach, q.shape[2] * outer_strides(q)[2]) < CHUNK * (2**32 - 2**10)
     is_small = is_small and max(math.prod(q.shape[:3]), indices.shape[2]) <= 2**30
-    return (
-        attends_on_hopper(q.shape[3], value_dim, q.element_size()) and _is_aligned(q) and _is_aligned(kv) and is_small
-    )
+    return attends_on_hopper(q.shape[3], value_dim, q.element_size()) and is_aligned(q) and is_aligned(kv) and is_small
+
+
+def _plan_forward(lists: _Lists, out: View, lse: View, scale: float, parts: int, multiprocessors: int) -> list[Launch]:
+    queries = math.prod(lists.q.shape[:2])
+    items = parts * queries * -(-lists.q.shape[2] // _HEADS)
+    words = (out.address, lse.address, queries, parts, items, float_word(scale * math.log2(math.e)))
+    return [lists.launch(ATTEND_KERNEL, min(items, multiprocessors), 16, words, Result=out.dtype)]
 
 
 def attend(attention: Attention, out: Tensor, lse: Tensor, config: AttendConfig, card: Card) -> None:
     """Fill `out` and `lse`."""
-    q, kv, indices, _, scale = attention
-    blocks, tiles = math.prod(q.shape[:2]) * -(-q.shape[2] // _TILE), -(-indices.shape[2] // _ATTENDED)
+    q, table = attention.q, _contiguous_table(attention)
+    blocks, tiles = math.prod(q.shape[:2]) * -(-q.shape[2] // _HEADS), -(-attention.indices.shape[2] // _FORWARD_KEYS)
     parts = count_splits(blocks, tiles, min(config.resident, 1) * card.multiprocessors, MOST_PARTS)
-    table = None if kv.table is None else kv.table.contiguous()
     with in_parts(out, lse, parts) as results:
-        tensors = views(q, kv.pages, indices, table, *results)
-        launch.run(_plan_attention, out.device, *tensors, kv.length, scale, parts, card.multiprocessors)
+        arguments = _lists(attention, table), *views(*results), attention.scale, parts, card.multiprocessors
+        launch.run(_plan_forward, out.device, *arguments)
+
+
+def can_differentiate(attention: Attention, gradients: Gradients) -> bool:
+    """The kernels always give both gradients."""
+    has_both = gradients.grad_q is not None and gradients.grad_kv is not None
+    return has_both and can_attend(attention) and is_aligned(gradients.out) and is_aligned(gradients.grad_out)
+
+
+def _plan_backward(
+    lists: _Lists, tensors: tuple[int, ...], scratch: View, scale: float, multiprocessors: int
+) -> list[Launch]:
+    batch, queries, _, dim = lists.q.shape
+    at_once, _, head_tiles, *_ = scratch.shape
+    # The columns' panels must divide evenly, and three are as many as a thread has registers for.
+    own_tiles, own_panels = 2 - head_tiles % 2, 3 if dim == 576 else 2
+    launches = []
+    for first in range(0, batch * queries, at_once):
+        count = min(at_once, batch * queries - first)
+        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale))
+        blocks = count * (head_tiles // own_tiles) * (dim // 64 // own_panels)
+        launches += [
+            lists.launch(SHARES_KERNEL, min(count * head_tiles, multiprocessors), 12, words),
+            lists.launch(GRADIENTS_KERNEL, blocks, 16, words, OWN_TILES=own_tiles, OWN_PANELS=own_panels),
+        ]
+    return launches
+
+
+def attend_backward(attention: Attention, gradients: Gradients, card: Card) -> None:
+    """Fill `grad_q` and `grad_kv`, a chunk of queries at a time. Chunks are whole waves of blocks where they can be."""
+    (q, _, indices, _, scale), table = attention, _contiguous_table(attention)
+    out, lse, grad_out, grad_lse, grad_q, grad_kv = gradients
+    assert grad_kv is not None
+    each = (-(-indices.shape[2] // _BACKWARD_KEYS), -(-q.shape[2] // _HEADS), 2, _HEADS, _BACKWARD_KEYS)
+    most = max(SCRATCH_BYTES // (q.element_size() * math.prod(each)), 1)
+    scratch = q.new_empty(min(most - most % card.multiprocessors or most, math.prod(q.shape[:2])), *each)
+    tensors = tuple(addresses(*views(out, grad_out, lse, grad_lse, grad_q, grad_kv.zero_())))
+    launch.run(_plan_backward, q.device, _lists(attention, table), tensors, view(scratch), scale, card.multiprocessors)

@@ -1,7 +1,6 @@
 // The third role: two warpgroups sum the values by their shares, each for half the columns, and write the result.
 #pragma once
 #include "stages.cuh"
-#include "wgmma.cuh"
 
 struct Averager {
   // A kernel of 512 threads may not name more than 128 registers in one instruction, so the half is two strips.
@@ -14,6 +13,7 @@ struct Averager {
 
   void rescale() {
     float factors[2] = {shared.factors[ring.stage][own_row()], shared.factors[ring.stage][own_row() + 8]};
+    if (__all_sync(ALL_LANES, factors[0] == 1 && factors[1] == 1)) return;
 #pragma unroll
     for (auto& strip : total) {
 #pragma unroll
@@ -24,15 +24,13 @@ struct Averager {
 
   void add() {
     const Stage& stage = shared.stages[ring.stage];
-    u32 shares = matrix_descriptor(shared_address(&stage.shares), 0);
-    u32 values = matrix_descriptor(shared_address(stage.keys + first_column / 64), sizeof(Panel<KEYS>));
     begin_products();
 #pragma unroll
     for (int slice = 0; slice < KEYS / 16; ++slice) {
 #pragma unroll
       for (int strip = 0; strip < STRIPS; ++strip) {
-        u32 bytes = strip * STRIP / 64 * sizeof(Panel<KEYS>) + slice * 16 * 128;
-        wgmma<false, true>(total[strip], shares + slice * 32 / 16, values + bytes / 16, true);
+        u32 values = stage.keys[first_column / 64].down(slice) + strip * STRIP / 64 * sizeof(Panel<KEYS>) / 16;
+        wgmma<false, true>(total[strip], stage.shares.along(slice), values, true);
       }
     }
     commit_products();
@@ -41,12 +39,20 @@ struct Averager {
     for (auto& strip : total) pin(strip);
   }
 
-  // A part of a split list is written in float32.
-  void write(Result* out, int heads) {
+  void write(Element* out, int heads) {
+    Panel<16>& passage = shared.passages[threadIdx.x / 32 % 8];
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      write_rows(total[strip], passage, out + first_column + strip * STRIP, VALUE_DIM, heads);
+    }
+  }
+
+  // A part of a split list.
+  void write(float* out, int heads) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (own_row() + 8 * half >= heads) continue;
-      Result* row = out + (own_row() + 8 * half) * VALUE_DIM + first_column + own_column();
+      float* row = out + (own_row() + 8 * half) * VALUE_DIM + first_column + own_column();
 #pragma unroll
       for (int column = 0; column < STRIPS * STRIP; column += 8) {
         const float* two = total[column / STRIP] + column % STRIP / 2 + 2 * half;

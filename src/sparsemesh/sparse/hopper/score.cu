@@ -4,6 +4,7 @@
 // shuffles, and a thread's weights never change. Two warpgroups take turns: one sums while the other multiplies.
 #include "copies.cuh"
 #include "numbers.cuh"
+#include "ring.cuh"
 #include "wgmma.cuh"
 
 constexpr int TILE = 64, STAGES = 8, PANELS = DIM / 64, COLUMNS = QUERIES * HEADS;
@@ -22,7 +23,8 @@ static_assert(sizeof(Scoring) == ceil_div(ARGUMENT_WORDS, 8) * 64);
 
 struct Shared {
   alignas(1024) Element q[PANELS][COLUMNS][64], keys[STAGES][PANELS][TILE][64];
-  Barrier q_landed, filled[STAGES], emptied[STAGES], issued[2];
+  Barrier q_landed, filled[STAGES], emptied[STAGES];
+  Turns turns;
   bool is_missing[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -53,6 +55,7 @@ struct Share {
 // One warp's work. Its lanes look up the pages of 32 turns at once.
 inline void load(const Scoring& job, const Share& share, Shared& shared) {
   int turns = share.turns(), pages = share.sequence;
+  Reuse reuse = job.queries > QUERIES ? AGAIN : ONCE;
   if (turns > 0 && elected()) {
     shared.q_landed.arrive_expecting(sizeof(shared.q));
     for (int panel = 0; panel < PANELS; ++panel) {
@@ -72,7 +75,7 @@ inline void load(const Scoring& job, const Share& share, Shared& shared) {
     shared.is_missing[stage] = page == job.pages;
     shared.filled[stage].arrive_expecting(sizeof(shared.keys[0]));
     for (int panel = 0; panel < PANELS; ++panel) {
-      job.keys.load(shared.keys[stage][panel], shared.filled[stage], 64 * panel, row, page);
+      job.keys.load(shared.keys[stage][panel], shared.filled[stage], 64 * panel, row, page, reuse);
     }
   }
   // Only this warp's waits have a time limit, so it stays until the others have done their last.
@@ -112,27 +115,35 @@ __forceinline__ void sum_heads(const Scoring& job, const Share& share, Shared& s
     if (turn == group) shared.q_landed.wait<WatchedByOthers>(0);
     shared.filled[stage].wait<WatchedByOthers>(turn / STAGES);
     bool is_missing = shared.is_missing[stage];
-    // Left to themselves, both warpgroups could multiply at once, and then both leave the tensor cores idle.
-    shared.issued[1 - group].wait<WatchedByOthers>((turn - 1) >> 1);
+    shared.turns.wait(group, turn / 2);
     multiply(products, shared, stage);
-    if (lane() == 0) shared.issued[group].arrive();
+    shared.turns.pass(group);
     wait_for_products();
     pin(products);
     __syncwarp();
     if (lane() == 0) shared.emptied[stage].arrive();
 
-#pragma unroll
-    for (int at = 0; at < 2 * QUERIES; ++at) {
-      int query = at / 2, half = at % 2, key = share.first_key(turn) + own_row() + 8 * half;
+    // Each shuffle trades half of the sums, so that a lane is left with one of its two keys, for every other query.
+    bool is_lower = lane() % 2, is_odd = lane() / 2 % 2;
+    auto trade = [](float first, float second, bool keeps_second, int partner) {
+      return (keeps_second ? second : first) + __shfl_xor_sync(ALL_LANES, keeps_second ? first : second, partner);
+    };
+    auto own_sum = [&](int query, int half) {
       float sum = 0;
 #pragma unroll
-      for (int head = 0; head < HEADS / 4; ++head) {
-        int own = query * HEADS / 4 + head;
+      for (int own = query * HEADS / 4; own < (query + 1) * HEADS / 4; ++own) {
         sum = fmaf(relu(products[own / 2 * 4 + 2 * half + own % 2]), weights[own], sum);
       }
-      sum = over_row(sum, [](float a, float b) { return a + b; });
+      return sum;
+    };
+    auto of_query = [&](int query) { return trade(own_sum(query, 0), own_sum(query, 1), is_lower, 1); };
+    int key = share.first_key(turn) + own_row() + 8 * is_lower;
+#pragma unroll
+    for (int even = 0; even < QUERIES; even += 2) {
+      int query = even + is_odd;
+      float sum = trade(of_query(even), even + 1 < QUERIES ? of_query(even + 1) : 0, is_odd, 2);
       bool is_seen = !is_missing && (key + 1) * POOL <= share.seen + query;
-      if (lane() % 4 == at % 4 && query < share.queries && key < job.length) {
+      if (query < share.queries && key < job.length) {
         share.out[i64(query) * job.length + key] = is_seen ? sum : -INFINITE;
       }
     }
@@ -145,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) score(const __grid_c
     shared.q_landed.init(1);
     for (Barrier& barrier : shared.filled) barrier.init(1);
     for (Barrier& barrier : shared.emptied) barrier.init(4);
-    for (Barrier& barrier : shared.issued) barrier.init(4);
+    shared.turns.init();
     fence_async();
   }
   __syncthreads();

@@ -1,19 +1,15 @@
 // The second role: one warpgroup holds the query, and turns each tile of keys into softmax shares.
 #pragma once
 #include "stages.cuh"
-#include "wgmma.cuh"
-
-// Where this lane points, to move its warp's 16 rows of one slice as four matrices. A panel has HEADS_HERE of the 64.
-template <int HEADS_HERE, int ROWS>
-u32 in_slice(const Panel<ROWS>& panel, int slice) {
-  return panel.at(threadIdx.x / 32 * 16 % HEADS_HERE + lane() % 16, lane() / 16) ^ 32 * slice;
-}
 
 struct Weigher {
+  static constexpr float LARGEST_SHARE = 256;  // far from where float16 ends
+
   Shared& shared;
   Ring ring;
   u32 query[HELD_PANELS][SLICES][4];
-  float highest[2], mass[2];  // of the thread's two heads; it has a quarter of each mass
+  float level[2], mass[2];  // of the thread's two heads; it has a quarter of each mass
+  int held_back = -1;       // the stage that is weighed, but not yet passed on
 
   // Takes the query from this stage and the next.
   void begin_item() {
@@ -27,75 +23,103 @@ struct Weigher {
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
         u32(&four)[4] = query[panel % HELD_PANELS][slice];
-        load_matrices(four, in_slice<32>(stage.keys[0], slice) + panel * sizeof(Panel<KEYS>));
+        load_matrices(four, stage.keys[0].in_slice<32>(slice) + panel * sizeof(Panel<KEYS>));
         if (panel < HELD_PANELS) continue;
-        u32 place = in_slice<64>(shared.query[0], slice) + (panel - HELD_PANELS) * sizeof(shared.query[0]);
+        u32 place = shared.query[0].in_slice(slice) + (panel - HELD_PANELS) * sizeof(shared.query[0]);
         store_matrices<false>(place, four[0], four[1], four[2], four[3]);
       }
     }
     fence_async();
     sync_warpgroup();
     pass_on(), pass_on();
-    highest[0] = highest[1] = -3.4028235e38f;  // Not -inf, from which nothing can be subtracted.
+    level[0] = level[1] = -3.4028235e38f;  // Not -inf, from which nothing can be subtracted.
     mass[0] = mass[1] = 0;
   }
 
+  // Left to start at once, the averagers would share the tensor cores with this product, and none would use them
+  // during the softmax. So they get the tile before only as this one nears its end.
   void multiply(float (&logits)[KEYS / 2]) {
-    u32 keys = matrix_descriptor(shared_address(shared.stages[ring.stage].keys), 0);
-    u32 others = matrix_descriptor(shared_address(shared.query), 0);
-    fence_async();  // The gatherers never see their copies land, so they cannot fence them.
+    const Panel<KEYS>& keys = shared.stages[ring.stage].keys[0];
+    fence_async();  // For the last tile's shares, and for the gatherers, who never see their copies land.
+    __syncwarp();
     begin_products();
 #pragma unroll
     for (int at = 0; at < PANELS * SLICES; ++at) {
-      int panel = at / SLICES, slice = at % SLICES;
-      u32 key = keys + (panel * sizeof(Panel<KEYS>) + 32 * slice) / 16;
-      if (panel < HELD_PANELS) {
-        wgmma<false>(logits, query[panel][slice], key, at > 0);
+      if (at < HELD_PANELS * SLICES) {
+        wgmma<false>(logits, query[at / SLICES][at % SLICES], keys.along(at), at > 0);
       } else {
-        u32 bytes = (panel - HELD_PANELS) * sizeof(shared.query[0]) + 32 * slice;
-        wgmma<false, false>(logits, others + bytes / 16, key, true);
+        wgmma<false, false>(logits, shared.query[0].along(at - HELD_PANELS * SLICES), keys.along(at), true);
       }
+      if (at == HELD_PANELS * SLICES && held_back >= 0 && lane() == 0) shared.weighed[held_back].arrive();
     }
     commit_products();
     wait_for_products();
     pin(logits);
   }
 
-  void weigh(float scale) {
-    float logits[KEYS / 2];
-    multiply(logits);
+  // Stores the shares, as measured from `level`, and sums this thread's.
+  void share_out(const float (&logits)[KEYS / 2], float scale, float (&sums)[2]) {
+    sums[0] = sums[1] = 0;
 #pragma unroll
-    for (float& logit : logits) logit = __fmul_rn(logit, scale);  // In an FMA, the top less itself would not be 0.
-    if (u64 absent = shared.notes[ring.stage].found ^ ~0ull >> (64 - KEYS)) {
+    for (int slice = 0; slice < KEYS / 16; ++slice) {
+      float shares[8];
+#pragma unroll
+      for (int at = 0; at < 8; ++at) {
+        int half = at / 2 % 2;
+        sums[half] += shares[at] = power_of_two((logits[8 * slice + at] - level[half]) * scale);
+      }
+      store_slice(shared.stages[ring.stage].shares.in_slice(slice), shares);
+    }
+  }
+
+  // Raises a head's level to the tile's top. Returns the factor for what was measured from the old level.
+  float raise(const float (&logits)[KEYS / 2], int half, float scale) {
+    float top = level[half];
+#pragma unroll
+    for (int at = 0; at < KEYS / 4; ++at) top = fmaxf(top, logits[at / 2 * 4 + 2 * half + at % 2]);
+    top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
+    float kept = power_of_two((level[half] - top) * scale);
+    level[half] = top;
+    return kept;
+  }
+
+  // The level need not be the highest logit, so it stays until the shares grow large. Most tiles then need no maximum
+  // here, and no rescaling by the averagers.
+  void weigh(float scale) {
+    float logits[KEYS / 2], sums[2], kept[2] = {1, 1};
+    u64 absent = shared.notes[ring.stage].found ^ ~0ull >> (64 - KEYS);
+    multiply(logits);
+    if (absent) {
       absent >>= own_column();
 #pragma unroll
       for (int at = 0; at < KEYS / 2; ++at) {
         if (absent >> (at / 4 * 8 + at % 2) & 1) logits[at] = -INFINITE;
       }
     }
+    share_out(logits, scale, sums);
+    if (__any_sync(ALL_LANES, !(sums[0] + sums[1] <= LARGEST_SHARE))) {
+      kept[0] = raise(logits, 0, scale), kept[1] = raise(logits, 1, scale);
+      share_out(logits, scale, sums);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      auto own = [&](int at) -> float& { return logits[at / 2 * 4 + 2 * half + at % 2]; };
-      float top = own(0);
-#pragma unroll
-      for (int at = 1; at < KEYS / 4; ++at) top = fmaxf(top, own(at));
-      top = fmaxf(highest[half], over_row(top, [](float a, float b) { return fmaxf(a, b); }));
-      float kept = power_of_two(highest[half] - top);
-      highest[half] = top, mass[half] *= kept;
-      if (own_column() == 0) shared.factors[ring.stage][own_row() + 8 * half] = kept;
-#pragma unroll
-      for (int at = 0; at < KEYS / 4; ++at) mass[half] += own(at) = power_of_two(own(at) - top);
+      mass[half] = fmaf(mass[half], kept[half], sums[half]);
+      if (own_column() == 0) shared.factors[ring.stage][own_row() + 8 * half] = kept[half];
     }
-#pragma unroll
-    for (int slice = 0; slice < KEYS / 16; ++slice) {
-      auto pair = [&](int at) { return Element::pack(logits[8 * slice + 2 * at], logits[8 * slice + 2 * at + 1]); };
-      store_matrices<false>(in_slice<64>(shared.stages[ring.stage].shares, slice), pair(0), pair(1), pair(2), pair(3));
-    }
+    held_back = ring.stage;
+    ring.advance();
+  }
+
+  void let_go() {
     fence_async();
+    __syncwarp();
+    if (held_back >= 0 && lane() == 0) shared.weighed[held_back].arrive();
+    held_back = -1;
   }
 
   // The last factor divides by the mass.
-  void end_item(float* lse) {
+  void end_item(float* lse, float scale) {
+    let_go();
     const Note& note = shared.notes[ring.stage];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -103,7 +127,7 @@ struct Weigher {
       int head = own_row() + 8 * half;
       if (own_column() != 0) continue;
       shared.factors[ring.stage][head] = whole == 0 ? 0 : __fdividef(1, whole);
-      if (head < note.heads) lse[note.first_head + head] = (highest[half] + __log2f(whole)) * 0.6931471806f;
+      if (head < note.heads) lse[note.first_head + head] = (level[half] * scale + __log2f(whole)) * 0.6931471806f;
     }
   }
 
@@ -113,8 +137,10 @@ struct Weigher {
     ring.advance();
   }
 
+  // While keys are late, the tile before does not wait for them.
   const Note& next_note() {
-    shared.filled[ring.stage].wait<WatchedByOthers>(ring.phase);
+    Barrier& filled = shared.filled[ring.stage];
+    if (!__all_sync(ALL_LANES, filled.is_past(ring.phase))) let_go(), filled.wait<WatchedByOthers>(ring.phase);
     return shared.notes[ring.stage];
   }
 
@@ -122,8 +148,8 @@ struct Weigher {
     next_note();
     do {
       begin_item();
-      for (; next_note().found; pass_on()) weigh(job.scale);
-      end_item(job.lse);
+      while (next_note().found) weigh(job.scale);
+      end_item(job.lse, job.scale);
     } while (!shared.notes[ring.stage].is_last);
     pass_on();
   }

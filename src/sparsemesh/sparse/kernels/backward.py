@@ -185,10 +185,14 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
         add_rows(grad_kv, targets.flatten(), grad_rows.flatten(0, 2))
 
 
+def must_add_in_order(gradients: Gradients) -> bool:
+    """Whether atomics are ruled out."""
+    return gradients.grad_kv is not None and are_deterministic_algorithms_enabled()
+
+
 def attend_backward(attention: Attention, gradients: Gradients, config: GradientConfig) -> None:
     """Fill `grad_q` and `grad_kv`."""
-    q, k = attention.q, attention.indices.shape[2]
-    in_order = gradients.grad_kv is not None and are_deterministic_algorithms_enabled()
+    q, k, in_order = attention.q, attention.indices.shape[2], must_add_in_order(gradients)
     if gradients.grad_kv is not None:
         gradients.grad_kv.zero_()
     bytes_each = k * (16 + 2 * q.shape[2] * q.element_size() + 4 * q.shape[3] * in_order)

@@ -1,0 +1,39 @@
+"""Describing tensors and numbers to the kernels."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from sparsemesh.hopper.launch import View
+
+CHUNK = 8
+"""The values in 16 bytes."""
+NO_PAGES = 2**30
+"""Without a table, a sequence is one page that holds any length."""
+
+
+def float_word(number: float) -> int:
+    """Its bits in float32."""
+    return int.from_bytes(struct.pack("f", number), "little")
+
+
+def integer_type(tensor: View | None) -> str:
+    """In C++."""
+    return "i64" if tensor and tensor.dtype == torch.int64 else "int"
+
+
+def outer_strides(tensor: View | Tensor) -> list[int]:
+    """All but the last. That of a dimension of size 1 may be anything, so it becomes one that always passes."""
+    strides = tensor.strides if isinstance(tensor, View) else tensor.stride()
+    return [stride if size > 1 else CHUNK for size, stride in zip(tensor.shape[:-1], strides, strict=False)]
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether every row starts at a multiple of 16 bytes."""
+    return tensor.data_ptr() % 16 == 0 and all(stride % CHUNK == 0 for stride in outer_strides(tensor))
+
+
+def addresses(*tensors: View | None) -> list[int]:
+    """One that is not there is a null pointer."""
+    return [each.address if each else 0 for each in tensors]
