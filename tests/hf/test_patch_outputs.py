@@ -20,7 +20,7 @@ def outputs(model, ids, mask):
     """The real tokens' logits, and the gradients of a random mix of them."""
     model.zero_grad()
     logits = model(ids, attention_mask=None if mask.all() else mask, use_cache=False).logits[mask.bool()]
-    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits.dtype))
+    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits))
     gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
     # These are three sums that nearly cancel, so their rounding is on the scale of the sums beside them.
     for name in [name for name in gradients if name.endswith("_hc.scale")]:
@@ -101,6 +101,28 @@ def test_autocast_is_as_accurate_as_stocks_and_caches_its_dtype(kind):
         assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
     held = [getattr(layer, name, None) for layer in layers for name in ("keys", "indexer_keys")]
     assert {each.dtype for each in held if each is not None} == {torch.bfloat16}
+
+
+@pytest.mark.gpu
+@every_model
+def test_on_a_gpu_past_top_k(kind):
+    (stock, ours), (ids, mask) = (model.cuda() for model in pair(kind)), (each.cuda() for each in batch(left=(0, 3)))
+    compare(stock, ours, ids, mask)
+    options = {"attention_mask": mask, "max_new_tokens": 8, "do_sample": False}
+    assert torch.equal(ours.generate(ids, **options), stock.generate(ids, **options))
+
+
+@pytest.mark.gpu
+@every_model
+def test_on_a_gpu_at_the_real_widths_it_is_as_accurate_as_stock(kind):
+    widths = {"kv_lora_rank": 512, "index_head_dim": 128} | ({} if kind == "glm5_next" else {"qk_rope_head_dim": 64})
+    models = pair(kind, index_topk=152, num_experts_per_tok=4, initializer_range=0.05, **widths)
+    (stock, ours), inputs = (model.cuda() for model in models), [each.cuda() for each in batch((0, 3), length=150)]
+    exact = outputs(stock, *inputs)
+    with torch.autocast("cuda", torch.bfloat16):
+        found, plain = outputs(ours, *inputs), outputs(stock, *inputs)
+    for name in (name for name in exact if name == "logits" or "kv_" in name or "q_b_proj" in name):
+        assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
 
 
 class Squares(TorchDispatchMode):

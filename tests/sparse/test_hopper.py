@@ -10,7 +10,7 @@ from sparse_cases import assert_attention_right, assert_scores_right, in_pages, 
 
 from sparsemesh import sparse_attention
 from sparsemesh.hopper import launch
-from sparsemesh.sparse import dispatch
+from sparsemesh.sparse import dispatch, reference
 from sparsemesh.sparse.hopper import attention as attention_plans
 from sparsemesh.sparse.hopper import scoring as scoring_plans
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
@@ -95,6 +95,14 @@ def test_gradients_in_pages(force, launches):
     table[0, 1], table[0, 5] = -1, len(pages)
     assert_attention_right(q, pages, indices.long(), value_dim=512, page_table=table.long())
     assert len(launches) == 3
+
+    def grad_q(attend, q, kv):
+        out = attend(q.requires_grad_(), kv, indices, value_dim=512, scale=2**-10)
+        return torch.autograd.grad(out, q, torch.full_like(out, 2**-7))[0]
+
+    # Scaled before they are rounded, the gradients of the products would be subnormal.
+    exact = grad_q(reference.sparse_attention, q.double(), kv.double())
+    assert (grad_q(sparse_attention, q, kv) - exact).norm() < 0.004 * exact.norm()
 
 
 def test_scores_of_a_causal_prefill_with_ragged_ends(force, launches):

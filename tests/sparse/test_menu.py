@@ -11,7 +11,7 @@ from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.hopper.launch import view
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
-from sparsemesh.sparse.hopper import attention
+from sparsemesh.sparse.hopper import attention, scoring
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
 
 H100 = TYPICAL_CARDS["sm_90"]
@@ -51,3 +51,11 @@ def test_ptxas_neither_spills_nor_serialises_hopper_attention(dim, result, index
     launches += attention._plan_backward(attention._Lists(*lists), (0,) * 6, scratch, 0.1, 132)
     compiled = [compile_source(launch.source) for launch in launches]
     assert [(each.spilled, each.serialized) for each in compiled] == [(0, False)] * 3
+
+
+def test_the_models_widest_tile_of_scores_stays_in_registers():
+    layouts = [((1, 9, 64, 128), torch.bfloat16), ((1, 99, 128), torch.bfloat16), ((1, 9, 64), torch.float32)]
+    q, keys, weights = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
+    (launch,) = scoring._plan(q, keys, None, weights, None, weights, 0, 1, 0.1, 4, 132)
+    compiled = compile_source(launch.source)
+    assert (compiled.spilled, compiled.serialized) == (0, False)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparsemesh.card import Card
@@ -70,7 +71,7 @@ def can_attend(attention: Attention) -> bool:
     q, (kv, _), indices, value_dim, _ = attention
     reach = sum((size - 1) * stride for size, stride in zip(kv.shape, kv.stride(), strict=True))
     is_small = max(reach, q.shape[2] * outer_strides(q)[2]) < CHUNK * (2**32 - 2**10)
-    is_small = is_small and max(math.prod(q.shape[:3]), indices.shape[2]) <= 2**30
+    is_small = is_small and max(math.prod(q.shape[:3]), indices.shape[2]) <= 2**30 and q.shape[2] <= 2**20
     return attends_on_hopper(q.shape[3], value_dim, q.element_size()) and is_aligned(q) and is_aligned(kv) and is_small
 
 
@@ -104,10 +105,11 @@ def _plan_backward(
     at_once, _, head_tiles, *_ = scratch.shape
     # The columns' panels must divide evenly, and three are as many as a thread has registers for.
     own_tiles, own_panels = 2 - head_tiles % 2, 3 if dim == 576 else 2
+    lift = min(max(-math.frexp(scale)[1], 0), 14) if lists.q.dtype == torch.float16 else 0
     launches = []
     for first in range(0, batch * queries, at_once):
         count = min(at_once, batch * queries - first)
-        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale))
+        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale), float_word(lift))
         blocks = count * (head_tiles // own_tiles) * (dim // 64 // own_panels)
         launches += [
             lists.launch(SHARES_KERNEL, min(count * head_tiles, multiprocessors), 12, words),

@@ -107,6 +107,14 @@ inline void give_back(Shared& shared, int stage) {
   if (lane() == 0) shared.emptied[stage].arrive();
 }
 
+template <int COUNT>
+void undo_lift(float (&total)[COUNT], const Backward& job) {
+  if (job.lift == 0) return;
+  float factor = power_of_two(-job.lift);
+#pragma unroll
+  for (float& value : total) value *= factor;
+}
+
 __forceinline__ void sum(const Backward& job, const Item& item, Shared& shared) {
   float total[OWN_TILES][COLUMNS / 2] = {};
   for (Ring ring; take(shared, ring.stage, ring.phase); ring.advance()) {
@@ -128,6 +136,7 @@ __forceinline__ void sum(const Backward& job, const Item& item, Shared& shared) 
   for (int tile = 0; tile < OWN_TILES; ++tile) {
     int first_head = (item.head_tile + tile) * TILE_HEADS;
     Element* out = job.grad_q + (u64(item.query) * HEADS + first_head) * DIM + item.first_column;
+    undo_lift(total[tile], job);
     write_rows(total[tile], shared.passages[threadIdx.x / 32 % 4], out, DIM, HEADS - first_head);
   }
 }
@@ -150,6 +159,7 @@ __forceinline__ void scatter(const Backward& job, const Item& item, Shared& shar
     wait_for_products();
     pin(total);
     give_back(shared, own);
+    undo_lift(total, job);
 
     // The threads of two neighbouring rows trade half of what they have, so that each addition covers whole lines.
     bool is_odd = own_row() % 2;

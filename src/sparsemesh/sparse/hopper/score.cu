@@ -131,7 +131,8 @@ __forceinline__ void sum_heads(const Scoring& job, const Share& share, Shared& s
     auto own_sum = [&](int query, int half) {
       float sum = 0;
 #pragma unroll
-      for (int own = query * HEADS / 4; own < (query + 1) * HEADS / 4; ++own) {
+      for (int head = 0; head < HEADS / 4; ++head) {
+        int own = query * HEADS / 4 + head;
         sum = fmaf(relu(products[own / 2 * 4 + 2 * half + own % 2]), weights[own], sum);
       }
       return sum;

@@ -20,6 +20,7 @@ struct Backward {
   Shares* scratch;
   alignas(8) u32 page_rows, first_query, chunk_queries;
   alignas(8) float scale;
+  alignas(8) float lift;  // Scratch holds 2^lift times the true values, so that `scale` costs float16 no range.
 
   // The first of HEAD_TILES.
   Shares* shares_of(u32 query, u32 tile) const {

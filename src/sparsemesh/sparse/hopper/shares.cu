@@ -148,7 +148,7 @@ struct Multiplier {
   __forceinline__ void run(const Backward& job) {
     for (Item item; item.is_in(job); item.number += gridDim.x) {
       u32 query = item.query(job), head = item.head_tile() * TILE_HEADS + own_head();
-      float level = head < HEADS ? job.lse[query * HEADS + head] * LOG2_E : INFINITE;
+      float level = head < HEADS ? job.lse[query * HEADS + head] * LOG2_E - job.lift : INFINITE;
       float baseline = head < HEADS ? -job.grad_lse[query * HEADS + head] : 0;
       take_heads();
       baseline += find_mean();
