@@ -15,6 +15,8 @@ struct Sixteen {
   unsigned short bits;
 
   static u32 pack(float low, float high) { return Format::rounded(low) | u32(Format::rounded(high)) << 16; }
+  static float low(u32 pair) { return Format::widened(pair & 0xffff); }
+  static float high(u32 pair) { return Format::widened(pair >> 16); }
   operator float() const { return Format::widened(bits); }
 };
 

@@ -91,6 +91,7 @@ inline void sync_warpgroup() { own_block().warpgroup.wait(own_block().warpgroup.
 inline bool elected() { return __syncwarp(), lane() == 0; }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
+inline int __popcll(u64 bits) { return std::popcount(bits); }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by % 32 >> 32; }
 inline u32 append_if_above(u32 bits, u32 value, u32 bound) { return 2 * bits + (value > bound); }

@@ -46,13 +46,18 @@ def test_outputs_and_gradients(device, sizes, value_dim, dtype):
     assert [found[name][0, 1].unique().tolist() for name in ("out", "dq", "lse")] == [[0], [0], [-99]]
 
 
+def test_what_the_keys_have_in_common_does_not_spoil_dq(device):
+    q, kv, indices = attention(1, 1, 8, 48, 300, 200, device)
+    assert_attention_right(q, kv + 3 * kv[:, :1], indices, value_dim=32)
+
+
 @pytest.mark.parametrize("name", [name for name, config in ATTEND.configs.items() if not config.hopper])
 def test_every_forward_config(force, name):
     force(ATTEND, name)
     assert_attention_right(*attention(1, 2, 40, 48, 50, 70, KERNEL_DEVICE), backward=False, value_dim=32)
 
 
-@pytest.mark.parametrize("name", GRADIENT.configs)
+@pytest.mark.parametrize("name", [name for name, config in GRADIENT.configs.items() if not config.hopper])
 def test_every_backward_config(force, name):
     force(ATTEND, {"heads": 64, "keys": 64, "resident": 0})
     force(GRADIENT, name)

@@ -97,7 +97,7 @@ def test_gradients_in_pages(force, launches):
     assert len(launches) == 3
 
     def grad_q(attend, q, kv):
-        out = attend(q.requires_grad_(), kv, indices, value_dim=512, scale=2**-10)
+        out = attend(q.requires_grad_(), kv.requires_grad_(), indices, value_dim=512, scale=2**-10)
         return torch.autograd.grad(out, q, torch.full_like(out, 2**-7))[0]
 
     # Scaled before they are rounded, the gradients of the products would be subnormal.
@@ -142,7 +142,9 @@ def _attend():
 
 
 def _differentiate():
-    assert_attention_right(*attention(1, 1, 8, 576, 90, 200, torch.float16), value_dim=512)
+    """The keys have much in common."""
+    q, kv, indices = attention(1, 1, 8, 576, 200, 200, torch.float16)
+    assert_attention_right(q, kv + 3 * kv[:, :1], indices, value_dim=512)
 
 
 def _score():
@@ -156,6 +158,7 @@ OMISSIONS = {
     ),
     "rescaling": ("ATTEND_KERNEL", _attend, "rescale(), "),
     "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.has_factors.wait<WatchedByOthers>(0);"),
+    "the correction of dq": ("GRADIENTS_KERNEL", _differentiate, "Correction::apply(total[tile], tile, shared);"),
     "the wait for an empty stage of keys": ("KERNEL", _score, "shared.emptied[stage].wait(turn / STAGES - 1);"),
 }  # fmt: skip
 
@@ -179,6 +182,8 @@ def _passes(check):
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="on the CPU, the test above runs it")
-def test_attention_to_logits_that_are_far_apart(force):
+def test_logits_that_are_far_apart_and_keys_that_are_alike(force):
     force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
     _attend()
+    _differentiate()

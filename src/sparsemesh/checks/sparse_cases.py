@@ -140,12 +140,14 @@ class Lists:
     indices: torch.dtype = torch.int32
     spread: int = 1
     """The logits' standard deviation."""
+    offset: int = 0
+    """The size of what all keys have in common, beside what sets them apart."""
     hard: bool = True
 
     def __str__(self) -> str:
         sizes = f"{self.batch} x {self.queries} queries, {self.k} of {self.tokens} tokens, {self.heads} heads"
-        peaked = ", peaked" if self.spread > 1 else ""
-        return f"{sizes} of {self.dim}/{self.value_dim}, {_layout(self.dtype, self.page)}{peaked}"
+        unusual = ", peaked" * (self.spread > 1) + ", offset" * (self.offset > 0)
+        return f"{sizes} of {self.dim}/{self.value_dim}, {_layout(self.dtype, self.page)}{unusual}"
 
     @property
     def shape(self) -> AttendShape:
@@ -157,6 +159,8 @@ class Lists:
         """The call."""
         q = sampler(device, self.dtype, 4 * seed)((self.batch, self.queries, self.heads, self.dim), 1)
         kv = make_cache((self.batch, self.tokens, self.dim), self.page, self.hard, self.dtype, device, 4 * seed + 1)
+        if self.offset:
+            kv.pages.add_(sampler(device, self.dtype, 4 * seed + 2)((self.dim,), 1), alpha=self.offset)
         sizes = self.batch * self.queries, self.k, self.tokens
         if self.hard:
             lists = hard_lists(*sizes, self.indices, 4 * seed + 2)

@@ -62,12 +62,14 @@ class AttendConfig:
 
 
 @lru_cache(maxsize=1024)
-def count_splits(blocks: int, tiles: int, slots: int, most: int) -> int:
-    """Into how many parts to cut each of `blocks` lists of `tiles`, if the card runs `slots` blocks at once."""
+def count_splits(blocks: int, tiles: int, slots: int, most: int, merge: int = 6) -> int:
+    """Into how many parts to cut each of `blocks` lists of `tiles`, if the card runs `slots` blocks at once.
+
+    A block's start and end take about four tiles' time, and writing and merging a part `merge` more.
+    """
 
     def steps(splits: int) -> int:
-        """A block's start and end take about two tiles' time, and writing a part for the merge two more."""
-        return -(-blocks * splits // slots) * (-(-tiles // splits) + (2 if splits == 1 else 4))
+        return -(-blocks * splits // slots) * (-(-tiles // splits) + 4 + merge * (splits > 1))
 
     return min(range(1, min(tiles, most, 8 * slots // blocks) + 1), key=steps, default=1)
 

@@ -24,7 +24,7 @@ def _plan(
 ) -> list[Launch]:  # fmt: skip
     (batch, queries, heads, dim), (pages, page_size, _), length = q.shape, keys.shape, out.shape[2]
     blocks = batch * -(-queries // held)
-    parts = count_splits(blocks, -(-length // _TILE), multiprocessors, most=multiprocessors)
+    parts = count_splits(blocks, -(-length // _TILE), multiprocessors, most=multiprocessors, merge=0)
     page_stride, row_stride = outer_strides(keys)
     maps = (
         TensorMap(q.address, (dim, queries * heads, batch), (dim, queries * heads * dim), (held * heads, 1)),

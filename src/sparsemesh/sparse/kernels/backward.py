@@ -88,23 +88,37 @@ def shares_kernel(
 
 @triton.jit(do_not_specialize=["k"])
 def query_gradient_kernel(
-    grad_logits, cache, sources, grad_q, k, scale,
+    grad_logits, cache, sources, grad_lse, grad_q, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, ALIGNMENT: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr,
     HEADS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Write one tile of `grad_logitsᵀ @ rows`, among the columns from FIRST to END."""
+    """Write one tile of `grad_logitsᵀ @ rows`, among the columns from FIRST to END.
+
+    A head's `grad_logits` should sum to its `grad_lse`. They miss that by the rounding of `out`, and whatever all keys
+    have in common would magnify the miss. So the miss times the mean key is taken off.
+    """
     row, head_tile, column_tile = _tile((ALL_HEADS + HEADS - 1) // HEADS, (END - FIRST + COLUMNS - 1) // COLUMNS)
     first_column, total = FIRST + column_tile * COLUMNS, tl.zeros((HEADS, COLUMNS), tl.float32)
+    ones, count = tl.full((DEPTH, 16), 1, tl.float32).to(cache.dtype.element_ty), tl.zeros((DEPTH,), tl.int32)
+    grad_sums, key_sums = tl.zeros((HEADS, 16), tl.float32), tl.zeros((COLUMNS, 16), tl.float32)
     for first in range(0, k, DEPTH):
         slots = first + tl.arange(0, DEPTH)
         rows, found = _rows_at(cache, sources + row * k, slots, k, ALIGNMENT)
         grads = load_columns(
             grad_logits + (row * k + slots) * ALL_HEADS, slots < k, head_tile * HEADS, ALL_HEADS, HEADS
         )
-        total = dot(grads.T, load_columns(rows, found, first_column, END, COLUMNS), total)
+        keys = load_columns(rows, found, first_column, END, COLUMNS)
+        total, grad_sums, key_sums = (
+            dot(grads.T, keys, total),
+            dot(grads.T, ones, grad_sums),
+            dot(keys.T, ones, key_sums),
+        )
+        count += found
     heads, columns = head_tile * HEADS + tl.arange(0, HEADS), first_column + tl.arange(0, COLUMNS)
-    places = (row * ALL_HEADS + heads)[:, None] * DIM + columns
-    tl.store(grad_q + places, total * scale, (heads < ALL_HEADS)[:, None] & (columns < END))
+    own, count = row * ALL_HEADS + heads, tl.sum(count)
+    miss = tl.max(grad_sums, 1) - tl.load(grad_lse + own, (heads < ALL_HEADS) & (count > 0), other=0.0)
+    total -= miss[:, None] * (tl.max(key_sums, 1) / tl.maximum(count, 1))
+    tl.store(grad_q + own[:, None] * DIM + columns, total * scale, (heads < ALL_HEADS)[:, None] & (columns < END))
 
 
 @triton.jit
@@ -173,7 +187,7 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
         column_tiles, span = triton.cdiv(end - first, columns), {"FIRST": first, "END": end, "COLUMNS": columns}
         if grad_q is not None:
             query_gradient_kernel[(rows * head_tiles * column_tiles,)](
-                grad_logits, kv.pages, sources, grad_q, k, scale,
+                grad_logits, kv.pages, sources, grad_lse, grad_q, k, scale,
                 ALIGNMENT=alignment, HEADS=head_tile, DEPTH=config.depth, **span, **sizes,
             )  # fmt: skip
         if grad_kv is not None:

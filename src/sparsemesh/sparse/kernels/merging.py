@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sparsemesh.sparse.configs import MOST_PARTS
 
-_COLUMNS = 128
+_TILES = ((4, 512), (16, 512), (MOST_PARTS, 128))
+"""Parts by columns. With whole rows, each thread sums its own columns."""
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -40,6 +41,7 @@ def in_parts(out: Tensor, lse: Tensor, parts: int) -> Iterator[tuple[Tensor, Ten
         return
     results = lse.new_empty(parts, *out.shape), lse.new_empty(parts, *lse.shape)
     yield results
-    merge_kernel[lse.numel(), triton.cdiv(out.shape[3], _COLUMNS)](
-        *results, out, lse, parts, VALUE_DIM=out.shape[3], PARTS=8 if parts <= 8 else MOST_PARTS, COLUMNS=_COLUMNS
+    most, columns = next(tile for tile in _TILES if tile[0] >= parts)
+    merge_kernel[lse.numel(), triton.cdiv(out.shape[3], columns)](
+        *results, out, lse, parts, VALUE_DIM=out.shape[3], PARTS=most, COLUMNS=columns
     )

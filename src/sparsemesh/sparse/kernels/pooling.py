@@ -22,7 +22,7 @@ def pool_kernel(
     columns = first + tl.arange(0, COLUMNS)
     highest = tl.full((POOLS, COLUMNS), -float("inf"), tl.float32)
     mass, pooled = tl.zeros_like(highest), tl.zeros_like(highest)
-    for _ in range(POOL):
+    for _ in tl.static_range(POOL):  # Unrolled, so that all the loads are in flight at once.
         logit = load_columns(gate, wanted, first, DIM, COLUMNS).to(tl.float32)
         logit += tl.load(bias + columns, mask=columns < DIM, other=0.0).to(tl.float32)
         before, highest = highest, tl.maximum(highest, logit)
