@@ -91,7 +91,7 @@ def test_attention_holds_its_kernels_temporaries(roomy):
     assert parts > cache + 0.27 + 2 * 0.25
     q, out, indices = 288, 256, 8
     peak = _run(lambda: _attention(2048, 128, learns=True), roomy)[1] / MIB
-    assert peak == approx(2 * (q + cache) + out + indices + 2 * cache + 256, abs=4)
+    assert peak == approx(2 * (q + cache) + out + indices + 2 * cache + 288, abs=4)
 
 
 def test_empty_calls_and_real_values_are_costed_too():

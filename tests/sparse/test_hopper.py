@@ -63,7 +63,7 @@ def test_attention_of_more_items_than_blocks_with_ragged_heads_and_empty_tiles(f
 
 def test_attention_of_a_split_list_in_pages(force, launches):
     force(ATTEND, SPLIT)
-    q, kv, indices = attention(1, 1, 16, 512, 120, 400, torch.float16)
+    q, kv, indices = attention(1, 1, 16, 512, 120, 530, torch.float16)
     pages, table = in_pages(kv, 12)
     table[0, 1], table[0, 5] = -1, len(pages)
     indices = indices.long()

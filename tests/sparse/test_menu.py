@@ -13,6 +13,7 @@ from sparsemesh.hopper.launch import view
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.hopper import attention, scoring
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
+from sparsemesh.tuning.table import SHIPPED
 
 H100 = TYPICAL_CARDS["sm_90"]
 
@@ -20,6 +21,13 @@ H100 = TYPICAL_CARDS["sm_90"]
 def test_a_name_means_one_config_in_every_menu():
     for op in OPS:
         assert all(line.config == op.configs[name] for menu in op.menus.values() for name, line in menu.items())
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_the_shipped_rows_name_configs_that_suit_them(op):
+    rows, menu = op.table_file(SHIPPED, H100).read().rows(), op.menu(H100)
+    assert rows
+    assert [row for row in rows if not menu[row["config"]].suits(op.shape_type(**row["shape"]))] == []
 
 
 def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():

@@ -17,7 +17,7 @@ from sparsemesh.bench.timing import Work, measure
 STOCK = "stock"
 # The first queries attend to all that they see, so only rounding differs. Later ones also break near ties differently,
 # and with random weights each swapped key counts in full. An unrelated selection is off by about 1.
-_MOST_GAPS = {"first": 0.03, "last": 0.5}
+_MOST_GAPS = {"first": 0.03, "last": 0.1}
 
 
 class Race(NamedTuple):

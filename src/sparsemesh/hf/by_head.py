@@ -1,6 +1,7 @@
 """A product with one matrix for each head, written straight to where attention wants it.
 
-`einsum` leaves such a result with the heads outermost. Copying it and joining the rotary part took a fifth of a layer.
+`einsum` leaves such a result with the heads outermost. Copying it and joining the rotary part would cost a fifth of a
+layer's time.
 """
 
 from typing import Any
