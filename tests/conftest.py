@@ -1,11 +1,18 @@
 """With a GPU the kernels run on it. Without one they run in Triton's interpreter, on the same tests."""
 
+import gc
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Every core has a worker. Idle threads of torch and NumPy, here and in children, would spin on the others' cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
+import quick_workers
 import torch
 from hypothesis import settings
 
+from sparsemesh.checks import worker
 from sparsemesh.notices import warn_once
 from sparsemesh.tuning.lookup import forget
 
@@ -18,15 +25,26 @@ if not HAS_GPU:
     import sparsemesh.selection.kernels.launch
     import sparsemesh.sparse.dispatch  # noqa: F401
 
+    worker._serve = quick_workers.serve
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Whatever the developer has tuned or forced must not reach the tests.
 os.environ["XDG_CONFIG_HOME"] = os.path.join(os.path.dirname(__file__), "no-such-folder")
 for variable in [name for name in os.environ if name.startswith("SPARSEMESH_")]:
     del os.environ[variable]
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that live to the end, which the garbage collector need never walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
