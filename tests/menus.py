@@ -1,19 +1,37 @@
 """Compiling an op's menu in a process of its own."""
 
+import io
 import json
-import os
-import subprocess
+import runpy
 import sys
+import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
+
+import torch
+
+from sparsemesh.checks.worker import Worker
+
+
+def _run(script, arguments, first_paths):
+    """What a script prints, and its traceback if it fails."""
+    sys.argv, sys.path[:0] = [script, *arguments], first_paths
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except Exception:
+            return printed.getvalue(), traceback.format_exc()
+    return printed.getvalue(), None
 
 
 def printed_by(script, *arguments, triton=""):
     """A script's JSON lines, under this version of Triton if `make test` has installed it."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if (folder := Path(sys.prefix) / f"triton-{triton}").is_dir():
-        environment["PYTHONPATH"] = str(folder)
-    result = subprocess.run([sys.executable, script, *arguments], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    lines = list(map(json.loads, result.stdout.splitlines()))
+    folder = Path(sys.prefix) / f"triton-{triton}"
+    first_paths = [str(path) for path in (Path(script).parent, folder) if path.is_dir()]
+    # A worker begins with torch imported, and Triton not.
+    with Worker(3600, torch.device("cpu"), interpret=False) as worker:
+        printed, failure = worker.call(_run, str(script), list(map(str, arguments)), first_paths)
+    assert failure is None, failure
+    lines = list(map(json.loads, printed.splitlines()))
     assert lines[-1]["triton"].startswith(triton) or not folder.is_dir()
     return lines
