@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -160,7 +161,7 @@ def every_arm(rank):
         rank.begin(name)
         with wrapped(**wrappers):
             rank.tell((name, check_only(operations)))
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # Gloo's barrier can raise the error of the call before it again.
 
     rank.begin("mesh")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("apart", "near"))
