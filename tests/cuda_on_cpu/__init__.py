@@ -1,7 +1,9 @@
 """Hopper kernels' own source, compiled by g++ and run on the CPU with the threads in hostile orders."""
 
+import atexit
 import ctypes
 import platform
+import re
 import shutil
 import struct
 import subprocess
@@ -15,6 +17,7 @@ from sparsemesh.hopper import compiler, launch
 from sparsemesh.hopper.compiler import _declare
 
 PATH = paths.Path(True, "on the CPU")
+_OPTIONS = ("-std=c++20", "-O1", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique")
 _ENTRY = """
 extern "C" const char* run(const char* job, u32 blocks, u32 shared_bytes, u32 seed) {
   return run_grid<KERNEL_NAME>(KERNEL_NAME, job, blocks, shared_bytes, seed);
@@ -31,6 +34,18 @@ def why_missing():
 
 
 @cache
+def _standard_headers():
+    """A precompiled header of all that the stand-ins take from the standard library."""
+    folder = tempfile.TemporaryDirectory()
+    header = Path(folder.name, "standard.h")
+    stand_ins = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("*.*h")))
+    header.write_text("".join(re.findall(r"#include <.*>\n", stand_ins)))
+    subprocess.run(["g++", *_OPTIONS, "-x", "c++-header", header], check=True)
+    atexit.register(folder.cleanup)
+    return header
+
+
+@cache
 def _build(source):
     constants = {"CLUSTER": 1, "KERNEL_NAME": source.path.stem} | dict(source.constants)
     text = "".join(_declare(*constant) for constant in constants.items()) + f'#include "{source.path}"\n{_ENTRY}'
@@ -40,15 +55,7 @@ def _build(source):
             shutil.copy(header, folder)
         library = Path(folder, "kernel.so")
         # Lazy binding would take more stack than a fiber has.
-        options = [
-            "-std=c++20",
-            "-O1",
-            "-fno-strict-aliasing",
-            "-shared",
-            "-fPIC",
-            "-fno-gnu-unique",
-            "-Wl,-z,now,-Bsymbolic",
-        ]
+        options = [*_OPTIONS, "-include", _standard_headers(), "-shared", "-Wl,-z,now,-Bsymbolic"]
         command = ["g++", *options, "-I", folder, "-x", "c++", "-", "-o", library]
         built = subprocess.run(command, input=text, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr
