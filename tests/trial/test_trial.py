@@ -2,7 +2,10 @@
 
 import json
 import math
+import multiprocessing
 from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,6 +45,18 @@ def test_the_tiny_model_learns_and_both_runs_agree(tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A run's own process takes seconds to import transformers, and the test above has started it."""
+
+    def process(target, args):
+        return Mock(start=partial(target, *args), exitcode=0)
+
+    monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", process)
+    monkeypatch.setattr(train, "signal", Mock())
+
+
+@pytest.mark.usefixtures("in_this_process")
 def test_a_saved_model_on_a_very_short_utf16_file(tmp_path):
     folder = save_model(tmp_path / "[red] $model$", "mixtral")
     (tmp_path / "short.txt").write_text("Hi\r\n", encoding="utf-16", newline="")
@@ -68,6 +83,7 @@ def test_mistakes_get_a_message_and_no_traceback(tmp_path):
         assert (result.exit_code, message in result.stderr) == (2, True), result.output
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_run_that_fails_says_why(tmp_path):
     folder = save_model(tmp_path, "mixtral")
     plan, tokens = make_plan(str(folder), None, torch.device("cpu"))
