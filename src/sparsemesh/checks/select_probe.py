@@ -43,7 +43,8 @@ class SelectProbe:
         """One sequence, whose rows end at different places."""
         rows, count, k = self.shape
         if self.pool == 1:
-            return Request(scores[None], k, lengths=count - 7 * torch.arange(rows, device=scores.device)[None])
+            # Arithmetic on meta tensors would import torch's compiler, which takes seconds.
+            return Request(scores[None], k, lengths=(count - 7 * torch.arange(rows)[None]).to(scores.device))
         return Request(scores[None], k, self.pool, first_pos=torch.full((1,), count * self.pool, device=scores.device))
 
     def trace(self, name: str, card: Card) -> None:
