@@ -1,7 +1,7 @@
 """Compile, without a GPU, the kernels that `fused_moe` would launch on a card. Prints one JSON line a kernel.
 
 Run it as `python ahead_of_time.py MENU`, in a process of its own: the interpreter and the compiler cannot share one.
-With `--triton-only` after that, the Triton kernels stand in for the Hopper ones, on fewer problems.
+With `--triton-only` after that, the Triton kernels stand in for the Hopper ones, on two problems that launch them all.
 """
 
 import json
@@ -71,11 +71,12 @@ def main(card, triton_only):
     operators.path_for = lambda device, dtype: Path(True, "compiled only")
     usual = Layer(*PROBLEMS["many-rows"][1:5])
     works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
-    if triton_only:
-        paths.why_missing = lambda: "left out"
-        works = {name: works[name] for name in ("many-rows", "gpt-oss")}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
         works |= {f"{probe.op.name} {name}": partial(probe.trace, name, card) for name in probe.op.menu(card)}
+    if triton_only:
+        paths.why_missing = lambda: "left out"
+        # The largest tiles, with biases beside them, leave the least room. Few tokens take short tiles and one sort.
+        works = {"gpt-oss": works["gpt-oss"], "few-rows": partial(step, 16, *PROBLEMS["many-rows"][1:])}
     for name, work in works.items():
         for binary in compile_only(work, card):
             print(json.dumps({"problem": name, "misfit": binary.misfit(card), **binary._asdict()}), flush=True)

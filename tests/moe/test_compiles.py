@@ -1,10 +1,13 @@
 """Every config of every menu, and every layout, compiled ahead of time for each architecture."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
 from menus import printed_by
+
+from sparsemesh.moe.kernels import passes
 
 SCRIPT = Path(__file__).parents[1] / "ahead_of_time.py"
 TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
@@ -17,8 +20,8 @@ def compiled(*arguments, triton=""):
     return kernels, summary
 
 
-def using(instruction, kernels):
-    return {k["kernel"] for k in kernels if k["problem"] == "many-rows" and instruction in k["tensor_cores"]}
+def using(instruction, kernels, problem="many-rows"):
+    return {k["kernel"] for k in kernels if k["problem"] == problem and instruction in k["tensor_cores"]}
 
 
 @pytest.mark.parametrize(
@@ -46,4 +49,6 @@ def test_the_triton_kernels_compile_under_the_oldest_and_the_newest_triton(versi
         pytest.skip("`make test` installs these")
     kernels, summary = compiled("sm_90", "--triton-only", triton=version)
     assert summary["triton"].startswith(version)
-    assert using("wgmma.mma", kernels) == TRITON_PRODUCTS
+    assert using("wgmma.mma", kernels, "gpt-oss") == TRITON_PRODUCTS
+    sources = "".join(path.read_text() for path in Path(passes.__file__).parent.glob("*.py"))
+    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
