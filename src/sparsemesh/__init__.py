@@ -6,6 +6,8 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
+from sparsemesh.ring.api import ring_attention, ring_attention_by_head, ring_decode
+from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.selection.api import select_pools, select_topk
 from sparsemesh.sparse.api import index_scores, pool_keys, select_keys, sparse_attention
 
@@ -21,10 +23,14 @@ __all__ = [
     "HopperConfig",
     "MoE",
     "MoEConfig",
+    "SequencePlan",
     "Tile",
     "fused_moe",
     "index_scores",
     "pool_keys",
+    "ring_attention",
+    "ring_attention_by_head",
+    "ring_decode",
     "select_keys",
     "select_pools",
     "select_topk",

@@ -1,10 +1,12 @@
 """Checks of arguments that several ops take. Each error names the argument and the cure."""
 
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def is_autocasting(device: torch.device) -> bool:
@@ -50,3 +52,28 @@ def integers(name: str, tensor: Tensor, each: str, shape: Sequence[int], device:
         f"{name} must be {list(shape)}, one entry for each {each}, got {list(tensor.shape)}: "
         "give it every dimension, with size 1 where an entry is shared"
     )
+
+
+def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
+    """None allows any size."""
+    pairs = zip(tensor.shape, sizes.values(), strict=False)
+    if tensor.dim() != len(sizes) or any(size is not None and found != size for found, size in pairs):
+        pattern = ", ".join(side if size is None else f"{side}={size}" for side, size in sizes.items())
+        raise ValueError(f"{name} must be [{pattern}], got {list(tensor.shape)}: reshape or transpose it")
+
+
+def check_floats(name: str, tensor: Tensor, device: torch.device | None, **sizes: int | None) -> None:
+    """It must be a tensor of floats, with these sizes."""
+    check_tensor(name, tensor, device)
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {tensor.dtype}: cast it")
+    check_shape(name, tensor, **sizes)
+
+
+def softmax_scale(scale: float) -> float:
+    """What attention multiplies its scores by."""
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    if not 1e-30 <= scale <= 1e30:
+        raise ValueError(f"scale must be positive, from 1e-30 to 1e30, got {scale}")
+    return float(scale)

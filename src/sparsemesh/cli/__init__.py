@@ -5,10 +5,12 @@ import typer
 from sparsemesh.cli import (
     bench,
     bench_collectives,
+    bench_ring,
     bench_select,
     bench_sparse,
     check,
     check_collectives,
+    check_ring,
     check_select,
     check_sparse,
     info,
@@ -26,9 +28,11 @@ app = typer.Typer(
 )
 bench.app.command()(bench_select.select)
 bench.app.command()(bench_sparse.sparse)
+bench.app.command()(bench_ring.ring)
 bench.app.command()(bench_collectives.collectives)
 check.app.command()(check_select.select)
 check.app.command()(check_sparse.sparse)
+check.app.command()(check_ring.ring)
 check.app.command()(check_collectives.collectives)
 app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")

@@ -31,6 +31,14 @@ def chosen(given: list[str] | None, known: Collection[str], option: str) -> list
     return list(dict.fromkeys(given or known))
 
 
+def runnable(given: list[str] | None, full: Collection[str], tiny: Collection[str]) -> tuple[list[str], torch.device]:
+    """The workloads that were asked for, by default the full ones, and their device. A CPU takes only the tiny ones."""
+    names, device = chosen(given or list(full), [*full, *tiny], "--workload"), default_device()
+    if device.type != "cuda" and not set(tiny) >= set(names):
+        fail(f"{NEEDS_GPU}, and so does this with --workload {next(iter(tiny))}", status=2)
+    return names, device
+
+
 def new_result(benchmark: str, device: torch.device, output: Path | None) -> dict[str, Any]:
     """A result with no workloads yet. An `output` that cannot be written is refused here."""
     if output:

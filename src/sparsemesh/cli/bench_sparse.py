@@ -6,10 +6,9 @@ import typer
 
 from sparsemesh.bench.sparse import TINY, WORKLOADS
 from sparsemesh.bench.sparse_report import sparse_tables
-from sparsemesh.cli.bench import NEEDS_GPU, OutputOption, chosen, new_result, run_all
-from sparsemesh.cli.output import JsonOption, fail, user_errors
+from sparsemesh.cli.bench import OutputOption, new_result, run_all, runnable
+from sparsemesh.cli.output import JsonOption, user_errors
 from sparsemesh.extras import require
-from sparsemesh.machine import default_device
 from sparsemesh.paths import path_on
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sparse.menu import OPS
@@ -27,9 +26,7 @@ def sparse(
     Example: sparsemesh bench sparse --workload prefill --workload step
     """
     known = WORKLOADS | TINY
-    names, device = chosen(workload or list(WORKLOADS), known, "--workload"), default_device()
-    if device.type != "cuda" and not TINY.keys() >= set(names):
-        fail(f"{NEEDS_GPU}, and so does this with --workload {next(iter(TINY))}", status=2)
+    names, device = runnable(workload, WORKLOADS, TINY)
     with user_errors():
         for op in (*OPS, SELECT):
             op.from_environment()

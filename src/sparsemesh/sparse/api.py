@@ -1,18 +1,23 @@
 """The ops of sparse attention: their documentation and their argument checks."""
 
-from numbers import Real
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import check_integers, check_tensor, integers, is_autocasting, whole_number
+from sparsemesh.arguments import (
+    check_floats,
+    check_integers,
+    check_shape,
+    integers,
+    is_autocasting,
+    softmax_scale,
+    whole_number,
+)
 from sparsemesh.selection.api import MAX_POOL
 from sparsemesh.selection.request import MAX_TOKENS
 from sparsemesh.sparse import operators
 from sparsemesh.sparse.autograd import attend
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
@@ -32,10 +37,10 @@ def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape or device.
     """
-    _check_floats("keys", keys, None, batch=None, tokens=None, dim=None)
+    check_floats("keys", keys, None, batch=None, tokens=None, dim=None)
     batch, tokens, dim = keys.shape
-    _check_floats("gate", gate, keys.device, batch=batch, tokens=tokens, dim=dim)
-    _check_floats("position_bias", position_bias, keys.device, pool=None, dim=dim)
+    check_floats("gate", gate, keys.device, batch=batch, tokens=tokens, dim=dim)
+    check_floats("position_bias", position_bias, keys.device, pool=None, dim=dim)
     if not 1 <= position_bias.shape[0] <= MAX_POOL:
         raise ValueError(
             f"position_bias must have one row for each of 1 to {MAX_POOL} members, got {len(position_bias)}"
@@ -139,54 +144,33 @@ def sparse_attention(
     """
     q, kv = _queries_and_cache(q, "kv", kv, page_table)
     check_integers("indices", indices, q.device)
-    _check_shape("indices", indices, batch=q.shape[0], t_q=q.shape[1], k=None)
+    check_shape("indices", indices, batch=q.shape[0], t_q=q.shape[1], k=None)
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be True or False, got {type(return_lse).__name__}")
-    out, lse = attend(q, kv, page_table, indices, whole_number("value_dim", value_dim, 1, q.shape[3]), _scale(scale))
+    out, lse = attend(
+        q, kv, page_table, indices, whole_number("value_dim", value_dim, 1, q.shape[3]), softmax_scale(scale)
+    )
     return (out, lse) if return_lse else out
-
-
-def _check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
-    """None allows any size."""
-    pairs = zip(tensor.shape, sizes.values(), strict=False)
-    if tensor.dim() != len(sizes) or any(size is not None and found != size for found, size in pairs):
-        pattern = ", ".join(side if size is None else f"{side}={size}" for side, size in sizes.items())
-        raise ValueError(f"{name} must be [{pattern}], got {list(tensor.shape)}: reshape or transpose it")
-
-
-def _check_floats(name: str, tensor: Tensor, device: torch.device | None, **sizes: int | None) -> None:
-    check_tensor(name, tensor, device)
-    if tensor.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {tensor.dtype}: cast it")
-    _check_shape(name, tensor, **sizes)
 
 
 def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
     """Both, in the dtype that the products take."""
-    _check_floats("q", q, None, batch=None, t_q=None, heads=None, dim=None)
+    check_floats("q", q, None, batch=None, t_q=None, heads=None, dim=None)
     batch, _, heads, dim = q.shape
     if heads == 0 or dim == 0:
         raise ValueError(f"q must have at least one head of at least one column, got {list(q.shape)}")
     if page_table is None:
-        _check_floats(name, cache, q.device, batch=batch, tokens=None, dim=dim)
+        check_floats(name, cache, q.device, batch=batch, tokens=None, dim=dim)
     else:
-        _check_floats(name, cache, q.device, pages=None, page_size=None, dim=dim)
+        check_floats(name, cache, q.device, pages=None, page_size=None, dim=dim)
         check_integers("page_table", page_table, q.device)
-        _check_shape("page_table", page_table, batch=batch, n_pages=None)
+        check_shape("page_table", page_table, batch=batch, n_pages=None)
     if is_autocasting(q.device) and torch.float64 not in (q.dtype, cache.dtype):
         dtype = torch.get_autocast_dtype(q.device.type)
         return q.to(dtype), cache.to(dtype)
     if cache.dtype != q.dtype:
         raise TypeError(f"{name} must be {q.dtype} like q, got {cache.dtype}: cast it, or use torch.autocast")
     return q, cache
-
-
-def _scale(scale: float) -> float:
-    if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, Real)):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if not 1e-30 <= scale <= 1e30:
-        raise ValueError(f"scale must be positive, from 1e-30 to 1e30, got {scale}")
-    return float(scale)
 
 
 def _scoring(
@@ -196,10 +180,10 @@ def _scoring(
     """The operators' arguments."""
     q, keys = _queries_and_cache(q, "keys", keys, page_table)
     batch, queries, heads, dim = q.shape
-    _check_floats("weights", weights, q.device, batch=batch, t_q=queries, heads=heads)
+    check_floats("weights", weights, q.device, batch=batch, t_q=queries, heads=heads)
     if isinstance(first_pos, Tensor):
         positions, first = integers("first_pos", first_pos, "sequence", (batch,), q.device), 0
     else:
         positions, first = None, whole_number("first_pos", first_pos, 0, MAX_TOKENS)
-    pool, scale = whole_number("pool", pool, 1, MAX_POOL), _scale(dim**-0.5 if scale is None else scale)
+    pool, scale = whole_number("pool", pool, 1, MAX_POOL), softmax_scale(dim**-0.5 if scale is None else scale)
     return q.detach(), keys.detach(), page_table, weights.detach(), positions, first, pool, scale

@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsemesh.card import card_of
 from sparsemesh.notices import warn_once
 from sparsemesh.paths import launching, path_on
+from sparsemesh.registry import define_operator
 from sparsemesh.selection.configs import bucket_of
 from sparsemesh.selection.operators import select
 from sparsemesh.selection.request import MAX_TOKENS
@@ -36,14 +37,6 @@ _SCORING = (
     "float scale"
 )
 _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value_dim, float scale"
-_library = torch.library.Library("sparsemesh", "FRAGMENT")
-
-
-def _operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sparsemesh::{name}", fake, lib=_library)
-    return getattr(torch.ops.sparsemesh, name).default
 
 
 def _run(op: Op[Any, Any], shape: Any, like: Tensor, by_hand: Callable[[], object], *work: Any, lack: str = "") -> None:
@@ -187,13 +180,15 @@ def _backward(
     return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
 
 
-pool_keys = _operator("pool_keys(Tensor keys, Tensor gate, Tensor bias) -> Tensor", _pool_keys, _new_pooled)
-index_scores = _operator(f"index_scores({_SCORING}) -> Tensor", lambda *call: _score(_scoring(*call)), _new_scores)
-select_keys = _operator(
+pool_keys = define_operator("pool_keys(Tensor keys, Tensor gate, Tensor bias) -> Tensor", _pool_keys, _new_pooled)
+index_scores = define_operator(
+    f"index_scores({_SCORING}) -> Tensor", lambda *call: _score(_scoring(*call)), _new_scores
+)
+select_keys = define_operator(
     f"select_keys(SymInt select_k, SymInt width, {_SCORING}) -> Tensor", _select_keys, _new_selected
 )
-sparse_forward = _operator(f"sparse_forward({_ATTENTION}) -> (Tensor, Tensor)", _forward, _new_attended)
-sparse_backward = _operator(
+sparse_forward = define_operator(f"sparse_forward({_ATTENTION}) -> (Tensor, Tensor)", _forward, _new_attended)
+sparse_backward = define_operator(
     f"sparse_backward(Tensor out, Tensor lse, Tensor grad_out, Tensor grad_lse, bool[] needed, {_ATTENTION})"
     " -> Tensor[]",
     _backward,

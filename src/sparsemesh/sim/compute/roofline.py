@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsemesh.sim.mesh.topology import Device
 
-_ATTENTION_BACKWARD = 3.0
+ATTENTION_BACKWARD = 3.0
 """As a multiple of forward: 2.5 times the FLOPs, at five sixths of the rate."""
 
 _NO_KERNEL = {
@@ -123,7 +123,7 @@ def _attention(call: Call, device: Device) -> float:
     pairs = queries * keys - (is_causal * min(queries, keys) * (keys - min(queries, keys) / 2))
     flops = 2 * math.prod(q.shape[:-2]) * pairs * (q.shape[-1] + v.shape[-1])
     rate = device.attention if q.dtype.itemsize <= 2 else device.matmul_32bit
-    return float(flops / rate * (_ATTENTION_BACKWARD if backward else 1))
+    return float(flops / rate * (ATTENTION_BACKWARD if backward else 1))
 
 
 _ARITHMETIC: dict[str, Callable[[Call, Device], float]] = {

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.sim.compute import moe, selection, sparse
+from sparsemesh.sim.compute import moe, ring, selection, sparse
 from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.compute.meter import Meter, unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge
@@ -137,6 +137,8 @@ class _RankMeter(Meter):
             return selection.charge(call, self.device, self._rank.job.note)
         if call.name in sparse.CHARGES:
             return sparse.CHARGES[call.name](call, self.device, self._rank.job.note)
+        if call.name in ring.CHARGES:
+            return ring.CHARGES[call.name](call, self.device)
         if call.name not in moe.OPS:
             return super().charge(call)
         # Forward's counts travel to backward on the storage of `offsets`, which may have no values.

@@ -1,0 +1,36 @@
+"""The benchmark of ring attention as tables."""
+
+from sparsemesh.bench.moe import OURS
+from sparsemesh.bench.report import Record, Table
+from sparsemesh.bench.ring import PHASES, WHOLE
+
+_FLOPS = {"forward": 1, "forward_backward": 3.5}
+
+
+def _speed_row(name: str, workload: Record, phase: str) -> list[str]:
+    ours, whole = (workload["implementations"][who] for who in (OURS, WHOLE))
+    shape = workload["shape"]
+    about = [name, phase.replace("_", "+"), f"{shape['documents']} (up to {shape['longest']:,})", whole["op"]]
+    if phase not in ours:
+        return [*about, "", ours["status"], "", "", ""]
+    slowest, share = ours[phase], whole[phase]["ms"] / shape["ranks"]
+    rate = workload["flops"] * _FLOPS[phase] / shape["ranks"] / slowest["ms"] / 1e9
+    times = [f"{share:.2f}", f"{slowest['ms']:.2f} ({slowest['spread']:.0%})", f"{slowest['host_ms']:.2f}"]
+    return [*about, *times, f"{rate:.0f}", f"{share / slowest['ms']:.1%}"]
+
+
+def error_table(workload: Record) -> Table:
+    """From a record with `shape` and `ratios`."""
+    title = "The error against float64 at {ranks} ranks and {tokens:,} tokens, over that of torch's op on one device"
+    rows = [[name, *(f"{ratio:.2f}" for ratio in each)] for name, each in workload["ratios"].items()]
+    return Table(title.format(**workload["shape"]), [["of", "overall", "in the worst row"], *rows])
+
+
+def ring_tables(result: Record) -> list[Table]:
+    """The tables of what `sparsemesh bench ring` wrote."""
+    workloads = result["workloads"]
+    rows = [_speed_row(name, each, phase) for name, each in workloads.items() if "flops" in each for phase in PHASES]
+    heading = ["workload", "pass", "documents", "peer", "its ms / ranks", "slowest rank's ms (spread)", "host ms"]
+    title = "Each rank's whole schedule with its tiles already there, against one call on the whole sequence"
+    speed = [Table(title, [[*heading, "TFLOP/s", "share of the peer's rate"], *rows])] if rows else []
+    return [*speed, *(error_table(each) for each in workloads.values() if "ratios" in each)]

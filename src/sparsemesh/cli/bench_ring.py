@@ -1,0 +1,26 @@
+"""`sparsemesh bench ring`."""
+
+from typing import Annotated
+
+import typer
+
+from sparsemesh.bench.ring import TINY, WORKLOADS
+from sparsemesh.bench.ring_report import ring_tables
+from sparsemesh.cli.bench import OutputOption, new_result, run_all, runnable
+from sparsemesh.cli.output import JsonOption
+
+_HELP = f"Repeatable. Default: {', '.join(WORKLOADS)}. For a CPU: {', '.join(TINY)}."
+
+
+def ring(
+    workload: Annotated[list[str] | None, typer.Option(help=_HELP)] = None,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time each rank's share of ring attention on one GPU, after checking it, and measure a long ring's error.
+
+    Example: sparsemesh bench ring --workload causal --workload packed-4k
+    """
+    names, device = runnable(workload, WORKLOADS, TINY)
+    result = new_result("ring", device, output)
+    run_all(names, lambda name, note: (WORKLOADS | TINY)[name](device), result, ring_tables, output, json)

@@ -1,0 +1,164 @@
+"""`ring_attention`, `ring_attention_by_head` and `ring_decode`. See docs/ring-attention.md."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import NamedTuple, ParamSpec
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from sparsemesh.arguments import FLOATS, check_floats, is_autocasting, softmax_scale, whole_number
+from sparsemesh.ring import passes
+from sparsemesh.ring.autograd import attend
+from sparsemesh.ring.blocks import Reach
+from sparsemesh.ring.plan import SequencePlan
+
+Arguments = ParamSpec("Arguments")
+
+
+def _not_compiled(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+    """A schedule is no graph. As a decorator, `torch.compiler.disable` would import the compiler for everyone."""
+
+    @wraps(function)
+    def run(*args: Arguments.args, **options: Arguments.kwargs) -> Tensor:
+        eager: Callable[Arguments, Tensor] = function
+        if torch.compiler.is_compiling():
+            eager = torch.compiler.disable(function)
+        return eager(*args, **options)
+
+    return run
+
+
+@_not_compiled
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
+    causal: bool = False, window: int | None = None, scale: float | None = None,
+) -> Tensor:  # fmt: skip
+    """Exact attention over a sequence that is split among ranks. All of them call it, and run its backward.
+
+    Args:
+        q: `[batch, tokens, heads, dim]`: this rank's shard, as `plan.shard(..., 1)` gives it.
+        k: `[batch, tokens, kv_heads, dim]`. Each KV head serves `heads / kv_heads` consecutive query heads.
+        v: `[batch, tokens, kv_heads, value_dim]`.
+        plan: Says where the tokens are, and which documents they belong to.
+        causal: A query sees no later key.
+        window: A query sees so many keys back, its own included, and unless `causal` as many ahead.
+        scale: Multiplies the scores. Default: `dim ** -0.5`.
+
+    Returns:
+        `[batch, tokens, heads, value_dim]`: this rank's shard of what one device would compute.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: A shard does not match the plan, an argument has the wrong value, or ranks disagree.
+    """
+    call = _checked(ring_attention.__name__, q, k, v, plan, causal, window, scale)
+    return attend(*call.tensors, plan.seat.steps(call.reach), plan.seat.wire, call.scale)
+
+
+@_not_compiled
+def ring_attention_by_head(
+    q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
+    causal: bool = False, window: int | None = None, scale: float | None = None,
+) -> Tensor:  # fmt: skip
+    """The same with the queries split by head, while the keys and values are still split by the plan.
+
+    q is `[batch, queries, own heads, dim]`: the last so many tokens of the whole sequence, up to all of them, with this
+    rank's share of the query heads of **each** KV head. The result has the same tokens and heads.
+    """
+    call = _checked(ring_attention_by_head.__name__, q, k, v, plan, causal, window, scale)
+    return attend(*call.tensors, plan.seat.steps(call.reach, q.shape[1]), plan.seat.wire, call.scale)
+
+
+@_not_compiled
+def ring_decode(
+    q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
+    causal: bool = True, window: int | None = None, scale: float | None = None,
+) -> Tensor:  # fmt: skip
+    """Attention of a few new tokens over a long cache. The queries travel, and the cache is neither sent nor copied.
+
+    `plan` is from `SequencePlan.extend`. q is this rank's shard of the new tokens, which is often empty. k and v are
+    its cache, with those tokens appended. All else is as in `ring_attention`, but there is no gradient.
+    """
+    call = _checked(ring_decode.__name__, q, k, v, plan, causal, window, scale)
+    return passes.decode(*call.tensors, plan.seat.blocks(call.reach), plan.sizes, plan.seat.wire, call.scale)
+
+
+class _Call(NamedTuple):
+    tensors: tuple[Tensor, Tensor, Tensor]
+    reach: Reach
+    scale: float
+
+
+def _checked(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: SequencePlan,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+) -> _Call:
+    """First all that a rank can see alone, so that it refuses before anything is sent."""
+    if not isinstance(plan, SequencePlan):
+        raise TypeError(f"plan must be a SequencePlan, got {type(plan).__name__}: make one from the whole length")
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
+    window = None if window is None else whole_number("window", window, 1, 2**63 - 1)
+    q, k, v = _tensors(q, k, v)
+    scale = softmax_scale(q.shape[3] ** -0.5 if scale is None else scale)
+    seat, by_head = plan.seat, name == ring_attention_by_head.__name__
+    if by_head and not 1 <= q.shape[1] <= plan.length:
+        raise ValueError(f"q has {q.shape[1]} tokens: give the last 1 to {plan.length} of the sequence")
+    if not by_head:
+        _check_shard("q", q, plan.sizes[seat.rank], seat.rank)
+    _check_shard("k", k, sum(map(len, seat.deal.spans[seat.rank])), seat.rank)
+    if name == ring_decode.__name__ and torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)):
+        raise ValueError("ring_decode has no gradient: call it under torch.no_grad(), or use ring_attention")
+    facts = {
+        "the function that they call": crc32(name.encode()),
+        "the plan's length or cu_seqlens": seat.fingerprint,
+        "the batch": q.shape[0],
+        "the number of queries": q.shape[1] * by_head,
+        "heads": q.shape[2],
+        "kv_heads": k.shape[2],
+        "dim": k.shape[3],
+        "value_dim": v.shape[3],
+        "dtype": FLOATS.index(q.dtype),
+        "causal": int(causal),
+        "window": window or 0,
+        "scale": hash(scale),
+    }
+    seat.wire.agree(facts, q.device)
+    return _Call((q, k, v), Reach.of(causal, window, plan.length), scale)
+
+
+def _check_shard(name: str, x: Tensor, tokens: int, rank: int) -> None:
+    if x.shape[1] != tokens:
+        raise ValueError(
+            f"{name} has {x.shape[1]} tokens, but the plan gives rank {rank} {tokens}: "
+            "pass what plan.shard gives, as [batch, tokens, heads, dim]"
+        )
+
+
+def _tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In the dtype that the products take."""
+    check_floats("q", q, None, batch=None, tokens=None, heads=None, dim=None)
+    batch, _, heads, dim = q.shape
+    check_floats("k", k, q.device, batch=batch, tokens=None, kv_heads=None, dim=dim)
+    check_floats("v", v, q.device, batch=batch, tokens=k.shape[1], kv_heads=k.shape[2], value_dim=None)
+    if 0 in (batch, heads, dim, *v.shape[2:]):
+        raise ValueError(f"only the tokens of q and v may be empty, got {list(q.shape)} and {list(v.shape)}")
+    if heads % k.shape[2]:
+        raise ValueError(
+            f"q has {heads} heads, which is no multiple of k's {k.shape[2]}: pass [batch, tokens, heads, dim]"
+        )
+    if is_autocasting(q.device) and torch.float64 not in (q.dtype, k.dtype, v.dtype):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        return q.to(dtype), k.to(dtype), v.to(dtype)
+    for name, each in (("k", k), ("v", v)):
+        if each.dtype != q.dtype:
+            raise TypeError(f"{name} must be {q.dtype} like q, got {each.dtype}: cast it, or use torch.autocast")
+    return q, k, v

@@ -1,0 +1,1 @@
+"""The Triton kernel that joins the results of blocks."""

@@ -1,0 +1,146 @@
+"""`SequencePlan`."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparsemesh.arguments import check_tensor, whole_number
+from sparsemesh.groups import Group, all_gather_single, process_group, reduce_scatter_single
+from sparsemesh.ring.blocks import shifted
+from sparsemesh.ring.deal import packed, zigzag
+from sparsemesh.ring.seat import Seat
+from sparsemesh.ring.wire import GroupWire
+
+MAX_LENGTH = 2**31 - 1
+Numbers = NDArray[np.int64]
+
+
+class SequencePlan:
+    """Deals the tokens of a sequence to the ranks of a group, so that causal attention is as much work for each.
+
+    Every rank makes the same plan, without communication. One plan serves all layers, and any number of steps.
+
+    Args:
+        length: The tokens of the whole sequence. It need not divide, and may be less than the number of ranks.
+        group: A process group or a 1-D `DeviceMesh`. Default: all ranks.
+        cu_seqlens: For packed documents, where each starts, and then `length`. They hold for every row of a batch.
+            A tensor is read on the host, here and never again.
+
+    Attributes:
+        length: As given.
+        group: The process group.
+        sizes: The tokens in each rank's shard. They differ by one at most.
+    """
+
+    def __init__(self, length: int, *, group: Group = None, cu_seqlens: Tensor | Sequence[int] | None = None) -> None:
+        length = whole_number("length", length, 1, MAX_LENGTH)
+        bounds = None if cu_seqlens is None else _bounds(cu_seqlens, length)
+        self.group = process_group(group)
+        deal = zigzag(length, self.group.size()) if bounds is None else packed(bounds, self.group.size())
+        self._take(Seat(deal, GroupWire(self.group), fingerprint=hash((length, *(bounds or ())))))
+
+    def _take(self, seat: Seat) -> None:
+        self.seat, self.length = seat, seat.deal.length
+        self.sizes = tuple(sum(map(len, spans)) for spans in seat.queries)
+
+    def __repr__(self) -> str:
+        return f"<SequencePlan: {self.sizes[self.seat.rank]} of {sum(self.sizes)} tokens on rank {self.seat.rank}>"
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """`[tokens of the shard]` int64: each one's place in its document, for RoPE. With NCCL it is on the GPU."""
+        deal = self.seat.deal
+        runs = deal.runs(self.seat.queries[self.seat.rank])
+        on_gpu = "nccl" in dist.get_backend_config(self.group) and torch.cuda.is_available()
+        places = _numbers(shifted(run.tokens, -deal.bounds[run.document]) for run in runs)
+        return torch.tensor(places, device="cuda" if on_gpu else "cpu")
+
+    def shard(self, x: Tensor, dim: int) -> Tensor:
+        """A copy of this rank's tokens of `x`, which has all of them along `dim`. Nothing is sent."""
+        dim = _check_tokens(x, dim, sum(self.sizes), "the plan deals out", "pass the whole sequence")
+        return x.index_select(dim, torch.tensor(self._tokens(self.seat.rank), device=x.device))
+
+    def unshard(self, x: Tensor, dim: int) -> Tensor:
+        """The whole tensor in the order of the sequence, on every rank, from each one's shard. All ranks must call it.
+
+        Backward **sums** the ranks' gradients, and gives each its shard of the sum. So if every rank computes the same
+        loss from the result, gradients are right once they are averaged over the ranks, as DDP and FSDP2 do.
+        """
+        dim = _check_tokens(x, dim, self.sizes[self.seat.rank], "this rank's shard has", "pass what plan.shard gives")
+        gather: Any = _Unshard.apply
+        whole: Tensor = gather(x.movedim(dim, 0), self)
+        return whole.movedim(0, dim).contiguous()
+
+    def extend(self, count: int) -> "SequencePlan":
+        """The plan for `count` more tokens, which continue the last document. Earlier tokens stay where they are.
+
+        Its `shard`, `unshard`, `positions` and `sizes` are of the new tokens only, and so are the queries that it
+        attends with. The keys and values are each rank's cache, with those of its new tokens appended.
+        """
+        count = whole_number("count", count, 1, MAX_LENGTH - self.length)
+        following = copy.copy(self)
+        vars(following).pop("positions", None)
+        following._take(Seat(self.seat.deal.extended(count), self.seat.wire, self.length, self.seat.fingerprint))
+        return following
+
+    def _tokens(self, rank: int) -> Numbers:
+        return _numbers(self.seat.queries[rank]) - self.seat.first
+
+
+class _Unshard(torch.autograd.Function):
+    """Along the first dimension. Shards travel padded to the longest."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: SequencePlan) -> Tensor:
+        room, places = max(plan.sizes), np.empty(sum(plan.sizes), dtype=np.int64)
+        for rank, size in enumerate(plan.sizes):
+            places[plan._tokens(rank)] = np.arange(size) + rank * room
+        ctx.plan, ctx.places = plan, torch.tensor(places, device=x.device)
+        gathered = x.new_empty(len(plan.sizes) * room, *x.shape[1:])
+        padded = torch.cat([x, x.new_zeros(room - len(x), *x.shape[1:])])
+        all_gather_single(gathered, padded.contiguous(), group=plan.group)
+        return gathered.index_select(0, ctx.places)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        plan, room = ctx.plan, max(ctx.plan.sizes)
+        shards = grad.new_zeros(len(plan.sizes) * room, *grad.shape[1:]).index_copy_(0, ctx.places, grad)
+        own = grad.new_empty(room, *grad.shape[1:])
+        reduce_scatter_single(own, shards, group=plan.group)
+        return own[: plan.sizes[plan.seat.rank]], None
+
+
+def _numbers(spans: Iterable[range]) -> Numbers:
+    return np.concatenate([np.arange(span.start, span.stop, dtype=np.int64) for span in (range(0), *spans)])
+
+
+def _check_tokens(x: Tensor, dim: int, tokens: int, whose: str, cure: str) -> int:
+    check_tensor("x", x)
+    if x.dim() == 0:
+        raise ValueError(f"x is a scalar, but {whose} {tokens} tokens: {cure}")
+    dim = whole_number("dim", dim, -x.dim(), x.dim() - 1)
+    if x.shape[dim] != tokens:
+        raise ValueError(f"x has {x.shape[dim]} tokens along dim {dim}, but {whose} {tokens}: {cure}, or another dim")
+    return dim
+
+
+def _bounds(cu_seqlens: Tensor | Sequence[int], length: int) -> list[int]:
+    """Empty documents are dropped."""
+    given = cu_seqlens.tolist() if hasattr(cu_seqlens, "tolist") else cu_seqlens
+    if not isinstance(given, Sequence) or not all(type(each) is int for each in given):
+        raise TypeError("cu_seqlens must be integers, in a list or a tensor of one dimension: cast or flatten it")
+    if len(given) < 2 or given[0] != 0 or given[-1] != length or any(a > b for a, b in pairwise(given)):
+        raise ValueError(
+            f"cu_seqlens must rise from 0 to length={length}, got {str(given)[:80]}: "
+            "give the running sum of the documents' lengths, with a 0 in front"
+        )
+    return sorted(set(given))

@@ -1,0 +1,48 @@
+"""Ring attention's blocks, costed as the fused op that a GPU would take, and the passes that join their results."""
+
+from collections.abc import Callable
+
+from sparsemesh.ring.blocks import OPEN
+from sparsemesh.ring.problem import Problem
+from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD, Call, Charge, size_of
+from sparsemesh.sim.mesh.topology import Device
+
+FLASH_SHARE = 0.57
+"""The rate of torch's flash op, as a share of cuDNN's. Measured on the H100."""
+
+
+def _pairs(rows: int, keys: int, left: int, right: int) -> int:
+    """A band is its rectangle less two corners."""
+    corners = (0 if side == OPEN else max(size - 1 - side, 0) for side, size in ((left, keys), (right, rows)))
+    return rows * keys - sum(corner * (corner + 1) // 2 for corner in corners)
+
+
+def _block(call: Call, device: Device) -> Charge:
+    problem, is_backward = Problem(*call.args[-len(Problem._fields) :]), call.name.endswith("backward")
+    (batch, _, heads, dim), value_dim = problem.q.shape, problem.v.shape[3]
+    if problem.q.element_size() > 2:
+        rate, widths = device.matmul_32bit, dim + value_dim
+    elif problem.suits_cudnn:
+        rate, widths = device.attention, dim + value_dim
+    else:
+        rate, widths = device.attention * FLASH_SHARE, 2 * max(dim, value_dim)
+    pairs = sum(_pairs(len(rows), len(keys), problem.left, problem.right) for rows, keys in problem.pieces())
+    arithmetic = 2 * batch * heads * pairs * widths / rate * (ATTENTION_BACKWARD if is_backward else 1)
+    moved = sum(map(size_of, call.inputs + call.outputs))
+    held = 4 * problem.q.numel() * is_backward  # Both ops sum the gradient of q in float32.
+    return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved, held)
+
+
+def _fold(call: Call, device: Device) -> Charge:
+    """Only some rows of each tensor are touched."""
+    rows = call.args[-1]
+    moved = sum(size_of(each) * rows // each.shape[1 if each.dim() == 4 else 2] for each in call.inputs)
+    return Charge(device.launch + moved / device.memory_bandwidth, moved)
+
+
+CHARGES: dict[str, Callable[[Call, Device], Charge]] = {
+    "ring_block_forward": _block,
+    "ring_block_backward": _block,
+    "ring_fold": _fold,
+}
+"""By operator."""
