@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from operator import truediv
 
 import torch
 from torch import Tensor
@@ -105,12 +106,15 @@ def run_speed(case: Case, ranks: int, device: torch.device) -> Record:
 
 
 def error_ratios(case: Case, inputs: list[Tensor], results: list[Tensor]) -> dict[str, list[float]]:
-    """For each result, its error against float64 over that of one device's fused op: overall, and in the worst row."""
-    truth, single = on_one_device(case, inputs, torch.float64), with_gradients(_dense, *inputs)
-    return {
-        name: [ours / theirs for ours, theirs in zip(error_norms(mine, exact), error_norms(one, exact), strict=True)]
-        for name, mine, one, exact in zip(RESULTS, results, single, truth, strict=True)
-    }
+    """Each result's error against float64, overall and in the worst row, over one device's.
+
+    That is first torch's fused op, and then our own on one rank, which on a CPU rounds only once.
+    """
+    truth, ratios = on_one_device(case, inputs, torch.float64), {name: list[float]() for name in RESULTS}
+    for single in (with_gradients(_dense, *inputs), Rehearsal(case, inputs, 1).forward_backward(0)):
+        for name, mine, one, exact in zip(RESULTS, results, single, truth, strict=True):
+            ratios[name] += map(truediv, error_norms(mine, exact), error_norms(one, exact))
+    return ratios
 
 
 def run_error(case: Case, ranks: int, device: torch.device) -> Record:

@@ -21,9 +21,10 @@ def _speed_row(name: str, workload: Record, phase: str) -> list[str]:
 
 def error_table(workload: Record) -> Table:
     """From a record with `shape` and `ratios`."""
-    title = "The error against float64 at {ranks} ranks and {tokens:,} tokens, over that of torch's op on one device"
+    title = "The error against float64 at {ranks} ranks and {tokens:,} tokens, as a multiple of one device's"
     rows = [[name, *(f"{ratio:.2f}" for ratio in each)] for name, each in workload["ratios"].items()]
-    return Table(title.format(**workload["shape"]), [["of", "overall", "in the worst row"], *rows])
+    heading = ["of", "over torch's op", "in the worst row", "over ours on one rank", "in the worst row"]
+    return Table(title.format(**workload["shape"]), [heading, *rows])
 
 
 def ring_tables(result: Record) -> list[Table]:

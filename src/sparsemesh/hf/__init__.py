@@ -6,9 +6,11 @@ require("hf")
 
 from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
+from sparsemesh.hf.context_batch import shard_batch  # noqa: E402
 from sparsemesh.hf.experts import experts_forward  # noqa: E402
+from sparsemesh.hf.parallel import parallelize  # noqa: E402
 from sparsemesh.hf.patching import patch  # noqa: E402
 
 ExpertsInterface.register("sparsemesh", experts_forward)
 
-__all__ = ["experts_forward", "patch"]
+__all__ = ["experts_forward", "parallelize", "patch", "shard_batch"]

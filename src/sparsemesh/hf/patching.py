@@ -48,7 +48,7 @@ def patch(model: Model) -> Model:
             vars(module)["create_masks_for_generate"] = masks_for_generate
     fresh = [decoder for decoder in decoders if before_forward not in decoder._forward_pre_hooks.values()]
     if fresh:
-        _copy_configs(modules)
+        copy_configs(modules)
     for decoder in fresh:
         decoder.register_forward_pre_hook(before_forward, with_kwargs=True)
     for module in modules:
@@ -57,7 +57,7 @@ def patch(model: Model) -> Model:
     return model
 
 
-def _copy_configs(modules: list[nn.Module]) -> None:
+def copy_configs(modules: list[nn.Module]) -> None:
     """The choice of experts is kept in the config, which all the models that were built from it share."""
     originals = [(module, vars(module).get("config")) for module in modules]
     copies: dict[int, object] = {}
