@@ -1,8 +1,9 @@
-"""The tables of docs/simulator.md, from the results of the other `simulator_` scripts."""
+"""The tables from the scripts that run the simulator: the other `simulator_` ones, and `ring_simulated.py`."""
 
 from statistics import median
 
 from sparsemesh.bench.report import Record, Table
+from sparsemesh.bench.ring_report import error_table
 
 
 def _links(result: Record) -> list[Table]:
@@ -45,4 +46,27 @@ def _speed(result: Record) -> list[Table]:
     return [Table(title, [["run", "seconds", "peak GiB"], *rows])]
 
 
-TABLES = {"links": _links, "compute": _compute, "speed": _speed}
+def _ring(result: Record) -> list[Table]:
+    def row(run: Record) -> list[str]:
+        def both(key: str, form: str) -> str:
+            return " / ".join(format(each, form) for each in run[key].values())
+
+        sizes = [f"`{run['topology']}`", str(run["ranks"]), f"{run['tokens']:,}"]
+        return [
+            *sizes,
+            both("ms", ".1f"),
+            both("efficiency", ".1%"),
+            both("hidden", ".1%"),
+            f"{run['peak_bytes'] / 2**30:.2f}",
+        ]
+
+    heading = ["machine", "ranks", "tokens", "ms", "efficiency", "hidden", "peak GiB"]
+    title = "**Predicted** for one layer: forward / forward+backward, and the hidden share as forward / backward"
+    error = error_table(result["error"])
+    return [
+        Table(title, [heading, *map(row, [result["hiding"], *result["scaling"]])]),
+        error._replace(title=f"**Measured** on the CPU, with torch {result['machine']['torch']}. {error.title}"),
+    ]
+
+
+TABLES = {"links": _links, "compute": _compute, "speed": _speed, "ring-simulated": _ring}

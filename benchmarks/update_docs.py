@@ -15,6 +15,7 @@ import simulator_tables
 
 from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.report import Record, Table, tables
+from sparsemesh.bench.ring_report import ring_tables
 from sparsemesh.bench.select_report import select_tables
 from sparsemesh.bench.sparse_report import sparse_tables
 from sparsemesh.bench.workloads import TRAINING_SET
@@ -117,6 +118,7 @@ _TABLES = {
     "trial": lambda result: [_trial_table(result)],
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
+    "ring": ring_tables,
     "select": select_tables,
     "sparse": sparse_tables,
     "scaling": lambda result: [_scaling_table(result)],
@@ -161,7 +163,9 @@ def _section(marker: re.Match[str]) -> str:
 
 
 if __name__ == "__main__":
-    pages = (DOCS / f"{name}.md" for name in ("benchmarks", "selection", "simulator", "sparse-attention"))
+    pages = (
+        DOCS / f"{name}.md" for name in ("benchmarks", "ring-attention", "selection", "simulator", "sparse-attention")
+    )
     for path in filter(Path.exists, pages):
         page = path.read_text(encoding="utf-8")
         current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)

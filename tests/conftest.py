@@ -22,6 +22,7 @@ if not HAS_GPU:
     import quick_interpreter  # noqa: F401
 
     import sparsemesh.moe.kernels.passes
+    import sparsemesh.ring.kernels.folding
     import sparsemesh.selection.kernels.launch
     import sparsemesh.sparse.dispatch  # noqa: F401
 

@@ -1,12 +1,13 @@
 """Each rank's schedule of ring attention, with its tiles already there, against one call on the whole sequence."""
 
-import inspect
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import signature
 from itertools import pairwise
 from operator import truediv
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from sparsemesh.checks.ring_cases import RESULTS, Case, on_one_device, with_grad
 WHOLE = "one device"
 PHASES = ("forward", "forward_backward")
 Workload = Callable[[torch.device], Record]
+Attention = Callable[..., Tensor]
 _MOST_ULPS = 4
 
 
@@ -40,21 +42,29 @@ def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
-def one_device(case: Case, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """Causal attention by cuDNN, or for documents by torch's `varlen_attn`. A CPU takes them one at a time."""
-    if case.cu_seqlens is None:
-        return _dense
-    lengths = [stop - start for start, stop in pairwise(case.cu_seqlens)]
-    if device.type == "cpu":
-        return lambda *qkv: torch.cat([*map(_dense, *(each.split(lengths, 1) for each in qkv))], 1)
-    from torch.nn.attention.varlen import varlen_attn
+def by_varlen(bounds: Sequence[int], device: torch.device) -> Attention:
+    """Causal attention within documents, by torch's variable-length op."""
+    from torch.nn.attention import varlen
 
-    starts, longest = torch.tensor(case.cu_seqlens, dtype=torch.int32, device=device), max(lengths)
+    starts, longest = torch.tensor(bounds, dtype=torch.int32, device=device), max(_lengths(bounds))
+    attend: Any = varlen.varlen_attn
     # torch 2.11 takes grouped heads without being told.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    attend: Callable[..., Tensor] = partial(varlen_attn, window_size=(-1, 0), **grouped)  # type: ignore[arg-type,assignment]
+    options = {"window_size": (-1, 0)} | ({"enable_gqa": True} if "enable_gqa" in signature(attend).parameters else {})
     # Squeezing has a view for its gradient, where indexing would charge the peer for a copy.
-    return lambda *qkv: attend(*(each.squeeze(0) for each in qkv), starts, starts, longest, longest).unsqueeze(0)
+    return lambda *qkv: attend(*(x.squeeze(0) for x in qkv), starts, starts, longest, longest, **options).unsqueeze(0)
+
+
+def _peer(bounds: Sequence[int] | None, device: torch.device) -> tuple[str, Attention]:
+    """Its name, and one call on the whole sequence. A CPU takes the documents one at a time."""
+    if device.type == "cuda":
+        return ("varlen_attn", by_varlen(bounds, device)) if bounds else ("cuDNN", _dense)
+    if bounds:
+        return "the CPU's", lambda *qkv: torch.cat([*map(_dense, *(x.split(_lengths(bounds), 1) for x in qkv))], 1)
+    return "the CPU's", _dense
+
+
+def _lengths(bounds: Sequence[int]) -> list[int]:
+    return [stop - start for start, stop in pairwise(bounds)]
 
 
 def _disagreement(ours: list[Tensor], theirs: list[Tensor]) -> str | None:
@@ -78,11 +88,10 @@ def _host_ms(work: Work, device: torch.device) -> float:
 
 def run_speed(case: Case, ranks: int, device: torch.device) -> Record:
     """All ranks are timed, in turns with the peer and without graphs, and the slowest counts."""
-    inputs, peer = case.inputs(device), one_device(case, device)
+    inputs, (op, peer) = case.inputs(device), _peer(case.cu_seqlens, device)
     ring, leaves = Rehearsal(case, inputs, ranks), [each.detach().requires_grad_() for each in inputs[:3]]
-    lengths = [stop - start for start, stop in pairwise(case.cu_seqlens or (0, case.length))]
+    lengths = _lengths(case.cu_seqlens or (0, case.length))
     ours: Record = {"status": "ok"}
-    op = "the CPU's" if device.type == "cpu" else "varlen_attn" if case.cu_seqlens else "cuDNN"
     whole: Record = {"status": "ok", "op": op}
     record = {
         "shape": {"ranks": ranks, "tokens": case.length, "documents": len(lengths), "longest": max(lengths)},

@@ -91,8 +91,12 @@ def on_the_ring(case: Case, inputs: list[Tensor], plan: SequencePlan) -> list[Te
 def finding(case: Case, inputs: list[Tensor], results: list[Tensor]) -> str | None:
     """How results break the accuracy rule, if they do."""
     plain, truth = (on_one_device(case, inputs, dtype) for dtype in (case.dtype, torch.float64))
-    found = (inaccuracy(*each, ulps=1) for each in zip(RESULTS, results, plain, truth, strict=False))
-    return next(filter(None, found), None)
+    for name, result, theirs, exact in zip(RESULTS, results, plain, truth, strict=False):
+        # A query with one key has a gradient of exactly zero, which a fused op reaches only as a difference.
+        is_zero = not exact.any() and result.abs().max() <= torch.finfo(case.dtype).eps
+        if not is_zero and (found := inaccuracy(name, result, theirs, exact, ulps=1)):
+            return found
+    return None
 
 
 def _by_head(case: Case, plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> list[Tensor]:

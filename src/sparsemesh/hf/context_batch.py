@@ -35,7 +35,9 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch must map keywords to tensors, got {type(batch).__name__}: pass {{'input_ids': ...}}")
     rest = {name: given for name, given in batch.items() if given is not None}
-    whole = {name: rest.pop(name) for name in ("input_ids", "inputs_embeds", "position_ids") if name in rest}
+    whole: dict[str, Any] = {
+        name: rest.pop(name) for name in ("input_ids", "inputs_embeds", "position_ids") if name in rest
+    }
     tokens = whole.get("input_ids", whole.get("inputs_embeds"))
     if not isinstance(tokens, Tensor) or tokens.dim() < 2:
         raise ValueError("batch must have input_ids or inputs_embeds, as a tensor of [batch, tokens]")
@@ -81,4 +83,4 @@ def _documents(positions: Tensor | None) -> list[int] | None:
     starts = positions.cpu().diff() != 1
     if not (starts == starts[0]).all():
         raise ValueError("position_ids packs each row differently: lay the rows end to end, as a batch of one")
-    return [0, *(starts[0].nonzero()[:, 0] + 1).tolist(), positions.shape[1]] if starts.any() else None
+    return [0, *(starts[0].nonzero()[:, 0] + 1).tolist(), positions.shape[1]]

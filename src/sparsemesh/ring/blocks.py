@@ -65,6 +65,7 @@ def cut(queries: Sequence[Run], keys: Sequence[Run], reach: Reach, ragged: bool)
     blocks = [*(_diagonal(chain, reach) for chain in chains), *others]
     masked, full = [block for block in blocks if not block.is_full], _rectangles(b for b in blocks if b.is_full)
     if ragged:
+        masked = [block._replace(recurs=_corner(block) == (len(block.rows), len(block.keys))) for block in masked]
         return [*masked, *(part for block in full for part in _in_powers_of_two(block))]
     return [block._replace(recurs=True) for block in (*masked, *full)]
 
@@ -138,11 +139,17 @@ def _rectangles(blocks: Iterable[Block]) -> list[Block]:
     return [Block(*pair) for pair in pairs]
 
 
+def _corner(block: Block) -> tuple[int, int] | None:
+    """The largest powers of two that fit it, if they are large enough. These few shapes recur in any packing."""
+    height, width = (1 << len(side).bit_length() >> 1 for side in (block.rows, block.keys))
+    return (height, width) if min(height, width) >= LEAST_SIDE and height * width >= LEAST_AREA else None
+
+
 def _in_powers_of_two(block: Block) -> Iterator[Block]:
-    """CuDNN is much faster than flash, but plans for each new shape. These few shapes recur in any packing."""
+    """CuDNN is much faster than flash, but plans for each new shape. So it gets the corners, and flash the rest."""
     rows, keys = block.rows, block.keys
-    height, width = (1 << len(side).bit_length() >> 1 for side in (rows, keys))
-    if min(height, width) >= LEAST_SIDE and height * width >= LEAST_AREA:
+    if corner := _corner(block):
+        height, width = corner
         yield Block(rows[:height], keys[:width], recurs=True)
         yield from _in_powers_of_two(Block(rows[:height], keys[width:]))
         yield from _in_powers_of_two(Block(rows[height:], keys))

@@ -1,0 +1,130 @@
+"""Models whose context is split, on the simulator, against the same models on one device."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers.masking_utils import create_causal_mask
+
+import sparsemesh
+from sparsemesh.hf import parallelize, shard_batch
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+LENGTH = 29
+SIZES = {
+    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2},
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 1.0}
+PACKED = {"position_ids": torch.cat([torch.arange(length) for length in (3, 19, 7)]).expand(2, -1)}
+
+
+def _model(family="Llama", head="ForCausalLM", **options):
+    torch.manual_seed(0)
+    return getattr(transformers, family + head)(getattr(transformers, f"{family}Config")(**SIZES | options))
+
+
+def _batch(rows=2):
+    tokens = torch.randint(1, 50, (rows, LENGTH), generator=torch.Generator().manual_seed(1))
+    return {"input_ids": tokens, "labels": tokens.masked_fill(torch.arange(LENGTH) < 11, -100), "use_cache": False}
+
+
+def _step(model, batch):
+    (loss := model(**batch).loss).backward()
+    return {"loss": loss.detach()} | {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def _mesh():
+    return init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("cp",))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "extra"),
+    [
+        ("Llama", {}, {"attention_mask": torch.ones(2, LENGTH, dtype=torch.int64)}),
+        ("Llama", {}, PACKED | {"num_items_in_batch": 77}),
+        ("Qwen3Moe", MOE | {"output_router_logits": True}, {}),
+        ("Mistral", {"sliding_window": 6}, PACKED),
+        ("Qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, {}),
+    ],
+    ids=["llama", "packed", "qwen3-moe", "window and packed", "a window in one layer"],
+)
+def test_the_mean_of_the_ranks_loss_and_gradients_is_one_devices(family, options, extra):
+    stock, batch = _model(family, **options), _batch() | extra
+
+    def program():
+        model = parallelize(copy.deepcopy(stock), mesh := _mesh())
+        model.gradient_checkpointing_enable()
+        return _step(model, shard_batch(batch, mesh))
+
+    ranks = sparsemesh.simulate(program, "h100-8", ranks=3).returns
+    means = {name: sum(rank[name] for rank in ranks) / 3 for name in ranks[0]}
+    torch.testing.assert_close(means, _step(stock, batch), rtol=1e-4, atol=2e-6)
+
+
+def test_fsdp2_over_data_and_context_gives_one_devices_gradients():
+    stock, batch = _model(), _batch()
+
+    def program():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
+        model = fully_shard(parallelize(copy.deepcopy(stock), mesh), mesh=mesh)
+        row = mesh["dp"].get_local_rank()
+        grads = _step(model, shard_batch({name: batch[name][row, None] for name in ("input_ids", "labels")}, mesh))
+        return {name: grad.full_tensor() for name, grad in grads.items() if name != "loss"}
+
+    ours, theirs = sparsemesh.simulate(program, "h100-8", ranks=4).returns[0], _step(stock, batch)
+    torch.testing.assert_close(ours | {"loss": theirs["loss"]}, theirs, rtol=1e-4, atol=2e-6)
+
+
+def _run(model, mesh, **extra):
+    return parallelize(model, mesh)(**shard_batch(_batch(), mesh) | extra)
+
+
+def _custom_mask(mesh):
+    config = parallelize(_model(), mesh).config
+    create_causal_mask(config, torch.zeros(1, 4, 32), None, None, or_mask_function=lambda b, h, q, k: k == 0)
+
+
+HOLED = torch.arange(LENGTH).expand(2, -1) > 0
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+REFUSALS = {
+    "attention_mask hides tokens": lambda mesh: shard_batch(_batch() | {"attention_mask": HOLED}, mesh),
+    "pack the documents": lambda mesh: _run(_model(), mesh, attention_mask=torch.zeros(2, 1, 15, 15)),
+    "more than causal with a window": _custom_mask,
+    "no dropout": lambda mesh: _run(_model(attention_dropout=0.1), mesh),
+    "attention sinks": lambda mesh: parallelize(_model("GptOss", num_local_experts=4), mesh),
+    "capped scores": lambda mesh: _run(_model("Gemma2"), mesh),
+    "cannot honour position_bias": lambda mesh: _run(_model(), mesh, position_bias=torch.zeros(1)),
+    "dynamic RoPE": lambda mesh: parallelize(_model(**DYNAMIC), mesh),
+    "layers of conv": lambda mesh: parallelize(_model("Lfm2", full_attn_idxs=[1]), mesh),
+    "its head is not": lambda mesh: parallelize(_model(head="ForSequenceClassification"), mesh),
+    "split already": lambda mesh: parallelize(parallelize(_model(), mesh), mesh),
+    "keeps no cache": lambda mesh: _run(_model(), mesh, use_cache=True),
+    "labels cannot be shifted": lambda mesh: parallelize(_model(), mesh)(**_batch()),
+    "needs sequence_plan": lambda mesh: parallelize(_model(), mesh)(_batch()["input_ids"]),
+    "how to split token_type_ids": lambda mesh: shard_batch(_batch() | {"token_type_ids": HOLED}, mesh),
+    "each row differently": lambda mesh: shard_batch(_batch() | {"position_ids": _batch()["input_ids"] % 2}, mesh),
+    "each needs one": lambda mesh: shard_batch({"input_ids": torch.ones(1, 1, dtype=torch.int64)}, mesh),
+}
+
+
+def test_what_cannot_be_honoured_is_refused():
+    def program():
+        mesh = _mesh()
+        for message, attempt in REFUSALS.items():
+            with pytest.raises(ValueError, match=message):
+                attempt(mesh)
+
+    assert not [op for op in sparsemesh.simulate(program, "h100-8", ranks=2).op_log if op.op == "send"]
+
+
+def test_another_model_of_the_same_config_stays_stock():
+    model = _model()
+    other = type(model)(model.config)
+    sparsemesh.simulate(lambda: parallelize(model, _mesh()), "h100-8", ranks=1)
+    assert (model.config._attn_implementation, other.config._attn_implementation) == ("sparsemesh_ring", "sdpa")
