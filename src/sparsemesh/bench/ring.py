@@ -16,14 +16,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsemesh.bench.moe import OURS
 from sparsemesh.bench.report import Record
-from sparsemesh.bench.timing import Work, measure
+from sparsemesh.bench.timing import Work, in_graph, measure
 from sparsemesh.checks.accuracy import error_norms
 from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring_cases import RESULTS, Case, on_one_device, with_gradients
 
 WHOLE = "one device"
 PHASES = ("forward", "forward_backward")
-Workload = Callable[[torch.device], Record]
+Workload = Callable[[torch.device, bool], Record]
+"""It is told whether to time in CUDA graphs."""
 Attention = Callable[..., Tensor]
 _MOST_ULPS = 4
 
@@ -78,7 +79,7 @@ def _disagreement(ours: list[Tensor], theirs: list[Tensor]) -> str | None:
 
 
 def _host_ms(work: Work, device: torch.device) -> float:
-    """What it takes Python to launch the work. Where that nears the whole time, the card was waiting for it."""
+    """What it takes Python to launch the work. Where that nears the card's time, an eager call waits for it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     began = time.perf_counter()
@@ -86,8 +87,8 @@ def _host_ms(work: Work, device: torch.device) -> float:
     return 1e3 * (time.perf_counter() - began)
 
 
-def run_speed(case: Case, ranks: int, device: torch.device) -> Record:
-    """All ranks are timed, in turns with the peer and without graphs, and the slowest counts."""
+def run_speed(case: Case, ranks: int, device: torch.device, graphs: bool) -> Record:
+    """All ranks are timed, in turns with the peer, and the slowest counts."""
     inputs, (op, peer) = case.inputs(device), _peer(case.cu_seqlens, device)
     ring, leaves = Rehearsal(case, inputs, ranks), [each.detach().requires_grad_() for each in inputs[:3]]
     lengths = _lengths(case.cu_seqlens or (0, case.length))
@@ -106,7 +107,8 @@ def run_speed(case: Case, ranks: int, device: torch.device) -> Record:
         (ring.forward_backward, lambda: torch.autograd.grad(peer(*leaves), leaves, inputs[3])),
     )
     for phase, (play, at_once) in zip(PHASES, passes, strict=True):
-        times = measure({WHOLE: at_once, **{str(rank): partial(play, rank) for rank in range(ranks)}}, device)
+        works: dict[str, Work] = {WHOLE: at_once, **{str(rank): partial(play, rank) for rank in range(ranks)}}
+        times = measure({name: in_graph(work, device) if graphs else work for name, work in works.items()}, device)
         whole[phase], by_rank = times[WHOLE], [times[str(rank)]["ms"] for rank in range(ranks)]
         slowest = by_rank.index(max(by_rank))
         host = min(_host_ms(partial(play, slowest), device) for _ in range(3))
@@ -126,8 +128,8 @@ def error_ratios(case: Case, inputs: list[Tensor], results: list[Tensor]) -> dic
     return ratios
 
 
-def run_error(case: Case, ranks: int, device: torch.device) -> Record:
-    """Whether the error grows with the ring."""
+def run_error(case: Case, ranks: int, device: torch.device, graphs: bool) -> Record:
+    """Whether the error grows with the ring. Nothing is timed."""
     inputs = case.inputs(device)
     ratios = error_ratios(case, inputs, Rehearsal(case, inputs, ranks).results())
     ours: Record = {"status": "ok"}

@@ -22,9 +22,11 @@ class _Recorded:
 
     def __init__(self, rank: int, mail: Mail) -> None:
         self.rank, self._mail, self.counts = rank, mail, Counter[tuple[int, int]]()
+        self.is_settled = False
+        """From then on the messages stay where they are, so that a CUDA graph can read them."""
 
     def exchange(self, sends: Messages, receives: Messages) -> Arrival:
-        for peer, tensor in sends:
+        for peer, tensor in () if self.is_settled else sends:
             self._mail[self._next(self.rank, peer)] = tensor.detach().contiguous()
         found = [(self._mail.get(self._next(peer, self.rank)), room) for peer, room in receives]
         return lambda: [room.zero_() if tensor is None else tensor for tensor, room in found]
@@ -69,5 +71,7 @@ class Rehearsal:
         ranks = range(len(self._wires))
         for rank in [*ranks, *ranks]:
             self.forward_backward(rank)
+        for wire in self._wires:
+            wire.is_settled = True
         order = torch.cat(self._tokens).argsort()
         return [torch.cat(shards, 1)[:, order] for shards in zip(*map(self.forward_backward, ranks), strict=True)]

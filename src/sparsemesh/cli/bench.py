@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 
 OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
+EagerOption = Annotated[bool, typer.Option("--eager", help="No CUDA graphs, so that host overhead counts.")]
 NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
 
 
@@ -106,7 +107,7 @@ def moe(
     narrow_peers: Annotated[
         bool, typer.Option("--narrow-peers", help="Let SonicMoE and Liger tune among a few configs, to save minutes.")
     ] = False,
-    eager: Annotated[bool, typer.Option("--eager", help="No CUDA graphs, so that host overhead counts.")] = False,
+    eager: EagerOption = False,
     output: OutputOption = None,
     json: JsonOption = False,
 ) -> None:

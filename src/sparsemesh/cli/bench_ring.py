@@ -6,7 +6,7 @@ import typer
 
 from sparsemesh.bench.ring import TINY, WORKLOADS
 from sparsemesh.bench.ring_report import ring_tables
-from sparsemesh.cli.bench import OutputOption, new_result, run_all, runnable
+from sparsemesh.cli.bench import EagerOption, OutputOption, new_result, run_all, runnable
 from sparsemesh.cli.output import JsonOption
 
 _HELP = f"Repeatable. Default: {', '.join(WORKLOADS)}. For a CPU: {', '.join(TINY)}."
@@ -14,6 +14,7 @@ _HELP = f"Repeatable. Default: {', '.join(WORKLOADS)}. For a CPU: {', '.join(TIN
 
 def ring(
     workload: Annotated[list[str] | None, typer.Option(help=_HELP)] = None,
+    eager: EagerOption = False,
     output: OutputOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -22,5 +23,5 @@ def ring(
     Example: sparsemesh bench ring --workload causal --workload packed-4k
     """
     names, device = runnable(workload, WORKLOADS, TINY)
-    result = new_result("ring", device, output)
-    run_all(names, lambda name, note: (WORKLOADS | TINY)[name](device), result, ring_tables, output, json)
+    result = new_result("ring", device, output) | {"graphs": device.type == "cuda" and not eager}
+    run_all(names, lambda name, note: (WORKLOADS | TINY)[name](device, not eager), result, ring_tables, output, json)

@@ -85,7 +85,7 @@ def _dense(x: Tensor) -> Tensor:
     """Aligned, with strides that follow from the shape. A slice's stride over a batch of one would cost a new plan."""
     if not x.is_contiguous() or x.data_ptr() % _ALIGNMENT:
         x = x.clone(memory_format=torch.contiguous_format)
-    return x.view(-1).view(x.shape)
+    return x.view(-1).view(x.shape) if 1 in x.shape else x
 
 
 def _for_flash(x: Tensor, problem: Problem) -> Tensor:
@@ -99,7 +99,8 @@ def _for_flash(x: Tensor, problem: Problem) -> Tensor:
 
 
 def _from_flash(x: Tensor, leading: torch.Size, like: Tensor) -> Tensor:
-    return x.reshape(*leading, -1)[..., : like.shape[3]].contiguous()
+    x = x if x.dim() == 4 else x.reshape(*leading, -1)
+    return (x if x.shape[3] == like.shape[3] else x[..., : like.shape[3]]).contiguous()
 
 
 def _flash_mask(problem: Problem) -> tuple[tuple[object, ...], dict[str, object]]:

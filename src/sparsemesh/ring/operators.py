@@ -1,11 +1,13 @@
 """A block and a pass that joins results, as torch operators. So the simulator sees them whole, as a GPU runs them."""
 
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsemesh.arguments import is_autocasting
 from sparsemesh.notices import warn_once
 from sparsemesh.paths import INTERPRETED, launching, path_on
 from sparsemesh.registry import define_operator
@@ -20,7 +22,7 @@ def _run(direction: str, given: tuple[Tensor, ...], problem: Problem) -> Any:
     if lack and device.type != "cpu":
         warn_once(f"ring attention takes the slow path: {lack}")
     engine: ModuleType = plain if lack else fused
-    with launching(device), torch.autocast(device.type, enabled=False):
+    with launching(device), torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext():
         return getattr(engine, direction)(*given, problem)
 
 
