@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.masking_utils import create_causal_mask
 
 import sparsemesh
@@ -72,13 +72,29 @@ def test_fsdp2_over_data_and_context_gives_one_devices_gradients():
 
     def program():
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
-        model = fully_shard(parallelize(copy.deepcopy(stock), mesh), mesh=mesh)
+        model = parallelize(copy.deepcopy(stock), mesh)
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float64))
         row = mesh["dp"].get_local_rank()
         grads = _step(model, shard_batch({name: batch[name][row, None] for name in ("input_ids", "labels")}, mesh))
         return {name: grad.full_tensor() for name, grad in grads.items() if name != "loss"}
 
     ours, theirs = sparsemesh.simulate(program, "h100-8", ranks=4).returns[0], _step(stock, batch)
     torch.testing.assert_close(ours | {"loss": theirs["loss"]}, theirs, rtol=1e-4, atol=2e-6)
+
+
+def test_a_batch_of_the_flattening_collator_keeps_its_documents():
+    documents = [{"input_ids": list(range(1, length))} for length in (4, 9, 6)]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+
+    def program():
+        own = shard_batch(batch)
+        plan = own["sequence_plan"]
+        assert torch.equal(own["position_ids"][0], plan.positions)
+        return plan.unshard(own["shift_labels"], 1)[0].tolist(), own["num_items_in_batch"]
+
+    targets = [token for each in documents for token in (*each["input_ids"][1:], -100)]
+    assert sparsemesh.simulate(program, "h100-8", ranks=2).returns == [(targets, 13 / 2)] * 2
 
 
 def _run(model, mesh, **extra):

@@ -1,7 +1,6 @@
 """The mask and attention functions of a model whose context is split. What they cannot honour, they refuse."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -16,11 +15,11 @@ _HARMLESS = {"position_ids", "cache_position", "shift_labels", "num_items_in_bat
 _KNOWN = {"s_aux": "attention sinks", "softcap": "capped scores", "output_attentions": "output_attentions"}
 
 
-@dataclass(frozen=True)
 class Causal:
-    """What a layer is given in place of its mask."""
+    """What a layer is given in place of its mask. Wrappers would take a tuple or a dataclass apart."""
 
-    window: int | None
+    def __init__(self, window: int | None) -> None:
+        self.window = window
 
 
 def describe_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Causal:

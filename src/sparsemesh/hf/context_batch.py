@@ -62,8 +62,10 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
         own["position_ids"] = plan.positions.to(tokens.device)[None]
     if "shift_labels" in own:
         items = (whole["shift_labels"] != IGNORED).sum() if items is None else items
+        # Not a tensor, which FSDP2's mixed precision would round.
+        own["num_items_in_batch"] = float(items) / len(plan.sizes)
         # A head that overlooked `shift_labels` would shift these within the shard. So it gets NaN, not a wrong loss.
-        own |= {"labels": torch.full_like(own["shift_labels"], IGNORED), "num_items_in_batch": items / len(plan.sizes)}
+        own["labels"] = torch.full_like(own["shift_labels"], IGNORED)
     return rest | own | {PLAN: plan}
 
 

@@ -23,24 +23,24 @@ def fold_kernel(
     HEADS: tl.constexpr, WIDTH: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Join `LINES` heads, of consecutive rows. A tensor's place is its first row to use, and how many it has."""
-    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
     row, head, columns = line // HEADS, line % HEADS, tl.arange(0, COLUMNS)[None, :]
     is_line = row < rows
-    is_element = is_line & (columns < WIDTH)
+    is_element = is_line[:, None] & (columns < WIDTH)
 
     if lse is not None:
         # Finite, so that rows which no part has reached stay zero.
-        highest, mass = tl.full((LINES, 1), -3e38, tl.float32), tl.zeros((LINES, 1), tl.float32)
+        highest, mass = tl.full((LINES,), -3e38, tl.float32), tl.zeros((LINES,), tl.float32)
         for i in tl.static_range(len(parts)):
             highest = tl.maximum(highest, tl.load(lses[i] + _lines(places[i], row, head, HEADS)[1], is_line, other=0.0))
 
     total = tl.zeros((LINES, COLUMNS), tl.float32)
     for i in tl.static_range(len(parts)):
         at, lse_at = _lines(places[i], row, head, HEADS)
-        values = tl.load(parts[i] + at * WIDTH + columns, is_element, other=0.0).to(tl.float32)
+        values = tl.load(parts[i] + at[:, None] * WIDTH + columns, is_element, other=0.0).to(tl.float32)
         if lse is not None:
             share = tl.exp(tl.load(lses[i] + lse_at, is_line, other=0.0) - highest)
-            values, mass = values * share, mass + share
+            values, mass = values * share[:, None], mass + share
         total += values
 
     # The results may replace the first part, whose log-sum-exps several warps can have to read.
@@ -48,9 +48,9 @@ def fold_kernel(
     at, lse_at = _lines(place, row, head, HEADS)
     if lse is not None:
         divisor = tl.where(mass == 0, 1.0, mass)
-        total *= 1 / divisor
+        total *= (1 / divisor)[:, None]
         tl.store(lse + lse_at, tl.where(mass == 0, -float("inf"), highest + tl.log(divisor)), is_line)
-    tl.store(out + at * WIDTH + columns, total, is_element)
+    tl.store(out + at[:, None] * WIDTH + columns, total, is_element)
 
 
 def fold(
