@@ -6,10 +6,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sparsemesh.arguments import check_tensor, whole_number
@@ -20,7 +18,6 @@ from sparsemesh.ring.seat import Seat
 from sparsemesh.ring.wire import GroupWire
 
 MAX_LENGTH = 2**31 - 1
-Numbers = NDArray[np.int64]
 
 
 class SequencePlan:
@@ -61,12 +58,13 @@ class SequencePlan:
         runs = deal.runs(self.seat.queries[self.seat.rank])
         on_gpu = "nccl" in dist.get_backend_config(self.group) and torch.cuda.is_available()
         places = _numbers(shifted(run.tokens, -deal.bounds[run.document]) for run in runs)
-        return torch.tensor(places, device="cuda" if on_gpu else "cpu")
+        return places.cuda() if on_gpu else places
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """A copy of this rank's tokens of `x`, which has all of them along `dim`. Nothing is sent."""
         dim = _check_tokens(x, dim, sum(self.sizes), "the plan deals out", "pass the whole sequence")
-        return x.index_select(dim, torch.tensor(self._tokens(self.seat.rank), device=x.device))
+        own = _numbers(self.seat.queries[self.seat.rank]) - self.seat.first
+        return x.index_select(dim, own.to(x.device))
 
     def unshard(self, x: Tensor, dim: int) -> Tensor:
         """The whole tensor in the order of the sequence, on every rank, from each one's shard. All ranks must call it.
@@ -91,19 +89,16 @@ class SequencePlan:
         following._take(Seat(self.seat.deal.extended(count), self.seat.wire, self.length, self.seat.fingerprint))
         return following
 
-    def _tokens(self, rank: int) -> Numbers:
-        return _numbers(self.seat.queries[rank]) - self.seat.first
-
 
 class _Unshard(torch.autograd.Function):
     """Along the first dimension. Shards travel padded to the longest."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: SequencePlan) -> Tensor:
-        room, places = max(plan.sizes), np.empty(sum(plan.sizes), dtype=np.int64)
-        for rank, size in enumerate(plan.sizes):
-            places[plan._tokens(rank)] = np.arange(size) + rank * room
-        ctx.plan, ctx.places = plan, torch.tensor(places, device=x.device)
+        room = max(plan.sizes)
+        tokens = _numbers(span for spans in plan.seat.queries for span in spans)
+        rows = _numbers(range(rank * room, rank * room + size) for rank, size in enumerate(plan.sizes))
+        ctx.plan, ctx.places = plan, torch.empty_like(rows).index_copy_(0, tokens - plan.seat.first, rows).to(x.device)
         gathered = x.new_empty(len(plan.sizes) * room, *x.shape[1:])
         padded = torch.cat([x, x.new_zeros(room - len(x), *x.shape[1:])])
         all_gather_single(gathered, padded.contiguous(), group=plan.group)
@@ -119,8 +114,8 @@ class _Unshard(torch.autograd.Function):
         return own[: plan.sizes[plan.seat.rank]], None
 
 
-def _numbers(spans: Iterable[range]) -> Numbers:
-    return np.concatenate([np.arange(span.start, span.stop, dtype=np.int64) for span in (range(0), *spans)])
+def _numbers(spans: Iterable[range]) -> Tensor:
+    return torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in (range(0), *spans)])
 
 
 def _check_tokens(x: Tensor, dim: int, tokens: int, whose: str, cure: str) -> int:
