@@ -98,12 +98,12 @@ def _argument(launch: Launch) -> ctypes.c_char_p:
 
 
 @lru_cache(maxsize=1024)
-def _configure(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _configure(blocks: int, threads: int, shared_bytes: int, is_early: bool, stream: int) -> Any:
     early = cuda.CUlaunchAttribute()
     early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     config = _grid(blocks, threads, shared_bytes)
-    config.hStream, config.attrs, config.numAttrs = cuda.CUstream(stream), [early], 1
+    config.hStream, config.attrs, config.numAttrs = cuda.CUstream(stream), [early], int(is_early)
     return config
 
 
@@ -119,8 +119,8 @@ def prepare(launches: Sequence[Launch], device: int) -> Callable[[], None]:
 
         raise OutOfResources(1, 0, "room for a cluster of blocks")
     ready = [
-        (_loaded[launch.source, device], (launch.blocks, launch.threads, launch.shared_bytes), _argument(launch))
-        for launch in launches
+        (_loaded[each.source, device], (each.blocks, each.threads, each.shared_bytes, each.early), _argument(each))
+        for each in launches
     ]
 
     def start() -> None:

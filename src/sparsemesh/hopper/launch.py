@@ -53,6 +53,8 @@ class Launch(NamedTuple):
     maps: tuple[TensorMap | None, ...]
     words: tuple[int, ...]
     """Each takes eight bytes, and is an address or a number."""
+    early: bool = True
+    """Whether its blocks may take free multiprocessors while the kernel ahead still runs, and wait there."""
 
 
 Plan = Callable[..., Sequence[Launch]]

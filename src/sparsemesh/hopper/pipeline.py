@@ -22,16 +22,19 @@ class Product(NamedTuple):
 
 
 def launches(
-    products: Sequence[Product], offsets: View, counters: View | None, cluster: int, card: Card, *, overlap: bool
-) -> Iterator[Launch]:
+    products: Sequence[Product], offsets: View, counters: View | None, cluster: int, card: Card,
+    *, overlap: bool, wave: tuple[int, int] = (0, 1),
+) -> Iterator[Launch]:  # fmt: skip
     """The products in order, over the groups that int32 `offsets` marks off.
 
     `counters` are int32 zeros, one for each product. Without them the tiles are dealt out in turn, which saves a launch
     but suits only tiles of like size. With `overlap`, all products but the first may run at the same time.
+    With `wave` as (w, W), `offsets` marks off W runs of rows in each group, and the products take only the w-th.
     """
+    first, waves = offsets.address + 4 * wave[0], wave[1]
     for number, (path, constants, maps, words) in enumerate(products):
         claimed = 0 if counters is None else counters.address + 4 * number
-        words = (offsets.address, claimed, offsets.shape[0] - 1, overlap and number > 1, *words)
+        words = (first, claimed, (offsets.shape[0] - 1) // waves, overlap and number > 1, *words)
         sizes = {"CLUSTER": cluster, "SHARED_BYTES": SHARED_BYTES, "ARGUMENT_WORDS": 16 * len(maps) + len(words)}
         blocks = card.multiprocessors // cluster * cluster
-        yield Launch(source_of(path, constants | sizes), blocks, THREADS, SHARED_BYTES, maps, words)
+        yield Launch(source_of(path, constants | sizes | {"WAVES": waves}), blocks, THREADS, SHARED_BYTES, maps, words)

@@ -11,7 +11,7 @@ struct Tile {
 };
 
 struct Groups {
-  const int* offsets;  // [count + 1]: group g has the rows from offsets[g] up to offsets[g + 1]
+  const int* offsets;  // Group g has the rows from offsets[g * WAVES] up to the next entry.
   int* claimed;        // zero at the launch, and then the tiles taken. If null, clusters take tiles in turn instead.
   alignas(8) int count;
 };
@@ -40,8 +40,8 @@ struct Scheduler {
   Tile find(int number, int rank) {
     const Groups& groups = product.groups;
     for (; groups_before < groups.count; groups_before += 32) {
-      int group = groups_before + lane();
-      int start = groups.offsets[min(group, groups.count)], end = groups.offsets[min(group + 1, groups.count)];
+      int group = groups_before + lane(), last = (groups.count - 1) * WAVES + 1;
+      int start = groups.offsets[min(group * WAVES, last)], end = groups.offsets[min(group * WAVES + 1, last)];
       int tiles = group < groups.count ? product.count_tiles(end - start) : 0, through = tiles;
       for (int distance = 1; distance < 32; distance *= 2) {
         int below = __shfl_up_sync(ALL_LANES, through, distance);

@@ -56,6 +56,19 @@ def fused_moe(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
+    experts, dtype = check_call(
+        x, expert_indices, expert_weights, gate_up, down, activation, interleaved, gate_up_bias, down_bias, config
+    )
+    rows = flattened(x, expert_indices, expert_weights)
+    return shaped_like(x, apply_experts(*rows, experts, config or _AUTOMATIC, dtype))
+
+
+def check_call(
+    x: Tensor, expert_indices: Tensor, expert_weights: Tensor, gate_up: Tensor | tuple[Tensor, Tensor], down: Tensor,
+    activation: str | Activation, interleaved: bool, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    config: MoEConfig | None,
+) -> tuple[Experts, torch.dtype]:  # fmt: skip
+    """Refuse what `fused_moe` cannot take. Return the experts, and the dtype to compute in."""
     if isinstance(gate_up, (tuple, list)):
         if len(gate_up) != 2:
             raise ValueError(f"gate_up must be one tensor or a (gate, up) pair, got {len(gate_up)} items")
@@ -76,23 +89,22 @@ def fused_moe(
     dtype = _check_dtypes(x, expert_indices, expert_weights, parameters)
     _check_parameter_shapes(experts, parameters)
     _check_token_shapes(x, expert_indices, expert_weights, down.shape[1])
+    if (slots := expert_indices.numel()) > MAX_SLOTS:
+        raise ValueError(f"expert_indices has {slots} entries, and the limit is 2**30: split the batch")
+    return experts, dtype
 
-    tokens, top_k = math.prod(x.shape[:-1]), expert_indices.shape[-1]
-    if tokens * top_k > MAX_SLOTS:
-        raise ValueError(f"expert_indices has {tokens * top_k} entries, and the limit is 2**30: split the batch")
+
+def flattened(x: Tensor, indices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three with one row for each token."""
     if x.dim() == 2:
-        return apply_experts(x, expert_indices, expert_weights, experts, config or _AUTOMATIC, dtype)
-    rows = (
-        x.reshape(tokens, x.shape[-1]),
-        expert_indices.reshape(tokens, top_k),
-        expert_weights.reshape(tokens, top_k),
-    )
-    return _reshaped(apply_experts(*rows, experts, config or _AUTOMATIC, dtype), x.shape)
+        return x, indices, weights
+    tokens, top_k = math.prod(x.shape[:-1]), indices.shape[-1]
+    return x.reshape(tokens, x.shape[-1]), indices.reshape(tokens, top_k), weights.reshape(tokens, top_k)
 
 
-def _reshaped(out: Tensor, shape: torch.Size) -> Tensor:
+def shaped_like(x: Tensor, out: Tensor) -> Tensor:
     """Not a view, as `F.linear`'s result is not: FSDP2 loses its hook on a view that the model adds to in place."""
-    reshaped: Tensor = torch.ops.aten._unsafe_view(out, shape)
+    reshaped: Tensor = out if x.dim() == 2 else torch.ops.aten._unsafe_view(out, x.shape)
     return reshaped
 
 

@@ -10,7 +10,8 @@ from sparsemesh.moe.problem import Experts, Gradients, Routing
 from sparsemesh.paths import hopper_runs
 
 
-def _hopper_runs(experts: Experts, card: Card, backward: bool) -> bool:
+def takes_hopper(experts: Experts, card: Card, backward: bool) -> bool:
+    """Whether a pass whose config names the Hopper kernels gets them."""
     return hopper.can_take(experts, backward) and hopper_runs("fused_moe", card)
 
 
@@ -18,7 +19,7 @@ def forward(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None, config: ForwardConfig, card: Card
 ) -> tuple[Tensor, Routing]:
     """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
-    if config.hopper is not None and _hopper_runs(experts, card, backward=False):
+    if config.hopper is not None and takes_hopper(experts, card, backward=False):
         return hopper.forward(x, indices, weights, experts, pre, config.hopper, card)
     return portable.forward(x, indices, weights, experts, pre, config, card)
 
@@ -35,7 +36,7 @@ def backward(
     card: Card,
 ) -> None:
     """Fill `grads`. `x` is needed only for the first matrix."""
-    if config.hopper is not None and _hopper_runs(experts, card, backward=True):
+    if config.hopper is not None and takes_hopper(experts, card, backward=True):
         hopper.backward(grad_out, x, weights, experts, pre, routing, grads, config.hopper, card)
     else:
         portable.backward(grad_out, x, weights, experts, pre, routing, grads, config, card)

@@ -40,7 +40,8 @@ def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+def use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernels run. On a GPU, warn if they do not."""
     path = path_for(device, dtype)
     if not path.kernels and device.type != "cpu":
         warn_once(f"fused_moe takes the slow path: {path}")
@@ -82,7 +83,7 @@ def _forward(
         _activation(kind, limit, alpha), interleaved,
     )  # fmt: skip
     problem = (x.to(dtype), indices, weights, experts, pre if keep else None)
-    if _use_kernels(x.device, dtype):
+    if use_kernels(x.device, dtype):
         from sparsemesh.moe import dispatch
 
         card, given = card_of(x.device), from_numbers(ForwardConfig, config)
@@ -137,7 +138,7 @@ def _backward(
         gate_up, up, down.to(dtype), None, _cast(down_bias, dtype), _activation(kind, limit, alpha), interleaved
     )
     problem = (grad_out, _cast(x, dtype), weights, experts, pre, routing, grads)
-    if _use_kernels(pre.device, dtype):
+    if use_kernels(pre.device, dtype):
         from sparsemesh.moe import dispatch
 
         card, given = card_of(pre.device), from_numbers(BackwardConfig, config)

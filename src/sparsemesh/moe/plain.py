@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.problem import Experts, Gradients, Routing
+from sparsemesh.moe.problem import WHOLE, Experts, Gradients, Routing, Wave
 from sparsemesh.moe.reference import activate, curve, split_gate_up
 
 
@@ -24,15 +24,17 @@ def sort_slots(indices: Tensor, experts: int) -> Routing:
     return Routing(offsets.int(), slot_of_row.int(), row_of_slot.int().contiguous())
 
 
-def _busy_experts(routing: Routing) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+def busy_experts(routing: Routing, wave: Wave = WHOLE) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
     """Each expert that has rows, with its rows, their slots and their tokens."""
-    for expert, (start, end) in enumerate(pairwise(routing.offsets.tolist())):
+    runs = list(pairwise(routing.offsets.tolist()))
+    for expert, (start, end) in enumerate(runs[wave.number :: wave.of]):
         if end > start:
             slots = routing.slot_of_row[start:end].long()
             yield expert, slice(start, end), slots, slots // routing.row_of_slot.shape[1]
 
 
-def _first_matrix(experts: Experts, expert: int) -> Tensor:
+def first_matrix(experts: Experts, expert: int) -> Tensor:
+    """One expert's `[2I, H]`, also from a pair."""
     return experts.gate_up[expert] if experts.up is None else torch.cat((experts.gate_up[expert], experts.up[expert]))
 
 
@@ -65,6 +67,51 @@ def _curve_backward(grad: Tensor, gate: Tensor, activation: Activation) -> Tenso
     return result
 
 
+def run_expert(tokens: Tensor, experts: Experts, expert: int) -> tuple[Tensor, Tensor]:
+    """One expert's pre-activation and result."""
+    values = F.linear(tokens, first_matrix(experts, expert), _row(experts.gate_up_bias, expert))
+    wide = values.to(torch.promote_types(tokens.dtype, torch.float32))
+    hidden = activate(wide, experts.activation, experts.interleaved).to(tokens.dtype)
+    return values, F.linear(hidden, experts.down[expert], _row(experts.down_bias, expert))
+
+
+def differentiate(
+    upstream: Tensor, pre: Tensor, weight: Tensor, experts: Experts, expert: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For one expert's rows: the pre-activation's gradient, the weighted activation, and the weights' gradient.
+
+    `weight` is `[rows, 1]`, in the dtype that sums are taken in.
+    """
+    dtype, wide, values = pre.dtype, weight.dtype, pre.to(weight.dtype)
+    hidden = activate(values, experts.activation, experts.interleaved)
+    # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
+    roomy = wide if dtype == torch.float16 else dtype
+    grad_hidden = (upstream.to(roomy) @ experts.down[expert].to(roomy)).to(wide)
+    grad_weight = (grad_hidden * hidden).sum(1)
+    if experts.down_bias is not None:
+        grad_weight += upstream.to(wide) @ experts.down_bias[expert].to(wide)
+    grad_pre = _activation_backward(grad_hidden * weight, values, experts.activation, experts.interleaved)
+    return grad_pre.to(dtype), (hidden * weight).to(dtype), grad_weight
+
+
+def parameter_gradients(
+    upstream: Tensor, tokens: Tensor | None, weight: Tensor, grad_pre: Tensor | None, weighted_hidden: Tensor | None,
+    grads: Gradients, expert: int, pair: bool,
+) -> None:  # fmt: skip
+    """Fill one expert's part of the gradients of the matrices and the biases, from its rows."""
+    if grads.down is not None and weighted_hidden is not None:
+        grads.down[expert] = upstream.T @ weighted_hidden
+    if grads.down_bias is not None:
+        grads.down_bias[expert] = (upstream * weight).sum(0)
+    if grad_pre is None:
+        return
+    if grads.gate_up_bias is not None:
+        grads.gate_up_bias[expert] = grad_pre.sum(0, dtype=weight.dtype)
+    for half, out in zip(grad_pre.chunk(1 + pair, dim=1), (grads.gate_up, grads.up), strict=False):
+        if out is not None and tokens is not None:
+            out[expert] = half.T @ tokens
+
+
 def forward(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None
 ) -> tuple[Tensor, Routing]:
@@ -72,12 +119,10 @@ def forward(
     routing = sort_slots(indices, len(experts.down))
     wide = torch.promote_types(x.dtype, torch.float32)
     out, weights = x.new_zeros(x.shape, dtype=wide), weights.flatten().to(wide)
-    for expert, rows, slots, tokens in _busy_experts(routing):
-        values = F.linear(x.index_select(0, tokens), _first_matrix(experts, expert), _row(experts.gate_up_bias, expert))
+    for expert, rows, slots, tokens in busy_experts(routing):
+        values, result = run_expert(x.index_select(0, tokens), experts, expert)
         if pre is not None:
             pre[rows] = values
-        hidden = activate(values.to(wide), experts.activation, experts.interleaved).to(x.dtype)
-        result = F.linear(hidden, experts.down[expert], _row(experts.down_bias, expert))
         out.index_add_(0, tokens, result * weights[slots, None])
     return out.to(x.dtype), routing
 
@@ -92,33 +137,16 @@ def backward(
     grads: Gradients,
 ) -> None:
     """Fill `grads`, which the caller has zeroed. `x` is needed only for the first matrix."""
-    dtype, wide = pre.dtype, torch.promote_types(pre.dtype, torch.float32)
+    wide, pair = torch.promote_types(pre.dtype, torch.float32), experts.up is not None
     grad_x, weights = grad_out.new_zeros(grad_out.shape, dtype=wide), weights.flatten().to(wide)
-    for expert, rows, slots, tokens in _busy_experts(routing):
-        upstream, values, weight = grad_out.index_select(0, tokens), pre[rows].to(wide), weights[slots, None]
-        hidden = activate(values, experts.activation, experts.interleaved)
-        # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
-        roomy = wide if dtype == torch.float16 else dtype
-        grad_hidden = (upstream.to(roomy) @ experts.down[expert].to(roomy)).to(wide)
+    for expert, rows, slots, tokens in busy_experts(routing):
+        upstream, weight = grad_out.index_select(0, tokens), weights[slots, None]
+        grad_pre, weighted_hidden, grad_weight = differentiate(upstream, pre[rows], weight, experts, expert)
         if grads.weights is not None:
-            total = (grad_hidden * hidden).sum(1)
-            if experts.down_bias is not None:
-                total += upstream.to(wide) @ experts.down_bias[expert].to(wide)
-            grads.weights.view(-1)[slots] = total.to(grads.weights.dtype)
-        if grads.down is not None:
-            grads.down[expert] = upstream.T @ (hidden * weight).to(dtype)
-        if grads.down_bias is not None:
-            grads.down_bias[expert] = (upstream * weight).sum(0)
-        if not grads.need_pre:
-            continue
-        grad_pre = _activation_backward(grad_hidden * weight, values, experts.activation, experts.interleaved).to(dtype)
-        if grads.gate_up_bias is not None:
-            grads.gate_up_bias[expert] = grad_pre.sum(0, dtype=wide)
-        halves = grad_pre.chunk(1 if experts.up is None else 2, dim=1)
-        for half, out in zip(halves, (grads.gate_up, grads.up), strict=False):
-            if out is not None and x is not None:
-                out[expert] = half.T @ x.index_select(0, tokens)
+            grads.weights.view(-1)[slots] = grad_weight.to(grads.weights.dtype)
+        inputs = None if x is None else x.index_select(0, tokens)
+        parameter_gradients(upstream, inputs, weight, grad_pre, weighted_hidden, grads, expert, pair)
         if grads.x is not None:
-            grad_x.index_add_(0, tokens, (grad_pre @ _first_matrix(experts, expert)).to(wide))
+            grad_x.index_add_(0, tokens, (grad_pre @ first_matrix(experts, expert)).to(wide))
     if grads.x is not None:
         grads.x.copy_(grad_x)

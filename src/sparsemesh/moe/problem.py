@@ -48,6 +48,19 @@ class Routing(NamedTuple):
     """`[T, K]`, with -1 for "no expert"."""
 
 
+class Wave(NamedTuple):
+    """One of several parts of every expert's rows, which are computed one after another.
+
+    Its `Routing` is sorted by expert and then by wave, so `offsets` has `E * of + 1` entries.
+    """
+
+    number: int
+    of: int
+
+
+WHOLE = Wave(0, 1)
+
+
 class Gradients(NamedTuple):
     """The buffers that a backward pass fills completely. None stands for a gradient that nobody needs."""
 

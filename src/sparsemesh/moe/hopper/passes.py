@@ -15,14 +15,15 @@ from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.hopper import products
 from sparsemesh.moe.hopper.products import Differentiated, Parameters, Rows
 from sparsemesh.moe.kernels.operands import Gathered, is_aligned
-from sparsemesh.moe.kernels.reductions import bias_gradient, bias_terms, weight_gradient
+from sparsemesh.moe.kernels.reductions import bias_gradients, bias_terms, weight_gradient
 from sparsemesh.moe.kernels.routing import sort_slots
 from sparsemesh.moe.problem import Experts, Gradients, Routing
 
 _MOST_PRODUCTS = 5
 
 
-def _viewed(experts: Experts) -> Parameters:
+def viewed(experts: Experts) -> Parameters:
+    """What a plan knows of the experts."""
     up, gate_up_bias, down_bias = views(experts.up, experts.gate_up_bias, experts.down_bias)
     gate_up, down = view(experts.gate_up), view(experts.down)
     return Parameters(gate_up, up, down, gate_up_bias, down_bias, experts.activation, experts.interleaved)
@@ -49,17 +50,18 @@ def _can_read(gate_up: View, up: View | None, down: View) -> bool:
     return down.shape[1] % 8 == down.shape[2] % 8 == 0 and readable(gate_up) and readable(down) and pair_agrees
 
 
-def _readable(rows: Tensor) -> Tensor:
+def readable_rows(rows: Tensor) -> Tensor:
     """The kernels read rows 16 bytes at a time, and take a stride of 32 bits."""
     strides_fit = rows.is_contiguous() or (is_aligned(rows) and rows.stride(0) < 2**31)
     return rows if strides_fit and rows.data_ptr() % 16 == 0 else rows.clone(memory_format=torch.contiguous_format)
 
 
-def _gathered(tokens: Tensor, routing: Routing) -> Rows:
+def gathered(tokens: Tensor, routing: Routing) -> Rows:
+    """Tokens, seen in expert order."""
     return Rows(view(tokens), routing.slot_of_row.data_ptr(), routing.row_of_slot.shape[1])
 
 
-def _counters(routing: Routing, config: HopperConfig) -> Tensor | None:
+def new_counters(routing: Routing, config: HopperConfig) -> Tensor | None:
     """Without clusters an expert has few rows, so all tiles take about as long as their share of the matrix to load."""
     return routing.offsets.new_zeros(_MOST_PRODUCTS) if config.cluster > 1 else None
 
@@ -82,10 +84,10 @@ def forward(
     rows, weights = indices.numel(), weights.contiguous()
     num_experts, model_width, expert_width = experts.down.shape
     routing = sort_slots(indices.contiguous(), num_experts)
-    x, counters = _readable(x), _counters(routing, config)
+    x, counters = readable_rows(x), new_counters(routing, config)
     hidden, results, out = x.new_empty(rows, expert_width), x.new_empty(rows, model_width), x.new_empty(x.shape)
     buffers = views(routing.offsets, routing.row_of_slot, counters, pre, hidden, results, out)
-    launch.run(_plan_forward, x.device, _gathered(x, routing), view(weights), _viewed(experts), *buffers, config, card)
+    launch.run(_plan_forward, x.device, gathered(x, routing), view(weights), viewed(experts), *buffers, config, card)
     return out, routing
 
 
@@ -97,11 +99,7 @@ def _plan_backward(
 ) -> list[Launch]:  # fmt: skip
     """The matrices' gradients go before x's, whose short, even tiles then fill the gaps that a busy expert's leave."""
     work = [products.activation_backward(upstream, pre, weights, slot_of_row.address, experts, inner, config.rows)]
-    if grad_down and inner.weighted_hidden:
-        work.append(products.matrix_gradient(upstream, inner.weighted_hidden, grad_down, tokens_first=True))
-    if x and inner.pre:
-        pairs = zip(products.halves(inner.pre) if experts.up else (inner.pre,), (grad_gate_up, grad_up), strict=False)
-        work += [products.matrix_gradient(x, units, out, tokens_first=False) for units, out in pairs if out]
+    work += products.matrix_gradients(upstream, x, experts, inner, grad_gate_up, grad_up, grad_down)
     last = []
     if grad_x and grad_rows and inner.pre:
         work.append(products.input_gradient(inner.pre, experts, grad_rows, config.rows))
@@ -124,8 +122,9 @@ def backward(
     """Fill `grads`. `x` is needed only for the first matrix. The products overlap, so no temporary goes early."""
     rows, weights = pre.shape[0], weights.contiguous()
     _, model_width, expert_width = experts.down.shape
-    grad_out, x, counters = _readable(grad_out), None if x is None else _readable(x), _counters(routing, config)
-    pre = _readable(pre)  # A hook on saved tensors may have moved it.
+    grad_out, x = readable_rows(grad_out), None if x is None else readable_rows(x)
+    counters = new_counters(routing, config)
+    pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
     grad_pre = torch.empty_like(pre) if grads.need_pre else None
     weighted_hidden = None if grads.down is None else pre.new_empty(rows, expert_width)
     column_tiles = -(-expert_width // products.COLUMNS)
@@ -135,8 +134,8 @@ def backward(
     combine_sums_parts = grads.x is not None and experts.down_bias is None
     results = (grads.x, grads.weights if combine_sums_parts else None, grads.gate_up, grads.up, grads.down)
     launch.run(
-        _plan_backward, pre.device, _gathered(grad_out, routing), None if x is None else _gathered(x, routing),
-        _viewed(experts), Differentiated(*views(grad_pre, weighted_hidden, parts)),
+        _plan_backward, pre.device, gathered(grad_out, routing), None if x is None else gathered(x, routing),
+        viewed(experts), Differentiated(*views(grad_pre, weighted_hidden, parts)),
         *views(weights, pre, *routing, counters, grad_rows, *results), config, card,
     )  # fmt: skip
 
@@ -144,7 +143,4 @@ def backward(
     if grads.weights is not None and parts is not None and not combine_sums_parts:
         from_bias = None if experts.down_bias is None else bias_terms(upstream, experts.down_bias, routing)
         weight_gradient(parts, from_bias, routing, grads.weights)
-    if grads.down_bias is not None:
-        bias_gradient(upstream, weights, routing, grads.down_bias)
-    if grads.gate_up_bias is not None and grad_pre is not None:
-        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)
+    bias_gradients(upstream, weights, grad_pre, routing, grads)

@@ -151,6 +151,20 @@ def matrix_gradient(tokens: Rows, units: View, out: View, *, tokens_first: bool)
     return Product(_FOLDER / "matrix_gradient.cu", constants, (windows,), (*words, expert_stride))
 
 
+def matrix_gradients(
+    upstream: Rows, x: Rows | None, experts: Parameters, inner: Differentiated,
+    grad_gate_up: View | None, grad_up: View | None, grad_down: View | None,
+) -> list[Product]:  # fmt: skip
+    """Those of the matrices' gradients that are asked for. None of them depends on another."""
+    work = []
+    if grad_down and inner.weighted_hidden:
+        work.append(matrix_gradient(upstream, inner.weighted_hidden, grad_down, tokens_first=True))
+    if x and inner.pre:
+        pairs = zip(halves(inner.pre) if experts.up else (inner.pre,), (grad_gate_up, grad_up), strict=False)
+        work += [matrix_gradient(x, units, out, tokens_first=False) for units, out in pairs if out]
+    return work
+
+
 def combine(
     rows: View, row_of_slot: View, out: View, weights: View, parts: View | None = None, *, weighted: bool
 ) -> Launch:

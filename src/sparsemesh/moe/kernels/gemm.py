@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsemesh.card import Card
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.operands import load_matrix, load_rows
+from sparsemesh.moe.problem import WHOLE, Wave
 
 # Tiles run down a band of this many row blocks before moving one column on, so that a wave's operands fit in L2.
 BAND = tl.constexpr(8)
@@ -24,17 +25,19 @@ class Schedule(NamedTuple):
 
 
 @triton.jit
-def _schedule_kernel(offsets, table, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr):
+def _schedule_kernel(
+    offsets, table, EXPERTS: tl.constexpr, WAVES: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr
+):
     """One program lists the blocks of one expert, after those of all earlier experts."""
     expert = tl.program_id(0)
     lanes = tl.arange(0, STEP)
     first = 0
     for base in range(0, expert, STEP):
         earlier = base + lanes < expert
-        starts = tl.load(offsets + base + lanes, mask=earlier, other=0)
-        ends = tl.load(offsets + base + lanes + 1, mask=earlier, other=0)
+        starts = tl.load(offsets + (base + lanes) * WAVES, mask=earlier, other=0)
+        ends = tl.load(offsets + (base + lanes) * WAVES + 1, mask=earlier, other=0)
         first += tl.sum(tl.cdiv(ends - starts, BLOCK_M))
-    start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+    start, end = tl.load(offsets + expert * WAVES), tl.load(offsets + expert * WAVES + 1)
     blocks = tl.cdiv(end - start, BLOCK_M)
     for base in range(0, blocks, STEP):
         block = base + lanes
@@ -46,12 +49,14 @@ def _schedule_kernel(offsets, table, EXPERTS: tl.constexpr, BLOCK_M: tl.constexp
         tl.store(table, first + blocks)
 
 
-def schedule_rows(offsets: Tensor, rows: int, block_m: int) -> Schedule:
+def schedule_rows(offsets: Tensor, rows: int, block_m: int, wave: Wave = WHOLE) -> Schedule:
     """Cut each expert's share of at most `rows` sorted rows into blocks of `block_m`."""
-    experts = len(offsets) - 1
+    experts = (len(offsets) - 1) // wave.of
     most_blocks = (rows + min(experts, rows) * (block_m - 1)) // block_m
     table = torch.empty(1 + 3 * most_blocks, dtype=torch.int32, device=offsets.device)
-    _schedule_kernel[(experts,)](offsets, table, experts, block_m, STEP=128)
+    _schedule_kernel[(experts,)](
+        offsets[wave.number :] if wave.number else offsets, table, experts, wave.of, block_m, STEP=128
+    )
     return Schedule(table, most_blocks)
 
 

@@ -20,7 +20,8 @@ from sparsemesh.moe.kernels.up import project_up
 from sparsemesh.moe.problem import Experts, Gradients, Routing
 
 
-def _in_expert_order(tokens: Tensor, routing: Routing, copy: bool) -> Tensor | Gathered:
+def in_expert_order(tokens: Tensor, routing: Routing, copy: bool) -> Tensor | Gathered:
+    """Tokens as the products read them: copied, or gathered in the loads."""
     if tokens.stride(1) != 1:
         tokens = tokens.contiguous()
     return spread(tokens, routing) if copy else Gathered(tokens, routing.slot_of_row, routing.row_of_slot.shape[1])
@@ -36,7 +37,7 @@ def forward(
     schedule = cache(partial(schedule_rows, routing.offsets, rows))
 
     hidden = x.new_empty(rows, expert_width)
-    tokens = _in_expert_order(x, routing, config.gather_once)
+    tokens = in_expert_order(x, routing, config.gather_once)
     project_up(tokens, experts, pre, hidden, schedule(config.up.block_m), config.up, card)
     del tokens
 
@@ -45,7 +46,7 @@ def forward(
     del hidden
 
     out = x.new_empty(x.shape)
-    combine(results, routing, weights.contiguous(), out)
+    combine(results, routing.row_of_slot, weights.contiguous(), out)
     return out, routing
 
 
@@ -66,7 +67,7 @@ def backward(
     schedule = cache(partial(schedule_rows, routing.offsets, rows))
 
     tile = config.activation
-    upstream = _in_expert_order(grad_out, routing, config.gather_once)
+    upstream = in_expert_order(grad_out, routing, config.gather_once)
     parts = triton.cdiv(expert_width, tile.block_n)
     inner = ActivationGradients(
         pre=torch.empty_like(pre) if grads.need_pre else None,
@@ -91,7 +92,7 @@ def backward(
     if grads.gate_up_bias is not None:
         bias_gradient(grad_pre, None, routing, grads.gate_up_bias)
     if x is not None:
-        tokens = _in_expert_order(x, routing, config.gather_once)
+        tokens = in_expert_order(x, routing, config.gather_once)
         for half, out in zip(grad_halves, (grads.gate_up, grads.up), strict=False):
             if out is not None:
                 matrix_gradient(half, tokens, routing.offsets, out, config.weights, card)
@@ -100,4 +101,4 @@ def backward(
         grad_rows = pre.new_empty(rows, model_width)
         terms = list(zip(grad_halves, matrices, strict=True))
         project(terms, None, grad_rows, schedule(config.input.block_m), config.input, card)
-        combine(grad_rows, routing, None, grads.x)
+        combine(grad_rows, routing.row_of_slot, None, grads.x)

@@ -42,15 +42,15 @@ def _token_grid(tokens: Tensor) -> tuple[tuple[int, int], int]:
 
 
 def spread(tokens: Tensor, routing: Routing) -> Tensor:
-    """Copy `tokens [T, C]`, whose rows are contiguous, into expert order: `[T*K, C]`."""
+    """Copy `tokens [T, C]`, whose rows are contiguous, into expert order: `[R, C]`."""
     width, top_k = tokens.shape[1], routing.row_of_slot.shape[1]
-    out = torch.empty((len(tokens) * top_k, width), dtype=tokens.dtype, device=tokens.device)
+    out = torch.empty((len(routing.slot_of_row), width), dtype=tokens.dtype, device=tokens.device)
     grid, block = _token_grid(tokens)
     _spread_kernel[grid](tokens, tokens.stride(0), routing.row_of_slot, out, width, top_k, block)
     return out
 
 
-def combine(rows: Tensor, routing: Routing, weights: Tensor | None, out: Tensor) -> None:
+def combine(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:
     """Fill contiguous `out [T, C]` with the sum of each token's `rows [T*K, C]`, times `weights [T, K]` if given."""
     grid, block = _token_grid(out)
-    _combine_kernel[grid](rows, routing.row_of_slot, weights, out, out.shape[1], routing.row_of_slot.shape[1], block)
+    _combine_kernel[grid](rows, row_of_slot, weights, out, out.shape[1], row_of_slot.shape[1], block)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsemesh.moe.kernels.gemm import add_bias, bias_operand, read_block, schedule_rows
 from sparsemesh.moe.kernels.operands import Gathered, find_rows, load_rows, row_pointers
-from sparsemesh.moe.problem import Routing
+from sparsemesh.moe.problem import WHOLE, Gradients, Routing, Wave
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -46,10 +46,10 @@ def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.cons
     tl.store(out + rows, tl.sum(total, axis=1), mask=rows < end)
 
 
-def bias_terms(grad_out: Tensor | Gathered, bias: Tensor, routing: Routing) -> Tensor:
+def bias_terms(grad_out: Tensor | Gathered, bias: Tensor, routing: Routing, wave: Wave = WHOLE) -> Tensor:
     """What `down`'s bias `[E, H]` adds to each sorted row's routing-weight gradient: float32 `[R]`."""
     rows, block = len(routing.slot_of_row), (16, 128)
-    schedule = schedule_rows(routing.offsets, rows, block[0])
+    schedule = schedule_rows(routing.offsets, rows, block[0], wave)
     out = torch.empty(rows, dtype=torch.float32, device=bias.device)
     _bias_term_kernel[(schedule.most_blocks,)](
         schedule.table, row_pointers(grad_out), bias_operand(bias), out, bias.shape[1], *block
@@ -82,3 +82,13 @@ def bias_gradient(grads: Tensor | Gathered, weights: Tensor | None, routing: Rou
     _bias_gradient_kernel[(experts, triton.cdiv(width, block[1]))](
         routing.offsets, row_pointers(grads), weights, routing.slot_of_row, out, width, *block, num_warps=8
     )
+
+
+def bias_gradients(
+    upstream: Tensor | Gathered, weights: Tensor, grad_pre: Tensor | None, routing: Routing, grads: Gradients
+) -> None:
+    """Fill those of the two biases' gradients that are asked for."""
+    if grads.down_bias is not None:
+        bias_gradient(upstream, weights, routing, grads.down_bias)
+    if grads.gate_up_bias is not None and grad_pre is not None:
+        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)

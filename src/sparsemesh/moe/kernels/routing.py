@@ -89,10 +89,10 @@ def _sort_few_kernel(indices, offsets, slot_of_row, row_of_slot, slots, EXPERTS:
     tl.store(row_of_slot + own, tl.where(chosen < EXPERTS, row, -1), mask=own < slots)
 
 
-def sort_slots(indices: Tensor, experts: int) -> Routing:
-    """Sort contiguous `[T, K]` expert indices."""
+def sort_slots(indices: Tensor, experts: int, rows: int | None = None) -> Routing:
+    """Sort contiguous `[T, K]` expert indices. With `rows`, at most that many of them may name an expert."""
     slots, new = indices.numel(), partial(indices.new_empty, dtype=torch.int32)
-    offsets, slot_of_row, row_of_slot = routing = Routing(new(experts + 1), new(slots), new(indices.shape))
+    offsets, slot_of_row, row_of_slot = routing = Routing(new(experts + 1), new(rows or slots), new(indices.shape))
     if slots <= FEW_SLOTS:
         _sort_few_kernel[(max(slots, experts) // STEP.value + 1,)](indices, *routing, slots, experts)
         return routing
