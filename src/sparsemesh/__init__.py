@@ -6,6 +6,7 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
+from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.ring.api import ring_attention, ring_attention_by_head, ring_decode
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.selection.api import select_pools, select_topk
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "BackwardConfig",
+    "ExpertParallel",
     "ForwardConfig",
     "HopperConfig",
     "MoE",

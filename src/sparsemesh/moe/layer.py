@@ -1,5 +1,6 @@
 """`MoE`: a whole Mixture-of-Experts block, for people who write their own models."""
 
+from functools import partial
 from typing import Literal, overload
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import check_tensors, fused_moe
 from sparsemesh.moe.configs import MoEConfig
+from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.moe.parallel.sharded import as_sharded, draw_uniform
 from sparsemesh.moe.reference import activate
 from sparsemesh.moe.router import Router, balance_loss, require_count
 
@@ -45,6 +48,8 @@ class MoE(nn.Module):
         shared_intermediate_size: The width of all the shared experts together, or 0 for none.
         bias: Give the experts' matrices biases.
         config: Passed to `fused_moe`.
+        parallel: Spread the routed experts over its ranks, as DTensors. Their gradients are averaged over those ranks,
+            as DDP or FSDP2 must be set up to do with the other parameters'.
         device: Where to make the parameters.
         dtype: Their dtype.
     """
@@ -68,13 +73,18 @@ class MoE(nn.Module):
         shared_intermediate_size: int = 0,
         bias: bool = False,
         config: MoEConfig | None = None,
+        parallel: ExpertParallel | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         require_count("intermediate_size", intermediate_size)
         require_count("shared_intermediate_size", shared_intermediate_size, least=0)
-        self.activation, self.config = as_activation(activation), config
+        if parallel is not None and not isinstance(parallel, ExpertParallel):
+            raise TypeError(f"parallel must be a sparsemesh.ExpertParallel or None, got {type(parallel).__name__}")
+        if parallel is not None and parallel.num_experts != num_experts:
+            raise ValueError(f"parallel was made for {parallel.num_experts} experts, and num_experts is {num_experts}")
+        self.activation, self.config, self.parallel = as_activation(activation), config, parallel
         self.router = Router(
             hidden_size,
             num_experts,
@@ -90,7 +100,9 @@ class MoE(nn.Module):
         )
 
         def per_expert(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+            held = num_experts if parallel is None else len(parallel.local_experts)
+            values = torch.empty(held, *shape, device=device, dtype=dtype)
+            return nn.Parameter(values) if parallel is None else as_sharded(values, parallel.mesh)
 
         halves = 2 if self.activation.gated else 1
         self.gate_up = per_expert(halves * intermediate_size, hidden_size)
@@ -110,9 +122,9 @@ class MoE(nn.Module):
         """Draw each routed expert as `nn.Linear` would. The router and the shared experts reset their own."""
         for matrix, bias in ((self.gate_up, self.gate_up_bias), (self.down, self.down_bias)):
             bound = matrix.shape[2] ** -0.5
-            nn.init.uniform_(matrix, -bound, bound)
+            draw_uniform(matrix, bound)
             if bias is not None:
-                nn.init.uniform_(bias, -bound, bound)
+                draw_uniform(bias, bound)
 
     @overload
     def forward(self, x: Tensor, *, return_loss: Literal[False] = False, mask: Tensor | None = None) -> Tensor: ...
@@ -136,7 +148,8 @@ class MoE(nn.Module):
         if mask is not None:  # Padding may hold NaN, which no later multiplication by zero would remove.
             x = x.masked_fill((mask == 0)[..., None], 0)
         choice = self.router(x)
-        out = fused_moe(
+        experts = fused_moe if self.parallel is None else partial(self.parallel, average=True)
+        out = experts(
             x,
             choice.indices if mask is None else choice.indices.masked_fill((mask == 0)[..., None], -1),
             choice.weights,

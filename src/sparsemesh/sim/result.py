@@ -74,7 +74,7 @@ class Result:
         by_rank: list[list[Op]] = [[] for _ in self.peak_memory]
         for op in self.op_log:
             by_rank[op.rank].append(op)
-        return list(map(_overlap, by_rank))
+        return list(map(overlap_of, by_rank))
 
 
 def link_loads(carried: dict[Link, float], seconds: float) -> list[LinkLoad]:
@@ -91,7 +91,8 @@ def _covered(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def _overlap(ops: list[Op]) -> Overlap:
+def overlap_of(ops: list[Op]) -> Overlap:
+    """Over some of one rank's ops."""
     own = [(op.start, op.end) for op in ops if op.kind != "communication"]
     transfers = [(op.start, op.end) for op in ops if op.kind == "communication"]
     compute, busy = _covered(own), _covered(own + transfers)

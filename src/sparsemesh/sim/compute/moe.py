@@ -23,7 +23,7 @@ _WITHOUT_A_TABLE = 1.15
 Counts = NDArray[np.int64]
 
 
-class _Pass(NamedTuple):
+class Work(NamedTuple):
     """The work of one call, in products as large as `down`."""
 
     shape: MoEShape
@@ -31,6 +31,8 @@ class _Pass(NamedTuple):
     """Each reads or writes one matrix of every expert that has rows."""
     written: int = 0
     """Those that are gradients of matrices, which an expert with no rows gets too."""
+    is_whole: bool = True
+    """A whole pass also sorts the slots, and sums each token's rows."""
 
     def roofline(self, counts: Counts, device: Device) -> tuple[float, int]:
         """The seconds and the bytes. An expert with few rows waits for its matrices, however busy the others are."""
@@ -38,17 +40,18 @@ class _Pass(NamedTuple):
         rate = device.matmul_16bit if element_size == 2 else device.matmul_32bit
         matrices = np.where(counts > 0, self.products, self.written) * width * inner * element_size
         experts = np.maximum(2 * self.products * counts * (width * inner / rate), matrices / device.memory_bandwidth)
-        combine = int(counts.sum()) * width * element_size
-        seconds = _LAUNCHES * device.launch + float(experts.sum()) + combine / device.memory_bandwidth
+        combine, launches = (int(counts.sum()) * width * element_size, _LAUNCHES) if self.is_whole else (0, 3)
+        seconds = launches * device.launch + float(experts.sum()) + combine / device.memory_bandwidth
         return seconds, int(matrices.sum()) + combine
 
 
-def _whole_pass(shape: MoEShape, backward: bool) -> _Pass:
+def _whole_pass(shape: MoEShape, backward: bool) -> Work:
     """What the tuner times: a gated layer, with every gradient."""
-    return _Pass(shape, 6, 3) if backward else _Pass(shape, 3)
+    return Work(shape, 6, 3) if backward else Work(shape, 3)
 
 
-def _seconds(work: _Pass, counts: Counts, backward: bool, device: Device, note: Callable[[str], None]) -> float:
+def seconds_of(work: Work, counts: Counts, backward: bool, device: Device, note: Callable[[str], None]) -> float:
+    """Its roofline, times what the nearest row of the table takes over its own."""
     op: Op[Any, Any] = BACKWARD if backward else FORWARD
     row = op.choose(work.shape, TYPICAL_CARDS[device.tables]).row if device.tables and work.shape.rows else None
     seconds = work.roofline(counts, device)[0]
@@ -73,12 +76,12 @@ def charge(call: Call, counts: Counts, device: Device, note: Callable[[str], Non
     if backward:
         x, _, first_matrix, second_matrix, last_matrix, first_bias, _ = call.args[-1]
         written = (first_matrix + second_matrix if up is not None else first_matrix * halves) + last_matrix
-        work = _Pass(shape, 1 + x * halves + written, written)
+        work = Work(shape, 1 + x * halves + written, written)
         columns = (x or first_matrix or second_matrix or first_bias) * halves * inner + last_matrix * inner + x * width
     else:
-        work, columns = _Pass(shape, halves + 1), inner + width
+        work, columns = Work(shape, halves + 1), inner + width
     casts = sum(each.numel() for each in (gate_up, up, down) if each is not None and each.dtype != pre.dtype)
-    seconds = _seconds(work, counts, backward, device, note)
+    seconds = seconds_of(work, counts, backward, device, note)
     casting = casts * (gate_up.element_size() + element_size)
     moved = work.roofline(counts, device)[1] + casting
     return Charge(seconds + casting / device.memory_bandwidth, moved, (slots * columns + casts) * element_size)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.sim.compute import moe, ring, selection, sparse
+from sparsemesh.sim.compute import moe, ring, selection, share, sparse
 from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.compute.meter import Meter, unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge
@@ -139,6 +139,8 @@ class _RankMeter(Meter):
             return sparse.CHARGES[call.name](call, self.device, self._rank.job.note)
         if call.name in ring.CHARGES:
             return ring.CHARGES[call.name](call, self.device)
+        if call.name in share.CHARGES:
+            return share.CHARGES[call.name](call, self.device, self._rank.job.note)
         if call.name not in moe.OPS:
             return super().charge(call)
         # Forward's counts travel to backward on the storage of `offsets`, which may have no values.

@@ -1,0 +1,1 @@
+"""Expert parallelism: the MoE layer with its experts spread over the ranks of a group."""

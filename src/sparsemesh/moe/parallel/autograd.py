@@ -1,0 +1,72 @@
+"""What is kept between a transport's two passes. All of it is autograd's to free, to offload or to recompute."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from sparsemesh.moe.api import flattened, shaped_like
+from sparsemesh.moe.configs import MoEConfig, to_numbers
+from sparsemesh.moe.operators import spread_out
+from sparsemesh.moe.parallel.call import Call, Needed
+from sparsemesh.moe.problem import Experts
+
+
+class Transport(Protocol):
+    """A way to take tokens to their experts and back."""
+
+    def forward(
+        self, x: Tensor, indices: Tensor, weights: Tensor, parameters: Sequence[Any], call: Call
+    ) -> tuple[Tensor, list[Any], Any]:
+        """The output, and the tensors and the note that `backward` takes."""
+
+    def backward(
+        self, grad_out: Tensor, kept: Sequence[Any], note: Any, parameters: Sequence[Any], call: Call, /
+    ) -> list[Tensor]:
+        """The gradients that are needed, in the order of `Needed`."""
+
+    def refuse(self, device: torch.device) -> None:
+        """Tell the other ranks that this one will raise instead of making the call."""
+
+
+class _ExpertParallel(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, transport: Transport, call: Call, indices: Tensor, x: Tensor, weights: Tensor,
+        gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        parameters = (gate_up, up, down, gate_up_bias, down_bias)
+        out, kept, note = transport.forward(x, indices, weights, parameters, call)
+        ctx.transport, ctx.call, ctx.note = transport, call, note
+        ctx.save_for_backward(*parameters, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("ExpertParallel has no second derivative; drop create_graph=True")
+        saved = ctx.saved_tensors
+        grads = ctx.transport.backward(grad_out, saved[5:], ctx.note, saved[:5], ctx.call)
+        return None, None, None, *spread_out(grads, ctx.call.needed)
+
+
+def apply(
+    transport: Transport, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, config: MoEConfig | None,
+    dtype: torch.dtype, divisor: int = 1,
+) -> Tensor:  # fmt: skip
+    """Run the layer on checked inputs, computing in `dtype`."""
+    parameters = (experts.gate_up, experts.up, experts.down, experts.gate_up_bias, experts.down_bias)
+    learning = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights, *parameters)]
+    activation, halves = experts.activation, (None, None) if config is None else (config.forward, config.backward)
+    call = Call(
+        (activation.kind, activation.limit, activation.alpha, experts.interleaved),
+        to_numbers(halves[0]), to_numbers(halves[1]), dtype, x.dtype, weights.dtype, Needed(*learning), divisor,
+    )  # fmt: skip
+    rows, indices, weights = flattened(x, indices, weights)
+    if any(learning):
+        out = _ExpertParallel.apply(transport, call, indices, rows, weights, *parameters)  # type: ignore[no-untyped-call]
+    else:
+        with torch.no_grad():
+            out = transport.forward(rows, indices, weights, parameters, call)[0]
+    return shaped_like(x, out)

@@ -1,0 +1,177 @@
+"""Which tokens go to which rank in which all-to-all. Working that out takes forward's one wait for the device.
+
+A token goes once to each rank that has any of its experts, and that copy is a **visit**. A rank's visits lie in
+**chunks**: first those to itself, which need no transfer, and then for each range of its tokens those to all others.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sparsemesh.moe.parallel.share.passes import count_waves
+from sparsemesh.moe.parallel.terms import REFUSED, Table, Terms, agree, upload
+
+PIECES = 12
+"""Visits are counted in this many ranges of tokens, before the ranks know how many chunks to make of them."""
+
+
+class Chunk(NamedTuple):
+    """One all-to-all: its rows of the outbound and of the inbound buffer, and how many of them each rank has."""
+
+    outbound: slice
+    inbound: slice
+    to_each: list[int]
+    from_each: list[int]
+    tokens: slice
+    """This rank's tokens that have had all their visits once it is back."""
+
+
+class Timetable(NamedTuple):
+    """The host's part of an itinerary."""
+
+    chunks: list[Chunk]
+    whole: Chunk
+    """All visits in order of rank, this rank's own among them. That is how the routing travels."""
+    waves: int
+    rows: int
+    """The slots that this rank's experts get."""
+    usual_rows: int
+    """Those that the average rank's get."""
+
+    def by_wave(self) -> Iterator[tuple[int, list[Chunk]]]:
+        """Each chunk is a wave, unless there is only one."""
+        return enumerate([self.chunks] if self.waves == 1 else [[chunk] for chunk in self.chunks])
+
+
+class Places(NamedTuple):
+    """The device's part. Each is int32, with -1 for "none"."""
+
+    token_of_visit: Tensor
+    """`[outbound]`, in order of chunk."""
+    visits_of_token: Tensor
+    """`[T, K]`: where each of a token's visits lies among those, at the first choice that asks for it."""
+    ranked_visit_of_slot: Tensor
+    """`[T, K]`: the visit of each choice, in order of rank."""
+    arrival_of_ranked: Tensor
+    """`[inbound]`: where each visit that comes in order of rank lies in order of chunk."""
+
+
+class Itinerary(NamedTuple):
+    """Both parts, and the routing of the tokens that this rank receives."""
+
+    timetable: Timetable
+    places: Places
+    groups: Tensor
+    """int32 `[inbound, K]`: `expert * waves + wave` for the choices of this rank's experts, and more for the others."""
+    weights: Tensor
+    """`[inbound, K]`."""
+
+
+def transfer(inbound: Tensor, outbound: Tensor, chunk: Chunk, group: dist.ProcessGroup, back: bool = False) -> Any:
+    """Start a chunk on its way out, or on its way `back`. The tensors are its rows only."""
+    if back:
+        return dist.all_to_all_single(outbound, inbound, chunk.to_each, chunk.from_each, group, async_op=True)
+    return dist.all_to_all_single(inbound, outbound, chunk.from_each, chunk.to_each, group, async_op=True)
+
+
+def refuse(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Meet the other ranks' `plan`, only to make it raise."""
+    agree(group, device, REFUSED, [torch.zeros(group.size(), PIECES + 2, dtype=torch.int64, device=device)])
+
+
+def _in_chunks(by_piece: Table, cuts: list[int], rank: int) -> Table:
+    """From the visits of each rank and piece to those of each chunk and rank."""
+    own = [sum(row[:PIECES]) * (other == rank) for other, row in enumerate(by_piece)]
+    others = ([sum(row[a:b]) * (other != rank) for other, row in enumerate(by_piece)] for a, b in pairwise(cuts))
+    return [own, *others]
+
+
+def _transposed(counts: Table) -> Table:
+    return [list(column) for column in zip(*counts, strict=True)]
+
+
+def _reorderings(tables: Sequence[Table], device: torch.device) -> Sequence[Tensor]:
+    """Each table has the lengths of runs of items. For each item, its place if the runs lay column by column."""
+    lengths, shifts, start = list(chain.from_iterable(chain.from_iterable(tables))), [], 0
+    for counts in tables:
+        targets = list(accumulate(chain.from_iterable(_transposed(counts)), initial=0))
+        for number, row in enumerate(counts):
+            for column, length in enumerate(row):
+                shifts.append(targets[column * len(counts) + number] - start)
+                start += length
+    runs = upload(shifts + lengths, device).view(2, -1)
+    places = runs[0].int().repeat_interleave(runs[1], output_size=start)
+    places += torch.arange(start, dtype=torch.int32, device=device)
+    return places.split([sum(map(sum, counts)) for counts in tables])  # type: ignore[no-any-return]
+
+
+def _chunks(sent: Table, received: Table, token_ends: list[int]) -> list[Chunk]:
+    def slices(ends: list[int]) -> list[slice]:
+        return [slice(*pair) for pair in pairwise([0, *ends])]
+
+    outbound, inbound = (slices(list(accumulate(map(sum, counts)))) for counts in (sent, received))
+    return list(map(Chunk, outbound, inbound, sent, received, slices(token_ends)))
+
+
+def _agree_on_timetable(
+    slots: Tensor, tokens: int, top_k: int, share: int, waves: int | None, group: dist.ProcessGroup, terms: Terms
+) -> Timetable:
+    """`slots [P, PIECES * piece]` has how many of each token's choices each rank holds."""
+    ranks, piece = group.size(), slots.shape[1] // PIECES
+    notes = [(slots > 0).view(ranks, PIECES, piece).sum(2), slots.sum(1, keepdim=True)]
+    sent, received = agree(group, slots.device, terms, [*notes, notes[1].new_full((ranks, 1), tokens * top_k)])
+    rows, everyones_slots = (sum(row[column] for row in received) for column in (PIECES, PIECES + 1))
+    waves = 1 if ranks == 1 else waves or count_waves(everyones_slots // ranks, share, ranks)
+    cuts = [] if ranks == 1 else [PIECES * cut // max(waves - 1, 1) for cut in range(max(waves, 2))]
+    sent, received = (_in_chunks(each, cuts, group.rank()) for each in (sent, received))
+    chunks = _chunks(sent, received, [min(cut * piece, tokens) for cut in cuts] or [tokens])
+    (whole,) = _chunks([list(map(sum, _transposed(sent)))], [list(map(sum, _transposed(received)))], [tokens])
+    return Timetable(chunks, whole, waves, rows, everyones_slots // ranks)
+
+
+def plan(
+    indices: Tensor, weights: Tensor, share: int, waves: int | None, group: dist.ProcessGroup, terms: Terms
+) -> Itinerary:
+    """From one rank's `indices [T, K]` and `weights [T, K]`, where each rank has `share` experts."""
+    (tokens, top_k), ranks, device = indices.shape, group.size(), indices.device
+    is_routed = (indices >= 0) & (indices < share * ranks)
+    owners = torch.where(is_routed, indices // share, ranks).long().T
+    slots = torch.zeros(ranks + 1, PIECES * max(-(-tokens // PIECES), 1), dtype=torch.int16, device=device)
+    slots.scatter_add_(0, owners, slots.new_ones(top_k, tokens))
+    # Visits count from 1 here, so that row 0 of each table can take the choices of no expert.
+    ranked = (slots > 0).view(-1).cumsum(0, dtype=torch.int32).view_as(slots).gather(0, owners).T * is_routed
+    ranked, narrow = ranked.long().contiguous(), torch.uint8 if share < 256 else torch.int32
+    is_repeat, choices = (ranked[:, :, None] == ranked[:, None, :]).tril(-1).any(2), (indices % share).to(narrow)
+
+    # After this wait the device is idle until the host queues more, so all that needs no counts comes before it.
+    timetable = _agree_on_timetable(slots[:ranks], tokens, top_k, share, waves, group, terms)
+    whole, visits = timetable.whole, timetable.whole.outbound.stop
+    routing = choices.new_full((1 + visits, top_k), share), weights.new_zeros(1 + visits, top_k)
+    arrivals, works = [each.new_empty(whole.inbound.stop, top_k) for each in routing], []
+    for arrival, by_visit, by_token in zip(arrivals, routing, (choices, weights), strict=True):
+        works.append(transfer(arrival, by_visit.scatter_(0, ranked, by_token)[1:], whole, group))
+
+    sent, received = [chunk.to_each for chunk in timetable.chunks], [chunk.from_each for chunk in timetable.chunks]
+    chunked, ranked_of_arrival, arrival_of_ranked = _reorderings(
+        [_transposed(sent), received, _transposed(received)], device
+    )
+    visit_of_slot, numbers = (
+        pad(chunked, (1, 0), value=-1)[ranked],
+        torch.arange(tokens, dtype=torch.int32, device=device),
+    )
+    token_of_visit = numbers.new_empty(1 + visits)
+    token_of_visit.scatter_(0, visit_of_slot.flatten().long() + 1, numbers[:, None].expand(-1, top_k).flatten())
+    places = Places(token_of_visit[1:], visit_of_slot.masked_fill(is_repeat, -1), ranked.int() - 1, arrival_of_ranked)
+
+    for work in works:
+        work.wait()
+    choices, weights = (each.index_select(0, ranked_of_arrival) for each in arrivals)
+    groups = choices.int() * timetable.waves
+    for wave, (chunk, *_) in list(timetable.by_wave())[1:]:
+        groups[chunk.inbound].add_(wave)
+    return Itinerary(timetable, places, groups, weights)

@@ -1,0 +1,17 @@
+"""One step of a share on the GPU: on the Hopper kernels where `fused_moe` would take them, and else on Triton's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sparsemesh.card import Card
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
+from sparsemesh.moe.dispatch import takes_hopper
+from sparsemesh.moe.parallel.share import hopper, portable
+from sparsemesh.moe.parallel.share.problem import Stint
+
+
+def run(step: str, operands: Sequence[Any], stint: Stint, card: Card, config: ForwardConfig | BackwardConfig) -> Any:
+    """`step` names a function that both paths have: "forward", "backward" or "parameters"."""
+    if config.hopper is not None and takes_hopper(stint.experts, card, backward=step != "forward"):
+        return getattr(hopper, step)(*operands, stint, config.hopper, card)
+    return getattr(portable, step)(*operands, stint, config, card)

@@ -1,0 +1,101 @@
+"""A share's waves on the Hopper kernels, which are `fused_moe`'s. Their scheduler skips the other waves' rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsemesh.card import Card
+from sparsemesh.hopper import launch, pipeline
+from sparsemesh.hopper.launch import Launch, View, view, views
+from sparsemesh.moe.configs import HopperConfig
+from sparsemesh.moe.hopper import products
+from sparsemesh.moe.hopper.passes import gathered, new_counters, readable_rows, viewed
+from sparsemesh.moe.hopper.products import Differentiated, Parameters, Rows
+from sparsemesh.moe.kernels.passes import in_expert_order
+from sparsemesh.moe.kernels.reductions import bias_gradients
+from sparsemesh.moe.parallel.share.portable import weight_gradients
+from sparsemesh.moe.parallel.share.problem import RowGradients, Stint
+from sparsemesh.moe.problem import Gradients, Wave
+
+
+class _Grid(NamedTuple):
+    """Where the products of one plan run, and on which rows."""
+
+    offsets: View
+    counters: View | None
+    wave: Wave
+    multiprocessors: int
+    config: HopperConfig
+    card: Card
+
+    def launches(self, work: list[pipeline.Product]) -> list[Launch]:
+        """Beside transfers no product starts early: it would sit on the multiprocessors that were left for them."""
+        cluster, is_alone = self.config.cluster, not self.multiprocessors
+        card = self.card if is_alone else self.card._replace(multiprocessors=max(self.multiprocessors, cluster))
+        planned = pipeline.launches(work, self.offsets, self.counters, cluster, card, overlap=False, wave=self.wave)
+        return [each._replace(early=is_alone) for each in planned]
+
+
+def _run(plan: launch.Plan, stint: Stint, config: HopperConfig, card: Card, *arguments: object) -> None:
+    offsets, counters = stint.routing.offsets, new_counters(stint.routing, config)
+    grid = _Grid(view(offsets), views(counters)[0], stint.wave, stint.multiprocessors, config, card)
+    launch.run(plan, offsets.device, grid, viewed(stint.experts), *arguments)
+
+
+def _plan_forward(
+    grid: _Grid, experts: Parameters, x: Rows, pre: View | None, hidden: View, results: View
+) -> list[Launch]:
+    height = grid.config.rows
+    return grid.launches(
+        [products.up(x, experts, pre, hidden, height), products.down(hidden, experts, results, height)]
+    )
+
+
+def forward(
+    tokens: Tensor, pre: Tensor | None, results: Tensor, stint: Stint, config: HopperConfig, card: Card
+) -> None:
+    """Fill the wave's rows of `results [R, H]`, and of `pre [R, 2I]` if it is given."""
+    hidden = tokens.new_empty(len(results), stint.experts.down.shape[2])
+    _run(_plan_forward, stint, config, card, gathered(tokens, stint.routing), *views(pre, hidden, results))
+
+
+def _plan_backward(
+    grid: _Grid, experts: Parameters, upstream: Rows, inner: Differentiated, weights: View, pre: View, rows: View | None
+) -> list[Launch]:
+    height = grid.config.rows
+    work = [products.activation_backward(upstream, pre, weights, upstream.slot_of_row, experts, inner, height)]
+    if rows and inner.pre:
+        work.append(products.input_gradient(inner.pre, experts, rows, height))
+    return grid.launches(work)
+
+
+def backward(
+    upstream: Tensor, weights: Tensor, pre: Tensor, out: RowGradients, stint: Stint, config: HopperConfig, card: Card
+) -> Tensor:
+    """Fill the wave's rows of `out`. Return the routing weights' gradients `[R]`, of which only those rows count."""
+    pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
+    parts = pre.new_empty(len(pre), -(-stint.experts.down.shape[2] // products.COLUMNS), dtype=torch.float32)
+    inner = Differentiated(*views(out.pre, out.weighted_hidden, parts))
+    _run(_plan_backward, stint, config, card, gathered(upstream, stint.routing), inner, *views(weights, pre, out.x))
+    return weight_gradients(parts, upstream, stint)
+
+
+def _plan_matrices(
+    grid: _Grid, experts: Parameters, upstream: Rows, x: Rows | None, inner: Differentiated, *grads: View | None
+) -> list[Launch]:
+    return grid.launches(products.matrix_gradients(upstream, x, experts, inner, *grads))
+
+
+def parameters(
+    upstream: Tensor, tokens: Tensor | None, weights: Tensor, inner: RowGradients, grads: Gradients, stint: Stint,
+    config: HopperConfig, card: Card,
+) -> None:  # fmt: skip
+    """Fill the gradients of the matrices and the biases, from all the rows."""
+    routing, tokens = stint.routing, None if tokens is None else readable_rows(tokens)
+    _run(
+        _plan_matrices, stint, config, card,
+        gathered(upstream, routing), None if tokens is None else gathered(tokens, routing),
+        Differentiated(*views(inner.pre, inner.weighted_hidden, None)), *views(grads.gate_up, grads.up, grads.down),
+    )  # fmt: skip
+    bias_gradients(in_expert_order(upstream, routing, False), weights, inner.pre, routing, grads)

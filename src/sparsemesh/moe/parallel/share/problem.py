@@ -1,0 +1,29 @@
+"""What passes between a share's operators and the three paths that do the arithmetic."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparsemesh.moe.problem import Experts, Routing, Wave
+
+
+class Stint(NamedTuple):
+    """One rank's experts, and the rows of theirs that are to be computed now."""
+
+    experts: Experts
+    routing: Routing
+    """Over the C tokens that the rank has room for. It has R rows, which need not be C*K."""
+    wave: Wave
+    multiprocessors: int
+    """Those that the products may take, beside transfers. Zero for a card that runs nothing else."""
+
+
+class RowGradients(NamedTuple):
+    """What backward's waves fill, by sorted row. None stands for one that nobody needs."""
+
+    pre: Tensor | None
+    """`[R, 2I]`."""
+    weighted_hidden: Tensor | None
+    """`[R, I]`: the activation times the routing weight."""
+    x: Tensor | None
+    """`[R, H]`."""

@@ -1,0 +1,1 @@
+"""The transport whose kernels read and write the peers' memory themselves."""

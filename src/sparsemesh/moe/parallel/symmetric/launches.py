@@ -1,0 +1,88 @@
+"""The transport's kernels, with their arguments in the order of the C++ structs. `Pool.run` gives `peers`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sparsemesh.hopper.compiler import Constant, source_of
+from sparsemesh.hopper.launch import Launch, View
+from sparsemesh.moe.parallel.symmetric.pool import TILE
+
+FOLDER = Path(__file__).parent
+WARPS = 32
+"""Of a block that moves rows. It fills a multiprocessor, so a grid of N blocks takes N and no more."""
+_INDICES = {torch.int32: "int", torch.int64: "i64"}
+_MOST_GRADIENTS = 5
+
+Words = tuple[int, ...]
+
+
+class Parcels(NamedTuple):
+    """Those of one wave, and the addresses of the tables that say which visits they hold."""
+
+    starts: int
+    token_of_visit: int
+    first: int
+    end: int
+
+
+class Results(NamedTuple):
+    """token_rows.cuh's struct. An address is zero for what a pass does not have."""
+
+    rows: int
+    row_of_slot: int
+    weights: int
+    weight_gradients: int
+    width: int
+    top_k: int
+
+
+def _launch(name: str, blocks: int, warps: int, words: Words, **types: Constant) -> list[Launch]:
+    """None starts early: it could take a multiprocessor that the kernel which it waits for needs."""
+    source = source_of(FOLDER / f"{name}.cu", types | {"WARPS": warps, "ARGUMENT_WORDS": len(words)})
+    return [Launch(source, blocks, 32 * warps, 0, (), words, early=False)]
+
+
+def announce(peers: Words, tiles: int, indices: View, weights: View, reaches: int, share: int) -> list[Launch]:
+    """From contiguous `indices [T, K]` and `weights [T, K]`."""
+    words = (*peers, indices.address, weights.address, reaches, *indices.shape, share)
+    return _launch("announce", tiles, TILE // 32, words, Index=_INDICES[indices.dtype], Weight=weights.dtype)
+
+
+def meet(peers: Words, terms: int, ticket: int = 0, starts: int = 0, rows: int = 0) -> list[Launch]:
+    """Backward gives no `starts`, and a refusal no `ticket` either."""
+    return _launch("meet", 1, 1, (*peers, terms, ticket, starts, rows))
+
+
+def admit(
+    peers: Words, starts: View, token_of_visit: int, groups: View, weights: int, share: int, waves: int, each: int
+) -> list[Launch]:
+    """Every wave but the first has `each` parcels."""
+    words = (*peers, starts.address, token_of_visit, groups.address, weights, *groups.shape, share, waves, each)
+    return _launch("admit", starts.shape[0] - 1, TILE // 32, words)
+
+
+def stage(peers: Words, inbound: View, tokens: int, blocks: int) -> list[Launch]:
+    """This rank's own `tokens` are the first rows of `inbound [C, H]`."""
+    return _launch("stage", blocks, WARPS, (*peers, inbound.address, tokens, inbound.shape[1]), Element=inbound.dtype)
+
+
+def fetch(peers: Words, parcels: Parcels, inbound: View, blocks: int) -> list[Launch]:
+    """Into `inbound [C, H]`."""
+    return _launch("fetch", blocks, WARPS, (*peers, *parcels, inbound.address, inbound.shape[1]), Element=inbound.dtype)
+
+
+def send_back(peers: Words, parcels: Parcels, results: Results, dtype: torch.dtype, blocks: int) -> list[Launch]:
+    """The rows, and the sums that travel, are of `dtype`."""
+    return _launch("send_back", blocks, WARPS, (*peers, *parcels, *results), Element=dtype)
+
+
+def collect(
+    peers: Words, results: Results, reaches: View, outputs: Words, dtypes: tuple[torch.dtype, ...],
+    alarm: int, ticket: int, gradients: Words, blocks: int,
+) -> list[Launch]:  # fmt: skip
+    """`outputs` are the tokens' sums and the weights' gradients. `dtypes` are those of the rows and of these two."""
+    padding = [0] * (_MOST_GRADIENTS - len(gradients))
+    words = (*peers, *results, reaches.address, reaches.shape[0], *outputs, alarm, ticket, *gradients, *padding)
+    return _launch("collect", blocks, WARPS, words, **dict(zip(("Element", "Out", "Weight"), dtypes, strict=True)))

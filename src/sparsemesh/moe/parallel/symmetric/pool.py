@@ -1,0 +1,105 @@
+"""One rank's pool: the buffers that its peers read and write, which all layers use in turn."""
+
+import zlib
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from sparsemesh.card import card_of
+from sparsemesh.hopper import launch
+from sparsemesh.moe.parallel.symmetric import faults
+from sparsemesh.moe.parallel.symmetric.memory import MOST_RANKS, Mapping
+from sparsemesh.moe.parallel.terms import Terms
+from sparsemesh.paths import launching
+
+TILE = 128
+"""The tokens that one signal stands for."""
+_CONTROL_BYTES = 2048
+_ALIGNMENT = 256
+
+
+class Layout(NamedTuple):
+    """The sizes that a pool is made for. A call may have fewer tokens, narrower ones, or fewer choices."""
+
+    ranks: int
+    max_tokens: int
+    row_bytes: int
+    top_k: int
+
+    @property
+    def tiles(self) -> int:
+        """Of each rank's tokens."""
+        return -(-self.max_tokens // TILE)
+
+    @property
+    def places(self) -> list[int]:
+        """Where each array of peers.cuh's `Peers` starts, and then the size of the whole."""
+        parcels, slots, rows = (
+            self.ranks * self.tiles,
+            self.tiles * TILE * self.top_k,
+            self.tiles * TILE * self.row_bytes,
+        )
+        staged = rows if self.ranks > 1 else 0
+        sizes = (TILE // 8 * parcels, 8 * parcels, 4 * slots, 4 * slots, staged, 8 * parcels, 4 * slots)
+        aligned = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in (*sizes, (self.ranks - 1) * rows))
+        return list(accumulate(aligned, initial=_CONTROL_BYTES))
+
+
+def streams_of(device: torch.device) -> Any:
+    """The module that has a device's streams."""
+    return torch.get_device_module(device)
+
+
+class Pool:
+    """It must be cleared on every rank before any rank uses it."""
+
+    def __init__(self, mapping: Mapping, layout: Layout, rank: int, seconds: float, multiprocessors: int = 0) -> None:
+        """A wait may last `seconds`. Ranks that share a card are each given their `multiprocessors`."""
+        self.layout, self.rank, self.device = layout, rank, mapping.own.device
+        self._mapping, self._seconds = mapping, seconds
+        addresses = (*mapping.addresses, *[0] * (MOST_RANKS - layout.ranks))
+        self._peers = (*addresses, round(seconds * 1e9), *layout.places[:-1], rank, layout.ranks, layout.tiles)
+        """The words of peers.cuh's `Peers`."""
+        self.faults = mapping.own[: 8 * layout.ranks].view(torch.int64)
+        self.alarm = torch.zeros(layout.ranks, dtype=torch.int64, device="cpu", pin_memory=self.device.type == "cuda")
+        """The faults again, where the kernels can write them and the host can look without waiting."""
+        self._alarm = self.alarm.numpy()
+        self.streams = streams_of(self.device)
+        with launching(self.device):
+            self.side = self.streams.Stream(priority=-1)
+        self.has_card = not multiprocessors
+        self.multiprocessors = multiprocessors or card_of(self.device).multiprocessors
+        self.movers = max(self.multiprocessors // 8, 1)
+        """The multiprocessors that transfers get while products run."""
+        self._calls: dict[int, Terms] = {}
+
+    def run(self, plan: launch.Plan, *arguments: Any) -> None:
+        """Start one of the transport's kernels on the current stream."""
+        launch.run(plan, self.device, self._peers, *arguments)
+
+    def digest(self, terms: Terms) -> int:
+        """A number for the kernels to compare, which is no `Fault`."""
+        digest = zlib.crc32(repr(terms).encode()) | 1 << 32
+        self._calls[digest] = terms
+        return digest
+
+    def raise_if_alarmed(self) -> None:
+        """Raise RuntimeError for a failure that the device has got to. It does not wait."""
+        if self._alarm.any():
+            top_k = min((int(terms["K"]) for terms in self._calls.values()), default=self.layout.top_k)
+            usual_rows = self.layout.max_tokens * top_k
+            raise RuntimeError(faults.describe(self._alarm.tolist(), self.rank, self._seconds, self._calls, usual_rows))
+
+    def check(self) -> None:
+        """The same, after waiting for all that is queued."""
+        self.streams.synchronize(self.device)
+        self._alarm[:] = self.faults.tolist()
+        self.raise_if_alarmed()
+
+    def clear(self) -> None:
+        """Forget all signals and faults. No rank's kernels may be running."""
+        with torch.inference_mode():  # The pool may have been made in it.
+            self._mapping.own.zero_()
+        self.streams.synchronize(self.device)
+        self._alarm[:] = 0

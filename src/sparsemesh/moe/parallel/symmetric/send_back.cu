@@ -1,0 +1,39 @@
+// Sums each visit's rows straight into its source's pool, and signals each parcel of a wave. A warp takes visits.
+#include "token_rows.cuh"
+
+struct SendBack {
+  Peers peers;
+  const int* starts;
+  const int* token_of_visit;
+  alignas(8) int first_parcel;
+  alignas(8) int end_parcel;
+  Results results;
+};
+static_assert(sizeof(SendBack) == 8 * ARGUMENT_WORDS);
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) send_back(const __grid_constant__ SendBack job) {
+  const Peers& peers = job.peers;
+  const Results& results = job.results;
+  wait_for_earlier_kernel();
+  // After a failure a source may still be reading the last pass's sums.
+  bool is_sound = !peers.has_failed();
+  for (int parcel = job.first_parcel + blockIdx.x; parcel < job.end_parcel; parcel += gridDim.x) {
+    int source = peers.source_of(parcel), end = is_sound ? job.starts[parcel + 1] : 0;
+    for (int visit = job.starts[parcel] + warp(); visit < end; visit += WARPS) {
+      int token = job.token_of_visit[visit], row = results.row_of(visit);
+      float weight = results.weight_of(visit);
+      if (results.weight_gradients && row >= 0) {
+        peers.weight_gradients(source)[token * results.top_k + lane()] = results.weight_gradients[row];
+      }
+      Element* home = peers.sums<Element>(source) + (u64)peers.sum_row(peers.rank, source, token) * results.width;
+      for (int first = 0; results.rows && first < results.width; first += Sum::SPAN) {
+        Sum sum(first, results.width);
+        sum.add(results.rows, row, weight);
+        sum.store(home);
+      }
+    }
+    __syncthreads();
+    // Empty parcels are signalled too, and spoilt ones never: a source that gets all its signals has right sums.
+    if (warp() == 0 && !peers.has_failed() && lane() == 0) publish(peers.returned(source) + parcel, peers.pass());
+  }
+}
