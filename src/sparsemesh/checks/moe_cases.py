@@ -16,6 +16,9 @@ from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, MoEShape
 from sparsemesh.moe.problem import Experts, Gradients, new_gradient
 
+BY_TOKEN = ("out", "x", "weights")
+"""The tensors of a case, or of its results, that have a row for each token. The others have one for each expert."""
+
 
 @dataclass
 class Case:

@@ -19,7 +19,7 @@ from sparsemesh.checks.findings import (
     flaw,
     flip_a_bit,
 )
-from sparsemesh.checks.moe_cases import Case, Layer
+from sparsemesh.checks.moe_cases import BY_TOKEN, Case, Layer
 from sparsemesh.checks.vetting import RedArm
 from sparsemesh.checks.worker import hold
 from sparsemesh.moe import reference
@@ -28,8 +28,6 @@ from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
 from sparsemesh.tuning.lookup import Op
-
-_BY_TOKEN = ("out", "x", "weights")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class _Truth(NamedTuple):
 
 
 def _busy_share(tensors: Tensors, busy: Tensor) -> Tensors:
-    return {name: tensor if name in _BY_TOKEN else tensor[busy] for name, tensor in tensors.items()}
+    return {name: tensor if name in BY_TOKEN else tensor[busy] for name, tensor in tensors.items()}
 
 
 def _find_truth(problem: Problem, device: torch.device) -> _Truth:
@@ -92,7 +90,7 @@ def _spoil(name: str, harm: Callable[[Tensor], object], first_repeat: int = 0) -
     def fault(run: Callable[[Case], Tensors], case: Case, repeat: int) -> Tensors:
         results = run(case)
         if repeat >= first_repeat:
-            harm(results[name][-1] if name in _BY_TOKEN else results[name][case.indices.max(), -1])
+            harm(results[name][-1] if name in BY_TOKEN else results[name][case.indices.max(), -1])
         return results
 
     return fault
@@ -169,6 +167,6 @@ def _check_inference(truth: _Truth, config: MoEConfig) -> str | None:
 
 def _stray_gradient(results: Tensors, busy: Tensor) -> str | None:
     for key, result in results.items():
-        if key not in _BY_TOKEN and result.any(dim=tuple(range(1, result.dim()))).index_fill(0, busy, False).any():
+        if key not in BY_TOKEN and result.any(dim=tuple(range(1, result.dim()))).index_fill(0, busy, False).any():
             return f"{INACCURATE}: {key} is not zero for an expert with no tokens"
     return None

@@ -35,10 +35,10 @@ class NoMemoryError(WorkError):
 class Worker:
     """Runs calls one at a time in a child process. After any failure the next call gets a fresh one."""
 
-    def __init__(self, seconds: float, device: torch.device, interpret: bool) -> None:
+    def __init__(self, seconds: float, device: torch.device, interpret: bool, **variables: str) -> None:
         """Each call may take `seconds`. Kernels launch on `device`, or run in Triton's interpreter."""
         self._seconds, self._device = seconds, device
-        self._environment = {**os.environ, "TRITON_INTERPRET": str(int(interpret))}
+        self._environment = {**os.environ, **variables, "TRITON_INTERPRET": str(int(interpret))}
         self._child: tuple[BaseProcess, Connection] | None = None
         self._abandoned = False
 

@@ -5,6 +5,7 @@ import typer
 from sparsemesh.cli import (
     bench,
     bench_collectives,
+    bench_experts,
     bench_ring,
     bench_select,
     bench_sparse,
@@ -29,6 +30,7 @@ app = typer.Typer(
 bench.app.command()(bench_select.select)
 bench.app.command()(bench_sparse.sparse)
 bench.app.command()(bench_ring.ring)
+bench.app.command()(bench_experts.experts)
 bench.app.command()(bench_collectives.collectives)
 check.app.command()(check_select.select)
 check.app.command()(check_sparse.sparse)

@@ -54,8 +54,7 @@ def _device(ranks: Ranks) -> torch.device:
     return device
 
 
-def _jobs(layers: list[Layer], passes: list[Pass], tokens: tuple[int, ...], device: torch.device) -> list[MoEJob]:
-    jobs = [MoEJob(layer, chosen == Pass.backward, tokens) for layer in layers for chosen in passes]
+def _jobs(jobs: list[MoEJob], device: torch.device) -> list[MoEJob]:
     if device.type == "cuda":
         return jobs
     # The interpreter is slow, and its bfloat16 is wrong.
@@ -110,6 +109,10 @@ def tune(
         typer.Option(metavar="COUNTS", help=f"A row's length. Default: {_LENGTHS} for --select, {_KEYS} for --sparse."),
     ] = None,
     tokens: Annotated[str, typer.Option(metavar="COUNTS", help="Tokens in one call. A..B doubles.")] = "1..32768",
+    group_size: Annotated[
+        list[int] | None,
+        typer.Option(min=1, metavar="P", help="Repeatable. Tune one rank's share of an ExpertParallel on P ranks."),
+    ] = None,
     only: Annotated[Pass | None, typer.Option(help="Tune one pass of a layer. Default: both.")] = None,
     output_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"Default: {FOLDER_VARIABLE}, or your config folder.")
@@ -141,9 +144,13 @@ def tune(
             )
         for layer in layers:
             check_tunable(layer, counts)
+        if group_size and not layers:
+            raise ValueError("--group-size needs a --model, a --shape or a --workload")
+        whole = [MoEJob(layer, chosen == Pass.backward, counts) for layer in layers for chosen in passes]
+        shares = [job.in_group(size) for size in dict.fromkeys(group_size or [1]) for job in whole]
         with join() as ranks, progress() as note:
             device = _device(ranks)
-            jobs: list[Job] = [*_jobs(layers, passes, counts, device), *selections, *attentions]
+            jobs: list[Job] = [*_jobs(shares, device), *selections, *attentions]
             search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
             search.run(jobs)
     if ranks.rank > 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -25,10 +25,22 @@ class MoEJob:
     backward: bool
     tokens: tuple[int, ...]
     checked_rows: int = CHECKED_ROWS
-    multi_rank: bool = False
+    group_size: int = 1
+    """Above 1, `layer` has one rank's experts, and gets as many rows as that rank's tokens have slots."""
 
     def __str__(self) -> str:
-        return str(self.layer)
+        return f"{self.layer}, as one of {self.group_size} ranks, timed alone" if self.multi_rank else str(self.layer)
+
+    @property
+    def multi_rank(self) -> bool:
+        """Whether its rows are for an `ExpertParallel`."""
+        return self.group_size > 1
+
+    def in_group(self, size: int) -> Self:
+        """The job of one of `size` ranks that share this one's layer."""
+        if self.layer.experts % size:
+            raise ValueError(f"--group-size must divide the layer's experts, but it is {size} for {self.layer}")
+        return replace(self, layer=replace(self.layer, experts=self.layer.experts // size), group_size=size)
 
     @property
     def probe(self) -> MoEProbe:
@@ -50,7 +62,9 @@ class MoEJob:
     def launches(self, shape: MoEShape, device: torch.device) -> dict[str, Callable[[Any], object]]:
         """The pass under even and under skewed routing."""
         layer, tokens = self.layer, shape.rows // self.layer.top_k
-        routings = {kind: layer.route(tokens, skew, device) for kind, skew in ROUTINGS.items()}
+        # A rank's rows come from many more tokens than K each, so any number of them may have the same expert.
+        router, draws = (replace(layer, top_k=1), shape.rows) if self.multi_rank else (layer, tokens)
+        routings = {kind: router.route(draws, skew, device).view(tokens, -1) for kind, skew in ROUTINGS.items()}
         case = layer.case(layer.parameters(device), routings["even"])
         return {
             kind: replace(case, indices=indices).bare_pass(self.backward, card_of(device))

@@ -1,0 +1,166 @@
+"""Expert parallelism, measured: on real ranks, and on ranks that share one card. Each is checked before it is timed."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparsemesh.bench.timing import (
+    LEAST_TURNS,
+    TURN_MS,
+    Timing,
+    Work,
+    captured,
+    flush_buffer,
+    reorder,
+    summarize,
+    time_calls,
+)
+from sparsemesh.bench.workloads import Workload
+from sparsemesh.checks.accuracy import kept_bytes
+from sparsemesh.checks.findings import Tensors
+from sparsemesh.checks.moe_cases import Case, Layer
+from sparsemesh.checks.shared_card import SharedCard
+from sparsemesh.checks.spread import Scenario, Spread
+from sparsemesh.groups import process_group
+from sparsemesh.launch import Rank, RankError
+from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.moe.parallel.symmetric.memory import why_unmappable
+
+ALONE = "fused_moe"
+PHASES = ("forward", "forward_backward")
+# Both sides round to bfloat16 a few times, which parts them by about 0.4%. One wrong row in 8192 adds 1.5%.
+_MOST_APART = 0.01
+_MOST_CALLS_A_TURN = 100
+
+
+def _spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer, Spread]:
+    """With even routing."""
+    layer = Layer(workload.model_width, workload.expert_width, workload.experts // ranks, workload.top_k)
+    return layer, Scenario(layer, workload.tokens, skew=0).spread(ranks, device)
+
+
+def _alone(spread: Spread, rank: int) -> Case:
+    """One rank's tokens, with all the experts."""
+    share = spread.share(rank)
+    return replace(share, tensors=spread.whole.tensors | {name: share.tensors[name] for name in ("x", "weights")})
+
+
+def _step(case: Case, layer: Callable[..., Any], phase: str) -> Work:
+    return partial(case.run, layer) if phase == "forward_backward" else lambda: case.call(layer, case.leaves())
+
+
+def _kept(case: Case, layer: Callable[..., Any]) -> int:
+    leaves = case.leaves()
+    return kept_bytes(lambda *_: case.call(layer, leaves), [*leaves.values(), case.indices])
+
+
+def _wrongness(found: Tensors, expected: Tensors) -> str | None:
+    for name, values in expected.items():
+        apart = float((found[name].float() - values.float()).norm() / values.float().norm())
+        if not apart <= _MOST_APART:
+            return f"{name} is {apart:.2%} away from one device's"
+    return None
+
+
+def _slowest(values: list[float], device: torch.device) -> list[float]:
+    found = torch.tensor(values, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(found, dist.ReduceOp.MAX)
+    return found.tolist()
+
+
+def _measure_together(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
+    """`measure`, with the same calls on every rank. A call takes as long as on its slowest."""
+    flush, order, samples = flush_buffer(device), list(variants), {name: list[float]() for name in variants}
+    once = {name: min(_slowest(time_calls(work, 2, flush), device)) for name, work in variants.items()}
+    for turn in range(1, LEAST_TURNS + 1):
+        for name in order:
+            calls = min(math.ceil(TURN_MS / once[name]), _MOST_CALLS_A_TURN)
+            variants[name]()  # Untimed: it brings the ranks into step, and lets the host get ahead.
+            samples[name] += _slowest(time_calls(variants[name], calls, flush), device)
+        order = reorder(order, turn)
+    return {name: summarize(times) for name, times in samples.items()}
+
+
+def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) -> None:
+    """A rank's body: each transport, beside `fused_moe` on one rank's tokens. Rank 0 tells the records."""
+    rank.begin("making the problem")
+    ranks, own, device = dist.get_world_size(), dist.get_rank(), rank.device
+    spread = _spread(workload, ranks, device)[1]
+    expected, share = spread.cut(spread.whole.run(), own), spread.share(own)
+    make = partial(ExpertParallel, workload.experts, max_tokens=workload.tokens, timeout=seconds / 2, waves=waves)
+    absence = why_unmappable(process_group(None))
+    layers = {name: make(transport=name) for name in ("collectives", *([] if absence else ["symmetric"]))}
+    for name, layer in layers.items():
+        rank.begin(f"checking {name}")
+        found = share.run(layer)
+        layer.check()
+        if finding := _wrongness(found, expected):
+            raise RankError(f"on {name}, {finding}")
+
+    cases: dict[str, tuple[Case, Callable[..., Any]]] = {ALONE: (_alone(spread, own), fused_moe)}
+    cases |= {name: (share, layer) for name, layer in layers.items()}
+    records: dict[str, dict[str, Any]] = {
+        name: {"kept_bytes": _kept(*case), "graph": device.type == "cuda" and name != "collectives"}
+        for name, case in cases.items()
+    }
+    for phase in PHASES:
+        rank.begin(f"timing {phase}")
+        steps = {name: _step(case, function, phase) for name, (case, function) in cases.items()}
+        timed = {name: captured(step) if records[name]["graph"] else step for name, step in steps.items()}
+        for name, timing in _measure_together(timed, device).items():
+            records[name][phase] = timing
+    for layer in layers.values():
+        layer.check()
+    if own == 0:
+        rank.tell({"on_ranks": records, "no_symmetric_memory": absence})
+
+
+def _graphs(card: SharedCard, steps: list[Work]) -> Work:
+    """A graph for each rank: the branches of a single one need not run side by side."""
+    graphs = [torch.cuda.CUDAGraph() for _ in steps]
+    for graph, stream, step in zip(graphs, card.streams, steps, strict=True):
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+    return lambda: card.each(lambda rank: graphs[rank].replay())
+
+
+def on_shared_card(
+    workload: Workload, ranks: int, waves: int | None, movers: int | None, graph: bool, device: torch.device
+) -> dict[str, Any]:
+    """For a worker: all ranks as streams, beside `fused_moe` on all their tokens. Forward and backward together."""
+    layer, spread = _spread(workload, ranks, device)
+    card, shares = SharedCard(ranks, layer, workload.tokens, device, waves=waves), list(map(spread.share, range(ranks)))
+    for pool in card.pools:
+        pool.movers = movers or pool.movers
+    expected, steps = spread.whole.run(), [_step(shares[rank], card.layer(rank), PHASES[1]) for rank in range(ranks)]
+    alone = captured(spread.whole.run)
+
+    def eagerly() -> list[Any]:
+        return card.each(lambda rank: steps[rank]())
+
+    card.rehearse(eagerly)
+    found = eagerly()
+    card.check()
+    if finding := next(filter(None, (_wrongness(found[n], spread.cut(expected, n)) for n in range(ranks))), None):
+        raise RuntimeError(finding)
+    kept = max(card.each(lambda rank: _kept(shares[rank], card.layer(rank))))
+    card.check()
+    del found, expected
+
+    together = _graphs(card, steps) if graph else eagerly
+    card.rehearse(together)
+    together()
+    card.check()
+    timings = _measure_together({ALONE: alone, "symmetric": together}, device)
+    card.check()
+    return {
+        ALONE: {"kept_bytes": _kept(_alone(spread, 0), fused_moe), "graph": True, PHASES[1]: timings[ALONE]},
+        "symmetric": {"kept_bytes": kept, "graph": graph, PHASES[1]: timings["symmetric"]},
+    }
