@@ -37,6 +37,29 @@ using Bfloat16 = Sixteen<Brain>;
 using Float16 = Sixteen<Half>;
 
 template <class Number>
+Number rounded(float value) {
+  if constexpr (sizeof(Number) == sizeof(float)) return value;
+  else return {(unsigned short)Number::pack(value, 0)};
+}
+
+template <class Number>
+struct Eight {
+  Number values[8];
+
+  static Eight at(const Number* place) {
+    if (u64(place) % 16) fail("a misaligned load");
+    return *reinterpret_cast<const Eight*>(place);
+  }
+  float operator[](int index) const { return values[index]; }
+};
+
+template <class Number>
+void store_eight(Number* place, const float* eight) {
+  if (u64(place) % 16) fail("a misaligned store");
+  for (int at = 0; at < 8; ++at) place[at] = rounded<Number>(eight[at]);
+}
+
+template <class Number>
 void store_two(Number* place, float low, float high) {
   if (u64(place) % (2 * sizeof(Number))) fail("a misaligned store");
   if constexpr (sizeof(Number) == sizeof(float)) place[0] = low, place[1] = high;

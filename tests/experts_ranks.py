@@ -1,0 +1,170 @@
+"""Rank programs for the tests of `ExpertParallel`. A rank's process has to be able to import them."""
+
+import time
+import warnings
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+import symmetric_on_cpu
+import torch
+import torch.distributed as dist
+
+from sparsemesh import ExpertParallel
+from sparsemesh.bench.timing import captured
+from sparsemesh.checks.accuracy import inaccuracy
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.checks.shared_card import race
+from sparsemesh.checks.spread import Scenario
+from sparsemesh.checks.transports import check_transports
+from sparsemesh.hopper import launch
+from sparsemesh.moe import reference
+
+LAYER = Layer(64, 32, 2, 3)
+
+
+def _share(device, layer=LAYER, tokens=24, **options):
+    return Scenario(layer, tokens, **options).spread(dist.get_world_size(), device).share(dist.get_rank())
+
+
+def _parallel(**options):
+    return ExpertParallel(LAYER.experts * dist.get_world_size(), **{"waves": 2, "timeout": 60} | options)
+
+
+def _error(work):
+    try:
+        work()
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    return "no error"
+
+
+def _same(first, second):
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def life_of_a_pool(device):
+    parallel, share = _parallel(max_tokens=24, capacity_factor=1), _share(device, hosts="the last")
+    found = {"auto": (parallel.transport, _parallel().transport)}
+    narrow = _share(device, replace(LAYER, model_width=32 + 8 * dist.get_rank()))
+    found["first call"] = _error(lambda: narrow.run(parallel))
+    found["overflow"] = bool(share.call(parallel, share.tensors).isnan().all())
+    torch.get_device_module(device).synchronize()
+    found["next call"] = _error(lambda: share.run(parallel))
+    parallel.clear(capacity_factor=dist.get_world_size())
+    first, wide = share.run(parallel), _share(device, replace(LAYER, model_width=128))
+    found["wider"] = _error(lambda: wide.run(parallel))
+    out = share.call(parallel, share.leaves())
+    parallel.close()
+    found["closed"] = _error(lambda: out.backward(share.upstream))
+    parallel.reserve(128, 3, torch.bfloat16)
+    found["again"] = bool(wide.run(parallel)["out"].isfinite().all()) and _same(first, share.run(parallel))
+    odd = _share(device, replace(LAYER, model_width=20))
+    found["odd"] = _same(odd.run(parallel), odd.run(_parallel()))
+    found["odd, forced"] = _error(lambda: odd.run(_parallel(transport="symmetric", max_tokens=24)))
+    parallel.check()
+    return found
+
+
+def assert_lived(found):
+    assert found["auto"] == ("symmetric", "collectives")
+    assert "disagree on H: rank 0 of the group has 32, and rank 1 has 40" in found["first call"]
+    assert "raise capacity_factor above 2.00" in found["next call"]
+    assert ".reserve()" in found["wider"]
+    assert "has been closed" in found["closed"]
+    assert "an H that is a multiple of 8" in found["odd, forced"]
+    for name in ("overflow", "again", "odd", "compiled symmetric", "compiled collectives"):
+        assert found[name] is True, name
+
+
+def compiled(device, backend):
+    """Whether each transport gives the same bits compiled, and symmetric memory with no graph break."""
+    found = {}
+    for transport in ("symmetric", "collectives"):
+        parallel, shares = _parallel(transport=transport, max_tokens=24), [_share(device, tokens=n) for n in (24, 17)]
+        layer = torch.compile(
+            lambda *a, p=parallel, **k: p(*a, **k), fullgraph=transport == "symmetric", backend=backend
+        )
+        found[f"compiled {transport}"] = all([_same(share.run(layer), share.run(parallel)) for share in shares])  # noqa: C419
+        torch.compiler.reset()
+    return found
+
+
+def abandoned(device):
+    """The last rank never makes the call."""
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    parallel, began = _parallel(group=group), time.monotonic()
+    if parallel.rank == parallel.size - 1:
+        return {}
+    return {"abandoned": (_error(lambda: _share(device).run(parallel)), time.monotonic() - began)}
+
+
+def late(device):
+    """Rank 0 never makes the second call."""
+    parallel, share = _parallel(transport="symmetric", max_tokens=24, timeout=2), _share(device)
+    share.run(parallel)
+    parallel.clear()
+    if parallel.rank:
+        share.call(parallel, share.tensors)
+    found = {"late": _error(parallel.check)}
+    dist.barrier()
+    return found
+
+
+def under_autocast(device):
+    """With float32 parameters and tokens, whose gradients are wider than what travels."""
+    spread = Scenario(replace(LAYER, dtype=torch.float32), 400).spread(dist.get_world_size(), device)
+    exact = spread.cut(spread.whole.double().run(reference.fused_moe), dist.get_rank())
+    with torch.autocast(device.type, torch.bfloat16):
+        ours = spread.share(dist.get_rank()).run(_parallel(transport="symmetric", max_tokens=400))
+        plain = spread.cut(spread.whole.run(reference.fused_moe), dist.get_rank())
+    return {"autocast": next(filter(None, (inaccuracy(n, ours[n], plain[n], exact[n]) for n in ours)), None)}
+
+
+def in_a_graph(device):
+    """Whether a graph follows new routing, and how often a step waits for the device."""
+    share, other, waits, results = _share(device), _share(device, hosts="the last"), {}, {}
+    for transport in ("collectives", "symmetric"):
+        parallel = _parallel(transport=transport, max_tokens=24)
+        share.run(parallel)
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            share.run(parallel)
+        torch.cuda.set_sync_debug_mode("default")
+        waits[transport] = sum("called a synchronizing" in str(each.message) for each in caught)
+    replay = captured(lambda: results.update(share.run(parallel)))
+    share.indices.copy_(other.indices)
+    replay(), replay()
+    return {"graph": _same(results, share.run(parallel)), "waits": waits}
+
+
+def on_two_gpus(rank):
+    found = {}
+    for step in (life_of_a_pool, in_a_graph, under_autocast, lambda device: compiled(device, "inductor"), late):
+        rank.begin(step.__name__)
+        found |= step(rank.device)
+    rank.tell(found)
+
+
+def check_on_gpu(rank):
+    check_transports(240, rank)
+
+
+def race_without_a_wait(kernel, folder, scenario, device):
+    with pytest.MonkeyPatch.context() as patch:
+        symmetric_on_cpu.remove_wait(patch.setattr, kernel, folder)
+        found = race(scenario, 4, 100, 3, device)
+    launch._prepared.cache_clear()
+    return found
+
+
+def on_two(folder, rank):
+    symmetric_on_cpu.share_memory(folder)
+    rank.tell(life_of_a_pool(rank.device) | compiled(rank.device, "aot_eager") | abandoned(rank.device))
+
+
+def on_four(folder, rank):
+    symmetric_on_cpu.share_memory(folder)
+    check_transports(120, rank)

@@ -1,0 +1,75 @@
+"""`ExpertParallel` on one card: as processes, which take turns on it, and as streams, which race."""
+
+from dataclasses import replace
+
+import experts_ranks
+import pytest
+import torch
+
+from sparsemesh.checks.gate import Outcome, Planted
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.checks.shared_card import race, shared_card_worker
+from sparsemesh.checks.spread import Scenario
+from sparsemesh.checks.transports import scenarios
+from sparsemesh.launch import plan_job, run_ranks
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="not sm_90"),
+]
+
+CARD = torch.device("cuda", 0)
+# The layer of `check moe`, whose binaries it shares. An expert has rows enough for the configs that training takes.
+USUAL = scenarios(on_gpu=True)[0]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with shared_card_worker(300, CARD) as found:
+        yield found
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_ranks_as_streams_keep_their_bits_through_500_delays(worker, ranks):
+    assert worker.call(race, replace(USUAL, is_ragged=ranks == 4), ranks, 500, 3, CARD) is None
+
+
+@pytest.mark.parametrize(
+    ("ranks", "waves", "scenario"),
+    [
+        (1, None, USUAL),
+        (4, 1, replace(USUAL, hosts="the last")),
+        (2, 2, Scenario(Layer(264, 136, 4, 2, torch.float32, bias=True), 300)),
+        (2, 2, Scenario(Layer(264, 136, 4, 2, torch.float16, pair=True), 300)),
+        (4, 2, Scenario(Layer(264, 136, 16, 2), 60)),
+    ],
+    ids=["one-rank", "one-wave", "float32", "float16", "few-rows"],
+)
+def test_other_layers_as_streams(worker, ranks, waves, scenario):
+    assert worker.call(race, scenario, ranks, 10, waves, CARD) is None
+
+
+@pytest.mark.parametrize("kernel", ["fetch", "collect"])
+def test_a_missing_wait_is_caught(worker, kernel, tmp_path):
+    assert worker.call(experts_ranks.race_without_a_wait, kernel, tmp_path / "kernels", USUAL, CARD) is not None
+
+
+def told(body, ranks):
+    with run_ranks(plan_job("nccl", ranks, 240), body) as outcome:
+        assert outcome.fault is None
+        return outcome.told
+
+
+def test_four_processes_on_nccl_and_on_symmetric_memory():
+    found = told(experts_ranks.check_on_gpu, 4)[0]
+    assert [item for item in found if isinstance(item, str)] == []
+    assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 4
+    assert [item.finding for item in found if isinstance(item, Outcome)] == [None] * 9
+
+
+def test_a_pools_life_graphs_and_compiling_in_two_processes():
+    for (found,) in told(experts_ranks.on_two_gpus, 2):
+        experts_ranks.assert_lived(found)
+        assert (found["graph"], found["waits"]) == (True, {"symmetric": 0, "collectives": 1})
+        assert found["autocast"] is None
+    assert "did not answer in 2 s" in found["late"]

@@ -1,0 +1,76 @@
+"""What an H100 would be given, planned and compiled without one."""
+
+import pytest
+import torch
+
+from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.hopper import launch
+from sparsemesh.hopper.compiler import compile_source, why_missing
+from sparsemesh.moe.configs import to_numbers
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.parallel.call import Call, Needed
+from sparsemesh.moe.parallel.share import operators
+from sparsemesh.moe.parallel.symmetric import passes, pool
+from sparsemesh.moe.parallel.symmetric.memory import Mapping
+from sparsemesh.moe.parallel.symmetric.transport import Symmetric
+
+pytestmark = pytest.mark.skipif(bool(why_missing()), reason=str(why_missing()))
+
+TRANSFERS = {"announce", "meet", "admit", "stage", "fetch", "send_back", "collect"}
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """From the ranks and the waves, rank 0's launches in forward and in backward."""
+    found = []
+    for module in (operators, pool):
+        monkeypatch.setattr(module, "card_of", lambda device: TYPICAL_CARDS["sm_90"])
+    monkeypatch.setattr(operators, "use_kernels", lambda *_: True)
+    monkeypatch.setattr(passes, "share_sort", operators.new_routing)
+    monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.extend(plan(*arguments)))
+    monkeypatch.setattr(torch.cpu.Stream, "record_event", lambda _: None, raising=False)
+
+    def plan(ranks, waves):
+        layout, rows = pool.Layout(ranks, 256, 512, 4), torch.empty(256, 256, dtype=torch.bfloat16)
+        own = torch.zeros(layout.places[-1], dtype=torch.uint8)
+        transport = Symmetric(None, ranks, own.device, 256, None, waves, 1)
+        transport.pool = pool.Pool(Mapping(own, (own.data_ptr(),) * ranks), layout, 0, 1)
+        configs = (to_numbers(op.configs["hopper-2x128"]) for op in (FORWARD, BACKWARD))
+        needed = Needed(True, True, True, False, True, False, False)
+        call = Call(("swiglu", None, None, False), *configs, *[rows.dtype] * 3, needed, 1)
+        parameters = [rows.new_empty(5, 256, 256), None, rows.new_empty(5, 256, 128), None, None]
+        _, kept, room = transport.forward(rows, torch.zeros(256, 4, dtype=torch.int64), rows[:, :4], parameters, call)
+        forward = len(found)
+        transport.backward(rows, kept, room, parameters, call)
+        return found[:forward], found[forward:], kept[3].data_ptr()
+
+    return plan
+
+
+def outline(launches):
+    return " ".join(f"{each.source.path.stem}:{each.blocks}" for each in launches)
+
+
+def test_products_leave_room_for_the_transfers_and_take_their_own_wave(planned):
+    forward, backward, offsets = planned(8, 3)
+    assert outline(forward) == (
+        "announce:2 meet:1 admit:16 stage:16 fetch:16 fetch:16 up:116 project:116 "
+        "up:116 project:116 send_back:16 up:116 project:116 send_back:132 collect:132"
+    )
+    assert outline(backward).endswith("project:116 send_back:16 matrix_gradient:132 matrix_gradient:132 collect:132")
+    assert not any(each.early for each in forward + backward)
+    products = [
+        (each.words[0] - offsets, each.words[2], dict(each.source.constants)["WAVES"]) for each in forward if each.maps
+    ]
+    assert products == [(4 * wave, 5, 3) for wave in (0, 0, 1, 1, 2, 2)]
+
+    sources = {each.source for each in forward + backward if each.source.path.stem in {*TRANSFERS, "project"}}
+    assert {source.path.stem for source in sources} > TRANSFERS
+    for source in {source.path.stem: source for source in sorted(sources, key=str)}.values():
+        assert (compile_source(source).spilled, compile_source(source).serialized) == (0, False), source.path.stem
+
+
+def test_a_group_of_one_gives_the_products_the_whole_card(planned):
+    forward, *_ = planned(1, 3)
+    assert outline(forward) == "announce:2 meet:1 admit:2 up:132 project:132 collect:132"
+    assert [each.early for each in forward] == [False, False, False, True, True, False]

@@ -1,0 +1,191 @@
+"""The symmetric-memory transport without a GPU: its kernels' own source on the CPU, with a rank to a thread or process.
+
+The experts' products take the plain path. Memory is sequentially consistent here, so this shows that the waits are in
+the right places, and not that their fences are strong enough.
+"""
+
+import ctypes
+import hashlib
+import os
+import random
+import shutil
+import struct
+import subprocess
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import cuda_on_cpu
+import torch
+import torch.distributed as dist
+from filelock import FileLock
+
+from sparsemesh.checks.shared_card import SharedCard
+from sparsemesh.hopper import launch
+from sparsemesh.hopper.compiler import _declare
+from sparsemesh.moe.parallel.symmetric import launches, memory, pool
+
+_own = threading.local()
+_OPTIONS = [
+    "-std=c++20",
+    "-O1",
+    "-fno-strict-aliasing",
+    "-fPIC",
+    "-fno-gnu-unique",
+    "-I",
+    Path(cuda_on_cpu.__file__).parent,
+]
+_STANDARD = ("algorithm", "bit", "cmath", "cstring", "deque", "memory", "numeric", "queue", "random", "vector")
+
+
+def library_folder(tmp_path_factory):
+    """One for the whole run of the tests, so that each kernel is built once."""
+    base = tmp_path_factory.getbasetemp()
+    (folder := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "symmetric").mkdir(exist_ok=True)
+    return folder
+
+
+def _compile(text, made, *options):
+    """Once for all ranks."""
+    with FileLock(f"{made}.lock"):
+        if not made.exists():
+            (file := made.with_suffix("")).write_text(text)
+            built = subprocess.run(["g++", *_OPTIONS, *options, file, "-o", made], text=True, capture_output=True)
+            assert built.returncode == 0, built.stderr
+
+
+@cache
+def _library(source, folder):
+    _compile("".join(f"#include <{name}>\n" for name in _STANDARD), folder / "standard.h.gch", "-x", "c++-header")
+    constants = {"CLUSTER": 1, "KERNEL_NAME": source.path.stem} | dict(source.constants)
+    text = "".join(_declare(*each) for each in constants.items()) + source.path.read_text() + cuda_on_cpu._ENTRY
+    made = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.so"
+    linking = ["-shared", "-Wl,-z,now,-Bsymbolic"]
+    _compile(text, made, *linking, "-include", folder / "standard.h", "-I", source.path.parent, "-x", "c++")
+    return made
+
+
+@cache
+def _entry(source, folder, rank):
+    """A copy for each rank, since the emulator's state is global to a library."""
+    with tempfile.TemporaryDirectory() as copy:
+        entry = ctypes.CDLL(shutil.copy(_library(source, folder), copy)).run
+    entry.restype = ctypes.c_char_p
+    return entry
+
+
+class LateStreams:
+    """Stands in for `torch.cuda`, as a main stream that runs at once and a side stream that may not.
+
+    By chance the side's launches run at once too, or as late as the main stream's waits allow.
+    """
+
+    def __init__(self):
+        self.queue, self.done = [], 0
+
+    def Stream(self, priority=0):  # noqa: N802
+        return self
+
+    def current_stream(self):
+        return _Main(self)
+
+    def wait_stream(self, main):
+        pass
+
+    def record_event(self):
+        return [self.done + len(self.queue)]
+
+    def run_through(self, end):
+        while self.done < end:
+            self.done += 1
+            self.queue.pop(0)()
+
+    def synchronize(self, device):
+        assert not self.queue, "the side stream was never joined"
+
+    @contextmanager
+    def stream(self, side):
+        _own.queue = self.queue
+        yield
+        _own.queue = None
+        if random.random() < 0.5:
+            self.run_through(*self.record_event())
+
+
+class _Main:
+    def __init__(self, side):
+        self.side = side
+
+    def wait_event(self, event):
+        self.side.run_through(*event)
+
+    def wait_stream(self, side):
+        side.run_through(*side.record_event())
+
+
+def emulate(setattr_, folder):
+    """Send the transport's launches to the emulator, whose libraries are kept in `folder`."""
+
+    def run(plan, device, peers, *arguments):
+        (step,) = plan(peers, *arguments)
+        entry, packed = _entry(step.source, folder, peers[-3]), struct.pack(f"{len(step.words)}q", *step.words)
+
+        def start():
+            fault = entry(packed, step.blocks, 0, random.getrandbits(31))
+            assert not fault, fault
+
+        start() if getattr(_own, "queue", None) is None else _own.queue.append(start)
+
+    setattr_(launch, "run", run)
+    setattr_(launches, "WARPS", 2)
+    setattr_(pool, "streams_of", lambda device: LateStreams())
+
+
+def share_memory(folder):
+    """In a rank's process: map files instead of GPUs' memory, and run the kernels on them."""
+    serials = count()
+
+    def allocate(size, group, device):
+        names = [
+            f"{folder}/pool-{dist.get_world_size()}-{serial}-{n}"
+            for serial in [next(serials)]
+            for n in range(group.size())
+        ]
+        torch.from_file(names[group.rank()], True, size, dtype=torch.uint8).fill_(0x55)
+        dist.barrier(group)
+        mapped = [torch.from_file(name, True, size, dtype=torch.uint8) for name in names]
+        dist.barrier(group)
+        os.unlink(names[group.rank()])
+        return memory.Mapping(mapped[group.rank()], tuple(each.data_ptr() for each in mapped), mapped)
+
+    emulate(setattr, folder)
+    memory.allocate, memory.why_unfit = allocate, lambda device: None
+
+
+def remove_wait(setattr_, name, folder):
+    """From now on the kernel of this name goes on without its signals. It works on a GPU too."""
+    shutil.copytree(launches.FOLDER, folder)
+    file = Path(folder, f"{name}.cu")
+    assert file.read_text().count("!peers.await(") == 1
+    file.write_text(file.read_text().replace("!peers.await(", "false && !peers.await("))
+    setattr_(launches, "FOLDER", Path(folder))
+    launch._prepared.cache_clear()
+
+
+class Threads(SharedCard):
+    """A launch here returns when its kernel has ended, so each rank needs a thread."""
+
+    def __init__(self, *arguments, seconds=60, **options):
+        super().__init__(*arguments, seconds=seconds, **options)
+
+    def each(self, work):
+        with ThreadPoolExecutor(len(self.pools)) as threads:
+            return [future.result() for future in [threads.submit(work, rank) for rank in range(len(self.pools))]]
+
+    def pause(self, seconds):
+        time.sleep(min(100 * seconds, 0.03))
