@@ -6,6 +6,7 @@ require("hf")
 
 from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
+from sparsemesh.hf.checkpoints import load, save  # noqa: E402
 from sparsemesh.hf.context_batch import shard_batch  # noqa: E402
 from sparsemesh.hf.experts import experts_forward  # noqa: E402
 from sparsemesh.hf.parallel import parallelize  # noqa: E402
@@ -13,4 +14,4 @@ from sparsemesh.hf.patching import patch  # noqa: E402
 
 ExpertsInterface.register("sparsemesh", experts_forward)
 
-__all__ = ["experts_forward", "parallelize", "patch", "shard_batch"]
+__all__ = ["experts_forward", "load", "parallelize", "patch", "save", "shard_batch"]

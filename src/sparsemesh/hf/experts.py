@@ -14,6 +14,11 @@ from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.reference import mix_experts
 
 
+def experts_of(model: torch.nn.Module) -> list[Any]:
+    """The modules whose implementation transformers lets us replace."""
+    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
+
+
 def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The module's matrices and biases, as views in `fused_moe`'s layout."""
     name = "gate_up_proj" if module.has_gate else "up_proj"
@@ -28,13 +33,17 @@ def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | No
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
     gate = find_gate(module)
+    parallel = getattr(module, "expert_parallel", None)
+    if gate is None and parallel is not None:
+        raise ValueError("these experts are spread over ranks, and their activation no longer matches a fused one")
     if gate is None:
         return _unfused(module, hidden_states, top_k_index, top_k_weights)
     kind, limit, alpha, interleaved = gate
     first, down, first_bias, down_bias = _parameters(module)
     # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
     autocast = is_autocasting(hidden_states.device)
-    out = fused_moe(
+    experts = fused_moe if parallel is None else partial(parallel, average=True)
+    out = experts(
         hidden_states if autocast else hidden_states.to(down.dtype),
         top_k_index,
         top_k_weights if top_k_weights.dtype == down.dtype else top_k_weights.float(),

@@ -1,25 +1,76 @@
-"""Spreading a model over the named dimensions of a mesh."""
+"""`parallelize`: spreading a transformers model over the named dimensions of a mesh."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from sparsemesh.hf.context import split_context
+from sparsemesh.hf.experts import experts_of
+from sparsemesh.hf.gates import find_gate
+from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.moe.parallel.sharded import as_sharded, is_sharded
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 
-def parallelize(model: Model, mesh: DeviceMesh) -> Model:
-    """Split a model's context over the dimension `cp`, in place. Other dimensions are left to DDP or FSDP2.
+def _count_experts(modules: list[Any]) -> int:
+    """Refuse experts that cannot be spread, before anything is changed."""
+    if not modules:
+        raise ValueError("model has no experts that transformers lets us replace; give a mesh without 'ep'")
+    if any(is_sharded(parameter) for module in modules for parameter in module.parameters()):
+        raise ValueError("model's experts are sharded already; call parallelize once, and before fully_shard")
+    if any(find_gate(module) is None for module in modules):
+        raise ValueError("model's experts have an activation that no fused one matches, so they cannot be spread")
+    if len(counts := {int(module.down_proj.shape[0]) for module in modules}) > 1:
+        raise ValueError(f"model's layers must all have one number of experts, and have {sorted(counts)}")
+    return counts.pop()
+
+
+def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
+    modules = experts_of(model)
+    parallel = ExpertParallel(_count_experts(modules), group=mesh, **options)
+    model.set_experts_implementation("sparsemesh")
+    if any(module.config._experts_implementation != "sparsemesh" for module in modules):
+        raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
+    held = parallel.local_experts
+    for module in modules:
+        for name, whole in list(module.named_parameters(recurse=False)):
+            share = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
+            setattr(module, name, as_sharded(share, mesh, whole.requires_grad))
+        module.expert_parallel = parallel
+    model.expert_parallel = parallel
+
+
+def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
+    """Spread a transformers model over a mesh, in place, and return it. Every rank of the mesh calls this together.
+
+    Over the dimension named "ep", each rank keeps its share of every layer's experts, as DTensors, and takes batches
+    of its own. The experts' gradients are averaged over those ranks. Averaging the other parameters' is left to DDP or
+    FSDP2, which are applied afterwards. Over the dimension named "cp", each sequence is split for ring attention,
+    and the model then takes batches from `shard_batch`.
+
+    Args:
+        model: On any device. On the meta device nothing is allocated, and `load` then reads only this rank's share.
+        mesh: With a dimension named "ep", or "cp", or both. Others are left alone.
+        **options: For the `ExpertParallel` that all layers share, which becomes `model.expert_parallel`.
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The mesh has no such dimension, or the model does something that the split cannot honour.
+        ValueError: The mesh has neither dimension, or the model cannot be spread over it.
     """
     if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}: make one with init_device_mesh")
-    if "cp" not in (mesh.mesh_dim_names or ()):
-        raise ValueError(f"mesh has the dimensions {mesh.mesh_dim_names}: name one of them 'cp'")
-    split_context(model, mesh["cp"])
+        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}; make one with init_device_mesh")
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}; wrap it only afterwards")
+    names = mesh.mesh_dim_names or ()
+    if "ep" not in names and "cp" not in names:
+        raise ValueError(f"mesh needs a dimension named 'ep' or 'cp', and has {names}; give mesh_dim_names")
+    if options and "ep" not in names:
+        raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
+    if "ep" in names:
+        _spread_experts(model, mesh["ep"], options)
+    if "cp" in names:
+        split_context(model, mesh["cp"])
     return model

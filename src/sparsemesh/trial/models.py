@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
 from sparsemesh.moe.paths import path_for
 
@@ -53,11 +54,6 @@ def _config(name: str) -> Any:
     return (
         AutoConfig.for_model("granitemoe", **_BUILT_IN[name]) if is_built_in(name) else AutoConfig.from_pretrained(name)
     )
-
-
-def experts_of(model: torch.nn.Module) -> list[Any]:
-    """The modules whose implementation transformers lets us replace."""
-    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
 
 
 def skeleton(name: str, kind: Any = AutoModel) -> Any:

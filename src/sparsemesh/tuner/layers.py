@@ -63,8 +63,9 @@ def check_tunable(layer: Layer, tokens: tuple[int, ...]) -> None:
 def model_layers(name: str) -> list[Layer]:
     """The distinct MoE layers of a transformers model, with their layouts. Only its config is read."""
     require("hf")
+    from sparsemesh.hf.experts import experts_of
     from sparsemesh.hf.gates import find_gate
-    from sparsemesh.trial.models import experts_of, skeleton
+    from sparsemesh.trial.models import skeleton
 
     model, layers = skeleton(name), []
     for module in experts_of(model):
