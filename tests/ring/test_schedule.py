@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from sparsemesh.bench.ring import documents
 from sparsemesh.ring import blocks
 from sparsemesh.ring.blocks import OPEN, Reach
-from sparsemesh.ring.deal import PAGE, packed, zigzag
+from sparsemesh.ring.deal import PAGE, zigzag
+from sparsemesh.ring.packing import packed
 from sparsemesh.ring.reference import visible
 from sparsemesh.ring.schedule import pairing, schedule
 
@@ -103,6 +104,16 @@ def test_packed_work_is_more_even_than_a_zigzag_of_the_sequence(median):
     assert max(ours) < min(1.2 * sum(ours) / 8, max(plain))
 
 
+def test_long_documents_are_even_on_many_ranks():
+    work = _work(packed(documents(2**20, 2**15), 128))
+    assert max(work) < 1.25 * sum(work) / 128
+
+
+def test_short_documents_make_few_blocks():
+    for length in range(60_000, 65_536, 1000):
+        assert max(len(_blocks(steps)) for steps in _schedules(packed(documents(length, 1024), 8))) <= 5
+
+
 def test_one_packed_document_gets_the_zigzags_blocks():
     def shapes(deal):
         return Counter(
@@ -124,7 +135,7 @@ def test_packings_of_any_length_share_a_few_shapes_of_cudnn():
         for steps in _schedules(packed(documents(65536 - 331 * step, 3000 + 701 * step), 8)):
             planned = [(len(block.rows), len(block.keys)) for block in _blocks(steps) if block.recurs]
             shapes, calls = shapes | set(planned), calls + len(planned)
-    assert len(shapes) <= 13 < calls / 100
+    assert len(shapes) <= 11 < calls / 40
 
 
 def test_decoding_keeps_the_caches_even_and_their_spans_few():

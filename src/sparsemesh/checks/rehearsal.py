@@ -9,7 +9,8 @@ from torch import Tensor
 from sparsemesh.checks.ring_cases import Case
 from sparsemesh.ring.autograd import attend
 from sparsemesh.ring.blocks import Reach
-from sparsemesh.ring.deal import packed, zigzag
+from sparsemesh.ring.deal import zigzag
+from sparsemesh.ring.packing import packed
 from sparsemesh.ring.seat import Seat
 from sparsemesh.ring.wire import Arrival, Messages
 

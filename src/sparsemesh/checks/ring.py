@@ -32,7 +32,7 @@ def cases(ranks: int, device: torch.device) -> dict[str, Case]:
     shard = 512 if device.type == "cuda" else max(96 // ranks, 6)
     even, odd = shard * ranks, shard * ranks + 2 * ranks - 1
     documents = (0, 1, 2, odd // 9, odd // 5, odd - shard // 2, odd - 1, odd)
-    long = 8 * even if device.type == "cuda" else odd
+    long = 12 * even if device.type == "cuda" else odd
     return {
         "causal": Case(even, heads=8, dim=128, value_dim=128),
         "causal, a length that does not divide, a batch of 2": Case(odd, batch=2),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sparsemesh.ring.deal import Run
 
 OPEN = -1
-LEAST_SIDE, LEAST_AREA = 2**10, 2**22
+LEAST_SIDE, LEAST_AREA = 2**10, 2**23
 """Of a part that is cut from a ragged block for cuDNN's sake. A smaller one would not repay the extra calls."""
 
 

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from heapq import heappop, heappush
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -10,9 +9,6 @@ Spans = tuple[range, ...]
 
 PAGE = 256
 """Tokens that are added a few at a time stay on one rank until it is so far ahead, so that its spans stay few."""
-_CHUNK_SIZES = 4
-_KEYS_A_VISIT, _PAIRS_A_VISIT = 2**9, 2**18
-"""About what each further block costs a chunk: every query is read and merged again, and kernels are launched."""
 
 
 class Run(NamedTuple):
@@ -59,7 +55,7 @@ class Deal(NamedTuple):
         held, ranks = [sum(map(len, spans)) for spans in self.spans], range(len(self.spans))
         emptiest = sorted(ranks, key=held.__getitem__)
         if count >= PAGE:
-            shares = dict(zip(emptiest, _even(count, len(ranks)), strict=True))
+            shares = dict(zip(emptiest, even_shares(count, len(ranks)), strict=True))
         else:
             last = next(rank for rank in ranks if self.spans[rank] and self.spans[rank][-1].stop == self.length)
             shares = {last if held[last] - min(held) < PAGE else emptiest[0]: count}
@@ -81,48 +77,9 @@ def joined(spans: Iterable[range]) -> Spans:
 
 def zigzag(length: int, ranks: int) -> Deal:
     """Each rank gets a chunk from the front and its mirror from the back. Shards differ by one token at most."""
-    sizes = _even(length, ranks)
+    sizes = even_shares(length, ranks)
     chunks = _end_to_end([*(size // 2 for size in sizes), *(size - size // 2 for size in reversed(sizes))])
     return Deal(tuple(joined([chunks[rank], chunks[~rank]]) for rank in range(ranks)), (0, length), ragged=False)
-
-
-def packed(bounds: Sequence[int], ranks: int) -> Deal:
-    """Zigzag by work, since a token's work is its place in its document, and no longer its place in the sequence.
-
-    A zigzag of each document would balance too, but would cut short ones into blocks too small to be fast. Here they
-    stay whole, and long ones are cut into chunks of whichever size leaves the busiest rank the least to do.
-    """
-    largest = 1 << max(bounds[-1] // ranks, 1).bit_length() >> 1
-    tries = (_balanced(bounds, ranks, max(largest >> halvings, 1)) for halvings in range(_CHUNK_SIZES))
-    return Deal(min(tries, key=lambda each: each[0])[1], tuple(bounds), ragged=True)
-
-
-def _balanced(bounds: Sequence[int], ranks: int, size: int) -> tuple[float, tuple[Spans, ...]]:
-    """The busiest rank's work, and the spans. The densest chunk goes to the rank that lacks most work for its room."""
-
-    def chunk(start: int, stop: int, origin: int) -> tuple[float, int, int, int]:
-        """Its tokens' mean work comes first, negated for the heap."""
-        visits = min(-(-(start - origin) // size), ranks)
-        return (
-            -((start + stop + 1) / 2 - origin + (_KEYS_A_VISIT + _PAIRS_A_VISIT / size) * visits),
-            start,
-            stop,
-            origin,
-        )
-
-    chunks = sorted(chunk(at, min(at + size, b), a) for a, b in pairwise(bounds) for at in range(a, b, size))
-    share = sum(work * (start - stop) for work, start, stop, _ in chunks) / ranks
-    room, loads, hands = _even(bounds[-1], ranks), [0.0] * ranks, [list[range]() for _ in range(ranks)]
-    while chunks:
-        work, start, stop, origin = heappop(chunks)
-        taken = min(stop - start, max(room))
-        rank = max((r for r in range(ranks) if room[r] >= taken), key=lambda r: (share - loads[r]) / room[r])
-        if start + taken < stop:
-            heappush(chunks, chunk(start + taken, stop, origin))
-            work = chunk(start, start + taken, origin)[0]
-        hands[rank].append(range(start, start + taken))
-        room[rank], loads[rank] = room[rank] - taken, loads[rank] - work * taken
-    return max(loads), tuple(map(joined, hands))
 
 
 def _by_document(span: range, bounds: Sequence[int]) -> Iterator[tuple[int, range]]:
@@ -133,7 +90,8 @@ def _by_document(span: range, bounds: Sequence[int]) -> Iterator[tuple[int, rang
         start, document = stop, document + 1
 
 
-def _even(total: int, parts: int) -> list[int]:
+def even_shares(total: int, parts: int) -> list[int]:
+    """They differ by one at most."""
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 

@@ -3,6 +3,7 @@
 Both give the natural log-sum-exp of the scaled scores, and their backward takes that of all blocks together.
 """
 
+import math
 from functools import lru_cache
 from itertools import pairwise
 
@@ -93,7 +94,8 @@ def _for_flash(x: Tensor, problem: Problem) -> Tensor:
     width = -(-max(problem.k.shape[3], problem.v.shape[3]) // 8) * 8
     if x.shape[3] < width:
         x = pad(x, (0, width - x.shape[3]))
-    if x.stride(3) != 1 or x.data_ptr() % _ALIGNMENT or any(stride % 8 for stride in x.stride()[:3]):
+    *outer, inner = x.stride()
+    if inner != 1 or x.data_ptr() % _ALIGNMENT or math.gcd(8, *outer) < 8:
         x = _dense(x)
     return x.flatten(0, 1) if problem.bounds else x
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from sparsemesh.arguments import check_tensor, whole_number
 from sparsemesh.groups import Group, all_gather_single, process_group, reduce_scatter_single
 from sparsemesh.ring.blocks import shifted
-from sparsemesh.ring.deal import packed, zigzag
+from sparsemesh.ring.deal import zigzag
+from sparsemesh.ring.packing import packed
 from sparsemesh.ring.seat import Seat
 from sparsemesh.ring.wire import GroupWire
 
