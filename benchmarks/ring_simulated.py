@@ -1,4 +1,4 @@
-"""Ring attention on the simulator: `python benchmarks/ring_simulated.py FILE`. It takes about a quarter of an hour.
+"""Ring attention on the simulator: `python benchmarks/ring_simulated.py FILE`. It takes a few minutes.
 
 The times are predicted, on shapes alone. The error is measured, with values, on this machine's CPU.
 """
@@ -78,6 +78,8 @@ def error(ranks: int, shard: int) -> Record:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("give the file to write: python benchmarks/ring_simulated.py FILE")
     result = {"format": FORMAT_VERSION, "benchmark": "ring-simulated", "machine": describe(torch.device("cpu"))}
     result |= {"error": error(32, 64), "hiding": predicted(*HIDING), "scaling": []}
     for each in SCALING:
