@@ -1,4 +1,4 @@
-"""Ring attention on the simulator: `python benchmarks/ring_simulated.py FILE`. It takes a few minutes.
+"""Ring attention on the simulator: `python benchmarks/ring_simulated.py FILE`. It takes about a quarter of an hour.
 
 The times are predicted, on shapes alone. The error is measured, with values, on this machine's CPU.
 """
