@@ -150,9 +150,9 @@ def on_shared_card(
     card.check()
     if finding := next(filter(None, (_wrongness(found[n], spread.cut(expected, n)) for n in range(ranks))), None):
         raise RuntimeError(finding)
+    del found, expected  # The rehearsal has allocated for only one step's results.
     kept = max(card.each(lambda rank: _kept(shares[rank], card.layer(rank))))
     card.check()
-    del found, expected
 
     together = _graphs(card, steps) if graph else eagerly
     card.rehearse(together)
