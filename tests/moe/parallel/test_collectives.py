@@ -15,6 +15,7 @@ from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.spread import Scenario, joined
 from sparsemesh.moe import reference
+from sparsemesh.moe.parallel.symmetric import memory
 
 CPU = torch.device("cpu")
 EXACT = Layer(16, 8, 2, 3, torch.float64)
@@ -126,6 +127,17 @@ def test_a_mistake_in_a_call_raises_on_every_rank(odd_layer, frozen, messages):
 
     for error, message in zip(errors_of(program), messages, strict=True):
         assert message in error
+
+
+@pytest.mark.usefixtures("plain_cpu")
+def test_ranks_that_disagree_raise_even_if_auto_gives_them_different_transports(monkeypatch):
+    monkeypatch.setattr(memory, "why_unmappable", lambda group: None)
+    monkeypatch.setattr(memory, "own_device", lambda: CPU)
+
+    def program(rank):
+        Scenario(Layer(16 + 4 * rank, 8, 2, 3), 5).spread(2, CPU).share(rank).run(ExpertParallel(4, max_tokens=5))
+
+    assert all("H: rank 0 of the group has 16, and rank 1 has 20" in error for error in errors_of(program))
 
 
 @pytest.mark.usefixtures("plain_cpu")

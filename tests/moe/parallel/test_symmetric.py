@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from sparsemesh.checks.shared_card import race
 from sparsemesh.checks.spread import Scenario
 from sparsemesh.moe.operators import moe_forward
 from sparsemesh.moe.parallel.call import Call, Needed
+from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
@@ -116,6 +118,27 @@ def test_a_dead_peer_ends_in_an_error(absent_from):
         assert leaves[0]["x"].grad.isnan().all()
     shares[1].run(card.layer(1))  # It was only late.
     assert_all_raise(card, "rank 1 of the group did not answer .* raise timeout")
+
+
+@pytest.mark.parametrize(("step", "spoilt"), [("forward", "out"), ("backward", "x")])
+def test_a_rank_that_raises_in_a_pass_releases_the_others_and_joins_its_side_stream(step, spoilt, monkeypatch):
+    (card, shares), compute = pair(), getattr(plain, step)
+
+    def short_of_memory(*operands):
+        if operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr():
+            raise torch.OutOfMemoryError
+        return compute(*operands)
+
+    def call(rank):
+        with pytest.raises(torch.OutOfMemoryError) if rank else nullcontext():
+            return shares[rank].run(card.layer(rank))
+
+    monkeypatch.setattr(plain, step, short_of_memory)
+    assert card.each(call)[0][spoilt].isnan().all()
+    for pool in card.pools:
+        assert not pool.side.queue
+        with pytest.raises(RuntimeError, match="rank 1 of the group raised in the middle of a call"):
+            pool.check()
 
 
 def test_ranks_that_disagree():

@@ -17,7 +17,7 @@ from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.itinerary import Chunk, Places, Timetable, transfer
 from sparsemesh.moe.parallel.share.operators import share_sort, share_sum
 from sparsemesh.moe.parallel.share.passes import Backward, Forward
-from sparsemesh.moe.parallel.terms import terms_of
+from sparsemesh.moe.parallel.terms import REFUSED, terms_of
 
 
 class _RoundTrip:
@@ -118,4 +118,4 @@ class Collectives:
 
     def refuse(self, device: torch.device) -> None:
         """Make the other ranks' forward raise."""
-        itinerary.refuse(self._group, device)
+        itinerary.meet(self._group, device, REFUSED)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sparsemesh.moe.parallel.share.passes import count_waves
-from sparsemesh.moe.parallel.terms import REFUSED, Table, Terms, agree, upload
+from sparsemesh.moe.parallel.terms import Table, Terms, agree, upload
 
 PIECES = 12
 """Visits are counted in this many ranges of tokens, before the ranks know how many chunks to make of them."""
@@ -79,9 +79,9 @@ def transfer(inbound: Tensor, outbound: Tensor, chunk: Chunk, group: dist.Proces
     return dist.all_to_all_single(inbound, outbound, chunk.from_each, chunk.to_each, group, async_op=True)
 
 
-def refuse(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Meet the other ranks' `plan`, only to make it raise."""
-    agree(group, device, REFUSED, [torch.zeros(group.size(), PIECES + 2, dtype=torch.int64, device=device)])
+def meet(group: dist.ProcessGroup, device: torch.device, terms: Terms) -> None:
+    """`agree` with no counts, where other ranks may be in `plan`. Their all-to-all must be of the same size."""
+    agree(group, device, terms, [torch.zeros(group.size(), PIECES + 2, dtype=torch.int64, device=device)])
 
 
 def _in_chunks(by_piece: Table, cuts: list[int], rank: int) -> Table:

@@ -15,6 +15,7 @@ class Fault(IntEnum):
     timed_out = auto()
     disagreed = auto()
     out_of_step = auto()
+    abandoned = auto()
 
 
 def describe(words: Sequence[int], rank: int, seconds: float, calls: Mapping[int, Terms], usual_rows: int) -> str:
@@ -42,6 +43,7 @@ def describe(words: Sequence[int], rank: int, seconds: float, calls: Mapping[int
             f"rank {culprit} of the group was in another call, or in the backward of one that had failed; every rank "
             "must run the same forwards and backwards, in the same order"
         ),
+        Fault.abandoned: f"rank {culprit} of the group raised in the middle of a call; its own error says why",
     }
     return (
         f"ExpertParallel failed, and its results since then are NaN: {causes[Fault(word & 0xFF)]}. "

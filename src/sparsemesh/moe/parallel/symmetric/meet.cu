@@ -62,6 +62,7 @@ inline bool lay_out(const Meet& job, bool is_sound) {
 extern "C" __global__ void __launch_bounds__(32) meet(const __grid_constant__ Meet job) {
   const Peers& peers = job.peers;
   wait_for_earlier_kernel();
+  if (job.terms == ABANDONED) return peers.fail(ABANDONED, peers.rank);  // The peers may be past their `meet`.
   u64 pass = peers.pass() + 1;
   Greeting own{job.terms, job.ticket && !job.starts ? *job.ticket : 0};
   bool is_sound = !peers.has_failed() && greet(peers, own, pass);

@@ -18,6 +18,7 @@ from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.share.operators import share_sort
 from sparsemesh.moe.parallel.share.passes import Backward, Forward, Parameters
 from sparsemesh.moe.parallel.symmetric import launches
+from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.launches import Parcels, Results
 from sparsemesh.moe.parallel.symmetric.pool import Pool
 
@@ -127,6 +128,17 @@ class _RoundTrip:
             launches.collect, results, view(self._manifest.reaches), (_address(out), _address(by_slot)), dtypes,
             pool.alarm.data_ptr(), _address(ticket), tuple(map(_address, grads)), pool.multiprocessors,
         )  # fmt: skip
+
+
+@contextmanager
+def failing_together(pool: Pool) -> Iterator[None]:
+    """Around a pass. If it raises, the peers must not wait for the rest, nor the side stream outlive its tensors."""
+    try:
+        yield
+    except BaseException:
+        pool.run(launches.meet, int(Fault.abandoned))
+        pool.streams.current_stream().wait_stream(pool.side)
+        raise
 
 
 def forward(

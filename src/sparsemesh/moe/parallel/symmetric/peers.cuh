@@ -9,7 +9,7 @@
 
 constexpr int MOST_RANKS = 32, TILE = 128;
 
-enum Fault : u64 { REFUSED = 1, TOO_MANY_TOKENS, OVERFLOWED, TIMED_OUT, DISAGREED, OUT_OF_STEP, KINDS };
+enum Fault : u64 { REFUSED = 1, TOO_MANY_TOKENS, OVERFLOWED, TIMED_OUT, DISAGREED, OUT_OF_STEP, ABANDONED, KINDS };
 
 // What a rank takes a pass to be. A forward has no ticket, and a backward has that of its forward.
 struct Greeting {

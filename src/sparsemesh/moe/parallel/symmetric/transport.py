@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.moe.api import MAX_SLOTS
+from sparsemesh.moe.parallel import itinerary
 from sparsemesh.moe.parallel.call import Call, Needed
 from sparsemesh.moe.parallel.share.operators import FUNCTION, define, new_routing
 from sparsemesh.moe.parallel.share.passes import count_waves, new_gradients, pre_width
@@ -65,7 +66,7 @@ class Symmetric:
         """Make the pool, once all ranks agree on `terms`, which must settle its size."""
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("ExpertParallel cannot make its pool in a CUDA graph; call it, or .reserve(), before")
-        agree(self._group, meeting_place(self._group), terms)
+        itinerary.meet(self._group, meeting_place(self._group), terms)
         layout = Layout(self.ranks, self.max_tokens, row_bytes, top_k)
         mapping = memory.allocate(layout.places[-1], self._group, self.device)
         self.pool = Pool(mapping, layout, self._group.rank(), self._seconds)
@@ -93,7 +94,7 @@ class Symmetric:
     def refuse(self, device: torch.device, fault: Fault = Fault.refused) -> None:
         """Make the other ranks' call fail, unless they all refuse it too."""
         if self.pool is None:
-            agree(self._group, meeting_place(self._group), REFUSED)
+            itinerary.meet(self._group, meeting_place(self._group), REFUSED)
             return
         with launching(self.device):
             self.pool.run(launches.meet, int(fault))
@@ -145,7 +146,7 @@ def _forward(
     call, top_k = _call(*plain), indices.shape[1]
     terms = terms_of(call, parameters[2], top_k)
     pool = _transports[handle].ready(x, top_k, call, terms)
-    with launching(x.device):
+    with launching(x.device), passes.failing_together(pool):
         return passes.forward(pool, x, indices, weights, parameters, call, Room(*room), pool.digest(terms))
 
 
@@ -169,7 +170,7 @@ def _backward(
         raise RuntimeError("this backward's ExpertParallel has been closed; call .close() only after the last backward")
     pool.raise_if_alarmed()
     terms = pool.digest(terms_of(call, parameters[2], kept[1].shape[1]))
-    with launching(grad_out.device):
+    with launching(grad_out.device), passes.failing_together(pool):
         return passes.backward(pool, grad_out, kept, parameters, call, Room(*room), terms)
 
 
