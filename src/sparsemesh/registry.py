@@ -8,8 +8,11 @@ import torch
 _library = torch.library.Library("sparsemesh", "FRAGMENT")
 
 
-def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`run` serves every device, and `fake` gives the results' shapes. It has no gradient of its own."""
+def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> Any:
+    """`run` serves every device, and `fake` gives the results' shapes. It has no gradient of its own.
+
+    An operator that only writes to its arguments needs no `fake`.
+    """
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparsemesh::{name}", fake, lib=_library)

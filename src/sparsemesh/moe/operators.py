@@ -19,19 +19,10 @@ from sparsemesh.moe.paths import path_for
 from sparsemesh.moe.problem import Experts, Gradients, Routing, new_gradient
 from sparsemesh.notices import warn_once
 from sparsemesh.paths import launching
+from sparsemesh.registry import define_operator
 
 _PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
-_OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
-
-_library = torch.library.Library("sparsemesh", "FRAGMENT")
-_library.define(
-    f"moe_forward(Tensor x, Tensor indices, Tensor weights, {_PARAMETERS}, {_OPTIONS}, ScalarType dtype, bool keep)"
-    " -> (Tensor out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot)"
-)
-_library.define(
-    "moe_backward(Tensor grad_out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot,"
-    f" Tensor? x, Tensor weights, {_PARAMETERS}, {_OPTIONS}, ScalarType x_dtype, bool[] needed) -> Tensor[]"
-)
+OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
 
 _activation = lru_cache(maxsize=64)(Activation)
 
@@ -156,10 +147,15 @@ def _backward(
     return buffers
 
 
-_library.impl("moe_forward", _forward, "CompositeExplicitAutograd")
-_library.impl("moe_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsemesh::moe_forward", _forward_fake, lib=_library)
-torch.library.register_fake("sparsemesh::moe_backward", _new_gradients, lib=_library)
-
-moe_forward = torch.ops.sparsemesh.moe_forward.default
-moe_backward = torch.ops.sparsemesh.moe_backward.default
+moe_forward = define_operator(
+    f"moe_forward(Tensor x, Tensor indices, Tensor weights, {_PARAMETERS}, {OPTIONS}, ScalarType dtype, bool keep)"
+    " -> (Tensor out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot)",
+    _forward,
+    _forward_fake,
+)
+moe_backward = define_operator(
+    "moe_backward(Tensor grad_out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot,"
+    f" Tensor? x, Tensor weights, {_PARAMETERS}, {OPTIONS}, ScalarType x_dtype, bool[] needed) -> Tensor[]",
+    _backward,
+    _new_gradients,
+)

@@ -61,5 +61,4 @@ fold = define_operator(
     "ring_fold(Tensor[] parts, Tensor[] lses, int[] starts, Tensor(a!) out, Tensor(b!)? lse, int start, int rows)"
     " -> ()",
     _fold,
-    lambda *_: None,
 )

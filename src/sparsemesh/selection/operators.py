@@ -9,16 +9,11 @@ from torch import Tensor
 from sparsemesh.card import card_of
 from sparsemesh.notices import warn_once
 from sparsemesh.paths import launching, path_on
+from sparsemesh.registry import define_operator
 from sparsemesh.selection import reference
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.selection.request import MAX_ROWS, MAX_TOKENS, Request
-
-_library = torch.library.Library("sparsemesh", "FRAGMENT")
-_library.define(
-    "select(Tensor scores, SymInt k, int pool, SymInt width, Tensor? lengths, Tensor? positions, SymInt? first_pos)"
-    " -> Tensor"
-)
 
 
 def _new_out(
@@ -82,7 +77,9 @@ def _select(
     return out
 
 
-_library.impl("select", _select, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsemesh::select", _new_out, lib=_library)
-
-select = torch.ops.sparsemesh.select.default
+select = define_operator(
+    "select(Tensor scores, SymInt k, int pool, SymInt width, Tensor? lengths, Tensor? positions, SymInt? first_pos)"
+    " -> Tensor",
+    _select,
+    _new_out,
+)

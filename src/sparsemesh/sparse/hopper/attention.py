@@ -11,6 +11,7 @@ from sparsemesh.card import Card
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constant, Constants, source_of
 from sparsemesh.hopper.launch import Launch, View, view, views
+from sparsemesh.hopper.pipeline import SHARED_BYTES
 from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendConfig, attends_on_hopper, count_splits
 from sparsemesh.sparse.hopper.words import (
     CHUNK,
@@ -29,7 +30,6 @@ ATTEND_KERNEL, SHARES_KERNEL, GRADIENTS_KERNEL = (
 )
 _HEADS, _FORWARD_KEYS, _BACKWARD_KEYS = 64, 48, 64
 """Of a tile."""
-_SHARED_BYTES = 227 * 1024
 
 
 class _Lists(NamedTuple):
@@ -53,9 +53,9 @@ class _Lists(NamedTuple):
         constants: Constants = {
             **{"Element": q.dtype, "Index": integer_type(indices), "Entry": integer_type(table)},
             **{"DIM": dim, "HEADS": heads, "PAGE": page_size if table else NO_PAGES, "PAGED": bool(table)},
-            **{"WARPS": warps, "SHARED_BYTES": _SHARED_BYTES, "ARGUMENT_WORDS": len(words), **own},
+            **{"WARPS": warps, "SHARED_BYTES": SHARED_BYTES, "ARGUMENT_WORDS": len(words), **own},
         }
-        return Launch(source_of(kernel, constants), blocks, 32 * warps, _SHARED_BYTES, (), words)
+        return Launch(source_of(kernel, constants), blocks, 32 * warps, SHARED_BYTES, (), words)
 
 
 def _lists(attention: Attention, table: Tensor | None) -> _Lists:

@@ -14,16 +14,16 @@ from sparsemesh.card import card_of
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.configs import MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.operators import spread_out, use_kernels
+from sparsemesh.moe.operators import OPTIONS, spread_out, use_kernels
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.share.problem import RowGradients, Stint
 from sparsemesh.moe.plain import sort_slots
 from sparsemesh.moe.problem import WHOLE, Experts, Routing, Wave
 from sparsemesh.paths import launching
+from sparsemesh.registry import define_operator
 from sparsemesh.tuning.lookup import Op
 
-FUNCTION = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
-_STINT = f"Tensor[] routing, Tensor?[] parameters, {FUNCTION}, int[] setting"
+_STINT = f"Tensor[] routing, Tensor?[] parameters, {OPTIONS}, int[] setting"
 
 
 def _stint(
@@ -110,32 +110,19 @@ def _parameters(
         _run("parameters", (upstream, tokens, weights, inner, wanted), whole, *choice)  # type: ignore[arg-type]
 
 
-_library = torch.library.Library("sparsemesh", "FRAGMENT")
-
-
-def define(name: str, schema: str, run: Any, fake: Any = lambda *_: None) -> Any:
-    """Register an operator. One that only writes to its arguments needs no `fake`."""
-    _library.define(name + schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sparsemesh::{name}", fake, lib=_library)
-    return getattr(torch.ops.sparsemesh, name).default
-
-
-share_sort = define("share_sort", "(Tensor indices, int groups, int rows) -> Tensor[]", _sort, new_routing)
-share_sum = define("share_sum", "(Tensor rows, Tensor row_of_slot, Tensor? weights, Tensor(a!) out) -> ()", _sum)
-share_forward = define(
-    "share_forward", f"(Tensor tokens, Tensor(a!)? pre, Tensor(b!) results, {_STINT}) -> ()", _forward
+share_sort = define_operator("share_sort(Tensor indices, int groups, int rows) -> Tensor[]", _sort, new_routing)
+share_sum = define_operator("share_sum(Tensor rows, Tensor row_of_slot, Tensor? weights, Tensor(a!) out) -> ()", _sum)
+share_forward = define_operator(
+    f"share_forward(Tensor tokens, Tensor(a!)? pre, Tensor(b!) results, {_STINT}) -> ()", _forward
 )
-share_backward = define(
-    "share_backward",
-    "(Tensor upstream, Tensor weights, Tensor pre, Tensor(a!)? grad_pre, Tensor(b!)? weighted_hidden,"
+share_backward = define_operator(
+    "share_backward(Tensor upstream, Tensor weights, Tensor pre, Tensor(a!)? grad_pre, Tensor(b!)? weighted_hidden,"
     f" Tensor(c!)? grad_rows, {_STINT}) -> Tensor",
     _backward,
     _new_by_row,
 )
-share_parameters = define(
-    "share_parameters",
-    "(Tensor upstream, Tensor? tokens, Tensor weights, Tensor? grad_pre, Tensor? weighted_hidden, Tensor(a!)[] grads,"
-    f" bool[] needed, {_STINT}) -> ()",
+share_parameters = define_operator(
+    "share_parameters(Tensor upstream, Tensor? tokens, Tensor weights, Tensor? grad_pre, Tensor? weighted_hidden,"
+    f" Tensor(a!)[] grads, bool[] needed, {_STINT}) -> ()",
     _parameters,
 )

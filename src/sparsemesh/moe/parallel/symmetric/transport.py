@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.moe.api import MAX_SLOTS
+from sparsemesh.moe.operators import OPTIONS
 from sparsemesh.moe.parallel import itinerary
 from sparsemesh.moe.parallel.call import Call, Needed
-from sparsemesh.moe.parallel.share.operators import FUNCTION, define, new_routing
+from sparsemesh.moe.parallel.share.operators import new_routing
 from sparsemesh.moe.parallel.share.passes import count_waves, new_gradients, pre_width
 from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
@@ -21,6 +22,7 @@ from sparsemesh.moe.parallel.symmetric.passes import Room, new_manifest
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
 from sparsemesh.moe.parallel.terms import REFUSED, Terms, agree, meeting_place, terms_of
 from sparsemesh.paths import launching
+from sparsemesh.registry import define_operator
 
 MOST_CHOICES = 32
 _LEAST_ROWS = 4096
@@ -184,10 +186,12 @@ def _backward_fake(
 
 
 _OPERANDS = (
-    f"Tensor?[] parameters, int handle, int[] room, {FUNCTION}, ScalarType dtype, ScalarType x_dtype,"
+    f"Tensor?[] parameters, int handle, int[] room, {OPTIONS}, ScalarType dtype, ScalarType x_dtype,"
     " ScalarType weights_dtype, bool[] needed, int divisor) -> Tensor[]"
 )
-_forward_op = define(
-    "symmetric_forward", f"(Tensor x, Tensor indices, Tensor weights, {_OPERANDS}", _forward, _forward_fake
+_forward_op = define_operator(
+    f"symmetric_forward(Tensor x, Tensor indices, Tensor weights, {_OPERANDS}", _forward, _forward_fake
 )
-_backward_op = define("symmetric_backward", f"(Tensor grad_out, Tensor?[] kept, {_OPERANDS}", _backward, _backward_fake)
+_backward_op = define_operator(
+    f"symmetric_backward(Tensor grad_out, Tensor?[] kept, {_OPERANDS}", _backward, _backward_fake
+)
