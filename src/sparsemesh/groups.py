@@ -26,6 +26,11 @@ def process_group(group: Group) -> dist.ProcessGroup:
     return chosen
 
 
+def all_ranks_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh as one dimension. The first time, all ranks of the job must call this together."""
+    return mesh if mesh.ndim == 1 else mesh._flatten()
+
+
 def all_gather_single(*arguments: Any, **options: Any) -> Any:
     """Gather into one tensor. Older versions of torch call it `all_gather_into_tensor`; newer ones warn of that."""
     return (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(*arguments, **options)

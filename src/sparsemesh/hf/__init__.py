@@ -7,11 +7,24 @@ require("hf")
 from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
 from sparsemesh.hf.checkpoints import load, save  # noqa: E402
+from sparsemesh.hf.clipping import clip_grad_norm_  # noqa: E402
 from sparsemesh.hf.context_batch import shard_batch  # noqa: E402
 from sparsemesh.hf.experts import experts_forward  # noqa: E402
 from sparsemesh.hf.parallel import parallelize  # noqa: E402
 from sparsemesh.hf.patching import patch  # noqa: E402
+from sparsemesh.hf.router_loss import pool_router_loss  # noqa: E402
+from sparsemesh.hf.sharding import fully_shard  # noqa: E402
 
 ExpertsInterface.register("sparsemesh", experts_forward)
 
-__all__ = ["experts_forward", "load", "parallelize", "patch", "save", "shard_batch"]
+__all__ = [
+    "clip_grad_norm_",
+    "experts_forward",
+    "fully_shard",
+    "load",
+    "parallelize",
+    "patch",
+    "pool_router_loss",
+    "save",
+    "shard_batch",
+]

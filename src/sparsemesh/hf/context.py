@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
 
-from sparsemesh.groups import Group, process_group
 from sparsemesh.hf.context_attention import attention_forward, describe_mask
 from sparsemesh.hf.context_batch import PLAN, check_mask
 from sparsemesh.hf.patching import copy_configs
@@ -22,20 +21,16 @@ AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, describe_mask)
 
 
-def split_context(model: PreTrainedModel, group: Group) -> None:
-    """Switch a decoder, in place, to ring attention over `group`. It then takes batches from `shard_batch`.
-
-    Raises:
-        TypeError: It is not a transformers model.
-        ValueError: Its tokens meet in a way that the ring cannot honour. It is then left as it was.
-    """
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"model must be a transformers model, got {type(model).__name__}: wrap it only afterwards")
-    members = process_group(group)
+def check_context(model: PreTrainedModel) -> None:
+    """Raise ValueError if its tokens meet in a way that the ring cannot honour."""
     if reason := _why_not(model):
         raise ValueError(
             f"the context of {type(model).__name__} cannot be split, as {reason}: leave `cp` out of the mesh"
         )
+
+
+def split_context(model: PreTrainedModel, members: dist.ProcessGroup) -> None:
+    """Switch a decoder that `check_context` accepted to ring attention, in place."""
     copy_configs(list(model.modules()))
     model.set_attn_implementation(NAME)
     model.base_model.register_forward_pre_hook(
@@ -94,4 +89,5 @@ def _after_decoder(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     if logits := getattr(output, "router_logits", None):
         plan, tokens = kwargs[PLAN], output.last_hidden_state.shape[:2]
         wholes = (plan.unshard(each.reshape(*tokens, -1), 1) for each in logits)
-        output["router_logits"] = tuple(whole.flatten(0, 1) for whole in wholes)
+        # Copies, since FSDP2 warns of an output that is a view.
+        output["router_logits"] = tuple(whole.flatten(0, 1).clone() for whole in wholes)

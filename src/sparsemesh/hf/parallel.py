@@ -6,7 +6,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from sparsemesh.hf.context import split_context
+from sparsemesh.groups import process_group
+from sparsemesh.hf.context import check_context, split_context
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
 from sparsemesh.moe.parallel.api import ExpertParallel
@@ -47,8 +48,8 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     """Spread a transformers model over a mesh, in place, and return it. Every rank of the mesh calls this together.
 
     Over the dimension named "ep", each rank keeps its share of every layer's experts, as DTensors, and takes batches
-    of its own. The experts' gradients are averaged over those ranks. Averaging the other parameters' is left to DDP or
-    FSDP2, which are applied afterwards. Over the dimension named "cp", each sequence is split for ring attention,
+    of its own. The experts' gradients are averaged over those ranks. Averaging the other parameters' is left to
+    `fully_shard`, which comes afterwards. Over the dimension named "cp", each sequence is split for ring attention,
     and the model then takes batches from `shard_batch`.
 
     Args:
@@ -58,7 +59,7 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The mesh has neither dimension, or the model cannot be spread over it.
+        ValueError: The mesh has neither dimension, or the model cannot be spread over it. It is then left as it was.
     """
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}; make one with init_device_mesh")
@@ -69,8 +70,10 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         raise ValueError(f"mesh needs a dimension named 'ep' or 'cp', and has {names}; give mesh_dim_names")
     if options and "ep" not in names:
         raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
+    if "cp" in names:
+        check_context(model)
     if "ep" in names:
         _spread_experts(model, mesh["ep"], options)
     if "cp" in names:
-        split_context(model, mesh["cp"])
+        split_context(model, process_group(mesh["cp"]))
     return model

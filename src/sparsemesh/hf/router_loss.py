@@ -1,0 +1,75 @@
+"""`pool_router_loss`: the load-balancing loss of all ranks' tokens together."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from sparsemesh.groups import Group, all_ranks_of, process_group
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_SETTINGS = ("router_aux_loss_coef", "num_experts_per_tok")
+
+
+def has_router_loss(model: nn.Module) -> bool:
+    """Whether its head adds transformers' usual load-balancing loss, when it is asked to `output_router_logits`."""
+    return all(name in vars(model) for name in _SETTINGS)
+
+
+def pool_router_loss(model: Model, mesh: Group = None) -> Model:
+    """Balance the experts over all ranks' batches together, and not over each rank's own. Returns the same model.
+
+    The load-balancing loss is a product of two means over the tokens, so the mean of the ranks' losses is not that of
+    their joint batch, and changes with the mesh. After this it is: `loss` and `aux_loss` are this rank's terms of that
+    mean. It takes one small all-reduce in each forward that has `output_router_logits`, which all ranks must run.
+
+    Args:
+        model: A transformers model with its head, before it is wrapped.
+        mesh: A `DeviceMesh`, whose ranks all count, or a process group. Default: all ranks.
+
+    Raises:
+        ValueError: The model has no such loss, or it is pooled already.
+    """
+    if not isinstance(model, nn.Module) or not has_router_loss(model):
+        raise ValueError(
+            f"{type(model).__name__} has no load-balancing loss to pool; give a MoE model with its head, unwrapped"
+        )
+    if any(getattr(hook, "func", None) is _after_head for hook in model._forward_hooks.values()):
+        raise ValueError("model's load-balancing loss is pooled already; call pool_router_loss once")
+    group = process_group(all_ranks_of(mesh) if isinstance(mesh, DeviceMesh) else mesh)
+    # First, so that FSDP2's hook sees the loss that backward will start from.
+    model.register_forward_hook(partial(_after_head, group), with_kwargs=True, prepend=True)
+    return model
+
+
+def _sums(layers: tuple[Tensor, ...], top_k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Over all layers' tokens that count: how often each expert was chosen, and the sum of its probabilities."""
+    tokens, experts = layers[0].shape
+    weights = torch.ones(tokens, device=layers[0].device) if mask is None else mask.flatten().to(layers[0].device)
+    weights = weights.float()[:, None]
+    chosen, likelihood = weights.new_zeros(tokens, experts), weights.new_zeros(experts)
+    for logits in layers:
+        probabilities = logits.softmax(-1)
+        chosen.scatter_add_(1, probabilities.detach().topk(top_k).indices, weights.expand(-1, top_k))
+        likelihood = likelihood + (probabilities * weights).sum(0)
+    return chosen.sum(0), likelihood
+
+
+def _after_head(
+    group: dist.ProcessGroup, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> None:
+    if isinstance(output, tuple):
+        raise ValueError("a model whose load-balancing loss is pooled cannot return a tuple; leave out return_dict")
+    if not isinstance(own := getattr(output, "aux_loss", None), Tensor):
+        return
+    mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
+    chosen, likelihood = _sums(output.router_logits, model.num_experts_per_tok, mask)
+    dist.all_reduce(chosen, group=group)
+    rows = chosen.sum() / model.num_experts_per_tok
+    output["aux_loss"] = len(chosen) * (chosen / rows * likelihood).sum() * (group.size() / rows)
+    if output.loss is not None:
+        output["loss"] = output.loss + model.router_aux_loss_coef * (output.aux_loss - own)

@@ -1,0 +1,102 @@
+"""`fully_shard`: FSDP2 for a model that `parallelize` has spread."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sparsemesh.groups import all_ranks_of
+from sparsemesh.hf.experts import experts_of
+from sparsemesh.moe.parallel.sharded import is_sharded
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks, in order."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _even_cut(parameter: Any, parts: int) -> Shard | None:
+    """A rank may hold fewer experts than there are parts. Cut by expert, they would be padded to one for each part."""
+    shape = parameter.to_local().shape if is_sharded(parameter) else parameter.shape
+    return next((Shard(dim) for dim, size in enumerate(shape) if size % parts == 0), None)
+
+
+def _cut_experts(parts: int, parameter: nn.Parameter) -> Shard | None:
+    return _even_cut(parameter, parts) if is_sharded(parameter) or parameter.dim() == 3 else None
+
+
+def _replicas(mesh: DeviceMesh) -> DeviceMesh:
+    """The ranks that hold the same experts as this one."""
+    if others := tuple(name for name in mesh.mesh_dim_names or () if name != "ep"):
+        return all_ranks_of(mesh[others])
+    return mesh._unflatten(0, (1, mesh.size()), ("replicas", "ep"))["replicas"]
+
+
+def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options: dict[str, Any]) -> None:
+    if any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
+        raise ValueError("model is under FSDP2 already; call fully_shard once")
+    if taken := {"mesh", "shard_placement_fn"} & options.keys():
+        raise ValueError(f"{taken.pop()} is chosen here; leave it out, or apply torch's fully_shard yourself")
+    has_ep = "ep" in (mesh.mesh_dim_names or ())
+    if has_ep and not spread:
+        raise ValueError("mesh has a dimension 'ep', but model's experts are not spread; call parallelize first")
+    for parameter in (parameter for module in spread for parameter in module.parameters(recurse=False)):
+        own: Any = parameter
+        if not has_ep or own.device_mesh != mesh["ep"]:
+            raise ValueError("model's experts are spread over another mesh; give the one that parallelize was given")
+        if _even_cut(own, parts := mesh.size() // own.device_mesh.size()) is None:
+            raise ValueError(
+                f"a rank's experts have a tensor of {list(own.to_local().shape)}, which the {parts} ranks that share "
+                "it do not divide in any dimension; give mesh other sizes"
+            )
+
+
+def _prefetch(model: Any, units: list[list[Any]]) -> None:
+    """Left to itself, FSDP2 would gather a layer's experts only just before they run."""
+    for unit, following in pairwise([[model], *units]):
+        unit[0].set_modules_to_forward_prefetch(following)
+    for unit, following in pairwise([[model], *reversed(units)]):
+        unit[0].set_modules_to_backward_prefetch(following)
+
+
+def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
+    """Apply FSDP2 to each layer and to the whole, in place, after `parallelize`. Every rank calls this together.
+
+    Experts that are spread over "ep" are sharded over the mesh's other dimensions, and all else over all its ranks.
+    So each gradient is one device's, for the mean of the ranks' losses. Make the optimizer afterwards.
+
+    Args:
+        model: A transformers model, or a module that holds one.
+        mesh: The one that `parallelize` was given. Without "ep" and "cp", any mesh of data-parallel ranks.
+        **options: For torch's `fully_shard`, such as `mp_policy` and `reshard_after_forward`.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: The model is sharded already, or does not suit the mesh. It is then left as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}; make one with init_device_mesh")
+    spread = [module for module in experts_of(model) if hasattr(module, "expert_parallel")]
+    _check(model, mesh, spread, options)
+
+    def shard(module: nn.Module, over: DeviceMesh) -> None:
+        fsdp.fully_shard(module, mesh=over, shard_placement_fn=partial(_cut_experts, over.size()), **options)
+
+    everyone, layers = all_ranks_of(mesh), layers_of(model)
+    if spread:
+        replicas = _replicas(mesh)
+        for module in spread:
+            shard(module, replicas)
+    for module in [*reversed(layers), model]:  # A layer may lie within another.
+        shard(module, everyone)
+    _prefetch(model, [[layer, *(each for each in experts_of(layer) if each in spread)] for layer in layers])
+    return model
