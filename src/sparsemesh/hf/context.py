@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationM
 from sparsemesh.hf.context_attention import attention_forward, describe_mask
 from sparsemesh.hf.context_batch import PLAN, check_mask
 from sparsemesh.hf.patching import copy_configs
+from sparsemesh.hf.router_loss import is_pooled
 from sparsemesh.ring.plan import SequencePlan
 
 NAME = "sparsemesh_ring"
@@ -85,8 +86,8 @@ def _before_decoder(
 
 
 def _after_decoder(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    """The load-balancing loss is a product of means over all tokens, so the head must get every rank's logits."""
-    if logits := getattr(output, "router_logits", None):
+    """The load-balancing loss is a product of means over all tokens, so unpooled it needs every rank's logits."""
+    if (logits := getattr(output, "router_logits", None)) and not is_pooled(decoder):
         plan, tokens = kwargs[PLAN], output.last_hidden_state.shape[:2]
         wholes = (plan.unshard(each.reshape(*tokens, -1), 1) for each in logits)
         # Copies, since FSDP2 warns of an output that is a view.

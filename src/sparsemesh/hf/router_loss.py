@@ -9,15 +9,25 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh.groups import Group, all_ranks_of, process_group
+from sparsemesh.hf.context_batch import PLAN
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _SETTINGS = ("router_aux_loss_coef", "num_experts_per_tok")
+_POOLED = "_sparsemesh_pooled"
+
+
+def is_pooled(decoder: object) -> bool:
+    """Whether `pool_router_loss` was called on the head above it."""
+    return hasattr(decoder, _POOLED)
 
 
 def has_router_loss(model: nn.Module) -> bool:
     """Whether its head adds transformers' usual load-balancing loss, when it is asked to `output_router_logits`."""
-    return all(name in vars(model) for name in _SETTINGS)
+    if not all(name in vars(model) for name in _SETTINGS):
+        return False
+    # Granite's head has the loss, but its decoder does not hand it the logits.
+    return "router_logits" in getattr(model.base_model, "can_record_outputs", ())
 
 
 def pool_router_loss(model: Model, mesh: Group = None) -> Model:
@@ -38,12 +48,17 @@ def pool_router_loss(model: Model, mesh: Group = None) -> Model:
         raise ValueError(
             f"{type(model).__name__} has no load-balancing loss to pool; give a MoE model with its head, unwrapped"
         )
-    if any(getattr(hook, "func", None) is _after_head for hook in model._forward_hooks.values()):
+    if is_pooled(model.base_model):
         raise ValueError("model's load-balancing loss is pooled already; call pool_router_loss once")
     group = process_group(all_ranks_of(mesh) if isinstance(mesh, DeviceMesh) else mesh)
     # First, so that FSDP2's hook sees the loss that backward will start from.
     model.register_forward_hook(partial(_after_head, group), with_kwargs=True, prepend=True)
+    setattr(model.base_model, _POOLED, True)
     return model
+
+
+def _ranks(group: dist.ProcessGroup) -> set[int]:
+    return set(dist.get_process_group_ranks(group))
 
 
 def _sums(layers: tuple[Tensor, ...], top_k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -66,6 +81,8 @@ def _after_head(
         raise ValueError("a model whose load-balancing loss is pooled cannot return a tuple; leave out return_dict")
     if not isinstance(own := getattr(output, "aux_loss", None), Tensor):
         return
+    if (plan := kwargs.get(PLAN)) and not _ranks(plan.group) <= _ranks(group):
+        raise ValueError("the load-balancing loss is pooled without the ranks of 'cp'; give pool_router_loss the mesh")
     mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
     chosen, likelihood = _sums(output.router_logits, model.num_experts_per_tok, mask)
     dist.all_reduce(chosen, group=group)

@@ -96,7 +96,8 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         replicas = _replicas(mesh)
         for module in spread:
             shard(module, replicas)
-    for module in [*reversed(layers), model]:  # A layer may lie within another.
-        shard(module, everyone)
+    for layer in reversed(layers):  # One may lie within another.
+        shard(layer, everyone)
+    shard(model, everyone)
     _prefetch(model, [[layer, *(each for each in experts_of(layer) if each in spread)] for layer in layers])
     return model
