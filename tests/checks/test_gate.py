@@ -57,7 +57,7 @@ def test_a_card_gets_its_whole_menu_at_the_even_and_at_a_ragged_shape(card):
 )
 def test_it_fails(monkeypatch, red, green, message):
     plan = Plan([(ARM, TOYS, red)], [(TOYS, green), (TOYS, "steady")], [])
-    monkeypatch.setattr(cli.check, "plan_moe", lambda *_: plan)
+    monkeypatch.setattr(cli.check_moe, "plan_moe", lambda *_: plan)
     result = check_moe()
     assert (result.exit_code, message in result.stderr, "Passed" in result.stdout) == (1, True, False)
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from faulty_probes import OnACrampedCard, ShortOfSharedMemory
 from tables import row, write
+from triton import OutOfResources
 from typer.testing import CliRunner
 
 from sparsemesh import cli
@@ -32,7 +34,7 @@ def test_the_real_kernels_pass():
     result = check_select("--json", "--rounds", "3")
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
-    assert [arm["caught"] for arm in report["red_arms"]] == [True]
+    assert {arm["caught"] for arm in report["red_arms"]} == {True}
     assert (report["checks"][0]["config"], {check["finding"] for check in report["checks"]}) == (ONE_BLOCK, {None})
     assert bool(report["timing"]) == torch.cuda.is_available()
 
@@ -42,7 +44,27 @@ def test_a_card_gets_its_whole_menu_at_every_size_and_the_fault_is_in_a_multi_bl
     plan = plan_select(card)
     assert len(DECODE) == 10
     assert set(plan.checks) >= {(probe, name) for probe in DECODE for name in SELECT.menu(card)}
-    assert [SELECT.configs[name].blocks > 1 for _, _, name in plan.red_arms] == [True]
+    assert {SELECT.configs[name].blocks > 1 for _, _, name in plan.red_arms} == {True}
+
+
+def test_a_cluster_that_the_card_has_no_room_for_is_skipped(monkeypatch):
+    monkeypatch.setattr("sparsemesh.checks.select.DECODE", [OnACrampedCard(**vars(probe)) for probe in DECODE[-2:]])
+    monkeypatch.setattr("sparsemesh.checks.select._RAGGED", [])
+    monkeypatch.setattr("sparsemesh.checks.gate.usable_cores", lambda: 1)
+    monkeypatch.setattr(cli.check_select, "plan_select", lambda _: plan_select(TYPICAL_CARDS["sm_90"]))
+    monkeypatch.setattr(cli.check_select, "_duels", lambda *_: ([], []))
+    result = check_select()
+    assert result.exit_code == 0, result.stderr
+    rows = {words[1]: words[2:] for words in map(str.split, result.stdout.splitlines()) if words[:1] == ["select"]}
+    assert rows == {name: ["skipped" if "-16x" in name else "ok"] * 2 for name in SELECT.menus["sm_90"]}
+    sixteens = "hopper-16x8192, hopper-16x16384, hopper-16x32768"
+    assert f"6 of the checks, those of {sixteens}: this card has no room for a cluster of 16 blocks" in result.stdout
+    assert "Passed: 30 checks" in result.stdout
+
+
+def test_a_lack_of_anything_else_is_no_skip():
+    with pytest.raises(OutOfResources):
+        ShortOfSharedMemory(**vars(SMALL)).check("hopper-16x8192", DEVICE)
 
 
 def test_without_nvrtc_it_says_that_the_hopper_kernel_did_not_run(monkeypatch):
@@ -82,8 +104,10 @@ def test_a_slot_that_is_left_unwritten_is_found(monkeypatch):
 @pytest.mark.parametrize(("microseconds", "tuned", "status"), [(10.6, True, 1), (10.4, True, 0), (99, False, 0)])
 def test_a_slow_multi_block_path_fails_only_on_a_card_with_a_table(monkeypatch, microseconds, tuned, status):
     report = Report([Planted("a fault", True, DIFFERS)], [Outcome("select", ONE_BLOCK, "small", None)])
-    monkeypatch.setattr(cli.check_select, "run_gate", lambda *_: report)
-    monkeypatch.setattr(cli.check_select, "_duels", lambda *_: [Duel("small", "spread-8", microseconds, 10, tuned)])
+    monkeypatch.setattr(cli.check_select, "run_configs", lambda *_: report)
+    monkeypatch.setattr(
+        cli.check_select, "_duels", lambda *_: ([Duel("small", "spread-8", microseconds, 10, tuned)], [])
+    )
     result = check_select()
     assert (result.exit_code, "Passed" in result.stdout) == (status, status == 0)
     assert ("for information" in result.stdout) != tuned

@@ -13,7 +13,7 @@ from sparsemesh.cli import app
 @pytest.mark.parametrize(
     "command",
     [
-        *("trial", "info", "tune", "check moe", "check select", "check collectives", "bench select"),
+        *("trial", "info", "tune", "check", "check moe", "check select", "check collectives", "bench select"),
         *("bench moe", "bench model", "bench collectives", "simulate run", "simulate fit", "simulate show"),
     ],
 )

@@ -67,4 +67,4 @@ def test_a_packed_model_under_autocast_has_stocks_loss():
 def test_four_nccl_ranks():
     result = CliRunner().invoke(app, ["check", "ring", "--backend", "nccl", "--ranks", "4", "--json"])
     assert result.exit_code == 0, result.output
-    assert len(json.loads(result.stdout)["rows"]) > len(cases(4, GPU))
+    assert len(json.loads(result.stdout)["checks"]) == len(cases(4, GPU))

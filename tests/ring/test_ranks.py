@@ -56,9 +56,9 @@ def test_the_check_passes_and_catches_its_faults(backend, ranks, monkeypatch):
         monkeypatch.setattr(check, "cases", lambda *_: some)
     result = CliRunner().invoke(app, ["check", "ring", "--backend", backend, "--ranks", str(ranks), "--json"])
     assert result.exit_code == 0, result.output
-    rows = json.loads(result.stdout)["rows"]
-    assert [row["name"] for row in rows if row["finding"]] == list(check.faults(ranks))
-    assert [row["name"] for row in rows if not row["planted"]] == list(check.cases(ranks, CPU))
+    report = json.loads(result.stdout)
+    assert [arm["fault"] for arm in report["red_arms"] if arm["caught"]] == list(check.faults(ranks))
+    assert [row["problem"] for row in report["checks"] if not row["finding"]] == list(check.cases(ranks, CPU))
 
 
 def test_the_check_fails_on_a_wrong_merge_and_on_a_fault_that_it_misses(monkeypatch):

@@ -1,6 +1,6 @@
 """A gate over an op's configs: first planted faults, which must be caught, then each config on each problem."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,10 +8,14 @@ import torch
 
 from sparsemesh.card import card_of
 from sparsemesh.checks.vetting import Probe, RedArm, compile_all, objection
-from sparsemesh.checks.worker import Worker, call_all, usable_cores
+from sparsemesh.checks.worker import HungError, UnsuitedError, Worker, WorkError, call_all, usable_cores
 
 Note = Callable[[str, int, int], None]
 """Hears what is going on, how many such steps are done, and how many there are."""
+_Findings = dict[int, str | WorkError | None]
+
+MOST_HANGS = 3
+"""Each hang costs the whole time limit, so a card on which everything hangs would hold a gate for hours."""
 
 
 class Plan(NamedTuple):
@@ -44,6 +48,10 @@ class Report(NamedTuple):
 
     red_arms: list[Planted]
     outcomes: list[Outcome]
+    not_checked: Sequence[str] = ()
+    """In words, with the reasons. It covers `skipped` too."""
+    skipped: Sequence[Outcome] = ()
+    """Checks that were planned and did not run. The finding says why."""
 
     @property
     def can_fail(self) -> bool:
@@ -56,31 +64,52 @@ class Report(NamedTuple):
         return self.can_fail and bool(self.outcomes) and all(outcome.finding is None for outcome in self.outcomes)
 
 
-def run_gate(plan: Plan, device: torch.device, seconds: float, note: Note) -> Report:
-    """Run a plan on a card, or on the CPU in Triton's interpreter. Each step may take `seconds`."""
+def _findings(tasks: Sequence[tuple[Probe, str]], device: torch.device, seconds: float, note: Note) -> _Findings:
+    """By the task's number. Some are missing if too many hung."""
     card, on_gpu = card_of(device), device.type == "cuda"
-    tasks = [*((probe, name) for _, probe, name in plan.red_arms), *plan.checks]
-    findings: dict[int, str | None] = {}
+    findings: _Findings = {}
     if on_gpu:
         for done, (number, compiled) in enumerate(compile_all(tasks, card, seconds, usable_cores()), start=1):
             if reason := objection(compiled, card, allow_spills=True):
-                findings[number] = reason
+                findings[number] = HungError(reason) if isinstance(compiled, HungError) else reason
             note("compiling", done, len(tasks))
+            if _has_hung_too_often(findings):
+                return findings
 
     left = [number for number in range(len(tasks)) if number not in findings]
     workers = [Worker(seconds, device, interpret=not on_gpu) for _ in range(1 if on_gpu else usable_cores())]
     note("checking", len(findings), len(tasks))
     for place, finding in call_all(workers, [partial(tasks[n][0].check, tasks[n][1], device) for n in left]):
-        findings[left[place]] = None if finding is None else str(finding)
+        findings[left[place]] = finding
         note("checking", len(findings), len(tasks))
+        if _has_hung_too_often(findings):
+            break
+    return findings
 
-    return Report(
-        [
-            Planted(arm.fault, (findings[number] or "").startswith(arm.finding), findings[number])
-            for number, (arm, _, _) in enumerate(plan.red_arms)
-        ],
-        [
-            Outcome(probe.op.name, name, str(probe), findings[number])
-            for number, (probe, name) in enumerate(plan.checks, start=len(plan.red_arms))
-        ],
-    )
+
+def _has_hung_too_often(findings: _Findings) -> bool:
+    return sum(isinstance(finding, HungError) for finding in findings.values()) >= MOST_HANGS
+
+
+def _in_words(skipped: Sequence[Outcome]) -> Iterator[str]:
+    for reason in dict.fromkeys(outcome.finding for outcome in skipped):
+        configs = [outcome.config for outcome in skipped if outcome.finding == reason]
+        yield f"{len(configs)} of the checks, those of {', '.join(dict.fromkeys(configs))}: {reason}"
+
+
+def run_gate(plan: Plan, device: torch.device, seconds: float, note: Note) -> Report:
+    """Run a plan on a card, or on the CPU in Triton's interpreter. Each step may take `seconds`."""
+    tasks = [*((probe, name) for _, probe, name in plan.red_arms), *plan.checks]
+    findings = _findings(tasks, device, seconds, note)
+    red_arms, outcomes, skipped, unplanted = [], list[Outcome](), list[Outcome](), []
+    for number, (probe, name) in enumerate(tasks):
+        found = findings.get(number, UnsuitedError(f"the gate stopped when {MOST_HANGS} steps had hung"))
+        finding, ran = None if found is None else str(found), not isinstance(found, UnsuitedError)
+        if number >= len(plan.red_arms):
+            (outcomes if ran else skipped).append(Outcome(probe.op.name, name, str(probe), finding))
+        elif ran:
+            arm = plan.red_arms[number][0]
+            red_arms.append(Planted(arm.fault, (finding or "").startswith(arm.finding), finding))
+        else:
+            unplanted.append(f"a planted fault in {name}: {finding}")
+    return Report(red_arms, outcomes, [*_in_words(skipped), *unplanted, *plan.not_checked], skipped)

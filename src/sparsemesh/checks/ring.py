@@ -1,30 +1,19 @@
 """Holding ring attention to one device's answer, as a rank program for any backend. Planted faults come first."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import zip_longest
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from sparsemesh.checks.gate import Outcome, Planted
 from sparsemesh.checks.ring_cases import Case, finding, on_the_ring
 from sparsemesh.launch import Rank
 from sparsemesh.ring.deal import PAGE
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.ring.wire import Arrival, Messages, Wire
 
-
-class Row(NamedTuple):
-    """One case, or one planted fault."""
-
-    name: str
-    planted: bool
-    finding: str | None
-
-    @property
-    def passed(self) -> bool:
-        """A fault must be found, and a case must have none."""
-        return self.planted == (self.finding is not None)
+OP = "ring_attention"
 
 
 def cases(ranks: int, device: torch.device) -> dict[str, Case]:
@@ -88,27 +77,23 @@ def faults(ranks: int) -> dict[str, _Trial]:
     return planted
 
 
-def check_ring(device: torch.device, on_start: Callable[[str], object] = lambda _: None) -> Iterator[Row]:
-    """Every rank of the default group goes through it. They take turns to judge, and each yields its own rows."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    trials = faults(ranks) | {name: _Trial(case, case) for name, case in cases(ranks, device).items()}
+def check_ring(rank: Rank) -> None:
+    """A rank's body. The ranks take turns to judge, and each tells its own `Planted` and `Outcome` rows."""
+    me, ranks = dist.get_rank(), dist.get_world_size()
+    planted = faults(ranks)
+    trials = planted | {name: _Trial(case, case) for name, case in cases(ranks, rank.device).items()}
     for number, (name, (asked, done, lost)) in enumerate(trials.items()):
-        on_start(name)
-        inputs, plan = asked.inputs(device), _planned(done, lost)
+        rank.begin(name)
+        inputs, plan = asked.inputs(rank.device), _planned(done, lost)
         results = on_the_ring(done, inputs, plan)
-        if number % ranks == rank:
-            yield Row(name, asked != done or lost is not None, finding(asked, inputs, results))
+        if number % ranks == me:
+            found = finding(asked, inputs, results)
+            rank.tell(Planted(name, bool(found), found) if name in planted else Outcome(OP, asked.split, name, found))
 
 
-def watched_check(rank: Rank) -> None:
-    """`check_ring` as a body for `run_ranks`."""
-    for row in check_ring(rank.device, rank.begin):
-        rank.tell(row)
-
-
-def in_order(told: list[list[Row]]) -> list[Row]:
-    """The rows of all ranks."""
-    return [row for turn in zip_longest(*told) for row in turn if row]
+def count_steps(ranks: int) -> int:
+    """How many `check_ring` begins."""
+    return len(faults(ranks)) + len(cases(ranks, torch.device("cpu")))
 
 
 def _planned(case: Case, lost: int | None) -> SequencePlan:

@@ -22,7 +22,7 @@ _RAGGED = [
 ]
 # The interpreter takes tens of milliseconds for each block of each launch.
 _SMALL = [DECODE[0], SelectProbe(SelectShape(2, 1001, 77), 1, torch.bfloat16)]
-_FEWEST_BLOCKS = "spread-8"
+_FEWEST_BLOCKS, _MOST_BLOCKS = "spread-8", "spread-128"
 
 
 def plan_select(card: Card) -> Plan:
@@ -30,7 +30,7 @@ def plan_select(card: Card) -> Plan:
     not_checked = ["other sizes, and other scores than the hard planes'"]
     if card == INTERPRETER:
         probes, names = _SMALL, [ONE_BLOCK, _FEWEST_BLOCKS]
-        faulty, multi_block = _SMALL[0], _FEWEST_BLOCKS
+        faulty, multi_block = _SMALL[0], [_FEWEST_BLOCKS]
         not_checked += [
             "the compiled kernels: the interpreter runs their source, on NumPy",
             "the Hopper kernel, which is CUDA C++, and the larger `spread-` configs",
@@ -40,8 +40,13 @@ def plan_select(card: Card) -> Plan:
     else:
         probes, names = DECODE + _RAGGED, list(dict.fromkeys([ONE_BLOCK, *SELECT.menu(card)]))
         faulty = DECODE[-2]  # One row of the most pools.
-        multi_block = SELECT.heuristic(faulty.shape, card)
+        multi_block = [SELECT.heuristic(faulty.shape, card)]
+        if SELECT.configs[multi_block[0]].cluster:  # The card may have no room for it.
+            multi_block.append(_MOST_BLOCKS)
         if card.arch == 90 and (missing := why_missing()):
             not_checked.append(f"the Hopper kernel, for which Triton's blocks stood in: {missing}")
-    red_arm = LOST_WINNER, replace(faulty, red_arm=True), multi_block
-    return Plan([red_arm], [(probe, name) for probe in probes for name in names], not_checked)
+    red_arms = [
+        (LOST_WINNER._replace(fault=f"{name}: {LOST_WINNER.fault}"), replace(faulty, red_arm=True), name)
+        for name in multi_block
+    ]
+    return Plan(red_arms, [(probe, name) for probe in probes for name in names], not_checked)

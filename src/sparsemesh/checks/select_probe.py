@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsemesh.card import Card, card_of
 from sparsemesh.checks.planes import HARD_PLANES, plane
 from sparsemesh.checks.vetting import RedArm
+from sparsemesh.checks.worker import UnsuitedError
 from sparsemesh.selection import reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import SELECT
@@ -56,6 +57,18 @@ class SelectProbe:
 
     def check(self, name: str, device: torch.device) -> str | None:
         """Whether every run on every plane gives the reference's bytes."""
+        from triton import OutOfResources
+
+        try:
+            return self._compare(name, device)
+        except OutOfResources as error:
+            if "cluster" not in error.name:
+                raise
+            # The selector passes such a config over, so that it is never what runs on this card.
+            blocks = SELECT.configs[name].blocks
+            raise UnsuitedError(f"this card has no room for a cluster of {blocks} blocks") from None
+
+    def _compare(self, name: str, device: torch.device) -> str | None:
         from sparsemesh.selection import dispatch
 
         for plane_name in HARD_PLANES:

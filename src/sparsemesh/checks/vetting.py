@@ -23,7 +23,7 @@ class Probe(Protocol):
         """Launch the kernels of the named config on meta tensors."""
 
     def check(self, name: str, device: torch.device) -> str | None:
-        """What is wrong with the named config's results, if anything."""
+        """What is wrong with the named config's results, if anything. Raise UnsuitedError if it cannot run here."""
 
 
 class RedArm(NamedTuple):

@@ -32,6 +32,14 @@ class NoMemoryError(WorkError):
     """A call that ran out of GPU memory, which says more about the sizes than about the code."""
 
 
+class HungError(WorkError):
+    """A call that passed its time limit."""
+
+
+class UnsuitedError(WorkError):
+    """Raised by a call that this card cannot run, through no fault of the code. The worker lives on."""
+
+
 class Worker:
     """Runs calls one at a time in a child process. After any failure the next call gets a fresh one."""
 
@@ -84,11 +92,12 @@ class Worker:
 
     def _answer(self, pipe: Connection, seconds: float) -> Any:
         try:
-            answer = pipe.recv() if pipe.poll(seconds) else WorkError(f"hung: no answer in {seconds:g} s")
+            answer = pipe.recv() if pipe.poll(seconds) else HungError(f"hung: no answer in {seconds:g} s")
         except (EOFError, ConnectionError):
             answer = WorkError(f"crashed: {children.cause_of_death(self.close() or 0)}")
         if isinstance(answer, WorkError):
-            self.close()
+            if not isinstance(answer, UnsuitedError):
+                self.close()
             raise answer
         return answer
 
@@ -152,6 +161,8 @@ def _serve(pipe: Connection, device: torch.device) -> None:
     while True:
         try:
             answer = function(*arguments)
+        except UnsuitedError as error:
+            answer = error
         except torch.OutOfMemoryError:
             answer = NoMemoryError("out of GPU memory")
         except Exception as error:

@@ -10,10 +10,6 @@ from sparsemesh.cli import (
     bench_select,
     bench_sparse,
     check,
-    check_collectives,
-    check_ring,
-    check_select,
-    check_sparse,
     info,
     simulate,
     trial,
@@ -32,10 +28,6 @@ bench.app.command()(bench_sparse.sparse)
 bench.app.command()(bench_ring.ring)
 bench.app.command()(bench_experts.experts)
 bench.app.command()(bench_collectives.collectives)
-check.app.command()(check_select.select)
-check.app.command()(check_sparse.sparse)
-check.app.command()(check_ring.ring)
-check.app.command()(check_collectives.collectives)
 app.command()(trial.trial)
 app.add_typer(bench.app, name="bench")
 app.command()(tune.tune)

@@ -1,165 +1,162 @@
-"""`sparsemesh check`."""
+"""`sparsemesh check`: every gate in turn, and one table."""
 
-import os
-from collections.abc import Callable, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from enum import StrEnum
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple, NoReturn
 
-import torch
 import typer
 
-from sparsemesh.card import Card, card_of
-from sparsemesh.checks.gate import Outcome, Plan, Planted, Report, run_gate
-from sparsemesh.checks.moe import plan_moe
-from sparsemesh.checks.transports import check_transports, count_steps
-from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
-from sparsemesh.cli.ranks import BackendOption, running
-from sparsemesh.launch import Job, plan_job
+from sparsemesh.cli import check_collectives, check_moe, check_ring, check_select, check_sparse
+from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, check_device
+from sparsemesh.cli.check_group import GroupOption, plan_group
+from sparsemesh.cli.check_moe import Half
+from sparsemesh.cli.check_verdict import CannotRunError, Gate
+from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors
+from sparsemesh.cli.ranks import BackendOption
 from sparsemesh.launch.job import is_under_torchrun
-from sparsemesh.machine import describe, version_of
-from sparsemesh.paths import path_on
 
-app = typer.Typer(
-    help="Prove the kernels, or the collectives, on this machine. Example: sparsemesh check moe", no_args_is_help=True
-)
+app = typer.Typer()
+for command in check_moe.moe, check_select.select, check_sparse.sparse, check_ring.ring, check_collectives.collectives:
+    app.command()(command)
 
-ConfigOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")]
-DeviceOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Which GPU. Default: the first.")]
+_MOST_FAILURES = 3
+_INTERRUPTED = "you interrupted the check"
 
 
-def gate_device(index: int | None) -> torch.device:
-    """The card, or the CPU for the interpreter."""
-    if version_of("triton") is None:
-        raise ValueError("there are no kernels to check without Triton; run `pip install triton`")
-    count = torch.cuda.device_count()
-    if index is not None and index >= count:
-        raise ValueError(f"--device is {index}, but torch sees {count} GPUs; give a lower number, or leave it out")
-    if count == 0 or os.environ.get("TRITON_INTERPRET") == "1":
-        return torch.device("cpu")
-    device = torch.device("cuda", index or 0)
-    if not (path := path_on(device)).kernels:
-        raise ValueError(f"there are no kernels to check here: the ops run on {path}")
-    return device
+class Result(StrEnum):
+    """Of one gate."""
+
+    passed = "passed"
+    failed = "failed"
+    skipped = "skipped"
 
 
-def print_gate(plan: Plan, report: Report, device: torch.device, where: str | None = None) -> None:
-    """The planted faults, each config on each problem, and what was left out."""
-    typer.echo(f"Checked on {where or card_of(device).name}\n")
-    arms = [[arm.fault, "yes" if arm.caught else "NO", arm.finding or "nothing"] for arm in report.red_arms]
-    print_table([["planted fault", "caught", "as"], *arms], justify_right=False)
-    problems = list(dict.fromkeys(outcome.problem for outcome in report.outcomes))
-    for number, problem in enumerate(problems, start=1):
-        typer.echo(f"Problem {number}: {problem}")
-    cells: dict[tuple[str, str], dict[str, str]] = {}
-    for op, config, problem, finding in report.outcomes:
-        cells.setdefault((op, config), {})[problem] = "ok" if finding is None else "FAILED"
-    rows = [[*key, *(row.get(problem, "") for problem in problems)] for key, row in cells.items()]
-    print_table([["op", "config", *map(str, range(1, len(problems) + 1))], *rows], justify_right=False)
-    for what in plan.not_checked:
-        typer.echo(f"Not checked: {what}.")
+class Row(NamedTuple):
+    """What became of one gate."""
+
+    gate: str
+    """The arguments of `sparsemesh check` that run it alone."""
+    result: Result
+    reasons: Sequence[str]
+    not_checked: Sequence[str] = ()
+    seconds: float = 0
+    report: dict[str, Any] | None = None
+    """What it prints alone with `--json`."""
 
 
-def conclude(
-    plan: Plan, report: Report, device: torch.device, json: bool, objections: Sequence[str] = (), **more: object
-) -> None:
-    """Print the verdict, or the JSON with `more` in it. Fail unless the gate passed and there are no `objections`."""
-    passed = report.passed and not objections
-    if json:
-        result = {
-            "passed": passed,
-            "machine": describe(device) | {"card": card_of(device).name},
-            "red_arms": [arm._asdict() for arm in report.red_arms],
-            "checks": [outcome._asdict() for outcome in report.outcomes],
-            "not_checked": plan.not_checked,
-        }
-        typer.echo(to_json(result | more))
-    elif passed:
-        configs = len({(outcome.op, outcome.config) for outcome in report.outcomes})
-        typer.echo(f"Passed: {len(report.outcomes)} checks of {configs} configs, and every planted fault was caught.")
-    failures = [f"{op} {name!r} on {problem}: {finding}" for op, name, problem, finding in report.outcomes if finding]
-    if not report.can_fail:
-        failures.append("a planted fault was not caught, so no other result here can be trusted")
-    if not passed:
-        fail("\n".join(["the check failed", *failures, *objections]))
+def _needs_one_process() -> NoReturn:
+    raise CannotRunError("it checks one device, not a group; run it without torchrun")
 
 
-def _report(plan: Plan, report: Report, device: torch.device, json: bool) -> None:
-    if not json:
-        print_gate(plan, report, device)
-    conclude(plan, report, device, json)
+def gates(device: int | None, backend: str | None, ranks: int | None, timeout: float) -> dict[str, Callable[[], Gate]]:
+    """The halves of `check moe` stand apart, since one needs Triton and the other does not."""
+    alone: dict[str, Callable[[], Gate]] = {
+        "moe --only configs": partial(check_moe.gate, Half.configs, device=device, timeout=timeout),
+        "select": partial(check_select.gate, device=device, timeout=timeout),
+        "sparse": partial(check_sparse.gate, device=device, timeout=timeout),
+    }
+    return (dict.fromkeys(alone, _needs_one_process) if is_under_torchrun() else alone) | {
+        "moe --only parallel": partial(check_moe.gate, Half.parallel, backend=backend, ranks=ranks, timeout=timeout),
+        "ring": partial(check_ring.gate, backend, ranks, timeout=timeout),
+        "collectives": partial(check_collectives.gate, backend, ranks, timeout=timeout),
+    }
 
 
-def check_configs(plan_for: Callable[[Card], Plan], device: int | None, timeout: float, json: bool) -> None:
-    """Run a gate, print what it found, and fail unless it passed."""
-    with user_errors():
-        chosen = gate_device(device)
-        plan = plan_for(card_of(chosen))
-        with progress() as note:
-            report = run_gate(plan, chosen, timeout, note)
-    _report(plan, report, chosen, json)
+def _run(name: str, gate: Callable[[], Gate], held: ExitStack) -> Row:
+    """Kernels and ranks run in children under time limits, so their crashes and hangs come back as failures."""
+    try:
+        held.close()
+        verdict = held.enter_context(gate())
+    except CannotRunError as error:
+        return Row(name, Result.skipped, [str(error)])
+    except KeyboardInterrupt:
+        return Row(name, Result.skipped, [_INTERRUPTED])
+    except Exception as error:
+        return Row(name, Result.failed, [f"it raised {type(error).__name__}: {error}"])
+    result = Result.failed if verdict.failures else Result.passed
+    reasons = verdict.failures or [f"on {verdict.where}: {verdict.summary}"]
+    return Row(name, result, reasons, verdict.not_checked, report=verdict.as_json())
 
 
-class Half(StrEnum):
-    """Of `check moe`."""
+def _run_all(planned: dict[str, Callable[[], Gate]], held: ExitStack, leads: bool) -> list[Row]:
+    """The last gate stays open in `held`, so that under torchrun no process exits before the table is out."""
+    rows: list[Row] = []
+    for name, gate in planned.items():
+        if rows and _INTERRUPTED in rows[-1].reasons:
+            rows.append(Row(name, Result.skipped, [_INTERRUPTED]))
+            continue
+        if leads:
+            typer.echo(f"Gate {len(rows) + 1} of {len(planned)}: {name}", err=True)
+        began = time.monotonic()
+        rows.append(_run(name, gate, held)._replace(seconds=round(time.monotonic() - began, 1)))
+    return rows
 
-    configs = "configs"
-    parallel = "parallel"
+
+def _lines(row: Row) -> Iterator[list[str]]:
+    reasons = [*row.reasons[:_MOST_FAILURES]]
+    if more := len(row.reasons) - len(reasons):
+        reasons.append(f"and {more} more")
+    if row.result == Result.skipped:
+        yield [row.gate, "SKIPPED", "", "\n".join(reasons)]
+    else:
+        yield [
+            row.gate,
+            "passed" if row.result == Result.passed else "FAILED",
+            f"{row.seconds:.0f}",
+            "\n".join(reasons),
+        ]
+    for what in row.not_checked:
+        yield ["", "skipped", "", what]
 
 
-def _group(backend: str | None, ranks: int | None, timeout: float) -> Job:
-    """A single GPU is shared by four ranks, since a group of one sends nothing."""
-    job = plan_job(backend, ranks, timeout)
-    return plan_job(backend, 4, timeout) if job.size == 1 and ranks is None and not job.joined_as else job
+def _print(rows: list[Row]) -> None:
+    lines = [line for row in rows for line in _lines(row)]
+    print_table([["gate", "result", "seconds", "what, and why"], *lines], justify_right=False)
+    counts = Counter(row.result for row in rows)
+    tally = ", ".join(f"{counts[result]} {result}" for result in Result)
+    typer.echo(f"Gates: {tally}. Parts skipped in those that ran: {sum(len(row.not_checked) for row in rows)}.")
 
 
-@app.command()
-def moe(
-    config: ConfigOption = None,
-    only: Annotated[
-        Half | None, typer.Option(help="Default: both; parallel under torchrun, configs with --config.")
-    ] = None,
+def _objection(rows: list[Row]) -> str | None:
+    if failed := [row.gate for row in rows if row.result == Result.failed]:
+        return "not every gate passed; for the details, run " + ", ".join(f"`sparsemesh check {n}`" for n in failed)
+    if _INTERRUPTED in rows[-1].reasons:
+        return _INTERRUPTED
+    return None if any(row.result == Result.passed for row in rows) else "no gate could run here"
+
+
+@app.callback(invoke_without_command=True)
+def check(
+    context: typer.Context,
     device: DeviceOption = None,
     backend: BackendOption = None,
-    ranks: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: torchrun's, or one for each GPU, or 4.")
-    ] = None,
-    timeout: TimeoutOption = 300,
+    ranks: GroupOption = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86400, metavar="SECONDS", help="Fail a step that takes this long.")
+    ] = CONFIG_SECONDS,
     json: JsonOption = False,
 ) -> None:
-    """Hold every config, and ExpertParallel on both transports, to the reference. Planted faults come first.
+    """Run every gate that this machine can, and say what passed, failed or was skipped. Or name one gate.
 
-    Without a GPU it runs in Triton's interpreter and on gloo, and says what that leaves out.
-
-    Example: sparsemesh check moe
+    Example: sparsemesh check
     """
-    only = only or (Half.configs if config else Half.parallel if is_under_torchrun() else None)
-    if only == Half.configs:
-        check_configs(lambda card: plan_moe(card, config or ()), device, timeout, json)
+    if name := context.invoked_subcommand:
+        if (device, backend, ranks, timeout, json) != (None, None, None, CONFIG_SECONDS, False):
+            fail(f"a gate's options go after its name, as in `sparsemesh check {name} --json`", status=2)
         return
-    with user_errors():
-        if config or (only and device is not None):
-            raise ValueError("--config and --device are for the configs; leave them out, or give --only configs")
-        job = _group(backend, ranks, timeout)
-        chosen, plan, report = job.device(job.own_ranks[0]), Plan([], [], []), Report([], [])
-        if not only:
-            chosen = gate_device(device)
-            plan = plan_moe(card_of(chosen))
-            with progress() as note:
-                report = run_gate(plan, chosen, timeout, note)
-    if not only and not report.passed:  # ExpertParallel runs those same kernels.
-        _report(plan, report, chosen, json)
-    with running(job, partial(check_transports, timeout), count_steps(job.gpus > 0)) as outcome:
-        told = outcome.told[0]
-        report.red_arms.extend(item for item in told if isinstance(item, Planted))
-        report.outcomes.extend(item for item in told if isinstance(item, Outcome))
-        left_out = [item for item in told if isinstance(item, str)]
-        if outcome.shared_gpus:
-            left_out.append("transfers between GPUs, or ranks that run at once: they took turns on a card")
-        plan = plan._replace(not_checked=[*plan.not_checked, *left_out])
-        if job.leads:
-            if not json:
-                print_gate(plan, report, chosen, f"{job.size} ranks on {job.backend}" if only else None)
-            conclude(plan, report, chosen, json, [outcome.fault.message] if outcome.fault else [])
-        elif outcome.fault or not report.passed:
-            raise typer.Exit(1)
+    with user_errors():  # A mistake should not wait for the gate that meets it.
+        check_device(device)
+        leads = plan_group(backend, ranks, timeout).leads
+    with ExitStack() as held:
+        rows = _run_all(gates(device, backend, ranks, timeout), held, leads)
+        objection = _objection(rows)
+        if leads and json:
+            typer.echo(to_json({"passed": not objection, "gates": [row._asdict() for row in rows]}))
+        elif leads:
+            _print(rows)
+        if objection:
+            fail(objection)

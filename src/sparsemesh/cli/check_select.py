@@ -1,5 +1,8 @@
 """`sparsemesh check select`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -7,25 +10,27 @@ import typer
 
 from sparsemesh.bench.select_timing import MOST_OVER_ONE_BLOCK, Duel, duel
 from sparsemesh.card import card_of
-from sparsemesh.checks.gate import Note, run_gate
 from sparsemesh.checks.select import DECODE, plan_select
 from sparsemesh.checks.worker import Worker, WorkError
-from sparsemesh.cli.check import DeviceOption, conclude, gate_device, print_gate
-from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, user_errors
+from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, gate_device, judge_configs, run_configs
+from sparsemesh.cli.check_verdict import Verdict, conclude
+from sparsemesh.cli.output import JsonOption, TimeoutOption, print_table, progress
 from sparsemesh.selection.menu import SELECT
 
+_ROUNDS = 30
 
-def _duels(device: torch.device, rounds: int, seconds: float, note: Note) -> list[Duel]:
-    """None in the interpreter, whose times mean nothing."""
-    found = []
-    with Worker(seconds, device, interpret=False) as worker:
+
+def _duels(device: torch.device, rounds: int, seconds: float) -> tuple[list[Duel], list[str]]:
+    """Those that ended, and why the next did not. None runs in the interpreter, whose times mean nothing."""
+    duels: list[Duel] = []
+    with Worker(seconds, device, interpret=False) as worker, progress() as note:
         for done, probe in enumerate(DECODE if device.type == "cuda" else ()):
             note("timing", done, len(DECODE))
             try:
-                found.append(worker.call(duel, probe, rounds, device))
+                duels += filter(None, [worker.call(duel, probe, rounds, device)])
             except WorkError as error:
-                fail(f"the check failed: timing {probe} {error}")
-    return [each for each in found if each]
+                return duels, [f"timing {probe} {error}"]
+    return duels, []
 
 
 def _print_duels(duels: list[Duel]) -> None:
@@ -39,13 +44,34 @@ def _print_duels(duels: list[Duel]) -> None:
         ]
         for each in duels
     ]
-    print_table([["problem", "config", "microseconds", "one block", ""], *rows], justify_right=False)
+    if rows:
+        print_table([["problem", "config", "microseconds", "one block", ""], *rows], justify_right=False)
+
+
+@contextmanager
+def gate(device: int | None = None, rounds: int = _ROUNDS, timeout: float = CONFIG_SECONDS) -> Iterator[Verdict]:
+    """The selector's configs on one device, and then their times."""
+    SELECT.from_environment()
+    chosen = gate_device(device)
+    verdict = judge_configs(run_configs(plan_select(card_of(chosen)), chosen, timeout), chosen)
+    duels, errors = ([], []) if verdict.failures else _duels(chosen, rounds, timeout)
+    slow = [
+        f"{each.config!r} on {each.problem} takes over {MOST_OVER_ONE_BLOCK} times as long as one block; "
+        "run `sparsemesh tune --select 512 --again`"
+        for each in duels
+        if each.lost
+    ]
+    yield verdict._replace(
+        failures=[*verdict.failures, *errors, *slow],
+        details=verdict.details | {"timing": [each._asdict() for each in duels]},
+        tables=[*verdict.tables, partial(_print_duels, duels)],
+    )
 
 
 def select(
     device: DeviceOption = None,
-    rounds: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="Timed turns of each path.")] = 30,
-    timeout: TimeoutOption = 300,
+    rounds: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="Timed turns of each path.")] = _ROUNDS,
+    timeout: TimeoutOption = CONFIG_SECONDS,
     json: JsonOption = False,
 ) -> None:
     """Hold every config of the selector to the reference, byte for byte, and time the one that this card takes.
@@ -54,21 +80,4 @@ def select(
 
     Example: sparsemesh check select
     """
-    with user_errors():
-        SELECT.from_environment()
-        chosen = gate_device(device)
-        plan = plan_select(card_of(chosen))
-        with progress() as note:
-            report = run_gate(plan, chosen, timeout, note)
-            duels = _duels(chosen, rounds, timeout, note) if report.passed else []
-    if not json:
-        print_gate(plan, report, chosen)
-        if duels:
-            _print_duels(duels)
-    slow = [
-        f"{each.config!r} on {each.problem} takes over {MOST_OVER_ONE_BLOCK} times as long as one block; "
-        "run `sparsemesh tune --select 512 --again`"
-        for each in duels
-        if each.lost
-    ]
-    conclude(plan, report, chosen, json, slow, timing=[each._asdict() for each in duels])
+    conclude(gate(device, rounds, timeout), json)

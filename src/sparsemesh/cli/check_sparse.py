@@ -1,22 +1,42 @@
 """`sparsemesh check sparse`."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
+from sparsemesh.card import card_of
 from sparsemesh.checks.sparse import plan_sparse
-from sparsemesh.cli.check import ConfigOption, DeviceOption, check_configs
+from sparsemesh.cli.check_configs import (
+    CONFIG_SECONDS,
+    ConfigOption,
+    DeviceOption,
+    gate_device,
+    judge_configs,
+    run_configs,
+)
+from sparsemesh.cli.check_verdict import Verdict, conclude
 from sparsemesh.cli.output import JsonOption, TimeoutOption
 from sparsemesh.sparse.menu import OPS
 
 _NAMES = ", ".join(op.name for op in OPS)
 
 
+@contextmanager
+def gate(
+    ops: Sequence[str] = (), configs: Sequence[str] = (), device: int | None = None, timeout: float = CONFIG_SECONDS
+) -> Iterator[Verdict]:
+    """The configs of pooling, scoring and attending, on one device."""
+    chosen = gate_device(device)
+    yield judge_configs(run_configs(plan_sparse(card_of(chosen), ops, configs), chosen, timeout), chosen)
+
+
 def sparse(
     op: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"Repeatable. Default: {_NAMES}.")] = None,
     config: ConfigOption = None,
     device: DeviceOption = None,
-    timeout: TimeoutOption = 300,
+    timeout: TimeoutOption = CONFIG_SECONDS,
     json: JsonOption = False,
 ) -> None:
     """Hold every config of pooling, scoring and sparse attention to the reference. Planted faults come first.
@@ -25,4 +45,4 @@ def sparse(
 
     Example: sparsemesh check sparse --op sparse_forward
     """
-    check_configs(lambda card: plan_sparse(card, op or (), config or ()), device, timeout, json)
+    conclude(gate(op or (), config or (), device, timeout), json)

@@ -1,0 +1,49 @@
+"""What the gates over an op's configs share. They run on one device."""
+
+import os
+from typing import Annotated
+
+import torch
+import typer
+
+from sparsemesh.card import card_of
+from sparsemesh.checks.gate import Plan, Report, run_gate
+from sparsemesh.cli.check_verdict import CannotRunError, Verdict, judge
+from sparsemesh.cli.output import progress
+from sparsemesh.machine import describe, version_of
+from sparsemesh.paths import path_on
+
+CONFIG_SECONDS = 300
+ConfigOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")]
+DeviceOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Which GPU. Default: the first.")]
+
+
+def check_device(index: int | None) -> None:
+    """Refuse a GPU that is not there."""
+    if index is not None and index >= (count := torch.cuda.device_count()):
+        raise ValueError(f"--device is {index}, but torch sees {count} GPUs; give a lower number, or leave it out")
+
+
+def gate_device(index: int | None) -> torch.device:
+    """The card, or the CPU for the interpreter."""
+    check_device(index)
+    if version_of("triton") is None:
+        raise CannotRunError("there are no kernels to check without Triton; run `pip install triton`")
+    if torch.cuda.device_count() == 0 or os.environ.get("TRITON_INTERPRET") == "1":
+        return torch.device("cpu")
+    device = torch.device("cuda", index or 0)
+    if not (path := path_on(device)).kernels:
+        raise CannotRunError(f"there are no kernels to check here: the ops run on {path}")
+    return device
+
+
+def run_configs(plan: Plan, device: torch.device, timeout: float) -> Report:
+    """`run_gate`, with a progress bar."""
+    with progress() as note:
+        return run_gate(plan, device, timeout, note)
+
+
+def judge_configs(report: Report, device: torch.device) -> Verdict:
+    """The verdict, with the card that it holds for."""
+    card, verdict = card_of(device).name, judge(report)
+    return verdict._replace(where=card, details={"machine": describe(device) | {"card": card}} | verdict.details)
