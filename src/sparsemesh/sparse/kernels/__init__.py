@@ -1,1 +1,5 @@
 """Sparse attention for any card, in Triton."""
+
+from sparsemesh.interpreter import mend_interpreter
+
+mend_interpreter()
