@@ -9,6 +9,7 @@ from sparsemesh.card import INTERPRETER, Card
 from sparsemesh.checks.gate import Plan
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.moe_probe import RED_ARMS, MoEProbe, Problem
+from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 
@@ -62,4 +63,6 @@ def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
             f"the full sizes, which would take hours: {_EVEN}; {_RAGGED}",
             f"the configs of other architectures than sm_{card.arch}",
         ]
+    elif card.arch == 90 and (missing := why_missing()):
+        not_checked.append(f"the Hopper kernels, for which Triton's stood in: {missing}")
     return Plan(red_arms, checks, not_checked)
