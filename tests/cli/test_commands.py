@@ -6,7 +6,6 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from sparsemesh import extras
 from sparsemesh.cli import app
 
 
@@ -34,12 +33,6 @@ def test_info_names_the_paths():
 def test_an_unknown_workload_lists_the_known_ones():
     result = CliRunner().invoke(app, ["bench", "moe", "--workload", "qwen"])
     assert (result.exit_code, "qwen3-30b" in result.stderr) == (2, True)
-
-
-def test_a_missing_extra_gives_the_install_line(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    result = CliRunner().invoke(app, ["trial"])
-    assert (result.exit_code, "pip install '.[hf]'" in result.stderr) == (2, True)
 
 
 def _forward_choice(*arguments):

@@ -102,4 +102,4 @@ except ImportError as error:
     print(error)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "pip install '.[hf]'" in result.stdout
+    assert "pip install 'transformers>=" in result.stdout

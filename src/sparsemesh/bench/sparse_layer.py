@@ -25,7 +25,7 @@ def layer_works(
     Stock runs on SDPA, the better of the two implementations that it has. Its causal mask is made at its first call.
     With `backward`, a call also computes the gradients of the input and the weights, and drops them.
     """
-    require("hf")
+    require("hf", or_newer=False)
     from transformers import DeepseekV32Config
     from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from sparsemesh.hf.inputs import before_forward, masks_for_generate
+from sparsemesh.extras import require
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,11 +24,14 @@ def patch(model: Model) -> Model:
         The same model.
 
     Raises:
+        ImportError: transformers is of another release than 5.17.
         TypeError: It is not a module.
         ValueError: It is of another type, it is quantized, or its attention was altered. It is then left as it was.
     """
+    require("hf", or_newer=False)  # Later releases changed these models' masks, caches and arguments.
     # Importing three models takes seconds, which those who want only the experts should not pay.
     from sparsemesh.hf import layers
+    from sparsemesh.hf.inputs import before_forward, masks_for_generate
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")
