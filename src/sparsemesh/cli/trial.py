@@ -1,6 +1,7 @@
 """`sparsemesh trial`."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +17,11 @@ from sparsemesh.cli.output import (
     to_json,
     user_errors,
 )
+from sparsemesh.cli.ranks import BackendOption
+from sparsemesh.cli.trial_mesh import run_across
 from sparsemesh.extras import require
+from sparsemesh.launch import plan_job
+from sparsemesh.launch.job import is_under_torchrun
 from sparsemesh.machine import default_device, describe
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
@@ -25,16 +30,26 @@ if TYPE_CHECKING:  # These need transformers, which the other commands do withou
     from sparsemesh.trial.verdict import Verdict
 
 _MODEL_HELP = (
-    "A folder, a name on huggingface.co, or a built-in: granite-1b-shape (default on a GPU) or tiny (on a CPU)."
+    "A folder, a name on huggingface.co, or a built-in: granite-1b-shape (default on a GPU), tiny (on a CPU) or "
+    "qwen3-tiny (on a mesh)."
 )
+_STEPS_HELP = "Default: 40 for the default model, 10 for yours, 20 on a mesh."
+_RANKS_HELP = "Default: torchrun's, or ep x cp. Those beyond ep x cp are data parallel."
+_TIMEOUT_HELP = "On a mesh, end the run if a rank takes this long over one step."
 
 
 def trial(
     model: Annotated[str | None, typer.Option(metavar="NAME_OR_DIR", help=_MODEL_HELP)] = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Text to learn. Default: Python's manual.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: 40 for the default model, 10 for yours.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help=_STEPS_HELP)] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Sequences in a step.")] = None,
     seq_len: Annotated[int | None, typer.Option(min=2, help="Tokens in a sequence.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="bfloat16|float32", help="Default: bfloat16 on a GPU.")] = None,
+    ep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Spread the experts over N ranks.")] = None,
+    cp: Annotated[int | None, typer.Option(min=1, metavar="N", help="Split each sequence among N ranks.")] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, metavar="N", help=_RANKS_HELP)] = None,
+    backend: BackendOption = None,
+    timeout: Annotated[float, typer.Option(min=1, max=86400, metavar="SECONDS", help=_TIMEOUT_HELP)] = 600,
     plot: Annotated[bool, typer.Option("--plot", help="Draw the loss curves to trial.png.")] = False,
     plot_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw them to this .png, .svg or .pdf.")
@@ -43,7 +58,11 @@ def trial(
 ) -> None:
     """Train a model twice, on stock experts and on ours, and compare loss, speed and memory.
 
+    With --ep, --cp or --ranks, or under torchrun, the second run is on a mesh under FSDP2, and must follow the first.
+
     Example: sparsemesh trial --model ibm-granite/granite-3.1-1b-a400m-instruct --text notes.txt --plot
+
+    Example: torchrun --nproc-per-node 4 -m sparsemesh trial --ep 2 --cp 2
     """
     picture = plot_file or (Path("trial.png") if plot else None)
     device = default_device()
@@ -53,17 +72,24 @@ def trial(
             check_writable(picture, "--plot-file" if plot_file else "--plot")
             check_picture(picture, "--plot-file")
         from sparsemesh.trial.plan import make_plan
+        from sparsemesh.trial.split import Split
         from sparsemesh.trial.verdict import judge
 
-        plan, tokens = make_plan(model, text, device, steps=steps, batch_size=batch_size, seq_len=seq_len)
+        job = split = None
+        if ep or cp or ranks or backend or is_under_torchrun():
+            ep, cp = ep or 1, cp or 1
+            job = plan_job(backend, ranks if is_under_torchrun() else ranks or ep * cp, timeout)
+            split, device = Split.of(job.size, ep, cp), job.device(job.own_ranks[0])
+        plan, tokens = make_plan(
+            model, text, device, steps=steps, batch_size=batch_size, seq_len=seq_len, dtype=dtype, split=split
+        )
 
     machine = describe(device)
+    draw = partial(_draw, picture, f"{plan.model} on {machine['device']}")
+    if job and split:
+        return run_across(job, split, plan, tokens, json, draw)
     if not json:
-        typer.echo(
-            f"{plan.model}: {plan.parameters / 1e6:,.1f}M parameters in {plan.dtype}, on {machine['device']}\n"
-            f"{plan.steps} steps of {plan.batch_size} x {plan.seq_len} with {plan.optimizer}, "
-            f"on {plan.text_length:,} {plan.text_unit} of text"
-        )
+        typer.echo(plan.describe(str(machine["device"])))
     runs = {
         "stock": _train(plan, tokens, "stock", None),
         "sparsemesh": _train(plan, tokens, "sparsemesh", "sparsemesh"),
@@ -76,15 +102,19 @@ def trial(
         _print_result(runs, verdict)
         if device.type != "cuda":
             typer.echo("The kernels need an NVIDIA GPU. Without one, this compares two plain-PyTorch paths.")
-    if picture and any(run.losses for run in runs.values()):
-        from sparsemesh.trial.plot import plot_losses
-
-        plot_losses({name: run.losses for name, run in runs.items()}, f"{plan.model} on {machine['device']}", picture)
-        typer.echo(f"The curves are in {picture}", err=True)
+    draw(runs)
     if verdict is None:
         fail("; ".join(f"the {name} run {run.failure}" for name, run in runs.items() if run.failure))
     if not verdict.same_loss:
         fail("the two losses differ by more than rounding explains")
+
+
+def _draw(picture: Path | None, title: str, runs: "dict[str, Run]") -> None:
+    if picture and any(run.losses for run in runs.values()):
+        from sparsemesh.trial.plot import plot_losses
+
+        plot_losses({name: run.losses for name, run in runs.items()}, title, picture)
+        typer.echo(f"The curves are in {picture}", err=True)
 
 
 def _train(plan: "Plan", tokens: list[int], name: str, experts: str | None) -> "Run":

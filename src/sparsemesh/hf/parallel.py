@@ -16,7 +16,7 @@ from sparsemesh.moe.parallel.sharded import as_sharded, is_sharded
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 
-def _count_experts(modules: list[Any]) -> int:
+def count_experts(modules: list[Any]) -> int:
     """Refuse experts that cannot be spread, before anything is changed."""
     if not modules:
         raise ValueError("model has no experts that transformers lets us replace; give a mesh without 'ep'")
@@ -31,7 +31,7 @@ def _count_experts(modules: list[Any]) -> int:
 
 def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
     modules = experts_of(model)
-    parallel = ExpertParallel(_count_experts(modules), group=mesh, **options)
+    parallel = ExpertParallel(count_experts(modules), group=mesh, **options)
     model.set_experts_implementation("sparsemesh")
     if any(module.config._experts_implementation != "sparsemesh" for module in modules):
         raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")

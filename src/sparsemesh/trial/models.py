@@ -1,4 +1,4 @@
-"""The models of a trial: two built in, with random weights, and any that transformers can load."""
+"""The models of a trial: some built in, with random weights, and any that transformers can load."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,18 +16,34 @@ from sparsemesh.moe.paths import path_for
 SAME_LOSS = 0.01
 """On the same weights, losses further apart than this share are not explained by rounding."""
 
-TINY, GRANITE = "tiny", "granite-1b-shape"
+TINY, GRANITE, TINY_QWEN, QWEN = "tiny", "granite-1b-shape", "qwen3-tiny", "qwen3-30b-shape"
 _BUILT_IN: dict[str, dict[str, Any]] = {
     TINY: {
+        "model_type": "granitemoe",
         "vocab_size": 256, "hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 2,
         "num_attention_heads": 4, "num_local_experts": 8, "num_experts_per_tok": 2, "attention_multiplier": 0.2,
     },
     # The sizes and multipliers of IBM's granite-3.1-1b-a400m-instruct.
     GRANITE: {
+        "model_type": "granitemoe",
         "vocab_size": 49155, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24,
         "num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8,
         "attention_multiplier": 1 / 64, "embedding_multiplier": 12.0, "logits_scaling": 6.0,
         "residual_multiplier": 0.22, "tie_word_embeddings": True, "max_position_embeddings": 131072,
+    },
+    # Unlike Granite, it has a load-balancing loss. Its heads are wide enough for cuDNN.
+    TINY_QWEN: {
+        "model_type": "qwen3_moe",
+        "vocab_size": 256, "hidden_size": 128, "moe_intermediate_size": 64, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_local_experts": 8,
+        "num_experts_per_tok": 2, "router_aux_loss_coef": 0.01,
+    },
+    # The sizes of Qwen3-30B-A3B.
+    QWEN: {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_local_experts": 128,
+        "num_experts_per_tok": 8, "norm_topk_prob": True, "max_position_embeddings": 40960,
     },
 }  # fmt: skip
 
@@ -46,21 +62,22 @@ def _loading(name: str, errors: tuple[type[Exception], ...] = (OSError, ValueErr
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"--model: cannot load {name!r} ({reason}); give a folder that save_pretrained wrote, "
-            f"a causal language model on huggingface.co, {TINY} or {GRANITE}"
+            f"a causal language model on huggingface.co, or one of {', '.join(_BUILT_IN)}"
         ) from error
 
 
-def _config(name: str) -> Any:
-    return (
-        AutoConfig.for_model("granitemoe", **_BUILT_IN[name]) if is_built_in(name) else AutoConfig.from_pretrained(name)
-    )
+def config_of(name: str, **changes: Any) -> Any:
+    """A built-in model's, or the one that transformers finds."""
+    if is_built_in(name):
+        return AutoConfig.for_model(**_BUILT_IN[name] | changes)
+    return AutoConfig.from_pretrained(name, **changes)
 
 
 def skeleton(name: str, kind: Any = AutoModel) -> Any:
     """The model without its weights. Refuses one that has nothing for us to run."""
     # On a config that it cannot use, transformers raises errors of every type.
     with _loading(name, (Exception,)), torch.device("meta"):
-        model = kind.from_config(_config(name))
+        model = kind.from_config(config_of(name))
     if not experts_of(model):
         raise ValueError(f"--model: {name!r} has no experts that transformers lets us replace; give a MoE model")
     return model
@@ -82,7 +99,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str
     with _loading(name):
         if is_built_in(name):
             with device:
-                model = AutoModelForCausalLM.from_config(_config(name), **options)
+                model = AutoModelForCausalLM.from_config(config_of(name), **options)
         else:
             model = AutoModelForCausalLM.from_pretrained(name, **options)
     return model.to(device).train()

@@ -12,11 +12,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh.trial.models import code_path, load_model
 from sparsemesh.trial.plan import Plan
+from sparsemesh.trial.step import Learner, make_optimizer
 
-_OUT_OF_MEMORY = "ran out of memory; lower --batch-size or --seq-len"
+OUT_OF_MEMORY = "ran out of memory; lower --batch-size or --seq-len"
 
 
 @dataclass
@@ -25,31 +28,40 @@ class Run:
 
     code_path: str | None = None
     losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
     tokens_per_second: float | None = None
     peak_bytes: int | None = None
     """What torch allocated on a GPU; on the CPU, the whole process's resident memory."""
     failure: str | None = None
 
 
-def _steps(plan: Plan, model: Any, tokens: torch.Tensor) -> Iterator[tuple[float, float]]:
+def steps(
+    plan: Plan, model: Any, tokens: torch.Tensor, device: torch.device, mesh: DeviceMesh | None = None,
+    after_first_backward: Callable[[], None] = lambda: None,
+) -> Iterator[tuple[float, float]]:  # fmt: skip
     """Train, and yield each step's loss and seconds."""
-    optimizer: torch.optim.Optimizer
-    if plan.optimizer == "AdamW":
-        optimizer = torch.optim.AdamW(model.parameters(), plan.learning_rate, betas=(0.9, 0.95), fused=True)
-    else:
-        optimizer = torch.optim.Adafactor(model.parameters(), plan.learning_rate, foreach=False)
-    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, 5 * (step + 1) / plan.steps))
+    learner = Learner(model, make_optimizer(model, plan.optimizer, plan.learning_rate), mesh)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(learner.optimizer, lambda step: min(1.0, 5 * (step + 1) / plan.steps))
     windows, generator = tokens.unfold(0, plan.seq_len, 1), torch.Generator().manual_seed(0)
-    for _ in range(plan.steps):
-        batch = windows[torch.randint(len(windows), (plan.batch_size,), generator=generator)].to(plan.device)
+    for number in range(plan.steps):
+        batch = windows[torch.randint(len(windows), (plan.batch_size,), generator=generator)].to(device)
         began = time.perf_counter()
-        loss = model(batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        loss = learner.backward(batch)
+        if number == 0:
+            after_first_backward()
+        learner.update()
         warm_up.step()
+        if mesh:
+            dist.all_reduce(loss.div_(mesh.size()))
         yield loss.item(), time.perf_counter() - began  # Reading the loss waits for the whole step.
+
+
+def record_step(run: Run, plan: Plan, device: torch.device, loss: float, seconds: float) -> None:
+    """Bring a run up to date. The first step compiles kernels, so it does not count for speed."""
+    run.losses.append(loss)
+    run.seconds.append(seconds)
+    run.tokens_per_second = plan.batch_size * plan.seq_len / statistics.median(run.seconds[1:] or run.seconds)
+    run.peak_bytes = _peak_bytes(device)
 
 
 def _peak_bytes(device: torch.device) -> int:
@@ -61,20 +73,16 @@ def _peak_bytes(device: torch.device) -> int:
 def _train(plan: Plan, tokens: list[int], experts: str | None, parent: Connection) -> None:
     """Send the run so far after every step, so that the parent has it even if this process is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
-    run, seconds, device = Run(), [], torch.device(plan.device)
+    run, device = Run(), torch.device(plan.device)
     try:
         model = load_model(plan.model, device, getattr(torch, plan.dtype), experts)
         run.code_path = code_path(model)
-        for loss, took in _steps(plan, model, torch.tensor(tokens)):
-            run.losses.append(loss)
-            seconds.append(took)
-            # The first step compiles kernels.
-            run.tokens_per_second = plan.batch_size * plan.seq_len / statistics.median(seconds[1:] or seconds)
-            run.peak_bytes = _peak_bytes(device)
+        for loss, seconds in steps(plan, model, torch.tensor(tokens), device):
+            record_step(run, plan, device, loss, seconds)
             parent.send(run)
     except Exception as error:
         out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
-        run.failure = _OUT_OF_MEMORY if out_of_memory else f"failed: {error}"
+        run.failure = OUT_OF_MEMORY if out_of_memory else f"failed: {error}"
         parent.send(run)
 
 
@@ -96,5 +104,5 @@ def train(plan: Plan, tokens: list[int], experts: str | None, on_step: Callable[
         child.kill()
     if run.failure is None and len(run.losses) < plan.steps:
         killed = child.exitcode == -signal.SIGKILL
-        run.failure = f"was killed; most likely it {_OUT_OF_MEMORY}" if killed else f"died with status {child.exitcode}"
+        run.failure = f"was killed; most likely it {OUT_OF_MEMORY}" if killed else f"died with status {child.exitcode}"
     return run

@@ -10,6 +10,10 @@ DRIFT = 0.05
 """Training amplifies rounding, so the curves part a little. A mean gap above this share of the first loss is more."""
 
 
+ROUNDING = {"float32": (1e-3, 1e-2), "bfloat16": (1e-2, 0.3)}
+"""What rounding may explain on a mesh: a share of the first loss, at any step, and a share of a first gradient."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """Ours against stock."""
@@ -38,4 +42,35 @@ def judge(stock: Run, ours: Run) -> Verdict | None:
         largest_gap=max(gaps),
         speedup=ours.tokens_per_second / stock.tokens_per_second,
         memory_saved=1 - ours.peak_bytes / stock.peak_bytes,
+    )
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A mesh against one device. Adam hides a gradient's scale from the losses, so the gradients are compared too."""
+
+    follows: bool
+    same_loss: bool
+    largest_gap: float
+    allowed_gap: float
+    same_gradients: bool
+    gradient_gap: float
+    allowed_gradient_gap: float
+    furthest: str
+    """The parameter that has that gap."""
+
+
+def _nan_is_largest(gap: float) -> float:
+    return math.inf if math.isnan(gap) else gap
+
+
+def judge_mesh(alone: Run, together: Run, gradient_gaps: dict[str, float], dtype: str) -> Agreement:
+    """Compare two runs that have finished."""
+    gaps = (abs(many - one) for one, many in zip(alone.losses, together.losses, strict=True))
+    furthest = max(gradient_gaps, key=lambda name: _nan_is_largest(gradient_gaps[name]))
+    gap, gradient_gap = max(gaps, key=_nan_is_largest), gradient_gaps[furthest]
+    allowed, allowed_gradient = ROUNDING[dtype][0] * alone.losses[0], ROUNDING[dtype][1]
+    same_loss, same_gradients = gap <= allowed, gradient_gap <= allowed_gradient
+    return Agreement(
+        same_loss and same_gradients, same_loss, gap, allowed, same_gradients, gradient_gap, allowed_gradient, furthest
     )

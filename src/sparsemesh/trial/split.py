@@ -1,0 +1,63 @@
+"""How ranks are split into data, expert and context parallel."""
+
+from typing import Any, NamedTuple
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from sparsemesh.hf.context import check_context
+from sparsemesh.hf.experts import experts_of
+from sparsemesh.hf.parallel import count_experts
+
+
+class Split(NamedTuple):
+    """The sizes of a mesh. The ranks of `ep` are neighbours, since they talk the most."""
+
+    dp: int = 1
+    cp: int = 1
+    ep: int = 1
+
+    @classmethod
+    def of(cls, ranks: int, ep: int, cp: int) -> "Split":
+        """The rest of the ranks are data parallel."""
+        if ranks % (ep * cp):
+            raise ValueError(
+                f"--ep {ep} times --cp {cp} is {ep * cp}, which does not divide the {ranks} ranks; "
+                f"start a multiple of {ep * cp}, or give other sizes"
+            )
+        return cls(ranks // (ep * cp), cp, ep)
+
+    @property
+    def ranks(self) -> int:
+        """How many there are."""
+        return self.dp * self.cp * self.ep
+
+    @property
+    def readers(self) -> int:
+        """Among how many a batch's sequences are divided. The ranks of `cp` count as one."""
+        return self.dp * self.ep
+
+    def reader(self, rank: int) -> int:
+        """Which of those a rank is."""
+        return rank // (self.cp * self.ep) * self.ep + rank % self.ep
+
+    def mesh(self, device_type: str) -> DeviceMesh:
+        """It has no dimension of size 1, so that nothing is spread in name only."""
+        sizes = {name: size for name, size in self._asdict().items() if size > 1} or {"dp": 1}
+        return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def check(self, model: Any, batch_size: int, seq_len: int) -> None:
+        """Raise ValueError unless this model, which may be a skeleton, can take such batches on this split."""
+        if self.ep > 1 and (experts := count_experts(experts_of(model))) % self.ep:
+            raise ValueError(f"--ep {self.ep} does not divide the model's {experts} experts; give one that does")
+        if self.cp > 1:
+            check_context(model)
+        if seq_len < self.cp:
+            raise ValueError(f"--cp {self.cp} needs a token for each rank, and --seq-len is {seq_len}; raise it")
+        if batch_size % self.readers:
+            raise ValueError(
+                f"--batch-size {batch_size} cannot be divided among the {self.readers} ranks that read different "
+                f"sequences (dp x ep); give a multiple of {self.readers}"
+            )
+
+    def __str__(self) -> str:
+        return f"dp {self.dp} x ep {self.ep} x cp {self.cp}"

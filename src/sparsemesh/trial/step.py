@@ -1,0 +1,65 @@
+"""The training step: of both runs of a trial, on one device or on a mesh, and of `simulate plan`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from sparsemesh import hf
+from sparsemesh.hf.router_loss import has_router_loss
+from sparsemesh.trial.split import Split
+
+MAX_NORM = 1.0
+
+
+def spread(model: Any, mesh: DeviceMesh, **options: Any) -> None:
+    """Expert parallelism, ring attention and FSDP2, as far as the mesh names them. The options are FSDP2's."""
+    if {"ep", "cp"} & set(mesh.mesh_dim_names or ()):
+        hf.parallelize(model, mesh)
+    hf.fully_shard(model, mesh, **options)
+    if has_router_loss(model):
+        hf.pool_router_loss(model, mesh)
+
+
+def make_optimizer(model: Any, name: str, learning_rate: float) -> torch.optim.Optimizer:
+    """AdamW or Adafactor."""
+    if name == "Adafactor":
+        return torch.optim.Adafactor(model.parameters(), learning_rate, foreach=False)
+    # One fused call takes DTensors of one mesh.
+    by_mesh: dict[object, list[Tensor]] = {}
+    for parameter in model.parameters():
+        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    groups = [{"params": parameters} for parameters in by_mesh.values()]
+    return torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), fused=True)
+
+
+class Learner:
+    """A model with its optimizer. With a mesh, `spread` has been applied, and all ranks make the same calls."""
+
+    def __init__(self, model: Any, optimizer: torch.optim.Optimizer, mesh: DeviceMesh | None = None) -> None:
+        self.model, self.optimizer, self._mesh = model, optimizer, mesh
+        self._split = Split(**dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))) if mesh else Split()
+        self._options = {"use_cache": False} | ({"output_router_logits": True} if has_router_loss(model) else {})
+
+    def backward(self, sequences: Tensor, passes: int = 1) -> Tensor:
+        """Add the gradients of a batch, which is the same on all ranks. Returns this rank's term of the mean loss.
+
+        With several `passes`, each takes a part of this rank's sequences.
+        """
+        own = sequences.chunk(self._split.readers)[self._split.reader(dist.get_rank())] if self._mesh else sequences
+        losses = []
+        for tokens in own.chunk(passes):
+            batch = {"input_ids": tokens, "labels": tokens, **self._options}
+            loss = self.model(**(hf.shard_batch(batch, self._mesh) if self._split.cp > 1 else batch)).loss / passes
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def update(self) -> None:
+        """Clip the gradients, apply them, and let them go."""
+        clip = hf.clip_grad_norm_ if self._mesh else torch.nn.utils.clip_grad_norm_
+        clip(self.model.parameters(), MAX_NORM)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
