@@ -1,28 +1,162 @@
-"""The docs' snippets run, and their tables match the stored results."""
+"""The docs' snippets run, what they name exists, and their tables match the stored results."""
 
+import json
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from doc_commands import PROGRAM, ROOT, STAND_INS, check_command, check_names, commands_in
+from markdown_it import MarkdownIt
 
+from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.moe.menu import FORWARD
+from sparsemesh.sim import load_topology
 from sparsemesh.trial.models import TINY, outline
 
-ROOT = Path(__file__).parents[1]
-SNIPPETS = {
-    f"{page.name}-{number}": code
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+PAGES = {
+    page: MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+    for folder in (ROOT, ROOT / "docs", ROOT / "examples")
+    for page in sorted(folder.glob("*.md"))
 }
+BLOCKS = {
+    f"{page.name}:{token.map[0] + 1}": (token.info, token.content)
+    for page, tokens in PAGES.items()
+    for token in tokens
+    if token.type in ("fence", "code_block")
+}
+CHECKED = ("python", "sh", "yaml", "json", "cpp", "mermaid")
+OUTPUT = "text"
 
 
-@pytest.mark.usefixtures("plain_cpu")
-@pytest.mark.parametrize("name", SNIPPETS)
-def test_a_snippet_runs(name, tmp_path):
+def blocks(language):
+    chosen = {where: code for where, (kind, code) in BLOCKS.items() if kind == language}
+    return pytest.mark.parametrize("code", chosen.values(), ids=list(chosen))
+
+
+def inline(page, *kinds):
+    return [child for token in PAGES[page] for child in token.children or () if child.type in kinds]
+
+
+def examples_in_help(command=PROGRAM):
+    yield from re.findall(r"Example: (.*)", command.help or "")
+    for inner in getattr(command, "commands", {}).values():
+        yield from examples_in_help(inner)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
     shell = outline(TINY)
-    type(shell)(shell.config).save_pretrained(tmp_path)
-    exec(SNIPPETS[name], {"name_or_dir": tmp_path})
+    type(shell)(shell.config).save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, plain_cpu):
+    """The reader's working folder."""
+    monkeypatch.chdir(tmp_path)
+    for name, text in STAND_INS.items():
+        Path(name).write_text(text)
+    Path("examples").symlink_to(ROOT / "examples")
+    Path("benchmarks/results").mkdir(parents=True)
+    return tmp_path
+
+
+def test_no_block_escapes():
+    others = {where: kind for where, (kind, _) in BLOCKS.items() if kind not in (*CHECKED, OUTPUT)}
+    assert not others, f"fence these as one of {', '.join(CHECKED)}, or as {OUTPUT} if they are output"
+
+
+@blocks("python")
+def test_python_runs(code, model, folder, monkeypatch):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # As the docs ask of those who simulate `hf.load`.
+    if "@triton.jit" in code and not torch.cuda.is_available():
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    Path("snippet.py").write_text(code, encoding="utf-8")  # Triton reads a kernel's source from its file.
+    runpy.run_path(str(folder / "snippet.py"), {"name_or_dir": model, "folder": folder / "saved"}, "snippet")
+
+
+@blocks("sh")
+def test_commands_are_accepted(code, model, folder, monkeypatch):
+    for words in commands_in(code):
+        check_command(words, model, monkeypatch)
+
+
+@pytest.mark.parametrize("line", sorted(set(examples_in_help())))
+def test_the_example_in_a_help_is_accepted(line, model, folder, monkeypatch):
+    check_command(*commands_in(line), model, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sparsemesh tune --shapes 64,32,4,2",
+        "sparsemesh tune --shape 64,32",
+        "sparsemesh simulate plain.py --topology h100-9",
+        "torchrun --nproc-per-node 2 -m sparsemesh check ring --ranks 3",
+        "export SPARSEMESH_MOE_FWD_CONFIG=fastest",
+        "python benchmarks/none.py",
+        "make tests",
+    ],
+)
+def test_a_planted_mistake_is_caught(line, model, folder, monkeypatch):
+    with pytest.raises((AssertionError, ValueError)):
+        check_command(*commands_in(line), model, monkeypatch)
+
+
+@blocks("yaml")
+def test_a_topology_loads(code, tmp_path):
+    (tmp_path / "ours.yaml").write_text(code)
+    assert load_topology(tmp_path / "ours.yaml").devices > 1
+
+
+@blocks("json")
+def test_a_tuning_table_loads(code, tmp_path):
+    card = TYPICAL_CARDS[json.loads(code)["arch"]]
+    (file := FORWARD.table_file(tmp_path, card)).path.write_text(code)
+    assert file.read().rows()[0]["config"] in FORWARD.menu(card)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@blocks("cpp")
+def test_cpp_compiles(code):
+    subprocess.run(["g++", "-fsyntax-only", "-xc++", "-include", "stddef.h", "-"], input=code, text=True, check=True)
+
+
+@blocks("mermaid")
+def test_a_diagram_draws_only_imports_that_there_are(code):
+    boxes = re.findall(r"subgraph (\w+).*?\n(.*?)^ *end$", code, re.DOTALL | re.MULTILINE)
+    members = {box: re.findall(r"^ *(\w+)\[", inside, re.MULTILINE) for box, inside in boxes}
+    arrows = re.findall(r"^ *(\w+) --> (.*)", code, re.MULTILINE)
+    assert len(arrows) == code.count("-->") > 0
+    for start, ends in arrows:
+        files = (
+            path for name in members.get(start, [start]) for path in (ROOT / "src/sparsemesh" / name).rglob("*.py")
+        )
+        imported = {name for path in files for name in re.findall(r"from sparsemesh\.(\w+)", path.read_text())}
+        assert {name for end in ends.split(" & ") for name in members.get(end, [end])} <= imported, start
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_in_the_text_exist(page):
+    for span in inline(page, "code_inline"):
+        if found := re.search(r"(?:^|-m )sparsemesh (.*)", span.content):
+            check_names(found[1].split())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in inline(page, "link_open", "image"):
+        name, _, anchor = (address := link.attrs.get("href") or link.attrs["src"]).partition("#")
+        if "://" not in name:
+            target = (page.parent / name).resolve() if name else page
+            assert target.exists(), address
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in (re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings), address
 
 
 def test_the_tables_are_current():
