@@ -55,9 +55,13 @@ def test_a_bad_argument_is_named(changes, error, message):
         fused_moe(**GOOD | changes)
 
 
-def test_too_many_slots_are_refused_at_once():
-    huge = {name: GOOD[name][:1].expand(2**29 + 1, -1) for name in ("x", "expert_indices", "expert_weights")}
-    with pytest.raises(ValueError, match="split the batch"):
+@pytest.mark.parametrize(
+    ("names", "size", "cure"),
+    [(("x", "expert_indices", "expert_weights"), 2**29, "batch"), (("gate_up", "down"), 2**19, "layer")],
+)
+def test_too_many_slots_or_experts_are_refused_at_once(names, size, cure):
+    huge = {name: GOOD[name][:1].expand(size + 1, *GOOD[name].shape[1:]) for name in names}
+    with pytest.raises(ValueError, match=f"split the {cure}"):
         fused_moe(**GOOD | huge)
 
 

@@ -12,6 +12,8 @@ from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.problem import Experts
 
 MAX_SLOTS = 2**30
+_MAX_EXPERTS = 2**19
+"""The sort packs an expert, its wave and a place in a chunk into 31 bits."""
 """The most (token, choice) pairs in one call: what a TMA descriptor of ragged rows can address."""
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -91,6 +93,8 @@ def check_call(
     _check_token_shapes(x, expert_indices, expert_weights, down.shape[1])
     if (slots := expert_indices.numel()) > MAX_SLOTS:
         raise ValueError(f"expert_indices has {slots} entries, and the limit is 2**30: split the batch")
+    if down.shape[0] > _MAX_EXPERTS:
+        raise ValueError(f"down has {down.shape[0]} experts, and the limit is 2**19: split the layer")
     return experts, dtype
 
 

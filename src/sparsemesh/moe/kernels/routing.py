@@ -24,10 +24,15 @@ def _load_experts(indices, slot, slots, EXPERTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["slots"])
-def _count_kernel(indices, below, slots, EXPERTS: tl.constexpr):
-    """One program counts, for each e from 0 to EXPERTS, the slots of one chunk whose expert is below e."""
+def _count_kernel(indices, keys, below, slots, EXPERTS: tl.constexpr):
+    """One program counts, for each e from 0 to EXPERTS, the slots of one chunk whose expert is below e.
+
+    It also gives each slot a key, by which the chunk would be sorted.
+    """
     chunk = tl.program_id(0)
-    chosen = _load_experts(indices, chunk * CHUNK + tl.arange(0, CHUNK), slots, EXPERTS)
+    slot = chunk * CHUNK + tl.arange(0, CHUNK)
+    chosen = _load_experts(indices, slot, slots, EXPERTS)
+    tl.store(keys + slot, chosen * CHUNK + tl.arange(0, CHUNK))
     seen = 0
     for base in range(0, EXPERTS + 1, BINS):
         bounds = base + tl.arange(0, BINS)
@@ -57,18 +62,17 @@ def _scan_kernel(below, earlier, offsets, chunks, EXPERTS: tl.constexpr, BLOCK: 
 
 
 @triton.jit(do_not_specialize=["slots"])
-def _place_kernel(indices, earlier, offsets, slot_of_row, row_of_slot, slots, EXPERTS: tl.constexpr):
+def _place_kernel(keys, below, earlier, offsets, slot_of_row, row_of_slot, slots, EXPERTS: tl.constexpr):
     """One program gives each slot of a chunk its row: after all earlier slots with the same expert."""
     chunk = tl.program_id(0)
     slot = chunk * CHUNK + tl.arange(0, CHUNK)
-    chosen = _load_experts(indices, slot, slots, EXPERTS)
-    routed = chosen < EXPERTS
-    row = tl.load(offsets + chosen, mask=routed, other=0)
-    row += tl.load(earlier + chunk.to(tl.int64) * (EXPERTS + 1) + chosen, mask=routed, other=0)
+    key = tl.load(keys + slot)
+    chosen = key // CHUNK
+    routed, cell = chosen < EXPERTS, chunk.to(tl.int64) * (EXPERTS + 1) + chosen
+    row = tl.load(offsets + chosen) + tl.load(earlier + cell, mask=routed, other=0) - tl.load(below + cell)
     for base in range(0, CHUNK, STEP):
-        other = chunk * CHUNK + base + tl.arange(0, STEP)
-        same = _load_experts(indices, other, slots, EXPERTS)[:, None] == chosen[None, :]
-        row += tl.sum((same & (other[:, None] < slot[None, :])).to(tl.int32), axis=0)
+        other = tl.load(keys + chunk * CHUNK + base + tl.arange(0, STEP))
+        row -= tl.sum((other[:, None] - key[None, :]) >> 31, axis=0)  # A comparison would take twice the instructions.
     tl.store(slot_of_row + row, slot, mask=routed)
     tl.store(row_of_slot + slot, tl.where(routed, row, -1), mask=slot < slots)
 
@@ -92,13 +96,13 @@ def _sort_few_kernel(indices, offsets, slot_of_row, row_of_slot, slots, EXPERTS:
 def sort_slots(indices: Tensor, experts: int, rows: int | None = None) -> Routing:
     """Sort contiguous `[T, K]` expert indices. With `rows`, at most that many of them may name an expert."""
     slots, new = indices.numel(), partial(indices.new_empty, dtype=torch.int32)
-    offsets, slot_of_row, row_of_slot = routing = Routing(new(experts + 1), new(rows or slots), new(indices.shape))
+    routing = Routing(new(experts + 1), new(rows or slots), new(indices.shape))
     if slots <= FEW_SLOTS:
         _sort_few_kernel[(max(slots, experts) // STEP.value + 1,)](indices, *routing, slots, experts)
         return routing
     chunks = -(-slots // CHUNK.value)
-    below, earlier = new(chunks, experts + 1), new(chunks, experts + 1)
-    _count_kernel[(chunks,)](indices, below, slots, experts)
-    _scan_kernel[(experts,)](below, earlier, offsets, chunks, experts, BLOCK=512)
-    _place_kernel[(chunks,)](indices, earlier, offsets, slot_of_row, row_of_slot, slots, experts, num_warps=8)
+    keys, below, earlier = new(chunks, CHUNK.value), new(chunks, experts + 1), new(chunks, experts + 1)
+    _count_kernel[(chunks,)](indices, keys, below, slots, experts)
+    _scan_kernel[(experts,)](below, earlier, routing.offsets, chunks, experts, BLOCK=512)
+    _place_kernel[(chunks,)](keys, below, earlier, *routing, slots, experts, num_warps=8)
     return routing
