@@ -32,9 +32,11 @@ def launches(
     With `wave` as (w, W), `offsets` marks off W runs of rows in each group, and the products take only the w-th.
     """
     first, waves = offsets.address + 4 * wave[0], wave[1]
+    clusters = card.multiprocessors // cluster
+    band = 12 if clusters > 16 else 4  # On a slice of a card, the tiles in work would else all lie in one column.
+    sizes = {"CLUSTER": cluster, "SHARED_BYTES": SHARED_BYTES, "WAVES": waves, "BAND": band}
     for number, (path, constants, maps, words) in enumerate(products):
         claimed = 0 if counters is None else counters.address + 4 * number
         words = (first, claimed, (offsets.shape[0] - 1) // waves, overlap and number > 1, *words)
-        sizes = {"CLUSTER": cluster, "SHARED_BYTES": SHARED_BYTES, "ARGUMENT_WORDS": 16 * len(maps) + len(words)}
-        blocks = card.multiprocessors // cluster * cluster
-        yield Launch(source_of(path, constants | sizes | {"WAVES": waves}), blocks, THREADS, SHARED_BYTES, maps, words)
+        source = source_of(path, constants | sizes | {"ARGUMENT_WORDS": 16 * len(maps) + len(words)})
+        yield Launch(source, clusters * cluster, THREADS, SHARED_BYTES, maps, words)

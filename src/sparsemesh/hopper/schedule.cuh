@@ -16,9 +16,9 @@ struct Groups {
   alignas(8) int count;
 };
 
-// Numbers the cells of a grid so that those in work at one time share operands: down a band of rows, then along it.
+// Numbers the cells of a grid so that those in work at one time share operands: down up to BAND rows, then along.
 inline int2 place_in_bands(int number, int rows, int columns) {
-  int band = ceil_div(rows, ceil_div(rows, 12));  // Of equal height, since each reads all the columns' operands.
+  int band = ceil_div(rows, ceil_div(rows, BAND));  // Of equal height, since each reads all the columns' operands.
   int top = number / (band * columns) * band, height = min(rows - top, band), within = number - top * columns;
   return {top + within % height, within / height};
 }
