@@ -107,6 +107,10 @@ inline u32 from_float16(unsigned short half) {
   return std::bit_cast<u32>(half >> 15 ? -size : size);
 }
 
+inline void prefetch(const void* from, int bytes) {
+  if ((u64(from) | bytes) % 16) fail("a misaligned prefetch");
+}
+
 inline void __nanosleep(u32) {}
 template <int>
 void grow_registers() {}

@@ -86,6 +86,11 @@ inline u32 load_from_block(const u32* pointer, int rank) {
   return value;
 }
 
+// Starts to bring a multiple of 16 bytes of this GPU's memory into L2.
+inline void prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // One warpgroup of a block may use this.
 inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
