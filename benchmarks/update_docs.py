@@ -13,6 +13,7 @@ from statistics import geometric_mean
 
 import simulator_tables
 
+from sparsemesh.bench.experts_report import experts_tables
 from sparsemesh.bench.moe import LIMIT, OURS
 from sparsemesh.bench.report import Record, Table, tables
 from sparsemesh.bench.ring_report import ring_tables
@@ -118,6 +119,7 @@ _TABLES = {
     "trial": lambda result: [_trial_table(result)],
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
+    "experts": experts_tables,
     "ring": ring_tables,
     "select": select_tables,
     "sparse": sparse_tables,
@@ -163,10 +165,7 @@ def _section(marker: re.Match[str]) -> str:
 
 
 if __name__ == "__main__":
-    pages = (
-        DOCS / f"{name}.md" for name in ("benchmarks", "ring-attention", "selection", "simulator", "sparse-attention")
-    )
-    for path in filter(Path.exists, pages):
+    for path in sorted(DOCS.glob("*.md")):
         page = path.read_text(encoding="utf-8")
         current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
         if "--check" not in sys.argv:

@@ -15,7 +15,6 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -91,7 +90,7 @@ class LateStreams:
     def Stream(self, priority=0):  # noqa: N802
         return self
 
-    def current_stream(self):
+    def current_stream(self, device):
         return _Main(self)
 
     def wait_stream(self, main):
@@ -108,12 +107,9 @@ class LateStreams:
     def synchronize(self, device):
         assert not self.queue, "the side stream was never joined"
 
-    @contextmanager
-    def stream(self, side):
-        _own.queue = self.queue
-        yield
-        _own.queue = None
-        if random.random() < 0.5:
+    def set_stream(self, stream):
+        _own.queue = self.queue if stream is self else None
+        if stream is not self and random.random() < 0.5:
             self.run_through(*self.record_event())
 
 

@@ -37,6 +37,8 @@ PHASES = ("forward", "forward_backward")
 # Both sides round to bfloat16 a few times, which parts them by about 0.4%. One wrong row in 8192 adds 1.5%.
 _MOST_APART = 0.01
 _MOST_CALLS_A_TURN = 100
+_TURNS_ON_A_SHARED_CARD = 20
+"""A turn there is only two calls."""
 
 
 def _spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer, Spread]:
@@ -75,11 +77,13 @@ def _slowest(values: list[float], device: torch.device) -> list[float]:
     return found.tolist()
 
 
-def _measure_together(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
+def _measure_together(
+    variants: Mapping[str, Work], device: torch.device, turns: int = LEAST_TURNS
+) -> dict[str, Timing]:
     """`measure`, with the same calls on every rank. A call takes as long as on its slowest."""
     flush, order, samples = flush_buffer(device), list(variants), {name: list[float]() for name in variants}
     once = {name: min(_slowest(time_calls(work, 2, flush), device)) for name, work in variants.items()}
-    for turn in range(1, LEAST_TURNS + 1):
+    for turn in range(1, turns + 1):
         for name in order:
             calls = min(math.ceil(TURN_MS / once[name]), _MOST_CALLS_A_TURN)
             variants[name]()  # Untimed: it brings the ranks into step, and lets the host get ahead.
@@ -116,51 +120,45 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
         timed = {name: captured(step) if records[name]["graph"] else step for name, step in steps.items()}
         for name, timing in _measure_together(timed, device).items():
             records[name][phase] = timing
+    rank.begin("timing without graphs")
+    for name, timing in _measure_together(steps, device).items():
+        records[name]["eager"] = timing
     for layer in layers.values():
         layer.check()
     if own == 0:
         rank.tell({"on_ranks": records, "no_symmetric_memory": absence})
 
 
-def _graphs(card: SharedCard, steps: list[Work]) -> Work:
+def _graphs(card: SharedCard, step: Callable[[int], None]) -> Work:
     """A graph for each rank: the branches of a single one need not run side by side."""
-    graphs = [torch.cuda.CUDAGraph() for _ in steps]
-    for graph, stream, step in zip(graphs, card.streams, steps, strict=True):
-        with torch.cuda.graph(graph, stream=stream):
-            step()
+    graphs = [torch.cuda.CUDAGraph() for _ in card.streams]
+    for rank, graph in enumerate(graphs):
+        with torch.cuda.graph(graph, stream=card.streams[rank]):
+            step(rank)
     return lambda: card.each(lambda rank: graphs[rank].replay())
 
 
 def on_shared_card(
-    workload: Workload, ranks: int, waves: int | None, movers: int | None, graph: bool, device: torch.device
+    workload: Workload, ranks: int, waves: int | None, in_turns: bool, device: torch.device
 ) -> dict[str, Any]:
-    """For a worker: all ranks as streams, beside `fused_moe` on all their tokens. Forward and backward together."""
+    """For a worker: all ranks as streams, beside `fused_moe` on all their tokens. Forward and backward, in graphs."""
     layer, spread = _spread(workload, ranks, device)
     card, shares = SharedCard(ranks, layer, workload.tokens, device, waves=waves), list(map(spread.share, range(ranks)))
-    for pool in card.pools:
-        pool.movers = movers or pool.movers
-    expected, steps = spread.whole.run(), [_step(shares[rank], card.layer(rank), PHASES[1]) for rank in range(ranks)]
-    alone = captured(spread.whole.run)
+    if in_turns:
+        card.take_turns()
+    expected, alone, found = spread.whole.run(), captured(spread.whole.run), dict[int, Tensors]()
 
-    def eagerly() -> list[Any]:
-        return card.each(lambda rank: steps[rank]())
+    def step(rank: int) -> None:
+        found[rank] = shares[rank].run(card.layer(rank))
 
-    card.rehearse(eagerly)
-    found = eagerly()
+    card.rehearse(lambda: card.each(step))
+    together = _graphs(card, step)
+    card.rehearse(together)  # It leaves NaN in `found`.
+    together()
     card.check()
     if finding := next(filter(None, (_wrongness(found[n], spread.cut(expected, n)) for n in range(ranks))), None):
         raise RuntimeError(finding)
-    del found, expected  # The rehearsal has allocated for only one step's results.
-    kept = max(card.each(lambda rank: _kept(shares[rank], card.layer(rank))))
+    timings = _measure_together({ALONE: alone, "symmetric": together}, device, _TURNS_ON_A_SHARED_CARD)
     card.check()
-
-    together = _graphs(card, steps) if graph else eagerly
-    card.rehearse(together)
-    together()
-    card.check()
-    timings = _measure_together({ALONE: alone, "symmetric": together}, device)
-    card.check()
-    return {
-        ALONE: {"kept_bytes": _kept(_alone(spread, 0), fused_moe), "graph": True, PHASES[1]: timings[ALONE]},
-        "symmetric": {"kept_bytes": kept, "graph": graph, PHASES[1]: timings["symmetric"]},
-    }
+    waves = card.transports[0].room(layer.top_k, layer.experts).waves
+    return {"ranks": ranks, "waves": waves, "in_turns": in_turns, **timings}

@@ -100,6 +100,11 @@ class SharedCard:
             outer.wait_stream(stream)
         return results
 
+    def take_turns(self) -> None:
+        """From now on each product gets the grid that it has on a card of its own, and with it all of L2."""
+        for pool in self.pools:
+            pool.for_products = card_of(self.device).multiprocessors
+
     def pause(self, seconds: float) -> None:
         """Hold up the current stream."""
         torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))

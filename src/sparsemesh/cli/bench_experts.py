@@ -1,6 +1,5 @@
 """`sparsemesh bench experts`."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,8 +8,9 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.bench.experts import ALONE, PHASES, on_ranks, on_shared_card
+from sparsemesh.bench.experts import on_ranks, on_shared_card
 from sparsemesh.bench.experts_predicted import predict
+from sparsemesh.bench.experts_report import experts_tables
 from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.bench.workloads import TRAINING_SET, Workload
 from sparsemesh.checks.shared_card import shared_card_worker
@@ -22,52 +22,20 @@ from sparsemesh.launch import Job, plan_job
 
 PARTS = ("ranks", "shared", "predicted")
 WORKLOADS = TRAINING_SET | {"tiny": Workload(256, 64, 32, 16, 4)}
-_TOPOLOGY, _GROUP, _STEPS = "h100-8", 8, 5
+_TOPOLOGY, _GROUP, _STEPS = "h100-8", 8, 6
 _TAKING_TURNS = "Ranks took turns on a GPU, so their times mean nothing. Give each rank a GPU of its own."
 
 
-def _measured_table(title: str, records: dict[str, Any], flops: float) -> None:
-    """Each figure is followed by its ratio to `fused_moe`'s."""
-    alone = records[ALONE]
-    phases = [phase for phase in PHASES if phase in alone]
-    rows = [["", *(f"{phase.replace('_', '+')} ms" for phase in phases), "TFLOP/s a GPU", "kept MiB", "in a graph"]]
-    for name, record in records.items():
-        times = (f"{record[each]['ms']:.3f} ({record[each]['ms'] / alone[each]['ms']:.3f}x)" for each in phases)
-        kept = f"{record['kept_bytes'] / 2**20:.1f} ({record['kept_bytes'] / alone['kept_bytes']:.2f}x)"
-        rate = 3 * flops / record[PHASES[1]]["ms"] / 1e9
-        rows.append([name, *times, f"{rate:.0f}", kept, "yes" if record["graph"] else "no"])
-    typer.echo(title)
-    print_table(rows)
-
-
-def _print(result: dict[str, Any], workload: Workload) -> None:
-    flops = 6 * workload.tokens * workload.top_k * workload.model_width * workload.expert_width
-    where = f"Measured on {result['machine']['device']}"
-    if records := result.get("on_ranks"):
-        _measured_table(f"{where}: a group of {result['ranks']}, against {ALONE} on one rank's tokens", records, flops)
-        if result["no_symmetric_memory"]:
-            typer.echo(f"Symmetric memory is absent: {result['no_symmetric_memory']}.")
-        if result["shared_gpus"]:
-            typer.echo(_TAKING_TURNS)
-    for records in result.get("on_shared_card", ()):
-        _measured_table(
-            f"{where}: {_GROUP} ranks as streams, against {ALONE} on all their tokens", records, _GROUP * flops
-        )
-    if found := result.get("predicted"):
-        typer.echo(f"Predicted for {found['topology']}, on collectives")
-        rows = [
-            [
-                name,
-                f"{each['ms']:.3f}",
-                f"{each['tflops']:.0f}",
-                f"{each['hidden']:.0%}",
-                f"{each['sent_bytes'] / each['least_bytes']:.4f}x",
-            ]
-            for name, each in ((name, found[name]) for name in ("forward", "backward"))
-        ]
-        print_table([["", "ms", "TFLOP/s a GPU", "communication hidden", "bytes sent, of the least"], *rows])
-        kept = found["kept_bytes"]
-        typer.echo(f"Kept for backward: {kept / 2**20:.1f} MiB, {kept / found['kept_bytes_alone']:.2f}x {ALONE}'s")
+def _print(result: dict[str, Any]) -> None:
+    if result.get("on_ranks") or result.get("on_shared_card"):
+        typer.echo(f"Measured on {result['machine']['device']}\n")
+    for table in experts_tables(result):
+        typer.echo(table.title)
+        print_table(table.rows)
+    if absence := result.get("no_symmetric_memory"):
+        typer.echo(f"Symmetric memory is absent: {absence}.")
+    if result.get("on_ranks") and result["shared_gpus"]:
+        typer.echo(_TAKING_TURNS)
 
 
 def _parts(given: list[str] | None, job: Job, workload: Workload) -> list[str]:
@@ -83,16 +51,17 @@ def _parts(given: list[str] | None, job: Job, workload: Workload) -> list[str]:
     return parts
 
 
-def _share_a_card(result: dict[str, Any], measure: Callable[..., Any], seconds: float) -> list[str]:
-    """Add the records without graphs and with them to `result`. Return what failed."""
+def _share_a_card(result: dict[str, Any], workload: Workload, waves: int | None, seconds: float) -> list[str]:
+    """Add a record to `result` for each way of sharing. Return what failed."""
     result["on_shared_card"], failures, device = [], [], torch.device("cuda", 0)
+    ways = list(dict.fromkeys([(waves, True), (waves, False), (1, False)]))
     with progress() as note, shared_card_worker(seconds, device) as worker:
-        for graph in (False, True):
-            note("ranks as streams", graph, 2)
+        for done, way in enumerate(ways):
+            note("ranks as streams", done, len(ways))
             try:
-                result["on_shared_card"].append(worker.call(measure, graph, device))
+                result["on_shared_card"].append(worker.call(on_shared_card, workload, _GROUP, *way, device))
             except WorkError as error:
-                failures.append(f"the ranks as streams, {'in' if graph else 'without'} graphs, {error}")
+                failures.append(f"the ranks as streams: {error}")
     return failures
 
 
@@ -101,9 +70,6 @@ def experts(
     part: Annotated[list[str] | None, typer.Option(metavar="|".join(PARTS), help="Repeatable.")] = None,
     tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="On each rank.")] = None,
     waves: Annotated[int | None, typer.Option(min=1, max=13, metavar="N", help="As for ExpertParallel.")] = None,
-    movers: Annotated[
-        int | None, typer.Option(min=1, max=8, metavar="N", help="A stream's multiprocessors for transfers.")
-    ] = None,
     backend: BackendOption = None,
     ranks: RanksOption = None,
     timeout: RankTimeoutOption = 240,
@@ -139,7 +105,7 @@ def experts(
             result |= next(iter(outcome.told[0]), {})
             save(result, output)
         if "shared" in parts:
-            failures += _share_a_card(result, partial(on_shared_card, sizes, _GROUP, waves, movers), timeout)
+            failures += _share_a_card(result, sizes, waves, timeout)
             save(result, output)
         if "predicted" in parts:
             result["predicted"] = predict(sizes, _TOPOLOGY, _GROUP, waves)
@@ -147,6 +113,6 @@ def experts(
         if job.leads and json:
             typer.echo(to_json(result))
         elif job.leads:
-            _print(result, sizes)
+            _print(result)
         if failures:
             fail("\n".join(failures))

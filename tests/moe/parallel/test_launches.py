@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from symmetric_on_cpu import LateStreams
 
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.hopper import launch
@@ -28,7 +29,7 @@ def planned(monkeypatch):
     monkeypatch.setattr(operators, "use_kernels", lambda *_: True)
     monkeypatch.setattr(passes, "share_sort", operators.new_routing)
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.extend(plan(*arguments)))
-    monkeypatch.setattr(torch.cpu.Stream, "record_event", lambda _: None, raising=False)
+    monkeypatch.setattr(pool, "streams_of", lambda device: LateStreams())
 
     def plan(ranks, waves):
         layout, rows = pool.Layout(ranks, 256, 512, 4), torch.empty(256, 256, dtype=torch.bfloat16)

@@ -56,6 +56,11 @@ def new_manifest(x: Tensor, room: Room) -> Manifest:
     )
 
 
+def _for_transfers(multiprocessors: int) -> int:
+    """While products run on the rest."""
+    return max(multiprocessors // 8, 1)
+
+
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -64,19 +69,16 @@ class _RoundTrip:
     """One pass's transfers. Whatever the side stream uses must stay alive until `collect`, which joins it."""
 
     def __init__(self, pool: Pool, values: Tensor, dtype: torch.dtype, manifest: Manifest, room: Room) -> None:
-        self._pool, self._manifest, self._room, self._tokens = pool, manifest, room, len(values)
-        self.inbound = values.new_empty(len(values) + room.visits, values.shape[1], dtype=dtype)
-        self.inbound[: len(values)] = values
-        self._main, self._overlaps = pool.streams.current_stream(), room.waves > 1
+        self._pool, self._manifest, self._room, self._tokens = pool, manifest, room, values.shape[0]
+        self.inbound = values.new_empty(self._tokens + room.visits, values.shape[1], dtype=dtype)
+        self.inbound[: self._tokens] = values
+        self._main, self._overlaps = pool.streams.current_stream(pool.device), room.waves > 1
         self._remote = room.parcels - pool.layout.tiles
         self.parcels_a_wave = max(-(-self._remote // max(room.waves - 1, 1)), 1)
         self._arrivals: dict[int, Any] = {}
-        self.beside_transfers = pool.multiprocessors - pool.movers if self._overlaps else self.unhindered
-
-    @property
-    def unhindered(self) -> int:
+        self.unhindered = 0 if pool.has_card and not self._overlaps else pool.for_products
         """The multiprocessors of a product that leaves none to transfers."""
-        return 0 if self._pool.has_card and not self._overlaps else self._pool.multiprocessors
+        self.beside_transfers = self.unhindered - self._overlaps * _for_transfers(self.unhindered)
 
     def _parcels(self, wave: int) -> Parcels | None:
         before = (wave - self._overlaps) * self.parcels_a_wave
@@ -94,8 +96,11 @@ class _RoundTrip:
             yield pool.multiprocessors
             return
         pool.side.wait_stream(self._main)
-        with pool.streams.stream(pool.side):
-            yield pool.movers
+        pool.streams.set_stream(pool.side)  # torch's context for this takes the host as long as two launches.
+        try:
+            yield _for_transfers(pool.multiprocessors)
+        finally:
+            pool.streams.set_stream(self._main)
 
     def set_out(self) -> None:
         """Offer this rank's tokens, and start to fetch the others'."""
@@ -137,7 +142,7 @@ def failing_together(pool: Pool) -> Iterator[None]:
         yield
     except BaseException:
         pool.run(launches.meet, int(Fault.abandoned))
-        pool.streams.current_stream().wait_stream(pool.side)
+        pool.streams.current_stream(pool.device).wait_stream(pool.side)
         raise
 
 

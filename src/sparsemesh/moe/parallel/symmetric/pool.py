@@ -70,8 +70,8 @@ class Pool:
             self.side = self.streams.Stream(priority=-1)
         self.has_card = not multiprocessors
         self.multiprocessors = multiprocessors or card_of(self.device).multiprocessors
-        self.movers = max(self.multiprocessors // 8, 1)
-        """The multiprocessors that transfers get while products run."""
+        self.for_products = self.multiprocessors
+        """More than `multiprocessors` only if the products of ranks that share a card take turns on it."""
         self._calls: dict[int, Terms] = {}
 
     def run(self, plan: launch.Plan, *arguments: Any) -> None:
