@@ -1,7 +1,11 @@
 """Text files, read as people save them."""
 
 import codecs
+import json
+import re
+import unicodedata
 from pathlib import Path
+from typing import Any
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 _MARKS = {
@@ -9,6 +13,14 @@ _MARKS = {
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
+}
+# A terminal's colours, cursor movements and window titles.
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)")
+_JSON_MISTAKES = {
+    r"^(<<<<<<<|=======|>>>>>>>)": "a merge conflict is left in it",
+    r"^(//|/\*|#)": "JSON has no comments",
+    r"^['\u2018\u201c\u201d]": "JSON takes only straight double quotes",
+    r"^,?\s*[\]}]": "look for a comma too many",
 }
 
 
@@ -24,9 +36,10 @@ def _encoding_of(data: bytes) -> str:
 
 
 def read_text(path: Path, argument: str, most_bytes: int, *, whole: bool = False) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, and drop byte-order marks and carriage returns.
+    """Decode UTF-8, UTF-16 or UTF-32, and undo what an editor or a terminal has added to the text.
 
-    A longer file is cut at `most_bytes`, or refused if it is needed `whole`. Errors begin with `argument`.
+    That is byte-order marks, carriage returns, colour codes, decomposed accents, and more or less than one last
+    line end. A longer file is cut at `most_bytes`, or refused if it is needed `whole`. Errors begin with `argument`.
     """
     try:
         with path.open("rb") as file:
@@ -46,7 +59,26 @@ def read_text(path: Path, argument: str, most_bytes: int, *, whole: bool = False
         ) from error
     if "\0" in text:
         raise ValueError(f"{argument}: {path} has zero bytes, so it is not plain text; save it as plain text in UTF-8")
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise ValueError(f"{argument}: {path} has no text in it; give a file with a few words at least")
-    return text
+    text = re.sub(r"\r\r\n|\r\n?", "\n", _ESCAPES.sub("", text.replace("\ufeff", ""))).rstrip()
+    if not text:
+        raise ValueError(f"{argument}: {path} has no text in it; give a file that is not empty")
+    return unicodedata.normalize("NFC", text) + "\n"
+
+
+def _number(typed: str) -> float:
+    """Tools that know only floats write a count back as 8.0."""
+    return int(number) if (number := float(typed)).is_integer() and abs(number) < 2**53 else number
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raise ValueError with the line, what is on it, and the likely cause."""
+    try:
+        return json.loads(text, parse_float=_number)
+    except json.JSONDecodeError as error:
+        if not (rest := error.doc[error.pos :].strip()) or error.msg.startswith("Unterminated"):
+            raise ValueError(
+                f"it is cut short at line {error.lineno}" if error.doc.strip() else "it is empty"
+            ) from None
+        cause = next((cause for sign, cause in _JSON_MISTAKES.items() if re.search(sign, rest)), error.msg.lower())
+        found = error.doc[error.pos : error.pos + 24].splitlines()[0]
+        raise ValueError(f"line {error.lineno} is not JSON at {found!r}: {cause}") from None

@@ -1,12 +1,16 @@
 """What all commands have in common, and `info`."""
 
 import json
+import re
+import sys
+from io import BytesIO, TextIOWrapper
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from sparsemesh.cli import app
+from sparsemesh.cli import app, main
+from sparsemesh.sim.mesh.files import load_topology, to_yaml
 
 
 @pytest.mark.parametrize(
@@ -58,3 +62,19 @@ def test_info_names_a_damaged_table(tuning_dir):
         (tuning_dir / f"moe_backward-{target}.json").write_text("{")
     result = CliRunner().invoke(app, ["info"])
     assert (result.exit_code, str(tuning_dir / "moe_backward-sm_") in result.stderr) == (2, True)
+
+
+def test_info_names_a_table_that_is_never_read(tuning_dir):
+    for name in ("moe_forward-sm_90 (1).json", "select-sm_90.json.txt", "select-sm_75.json", ".select-sm_90.json.lock"):
+        (tuning_dir / name).touch()
+    warned = re.findall(r"([^/]*) is never read", CliRunner().invoke(app, ["info"]).stderr)
+    assert warned == ["moe_forward-sm_90 (1).json", "select-sm_90.json.txt"]
+
+
+def test_a_locale_that_lacks_a_letter_does_not_end_a_command(tmp_path, monkeypatch):
+    (path := tmp_path / "ours.yaml").write_text(to_yaml(load_topology("h100-8")) + "note: 東京", encoding="utf-8")
+    monkeypatch.setattr(sys, "argv", ["sparsemesh", "simulate", "show", str(path)])
+    monkeypatch.setattr(sys, "stdout", TextIOWrapper(printed := BytesIO(), encoding="latin-1"))
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert rb"note: \u6771\u4eac" in printed.getvalue()

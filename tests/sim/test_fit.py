@@ -21,6 +21,7 @@ LOG = """\
         1024           256     float     sum      -1    21.50    0.05    0.05      0    20.00    0.05    0.05      0
      1048576        262144     float     sum      -1 left:7:7 [0] NCCL INFO Connected all rings
   1076.5   13.62   13.62      0    75.00   13.98   13.98      0
+# Avg bus bandwidth    : 6.9
 """
 H100 = "NVIDIA H100 80GB HBM3"
 ROWS = [{"op": "all_reduce", "size_bytes": size, "time_us": us} for size, us in ((1024, 21.5), (2**20, 1076.5))]
@@ -53,6 +54,8 @@ def test_every_format_gives_the_same_samples(content, tmp_path):
     ("content", "words"),
     [
         (LOG, "name the collective with --op"),
+        (json.dumps(BENCH).replace("21.5", "null"), "rows.0.time_us: input should be a valid number"),
+        (json.dumps(BENCH)[:-9], "cut short"),
         (json.dumps(BENCH | {"shared_gpus": True}), "shared a GPU"),
         (CSV.replace("21.5", "n/a"), "line 2, time_us: cannot read 'n/a'"),
         (CSV.replace("21.5", "-1"), "the time must be above zero"),

@@ -30,6 +30,24 @@ def test_a_file_from_windows_reads_the_same(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("H100 SXM", "\u201cH100 SXM\u201d"),
+        ("384 GB/s", "\u2018384\u202fGB/s\u2019\u200b"),
+        ("- name", "\u2013 name"),
+        ("  ", "\u00a0 "),
+        (": ", ":\t"),
+        ("\n", "\t# why\n\t\n\t# and why\n"),
+    ],
+    ids=ascii,
+)
+def test_a_file_from_a_word_processor_reads_the_same(old, new, tmp_path):
+    assert old in H100
+    (path := tmp_path / "ours.yaml").write_text(H100.replace(old, new), encoding="utf-8")
+    assert to_yaml(load_topology(path)) == H100
+
+
+@pytest.mark.parametrize(
     ("kind", "typed", "value"),
     [
         (units.BANDWIDTH, "450 GB/s", 450e9),
@@ -58,6 +76,8 @@ def test_units_are_read_as_typed(kind, typed, value):
         ("members: 2", "members: 2\n  links: [[0, 2]]", "from 0 to 1"),
         ("members: 2", "members: 2\n  members: 3", r"line \d+: .*members is given twice"),
         ("  memory:", "\tmemory:", "indent with spaces"),
+        ("H100 SXM", "\u201cH100: SXM\u201d", "line 4: .*use straight quotes"),
+        ("levels:", "<<<<<<< HEAD\nlevels:", "<<<<<<< HEAD"),
         ("format: 1", "format: 2", "upgrade"),
         ("format: 1\n", "", "add `format: 1`"),
         (H100, "just words", "this is no topology"),
@@ -65,7 +85,7 @@ def test_units_are_read_as_typed(kind, typed, value):
     ids=lambda value: value[:16],
 )
 def test_a_mistake_is_named_by_file_and_field(old, new, words, tmp_path):
-    (path := tmp_path / "ours.yaml").write_text(H100.replace(old, new))
+    (path := tmp_path / "ours.yaml").write_text(H100.replace(old, new), encoding="utf-8")
     with pytest.raises(TopologyError, match=rf"ours\.yaml.*{words}"):
         load_topology(path)
 

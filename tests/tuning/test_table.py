@@ -62,10 +62,22 @@ def test_a_table_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert file.read() == before
 
 
+def test_a_table_that_went_through_another_tool_reads_the_same(tmp_path):
+    file = write(tmp_path, row(shape(8), "16x64"))
+    before = file.read()
+    file.path.write_text(json.dumps(json.loads(file.path.read_text(), parse_int=float), sort_keys=True))
+    assert file.read() == before
+    assert str(file.read().rows()[0]["shape"]) == str(before.rows()[0]["shape"])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"skipped": []\n}', '"skip', "is damaged .*line"),
+        ('"skipped": []\n}', '"skip', "is damaged .*cut short at line"),
+        ('"skipped": []', '"skipped": [],', "line .* a comma too many"),
+        ('"skipped"', '// ours\n"skipped"', "no comments"),
+        ('"skipped"', "\u201cskipped\u201d", "straight double quotes"),
+        (' "skipped"', '<<<<<<< HEAD\n "skipped"', "merge conflict"),
         ('"format": 1', '"format": 2', "has format 2.*upgrade sparsemesh"),
         ('"format": 1', '"format": "1"', 'needs "format" as a whole number'),
         ('"moe_forward"', '"moe_backward"', "not 'moe_forward'"),
@@ -82,7 +94,7 @@ def test_a_table_saved_on_windows_reads_the_same(tmp_path, encoding):
 )
 def test_a_table_that_cannot_be_used_is_named_with_the_cause(tmp_path, old, new, message):
     file = write(tmp_path, row(shape(8), "16x64"))
-    file.path.write_text(file.path.read_text().replace(old, new))
+    file.path.write_text(file.path.read_text().replace(old, new), encoding="utf-8")
     with pytest.raises(TableError, match=f"{re.escape(str(file.path))} .*{message}"):
         file.read()
 

@@ -1,5 +1,8 @@
 """The `sparsemesh` command."""
 
+import sys
+from io import TextIOWrapper
+
 import typer
 
 from sparsemesh.cli import (
@@ -38,4 +41,6 @@ app.command()(info.info)
 
 def main() -> None:
     """Run the command line."""
+    if isinstance(sys.stdout, TextIOWrapper):  # A locale may lack a letter of a user's text, or our µ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="sparsemesh")

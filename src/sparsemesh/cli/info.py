@@ -1,6 +1,7 @@
 """`sparsemesh info`."""
 
 import os
+import re
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import typer
 from sparsemesh.bench.peers import PEERS
 from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.card import TYPICAL_CARDS, Card, card_of
-from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors
+from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors, warn
 from sparsemesh.machine import default_device, describe, version_of
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.paths import path_for
@@ -31,6 +32,14 @@ def _tables(cards: list[Card]) -> dict[str, int]:
     files = [op.table_file(folder, card) for card in cards for folder in (user_folder(), SHIPPED) for op in _OPS]
     tables = {str(file.path): file.read() for file in files if os.path.exists(file.path)}
     return {path: len(table.rows()) + len(table.rows(multi_rank=True)) for path, table in tables.items()}
+
+
+def _warn_of_misnamed_tables() -> None:
+    """Such as the `... (1).json` of a download, or the `.json.txt` of an editor."""
+    proper = rf"({'|'.join(op.name for op in _OPS)})-(sm_\d+|interpreter)\.json"
+    for path in sorted(user_folder().glob("[!.]*.[jJ][sS][oO][nN]*")):
+        if not re.fullmatch(proper, path.name):
+            warn(f"{path} is never read; a table's name is its op and its arch, as in moe_forward-sm_90.json")
 
 
 def _choices(workload: str, tokens: int | None, cards: list[Card]) -> dict[str, Any]:
@@ -85,6 +94,7 @@ def info(
     devices = (*gpus, torch.device("cpu"))
     paths = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes} for device in devices}
     selection = {str(device): str(path_on(device)) for device in devices}
+    _warn_of_misnamed_tables()
     with user_errors():
         tuning: dict[str, Any] = {"folder": str(user_folder()), "tables": (tables := _tables(cards))}
         forced = {

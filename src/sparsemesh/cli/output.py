@@ -37,6 +37,11 @@ def fail(message: str, status: int = 1) -> NoReturn:
     raise typer.Exit(status)
 
 
+def warn(message: str) -> None:
+    """Say what the user should know, and go on."""
+    typer.echo(f"Warning: {message}", err=True)
+
+
 @contextmanager
 def user_errors() -> Iterator[None]:
     """Report a bad argument or a missing extra without a traceback."""

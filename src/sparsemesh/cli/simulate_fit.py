@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.cli.output import (
+    JsonOption,
+    check_writable,
+    fail,
+    print_table,
+    progress_bar,
+    to_json,
+    user_errors,
+    warn,
+)
 
 _POOR = 0.25
 
@@ -41,7 +50,7 @@ def fit(
     held_out = hold_out or []
     with user_errors(), progress_bar() as bar:
         bar.add_task("fitting", total=None)
-        samples = choose_hardware([sample for file in files for sample in read_samples(file, op)], hardware)
+        samples = choose_hardware([sample for file in files for sample in read_samples(file, op, warn)], hardware)
         counts = sorted({sample.ranks for sample in samples})
         if not set(held_out) < set(counts):
             raise ValueError(f"--hold-out must leave some of the runs, which have {', '.join(map(str, counts))} ranks")
@@ -68,4 +77,4 @@ def fit(
         print_table([["rows", "sizes", "count", "median error", "90th percentile"], *rows])
         typer.echo(f"{topology.note}\nWrote {output}, with {topology.devices} devices.")
     if any(each.median > _POOR for each in errors):
-        typer.echo("Warning: these times do not suit the model, so its predictions will be rough.", err=True)
+        warn("these times do not suit the model, so its predictions will be rough")

@@ -1,19 +1,17 @@
 """Reading a config that a user wrote out as JSON."""
 
-import json
 from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType
 from typing import Any, TypeVar, get_args, get_type_hints
+
+from sparsemesh.textfile import parse_json
 
 Config = TypeVar("Config")
 
 
 def parse_config(kind: type[Config], text: str) -> Config:
     """Build a dataclass, and those inside it, from an object of their fields. Raise ValueError with the reason."""
-    try:
-        config: Config = _build(kind, json.loads(text), "the config")
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON: {error}") from error
+    config: Config = _build(kind, parse_json(text), "the config")
     return config
 
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparsemesh.textfile import parse_json
+
 FORMAT = 1
 FOLDER_VARIABLE = "SPARSEMESH_TUNING_DIR"
 SHIPPED = Path(__file__).parent / "tables"
@@ -91,7 +93,7 @@ class TableFile:
     def read(self) -> Table:
         """Raise TableError if the file is there but cannot be used."""
         try:
-            document = json.loads(self.path.read_bytes())
+            document = parse_json(self.path.read_bytes())
             if not _is_newer(document):
                 return self._parse(document)
         except FileNotFoundError:
@@ -165,6 +167,7 @@ class TableFile:
     def _check_row(self, row: Entry, where: str) -> None:
         if sorted(row["shape"]) != sorted(self.sizes) or not _are_positive(row["shape"].values(), int):
             raise ValueError(f'the "shape" of {where} must give {", ".join(self.sizes)} as positive whole numbers')
+        row["shape"] = {size: row["shape"][size] for size in self.sizes}
         if not _are_positive(row["ms"].values(), int, float):
             raise ValueError(f'the "ms" of {where} must hold positive numbers')
 

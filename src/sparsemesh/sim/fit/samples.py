@@ -2,14 +2,17 @@
 
 import csv
 import io
-import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sparsemesh.textfile import read_text
+from pydantic import BaseModel, ValidationError
+
+from sparsemesh.notices import warn_once
+from sparsemesh.sim.fit.nccl_log import is_log, read_log
+from sparsemesh.textfile import parse_json, read_text
 
 OPS = (
     "all_reduce",
@@ -28,14 +31,6 @@ MOST_RANKS = 1024
 
 _SQUEEZED_OPS = {op.replace("_", ""): op for op in OPS}
 _TEST_NAME = re.compile("|".join(op.replace("_", "[-_ ]?") for op in OPS), re.IGNORECASE)
-_TEST_STARTS = re.compile(r"(?<![a-z_])([a-z_]+)_perf\b")
-# NCCL's own log can land in the middle of a row.
-_DEBUG_LINE = re.compile(r"(?:\[[\d\-: ]+\] )?(?<!\S)\S+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL [A-Z]+ .*\n")
-_RANK_LINE = re.compile(r"#\s+Rank\s+(\d+)\s.*?\son\s+(\S+)\s+device\s+\d+\s+\[\S+\]\s*(.*)")
-# Size, count, type, and in some versions the operator and the root; then the out-of-place time and two bandwidths.
-_TIME_LINE = re.compile(
-    r"(?<![\w.])(\d+)\s+\d+\s+[a-z]\w+\s+(?:[a-z]+\s+)?(?:-?\d+\s+)?(\d[\d.e+]*)\s+\d+\.\d+\s+\d+\.\d+(?!\S)"
-)
 
 
 class Sample(NamedTuple):
@@ -49,22 +44,47 @@ class Sample(NamedTuple):
     hardware: str
 
 
-def read_samples(path: Path, op: str | None = None) -> list[Sample]:
+class _Row(BaseModel):
+    op: str
+    size_bytes: int
+    time_us: float
+
+
+class _Machine(BaseModel):
+    device: str
+
+
+class _Benchmark(BaseModel):
+    """As much of what `sparsemesh bench collectives` writes as a fit needs."""
+
+    ranks: int
+    nodes: int
+    shared_gpus: bool = False
+    complete: bool = True
+    machine: _Machine
+    rows: list[_Row]
+
+
+def read_samples(path: Path, op: str | None = None, warn: Callable[[str], None] = warn_once) -> list[Sample]:
     """Tell the format by the content. `op` names the collective of a log that does not."""
     text = read_text(path, "FILE", MOST_BYTES, whole=True)
-    reader = (
-        _from_json
-        if text.lstrip().startswith("{")
-        else _from_log
-        if re.search(r"#.*\balgbw\s+busbw", text)
-        else _from_csv
-    )
+
+    def warn_here(message: str) -> None:
+        warn(f"{path}: {message}")
+
     try:
-        samples = [sample for sample in reader(text, op or _op_in(path.name)) if sample.ranks > 1]
+        if is_log(text):
+            rows = read_log(text, op or _op_in(path.name), _TEST_NAME.fullmatch, warn_here)
+            found: Iterator[Sample] = (_sample(f"the row of {row.size} bytes", *row) for row in rows)
+        else:
+            found = _from_json(text, warn_here) if re.search(r"^\s*\{", text[:4096], re.MULTILINE) else _from_csv(text)
+        samples = [sample for sample in found if sample.ranks > 1]
     except (ValueError, csv.Error, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from error
     if not samples:
-        raise ValueError(f"{path}: it holds no times of two or more ranks; give the output of a finished run")
+        raise ValueError(
+            f"{path}: it holds no times of two or more ranks; give the output of a finished run on several GPUs"
+        )
     return samples
 
 
@@ -89,43 +109,28 @@ def _sample(where: str, op: str, size: float, microseconds: float, ranks: float,
         raise ValueError(f"{where}: {error}") from None
 
 
-def _from_json(text: str, _: str | None) -> Iterator[Sample]:
-    result: dict[str, Any] = json.loads(text)
-    if result.get("benchmark") != "collectives":
+def _from_json(text: str, warn: Callable[[str], None]) -> Iterator[Sample]:
+    document = parse_json(text)
+    if not isinstance(document, dict) or document.get("benchmark") != "collectives":
         raise ValueError("this JSON is not from `sparsemesh bench collectives --output FILE`; give one that is")
-    if result.get("format") != 1:
-        raise ValueError(f"its format is {result.get('format')!r}, and this sparsemesh reads 1; upgrade it")
-    if result.get("shared_gpus"):
-        raise ValueError("its ranks shared a GPU, so its times say nothing of any link; measure with a GPU for each")
+    if str(document.get("format")) != "1":
+        raise ValueError(f"its format is {document.get('format')!r}, and this sparsemesh reads 1; upgrade it")
     try:
-        machine = (result["ranks"], result["nodes"], result["machine"]["device"])
-        for number, row in enumerate(result["rows"], start=1):
-            yield _sample(f"row {number}", row["op"], row["size_bytes"], row["time_us"], *machine)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is damaged ({error!r}); run the benchmark again") from error
+        result = _Benchmark.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise ValueError(f"it is damaged ({field}: {first['msg'].lower()}); run the benchmark again") from None
+    if result.shared_gpus:
+        raise ValueError("its ranks shared a GPU, so its times say nothing of any link; measure with a GPU for each")
+    if not result.complete:
+        warn("the benchmark did not finish; its rows so far are used")
+    machine = (result.ranks, result.nodes, result.machine.device)
+    for number, row in enumerate(result.rows, start=1):
+        yield _sample(f"row {number}", row.op, row.size_bytes, row.time_us, *machine)
 
 
-def _from_log(text: str, op: str | None) -> Iterator[Sample]:
-    """A file may hold several runs, each with its own list of ranks."""
-    hosts: dict[int, str] = {}
-    hardware = ""
-    for line in _DEBUG_LINE.sub("", text).splitlines():
-        if (started := _TEST_STARTS.search(line)) and ("test starting" in line or _TEST_NAME.fullmatch(started[1])):
-            op = started[1]
-        elif "nThread" in line:
-            hosts = {}
-        elif rank := _RANK_LINE.search(line):
-            hosts[int(rank[1])], hardware = rank[2], rank[3]
-        elif row := _TIME_LINE.search(line):
-            if op is None:
-                raise ValueError("it does not say which test it is from; name the collective with --op")
-            if sorted(hosts) != list(range(len(hosts))) or not hosts:
-                raise ValueError("lines `# Rank ... on HOST` are missing, which count the ranks; give the whole output")
-            where, nodes = f"the row of {row[1]} bytes", len(set(hosts.values()))
-            yield _sample(where, op, int(row[1]), float(row[2]), len(hosts), nodes, hardware)
-
-
-def _from_csv(text: str, _: str | None) -> Iterator[Sample]:
+def _from_csv(text: str) -> Iterator[Sample]:
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for cells in reader:
@@ -149,7 +154,7 @@ def _from_rows(names: list[str], rows: dict[int, list[str]]) -> Iterator[Sample]
     # "5,98" shows that the file's decimal mark is a comma, as "1,076" does not.
     decimal_comma = any(re.search(r",(\d{1,2}|\d{4,})$", record.get("time_us", "")) for record in records.values())
     for line, record in records.items():
-        if rows[line][0].startswith("#"):
+        if rows[line][0].startswith(("#", "```")):
             continue
         if "".join(rows[line][len(names) :]).strip():
             raise ValueError(f"line {line} has more cells than the heading; put a cell that holds a comma in quotes")

@@ -20,6 +20,15 @@ MOST_BYTES = 2**20
 TopologyLike = Topology | str | os.PathLike[str]
 
 _PARTS = (schema.Topology, schema.Device, schema.Elements, schema.Level, schema.Reduction, schema.Library)
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+# What web pages and word processors make of spaces and of a list's dashes, and the tabs that indent nothing.
+_RETYPED = {
+    r"\u200b": "",
+    r"[\u00a0\u2009\u202f]": " ",
+    r"^( *)[\u2013\u2014\u2022](?=\s)": r"\1-",
+    r"(?<=\S) *\t[ \t]*": " ",
+    r"^ *\t[ \t]*(?=#|$)": "",
+}
 
 
 class TopologyError(ValueError):
@@ -36,6 +45,13 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        """YAML would take curly quotes for a part of the value."""
+        value = super().construct_scalar(node)
+        is_bare = isinstance(node, yaml.ScalarNode) and node.style is None
+        quoted = re.fullmatch(f"[{_CURLY_QUOTES}]([^\u201c\u201d]*)[{_CURLY_QUOTES}]", value)
+        return quoted[1] if is_bare and quoted else value
 
 
 def built_in_names() -> list[str]:
@@ -89,11 +105,17 @@ def _built_in(name: str) -> Topology | None:
 def _read(path: Path) -> Topology:
     try:
         text = read_text(path, "topology", MOST_BYTES, whole=True)
-        document = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)
+        for typed, meant in _RETYPED.items():
+            text = re.sub(typed, meant, text, flags=re.MULTILINE)
+        document = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cure = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-        raise TopologyError(f"{path}{line}: this is not valid YAML: {error.problem}{cure}") from error
+        # A key that lacks its colon is noticed only on a later line.
+        mark = error.context_mark if "simple key" in str(error.context) else error.problem_mark
+        number = mark.line if mark else 0
+        line = "".join(text.splitlines()[number : number + 1])
+        raise TopologyError(
+            f"{path}, line {number + 1}: this is not valid YAML: {error.problem}{_cure(line)}"
+        ) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise TopologyError(f"{path}: this is not valid YAML: {error}") from error
     except ValueError as error:
@@ -109,6 +131,14 @@ def _read(path: Path) -> Topology:
         # A list whose items all fail is also reported as too short.
         found = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
         raise TopologyError("\n".join(f"{path}: {_explain(each)}" for each in found[:10])) from None
+
+
+def _cure(line: str) -> str:
+    if "\t" in line:
+        return "; indent with spaces"
+    if set(line) & set(_CURLY_QUOTES):
+        return "; use straight quotes"
+    return f"; the line is {line.strip()[:60]!r}" if line.strip() else ""
 
 
 def _explain(error: Mapping[str, Any]) -> str:
