@@ -44,7 +44,15 @@ _ANY_DTYPE: dict[str, Callable[[Tensor, Tensor], object]] = {
 }
 HALF, FULL = torch.bfloat16, torch.float32
 
+
+def _head(vocabulary: int) -> Work:
+    """The three products of a linear layer, forward and backward."""
+    x, weight, grad = _normal(HALF, 4096, 1024), _normal(HALF, vocabulary, 1024), _normal(HALF, 4096, vocabulary)
+    return lambda: (x @ weight.T, grad @ weight, grad.T @ x)
+
+
 CASES: dict[str, Callable[[], Work]] = {
+    **{f"a head of {size} words": partial(_head, size) for size in (32768, 32769, 32770, 32772, 32776)},
     **{
         f"{name}, {str(dtype).removeprefix('torch.')}": _on(op, dtype, dtype)
         for name, op in _ANY_DTYPE.items()
