@@ -37,8 +37,8 @@ PHASES = ("forward", "forward_backward")
 # Both sides round to bfloat16 a few times, which parts them by about 0.4%. One wrong row in 8192 adds 1.5%.
 _MOST_APART = 0.01
 _MOST_CALLS_A_TURN = 100
-_TURNS_ON_A_SHARED_CARD = 20
-"""A turn there is only two calls."""
+_TURNS_ON_A_GPU = 40
+"""At its power limit a card's clock swings by a quarter, more slowly than a turn lasts."""
 
 
 def _spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer, Spread]:
@@ -77,19 +77,28 @@ def _slowest(values: list[float], device: torch.device) -> list[float]:
     return found.tolist()
 
 
-def _measure_together(
-    variants: Mapping[str, Work], device: torch.device, turns: int = LEAST_TURNS
-) -> dict[str, Timing]:
+def _measure_together(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
     """`measure`, with the same calls on every rank. A call takes as long as on its slowest."""
     flush, order, samples = flush_buffer(device), list(variants), {name: list[float]() for name in variants}
     once = {name: min(_slowest(time_calls(work, 2, flush), device)) for name, work in variants.items()}
-    for turn in range(1, turns + 1):
+    for turn in range(1, 1 + (_TURNS_ON_A_GPU if device.type == "cuda" else LEAST_TURNS)):
         for name in order:
             calls = min(math.ceil(TURN_MS / once[name]), _MOST_CALLS_A_TURN)
             variants[name]()  # Untimed: it brings the ranks into step, and lets the host get ahead.
             samples[name] += _slowest(time_calls(variants[name], calls, flush), device)
         order = reorder(order, turn)
     return {name: summarize(times) for name, times in samples.items()}
+
+
+def _time_layers(cases: Mapping[str, tuple[Case, Callable[..., Any]]], graphs: bool, rank: Rank) -> dict[str, Any]:
+    records: dict[str, dict[str, Any]] = {name: {"kept_bytes": _kept(*case)} for name, case in cases.items()}
+    for phase in PHASES:
+        rank.begin(f"timing {phase}")
+        steps = {name: _step(*case, phase) for name, case in cases.items()}
+        timed = {name: captured(step) for name, step in steps.items()} if graphs else steps
+        for name, timing in _measure_together(timed, rank.device).items():
+            records[name][phase] = timing
+    return records
 
 
 def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) -> None:
@@ -110,19 +119,10 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
 
     cases: dict[str, tuple[Case, Callable[..., Any]]] = {ALONE: (_alone(spread, own), fused_moe)}
     cases |= {name: (share, layer) for name, layer in layers.items()}
-    records: dict[str, dict[str, Any]] = {
-        name: {"kept_bytes": _kept(*case), "graph": device.type == "cuda" and name != "collectives"}
-        for name, case in cases.items()
-    }
-    for phase in PHASES:
-        rank.begin(f"timing {phase}")
-        steps = {name: _step(case, function, phase) for name, (case, function) in cases.items()}
-        timed = {name: captured(step) if records[name]["graph"] else step for name, step in steps.items()}
-        for name, timing in _measure_together(timed, device).items():
-            records[name][phase] = timing
-    rank.begin("timing without graphs")
-    for name, timing in _measure_together(steps, device).items():
-        records[name]["eager"] = timing
+    # Apart, since a card that has waited for its host runs the next turn at higher clocks.
+    capturable = {name: case for name, case in cases.items() if name != "collectives"}
+    records = {"in graphs": _time_layers(capturable, True, rank)} if device.type == "cuda" else {}
+    records["eagerly"] = _time_layers(cases, False, rank)
     for layer in layers.values():
         layer.check()
     if own == 0:
@@ -158,7 +158,7 @@ def on_shared_card(
     card.check()
     if finding := next(filter(None, (_wrongness(found[n], spread.cut(expected, n)) for n in range(ranks))), None):
         raise RuntimeError(finding)
-    timings = _measure_together({ALONE: alone, "symmetric": together}, device, _TURNS_ON_A_SHARED_CARD)
+    timings = _measure_together({ALONE: alone, "symmetric": together}, device)
     card.check()
     waves = card.transports[0].room(layer.top_k, layer.experts).waves
     return {"ranks": ranks, "waves": waves, "in_turns": in_turns, **timings}

@@ -4,15 +4,16 @@ from sparsemesh.bench.experts import ALONE, PHASES
 from sparsemesh.bench.report import Record, Table
 
 
-def _on_ranks(records: Record, ranks: int, flops: float) -> Table:
+def _on_ranks(ways: Record, ranks: int, flops: float) -> Table:
     """Each figure is followed by its ratio to `fused_moe`'s."""
-    alone, rows = records[ALONE], []
-    for name, own in records.items():
-        times = (f"{own[each]['ms']:.3f} ({own[each]['ms'] / alone[each]['ms']:.2f}x)" for each in (*PHASES, "eager"))
-        kept = f"{own['kept_bytes'] / 2**20:.1f} ({own['kept_bytes'] / alone['kept_bytes']:.2f}x)"
-        rows.append([name + ", in a graph" * own["graph"], *times, f"{flops / own[PHASES[1]]['ms'] / 1e9:.0f}", kept])
-    heading = ["", "forward ms", "forward+backward ms", "the same, eagerly", "TFLOP/s a GPU", "kept MiB"]
-    return Table(f"A group of {ranks}, against `{ALONE}` on one rank's tokens", [heading, *rows])
+    rows = [["", "forward ms", "forward+backward ms", "TFLOP/s a GPU", "kept MiB"]]
+    for way, records in ways.items():
+        alone = records[ALONE]
+        for name, own in records.items():
+            times = (f"{own[each]['ms']:.3f} ({own[each]['ms'] / alone[each]['ms']:.2f}x)" for each in PHASES)
+            kept = f"{own['kept_bytes'] / 2**20:.1f} ({own['kept_bytes'] / alone['kept_bytes']:.2f}x)"
+            rows.append([f"{name}, {way}", *times, f"{flops / own[PHASES[1]]['ms'] / 1e9:.0f}", kept])
+    return Table(f"A group of {ranks}, against `{ALONE}` on one rank's tokens", rows)
 
 
 def _on_shared_card(runs: list[Record]) -> Table:

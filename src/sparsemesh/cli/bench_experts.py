@@ -22,7 +22,7 @@ from sparsemesh.launch import Job, plan_job
 
 PARTS = ("ranks", "shared", "predicted")
 WORKLOADS = TRAINING_SET | {"tiny": Workload(256, 64, 32, 16, 4)}
-_TOPOLOGY, _GROUP, _STEPS = "h100-8", 8, 6
+_TOPOLOGY, _GROUP, _STEPS = "h100-8", 8, 7
 _TAKING_TURNS = "Ranks took turns on a GPU, so their times mean nothing. Give each rank a GPU of its own."
 
 

@@ -52,7 +52,7 @@ def test_check_moe_says_that_it_left_symmetric_memory_out():
 def test_bench_checks_and_times_real_ranks(tmp_path):
     result = CliRunner().invoke(cli.app, f"bench experts --workload tiny --part ranks --ranks 2 --output {tmp_path}/b")
     assert (result.exit_code, "A group of 2" in result.stdout) == (0, True), result.stderr
-    records = json.loads((tmp_path / "b").read_text())["on_ranks"]
+    records = json.loads((tmp_path / "b").read_text())["on_ranks"]["eagerly"]
     assert records.keys() == {"fused_moe", "collectives"}
     assert all(record["forward_backward"]["ms"] > 0 and record["kept_bytes"] > 0 for record in records.values())
 
