@@ -58,7 +58,7 @@ def test_products_leave_room_for_the_transfers_and_take_their_own_wave(planned):
         "announce:2 meet:1 admit:16 stage:16 fetch:16 fetch:16 up:116 project:116 "
         "up:116 project:116 send_back:16 up:116 project:116 send_back:132 collect:132"
     )
-    assert outline(backward).endswith("project:116 send_back:16 matrix_gradient:132 matrix_gradient:132 collect:132")
+    assert outline(backward).endswith("project:116 send_back:16 matrix_gradient:116 matrix_gradient:132 collect:132")
     assert not any(each.early for each in forward + backward)
     products = [
         (each.words[0] - offsets, each.words[2], dict(each.source.constants)["WAVES"]) for each in forward if each.maps

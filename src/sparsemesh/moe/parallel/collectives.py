@@ -17,6 +17,7 @@ from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.itinerary import Chunk, Places, Timetable, transfer
 from sparsemesh.moe.parallel.share.operators import share_sort, share_sum
 from sparsemesh.moe.parallel.share.passes import Backward, Forward
+from sparsemesh.moe.parallel.share.problem import Seats
 from sparsemesh.moe.parallel.terms import REFUSED, terms_of
 
 
@@ -36,7 +37,8 @@ class _RoundTrip:
             self._under_way.append(transfer(self.inbound[chunk.inbound], rows, chunk, group))
         torch.index_select(values, 0, places.token_of_visit[own.outbound], out=self.inbound[own.inbound])
         self._returning: list[tuple[Chunk, Any, Tensor]] = []
-        self.multiprocessors = card_of(values.device).multiprocessors if others else 0
+        # How many the backend takes is not known, so none are left for it. Blocks that start late find fewer tiles.
+        self.seats = Seats(*[card_of(values.device).multiprocessors] * 2) if others else Seats()
 
     def serve(
         self,
@@ -84,8 +86,8 @@ class Collectives:
         timetable, places, groups, weights = itinerary.plan(indices, weights, experts, self._waves, self._group, terms)
         trip = _RoundTrip(x.to(call.dtype), timetable, places, self._group)
         routing = share_sort(groups, experts * timetable.waves, timetable.rows)
-        share = Forward(trip.inbound, parameters, routing, call, timetable.usual_rows)
-        trip.serve(lambda wave, _: share.run(wave, trip.multiprocessors), share.results, routing[2], weights)
+        share = Forward(trip.inbound, parameters, routing, call, timetable.usual_rows, trip.seats)
+        trip.serve(lambda wave, _: share.run(wave), share.results, routing[2], weights)
         kept = [trip.inbound if call.needed.tokens else None, weights, share.pre, *routing, *places]
         return trip.collect(call.dtype), kept, timetable
 
@@ -95,11 +97,11 @@ class Collectives:
         """The gradients that are needed, in the order of `Needed`."""
         (tokens, weights, pre), routing, places = kept[:3], kept[3:6], Places(*kept[6:])
         trip = _RoundTrip(grad_out, timetable, places, self._group)
-        share = Backward(trip.inbound, weights, pre, parameters, routing, call, timetable.usual_rows)
+        share = Backward(trip.inbound, weights, pre, parameters, routing, call, timetable.usual_rows, trip.seats)
         by_slot = torch.zeros_like(weights)
 
         def run(wave: int, chunks: list[Chunk]) -> None:
-            by_row = share.run(wave, trip.multiprocessors)
+            by_row = share.run(wave)
             if call.needed.weights and timetable.rows:  # Nobody reads what the choices of other ranks' experts get.
                 arrivals = slice(chunks[0].inbound.start, chunks[-1].inbound.stop)
                 by_slot[arrivals] = by_row[routing[2][arrivals]]
@@ -110,7 +112,7 @@ class Collectives:
             by_visit = weights.new_zeros(timetable.whole.outbound.stop + 1, weights.shape[1])
             ranked = by_slot.index_select(0, places.arrival_of_ranked)
             work = transfer(ranked, by_visit[:-1], timetable.whole, self._group, back=True)
-        grads = share.finish(tokens, trip.multiprocessors)
+        grads = share.finish(tokens)
         if call.needed.weights:
             work.wait()
             grads.insert(0, by_visit.gather(0, places.ranked_visit_of_slot.long() % by_visit.shape[0]))

@@ -15,7 +15,7 @@ from sparsemesh.moe.hopper.products import Differentiated, Parameters, Rows
 from sparsemesh.moe.kernels.passes import in_expert_order
 from sparsemesh.moe.kernels.reductions import bias_gradients
 from sparsemesh.moe.parallel.share.portable import weight_gradients
-from sparsemesh.moe.parallel.share.problem import RowGradients, Stint
+from sparsemesh.moe.parallel.share.problem import RowGradients, Seats, Stint
 from sparsemesh.moe.problem import Gradients, Wave
 
 
@@ -25,21 +25,21 @@ class _Grid(NamedTuple):
     offsets: View
     counters: View | None
     wave: Wave
-    multiprocessors: int
+    seats: Seats
     config: HopperConfig
     card: Card
 
-    def launches(self, work: list[pipeline.Product]) -> list[Launch]:
+    def launches(self, work: list[pipeline.Product], is_last: bool = False) -> list[Launch]:
         """Beside transfers no product starts early: it would sit on the multiprocessors that were left for them."""
-        cluster, is_alone = self.config.cluster, not self.multiprocessors
-        card = self.card if is_alone else self.card._replace(multiprocessors=max(self.multiprocessors, cluster))
+        cluster, count = self.config.cluster, self.seats.afterwards if is_last else self.seats.beside_transfers
+        card = self.card._replace(multiprocessors=max(count, cluster)) if count else self.card
         planned = pipeline.launches(work, self.offsets, self.counters, cluster, card, overlap=False, wave=self.wave)
-        return [each._replace(early=is_alone) for each in planned]
+        return [each._replace(early=not count) for each in planned]
 
 
 def _run(plan: launch.Plan, stint: Stint, config: HopperConfig, card: Card, *arguments: object) -> None:
     offsets, counters = stint.routing.offsets, new_counters(stint.routing, config)
-    grid = _Grid(view(offsets), views(counters)[0], stint.wave, stint.multiprocessors, config, card)
+    grid = _Grid(view(offsets), views(counters)[0], stint.wave, stint.seats, config, card)
     launch.run(plan, offsets.device, grid, viewed(stint.experts), *arguments)
 
 
@@ -84,7 +84,8 @@ def backward(
 def _plan_matrices(
     grid: _Grid, experts: Parameters, upstream: Rows, x: Rows | None, inner: Differentiated, *grads: View | None
 ) -> list[Launch]:
-    return grid.launches(products.matrix_gradients(upstream, x, experts, inner, *grads))
+    work = products.matrix_gradients(upstream, x, experts, inner, *grads)
+    return grid.launches(work[:1]) + grid.launches(work, is_last=True)[1:]
 
 
 def parameters(

@@ -1,6 +1,6 @@
 """A share's steps as torch operators, so that whatever watches torch's dispatcher can cost them without running them.
 
-A `setting` is the wave's number, the count of waves, the rows that the config is chosen for, and the multiprocessors.
+A `setting` is the wave's number, the count of waves, the rows that the config is chosen for, and the `Seats`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from sparsemesh.moe.configs import MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.operators import OPTIONS, spread_out, use_kernels
 from sparsemesh.moe.parallel.share import plain
-from sparsemesh.moe.parallel.share.problem import RowGradients, Stint
+from sparsemesh.moe.parallel.share.problem import RowGradients, Seats, Stint
 from sparsemesh.moe.plain import sort_slots
 from sparsemesh.moe.problem import WHOLE, Experts, Routing, Wave
 from sparsemesh.paths import launching
@@ -30,9 +30,9 @@ def _stint(
     routing: Sequence[Tensor], parameters: Sequence[Any], kind: str, limit: float | None, alpha: float | None,
     interleaved: bool, config: Sequence[int], setting: Sequence[int],
 ) -> tuple[Stint, Sequence[int], int]:  # fmt: skip
-    wave, waves, usual_rows, multiprocessors = setting
+    wave, waves, usual_rows, *seats = setting
     experts = Experts._make([*parameters, Activation(kind, limit, alpha), interleaved])
-    return Stint(experts, Routing(*routing), Wave(wave, waves), multiprocessors), config, usual_rows
+    return Stint(experts, Routing(*routing), Wave(wave, waves), Seats(*seats)), config, usual_rows
 
 
 def _run(step: str, operands: Sequence[Any], stint: Stint, config: Sequence[int], usual_rows: int) -> Any:

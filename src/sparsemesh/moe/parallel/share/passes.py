@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsemesh.moe.parallel.call import Call, Needed
 from sparsemesh.moe.parallel.share.operators import share_backward, share_forward, share_parameters
-from sparsemesh.moe.parallel.share.problem import RowGradients
+from sparsemesh.moe.parallel.share.problem import RowGradients, Seats
 from sparsemesh.moe.problem import new_gradient
 
 Parameters = Sequence[Tensor | None]
@@ -29,15 +29,16 @@ def count_waves(usual_rows: int, experts: int, ranks: int) -> int:
 
 class _Pass:
     def __init__(
-        self, parameters: Parameters, routing: Sequence[Tensor], call: Call, config: Sequence[int], usual_rows: int
-    ) -> None:
+        self, parameters: Parameters, routing: Sequence[Tensor], call: Call, config: Sequence[int], usual_rows: int,
+        seats: Seats,
+    ) -> None:  # fmt: skip
         self._parameters: list[Any] = [None if each is None else each.to(call.dtype) for each in parameters]
         self._operands = (list(routing), self._parameters, *call.function, config)
-        self.waves = (routing[0].shape[0] - 1) // self._parameters[2].shape[0]
-        self._rows, self._usual_rows = routing[1].shape[0], usual_rows
+        waves = (routing[0].shape[0] - 1) // self._parameters[2].shape[0]
+        self._rows, self._setting = routing[1].shape[0], (waves, usual_rows, *seats)
 
-    def _stint(self, wave: int, multiprocessors: int) -> tuple[Any, ...]:
-        return *self._operands, [wave, self.waves, self._usual_rows, multiprocessors]
+    def _stint(self, wave: int) -> tuple[Any, ...]:
+        return *self._operands, [wave, *self._setting]
 
     def _new_rows(self, width: int, wanted: bool = True) -> Any:
         return self._parameters[2].new_empty(self._rows, width) if wanted else None
@@ -52,16 +53,17 @@ class Forward(_Pass):
     """From the received `tokens [C, H]` to `results [R, H]`. A wave's tokens need only be there when it runs."""
 
     def __init__(
-        self, tokens: Tensor, parameters: Parameters, routing: Sequence[Tensor], call: Call, usual_rows: int
-    ) -> None:
-        super().__init__(parameters, routing, call, call.forward_config, usual_rows)
+        self, tokens: Tensor, parameters: Parameters, routing: Sequence[Tensor], call: Call, usual_rows: int,
+        seats: Seats,
+    ) -> None:  # fmt: skip
+        super().__init__(parameters, routing, call, call.forward_config, usual_rows, seats)
         self._tokens = tokens
         self.pre: Tensor | None = self._new_rows(pre_width(parameters), any(call.needed))
         self.results: Tensor = self._new_rows(tokens.shape[1])
 
-    def run(self, wave: int, multiprocessors: int) -> None:
+    def run(self, wave: int) -> None:
         """Fill one wave's rows of `results` and of `pre`."""
-        share_forward(self._tokens, self.pre, self.results, *self._stint(wave, multiprocessors))
+        share_forward(self._tokens, self.pre, self.results, *self._stint(wave))
 
 
 def new_gradients(parameters: Parameters, needed: Needed) -> list[Tensor]:
@@ -74,9 +76,9 @@ class Backward(_Pass):
 
     def __init__(
         self, upstream: Tensor, weights: Tensor, pre: Tensor, parameters: Parameters, routing: Sequence[Tensor],
-        call: Call, usual_rows: int,
+        call: Call, usual_rows: int, seats: Seats,
     ) -> None:  # fmt: skip
-        super().__init__(parameters, routing, call, call.backward_config, usual_rows)
+        super().__init__(parameters, routing, call, call.backward_config, usual_rows, seats)
         self._inputs, self._given, self._call = (upstream, weights, pre), parameters, call
         needed, (_, width, inner) = call.needed, self._parameters[2].shape
         self.rows = RowGradients(
@@ -85,17 +87,16 @@ class Backward(_Pass):
             self._new_rows(width, needed.x),
         )
 
-    def run(self, wave: int, multiprocessors: int) -> Tensor:
+    def run(self, wave: int) -> Tensor:
         """Fill one wave's part of `rows`. Return the routing weights' gradients `[R]`, right for that wave's rows."""
-        by_row: Tensor = share_backward(*self._inputs, *self.rows, *self._stint(wave, multiprocessors))
+        by_row: Tensor = share_backward(*self._inputs, *self.rows, *self._stint(wave))
         return by_row
 
-    def finish(self, tokens: Tensor | None, multiprocessors: int) -> list[Tensor]:
+    def finish(self, tokens: Tensor | None) -> list[Tensor]:
         """The gradients of the parameters that learn. No peer waits for these, so they cover the last return."""
         (upstream, weights, _), needed = self._inputs, self._call.needed
         if grads := new_gradients(self._given, needed):
-            stint = self._stint(0, multiprocessors)
-            share_parameters(upstream, tokens, weights, *self.rows[:2], grads, needed[2:], *stint)
+            share_parameters(upstream, tokens, weights, *self.rows[:2], grads, needed[2:], *self._stint(0))
             if self._call.divisor != 1:
                 torch._foreach_div_(grads, self._call.divisor)
         return grads

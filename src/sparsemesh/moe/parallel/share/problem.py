@@ -7,6 +7,14 @@ from torch import Tensor
 from sparsemesh.moe.problem import Experts, Routing, Wave
 
 
+class Seats(NamedTuple):
+    """The multiprocessors of a rank's products. By default all, of a card that runs nothing else."""
+
+    beside_transfers: int = 0
+    """For the waves, and for the first matrix's gradient, which covers backward's last return."""
+    afterwards: int = 0
+
+
 class Stint(NamedTuple):
     """One rank's experts, and the rows of theirs that are to be computed now."""
 
@@ -14,8 +22,7 @@ class Stint(NamedTuple):
     routing: Routing
     """Over the C tokens that the rank has room for. It has R rows, which need not be C*K."""
     wave: Wave
-    multiprocessors: int
-    """Those that the products may take, beside transfers. Zero for a card that runs nothing else."""
+    seats: Seats
 
 
 class RowGradients(NamedTuple):

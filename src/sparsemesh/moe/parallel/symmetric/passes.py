@@ -3,7 +3,7 @@
     main   meet, admit, sort ─ wave 0 ─────────┬ wave 1 ──┬─ wave 2 ───── send back 2 ─┬ collect
     side                └ stage ─ fetch 1 ─────┘ fetch 2 ─┴─ send back 1 ──────────────┘
 
-Wave 0 is the rank's own tokens. Backward sends its last wave back on the side too, behind the matrices' gradients.
+Wave 0 is the rank's own tokens. Backward sends its last wave back on the side too, beside a matrix's gradient.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from sparsemesh.hopper.launch import view
 from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.share.operators import share_sort
 from sparsemesh.moe.parallel.share.passes import Backward, Forward, Parameters
+from sparsemesh.moe.parallel.share.problem import Seats
 from sparsemesh.moe.parallel.symmetric import launches
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.launches import Parcels, Results
@@ -76,9 +77,8 @@ class _RoundTrip:
         self._remote = room.parcels - pool.layout.tiles
         self.parcels_a_wave = max(-(-self._remote // max(room.waves - 1, 1)), 1)
         self._arrivals: dict[int, Any] = {}
-        self.unhindered = 0 if pool.has_card and not self._overlaps else pool.for_products
-        """The multiprocessors of a product that leaves none to transfers."""
-        self.beside_transfers = self.unhindered - self._overlaps * _for_transfers(self.unhindered)
+        seats = 0 if pool.has_card and not self._overlaps else pool.for_products
+        self.seats = Seats(seats - self._overlaps * _for_transfers(seats), seats)
 
     def _parcels(self, wave: int) -> Parcels | None:
         before = (wave - self._overlaps) * self.parcels_a_wave
@@ -169,11 +169,11 @@ def forward(
     trip.set_out()
 
     routing = share_sort(groups, experts * room.waves, room.rows)
-    share = Forward(trip.inbound, parameters, routing, call, room.usual_rows)
+    share = Forward(trip.inbound, parameters, routing, call, room.usual_rows, trip.seats)
     results = Results(share.results.data_ptr(), routing[2].data_ptr(), inbound_weights.data_ptr(), 0, x.shape[1], top_k)
     for wave in range(room.waves):
         trip.await_wave(wave)
-        share.run(wave, trip.beside_transfers)
+        share.run(wave)
         trip.send_back(wave, results, aside=wave < room.waves - 1)
     out = x.new_empty(x.shape, dtype=call.dtype)
     trip.collect(results, out, None, ticket, [])
@@ -190,15 +190,15 @@ def backward(
     pool.run(launches.meet, terms, manifest.ticket.data_ptr())
     trip.set_out()
 
-    share = Backward(trip.inbound, weights, pre, parameters, routing, call, room.usual_rows)
+    share = Backward(trip.inbound, weights, pre, parameters, routing, call, room.usual_rows, trip.seats)
     by_row, results = [], []
     for wave in range(room.waves):
         trip.await_wave(wave)
-        by_row.append(share.run(wave, trip.beside_transfers))
+        by_row.append(share.run(wave))
         addresses = (share.rows.x, routing[2], None, by_row[wave] if needed.weights else None)
         results.append(Results._make([*map(_address, addresses), grad_out.shape[1], top_k]))
         trip.send_back(wave, results[wave], aside=True)
-    grads = share.finish(tokens, trip.unhindered)
+    grads = share.finish(tokens)
     grad_x = grad_out.new_empty(grad_out.shape, dtype=call.x_dtype) if needed.x else None
     by_slot = grad_out.new_empty(len(grad_out), top_k, dtype=call.weights_dtype) if needed.weights else None
     trip.collect(results[0], grad_x, by_slot, None, grads)
