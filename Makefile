@@ -25,10 +25,14 @@ pytest: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 docs: .venv/installed
 	$(BIN)/python benchmarks/update_docs.py
 
+# An environment of an older Python would stay, and fail the next try too.
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'This needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.12' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Installing into .venv. With a CUDA build of torch, that is several GB and some minutes.'
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
