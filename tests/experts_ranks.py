@@ -9,6 +9,7 @@ import pytest
 import symmetric_on_cpu
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from sparsemesh import ExpertParallel
 from sparsemesh.bench.timing import captured
@@ -21,6 +22,7 @@ from sparsemesh.hopper import launch
 from sparsemesh.moe import reference
 
 LAYER = Layer(64, 32, 2, 3)
+TOKENS = torch.randint(1, 64, (4, 40), generator=torch.Generator().manual_seed(0))
 
 
 def _share(device, layer=LAYER, tokens=24, **options):
@@ -146,6 +148,30 @@ def on_two_gpus(rank):
         rank.begin(step.__name__)
         found |= step(rank.device)
     rank.tell(found)
+
+
+def step_of_a_model(folder, rank):
+    """From the checkpoint in `before` to one in `after`, beside FSDP2 and with each layer recomputed."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from sparsemesh import hf
+
+    mesh = init_device_mesh(rank.device.type, (2, 2), mesh_dim_names=("dp", "ep"))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder / "before"))
+    hf.parallelize(model, mesh, transport="symmetric", max_tokens=TOKENS.shape[1], waves=2, timeout=60)
+    hf.fully_shard(model, mesh)
+    hf.load(model, folder / "before")
+    model.train().gradient_checkpointing_enable()
+    descend(model, TOKENS[dist.get_rank(), None].to(rank.device))
+    model.expert_parallel.check()
+    hf.save(model, folder / "after")
+
+
+def descend(model, tokens):
+    """Not Adam, which would hide a gradient of the wrong scale."""
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
 
 
 def check_on_gpu(rank):

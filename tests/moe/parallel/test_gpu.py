@@ -1,10 +1,12 @@
 """`ExpertParallel` on one card: as processes, which take turns on it, and as streams, which race."""
 
 from dataclasses import replace
+from functools import partial
 
 import experts_ranks
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparsemesh.checks.gate import Outcome, Planted
 from sparsemesh.checks.moe_cases import Layer
@@ -73,3 +75,14 @@ def test_a_pools_life_graphs_and_compiling_in_two_processes():
         assert (found["graph"], found["waits"]) == (True, {"symmetric": 0, "collectives": 1})
         assert found["autocast"] is None
     assert "did not answer in 2 s" in found["late"]
+
+
+def test_a_model_beside_fsdp2_takes_the_stock_step_on_symmetric_memory(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2}
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", initializer_range=0.1, **sizes))
+    stock.save_pretrained(tmp_path / "before")
+    told(partial(experts_ranks.step_of_a_model, tmp_path), 4)
+    experts_ranks.descend(stock, experts_ranks.TOKENS)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "after")
+    torch.testing.assert_close(saved.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-4)
