@@ -19,7 +19,7 @@ Parameters = Sequence[Tensor | None]
 """gate_up, up, down, and the two biases."""
 
 _ROWS_FOR_A_WAVE_MORE = (512, 1024, 4096)
-"""Of an average expert. The simulator puts the gains there; no card has confirmed them."""
+"""Of an average expert. The simulator puts the gains there; no real link has confirmed them."""
 
 
 def count_waves(usual_rows: int, experts: int, ranks: int) -> int:
