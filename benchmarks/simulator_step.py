@@ -1,6 +1,6 @@
 """The trial's step on one GPU, to hold `simulate plan` against: `python benchmarks/simulator_step.py FILE`.
 
-It times whole steps, profiles one for each model, and times single ops. The file is rewritten after each part.
+It times whole steps, profiles two, and times single ops. The file is rewritten after each part.
 `simulator_compute.py` puts the predictions beside these figures, and needs no GPU.
 """
 
@@ -10,36 +10,44 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import simulator_ops
 import torch
+import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from sparsemesh.bench.report import FORMAT_VERSION, Record
 from sparsemesh.bench.timing import flush_buffer, time_calls
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
+from sparsemesh.planner.step import Recipe, make_learner
 from sparsemesh.trial.models import GRANITE, QWEN, config_of
-from sparsemesh.trial.step import Learner, make_optimizer
+from sparsemesh.trial.split import Split
+from sparsemesh.trial.step import Learner
 
 GPU = torch.device("cuda", 0)
-STEPS = 5
-# The first batch is profiled. The last is so small that its time is the host's.
-BATCHES = {
-    GRANITE: [(4, 4096), (1, 16384), (1, 4096), (1, 128)],
-    f"{QWEN}, 4 layers": [(1, 8192), (2, 2048), (1, 128)],
-    "olmoe-shape, 4 layers": [(4, 4096), (1, 128)],
+STEPS = 3
+SHALLOW_QWEN, OLMOE, MIXTRAL = f"{QWEN}, 4 layers", "olmoe-shape, 4 layers", "mixtral-shape, 2 layers"
+CONFIGS = {
+    GRANITE: partial(config_of, GRANITE),
+    SHALLOW_QWEN: partial(config_of, QWEN, num_hidden_layers=4),
+    OLMOE: partial(AutoConfig.for_model, "olmoe", intermediate_size=1024, num_hidden_layers=4),
+    MIXTRAL: partial(AutoConfig.for_model, "mixtral", num_hidden_layers=2),
 }
-
-
-def config_for(name: str) -> Any:
-    """The model of a key of `BATCHES`."""
-    if name.startswith("olmoe"):
-        return AutoConfig.for_model("olmoe", intermediate_size=1024, num_hidden_layers=4)
-    return config_of(GRANITE) if name == GRANITE else config_of(QWEN, num_hidden_layers=4)
+# A model, the recipe's options, and batches. At 128 tokens the time is the host's.
+CASES: list[tuple[str, Record, list[tuple[int, int]]]] = [
+    (GRANITE, {}, [(4, 4096), (1, 16384), (1, 8192), (1, 4096), (1, 128)]),
+    (SHALLOW_QWEN, {}, [(1, 8192), (2, 2048), (1, 128)]),
+    (OLMOE, {}, [(4, 4096), (1, 128)]),
+    (MIXTRAL, {}, [(1, 16384), (2, 2048)]),
+    (GRANITE, {"checkpointing": True}, [(2, 16384), (1, 4096)]),
+    (GRANITE, {"master_weights": True}, [(4, 4096), (1, 2048)]),
+]
+PROFILED = 2
+"""So many of the first cases, each on its first batch."""
 
 
 def _step(learner: Learner, tokens: torch.Tensor) -> float:
@@ -67,13 +75,13 @@ def _profile(learner: Learner, tokens: torch.Tensor) -> list[Record]:
     return sorted(rows, key=lambda row: -row["ms"])
 
 
-def _learner(name: str) -> Learner:
+def _learner(name: str, options: Record) -> Learner:
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.manual_seed(0)
-    with GPU:
-        model = AutoModelForCausalLM.from_config(
-            config_for(name), dtype=torch.bfloat16, experts_implementation="sparsemesh"
-        )
-    return Learner(model.train(), make_optimizer(model, "AdamW", 1e-5))
+    if options.get("master_weights") and not dist.is_initialized():  # FSDP2 does the casting.
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    return make_learner(CONFIGS[name](), Split(), Recipe(0, 0, **options))
 
 
 def _tokens(learner: Learner, batch: tuple[int, int]) -> torch.Tensor:
@@ -101,22 +109,20 @@ def main(output: Path) -> None:
         result["ops"][name] = statistics.median(time_calls(make(), 12, flush)[2:])
     keep("single ops")
     del flush
-    for name, batches in BATCHES.items():
-        learner = _learner(name)
+    for name, options, batches in CASES:
+        learner = _learner(name, options)
         for batch in batches:
-            result["steps"].append({"model": name} | _time_steps(learner, batch))
+            result["steps"].append({"model": name, "options": options} | _time_steps(learner, batch))
             keep(str(result["steps"][-1]))
         del learner
-        gc.collect()
-        torch.cuda.empty_cache()
     # Last, since the profiler leaves every later launch slower.
-    for name, batches in BATCHES.items():
-        learner = _learner(name)
+    for name, options, batches in CASES[:PROFILED]:
+        learner = _learner(name, options)
         _step(learner, tokens := _tokens(learner, batches[0]))
         next(step for step in result["steps"] if step["model"] == name)["kernels"] = _profile(learner, tokens)
         keep(f"the profile of {name}")
         del learner
-        gc.collect()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -123,20 +123,22 @@ def test_streams_overlap_until_one_waits(toy):
     assert simulate(program, toy(), ranks=2, values=False).returns == approx([5.002] * 2)
 
 
-def _attention(causal):
-    q = torch.empty(1, 2, 1000, 50, dtype=torch.bfloat16)
+def _attention(causal, width=128):
+    q = torch.empty(1, 2, 1000, width, dtype=torch.bfloat16)
     return torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=causal)
 
 
 @pytest.mark.parametrize(
     ("work", "seconds"),
     [
-        (lambda: torch.empty(1000, 500).half() @ torch.empty(500, 2000, dtype=torch.half), 0.03 * MS + 0.5 * MS),
+        (lambda: torch.empty(500, 1000).half() @ torch.empty(1000, 2000, dtype=torch.half), 0.03 * MS + 0.5 * MS),
         (lambda: torch.empty(1, 1000) @ torch.empty(1000, 1000), 4_008_000 / 1e11),
-        (lambda: torch.empty(1000, 1000) + torch.empty(1000), 8_004_000 / 1e11),
+        (lambda: torch.empty(1000, 1000).T + torch.empty(1000, 1000).T, 12_000_000 / 1e11),
+        (lambda: torch.empty(1000, 1000) + torch.empty(1000), (8_004_000 + 2_300_000) / 1e11),
         (lambda: torch.empty(1000, 1000).t().view(1000, 10, 100)[1:], 0),
-        (lambda: _attention(False), 0.2 * MS),
-        (lambda: _attention(True), 0.1 * MS),
+        (lambda: _attention(False), 0.512 * (1000 + 256) * US),
+        (lambda: _attention(True), 0.512 * (500 + 256) * US),
+        (lambda: _attention(True, width=32), 0.256 * (500 + 256) * US),
     ],
 )
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_bytes(toy, work, seconds):

@@ -19,8 +19,7 @@ from sparsemesh.cli.output import (
     to_json,
     user_errors,
 )
-
-_TOPOLOGY = "A YAML file, or h100-8, a100-8, b200-8, cube-4x4, or several of one, as in h100-2x8."
+from sparsemesh.cli.simulate_plan import TOPOLOGY_HELP, plan
 
 
 class _RunsByDefault(TyperGroup):
@@ -51,7 +50,7 @@ def _routing(typed: str) -> str | list[float]:
 def run(
     context: typer.Context,
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file, as torchrun takes it.")],
-    topology: Annotated[str, typer.Option(metavar="NAME|FILE", help=_TOPOLOGY)],
+    topology: Annotated[str, typer.Option(metavar="NAME|FILE", help=TOPOLOGY_HELP)],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="The script's own.")] = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Default: one on each device.")] = None,
     shapes_only: Annotated[bool, typer.Option("--shapes-only", help="Compute no values, for large models.")] = False,
@@ -105,12 +104,13 @@ def run(
         sim.plot(result, plot)
 
 
+app.command()(plan)
 app.command()(simulate_fit.fit)
 
 
 @app.command()
 def show(
-    topology: Annotated[str, typer.Argument(metavar="NAME|FILE", help=_TOPOLOGY)], json: JsonOption = False
+    topology: Annotated[str, typer.Argument(metavar="NAME|FILE", help=TOPOLOGY_HELP)], json: JsonOption = False
 ) -> None:
     """Check a topology, and print it as a file to start your own from.
 

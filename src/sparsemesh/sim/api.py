@@ -9,12 +9,13 @@ from typing import Any
 from sparsemesh.sim.compute.routing import Assumption, Routing
 from sparsemesh.sim.engine import MOST_TASKS, one_at_a_time
 from sparsemesh.sim.mesh.files import TopologyLike, load_topology
+from sparsemesh.sim.mesh.topology import Topology
 from sparsemesh.sim.ranks.distributed import redirect_distributed
 from sparsemesh.sim.ranks.gpu import stand_in_for_gpu
 from sparsemesh.sim.ranks.host import stand_in_for_host
 from sparsemesh.sim.ranks.numerics import compute_as_gpu
 from sparsemesh.sim.ranks.patches import Patches
-from sparsemesh.sim.ranks.rank import Job
+from sparsemesh.sim.ranks.rank import Job, Terms
 from sparsemesh.sim.ranks.script import Script
 from sparsemesh.sim.ranks.state import restored
 from sparsemesh.sim.result import Result, link_loads
@@ -49,26 +50,36 @@ def simulate(
     if not isinstance(values, bool):
         raise TypeError(f"values must be True or False, got {type(values).__name__}")
     machine = load_topology(topology)
+    return run_job(fn, machine, count_ranks(machine, ranks), Terms(values, Assumption(routing)))
+
+
+def count_ranks(machine: Topology, ranks: int | None) -> int:
+    """Check how many are asked for. None is one on each device."""
     size = machine.devices if ranks is None else ranks
     if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= size <= machine.devices:
         raise ValueError(f"ranks must be from 1 to the {machine.devices} devices of {machine.name}, got {ranks!r}")
     if size > MOST_TASKS:
         raise ValueError(f"ranks is {size}, and the limit is {MOST_TASKS}; give fewer, or a smaller topology")
+    return int(size)
 
+
+def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms) -> Result:
+    """`simulate`, for arguments that have been checked."""
     with one_at_a_time():
-        job = Job(fn, machine, int(size), values, Assumption(routing), fn.slots if isinstance(fn, Script) else [])
+        job = Job(fn, machine, size, terms, fn.slots if isinstance(fn, Script) else [])
+        ranks = job.ranks[:1] if terms.first_only else job.ranks
         with restored(job.slots), Patches(_own_namespaces(fn)) as patches:
             redirect_distributed(patches)
             stand_in_for_gpu(patches)
             compute_as_gpu(patches)
-            stand_in_for_host(patches, values)
-            seconds = job.engine.run(job.ranks)
+            stand_in_for_host(patches, terms.values)
+            seconds = job.engine.run(ranks)
     timeline = job.engine.timeline
     return Result(
-        returns=[rank.returned for rank in job.ranks],
+        returns=[rank.returned for rank in ranks],
         seconds=seconds,
         op_log=timeline.op_log(),
-        peak_memory=[rank.memory.peak for rank in job.ranks],
+        peak_memory=[rank.memory.peak for rank in ranks],
         link_load=link_loads(timeline.network.carried, seconds),
         topology=machine,
         notes=list(job.notes),

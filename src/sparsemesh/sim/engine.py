@@ -48,10 +48,12 @@ def one_at_a_time() -> contextlib.AbstractContextManager[object]:
 class Task:
     """One program, with the stream that its work goes to."""
 
-    def __init__(self, engine: "Engine", name: str, lane: str) -> None:
+    def __init__(self, engine: "Engine", name: str, lane: str, host_seconds: float = 0) -> None:
+        """`host_seconds` is what its host takes over each op."""
         self.engine, self.name = engine, name
         self.stream = Stream(engine.timeline, lane, engine.timeline.zero)
-        self.streams = [self.stream]
+        self.host, self._host_seconds = Stream(engine.timeline, "host", engine.timeline.zero), host_seconds
+        self.streams = [self.stream, self.host] if host_seconds else [self.stream]
         self.returned: Any = None
         self.waiting: Wait | None = None
         self._baton = threading.Semaphore(0)
@@ -79,6 +81,15 @@ class Task:
         if self.waiting is not None:
             self.waiting = None
             self.engine.ready.append(self)
+
+    def spend_host(self) -> None:
+        """Count one op, whether or not it launches anything."""
+        self.host.advance(self._host_seconds)
+
+    def wait_for_host(self) -> None:
+        """What its stream is given next cannot start before the host has come to it."""
+        if self._host_seconds:
+            self.stream.wait(self.host.tail)
 
     def host_waits(self, moment: Moment) -> None:
         """Whatever it gives any stream from now on comes after this."""

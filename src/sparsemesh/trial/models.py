@@ -83,9 +83,14 @@ def skeleton(name: str, kind: Any = AutoModel) -> Any:
     return model
 
 
+def causal_skeleton(name: str) -> Any:
+    """The same, with the head of a language model."""
+    return skeleton(name, AutoModelForCausalLM)
+
+
 def outline(name: str) -> Any:
     """The skeleton of a model that can be trained. Refuses any other before anything large is fetched."""
-    model = skeleton(name, AutoModelForCausalLM)
+    model = causal_skeleton(name)
     if getattr(model.config, "quantization_config", None):
         raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
     return model

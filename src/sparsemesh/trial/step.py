@@ -27,12 +27,7 @@ def make_optimizer(model: Any, name: str, learning_rate: float) -> torch.optim.O
     """AdamW or Adafactor."""
     if name == "Adafactor":
         return torch.optim.Adafactor(model.parameters(), learning_rate, foreach=False)
-    # One fused call takes DTensors of one mesh.
-    by_mesh: dict[object, list[Tensor]] = {}
-    for parameter in model.parameters():
-        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    groups = [{"params": parameters} for parameters in by_mesh.values()]
-    return torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), fused=True)
+    return torch.optim.AdamW(model.parameters(), learning_rate, betas=(0.9, 0.95), fused=True)
 
 
 class Learner:
@@ -59,7 +54,9 @@ class Learner:
 
     def update(self) -> None:
         """Clip the gradients, apply them, and let them go."""
-        clip = hf.clip_grad_norm_ if self._mesh else torch.nn.utils.clip_grad_norm_
-        clip(self.model.parameters(), MAX_NORM)
+        if self._mesh:
+            hf.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+        else:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()

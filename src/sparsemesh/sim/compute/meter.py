@@ -25,6 +25,7 @@ from sparsemesh.sim.source import calling_line
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
 _IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
+_SIZED_BY_VALUES = {"bincount", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
 _HOST_REFUSED = re.compile(r"you tried to allocate (\d+) bytes")
 
 
@@ -96,13 +97,19 @@ class Meter(TorchDispatchMode):
         if (kernel := _made_of_others(func)) is not None:
             with self.running():
                 return func._op_dk(kernel, *args, **kwargs)
+        with torch._C.DisableTorchFunction():  # In backward a function mode would still be on.
+            return self._run_and_account(func, args, kwargs)
+
+    def _run_and_account(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, inputs = func.overloadpacket.__name__, tensors_in([args, list(kwargs.values())])
+        self.task.spend_host()
         out = self._run_or_explain(name, lambda: self.run(func, args, kwargs, inputs))
         if name == "lift_fresh":  # `torch.tensor` made it without an op.
             inputs = []
         elif func.is_view:
             return out
-        call = Call(name, args, kwargs, [*filter(_is_counted, inputs)], [*filter(_is_counted, tensors_in(out))])
+        inputs, outputs = ([*filter(_is_counted, each)] for each in (inputs, tensors_in(out)))
+        call = Call(name, args, kwargs, inputs, outputs, torch.Tag.pointwise in func.tags)
         if call.inputs or call.outputs:
             self._account(call)
         return out
@@ -130,5 +137,8 @@ class Meter(TorchDispatchMode):
                 self.memory.add(tensor, call.name).is_on_gpu = is_on_gpu
         if call.name != "lift_fresh" and (charge := self.charge(call)):
             self.memory.borrow(charge.temporary, call.name)
+            self.task.wait_for_host()
             stream = self.task.stream
             stream.run(Op(self.rank, call.name, None, charge.bytes, 0, charge.seconds, 0, "compute", stream.name))
+            if is_on_gpu and call.name in _SIZED_BY_VALUES:
+                self.task.host_waits(stream.tail)

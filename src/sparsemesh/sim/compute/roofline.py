@@ -1,16 +1,23 @@
-"""One op's time: a launch, and then its arithmetic or one pass over its tensors, whichever is longer."""
+"""One op's time: a launch, and then its arithmetic or one pass over its tensors, whichever is longer.
+
+`kernels` knows which of them fall short of the device's rates.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsemesh.sim.compute.kernels import Call as Call
+from sparsemesh.sim.compute.kernels import extra_bytes, product_share
 from sparsemesh.sim.mesh.topology import Device
 
 ATTENTION_BACKWARD = 3.0
 """As a multiple of forward: 2.5 times the FLOPs, at five sixths of the rate."""
+_KEYS_A_ROW = 256
+"""What a query costs beside its keys, in keys."""
 
 _NO_KERNEL = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"),
@@ -23,17 +30,8 @@ _READS_NOTHING = {
 """Of their first argument."""
 _PICKS = {"embedding", "index", "index_select", "gather"}
 _PUTS = {"index_put_", "_index_put_impl_", "index_add_", "index_copy_", "scatter_", "scatter_add_"}
+_FUSED_OPTIMIZERS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 _READS_ONE_A_ROW = {"nll_loss_forward": 0, "nll_loss_backward": 1}
-
-
-class Call(NamedTuple):
-    """An op that has run."""
-
-    name: str
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
 
 
 class Charge(NamedTuple):
@@ -61,13 +59,24 @@ def matmul_rate(device: Device, dtype: torch.dtype) -> float:
     return device.matmul_32bit if dtype.itemsize > 2 else device.matmul_16bit * 2 / dtype.itemsize
 
 
+def attention_seconds(device: Device, dtype: torch.dtype, queries: int, pairs: float, widths: int) -> float:
+    """Forward, on a fused kernel. `widths` is a key's plus a value's.
+
+    The device's rate is that of long rows and wide heads. Each row also takes its share of the tiles on the diagonal,
+    and of starting and finishing. The softmax takes as long however narrow the heads are.
+    """
+    if dtype.itemsize > 2:
+        return 2 * pairs * widths / device.matmul_32bit
+    return 2 * (pairs + _KEYS_A_ROW * queries) * max(widths, (widths + 128) * 2 / 3) / device.attention
+
+
 def charge(call: Call, device: Device) -> Charge | None:
     """None for an op that launches nothing. Scalars are taken to live on the host."""
     if call.name in _NO_KERNEL or all(tensor.dim() == 0 for tensor in call.inputs + call.outputs):
         return None
     moved = _bytes_moved(call)
     arithmetic = _ARITHMETIC[call.name](call, device) if call.name in _ARITHMETIC else 0
-    return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved)
+    return Charge(device.launch + max(arithmetic, (moved + extra_bytes(call, moved)) / device.memory_bandwidth), moved)
 
 
 def _bytes_moved(call: Call) -> int:
@@ -80,6 +89,12 @@ def _bytes_moved(call: Call) -> int:
         read[0] = written = min(written, read[-1])
     elif call.name in _READS_ONE_A_ROW:
         read[_READS_ONE_A_ROW[call.name]] = 0
+    elif call.name in _FUSED_OPTIMIZERS:  # They write all but the gradients.
+        written = sum(read) - sum(map(size_of, call.args[1]))
+    elif call.name == "all_gather_copy_in":  # FSDP2's. It is given the whole buffer, and fills its own rank's part.
+        return 2 * sum(map(size_of, call.args[0]))
+    elif "out" in call.kwargs and call.outputs:
+        return sum(read)
     elif not call.outputs and call.name.startswith("_foreach"):  # These write to their first list.
         written = sum(map(size_of, call.args[0]))
     return sum(read) + written
@@ -91,7 +106,8 @@ def _product(first: int) -> Callable[[Call, Device], float]:
     def seconds(call: Call, device: Device) -> float:
         left, right = call.args[first : first + 2]
         columns = right.shape[-1] if right.dim() > 1 else 1
-        return float(2 * left.numel() * columns / matmul_rate(device, left.dtype))
+        rate = matmul_rate(device, left.dtype) * product_share(left, right, *call.outputs)
+        return float(2 * left.numel() * columns / rate)
 
     return seconds
 
@@ -121,9 +137,9 @@ def _attention(call: Call, device: Device) -> float:
     is_causal = call.args[causal_at] if len(call.args) > causal_at else call.kwargs.get("is_causal", False)
     queries, keys = q.shape[-2], k.shape[-2]
     pairs = queries * keys - (is_causal * min(queries, keys) * (keys - min(queries, keys) / 2))
-    flops = 2 * math.prod(q.shape[:-2]) * pairs * (q.shape[-1] + v.shape[-1])
-    rate = device.attention if q.dtype.itemsize <= 2 else device.matmul_32bit
-    return float(flops / rate * (ATTENTION_BACKWARD if backward else 1))
+    heads = math.prod(q.shape[:-2])
+    seconds = attention_seconds(device, q.dtype, heads * queries, heads * pairs, q.shape[-1] + v.shape[-1])
+    return seconds * (ATTENTION_BACKWARD if backward else 1)
 
 
 _ARITHMETIC: dict[str, Callable[[Call, Device], float]] = {

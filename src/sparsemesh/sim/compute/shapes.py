@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
+from sparsemesh.sim.compute import layouts
 from sparsemesh.sim.errors import SimulationError
 from sparsemesh.sim.source import calling_line
 
@@ -49,11 +50,6 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []
 
 
-def _is_bookkeeping(tensor: Tensor) -> bool:
-    is_integer = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
-    return tensor.numel() <= 1 or (is_integer and tensor.numel() * tensor.element_size() <= MOST_KEPT)
-
-
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     if not func._schema.is_mutable:
         return []
@@ -65,8 +61,8 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
 class Shapes:
     """One rank's way to run an op."""
 
-    def __init__(self, draw: Draw, note: Callable[[str], None]) -> None:
-        self._draw, self._note = draw, note
+    def __init__(self, draw: Draw, note: Callable[[str], None], most_kept: int) -> None:
+        self._draw, self._note, self._most_kept = draw, note, most_kept
         self._fake = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
@@ -83,12 +79,12 @@ class Shapes:
             narrow = [self._run_fake(Tensor.bfloat16, [each], {}) for each in args[:2]]
             return self._run_fake(lambda *given: func(*given, **kwargs).to(args[0].dtype), [*narrow, *args[2:]], {})
         try:
-            out = self._run_fake(func, args, kwargs)
+            out = self._recall_or_run_fake(func, args, kwargs, inputs)
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
             if not is_known:
                 raise needs_values(f"the result of {func.overloadpacket.__name__} to depend on") from None
             return func(*args, **kwargs)
-        if is_known and all(map(_is_bookkeeping, tensors_in(out))):
+        if is_known and all(map(self._is_bookkeeping, tensors_in(out))):
             return func(*args, **kwargs)
         if func is torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default:
             written = args[0]  # It is taken to find no overflow, or a loss scaler would skip every step.
@@ -104,6 +100,19 @@ class Shapes:
             raise needs_values(f"this {str(tensor.dtype).removeprefix('torch.')} tensor")
         self._note(f"a value that is read at {calling_line()} is NaN")
         return math.nan
+
+    def _is_bookkeeping(self, tensor: Tensor) -> bool:
+        is_integer = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+        return tensor.numel() <= 1 or (is_integer and tensor.numel() * tensor.element_size() <= self._most_kept)
+
+    def _recall_or_run_fake(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        if (key := layouts.key_of(func, args, kwargs)) is None:
+            return self._run_fake(func, args, kwargs)
+        if layouts.is_known(key):
+            return layouts.recall(key, inputs, self._fake)
+        out = self._run_fake(func, args, kwargs)
+        layouts.remember(key, out, inputs)
+        return out
 
     def _run_fake(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An op that returns an argument returns the real one."""
@@ -127,7 +136,7 @@ class Shapes:
 
     def _choices(self, scores: Tensor, indices: Tensor, dim: int) -> Tensor:
         """Routers choose with topk, so this is where the assumed routing comes in."""
-        if not (scores.dim() and 0 < scores.numel() <= _MOST_DRAWN and _is_bookkeeping(indices)):
+        if not (scores.dim() and 0 < scores.numel() <= _MOST_DRAWN and self._is_bookkeeping(indices)):
             return indices
         shape = list(indices.shape)
         top_k = shape.pop(dim)

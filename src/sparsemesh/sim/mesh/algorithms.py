@@ -49,7 +49,7 @@ def _longest(chains: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
     return max(chains, key=lambda chain: (sum(chain), len(chain)), default=())
 
 
-def _together(parts: Sequence[Traffic], share: float = 1) -> Traffic:
+def together(parts: Sequence[Traffic], share: float = 1) -> Traffic:
     """The same algorithm on several groups at once, each on a share of the bytes."""
     loads = _summed((link, load * share) for part in parts for link, load in part.loads.items())
     return replace(parts[0], loads=loads, chain=_longest(part.chain for part in parts), copied=parts[0].copied * share)
@@ -127,12 +127,12 @@ def _all_reduce(fabric: Fabric, ranks: Ranks) -> Iterator[Traffic]:
             yield _in_switch(fabric, ranks, depth)
     elif len({len(cell) for cell in cells}) == 1:
         # Each cell scatters its sum among its ranks, each chunk is summed across the cells, and the cells gather.
-        insides = [_together([_ring(fabric, cell, laps=2) for cell in cells])]
+        insides = [together([_ring(fabric, cell, laps=2) for cell in cells])]
         if can_add:
-            insides.append(_together([_in_switch(fabric, cell, depth) for cell in cells]))
+            insides.append(together([_in_switch(fabric, cell, depth) for cell in cells]))
         columns = [_all_reduce(fabric, column) for column in zip(*cells, strict=True)]
         for parts in zip(*columns, strict=False):
-            across = _together(parts, 1 / len(parts))
+            across = together(parts, 1 / len(parts))
             for inside in insides:
                 yield Traffic(
                     f"hierarchical ({inside.algorithm}, {across.algorithm})",

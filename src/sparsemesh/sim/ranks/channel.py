@@ -42,6 +42,8 @@ class Channel:
     def post(self, post: Post, place: int) -> None:
         """Join a collective, or offer or ask for a message."""
         post.task, post.place, post.line = self._tasks[place], place, calling_line()
+        post.task.spend_host()
+        post.task.wait_for_host()
         post.ready = post.task.stream.tail
         try:
             if post.op in ("send", "recv"):
@@ -57,8 +59,11 @@ class Channel:
             post.task.block(self.describe(post), lambda: self._awaited(post), post.line)
         matched, self._undelivered = self._undelivered, []
         for posts in matched:
-            deliver(posts)
+            self._deliver(posts)
         return post.done
+
+    def _deliver(self, posts: Sequence[Post]) -> None:
+        deliver(posts)
 
     def describe(self, post: Post) -> str:
         """The call, with global ranks."""

@@ -1,6 +1,7 @@
 """The values that each collective delivers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -32,6 +33,18 @@ def deliver(posts: Sequence[Post]) -> None:
                 forget(tensor)
     for post in posts:
         post.sends, post.receives = [], []
+
+
+def echo(post: Post, ranks: int) -> None:
+    """`deliver` for one rank of many whose values are all alike. What only a peer would know has no values."""
+    if post.op == "all_to_all" and post.counts == post.counts_received:
+        deliver([replace(post, op="broadcast")])
+    elif post.op in ("all_reduce", "all_gather", "reduce_scatter") and all(map(has_values, post.sends)):
+        deliver([post, *(replace(post, receives=[]) for _ in range(ranks - 1))])
+    else:
+        for tensor in post.receives:
+            forget(tensor)
+    post.sends, post.receives = [], []
 
 
 def _flat(post: Post) -> Tensor:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.compute.meter import Meter, unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge
 from sparsemesh.sim.compute.routing import Assumption
-from sparsemesh.sim.compute.shapes import Shapes, has_values
+from sparsemesh.sim.compute.shapes import MOST_KEPT, Shapes, has_values
 from sparsemesh.sim.engine import Engine, Task, running_task
 from sparsemesh.sim.mesh.fabric import Fabric
 from sparsemesh.sim.mesh.topology import Topology
 from sparsemesh.sim.ranks.channel import Channel
 from sparsemesh.sim.ranks.devices import OnTheCpu
 from sparsemesh.sim.ranks.group import BACKEND, Group
+from sparsemesh.sim.ranks.mirror import Mirror
 from sparsemesh.sim.ranks.post import Post
 from sparsemesh.sim.ranks.state import Slot, process_slots, swapped_in
 from sparsemesh.sim.ranks.store import Store
@@ -32,14 +33,26 @@ _serials = itertools.count()
 """No two ranks of any two runs have the same."""
 
 
+class Terms(NamedTuple):
+    """How faithful a run is."""
+
+    values: bool
+    routing: Assumption
+    first_only: bool = False
+    """Run rank 0 alone, as if all the others did the same."""
+    most_kept: int = MOST_KEPT
+    host_seconds: float = 0
+    """What the host takes over each op."""
+
+
 class Job:
     """What the ranks share."""
 
     def __init__(
-        self, fn: Callable[[], object], topology: Topology, size: int, values: bool, routing: Assumption,
-        slots: Sequence[Slot],
-    ) -> None:  # fmt: skip
-        self.fn, self.topology, self.values, self.routing = fn, topology, values, routing
+        self, fn: Callable[[], object], topology: Topology, size: int, terms: Terms, slots: Sequence[Slot]
+    ) -> None:
+        self.fn, self.topology, self.terms = fn, topology, terms
+        self.values, self.routing = terms.values, terms.routing
         self.engine, self.fabric = Engine(), Fabric(topology)
         self.per_node = min(topology.spans[1], size)
         self.slots = [*process_slots(size, self.per_node), *slots]
@@ -56,7 +69,8 @@ class Job:
         """Ranks that make their groups in different orders give them different names, and never meet."""
         key = (name, tuple(ranks) or range(len(self.ranks)))
         if key not in self._channels:
-            self._channels[key] = Channel(f"group {name}" if ranks else "world", key[1], self.ranks, self.fabric)
+            kind = Mirror if self.terms.first_only else Channel
+            self._channels[key] = kind(f"group {name}" if ranks else "world", key[1], self.ranks, self.fabric)
         return self._channels[key]
 
 
@@ -64,12 +78,12 @@ class Rank(Task):
     """One simulated process, on one device."""
 
     def __init__(self, job: Job, number: int) -> None:
-        super().__init__(job.engine, f"rank {number}", "default stream")
+        super().__init__(job.engine, f"rank {number}", "default stream", job.terms.host_seconds)
         self.job, self.number, self.serial = job, number, next(_serials)
         self.local_number = number % job.per_node
         cure = "shard or checkpoint more, or take a smaller batch"
         self.memory = Memory(f"rank {number}'s memory", job.topology.device.memory, cure, _CUDA_GRANULE)
-        self.shapes = None if job.values else Shapes(self.draw, job.note)
+        self.shapes = None if job.values else Shapes(self.draw, job.note, job.terms.most_kept)
         self.devices = OnTheCpu(self, self.memory, self.shapes)
         self.pending: dict[Post, Channel] = {}
         self._state = [slot.first(number) for slot in job.slots]

@@ -1,0 +1,131 @@
+"""`sparsemesh simulate plan`."""
+
+import gc
+import math
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sparsemesh.cli.output import JsonOption, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.extras import require
+
+if TYPE_CHECKING:  # These need transformers, which the other commands do without.
+    from sparsemesh.planner.search import Candidate
+    from sparsemesh.planner.step import Recipe
+
+TOPOLOGY_HELP = "A YAML file, or h100-8, a100-8, b200-8, cube-4x4, or several of one, as in h100-2x8."
+_MODEL_HELP = (
+    "A folder or config.json, a name on huggingface.co, qwen3-30b-shape or granite-1b-shape. No weights are read."
+)
+_BATCH_HELP = "Sequences in a step, on all ranks together. Default: one for each rank."
+_MASTER_HELP = "Keep weights, gradients and AdamW's state in float32, and only compute in bfloat16."
+_HOST_HELP = "The host's microseconds for each op. Default: 30, as measured beside an H100. 0 leaves the host out."
+_MOST_SEQUENCES = 2**20
+
+
+def plan(
+    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help=_MODEL_HELP)],
+    topology: Annotated[str, typer.Option(metavar="NAME|FILE", help=TOPOLOGY_HELP)],
+    seq_len: Annotated[int, typer.Option(min=2, metavar="N", help="Tokens in a sequence.")],
+    batch_size: Annotated[int | None, typer.Option(min=1, max=_MOST_SEQUENCES, metavar="N", help=_BATCH_HELP)] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: one on each device.")] = None,
+    ep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Try only this size of expert parallel.")] = None,
+    cp: Annotated[int | None, typer.Option(min=1, metavar="N", help="Try only this size of context parallel.")] = None,
+    checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Recompute each layer in backward.")] = False,
+    master_weights: Annotated[bool, typer.Option("--master-weights", help=_MASTER_HELP)] = False,
+    host_us: Annotated[float | None, typer.Option(min=0, max=1e4, metavar="US", help=_HOST_HELP)] = None,
+    json: JsonOption = False,
+) -> None:
+    """Rank the splits into data, expert and context parallel by the predicted time of the trial's training step.
+
+    Every split takes the same batch. The status is 1 if none fits in memory.
+
+    Example: sparsemesh simulate plan --model Qwen/Qwen3-30B-A3B --topology h100-2x8 --seq-len 4096
+    """
+    from sparsemesh.sim import SimulationError, load_topology
+    from sparsemesh.sim.api import count_ranks
+
+    with user_errors():
+        machine = load_topology(topology)
+        ranks = count_ranks(machine, ranks)
+        require("hf")
+        from sparsemesh.planner.search import USABLE, find_splits, rank_splits
+        from sparsemesh.planner.step import HOST_SECONDS, Recipe
+        from sparsemesh.trial.models import causal_skeleton
+
+        if host_us is not None and math.isnan(host_us):
+            raise ValueError("--host-us must be a number of microseconds; got nan")
+        host = HOST_SECONDS if host_us is None else host_us / 1e6
+        shell, recipe = (
+            causal_skeleton(model),
+            Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host),
+        )
+        splits, left_out = find_splits(shell, ranks, recipe, ep, cp)
+    gc.freeze()  # Each simulation collects its garbage, and need not walk through the libraries for it.
+    try:
+        with user_errors(), progress_bar() as bar:
+            task = bar.add_task("simulating splits", total=len(splits))
+            candidates = rank_splits(shell, machine, splits, recipe, lambda _: bar.advance(task))
+    except SimulationError as error:
+        fail(str(error))
+    assumed = [machine.note, *(note for each in candidates for note in each.prediction.notes)]
+    result = {
+        **{"format": 1, "model": model, "parameters": shell.num_parameters(), "topology": machine.name, "ranks": ranks},
+        **asdict(recipe),
+        "usable_bytes": int(USABLE * machine.device.memory),
+        "splits": [_row(each, recipe) for each in candidates],
+        "left_out": left_out,
+        "notes": list(dict.fromkeys(filter(None, assumed))),
+    }
+    if json:
+        typer.echo(to_json(result))
+    else:
+        _print(result)
+    if not candidates[0].fits:
+        fail(f"no split fits; {'try --checkpointing, or ' * (not checkpointing)}take more ranks or a shorter --seq-len")
+
+
+def _row(candidate: "Candidate", recipe: "Recipe") -> dict[str, Any]:
+    found = candidate.prediction
+    return candidate.split._asdict() | {
+        "passes": candidate.passes,
+        "seconds": found.seconds,
+        "tokens_per_second": recipe.batch_size * recipe.seq_len / found.seconds,
+        "compute_seconds": found.compute,
+        "exposed_seconds": found.exposed,
+        "idle_seconds": max(found.seconds - found.compute - found.exposed, 0),
+        "peak_bytes": found.peak_bytes,
+        "fits": candidate.fits,
+    }
+
+
+def _print(result: dict[str, Any]) -> None:
+    weights = "float32 weights" if result["master_weights"] else "bfloat16"
+    typer.echo(
+        f"{result['model']}: {result['parameters'] / 1e9:,.2f}B parameters, on {result['ranks']} of "
+        f"{result['topology']}'s devices, with {result['usable_bytes'] / 2**30:.1f} GiB of each to use\n"
+        f"Predicted for a step of {result['batch_size']} x {result['seq_len']} tokens on every split, with AdamW, "
+        f"{weights} and {'no ' * (not result['checkpointing'])}checkpointing"
+    )
+    rows = [
+        [
+            *(str(row[key]) for key in ("dp", "ep", "cp", "passes")),
+            f"{1e3 * row['seconds']:,.1f}",
+            f"{row['tokens_per_second']:,.0f}",
+            *(f"{1e3 * row[f'{part}_seconds']:,.1f}" for part in ("compute", "exposed", "idle")),
+            f"{row['peak_bytes'] / 2**30:,.1f}",
+            "yes" if row["fits"] else "NO",
+        ]
+        for row in result["splits"]
+    ]
+    parts = ["compute", "exposed comm", "idle"]
+    print_table([["dp", "ep", "cp", "passes", "step ms", "tokens/s", *parts, "peak GiB", "fits"], *rows])
+    if any(row["idle_seconds"] > 0.1 * row["seconds"] for row in result["splits"][:3]):
+        typer.echo(
+            f"Idle GPUs wait for their hosts, which take {1e6 * result['host_seconds']:g} us over each op. A larger "
+            "--batch-size may hide that, and --host-us 0 leaves it out."
+        )
+    for heading, key in (("Left out", "left_out"), ("Note", "notes")):
+        for line in result[key]:
+            typer.echo(f"{heading}: {line}")

@@ -1,0 +1,108 @@
+"""`sparsemesh simulate plan`: its shortcuts against the full simulation, and its predictions against the H100."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from sparsemesh.cli import app
+from sparsemesh.planner import search
+from sparsemesh.planner.depth import depths_of
+from sparsemesh.planner.step import Prediction, Recipe
+from sparsemesh.sim import load_topology
+from sparsemesh.trial.models import GRANITE, QWEN, TINY_QWEN, config_of
+from sparsemesh.trial.split import Split
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+SCRIPT = runpy.run_path(str(BENCHMARKS / "simulator_plan.py"))
+H100 = load_topology("h100-2x8")
+
+
+def plan(*arguments):
+    return CliRunner().invoke(app, ["simulate", "plan", "--topology", "h100-8", *map(str, arguments)])
+
+
+def test_on_one_gpu_it_predicts_the_trial_that_was_measured():
+    trial = json.loads((BENCHMARKS / "results" / "trial-h100.json").read_text())
+    sizes, measured = trial["plan"], trial["runs"]["sparsemesh"]
+    batch = ("--batch-size", sizes["batch_size"], "--seq-len", sizes["seq_len"])
+    (row,) = json.loads(plan("--model", GRANITE, "--ranks", 1, *batch, "--json").stdout)["splits"]
+    assert row["tokens_per_second"] == pytest.approx(measured["tokens_per_second"], rel=0.1)
+    assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.02)
+
+
+def test_one_rank_stands_for_all_where_two_share_a_port():
+    within, between = H100.levels
+    levels = within.model_copy(update={"members": 2}), between.model_copy(update={"ports": 1})
+    case = config_of(QWEN, num_hidden_layers=1, vocab_size=1024), H100.model_copy(update={"levels": levels})
+    case += Split(cp=2, ep=2), Recipe(2, 4096, host_seconds=0), 1
+    short, full = SCRIPT["by_shortcut"](*case), SCRIPT["in_full"](*case, steps=1)
+    assert short.seconds == pytest.approx(full.seconds, rel=0.02)
+    assert short.exposed == pytest.approx(full.exposed, rel=0.03)
+    assert full.exposed > full.seconds / 2
+    assert short.peak_bytes == pytest.approx(full.peak_bytes, rel=0.01)
+
+
+def test_two_shallow_models_and_one_pass_stand_for_a_deep_model_and_two():
+    """The loss gives the host a lead, which lasts through the shallow models' backward but not the deep one's."""
+    case = config_of(QWEN, num_hidden_layers=10, num_local_experts=16), H100, Split(), Recipe(2, 2048), 2
+    short, full = SCRIPT["by_shortcut"](*case), SCRIPT["in_full"](*case, steps=1)
+    assert short.seconds == pytest.approx(full.seconds, rel=0.05)
+    assert short.compute == pytest.approx(full.compute, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({"num_hidden_layers": 9}, [9]),
+        ({"num_hidden_layers": 16, "mlp_only_layers": [0, 1]}, [6, 7]),
+        ({"num_hidden_layers": 17, "decoder_sparse_step": 3}, [5, 8]),
+        ({"num_hidden_layers": 12, "mlp_only_layers": [11]}, [12]),
+    ],
+)
+def test_the_shallow_models_add_up_to_the_deep_ones_parameters(changes, layers):
+    def count(config):
+        return AutoModelForCausalLM.from_config(config).num_parameters()
+
+    with torch.device("meta"):
+        depths = depths_of(model := AutoModelForCausalLM.from_config(config_of(TINY_QWEN, **changes)))
+        assert [config.num_hidden_layers for config in depths.configs] == layers
+        assert sum(weight * count(config) for config, weight in zip(*depths, strict=True)) == model.num_parameters()
+
+
+def test_splits_take_the_fewest_passes_that_fit_and_those_that_cannot_come_last(monkeypatch):
+    def predict(depths, topology, split, recipe, passes):
+        resting = 2**30 * (70 if split.ep == 1 else 20)
+        peak = resting + 2**24 * recipe.tokens_at_once(split, passes)
+        return Prediction(split.ep + split.cp / 10, 1, 0, peak, resting, [])
+
+    monkeypatch.setattr(search, "predict", predict)
+    result = plan("--model", TINY_QWEN, "--ranks", 4, "--seq-len", 4096)
+    rows = [row.split() for row in result.stdout.splitlines() if row.strip().endswith(("yes", "NO"))]
+    found = [" ".join([*row[:4], row[-1]]) for row in rows]
+    assert found == ["1 2 2 2 yes", "4 1 1 1 NO", "2 1 2 2 NO", "1 1 4 4 NO", "2 2 1 1 NO", "1 4 1 1 NO"]
+    assert result.exit_code == 0
+    result = plan("--model", TINY_QWEN, "--ranks", 4, "--seq-len", 4096, "--cp", 1)
+    assert (result.exit_code, "no split fits" in result.stderr) == (1, True)
+
+
+def test_mistakes_get_a_message_and_no_traceback(tmp_path):
+    config_of(TINY_QWEN, attention_dropout=0.1, num_hidden_layers=1).save_pretrained(tmp_path / "dropout")
+    AutoConfig.for_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "dense")
+    mistakes = {
+        "cannot load": ["--model", tmp_path],
+        "has no experts": ["--model", tmp_path / "dense"],
+        "has no dropout": ["--model", tmp_path / "dropout", "--cp", 8],
+        "ranks must be from 1 to the 8": ["--ranks", 9],
+        "does not divide the 8 ranks": ["--ep", 3],
+        "give a multiple of 8": ["--batch-size", 3, "--cp", 1],
+        "which is the limit": ["--seq-len", 2**30],
+    }
+    for message, arguments in mistakes.items():
+        result = plan("--model", TINY_QWEN, "--seq-len", 64, *arguments)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.output
