@@ -50,7 +50,11 @@ def test_the_clipped_gradients_are_one_devices(sizes):
         assert held.to_local().numel() == held.numel() / ranks
         return loss.item(), norm, {name: each.grad.full_tensor() for name, each in model.named_parameters()}
 
-    losses, norms, grads = zip(*simulate(program, "h100-8", ranks=ranks).returns, strict=True)
+    result = simulate(program, "h100-8", ranks=ranks)
+    losses, norms, grads = zip(*result.returns, strict=True)
+    # Up to the clipping, FSDP2 gathers the root once, and each layer and its experts once in each direction.
+    own = [op.op for op in result.op_log if op.rank == 0 and op.bytes > 1000]
+    assert own[: own.index("_foreach_norm")].count("all_gather") == (9 if cp > 1 else 5)
     (loss := stock(TOKENS, labels=TOKENS).loss).backward()
     norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5)
     assert norm > 1

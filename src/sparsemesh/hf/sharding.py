@@ -62,8 +62,9 @@ def _prefetch(model: Any, units: list[list[Any]]) -> None:
     """Left to itself, FSDP2 would gather a layer's experts only just before they run."""
     for unit, following in pairwise([[model], *units]):
         unit[0].set_modules_to_forward_prefetch(following)
-    for unit, following in pairwise([[model], *reversed(units)]):
-        unit[0].set_modules_to_backward_prefetch(following)
+    # Not from the model, whose hook runs again for each layer's router logits.
+    for unit, following in pairwise([*reversed(units), []]):
+        unit[0].set_modules_to_backward_prefetch([*unit[1:], *following])
 
 
 def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
