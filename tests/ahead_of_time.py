@@ -19,7 +19,6 @@ from sparsemesh.checks.moe_probe import MoEProbe, Problem
 from sparsemesh.moe import operators
 from sparsemesh.moe.kernels.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.paths import Path
 
 # name: (T, H, I, E, K, options). Between them they reach every layout.
 PROBLEMS = {
@@ -68,7 +67,7 @@ def step(tokens, width, inner, experts, top_k, options):
 
 def main(card, triton_only):
     operators.card_of = lambda device: card
-    operators.path_for = lambda device, dtype: Path(True, "compiled only")
+    operators.kernels_run = lambda *_: True
     usual = Layer(*PROBLEMS["many-rows"][1:5])
     works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):

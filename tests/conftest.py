@@ -23,7 +23,7 @@ if not HAS_GPU:
 
     import sparsemesh.moe.kernels.passes
     import sparsemesh.ring.kernels.folding
-    import sparsemesh.selection.kernels.launch
+    import sparsemesh.selection.kernels.passes
     import sparsemesh.sparse.dispatch  # noqa: F401
 
     worker._serve = quick_workers.serve

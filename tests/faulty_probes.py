@@ -38,7 +38,7 @@ class OnACrampedCard(SelectProbe):
     def _compare(self, name, device):
         from triton import OutOfResources
 
-        if SELECT.configs[name].cluster and SELECT.configs[name].blocks == 16:
+        if SELECT.configs[name].hopper and SELECT.configs[name].blocks == 16:
             raise OutOfResources(1, 0, self.lack)
         return DIFFERS if self.red_arm else None
 

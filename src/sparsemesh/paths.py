@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from sparsemesh.arguments import is_autocasting
 from sparsemesh.card import INTERPRETER, Card, card_of
 from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.notices import warn_once
@@ -30,11 +31,11 @@ class Path(NamedTuple):
         return f"{'Triton kernels' if self.kernels else 'plain PyTorch'} ({self.reason})"
 
 
-INTERPRETED = Path(True, "in Triton's interpreter")
+_INTERPRETED = Path(True, "in Triton's interpreter")
 
 
 def path_on(device: torch.device) -> Path:
-    """The path for tensors on `device`, whatever an op makes of their dtype."""
+    """The path for tensors on `device`, whatever their dtype."""
     return _path_on(device, os.environ.get("TRITON_INTERPRET") == "1")
 
 
@@ -45,13 +46,41 @@ def _path_on(device: torch.device, interpreting: bool) -> Path:
     if find_spec("triton") is None:
         return Path(False, "Triton is not installed; run `pip install triton`")
     if interpreting:
-        return INTERPRETED
+        return _INTERPRETED
     if torch.version.hip is not None:
         return Path(False, "the kernels are for NVIDIA cards")
     card = card_of(device)
     if card.arch < 80:
         return Path(False, f"the kernels need sm_80 or newer, and this card is sm_{card.arch}")
     return Path(True, f"sm_{card.arch}", hopper=card.arch == 90)
+
+
+def path_for(device: torch.device, dtype: torch.dtype) -> Path:
+    """The path for arithmetic in `dtype` on `device`."""
+    path = path_on(device)
+    if path.kernels and dtype == torch.float64:
+        return Path(False, "there are no float64 kernels; use bfloat16, float16 or float32")
+    if path is _INTERPRETED and dtype == torch.bfloat16:
+        return Path(False, "Triton's interpreter computes bfloat16 wrongly; unset TRITON_INTERPRET")
+    return path._replace(hopper=False) if dtype == torch.float32 else path
+
+
+def warn_if_slow(op: str, device: torch.device, reason: str) -> None:
+    """Say that an op runs in plain PyTorch, unless that is all that the device could be expected to run."""
+    if device.type != "cpu":
+        warn_once(f"{op} takes the slow path: {Path(False, reason)}")
+
+
+def kernels_run(op: str, device: torch.device, dtype: torch.dtype | None = None, unfit: str | None = None) -> bool:
+    """Whether an op's kernels run. On a GPU, warn if they do not.
+
+    Kernels that only read bits have no `dtype`. `unfit` is a reason of the op's own why they cannot take a call.
+    """
+    path = path_on(device) if dtype is None else path_for(device, dtype)
+    if path.kernels and not unfit:
+        return True
+    warn_if_slow(op, device, unfit or path.reason)
+    return False
 
 
 def hopper_runs(op: str, card: Card) -> bool:
@@ -67,3 +96,8 @@ def launching(device: torch.device) -> AbstractContextManager[object]:
     """Kernels are launched on the current device, whichever the tensors are on."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     return torch.cuda.device(device) if elsewhere else nullcontext()
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """For plain PyTorch that chooses its own dtypes."""
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()

@@ -9,7 +9,7 @@ from moe_cases import HALF, KERNEL_DEVICE, assert_accurate, assert_same_bits, ch
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import KINDS
-from sparsemesh.moe.paths import path_for
+from sparsemesh.paths import path_for
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

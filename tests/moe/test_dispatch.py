@@ -14,8 +14,8 @@ from sparsemesh.moe import dispatch
 from sparsemesh.moe.configs import from_numbers, to_numbers
 from sparsemesh.moe.kernels import routing
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.paths import path_for
 from sparsemesh.notices import warn_once
+from sparsemesh.paths import path_for
 
 FORWARD_KERNELS = ["up", "project", "combine"]
 BACKWARD_KERNELS = ["activation_backward", "matrix_gradient", "matrix_gradient", "project", "combine"]

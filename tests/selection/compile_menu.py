@@ -16,7 +16,7 @@ from sparsemesh.checks.select_probe import SelectProbe
 from sparsemesh.selection import dispatch
 from sparsemesh.selection.configs import SelectConfig, SelectShape
 from sparsemesh.selection.menu import SELECT
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.problem import Request
 
 card = TYPICAL_CARDS[sys.argv[1]]
 shape = SelectShape(3, 70_001, 512)

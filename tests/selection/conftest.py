@@ -10,7 +10,7 @@ import torch
 
 from sparsemesh.hopper import launch
 from sparsemesh.selection import dispatch
-from sparsemesh.selection.hopper import plan
+from sparsemesh.selection.hopper import passes
 from sparsemesh.selection.menu import SELECT
 
 HAS_GPU = torch.cuda.is_available()
@@ -18,7 +18,7 @@ HAS_GPU = torch.cuda.is_available()
 CONFIGS = {
     "one-block": {"warps": 4, "keys": 2},
     "spread": {"blocks": 4, "warps": 4, "keys": 1},
-    "cluster": {"blocks": 4, "warps": 4, "keys": 2, "cluster": True},
+    "cluster": {"blocks": 4, "warps": 4, "keys": 2, "hopper": True},
 }
 
 
@@ -36,7 +36,7 @@ def emulated(monkeypatch):
     if reason := cuda_on_cpu.why_missing():
         pytest.skip(reason)
     seeds = count()
-    monkeypatch.setattr("sparsemesh.selection.operators.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr("sparsemesh.paths.path_on", lambda device: cuda_on_cpu.PATH)
     monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
     monkeypatch.setattr(launch, "run", lambda *arguments: cuda_on_cpu.run(next(seeds), *arguments))
     return "cpu"
@@ -62,5 +62,5 @@ def device(request, force, dirty_memory):
 @pytest.fixture
 def edit_kernel(tmp_path, monkeypatch):
     """Call it once, with pairs of old and new text. The Hopper kernel is then built from an edited copy."""
-    yield partial(cuda_on_cpu.edit, monkeypatch, plan, "KERNEL", tmp_path / "hopper")
+    yield partial(cuda_on_cpu.edit, monkeypatch, passes, "KERNEL", tmp_path / "hopper")
     launch._prepared.cache_clear()

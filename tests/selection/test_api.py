@@ -62,7 +62,7 @@ def test_select_pools_names_the_bad_argument(changes, error, message):
         select_pools(**{"scores": SCORES, "select_k": 2, "pool": 4, "first_pos": 0} | changes)
 
 
-@pytest.mark.parametrize("setting", ["hopper", '{"blocks": 3}', '{"blocks": 32, "cluster": true}', '{"block": 1}'])
+@pytest.mark.parametrize("setting", ["hopper", '{"blocks": 3}', '{"blocks": 32, "hopper": true}', '{"block": 1}'])
 @pytest.mark.usefixtures("plain_cpu")
 def test_a_malformed_setting_shows_even_on_the_cpu(force, setting):
     force(setting)

@@ -10,7 +10,7 @@ from sparsemesh.selection import reference
 from sparsemesh.selection.menu import SELECT
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
-SMALL = {"blocks": 4, "warps": 4, "keys": 4, "cluster": True}
+SMALL = {"blocks": 4, "warps": 4, "keys": 4, "hopper": True}
 ROUND_BARRIER = "CLUSTER == 1 ? __syncthreads() : publish_to_cluster();"
 
 # Each block sleeps up to 32 microseconds of its own before it counts, and again before it reads the others' counts.
@@ -32,7 +32,7 @@ def is_exact(name, rows, count, device):
     return torch.equal(select_pools(scores, **arguments), reference.select_pools(scores, **arguments))
 
 
-@pytest.mark.parametrize("name", [name for name, config in SELECT.configs.items() if config.cluster])
+@pytest.mark.parametrize("name", [name for name, config in SELECT.configs.items() if config.hopper])
 def test_a_config_is_exact_on_rows_that_it_holds_and_on_longer_ones(hopper, force, name):
     force(name)
     held = SELECT.configs[name].blocks * SELECT.configs[name].tile

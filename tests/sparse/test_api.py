@@ -76,6 +76,12 @@ def test_keys_wider_than_the_kernels_take_get_the_plain_path():
     torch.testing.assert_close(sparse_attention(q, kv, INDICES, **options), expected)
 
 
+def test_so_does_bfloat16_in_the_interpreter():
+    arguments, options = (Q.bfloat16(), KV.bfloat16(), INDICES), {"value_dim": 6, "scale": 0.5}
+    expected = reference.sparse_attention(*arguments, **options)
+    torch.testing.assert_close(sparse_attention(*arguments, **options), expected, rtol=0, atol=0.05)
+
+
 def test_autocast_casts_the_operands_and_nothing_else(plain_cpu):
     q, kv = Q.bfloat16(), KV.clone().requires_grad_()
     expected = index_scores(q, KV.bfloat16(), WEIGHTS, first_pos=9)

@@ -32,6 +32,7 @@ def launches(monkeypatch):
         on_card(plan, device, *arguments) if ON_HOPPER else cuda_on_cpu.run(next(seeds), plan, device, *arguments)
 
     monkeypatch.setattr(launch, "run", run)
+    monkeypatch.setattr("sparsemesh.paths.path_on", lambda device: cuda_on_cpu.PATH)
     monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
     return seen
 

@@ -17,7 +17,7 @@ from sparsemesh.checks.planes import plane
 from sparsemesh.checks.select_probe import SelectProbe
 from sparsemesh.selection.configs import SelectConfig, SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.problem import Request
 
 MOST_OVER_ONE_BLOCK = 1.05
 _MOST_COPIES, _COPIED_SCORES = 32, 2**26

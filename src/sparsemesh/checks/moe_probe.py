@@ -26,7 +26,7 @@ from sparsemesh.moe import reference
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.paths import path_for
+from sparsemesh.paths import path_for
 from sparsemesh.tuning.lookup import Op
 
 

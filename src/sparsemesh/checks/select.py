@@ -41,7 +41,7 @@ def plan_select(card: Card) -> Plan:
         probes, names = DECODE + _RAGGED, list(dict.fromkeys([ONE_BLOCK, *SELECT.menu(card)]))
         faulty = DECODE[-2]  # One row of the most pools.
         multi_block = [SELECT.heuristic(faulty.shape, card)]
-        if SELECT.configs[multi_block[0]].cluster:  # The card may have no room for it.
+        if SELECT.configs[multi_block[0]].hopper:  # The card may have no room for it.
             multi_block.append(_MOST_BLOCKS)
         if card.arch == 90 and (missing := why_missing()):
             not_checked.append(f"the Hopper kernel, for which Triton's blocks stood in: {missing}")

@@ -13,7 +13,7 @@ from sparsemesh.checks.worker import UnsuitedError
 from sparsemesh.selection import reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import SELECT
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.problem import Request
 from sparsemesh.tuning.lookup import Op
 
 REPEATS = 20

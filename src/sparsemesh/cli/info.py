@@ -14,8 +14,7 @@ from sparsemesh.card import TYPICAL_CARDS, Card, card_of
 from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors, warn
 from sparsemesh.machine import default_device, describe, version_of
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.paths import path_for
-from sparsemesh.paths import path_on
+from sparsemesh.paths import path_for, path_on
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sparse.menu import OPS as SPARSE_OPS
 from sparsemesh.tuner.layers import NAMED, check_tunable, named_layer

@@ -15,10 +15,8 @@ from sparsemesh.moe import plain
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.paths import path_for
 from sparsemesh.moe.problem import Experts, Gradients, Routing, new_gradient
-from sparsemesh.notices import warn_once
-from sparsemesh.paths import launching
+from sparsemesh.paths import kernels_run, launching, without_autocast
 from sparsemesh.registry import define_operator
 
 _PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
@@ -29,14 +27,6 @@ _activation = lru_cache(maxsize=64)(Activation)
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
-
-
-def use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the kernels run. On a GPU, warn if they do not."""
-    path = path_for(device, dtype)
-    if not path.kernels and device.type != "cpu":
-        warn_once(f"fused_moe takes the slow path: {path}")
-    return path.kernels
 
 
 def _shape(rows: int, down: Tensor) -> MoEShape:
@@ -74,7 +64,7 @@ def _forward(
         _activation(kind, limit, alpha), interleaved,
     )  # fmt: skip
     problem = (x.to(dtype), indices, weights, experts, pre if keep else None)
-    if use_kernels(x.device, dtype):
+    if kernels_run("fused_moe", x.device, dtype):
         from sparsemesh.moe import dispatch
 
         card, given = card_of(x.device), from_numbers(ForwardConfig, config)
@@ -84,7 +74,7 @@ def _forward(
     else:
         if not config:
             FORWARD.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x.device):
             out, routing = plain.forward(*problem)
     return out, pre, *routing
 
@@ -129,7 +119,7 @@ def _backward(
         gate_up, up, down.to(dtype), None, _cast(down_bias, dtype), _activation(kind, limit, alpha), interleaved
     )
     problem = (grad_out, _cast(x, dtype), weights, experts, pre, routing, grads)
-    if use_kernels(pre.device, dtype):
+    if kernels_run("fused_moe", pre.device, dtype):
         from sparsemesh.moe import dispatch
 
         card, given = card_of(pre.device), from_numbers(BackwardConfig, config)
@@ -142,7 +132,7 @@ def _backward(
             BACKWARD.from_environment()
         for buffer in buffers:
             buffer.zero_()
-        with torch.autocast(pre.device.type, enabled=False):
+        with without_autocast(pre.device):
             plain.backward(*problem)
     return buffers
 

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsemesh.arguments import is_autocasting
+from sparsemesh.paths import without_autocast
 
 
 class Choice(NamedTuple):
@@ -92,7 +91,7 @@ class Router(nn.Module):
         """Choose experts for `x [..., H]`."""
         wide = torch.promote_types(x.dtype, torch.float32)
         # In 16 bits the logits tie often, and ties favour whichever expert top-k happens to prefer.
-        with torch.autocast(x.device.type, enabled=False) if is_autocasting(x.device) else nullcontext():
+        with without_autocast(x.device):
             logits = F.linear(x.to(wide), self.weight.to(wide))
         scores = logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
         ranking = scores.detach() if self.selection_bias is None else scores.detach() + self.selection_bias

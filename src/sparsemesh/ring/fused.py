@@ -21,7 +21,7 @@ WIDEST = 256
 _ALIGNMENT = 16
 
 
-def why_not(problem: Problem) -> str:
+def why_unfit(problem: Problem) -> str | None:
     """Why neither op takes a block, if so."""
     if not _has_ops(problem.q.device):
         return "torch's fused attention needs an NVIDIA card of sm_80 or newer"
@@ -29,7 +29,7 @@ def why_not(problem: Problem) -> str:
         return f"torch's fused attention takes bfloat16 and float16, not {problem.q.dtype}"
     if max(problem.k.shape[3], problem.v.shape[3]) > WIDEST:
         return f"torch's fused attention takes heads up to {WIDEST} wide"
-    return ""
+    return None
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,11 @@
 """A block and a pass that joins results, as torch operators. So the simulator sees them whole, as a GPU runs them."""
 
-from contextlib import nullcontext
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import is_autocasting
-from sparsemesh.notices import warn_once
-from sparsemesh.paths import INTERPRETED, launching, path_on
+from sparsemesh.paths import launching, path_for, warn_if_slow, without_autocast
 from sparsemesh.registry import define_operator
 from sparsemesh.ring import fused, plain
 from sparsemesh.ring.problem import Problem
@@ -18,12 +14,11 @@ _BLOCK = "Tensor q, Tensor k, Tensor v, int left, int right, int[] bounds, bool 
 
 
 def _run(direction: str, given: tuple[Tensor, ...], problem: Problem) -> Any:
-    device, lack = problem.q.device, fused.why_not(problem)
-    if lack and device.type != "cpu":
-        warn_once(f"ring attention takes the slow path: {lack}")
-    engine: ModuleType = plain if lack else fused
-    with launching(device), torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext():
-        return getattr(engine, direction)(*given, problem)
+    device = problem.q.device
+    if unfit := fused.why_unfit(problem):
+        warn_if_slow("ring_attention", device, unfit)
+    with launching(device), without_autocast(device):
+        return getattr(plain if unfit else fused, direction)(*given, problem)
 
 
 def _new_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -36,9 +31,8 @@ def _fold(
     parts: list[Tensor], lses: list[Tensor], starts: list[int], out: Tensor, lse: Tensor | None, start: int, rows: int
 ) -> None:
     """Join `rows` rows of each part, from its own start, into `out`, which may be the first of them."""
-    path, dtypes = path_on(out.device), {out.dtype, parts[-1].dtype}
-    # The interpreter's bfloat16 is silently wrong.
-    if path.kernels and torch.float64 not in dtypes and not (path is INTERPRETED and torch.bfloat16 in dtypes):
+    narrowest = min(out.dtype, parts[-1].dtype, key=lambda dtype: dtype.itemsize)
+    if path_for(out.device, narrowest).kernels:
         from sparsemesh.ring.kernels import folding
 
         with launching(out.device):

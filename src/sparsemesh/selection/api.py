@@ -4,7 +4,7 @@ from torch import Tensor
 
 from sparsemesh.arguments import check_tensor, integers, whole_number
 from sparsemesh.selection.operators import select
-from sparsemesh.selection.request import INFINITY_BITS, MAX_TOKENS
+from sparsemesh.selection.problem import INFINITY_BITS, MAX_TOKENS
 
 MAX_POOL = 16
 

@@ -18,13 +18,13 @@ class SelectConfig:
     warps: int = 8
     keys: int = 8
     """The scores that a thread holds at a time."""
-    cluster: bool = False
+    hopper: bool = False
     """Run the Hopper kernel, whose blocks are a cluster. Where it cannot run, as many of Triton's blocks do."""
 
     def __post_init__(self) -> None:
         require_choices(self, _CHOICES)
-        require_type(self, bool, "cluster")
-        if self.cluster and self.blocks > _LARGEST_CLUSTER:
+        require_type(self, bool, "hopper")
+        if self.hopper and self.blocks > _LARGEST_CLUSTER:
             raise ValueError(f"SelectConfig.blocks must be at most {_LARGEST_CLUSTER} in a cluster, got {self.blocks}")
 
     @property

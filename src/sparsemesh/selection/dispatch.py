@@ -5,14 +5,14 @@ from torch import Tensor
 from sparsemesh.card import Card
 from sparsemesh.paths import hopper_runs
 from sparsemesh.selection.configs import SelectConfig
-from sparsemesh.selection.hopper import plan as hopper
-from sparsemesh.selection.kernels import launch as portable
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.hopper import passes as hopper
+from sparsemesh.selection.kernels import passes as portable
+from sparsemesh.selection.problem import Request
 
 
 def select(request: Request, out: Tensor, config: SelectConfig, card: Card) -> None:
     """Fill every slot of `out`, which is contiguous, with a row of `request.least_width` or more for each of scores."""
-    if config.cluster and hopper_runs("selection", card):
+    if config.hopper and hopper_runs("selection", card):
         hopper.select(request, out, config)
     else:
-        portable.select(request, out, SelectConfig(config.blocks) if config.cluster else config)
+        portable.select(request, out, SelectConfig(config.blocks) if config.hopper else config)

@@ -21,7 +21,7 @@ def _cluster(blocks: int, warps: int, keys: int, *, any_length: bool = False) ->
 
     Blocks that hold less than they could pay only while the card has multiprocessors to spare.
     """
-    config = SelectConfig(blocks, warps, keys, cluster=True)
+    config = SelectConfig(blocks, warps, keys, hopper=True)
     held = blocks * config.tile
     shortest, longest = 0 if held <= 1024 else held // 4, inf if any_length else held
     most_rows = 512 // blocks if blocks > 1 and keys < 32 else inf

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from sparsemesh.card import card_of
-from sparsemesh.notices import warn_once
-from sparsemesh.paths import launching, path_on
+from sparsemesh.paths import kernels_run, launching
 from sparsemesh.registry import define_operator
 from sparsemesh.selection import reference
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.menu import SELECT
-from sparsemesh.selection.request import MAX_ROWS, MAX_TOKENS, Request
+from sparsemesh.selection.problem import MAX_ROWS, MAX_TOKENS, Request
 
 
 def _new_out(
@@ -60,10 +59,8 @@ def _select(
 ) -> Tensor:
     """`positions` is `first_pos` as a tensor. With neither, there is no tail."""
     _check_limits(scores, pool)
-    path, first = path_on(scores.device), first_pos if positions is None else positions
-    if not path.kernels and scores.device.type != "cpu":
-        warn_once(f"selection takes the slow path: {path}")
-    if not path.kernels or not (scores.numel() and k):
+    first = first_pos if positions is None else positions
+    if not kernels_run("selection", scores.device) or not (scores.numel() and k):
         SELECT.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         return reference.expand(reference.select_topk(scores, k, lengths=lengths), pool, first, width).contiguous()
 

@@ -15,7 +15,7 @@ from sparsemesh.arguments import (
     whole_number,
 )
 from sparsemesh.selection.api import MAX_POOL
-from sparsemesh.selection.request import MAX_TOKENS
+from sparsemesh.selection.problem import MAX_TOKENS
 from sparsemesh.sparse import operators
 from sparsemesh.sparse.autograd import attend
 

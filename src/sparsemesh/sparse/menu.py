@@ -66,7 +66,7 @@ _ATTEND_ON_HOPPER: dict[str, Option[AttendShape, AttendConfig]] = {
 
 ATTEND: Op[AttendShape, AttendConfig] = Op(
     name="sparse_forward",
-    variable="SPARSEMESH_SPARSE_FORWARD_CONFIG",
+    variable="SPARSEMESH_SPARSE_FWD_CONFIG",
     shape_type=AttendShape,
     config_type=AttendConfig,
     menus={"sm_90": _ATTEND_ON_HOPPER | _ATTEND_WIDE | _ATTEND, "sm_100": _ATTEND_WIDE | _ATTEND, "portable": _ATTEND},
@@ -93,7 +93,7 @@ _GRADIENT_ON_HOPPER: dict[str, Option[AttendShape, GradientConfig]] = {
 
 GRADIENT: Op[AttendShape, GradientConfig] = Op(
     name="sparse_backward",
-    variable="SPARSEMESH_SPARSE_BACKWARD_CONFIG",
+    variable="SPARSEMESH_SPARSE_BWD_CONFIG",
     shape_type=AttendShape,
     config_type=GradientConfig,
     menus={"sm_90": _GRADIENT_ON_HOPPER | _GRADIENT_WIDE | _GRADIENT, "portable": _GRADIENT},

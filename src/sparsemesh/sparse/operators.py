@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from sparsemesh.card import card_of
-from sparsemesh.notices import warn_once
-from sparsemesh.paths import launching, path_on
+from sparsemesh.paths import kernels_run, launching, without_autocast
 from sparsemesh.registry import define_operator
 from sparsemesh.selection.configs import bucket_of
 from sparsemesh.selection.operators import select
-from sparsemesh.selection.request import MAX_TOKENS
+from sparsemesh.selection.problem import MAX_TOKENS
 from sparsemesh.sparse import plain, reference
 from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
@@ -39,21 +38,21 @@ _SCORING = (
 _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value_dim, float scale"
 
 
-def _run(op: Op[Any, Any], shape: Any, like: Tensor, by_hand: Callable[[], object], *work: Any, lack: str = "") -> None:
-    """Launch the function of `dispatch` that has the op's name, or else work by hand. `lack` rules the kernels out."""
-    device, path = like.device, path_on(like.device)
-    lack = "there are no kernels for float64" if like.dtype == torch.float64 else lack
-    if path.kernels and not lack:
+def _run(
+    op: Op[Any, Any], shape: Any, like: Tensor, plainly: Callable[[], object], *work: Any, unfit: str | None = None
+) -> None:
+    """Give `work` to the function of `dispatch` that has the op's name, or if no kernel runs, call `plainly`."""
+    device = like.device
+    if kernels_run(op.name, device, like.dtype, unfit):
         from sparsemesh.sparse import dispatch
 
+        card = card_of(device)
         with launching(device):
-            op.run(partial(getattr(dispatch, op.name), *work, card=card_of(device)), shape, card_of(device))
-        return
-    if device.type != "cpu":
-        warn_once(f"{op.name} takes the slow path: {lack or path}")
-    op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
-    with torch.autocast(device.type, enabled=False):
-        by_hand()
+            op.run(partial(getattr(dispatch, op.name), *work, card=card), shape, card)
+    else:
+        op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
+        with without_autocast(device):
+            plainly()
 
 
 def _by_rows(tensor: Tensor) -> Tensor:
@@ -99,8 +98,8 @@ def _score(scoring: Scoring) -> Tensor:
         return out.fill_(-torch.inf)
     batch, queries, heads, dim = q.shape
     shape = ScoreShape(batch, bucket_of(queries), bucket_of(keys.length), heads, dim, q.element_size())
-    lack = f"the kernels take keys up to {WIDEST_INDEX_KEY} wide" if dim > WIDEST_INDEX_KEY else ""
-    _run(SCORE, shape, q, partial(plain.score, scoring, out), scoring, out, lack=lack)
+    unfit = f"the kernels take keys up to {WIDEST_INDEX_KEY} wide" if dim > WIDEST_INDEX_KEY else None
+    _run(SCORE, shape, q, partial(plain.score, scoring, out), scoring, out, unfit=unfit)
     return out
 
 
@@ -133,15 +132,15 @@ def _select_keys(select_k: int, width: int, *arguments: Any) -> Tensor:
 
 def _attention(
     q: Tensor, kv: Tensor, page_table: Tensor | None, indices: Tensor, value_dim: int, scale: float
-) -> tuple[Attention, AttendShape | None, str]:
+) -> tuple[Attention, AttendShape | None, str | None]:
     """The call; its shape, unless there is nothing to attend to; and why the kernels cannot take it."""
     attention = Attention(_by_rows(q), _cache("kv", kv, page_table), _by_rows(indices), value_dim, scale)
     (batch, queries, heads, dim), k = q.shape, indices.shape[2]
     has_work = q.numel() and k and kv.numel() and attention.kv.length
     shape = AttendShape(bucket_of(batch * queries), k, heads, dim, value_dim, q.element_size()) if has_work else None
     too_wide = value_dim > WIDEST_VALUE or dim - value_dim > WIDEST_REST
-    lack = f"the kernels take values up to {WIDEST_VALUE} wide, and keys up to {WIDEST_REST} wider" if too_wide else ""
-    return attention, shape, lack
+    limits = f"the kernels take values up to {WIDEST_VALUE} wide, and keys up to {WIDEST_REST} wider"
+    return attention, shape, limits if too_wide else None
 
 
 def _new_attended(
@@ -152,10 +151,10 @@ def _new_attended(
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (attention, shape, lack), (out, lse) = _attention(*arguments), _new_attended(*arguments)
+    (attention, shape, unfit), (out, lse) = _attention(*arguments), _new_attended(*arguments)
     if shape is None:
         return out.zero_(), lse.fill_(-torch.inf)
-    _run(ATTEND, shape, out, partial(plain.attend, attention, out, lse), attention, out, lse, lack=lack)
+    _run(ATTEND, shape, out, partial(plain.attend, attention, out, lse), attention, out, lse, unfit=unfit)
     return out, lse
 
 
@@ -169,14 +168,14 @@ def _backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], *call: Any
 ) -> list[Tensor]:
     """The gradients that are `needed`, of q and kv."""
-    (attention, shape, lack), (q, kv) = _attention(*call), call[:2]
+    (attention, shape, unfit), (q, kv) = _attention(*call), call[:2]
     if shape is None:
         return [each.zero_() for each in _new_gradients(out, lse, grad_out, grad_lse, needed, *call)]
     grad_q = q.new_empty(q.shape) if needed[0] else None
     grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needed[1] else None
     given = (each.contiguous() for each in (out, lse, grad_out, grad_lse))
     work = attention, Gradients._make([*given, grad_q, grad_kv])
-    _run(GRADIENT, shape, q, partial(plain.attend_backward, *work), *work, lack=lack)
+    _run(GRADIENT, shape, q, partial(plain.attend_backward, *work), *work, unfit=unfit)
     return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
 
 

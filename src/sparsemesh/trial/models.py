@@ -11,7 +11,7 @@ from transformers.utils import logging
 
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
-from sparsemesh.moe.paths import path_for
+from sparsemesh.paths import path_for
 
 SAME_LOSS = 0.01
 """On the same weights, losses further apart than this share are not explained by rounding."""

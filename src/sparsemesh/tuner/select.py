@@ -10,7 +10,7 @@ import torch
 from sparsemesh.bench.select_timing import calls_at_once, copies_of, run_each
 from sparsemesh.checks.select_probe import SelectProbe
 from sparsemesh.selection.configs import SelectShape, bucket_of
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.problem import Request
 
 MOST_SCORES = 2**28
 """In one call that is tuned. By then the card has long been full, and the nearest row stands for larger ones."""

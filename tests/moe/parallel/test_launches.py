@@ -26,7 +26,7 @@ def planned(monkeypatch):
     found = []
     for module in (operators, pool):
         monkeypatch.setattr(module, "card_of", lambda device: TYPICAL_CARDS["sm_90"])
-    monkeypatch.setattr(operators, "use_kernels", lambda *_: True)
+    monkeypatch.setattr(operators, "kernels_run", lambda *_: True)
     monkeypatch.setattr(passes, "share_sort", operators.new_routing)
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.extend(plan(*arguments)))
     monkeypatch.setattr(pool, "streams_of", lambda device: LateStreams())

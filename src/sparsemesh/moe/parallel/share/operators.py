@@ -14,12 +14,12 @@ from sparsemesh.card import card_of
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.configs import MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.operators import OPTIONS, spread_out, use_kernels
+from sparsemesh.moe.operators import OPTIONS, spread_out
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.share.problem import RowGradients, Seats, Stint
 from sparsemesh.moe.plain import sort_slots
 from sparsemesh.moe.problem import WHOLE, Experts, Routing, Wave
-from sparsemesh.paths import launching
+from sparsemesh.paths import kernels_run, launching, without_autocast
 from sparsemesh.registry import define_operator
 from sparsemesh.tuning.lookup import Op
 
@@ -38,8 +38,10 @@ def _stint(
 def _run(step: str, operands: Sequence[Any], stint: Stint, config: Sequence[int], usual_rows: int) -> Any:
     op: Op[Any, Any] = FORWARD if step == "forward" else BACKWARD
     down = stint.experts.down
-    if not use_kernels(down.device, down.dtype):
-        with torch.autocast(down.device.type, enabled=False):
+    if not kernels_run("ExpertParallel", down.device, down.dtype):
+        if not config:
+            op.from_environment()
+        with without_autocast(down.device):
             return getattr(plain, step)(*operands, stint)
     from sparsemesh.moe.parallel.share import dispatch
 
@@ -58,7 +60,7 @@ def _sort(indices: Tensor, groups: int, rows: int) -> list[Tensor]:
     if rows == 0 or indices.numel() == 0:
         offsets, slot_of_row, row_of_slot = new_routing(indices, groups, rows)
         return [offsets.zero_(), slot_of_row, row_of_slot.fill_(-1)]
-    if not use_kernels(indices.device, torch.float32):
+    if not kernels_run("ExpertParallel", indices.device):
         offsets, slot_of_row, row_of_slot = sort_slots(indices, groups)
         return [offsets, torch.nn.functional.pad(slot_of_row, (0, rows - len(slot_of_row))).clone(), row_of_slot]
     from sparsemesh.moe.kernels import routing
@@ -70,7 +72,7 @@ def _sort(indices: Tensor, groups: int, rows: int) -> list[Tensor]:
 def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:
     if len(rows) == 0 or row_of_slot.numel() == 0:
         out.zero_()
-    elif use_kernels(rows.device, rows.dtype):
+    elif kernels_run("ExpertParallel", rows.device, rows.dtype):
         from sparsemesh.moe.kernels.permute import combine
 
         with launching(rows.device):
@@ -100,7 +102,7 @@ def _parameters(
 ) -> None:  # fmt: skip
     stint, *choice = _stint(*rest)
     is_idle = len(stint.routing.slot_of_row) == 0 or len(upstream) == 0
-    if is_idle or not use_kernels(upstream.device, upstream.dtype):
+    if is_idle or not kernels_run("ExpertParallel", upstream.device, upstream.dtype):
         for grad in grads:
             grad.zero_()
     if not is_idle:

@@ -7,7 +7,7 @@ from sparsemesh.selection.configs import SelectConfig
 from sparsemesh.selection.kernels.one_block import select_row_kernel
 from sparsemesh.selection.kernels.radix import BINS
 from sparsemesh.selection.kernels.spread import count_part_kernel, write_part_kernel
-from sparsemesh.selection.request import INFINITY_BITS, Request
+from sparsemesh.selection.problem import INFINITY_BITS, Request
 
 
 def select(request: Request, out: Tensor, config: SelectConfig) -> None:

@@ -9,7 +9,7 @@ from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.launch import Launch, View, view
 from sparsemesh.selection.configs import SelectConfig
-from sparsemesh.selection.request import Request
+from sparsemesh.selection.problem import Request
 
 KERNEL = Path(__file__).with_name("select_rows.cu")
 _HISTOGRAM_BYTES, _NOTE_BYTES = 9 * 1024, 1024
