@@ -159,6 +159,7 @@ def test_links_lead_somewhere(page):
             assert anchor in (re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings), address
 
 
-def test_the_tables_are_current():
-    result = subprocess.run([sys.executable, ROOT / "benchmarks" / "update_docs.py", "--check"], capture_output=True)
-    assert result.returncode == 0, result.stderr
+def test_the_tables_are_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["update_docs.py", "--check"])
+    runpy.run_path(str(ROOT / "benchmarks" / "update_docs.py"), run_name="__main__")  # It exits if one is not.
