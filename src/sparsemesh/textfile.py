@@ -38,8 +38,8 @@ def _encoding_of(data: bytes) -> str:
 def read_text(path: Path, argument: str, most_bytes: int, *, whole: bool = False) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, and undo what an editor or a terminal has added to the text.
 
-    That is byte-order marks, carriage returns, colour codes, decomposed accents, and more or less than one last
-    line end. A longer file is cut at `most_bytes`, or refused if it is needed `whole`. Errors begin with `argument`.
+    That is byte-order marks, carriage returns, colour codes, decomposed accents, and the blank space at the end.
+    A longer file is cut at `most_bytes`, or refused if it is needed `whole`. Errors begin with `argument`.
     """
     try:
         with path.open("rb") as file:
@@ -62,7 +62,7 @@ def read_text(path: Path, argument: str, most_bytes: int, *, whole: bool = False
     text = re.sub(r"\r\r\n|\r\n?", "\n", _ESCAPES.sub("", text.replace("\ufeff", ""))).rstrip()
     if not text:
         raise ValueError(f"{argument}: {path} has no text in it; give a file that is not empty")
-    return unicodedata.normalize("NFC", text) + "\n"
+    return unicodedata.normalize("NFC", text)
 
 
 def _number(typed: str) -> float:

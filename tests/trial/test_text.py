@@ -8,7 +8,7 @@ import pytest
 from sparsemesh.trial import text
 from sparsemesh.trial.text import read_text
 
-TEXT = "Grüße aus 東京 🙂\nthe second line\n"
+TEXT = "Grüße aus 東京 🙂\nthe second line"
 
 
 def read(tmp_path, data):
@@ -37,12 +37,12 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, line_
     "saved",
     [
         unicodedata.normalize("NFD", TEXT),
-        TEXT.rstrip(),
+        TEXT + "\n",
         TEXT + "\n \n",
         TEXT.replace("\n", "\r\r\n"),
         "\x1b]0;a title\a" + TEXT.replace("second", "\x1b[1;32msecond\x1b(B\x1b[m\x1b[K"),
     ],
-    ids=["macOS accents", "no last line end", "blank lines", "line ends converted twice", "from a terminal"],
+    ids=["macOS accents", "a last line end", "blank lines", "line ends converted twice", "from a terminal"],
 )
 def test_what_an_editor_or_a_terminal_adds_is_undone(tmp_path, saved):
     assert read(tmp_path, saved.encode()) == TEXT
@@ -65,4 +65,4 @@ def test_what_cannot_be_read_names_the_cause(tmp_path, data, cause):
 
 def test_a_long_file_is_cut_between_characters(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MOST_BYTES", 7)
-    assert read(tmp_path, "東京東京".encode()) == "東京\n"
+    assert read(tmp_path, "東京東京".encode()) == "東京"
