@@ -20,6 +20,12 @@ STAND_INS = {
     "train.py": "import torch, torch.distributed as d\nd.init_process_group()\nd.all_reduce(torch.ones(9).cuda())",
     "notes.txt": "A few words to learn. " * 20,
 }
+_STARTS_OF_WORK = (
+    "rich.progress.Progress.start",
+    "sparsemesh.children.start",
+    "sparsemesh.sim.engine.Engine.run",
+    "torch.distributed.init_process_group",
+)
 _CHEAP = (["info"], ["simulate", "show"], ["simulate", "train.py"])
 
 
@@ -53,7 +59,7 @@ def check_names(words):
 
 
 def _check_ours(words, model, patch):
-    """Run a cheap command whole, and any other up to its first progress bar, child process or process group."""
+    """Run a cheap command whole, and any other up to its first progress bar, child, simulation or process group."""
     words = [
         str(model) if before == "--model" and (word == "NAME_OR_DIR" or "/" in word) else word
         for before, word in pairwise(["", *words])
@@ -62,11 +68,7 @@ def _check_ours(words, model, patch):
         if before == "--topology":
             load_topology(word)
     if not any(words[: len(cheap)] == cheap for cheap in _CHEAP):
-        for start in (
-            "rich.progress.Progress.start",
-            "sparsemesh.children.start",
-            "torch.distributed.init_process_group",
-        ):
+        for start in _STARTS_OF_WORK:
             patch.setattr(start, _begin)
     with suppress(_WorkBegan):
         result = CliRunner().invoke(app, words, catch_exceptions=False)
