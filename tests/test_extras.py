@@ -34,6 +34,8 @@ def bare():
         ("bench model --model tiny", HF),
         ("bench sparse --workload tiny-layer", HF),
         ("tune --model tiny", HF),
+        ("trial --ep 2", HF),
+        ("simulate plan --model tiny --topology h100-8 --seq-len 64", HF),
         ("simulate train.py --topology h100-8 --plot step.png", PLOT),
     ],
 )
