@@ -1,18 +1,16 @@
 """Matmuls, attention and pointwise ops, to hold the simulator against: `python benchmarks/dense.py FILE`, on a GPU."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
+import typer
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.bench.timing import Work, captured, measure
-from sparsemesh.cli.output import to_json
-from sparsemesh.machine import describe
+from sparsemesh.cli.bench import new_result, save
 
 
 def _normal(*shape: int) -> Tensor:
@@ -70,16 +68,15 @@ CASES: dict[str, dict[str, Callable[[], Work]]] = {
 def main(output: Path) -> None:
     """Write the result to `output`."""
     gpu, times = torch.device("cuda", 0), {}
+    result = new_result("dense", gpu, output)
     for kind, cases in CASES.items():
         works = {name: make() for name, make in cases.items()}
         for work in works.values():
             work()
         times[kind] = measure({name: captured(work) for name, work in works.items()}, gpu)
         print(kind, times[kind], flush=True)
-    output.write_text(
-        to_json({"format": FORMAT_VERSION, "benchmark": "dense", "machine": describe(gpu), "times": times}) + "\n"
-    )
+    save(result | {"times": times}, output)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    typer.run(main)

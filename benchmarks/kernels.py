@@ -3,9 +3,7 @@
 Kernels overlap, so a step's time runs from the end of the kernel before it to its own end.
 """
 
-import math
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import pairwise
@@ -13,16 +11,16 @@ from pathlib import Path
 from statistics import median
 
 import torch
+import typer
 from torch.profiler import ProfilerActivity, profile
 
 from sparsemesh import fused_moe
-from sparsemesh.bench.moe import OURS, step
 from sparsemesh.bench.peers import PEERS
-from sparsemesh.bench.report import FORMAT_VERSION
-from sparsemesh.bench.timing import LEAST_TURNS, TURN_MS, captured, flush_buffer, measure, time_calls
-from sparsemesh.bench.workloads import TRAINING_SET, Workload, make_inputs
-from sparsemesh.cli.output import to_json
-from sparsemesh.machine import describe, version_of
+from sparsemesh.bench.report import OURS
+from sparsemesh.bench.timing import LEAST_TURNS, calls_a_turn, captured, flush_buffer, measure, time_calls
+from sparsemesh.bench.workloads import TRAINING_SET, Workload
+from sparsemesh.cli.bench import new_result, save
+from sparsemesh.machine import version_of
 
 GPU = torch.device("cuda", 0)
 PRODUCT = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
@@ -46,12 +44,8 @@ def ceilings() -> dict[str, float]:
 def floors(workload: Workload, rates: Mapping[str, float]) -> dict[str, float]:
     """Each step's microseconds if it only did its FLOPs, or only moved each input and output once: the larger."""
     rows, width, inner = workload.tokens * workload.top_k, workload.model_width, workload.expert_width
-    tokens, hidden, results, matrix = (
-        workload.tokens * width,
-        rows * inner,
-        rows * width,
-        workload.experts * width * inner,
-    )
+    tokens, matrix = workload.tokens * width, workload.experts * width * inner
+    hidden, results = rows * inner, rows * width
     needs = {  # products of rows x H x I, and 16-bit values
         "up": (2, tokens + 2 * matrix + 3 * hidden),
         "down": (1, hidden + matrix + results),
@@ -73,22 +67,21 @@ def split(kernels: list[tuple[float, str]], turns: list[str]) -> Iterator[tuple[
     for who, (first, last) in zip(turns, pairwise([*starts, len(kernels)]), strict=True):
         steps, products = dict.fromkeys((*ORDER[who], "combine", "rest"), 0.0), iter(ORDER[who])
         for (began, _), (end, name) in pairwise(kernels[first:last]):
-            steps[next(products) if PRODUCT.search(name) else "combine" if COMBINE.search(name) else "rest"] += (
-                end - began
-            )
+            step = next(products) if PRODUCT.search(name) else "combine" if COMBINE.search(name) else "rest"
+            steps[step] += end - began
         assert all(steps.values()), kernels[first:last]
         yield who, steps
 
 
 def profile_workload(workload: Workload) -> dict[str, dict[str, float]]:
     """The median of each step. The implementations take turns, as in the benchmark."""
-    inputs, upstream = make_inputs(workload, GPU)
+    case = workload.case(GPU)
     layers = {OURS: fused_moe} | ({"sonicmoe": PEERS["sonicmoe"].load(True)} if version_of("sonic-moe") else {})
-    works = {name: partial(step, layer, inputs, upstream, True) for name, layer in layers.items()}
+    works = {name: partial(case.run, layer) for name, layer in layers.items()}
     for work in works.values():
         work()
     graphs, flush = {name: captured(work) for name, work in works.items()}, flush_buffer(GPU)
-    calls = math.ceil(TURN_MS / min(time_calls(graphs[OURS], 2, flush)))
+    calls = calls_a_turn(min(time_calls(graphs[OURS], 2, flush)))
     turns = [name for name in list(graphs) * 2 * LEAST_TURNS for _ in range(calls)]
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for name in turns:
@@ -104,11 +97,10 @@ def profile_workload(workload: Workload) -> dict[str, dict[str, float]]:
 
 def main(output: Path) -> None:
     """Write the result to `output`."""
-    rates = ceilings()
+    result, rates = new_result("kernels", GPU, output), ceilings()
     found = {name: profile_workload(sizes) | {"floor": floors(sizes, rates)} for name, sizes in TRAINING_SET.items()}
-    result = {"format": FORMAT_VERSION, "benchmark": "kernels", "machine": describe(GPU), "per_microsecond": rates}
-    output.write_text(to_json(result | {"workloads": found}) + "\n")
+    save(result | {"per_microsecond": rates, "workloads": found}, output)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    typer.run(main)

@@ -3,7 +3,6 @@
 The times are predicted, on shapes alone. The error is measured, with values, on this machine's CPU.
 """
 
-import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import typer
 
 import sparsemesh
-from sparsemesh.bench.report import FORMAT_VERSION, Record
+from sparsemesh.bench.report import Record
 from sparsemesh.bench.ring import LAYER, error_ratios
 from sparsemesh.checks.ring_cases import Case, on_the_ring
-from sparsemesh.cli.output import to_json
-from sparsemesh.machine import describe
+from sparsemesh.cli.bench import new_result, save
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.sim import Result, load_topology
 from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD
@@ -77,11 +76,14 @@ def error(ranks: int, shard: int) -> Record:
     return {"shape": {"ranks": ranks, "tokens": case.length}, "ratios": error_ratios(case, inputs, results)}
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit("give the file to write: python benchmarks/ring_simulated.py FILE")
-    result = {"format": FORMAT_VERSION, "benchmark": "ring-simulated", "machine": describe(torch.device("cpu"))}
+def main(output: Path) -> None:
+    """Write the result to `output`, as it comes in."""
+    result = new_result("ring-simulated", torch.device("cpu"), output)
     result |= {"error": error(32, 64), "hiding": predicted(*HIDING), "scaling": []}
     for each in SCALING:
         result["scaling"].append(predicted(*each))
-        Path(sys.argv[1]).write_text(to_json(result) + "\n")
+        save(result, output)
+
+
+if __name__ == "__main__":
+    typer.run(main)

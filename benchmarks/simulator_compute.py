@@ -14,10 +14,10 @@ import dense
 import torch
 
 import sparsemesh
-from sparsemesh.bench.moe import OURS, step
-from sparsemesh.bench.report import FORMAT_VERSION, Record
+from sparsemesh.bench.moe import step
+from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record
 from sparsemesh.bench.timing import Work
-from sparsemesh.bench.workloads import WORKLOADS, make_inputs
+from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
 from sparsemesh.trial.models import load_model
@@ -40,9 +40,9 @@ def _stored(name: str) -> Record:
     return json.loads((RESULTS / name).read_text())
 
 
-def _moe(name: str, backward: bool) -> Work:
-    inputs, upstream = make_inputs(WORKLOADS[name], torch.device("cpu"))
-    return partial(step, sparsemesh.fused_moe, inputs, upstream if backward else None, WORKLOADS[name].backward)
+def _moe(name: str, phase: str) -> Work:
+    workload = WORKLOADS[name]
+    return partial(step, workload.case(torch.device("cpu")), sparsemesh.fused_moe, phase, workload.backward)
 
 
 def _model(name: str, shape: Record) -> Work:
@@ -58,7 +58,7 @@ def cases() -> Iterator[Case]:
     for name, workload in _stored("moe-h100.json")["workloads"].items():
         for phase, words in PHASES.items():
             if time := workload["implementations"][OURS].get(phase):
-                yield Case("fused_moe", f"{name}, {words}", partial(_moe, name, phase != "forward"), time["ms"])
+                yield Case("fused_moe", f"{name}, {words}", partial(_moe, name, phase), time["ms"])
     for name, workload in _stored("model-h100.json")["workloads"].items():
         run, make = workload["implementations"][OURS], partial(_model, name, workload["shape"])
         yield Case("whole model", f"{name}, forward+backward", make, run["forward_backward"]["ms"], run["peak_bytes"])

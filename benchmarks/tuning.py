@@ -7,19 +7,18 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+import typer
 
 from sparsemesh import MoEConfig
-from sparsemesh.bench.report import FORMAT_VERSION
+from sparsemesh.bench.report import Record
 from sparsemesh.bench.timing import captured, measure
 from sparsemesh.card import card_of
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.worker import usable_cores
-from sparsemesh.cli.output import to_json
+from sparsemesh.cli.bench import new_result, save
 from sparsemesh.hopper.compiler import CACHE_VARIABLE
-from sparsemesh.machine import describe
 from sparsemesh.moe.configs import SKEW
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tuner.layers import NAMED, parse_shape
@@ -32,13 +31,13 @@ GPU = torch.device("cuda", 0)
 
 FIRST_STEP = """
 import time, torch, sparsemesh
-from sparsemesh.bench.workloads import WORKLOADS, make_inputs
+from sparsemesh.bench.workloads import WORKLOADS
 
-inputs, upstream = make_inputs(WORKLOADS["qwen3-30b"], torch.device("cuda"))
-leaves = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+case = WORKLOADS["qwen3-30b"].case(torch.device("cuda"))
+leaves = case.leaves()
 torch.cuda.synchronize()
 began = time.perf_counter()
-(sparsemesh.fused_moe(*leaves) * upstream).sum().backward()
+(case.call(sparsemesh.fused_moe, leaves) * case.upstream).sum().backward()
 torch.cuda.synchronize()
 print(time.perf_counter() - began)
 
@@ -54,7 +53,7 @@ def _python(*arguments: object, cache: Path | None = None) -> str:
     return subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, text=True)
 
 
-def _compare(layer: Layer, tokens: int, tuned: Path) -> dict[str, Any]:
+def _compare(layer: Layer, tokens: int, tuned: Path) -> Record:
     """Time three ways to choose with the benchmarks' harness, on routing that the tuner has not seen."""
     shape, card, ops = layer.shape(tokens), card_of(GPU), (FORWARD, BACKWARD)
     choices = [op.choose(shape, card) for op in ops]
@@ -73,8 +72,7 @@ def _compare(layer: Layer, tokens: int, tuned: Path) -> dict[str, Any]:
     return {way: {"configs": names[way], **timing} for way, timing in measure(works, GPU).items()}
 
 
-def main(output: Path, scratch: Path) -> None:
-    """Write the result to `output`."""
+def _measure(scratch: Path) -> Record:
     assert not set(map(parse_shape, UNSEEN)) & set(NAMED.values())
     os.environ[FOLDER_VARIABLE] = str(scratch)  # It holds no table.
     cold, warm = (_python("-c", FIRST_STEP, cache=scratch / "first").split() for _ in range(2))
@@ -89,10 +87,15 @@ def main(output: Path, scratch: Path) -> None:
 
     _python(*tune, scratch / "six", "--tokens", ",".join(map(str, TOKENS)), *(f"--shape={text}" for text in UNSEEN))
     unseen = {text: {n: _compare(parse_shape(text), n, scratch / "six") for n in TOKENS} for text in UNSEEN}
-    result = {"format": FORMAT_VERSION, "benchmark": "tuning", "machine": describe(GPU), "cores": usable_cores()}
-    output.write_text(to_json(result | {"first_step_seconds": first, "tuning": tuning, "unseen": unseen}) + "\n")
+    return {"cores": usable_cores(), "first_step_seconds": first, "tuning": tuning, "unseen": unseen}
+
+
+def main(output: Path) -> None:
+    """Write the result to `output`."""
+    result = new_result("tuning", GPU, output)
+    with tempfile.TemporaryDirectory() as scratch:
+        save(result | _measure(Path(scratch)), output)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(folder))
+    typer.run(main)

@@ -14,8 +14,9 @@ from statistics import geometric_mean
 import simulator_tables
 
 from sparsemesh.bench.experts_report import experts_tables
-from sparsemesh.bench.moe import LIMIT, OURS
-from sparsemesh.bench.report import Record, Table, tables
+from sparsemesh.bench.moe import LIMIT
+from sparsemesh.bench.moe_report import TITLES, model_tables, moe_tables
+from sparsemesh.bench.report import OURS, Record, Table
 from sparsemesh.bench.ring_report import ring_tables
 from sparsemesh.bench.select_report import select_tables
 from sparsemesh.bench.sparse_report import sparse_tables
@@ -116,6 +117,8 @@ def _versions_table(new: Record, old: Record) -> Table:
 
 
 _TABLES = {
+    "moe": moe_tables,
+    "model": model_tables,
     "trial": lambda result: [_trial_table(result)],
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
@@ -132,9 +135,8 @@ def _draw_chart(result: Record, path: Path) -> None:
 
     figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
     colors = {OURS: "#c2410c", "sonicmoe": "#52606d", "compiled": "#b9c2cc"}
-    phases = {"forward_backward": "Forward+backward", "forward": "Forward"}
     runs = [result["workloads"][name]["implementations"] for name in TRAINING_SET]
-    for axes, (phase, title) in zip(figure.subplots(2), phases.items(), strict=True):
+    for axes, (phase, title) in zip(figure.subplots(2), TITLES.items(), strict=True):
         for place, (who, color) in enumerate(colors.items()):
             ratios = [run[who][phase]["ms"] / run[LIMIT][phase]["ms"] for run in runs]
             bars = axes.bar([at + (place - 1) * 0.27 for at in range(len(runs))], ratios, 0.26, label=who, color=color)
@@ -160,7 +162,7 @@ def _section(marker: re.Match[str]) -> str:
     elif marker[3]:
         found = [_versions_table(result, json.loads((RESULTS / marker[3]).read_text()))]
     else:
-        found = _TABLES.get(result.get("benchmark", "trial"), tables)(result)
+        found = _TABLES[result.get("benchmark", "trial")](result)
     return "\n\n".join([f"<!-- {marker[1]} -->", *sources, *(table.markdown() for table in found), "<!-- end -->"])
 
 

@@ -8,8 +8,9 @@ import torch
 from typer.testing import CliRunner
 
 from sparsemesh.bench import moe, peers, timing
-from sparsemesh.bench.report import tables
-from sparsemesh.bench.workloads import TRAINING_SET, WORKLOADS, Workload, make_inputs
+from sparsemesh.bench.moe_report import moe_tables
+from sparsemesh.bench.report import OURS
+from sparsemesh.bench.workloads import TRAINING_SET, WORKLOADS, Workload
 from sparsemesh.cli import app
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
@@ -19,9 +20,11 @@ COMMAND = ["bench", "moe", "--workload", "toy", "--peer", "grouped_mm", "--eager
 @pytest.fixture(autouse=True)
 def _toy(monkeypatch):
     monkeypatch.setitem(WORKLOADS, "toy", Workload(128, 64, 32, 4, 2))
+    monkeypatch.setattr(timing, "TURN_MS", 1)
 
 
-def test_variants_take_turns_and_each_gets_its_time():
+def test_variants_take_turns_and_each_gets_its_time(monkeypatch):
+    monkeypatch.setattr(timing, "TURN_MS", 40)
     order = []
     variants = {
         name: lambda n=name, s=sleep: (order.append(n), time.sleep(s)) for name, sleep in (("a", 0.002), ("b", 0.02))
@@ -63,15 +66,38 @@ def test_the_geometric_mean_covers_the_training_set_only_and_the_best_peer_is_ea
         return {"implementations": {name: {"forward": {"ms": ms, "spread": 0}} for name, ms in times.items()}}
 
     workloads = {name: run(ms) for name, ms in zip([*TRAINING_SET, "small"], [1, 4, 1, 4, 1, 4, 99], strict=True)}
-    heading, *_, means = tables({"benchmark": "moe", "workloads": workloads})[1].rows
+    heading, *_, means = moe_tables({"workloads": workloads})[1].rows
     assert heading[1:] == ["best peer", "peer", "steady", "bmm"]
     assert means == ["training set, geometric mean", "1.41", "2.00", "2.00", "0.50"]
 
 
+def test_the_inputs_keep_every_intermediate_at_unit_scale():
+    """A card that is limited by power is faster on small or repeated values."""
+    case = Workload(512, 256, 128, 8, 2).case(torch.device("cpu"))
+    x, weights, gate_up, down = (case.tensors[name] for name in ("x", "weights", "gate_up", "down"))
+    for values in (x, case.upstream, x @ gate_up[0].T, x[:, :128] @ down[0].T):
+        assert (values.dtype, values.float().std().item()) == (torch.bfloat16, pytest.approx(1, rel=0.05))
+    assert weights.float().sum(1).tolist() == pytest.approx([1] * 512, rel=0.01)
+    assert case.indices.flatten().bincount().tolist() == pytest.approx([128] * 8, rel=0.25)
+
+
+def test_a_workload_without_backward_runs_without_gradients(monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "toy", Workload(128, 64, 32, 4, 2, backward=False))
+    seen, right = set(), moe.fused_moe
+    monkeypatch.setattr(moe, "fused_moe", lambda *given: seen.add(given[0].requires_grad) or right(*given))
+    ours = json.loads(CliRunner().invoke(app, [*COMMAND, "--json"]).stdout)["workloads"]["toy"]["implementations"][OURS]
+    assert (seen, list(ours["error_ratios"]), "forward" in ours, "kept_bytes" in ours) == (
+        {False},
+        ["out"],
+        True,
+        False,
+    )
+
+
 def test_granite_gets_its_real_skewed_routing():
-    inputs, _ = make_inputs(WORKLOADS["granite"], torch.device("cpu"))
-    load = inputs.indices.flatten().bincount()
-    assert (inputs.indices.shape, len(load)) == ((8192, 8), 32)
+    indices = WORKLOADS["granite"].case(torch.device("cpu")).indices
+    load = indices.flatten().bincount()
+    assert (indices.shape, len(load)) == ((8192, 8), 32)
     assert load.max() > 2 * load.float().mean()
 
 

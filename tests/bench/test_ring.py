@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sparsemesh.bench import ring, timing
-from sparsemesh.bench.moe import OURS
+from sparsemesh.bench.report import OURS, PHASES
 from sparsemesh.cli import app
 from sparsemesh.ring import total
 
@@ -23,7 +23,7 @@ def test_it_reports_the_slowest_rank_against_the_peers_share(tmp_path, monkeypat
     monkeypatch.setattr(timing, "TURN_MS", 1)
     result, workloads = _bench(tmp_path)
     assert result.exit_code == 0, result.output
-    for name, phase in ((name, phase) for name in ("tiny-causal", "tiny-packed") for phase in ring.PHASES):
+    for name, phase in ((name, phase) for name in ("tiny-causal", "tiny-packed") for phase in PHASES):
         ours, whole = (workloads[name]["implementations"][who][phase] for who in (OURS, ring.WHOLE))
         assert ours["ms"] == max(ours["ms_by_rank"])
         assert f"{whole['ms'] / 2 / ours['ms']:.1%}" in result.output

@@ -42,7 +42,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
     assert (result.exit_code, "select_pools" in result.stdout) == (0, True), result.stderr
     saved = json.loads((tmp_path / "out.json").read_text())
     found = saved["workloads"]["1x4096"]["implementations"]
-    assert [(name, record["status"], "select" in record) for name, record in found.items()] == [
+    assert [(name, record["status"], "time" in record) for name, record in found.items()] == [
         ("sparsemesh", "ok", True),
         ("CUB", "absent", False),
         ("torch.topk", "ok", True),
@@ -73,7 +73,7 @@ def test_a_file_that_is_no_such_library_is_named():
 
 @pytest.mark.parametrize(("card", "last", "mean"), [(H100.name, "0.89", "1.84"), ("NVIDIA H200", "2.00", "2.00")])
 def test_the_best_peer_is_flashinfer_only_on_the_card_of_its_figure(card, last, mean):
-    run = {name: {"select": {"ms": ms, "spread": 0}} for name, ms in (("sparsemesh", 1), ("CUB", 2), ("torch.topk", 1))}
+    run = {name: {"time": {"ms": ms, "spread": 0}} for name, ms in (("sparsemesh", 1), ("CUB", 2), ("torch.topk", 1))}
     workloads = {name: {"shape": {"k": 1, "pool": None}, "config": "", "implementations": run} for name in TOP_K}
     (table,) = select_tables({"machine": {"device": card}, "workloads": workloads})
     assert [row[-1].split()[0] for row in table.rows[-3:]] == ["2.00", last, mean]

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from sparsemesh import MoE, fused_moe, sim, simulate
-from sparsemesh.bench.moe import OURS, step
-from sparsemesh.bench.workloads import WORKLOADS, make_inputs
+from sparsemesh.bench.report import OURS
+from sparsemesh.bench.workloads import WORKLOADS
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 
@@ -76,10 +76,10 @@ def test_the_layer_keeps_its_values_and_is_one_op_each_way():
 
 def _layer_step(name):
     def program():
-        inputs, upstream = make_inputs(WORKLOADS[name], torch.device("cpu"))
+        case = WORKLOADS[name].case(torch.device("cpu"))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        step(fused_moe, inputs, upstream, True)
+        case.run(fused_moe)
         return torch.cuda.max_memory_allocated() - before
 
     result = simulate(program, "h100-8", ranks=1, values=False)

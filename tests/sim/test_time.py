@@ -154,7 +154,7 @@ def test_selection_takes_about_what_the_benchmark_measured():
     for workload in stored["workloads"].values():
         rows, scores, k, plane, _ = workload["shape"].values()
         if plane == "levels":
-            measured = workload["implementations"]["sparsemesh"]["select"]["ms"] * MS
+            measured = workload["implementations"]["sparsemesh"]["time"]["ms"] * MS
             assert _selecting(rows, scores, k, "h100-8").seconds == approx(measured, rel=0.15)
 
 

@@ -1,6 +1,5 @@
 """Time and bandwidth of collectives over a sweep of sizes, by the conventions of nccl-tests."""
 
-import math
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from sparsemesh.bench.timing import LEAST_TURNS, MOST_CALLS_A_TURN, TURN_MS, summarize
+from sparsemesh.bench.timing import LEAST_TURNS, calls_a_turn, summarize
 from sparsemesh.groups import all_gather_single, reduce_scatter_single
 from sparsemesh.launch import Rank, RankError
 
@@ -175,7 +174,7 @@ def _measure(op: str, size: int, device: torch.device) -> dict[str, Any]:
         raise RankError("the result is wrong, so it was not timed; run `sparsemesh check collectives`")
     output.zero_()  # Or else summing it in place, again and again, would overflow.
     # Whole numbers, so that no rounding can give two ranks different counts of calls.
-    calls = round(_over_ranks([min(math.ceil(TURN_MS / _turn(run, 3, device)), MOST_CALLS_A_TURN)], device)[0])
+    calls = round(_over_ranks([calls_a_turn(_turn(run, 3, device))], device)[0])
     timing = summarize(_over_ranks([_turn(run, calls, device) for _ in range(LEAST_TURNS)], device))
     algbw = size / timing["ms"] / 1e6
     return {

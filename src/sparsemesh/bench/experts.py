@@ -1,6 +1,5 @@
 """Expert parallelism, measured: on real ranks, and on ranks that share one card. Each is checked before it is timed."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,19 +8,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sparsemesh.bench.moe import step
+from sparsemesh.bench.peers import Implementation
+from sparsemesh.bench.report import PHASES
 from sparsemesh.bench.timing import (
     LEAST_TURNS,
-    TURN_MS,
     Timing,
     Work,
+    calls_a_turn,
     captured,
     flush_buffer,
-    reorder,
     summarize,
+    take_turns,
     time_calls,
 )
 from sparsemesh.bench.workloads import Workload
-from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.checks.findings import Tensors
 from sparsemesh.checks.moe_cases import Case, Layer
 from sparsemesh.checks.shared_card import SharedCard
@@ -33,7 +34,6 @@ from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.symmetric.memory import why_unmappable
 
 ALONE = "fused_moe"
-PHASES = ("forward", "forward_backward")
 # Both sides round to bfloat16 a few times, which parts them by about 0.4%. One wrong row in 8192 adds 1.5%.
 _MOST_APART = 0.01
 _MOST_CALLS_A_TURN = 100
@@ -43,7 +43,7 @@ _TURNS_ON_A_GPU = 40
 
 def _spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer, Spread]:
     """With even routing."""
-    layer = Layer(workload.model_width, workload.expert_width, workload.experts // ranks, workload.top_k)
+    layer = replace(workload.layer, experts=workload.experts // ranks)
     return layer, Scenario(layer, workload.tokens, skew=0).spread(ranks, device)
 
 
@@ -51,15 +51,6 @@ def _alone(spread: Spread, rank: int) -> Case:
     """One rank's tokens, with all the experts."""
     share = spread.share(rank)
     return replace(share, tensors=spread.whole.tensors | {name: share.tensors[name] for name in ("x", "weights")})
-
-
-def _step(case: Case, layer: Callable[..., Any], phase: str) -> Work:
-    return partial(case.run, layer) if phase == "forward_backward" else lambda: case.call(layer, case.leaves())
-
-
-def _kept(case: Case, layer: Callable[..., Any]) -> int:
-    leaves = case.leaves()
-    return kept_bytes(lambda *_: case.call(layer, leaves), [*leaves.values(), case.indices])
 
 
 def _wrongness(found: Tensors, expected: Tensors) -> str | None:
@@ -79,23 +70,24 @@ def _slowest(values: list[float], device: torch.device) -> list[float]:
 
 def _measure_together(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
     """`measure`, with the same calls on every rank. A call takes as long as on its slowest."""
-    flush, order, samples = flush_buffer(device), list(variants), {name: list[float]() for name in variants}
+    flush = flush_buffer(device)
     once = {name: min(_slowest(time_calls(work, 2, flush), device)) for name, work in variants.items()}
-    for turn in range(1, 1 + (_TURNS_ON_A_GPU if device.type == "cuda" else LEAST_TURNS)):
-        for name in order:
-            calls = min(math.ceil(TURN_MS / once[name]), _MOST_CALLS_A_TURN)
-            variants[name]()  # Untimed: it brings the ranks into step, and lets the host get ahead.
-            samples[name] += _slowest(time_calls(variants[name], calls, flush), device)
-        order = reorder(order, turn)
+
+    def turn(name: str) -> list[float]:
+        variants[name]()  # Untimed: it brings the ranks into step, and lets the host get ahead.
+        return _slowest(time_calls(variants[name], calls_a_turn(once[name], _MOST_CALLS_A_TURN), flush), device)
+
+    rounds = _TURNS_ON_A_GPU if device.type == "cuda" else LEAST_TURNS
+    samples = take_turns({name: partial(turn, name) for name in variants}, rounds)
     return {name: summarize(times) for name, times in samples.items()}
 
 
-def _time_layers(cases: Mapping[str, tuple[Case, Callable[..., Any]]], graphs: bool, rank: Rank) -> dict[str, Any]:
-    records: dict[str, dict[str, Any]] = {name: {"kept_bytes": _kept(*case)} for name, case in cases.items()}
+def _time_layers(cases: Mapping[str, tuple[Case, Implementation]], graphs: bool, rank: Rank) -> dict[str, Any]:
+    records: dict[str, Any] = {name: {"kept_bytes": case.kept_bytes(layer)} for name, (case, layer) in cases.items()}
     for phase in PHASES:
         rank.begin(f"timing {phase}")
-        steps = {name: _step(*case, phase) for name, case in cases.items()}
-        timed = {name: captured(step) for name, step in steps.items()} if graphs else steps
+        steps: dict[str, Work] = {name: partial(step, *case, phase) for name, case in cases.items()}
+        timed = {name: captured(work) for name, work in steps.items()} if graphs else steps
         for name, timing in _measure_together(timed, rank.device).items():
             records[name][phase] = timing
     return records
@@ -117,7 +109,7 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
         if finding := _wrongness(found, expected):
             raise RankError(f"on {name}, {finding}")
 
-    cases: dict[str, tuple[Case, Callable[..., Any]]] = {ALONE: (_alone(spread, own), fused_moe)}
+    cases: dict[str, tuple[Case, Implementation]] = {ALONE: (_alone(spread, own), fused_moe)}
     cases |= {name: (share, layer) for name, layer in layers.items()}
     # Apart, since a card that has waited for its host runs the next turn at higher clocks.
     capturable = {name: case for name, case in cases.items() if name != "collectives"}
@@ -129,12 +121,12 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
         rank.tell({"on_ranks": records, "no_symmetric_memory": absence})
 
 
-def _graphs(card: SharedCard, step: Callable[[int], None]) -> Work:
+def _graphs(card: SharedCard, work: Callable[[int], None]) -> Work:
     """A graph for each rank: the branches of a single one need not run side by side."""
     graphs = [torch.cuda.CUDAGraph() for _ in card.streams]
     for rank, graph in enumerate(graphs):
         with torch.cuda.graph(graph, stream=card.streams[rank]):
-            step(rank)
+            work(rank)
     return lambda: card.each(lambda rank: graphs[rank].replay())
 
 
@@ -148,11 +140,11 @@ def on_shared_card(
         card.take_turns()
     expected, alone, found = spread.whole.run(), captured(spread.whole.run), dict[int, Tensors]()
 
-    def step(rank: int) -> None:
+    def play(rank: int) -> None:
         found[rank] = shares[rank].run(card.layer(rank))
 
-    card.rehearse(lambda: card.each(step))
-    together = _graphs(card, step)
+    card.rehearse(lambda: card.each(play))
+    together = _graphs(card, play)
     card.rehearse(together)  # It leaves NaN in `found`.
     together()
     card.check()

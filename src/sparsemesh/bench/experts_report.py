@@ -1,7 +1,7 @@
 """The benchmark of expert parallelism as tables."""
 
-from sparsemesh.bench.experts import ALONE, PHASES
-from sparsemesh.bench.report import Record, Table
+from sparsemesh.bench.experts import ALONE
+from sparsemesh.bench.report import PHASES, Record, Table, with_spread
 
 
 def _on_ranks(ways: Record, ranks: int, flops: float) -> Table:
@@ -12,7 +12,7 @@ def _on_ranks(ways: Record, ranks: int, flops: float) -> Table:
         for name, own in records.items():
             times = (f"{own[each]['ms']:.3f} ({own[each]['ms'] / alone[each]['ms']:.2f}x)" for each in PHASES)
             kept = f"{own['kept_bytes'] / 2**20:.1f} ({own['kept_bytes'] / alone['kept_bytes']:.2f}x)"
-            rows.append([f"{name}, {way}", *times, f"{flops / own[PHASES[1]]['ms'] / 1e9:.0f}", kept])
+            rows.append([f"{name}, {way}", *times, f"{flops / own['forward_backward']['ms'] / 1e9:.0f}", kept])
     return Table(f"A group of {ranks}, against `{ALONE}` on one rank's tokens", rows)
 
 
@@ -21,7 +21,7 @@ def _on_shared_card(runs: list[Record]) -> Table:
         [
             "take turns on the card" if run["in_turns"] else "keep to their rank's share",
             str(run["waves"]),
-            *(f"{run[who]['ms']:.2f} ({run[who]['spread']:.0%})" for who in ("symmetric", ALONE)),
+            *(with_spread(run[who], 2) for who in ("symmetric", ALONE)),
             f"{run['symmetric']['ms'] / run[ALONE]['ms']:.2f}x",
         ]
         for run in runs

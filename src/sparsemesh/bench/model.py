@@ -1,16 +1,15 @@
 """A whole transformers model, forward and backward, on its default experts and on ours."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.timing import measure
+from sparsemesh.bench.report import OURS, Record
+from sparsemesh.bench.timing import measure, with_peak
 from sparsemesh.trial.models import SAME_LOSS, load_model, outline
 
 
-def run_model(name: str, batch_size: int, seq_len: int, device: torch.device) -> dict[str, Any]:
+def run_model(name: str, batch_size: int, seq_len: int, device: torch.device) -> Record:
     """Time one model in bfloat16 on random tokens, switching its experts back and forth."""
     vocabulary = outline(name).config.get_text_config().vocab_size
     model = load_model(name, device, torch.bfloat16, None)
@@ -25,13 +24,10 @@ def run_model(name: str, batch_size: int, seq_len: int, device: torch.device) ->
         model.zero_grad()
         return loss.detach()
 
-    records: dict[str, dict[str, Any]] = {}
+    records: dict[str, Record] = {}
     for implementation in (stock, OURS):
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        loss = step(implementation).item()
-        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
-        records[implementation] = {"status": "ok", "loss": loss, "peak_bytes": peak}
+        loss, peak = with_peak(partial(step, implementation), device)
+        records[implementation] = {"status": "ok", "loss": loss.item(), "peak_bytes": peak}
     if abs(records[OURS]["loss"] / records[stock]["loss"] - 1) <= SAME_LOSS:
         for implementation, timing in measure({each: partial(step, each) for each in records}, device).items():
             records[implementation]["forward_backward"] = timing

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemesh.bench.timing import Work
-from sparsemesh.bench.workloads import Inputs
+from sparsemesh.checks.moe_cases import Case
 
-Layer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+Implementation = Callable[..., Tensor]
 
 
 def grouped_mm(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def grouped_mm(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, dow
     return results[rows].view(tokens, top_k, -1).sum(1)
 
 
-def _compiled(narrow: bool) -> Layer:
+def _compiled(narrow: bool) -> Implementation:
     torch.compiler.reset()  # Each workload gets code for its own shapes, however many came before.
     return torch.compile(grouped_mm, fullgraph=True, dynamic=False)
 
@@ -42,7 +42,7 @@ def _keep_configs(kernel: Any, **allowed: tuple[int, ...]) -> None:
 
 
 @cache
-def _sonic(narrow: bool) -> Layer:
+def _sonic(narrow: bool) -> Implementation:
     if narrow:
         os.environ["QUACK_COMPILE_WORKERS"] = "1"
         menu: Any = import_module("quack.gemm_config")
@@ -76,7 +76,7 @@ def _sonic(narrow: bool) -> Layer:
 
 
 @cache
-def _liger(narrow: bool) -> Layer:
+def _liger(narrow: bool) -> Implementation:
     if narrow:
         kernels = import_module("liger_kernel.ops.fused_moe_kernels")
         for name in ("fused_up_proj_swiglu", "fused_down_proj", "moe_bwd_down_proj", "moe_bwd_dX_expanded"):
@@ -91,7 +91,7 @@ def _liger(narrow: bool) -> Layer:
 class Peer(NamedTuple):
     """How to get hold of a peer."""
 
-    load: Callable[[bool], Layer]
+    load: Callable[[bool], Implementation]
     """Takes whether to cut the peer's own tuning to a few configs."""
     package: str = "torch"
     capturable: bool = True
@@ -105,11 +105,11 @@ PEERS = {
 }
 
 
-def bmm_limit(inputs: Inputs, backward: bool) -> Work:
+def bmm_limit(case: Case, backward: bool) -> Work:
     """Only the matrix products, perfectly balanced: no routing, gather, activation or combine."""
-    gate_up, down = inputs.gate_up.detach(), inputs.down.detach()
+    gate_up, down = case.tensors["gate_up"], case.tensors["down"]
     experts, width, inner = down.shape
-    rows = max(inputs.indices.numel() // experts, 1)
+    rows = max(case.indices.numel() // experts, 1)
     x, pre, hidden = (down.new_empty(experts, rows, size).normal_() for size in (width, 2 * inner, inner))
     products = [(x, gate_up.mT), (hidden, down.mT)]
     if backward:

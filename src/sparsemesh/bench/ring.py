@@ -14,15 +14,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record
+from sparsemesh.bench.report import OURS, PHASES, Record, verdict
 from sparsemesh.bench.timing import Work, in_graph, measure
 from sparsemesh.checks.accuracy import error_norms
 from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring_cases import RESULTS, Case, on_one_device, with_gradients
 
 WHOLE = "one device"
-PHASES = ("forward", "forward_backward")
 Workload = Callable[[torch.device, bool], Record]
 """It is told whether to time in CUDA graphs."""
 Attention = Callable[..., Tensor]
@@ -100,7 +98,7 @@ def run_speed(case: Case, ranks: int, device: torch.device, graphs: bool) -> Rec
         "implementations": {OURS: ours, WHOLE: whole},
     }
     if wrong := _disagreement(ring.results(), with_gradients(peer, *inputs)):
-        ours |= {"status": "wrong", "reason": wrong}
+        ours |= verdict(wrong)
         return record
     passes = (
         (ring.forward, lambda: peer(*leaves)),
@@ -132,9 +130,8 @@ def run_error(case: Case, ranks: int, device: torch.device, graphs: bool) -> Rec
     """Whether the error grows with the ring. Nothing is timed."""
     inputs = case.inputs(device)
     ratios = error_ratios(case, inputs, Rehearsal(case, inputs, ranks).results())
-    ours: Record = {"status": "ok"}
-    if wrong := [name for name, each in ratios.items() if not all(ratio <= 2 for ratio in each)]:
-        ours = {"status": "wrong", "reason": f"the error of {', '.join(wrong)} is over twice that of one device"}
+    wrong = ", ".join(name for name, each in ratios.items() if not all(ratio <= 2 for ratio in each))
+    ours = verdict(wrong and f"the error of {wrong} is over twice that of one device")
     return {"shape": {"ranks": ranks, "tokens": case.length}, "ratios": ratios, "implementations": {OURS: ours}}
 
 

@@ -1,8 +1,7 @@
 """The benchmark of ring attention as tables."""
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record, Table
-from sparsemesh.bench.ring import PHASES, WHOLE
+from sparsemesh.bench.report import OURS, PHASES, Record, Table, with_spread
+from sparsemesh.bench.ring import WHOLE
 
 _FLOPS = {"forward": 1, "forward_backward": 3.5}
 
@@ -15,7 +14,7 @@ def _speed_row(name: str, workload: Record, phase: str) -> list[str]:
         return [*about, "", ours["status"], "", "", ""]
     slowest, share = ours[phase], whole[phase]["ms"] / shape["ranks"]
     rate = workload["flops"] * _FLOPS[phase] / shape["ranks"] / slowest["ms"] / 1e9
-    times = [f"{share:.2f}", f"{slowest['ms']:.2f} ({slowest['spread']:.0%})", f"{slowest['host_ms']:.2f}"]
+    times = [f"{share:.2f}", with_spread(slowest, 2), f"{slowest['host_ms']:.2f}"]
     return [*about, *times, f"{rate:.0f}", f"{share / slowest['ms']:.1%}"]
 
 

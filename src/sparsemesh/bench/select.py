@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.bench.moe import OURS
+from sparsemesh.bench.report import OURS, Record, failure
 from sparsemesh.bench.select_timing import copies_of
 from sparsemesh.bench.timing import in_graph, measure
 from sparsemesh.card import card_of
@@ -82,7 +82,7 @@ def _status(name: str, scores: Tensor, found: Tensor, expected: Tensor) -> str:
     return "ok" if torch.equal(found, expected) else "wrong"
 
 
-def run_workload(workload: Workload, device: torch.device, cub: Selector | None) -> dict[str, Any]:
+def run_workload(workload: Workload, device: torch.device, cub: Selector | None) -> Record:
     """Check each implementation against the reference, and time those that are right."""
     (_, count, k), copies = workload.shape, copies_of(workload.plane, workload.shape, device)
     selectors: dict[str, Selector | None]
@@ -98,7 +98,7 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
         for scores in copies:
             select(scores, k)
 
-    records: dict[str, dict[str, Any]] = {}
+    records: dict[str, Record] = {}
     variants = {}
     for name, select in selectors.items():
         try:
@@ -106,13 +106,13 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
         except RuntimeError as error:
             if name == OURS:
                 raise
-            records[name] = {"status": "failed", "reason": str(error)[:300]}
+            records[name] = failure(error)
             continue
         records[name] = {"status": status}
         if select and status == "ok":
             variants[name] = in_graph(partial(each_copy, select), device)
     for name, timing in measure(variants, device).items():
-        records[name]["select"] = timing | {"ms": timing["ms"] / len(copies), "calls": timing["calls"] * len(copies)}
+        records[name]["time"] = timing | {"ms": timing["ms"] / len(copies), "calls": timing["calls"] * len(copies)}
     config = SELECT.choose(workload.shape, card_of(device)).name if device.type == "cuda" else None
     shape = workload.shape._asdict() | {"plane": workload.plane, "pool": workload.pool}
     return {"shape": shape, "config": config, "implementations": records}

@@ -2,8 +2,7 @@
 
 from statistics import geometric_mean
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record, Table
+from sparsemesh.bench.report import OURS, Record, Table, with_spread
 from sparsemesh.bench.select import CUB, TOP_K, TORCH
 from sparsemesh.card import TYPICAL_CARDS
 
@@ -12,18 +11,18 @@ _FLASHINFER_MS = {(TYPICAL_CARDS["sm_90"].name, "4096x32768"): 0.890}
 
 
 def _microseconds(record: Record) -> str:
-    timing = record.get("select")
-    return f"{1e3 * timing['ms']:.1f} ({timing['spread']:.0%})" if timing else str(record["status"])
+    timing = record.get("time")
+    return with_spread(timing, 1, 1e3) if timing else str(record["status"])
 
 
 def _against_peers(workloads: Record, card: str) -> Table:
     rows, ratios = [["workload", "k", "config", OURS, CUB, TORCH, "best exact peer over ours"]], []
     for name, workload in workloads.items():
         run, verdict = workload["implementations"], ""
-        if "select" in run[OURS] and "select" in run[CUB]:
-            cub = run[CUB]["select"]["ms"]
+        if "time" in run[OURS] and "time" in run[CUB]:
+            cub = run[CUB]["time"]["ms"]
             best = min(cub, _FLASHINFER_MS.get((card, name), cub))
-            ratios.append(best / run[OURS]["select"]["ms"])
+            ratios.append(best / run[OURS]["time"]["ms"])
             verdict = f"{ratios[-1]:.2f}" + (f" (FlashInfer: {1e3 * best:.0f}, from another run)" if best < cub else "")
         times = [_microseconds(run[each]) for each in (OURS, CUB, TORCH)]
         rows.append([name, str(workload["shape"]["k"]), workload["config"] or "", *times, verdict])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.bench.timing import flush_buffer, in_graph, reorder, time_calls
+from sparsemesh.bench.timing import flush_buffer, in_graph, take_turns, time_calls
 from sparsemesh.card import card_of
 from sparsemesh.checks.planes import plane
 from sparsemesh.checks.select_probe import SelectProbe
@@ -68,12 +68,7 @@ def duel(probe: SelectProbe, rounds: int, device: torch.device) -> Duel | None:
         return None
     configs = {"chosen": choice.config, ONE_BLOCK: SELECT.configs[ONE_BLOCK]}
     works = {name: in_graph(partial(run_each, requests, config), device) for name, config in configs.items()}
-    times: dict[str, list[float]] = {name: [] for name in works}
-    order = list(works)
-    for turn in range(1, rounds + 1):
-        for name in order:
-            times[name] += time_calls(works[name], 1, flush)
-        order = reorder(order, turn)
+    times = take_turns({name: partial(time_calls, work, 1, flush) for name, work in works.items()}, rounds)
     chosen, one_block = (1e3 * median(found) / len(requests) for found in times.values())
     tuned = choice.row is not None and choice.row["machine"]["card"] == card.name
     return Duel(str(probe), choice.name, chosen, one_block, tuned)

@@ -1,15 +1,17 @@
 """One DeepSeek-V3.2 attention layer, as transformers runs it and as we do."""
 
 import copy
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsemesh.bench.report import OURS
+from sparsemesh.bench.timing import Work
 from sparsemesh.extras import require
 
+STOCK = "stock"
 _TINY: dict[str, Any] = {
     "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32,
     "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16,
@@ -17,10 +19,8 @@ _TINY: dict[str, Any] = {
 }  # fmt: skip
 
 
-def layer_works(
-    tokens: int, device: torch.device, *, backward: bool, tiny: bool = False
-) -> dict[str, Callable[[], object]]:
-    """Calls named "stock" and "sparsemesh", which run the same weights on one bfloat16 sequence and return the output.
+def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool = False) -> dict[str, Work]:
+    """Calls named `STOCK` and `OURS`, which run the same weights on one bfloat16 sequence and return the output.
 
     Stock runs on SDPA, the better of the two implementations that it has. Its causal mask is made at its first call.
     With `backward`, a call also computes the gradients of the input and the weights, and drops them.
@@ -60,4 +60,4 @@ def layer_works(
             torch.autograd.grad(out, leaves, upstream)
         return out.detach()
 
-    return {"stock": lambda: run(stock, causal_mask()), "sparsemesh": lambda: run(ours, None)}
+    return {STOCK: lambda: run(stock, causal_mask()), OURS: lambda: run(ours, None)}

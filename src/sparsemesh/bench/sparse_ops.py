@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record
+from sparsemesh.bench.report import OURS, Record, verdict
 from sparsemesh.bench.timing import Work, in_graph, measure
 from sparsemesh.card import card_of
 from sparsemesh.checks.sampling import sampler
@@ -36,11 +35,6 @@ def sizes_of(problem: Any) -> Record:
 def config_of(op: Op[Any, Any], shape: Any, device: torch.device) -> str | None:
     """The name of the config that ran, if it has one."""
     return op.choose(shape, card_of(device)).name if path_on(device).kernels else None
-
-
-def verdict(finding: str | None) -> Record:
-    """The start of an implementation's record."""
-    return {"status": "wrong", "reason": finding} if finding else {"status": "ok"}
 
 
 def attend(call: Attention) -> dict[str, Tensor]:

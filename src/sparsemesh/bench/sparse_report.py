@@ -2,39 +2,34 @@
 
 from collections.abc import Iterator
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record, Table
+from sparsemesh.bench.report import OURS, Record, Table, with_spread
 from sparsemesh.bench.sparse import PUBLISHED
-from sparsemesh.bench.sparse_stock import STOCK
+from sparsemesh.bench.sparse_layer import STOCK
 
 
-def _shown(timing: Record, scale: float = 1, digits: int = 3) -> str:
-    return f"{scale * timing['ms']:.{digits}f} ({timing['spread']:.0%})"
-
-
-def _time(record: Record, scale: float = 1, digits: int = 3) -> str:
+def _time(record: Record, digits: int, scale: float = 1) -> str:
     if "time" in record:
-        return _shown(record["time"], scale, digits)
+        return with_spread(record["time"], digits, scale)
     return "not timed" if record["status"] == "ok" else str(record["status"])
 
 
 def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
     ours = workload["implementations"][OURS]
     rate = f"{ours['tflops']:.0f}" if "tflops" in ours else ""
-    yield [name, workload["config"] or "", _time(ours), rate, PUBLISHED.get(name, "")]
+    yield [name, workload["config"] or "", _time(ours, 3), rate, PUBLISHED.get(name, "")]
 
 
 def _step_rows(name: str, workload: Record) -> Iterator[list[str]]:
     ours = workload["implementations"][OURS]
-    yield [name, "", _time(ours, 1e3, 1)]
+    yield [name, "", _time(ours, 1, 1e3)]
     for part, timing in ours.get("parts", {}).items():
-        yield [f"{part} alone", workload["configs"][part] or "", _shown(timing, 1e3, 1)]
+        yield [f"{part} alone", workload["configs"][part] or "", with_spread(timing, 1, 1e3)]
 
 
 def _layer_rows(name: str, workload: Record) -> Iterator[list[str]]:
     def row(who: str, tokens: int, record: Record, ratio: str = "") -> list[str]:
         peak = record.get("peak_bytes")
-        return [f"{name}, {who}", f"{tokens:,}", _time(record, digits=1), f"{peak / 2**30:.1f}" if peak else "", ratio]
+        return [f"{name}, {who}", f"{tokens:,}", _time(record, 1), f"{peak / 2**30:.1f}" if peak else "", ratio]
 
     stock, ours = (workload["implementations"][who] for who in (STOCK, OURS))
     ratio = f"{stock['time']['ms'] / ours['time']['ms']:.2f}" if "time" in ours else ""

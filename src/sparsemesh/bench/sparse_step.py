@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record
-from sparsemesh.bench.sparse_ops import attend, config_of, score, sizes_of, verdict
+from sparsemesh.bench.report import OURS, Record, verdict
+from sparsemesh.bench.sparse_ops import attend, config_of, score, sizes_of
 from sparsemesh.bench.timing import in_graph, measure
 from sparsemesh.checks.sparse_cases import AttendProblem, ScoreProblem
 from sparsemesh.checks.sparse_truth import attention_truth, score_truth

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from sparsemesh.bench import sparse_layer
-from sparsemesh.bench.moe import OURS
-from sparsemesh.bench.report import Record
-from sparsemesh.bench.sparse_ops import verdict
-from sparsemesh.bench.timing import Work, measure
+from sparsemesh.bench.report import OURS, Record, verdict
+from sparsemesh.bench.sparse_layer import STOCK
+from sparsemesh.bench.timing import Work, measure, with_peak
 
-STOCK = "stock"
 # The first queries attend to all that they see, so only rounding differs. Later ones also break near ties differently,
 # and with random weights each swapped key counts in full. An unrelated selection is off by about 1.
 _MOST_GAPS = {"first": 0.03, "last": 0.1}
@@ -53,18 +51,15 @@ def _unless_full(work: Callable[[], Any]) -> Any:
         return None
 
 
-def _with_peak(work: Work, device: torch.device) -> tuple[Tensor, int | None]:
+def _on_host(work: Work, device: torch.device) -> tuple[Tensor, int | None]:
     """The output, on the CPU so that it is no part of the next peak, which includes the weights and the input."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    out = work()
+    out, peak = with_peak(work, device)
     assert isinstance(out, Tensor)
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
     return out.cpu(), peak
 
 
 def _against_stock(works: Mapping[str, Work], top_k: int, device: torch.device) -> Record:
-    (ours, our_peak), (stock, stock_peak) = (_with_peak(works[name], device) for name in (OURS, STOCK))
+    (ours, our_peak), (stock, stock_peak) = (_on_host(works[name], device) for name in (OURS, STOCK))
     gaps = {
         name: ((ours[:, rows].float() - stock[:, rows].float()).norm() / stock[:, rows].float().norm()).item()
         for name, rows in {"first": slice(top_k), "last": slice(-top_k, None)}.items()
@@ -81,7 +76,7 @@ def _against_stock(works: Mapping[str, Work], top_k: int, device: torch.device) 
 
 
 def _alone(work: Work, device: torch.device) -> Record:
-    out, peak = _with_peak(work, device)
+    out, peak = _on_host(work, device)
     if not out.isfinite().all():
         return verdict("the output at the longest length is not finite")
     return verdict(None) | {"peak_bytes": peak, "time": measure({OURS: work}, device)[OURS]}

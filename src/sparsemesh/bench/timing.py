@@ -8,15 +8,19 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypedDict
+from functools import partial
+from typing import TypedDict, TypeVar
 
 import torch
 
+Result = TypeVar("Result")
 Work = Callable[[], object]
+Turn = Callable[[], list[float]]
+"""It times some calls, and gives the milliseconds of each."""
 
 TURN_MS = 40
 LEAST_TURNS = 5
-MOST_CALLS_A_TURN = 1000
+_MOST_CALLS_A_TURN = 1000
 _FLUSH_BYTES = 256 * 2**20
 
 
@@ -74,26 +78,42 @@ def time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
     return [start.elapsed_time(end) for start, end in events]
 
 
+def with_peak(work: Callable[[], Result], device: torch.device) -> tuple[Result, int | None]:
+    """What the work returns, and on a GPU the most bytes that were allocated meanwhile, earlier ones included."""
+    if device.type != "cuda":
+        return work(), None
+    torch.cuda.reset_peak_memory_stats(device)
+    return work(), torch.cuda.max_memory_allocated(device)
+
+
 def reorder(order: list[str], turns: int) -> list[str]:
     """The order after this many turns each, so that no variant always inherits the clocks of the same neighbour."""
     return order[1:] + order[:1] if turns % 2 else order[::-1]
 
 
+def calls_a_turn(ms: float, most: int = _MOST_CALLS_A_TURN) -> int:
+    """How many calls of that length fill a turn."""
+    return min(math.ceil(TURN_MS / ms), most)
+
+
+def take_turns(turns: Mapping[str, Turn], rounds: int, least_ms: float = 0) -> dict[str, list[float]]:
+    """The milliseconds of every call, from `rounds` turns each, and then more until each has run for `least_ms`."""
+    samples: dict[str, list[float]] = {name: [] for name in turns}
+    order, done = list(turns), 0
+    while done < rounds or any(sum(times) < least_ms for times in samples.values()):
+        for name in order:
+            samples[name] += turns[name]()
+        done += 1
+        order = reorder(order, done)
+    return samples
+
+
 def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
     """Time the variants against each other."""
     flush = flush_buffer(device)
-    calls = {
-        name: min(math.ceil(TURN_MS / min(time_calls(work, 2, flush))), MOST_CALLS_A_TURN)
-        for name, work in variants.items()
-    }
-    samples: dict[str, list[float]] = {name: [] for name in variants}
-    order, turns = list(variants), 0
-    while turns < LEAST_TURNS or any(sum(times) < LEAST_TURNS * TURN_MS for times in samples.values()):
-        for name in order:
-            samples[name] += time_calls(variants[name], calls[name], flush)
-        turns += 1
-        order = reorder(order, turns)
-    return {name: summarize(times) for name, times in samples.items()}
+    calls = {name: calls_a_turn(min(time_calls(work, 2, flush))) for name, work in variants.items()}
+    turns = {name: partial(time_calls, work, calls[name], flush) for name, work in variants.items()}
+    return {name: summarize(times) for name, times in take_turns(turns, LEAST_TURNS, LEAST_TURNS * TURN_MS).items()}
 
 
 def summarize(times: list[float]) -> Timing:

@@ -1,12 +1,13 @@
 """The MoE shapes that are benchmarked, and their inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from sparsemesh.checks.moe_cases import Case, Layer
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,18 @@ class Workload:
     top_k: int
     backward: bool = True
     real_routing: bool = False
+
+    @property
+    def layer(self) -> Layer:
+        """SwiGLU in bfloat16, in the default layout."""
+        return Layer(self.model_width, self.expert_width, self.experts, self.top_k)
+
+    def case(self, device: torch.device) -> Case:
+        """Seeded inputs at unit scale, with a router's weights. It has no options, so that any peer can take it."""
+        layer = self.layer
+        best, indices = layer.logits(self.tokens, 0, device).topk(self.top_k)
+        case = layer.case(layer.parameters(device), _granite_routing().to(device) if self.real_routing else indices)
+        return replace(case, tensors=case.tensors | {"weights": best.softmax(-1).to(layer.dtype)}, options={})
 
 
 TRAINING_SET = {
@@ -36,16 +49,6 @@ WORKLOADS = TRAINING_SET | {
 }
 
 
-class Inputs(NamedTuple):
-    """The positional arguments of `fused_moe`, which every peer takes too."""
-
-    x: Tensor
-    indices: Tensor
-    weights: Tensor
-    gate_up: Tensor
-    down: Tensor
-
-
 def _granite_routing() -> Tensor:
     """What layer 11 of IBM's granite-3.1-1b-a400m-instruct chose for 16 x 512 tokens of `pydoc_data.topics`.
 
@@ -53,24 +56,3 @@ def _granite_routing() -> Tensor:
     """
     with resources.files(__package__).joinpath("granite_routing.npz").open("rb") as file:
         return torch.from_numpy(np.load(file)["expert_indices"][1]).long()
-
-
-def make_inputs(workload: Workload, device: torch.device) -> tuple[Inputs, Tensor]:
-    """Seeded bfloat16 inputs that keep every intermediate at unit scale, and a gradient for the output."""
-    generator = torch.Generator(device).manual_seed(0)
-
-    def normal(*shape: int, scale: float = 1.0) -> Tensor:
-        return torch.empty(shape, device=device, dtype=torch.bfloat16).normal_(0, scale, generator=generator)
-
-    logits, indices = torch.randn(workload.tokens, workload.experts, device=device, generator=generator).topk(
-        workload.top_k
-    )
-    width, inner = workload.model_width, workload.expert_width
-    inputs = Inputs(
-        x=normal(workload.tokens, width),
-        indices=_granite_routing().to(device) if workload.real_routing else indices,
-        weights=logits.softmax(-1).bfloat16(),
-        gate_up=normal(workload.experts, 2 * inner, width, scale=width**-0.5),
-        down=normal(workload.experts, width, inner, scale=inner**-0.5),
-    )
-    return inputs, normal(workload.tokens, width)

@@ -1,4 +1,4 @@
-"""Random MoE problems, for the gate, the tuner and the tests."""
+"""Random MoE problems, for the gate, the tuner, the benchmarks and the tests."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.checks.findings import Tensors
 from sparsemesh.checks.sampling import sampler
 from sparsemesh.moe.activation import Activation
@@ -38,7 +39,7 @@ class Case:
         return function(*arguments, **biases, **self.options, **options)
 
     def leaves(self, frozen: Collection[str] = ()) -> Tensors:
-        """The tensors, with no history."""
+        """The tensors, fresh for each call: autograd ties a leaf to its first stream, which would break a capture."""
         return {name: tensor.detach().requires_grad_(name not in frozen) for name, tensor in self.tensors.items()}
 
     def run(self, function: Callable[..., Tensor] = fused_moe, frozen: Collection[str] = (), **options: Any) -> Tensors:
@@ -48,6 +49,11 @@ class Case:
         learning = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
         grads = torch.autograd.grad(out, list(learning.values()), self.upstream.to(out.dtype))
         return {"out": out.detach(), **dict(zip(learning, grads, strict=True))}
+
+    def kept_bytes(self, function: Callable[..., Tensor]) -> int:
+        """What a call saves for backward, beyond its arguments."""
+        leaves = self.leaves()
+        return kept_bytes(lambda *_: self.call(function, leaves), [*leaves.values(), self.indices])
 
     def double(self) -> Self:
         """The same values in float64."""
@@ -123,13 +129,16 @@ class Layer:
             found["down_bias"] = normal((self.experts, width), 0.5)
         return found
 
+    def logits(self, tokens: int, skew: float, device: torch.device, seed: int = 0) -> Tensor:
+        """A router's, `[tokens, E]`: random, and each expert adds its own popularity."""
+        normal = sampler(device, torch.float32, seed + 1000)
+        return skew * normal((self.experts,), 1) + normal((tokens, self.experts), 1)
+
     def route(self, tokens: int, skew: float, device: torch.device, seed: int = 0) -> Tensor:
-        """Each token's K best of random logits, to which each expert adds its own popularity."""
+        """Each token's K best of those."""
         if device.type == "meta":
             return torch.empty(tokens, self.top_k, dtype=torch.int64, device=device)
-        normal = sampler(device, torch.float32, seed + 1000)
-        logits = skew * normal((self.experts,), 1) + normal((tokens, self.experts), 1)
-        return logits.topk(self.top_k).indices
+        return self.logits(tokens, skew, device, seed).topk(self.top_k).indices
 
     def case(self, parameters: Tensors, indices: Tensor, seed: int = 0) -> Case:
         """A call with these parameters and this routing."""

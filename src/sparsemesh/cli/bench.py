@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.bench.moe import OURS, run_workload
+from sparsemesh.bench.moe import run_workload
+from sparsemesh.bench.moe_report import model_tables, moe_tables
 from sparsemesh.bench.peers import PEERS
-from sparsemesh.bench.report import FORMAT_VERSION, Record, Table, tables
+from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record, Table
 from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
 from sparsemesh.extras import require
@@ -22,6 +23,11 @@ app = typer.Typer(
 OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
 EagerOption = Annotated[bool, typer.Option("--eager", help="No CUDA graphs, so that host overhead counts.")]
 NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
+
+
+def names_option(usual: Collection[str], more: str = "") -> Any:
+    """An option for `chosen` to read."""
+    return typer.Option(metavar="NAME", help=f"Repeatable. Default: {', '.join(usual)}. {more}".strip())
 
 
 def chosen(given: list[str] | None, known: Collection[str], option: str) -> list[str]:
@@ -40,14 +46,14 @@ def runnable(given: list[str] | None, full: Collection[str], tiny: Collection[st
     return names, device
 
 
-def new_result(benchmark: str, device: torch.device, output: Path | None) -> dict[str, Any]:
-    """A result with no workloads yet. An `output` that cannot be written is refused here."""
+def new_result(benchmark: str, device: torch.device, output: Path | None) -> Record:
+    """A result with no figures yet. An `output` that cannot be written is refused here."""
     if output:
         check_writable(output, "--output")
-    return {"format": FORMAT_VERSION, "benchmark": benchmark, "machine": describe(device), "workloads": {}}
+    return {"format": FORMAT_VERSION, "benchmark": benchmark, "machine": describe(device)}
 
 
-def save(result: dict[str, Any], output: Path | None) -> None:
+def save(result: Record, output: Path | None) -> None:
     """Write the result so far, if a file was asked for."""
     if output:
         output.write_text(to_json(result) + "\n")
@@ -79,8 +85,8 @@ def run_all(
     json: bool,
 ) -> None:
     """Add each workload to the result, and print it. `run` gets a name, and a function to tell what it is doing."""
-    too_large = []
-    with progress_bar() as bar:
+    result["workloads"], too_large = {}, []
+    with user_errors(), progress_bar() as bar:
         task = bar.add_task("", total=len(names))
         for name in names:
 
@@ -102,8 +108,8 @@ def run_all(
 
 @app.command()
 def moe(
-    workload: Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(WORKLOADS)}.")] = None,
-    peer: Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(PEERS)}.")] = None,
+    workload: Annotated[list[str] | None, names_option(WORKLOADS)] = None,
+    peer: Annotated[list[str] | None, names_option(PEERS)] = None,
     narrow_peers: Annotated[
         bool, typer.Option("--narrow-peers", help="Let SonicMoE and Liger tune among a few configs, to save minutes.")
     ] = False,
@@ -124,7 +130,7 @@ def moe(
     def run(name: str, note: Callable[[str], None]) -> Record:
         return run_workload(WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note)
 
-    run_all(names, run, result, tables, output, json)
+    run_all(names, run, result, moe_tables, output, json)
 
 
 @app.command()
@@ -149,8 +155,8 @@ def model(
 
         bar.add_task(model, total=None)
         try:
-            result["workloads"][model] = run_model(model, batch_size, seq_len, device)
+            result["workloads"] = {model: run_model(model, batch_size, seq_len, device)}
         except torch.OutOfMemoryError:
             fail("out of memory; lower --batch-size or --seq-len")
     save(result, output)
-    _finish(result, tables, json)
+    _finish(result, model_tables, json)

@@ -8,7 +8,7 @@ import typer
 from sparsemesh.bench.collectives import OPS, parse_size, plan_sweep, run_sweep, show_size
 from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.card import host_memory
-from sparsemesh.cli.bench import OutputOption, chosen, save
+from sparsemesh.cli.bench import OutputOption, chosen, names_option, save
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running, where
 from sparsemesh.launch import Job, plan_job
@@ -49,9 +49,7 @@ def _print(result: dict[str, Any]) -> None:
 def collectives(
     backend: BackendOption = None,
     ranks: RanksOption = None,
-    op: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help=f"Repeatable. Default: {', '.join(OPS)}.")
-    ] = None,
+    op: Annotated[list[str] | None, names_option(OPS)] = None,
     min_size: Annotated[str, typer.Option(metavar="BYTES", help="Such as 4096, 64K or 1G.")] = "1K",
     max_size: Annotated[str | None, typer.Option(metavar="BYTES", help="Default: 256M on nccl, 16M on gloo.")] = None,
     factor: Annotated[int, typer.Option(min=2, metavar="N", help="Each size is this many times the last.")] = 2,

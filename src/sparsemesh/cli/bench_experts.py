@@ -82,10 +82,8 @@ def experts(
     """
     with user_errors():
         sizes = WORKLOADS[chosen([workload], WORKLOADS, "--workload")[0]]
-        sizes, job = (
-            replace(sizes, tokens=tokens or sizes.tokens, real_routing=False),
-            plan_job(backend, ranks, timeout),
-        )
+        sizes = replace(sizes, tokens=tokens or sizes.tokens, real_routing=False)
+        job = plan_job(backend, ranks, timeout)
         parts = _parts(part, job, sizes)
     output = output if job.leads else None
     if output:

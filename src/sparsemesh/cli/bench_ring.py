@@ -2,18 +2,14 @@
 
 from typing import Annotated
 
-import typer
-
 from sparsemesh.bench.ring import TINY, WORKLOADS
 from sparsemesh.bench.ring_report import ring_tables
-from sparsemesh.cli.bench import EagerOption, OutputOption, new_result, run_all, runnable
+from sparsemesh.cli.bench import EagerOption, OutputOption, names_option, new_result, run_all, runnable
 from sparsemesh.cli.output import JsonOption
-
-_HELP = f"Repeatable. Default: {', '.join(WORKLOADS)}. For a CPU: {', '.join(TINY)}."
 
 
 def ring(
-    workload: Annotated[list[str] | None, typer.Option(help=_HELP)] = None,
+    workload: Annotated[list[str] | None, names_option(WORKLOADS, f"For a CPU: {', '.join(TINY)}.")] = None,
     eager: EagerOption = False,
     output: OutputOption = None,
     json: JsonOption = False,

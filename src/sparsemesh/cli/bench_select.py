@@ -7,14 +7,14 @@ import typer
 
 from sparsemesh.bench.select import WORKLOADS, load_cub, run_workload
 from sparsemesh.bench.select_report import select_tables
-from sparsemesh.cli.bench import NEEDS_GPU, OutputOption, chosen, new_result, run_all
+from sparsemesh.cli.bench import NEEDS_GPU, OutputOption, chosen, names_option, new_result, run_all
 from sparsemesh.cli.output import JsonOption, fail, user_errors
 from sparsemesh.machine import default_device
 from sparsemesh.selection.menu import SELECT
 
 
 def select(
-    workload: Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(WORKLOADS)}.")] = None,
+    workload: Annotated[list[str] | None, names_option(WORKLOADS)] = None,
     cub: Annotated[Path | None, typer.Option(metavar="FILE", help="A shared library with CUB's top-k.")] = None,
     output: OutputOption = None,
     json: JsonOption = False,

@@ -2,22 +2,18 @@
 
 from typing import Annotated
 
-import typer
-
 from sparsemesh.bench.sparse import TINY, WORKLOADS
 from sparsemesh.bench.sparse_report import sparse_tables
-from sparsemesh.cli.bench import OutputOption, new_result, run_all, runnable
+from sparsemesh.cli.bench import OutputOption, names_option, new_result, run_all, runnable
 from sparsemesh.cli.output import JsonOption, user_errors
 from sparsemesh.extras import require
 from sparsemesh.paths import path_on
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sparse.menu import OPS
 
-_HELP = f"Repeatable. Default: {', '.join(WORKLOADS)}. For a CPU, put tiny- before a name."
-
 
 def sparse(
-    workload: Annotated[list[str] | None, typer.Option(help=_HELP)] = None,
+    workload: Annotated[list[str] | None, names_option(WORKLOADS, "For a CPU, put tiny- before a name.")] = None,
     output: OutputOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -32,5 +28,5 @@ def sparse(
             op.from_environment()
         if any(name.endswith("layer") for name in names):
             require("hf", or_newer=False)
-        result = new_result("sparse", device, output) | {"path": str(path_on(device))}
-        run_all(names, lambda name, note: known[name](device), result, sparse_tables, output, json)
+    result = new_result("sparse", device, output) | {"path": str(path_on(device))}
+    run_all(names, lambda name, note: known[name](device), result, sparse_tables, output, json)

@@ -10,7 +10,7 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import MAX_SLOTS
 
 NAMED = {
-    **{name: Layer(w.model_width, w.expert_width, w.experts, w.top_k) for name, w in WORKLOADS.items()},
+    **{name: workload.layer for name, workload in WORKLOADS.items()},
     "qwen3-235b": Layer(4096, 1536, 128, 8),
     "deepseek-v2-lite": Layer(2048, 1408, 64, 6),
     "gpt-oss-20b": Layer(
