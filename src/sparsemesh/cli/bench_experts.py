@@ -106,7 +106,9 @@ def experts(
             failures += _share_a_card(result, sizes, waves, timeout)
             save(result, output)
         if "predicted" in parts:
-            result["predicted"] = predict(sizes, _TOPOLOGY, _GROUP, waves)
+            with progress() as note:
+                note("simulating", 0, 1)
+                result["predicted"] = predict(sizes, _TOPOLOGY, _GROUP, waves)
             save(result, output)
         if job.leads and json:
             typer.echo(to_json(result))
