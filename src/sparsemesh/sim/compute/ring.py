@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.ring.problem import Problem
-from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD, Call, Charge, size_of
+from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD, Call, Charge, attention_seconds, size_of
 from sparsemesh.sim.mesh.topology import Device
 
 FLASH_SHARE = 0.57
@@ -19,15 +19,12 @@ def _pairs(rows: int, keys: int, left: int, right: int) -> int:
 
 def _block(call: Call, device: Device) -> Charge:
     problem, is_backward = Problem(*call.args[-len(Problem._fields) :]), call.name.endswith("backward")
-    (batch, _, heads, dim), value_dim = problem.q.shape, problem.v.shape[3]
-    if problem.q.element_size() > 2:
-        rate, widths = device.matmul_32bit, dim + value_dim
-    elif problem.suits_cudnn:
-        rate, widths = device.attention, dim + value_dim
-    else:
-        rate, widths = device.attention * FLASH_SHARE, 2 * max(dim, value_dim)
+    (batch, queries, heads, dim), value_dim = problem.q.shape, problem.v.shape[3]
+    is_flash = problem.q.element_size() <= 2 and not problem.suits_cudnn
+    share, widths = (FLASH_SHARE, 2 * max(dim, value_dim)) if is_flash else (1, dim + value_dim)
     pairs = sum(_pairs(len(rows), len(keys), problem.left, problem.right) for rows, keys in problem.pieces())
-    arithmetic = 2 * batch * heads * pairs * widths / rate * (ATTENTION_BACKWARD if is_backward else 1)
+    forward = attention_seconds(device, problem.q.dtype, batch * heads * queries, batch * heads * pairs, widths) / share
+    arithmetic = forward * (ATTENTION_BACKWARD if is_backward else 1)
     moved = sum(map(size_of, call.inputs + call.outputs))
     held = 4 * problem.q.numel() * is_backward  # Both ops sum the gradient of q in float32.
     return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved, held)
