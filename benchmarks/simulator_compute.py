@@ -4,14 +4,19 @@ It needs no GPU. Each case is the benchmark's own code, simulated on shapes alon
 """
 
 import json
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import dense
+import simulator_ops
+import simulator_step
 import torch
+from simulator_plan import by_shortcut
 
 import sparsemesh
 from sparsemesh.bench.moe import step
@@ -20,10 +25,23 @@ from sparsemesh.bench.timing import Work
 from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
+from sparsemesh.planner.step import Recipe, simulate_step
+from sparsemesh.sim import load_topology
 from sparsemesh.trial.models import load_model
+from sparsemesh.trial.split import Split
 
 RESULTS = Path(__file__).parent / "results"
 PHASES = {"forward": "forward", "forward_backward": "forward+backward"}
+# The profiler names the innermost op, and the simulator the outermost, so they are compared by family.
+FAMILIES = {
+    "experts": r"moe_",
+    "matmuls": r"^(add|b)?mm$",
+    "attention": r"attention",
+    "softmax and loss": r"softmax|nll_loss",
+    "clipping and AdamW": r"_foreach_|_fused_",
+    "sums and topk": r"^(sum|mean|topk)$",
+    "pointwise ops and copies": r"",
+}
 
 
 class Case(NamedTuple):
@@ -55,6 +73,8 @@ def cases() -> Iterator[Case]:
     """All that has been measured."""
     for kind, times in _stored("dense-h100.json")["times"].items():
         yield from (Case(kind, name, dense.CASES[kind][name], time["ms"]) for name, time in times.items())
+    for name, ms in _stored("step-h100.json")["ops"].items():
+        yield Case("single ops", name, simulator_ops.CASES[name], ms)
     for name, workload in _stored("moe-h100.json")["workloads"].items():
         for phase, words in PHASES.items():
             if time := workload["implementations"][OURS].get(phase):
@@ -78,6 +98,28 @@ def predict(make: Callable[[], Work]) -> tuple[float, int]:
     return sparsemesh.simulate(program, "h100-8", ranks=1, values=False).returns[0]
 
 
+def _by_family(times: Iterable[tuple[str, float]]) -> Counter[str]:
+    sums = Counter(dict.fromkeys(FAMILIES, 0))
+    for op, ms in times:
+        sums[next(family for family, pattern in FAMILIES.items() if re.search(pattern, op))] += ms
+    return sums
+
+
+def predict_step(measured: Record) -> Record:
+    """What `simulate plan` says of a step that `simulator_step.py` timed, and of its kernels if it profiled them."""
+    recipe = Recipe(measured["batch_size"], measured["seq_len"], **measured.get("options", {}))
+    case = simulator_step.CONFIGS[measured["model"]](), load_topology("h100-8"), Split(), recipe, 1
+    found = by_shortcut(*case)
+    row = {key: value for key, value in measured.items() if key != "kernels"}
+    row |= {"predicted_ms": 1e3 * found.seconds, "compute_ms": 1e3 * found.compute, "predicted_bytes": found.peak_bytes}
+    if "kernels" in measured:
+        result = simulate_step(*case)
+        ops = (op for op in result.op_log if op.start >= result.returns[0].began)
+        row["families"] = _by_family((kernel["op"], kernel["ms"]) for kernel in measured["kernels"])
+        row["predicted_families"] = _by_family((op.op, 1e3 * (op.end - op.start)) for op in ops)
+    return row
+
+
 def main(output: Path) -> None:
     """Write the result to `output`."""
     rows = []
@@ -87,7 +129,7 @@ def main(output: Path) -> None:
         rows.append(row | ({"peak_bytes": case.peak_bytes, "predicted_bytes": peak} if case.peak_bytes else {}))
         print(rows[-1], flush=True)
     result = {"format": FORMAT_VERSION, "benchmark": "compute", "machine": describe(torch.device("cpu")), "rows": rows}
-    output.write_text(to_json(result) + "\n")
+    output.write_text(to_json(result | {"steps": list(map(predict_step, _stored("step-h100.json")["steps"]))}) + "\n")
 
 
 if __name__ == "__main__":

@@ -26,15 +26,60 @@ def _compute(result: Record) -> list[Table]:
         [kind, str(len(each)), f"{median(map(abs, each)):.1%}", f"{max(each, key=abs):+.1%}"]
         for kind, each in kinds.items()
     ]
-    peaks = [
-        [row["name"], *(f"{row[key] / 2**30:.2f}" for key in ("peak_bytes", "predicted_bytes"))]
-        for row in result["rows"]
-        if "peak_bytes" in row
-    ]
     return [
         Table("**Predicted** against **measured** times", [["work", "cases", "median error", "worst"], *rows]),
-        Table("Peak memory in GiB", [["whole model", "measured", "predicted"], *peaks]),
+        _steps(result["steps"]),
+        _families([step for step in result["steps"] if "families" in step]),
     ]
+
+
+def _batch(row: Record, options: Record) -> str:
+    chosen = (name.replace("_", " ") for name in ("checkpointing", "master_weights") if options.get(name))
+    return ", ".join([f"{row['batch_size']} \N{MULTIPLICATION SIGN} {row['seq_len']}", *chosen])
+
+
+def _steps(steps: list[Record]) -> Table:
+    rows = [
+        [
+            step["model"],
+            _batch(step, step.get("options", {})),
+            f"{step['ms']:.0f} / {step['predicted_ms']:.0f}",
+            f"**{step['predicted_ms'] / step['ms'] - 1:+.1%}**",
+            f"{1 - step['compute_ms'] / step['predicted_ms']:.0%}",
+            f"{step['peak_bytes'] / 2**30:.2f} / {step['predicted_bytes'] / 2**30:.2f}",
+        ]
+        for step in steps
+    ]
+    title = "The trial's step on one H100, **measured** / **predicted** by `simulate plan`"
+    return Table(title, [["model", "batch", "ms", "error", "predicted idle", "peak GiB"], *rows])
+
+
+def _families(steps: list[Record]) -> Table:
+    rows = [
+        [family, *(f"{step['families'][family]:.1f} / {step['predicted_families'][family]:.1f}" for step in steps)]
+        for family in steps[0]["families"]
+    ]
+    heading = ["kernels", *(f"{step['model']}, {_batch(step, {})}" for step in steps)]
+    return Table("The milliseconds of a step's kernels, **measured** by the profiler / **predicted**", [heading, *rows])
+
+
+def _plan(result: Record) -> list[Table]:
+    def both(row: Record, key: str, unit: float) -> str:
+        return " / ".join(f"{row[way][key] / unit:.1f}" for way in ("by_shortcut", "in_full"))
+
+    rows = [
+        [
+            f"dp {row['dp']}, ep {row['ep']}, cp {row['cp']}",
+            _batch(row, row)
+            + f", {row['passes']} passes" * (row["passes"] > 1)
+            + ", no host" * (not row["host_seconds"]),
+            *(both(row, *each) for each in (("seconds", 1e-3), ("exposed", 1e-3), ("peak_bytes", 2**30))),
+        ]
+        for row in result["rows"]
+    ]
+    model = f"{result['layers']} layers of `{result['model']}` on `{result['topology']}`"
+    title = f"**Predicted** for {model}: with the shortcuts / with every rank, layer and pass"
+    return [Table(title, [["split", "batch", "step ms", "exposed ms", "peak GiB"], *rows])]
 
 
 def _speed(result: Record) -> list[Table]:
@@ -69,4 +114,4 @@ def _ring(result: Record) -> list[Table]:
     ]
 
 
-TABLES = {"links": _links, "compute": _compute, "speed": _speed, "ring-simulated": _ring}
+TABLES = {"links": _links, "compute": _compute, "plan": _plan, "speed": _speed, "ring-simulated": _ring}

@@ -57,8 +57,13 @@ class Stretches:
         self._marks.append(_Mark(rank.stream.tail, rank.host.tail, torch.cuda.max_memory_allocated()))
         torch.cuda.reset_peak_memory_stats()
 
+    @property
+    def began(self) -> float:
+        """When the first did. This and `figures` are known once the run is over."""
+        return self._marks[0].device.seconds
+
     def figures(self, ops: list[Op]) -> Figures:
-        """Once the run is over."""
+        """From the run's op log."""
         rows = []
         for first, last in pairwise(self._marks):
             begin, end = first.device.seconds, last.device.seconds
