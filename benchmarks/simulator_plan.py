@@ -1,8 +1,9 @@
 """The shortcuts of `simulate plan` against the full simulation: `python benchmarks/simulator_plan.py FILE`.
 
-It needs no GPU, and takes about a quarter of an hour.
+It needs no GPU, and takes about five minutes.
 """
 
+import gc
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -29,24 +30,23 @@ CASES = [
     (Split(dp=16), Recipe(16, 4096), 1),
     (Split(dp=2, ep=8), Recipe(16, 4096), 1),
     (Split(ep=16), Recipe(16, 8192, host_seconds=0), 1),
-    (Split(cp=4, ep=4), Recipe(8, 32768, checkpointing=True), 2),
+    (Split(cp=4, ep=4), Recipe(8, 16384), 2),
 ]
 
 
-def in_full(config: Any, topology: Topology, split: Split, recipe: Recipe, passes: int, steps: int = 2) -> Prediction:
-    """The last of some whole steps, with every rank, layer and pass. Time and memory are the worst rank's."""
+def in_full(config: Any, topology: Topology, split: Split, recipe: Recipe, passes: int) -> Prediction:
+    """A whole step, with every rank, layer and pass. Time and memory are the worst rank's."""
 
     def program() -> tuple[float, float, int]:
         learner, origin = make_learner(config, split, recipe), torch.cuda.Event()
         batch = torch.zeros(1, recipe.seq_len, dtype=torch.int64, device="cuda").expand(recipe.batch_size, -1)
         warm_up(learner)
-        for _ in range(steps):
-            torch.distributed.barrier()
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-            (start := torch.cuda.Event()).record()
-            learner.backward(batch, passes)
-            learner.update()
+        torch.distributed.barrier()
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        (start := torch.cuda.Event()).record()
+        learner.backward(batch, passes)
+        learner.update()
         torch.cuda.synchronize()
         (end := torch.cuda.Event()).record()
         return origin.elapsed_time(start) / 1e3, origin.elapsed_time(end) / 1e3, torch.cuda.max_memory_allocated()
@@ -67,6 +67,7 @@ def main(output: Path) -> None:
     """Write the result to `output`."""
     result = {"format": FORMAT_VERSION, "benchmark": "plan", "machine": describe(torch.device("cpu"))}
     result |= {"model": QWEN, "layers": LAYERS, "topology": TOPOLOGY, "rows": []}
+    gc.freeze()
     for split, recipe, passes in CASES:
         row = split._asdict() | asdict(recipe) | {"passes": passes}
         for way in (by_shortcut, in_full):

@@ -41,7 +41,7 @@ def test_one_rank_stands_for_all_where_two_share_a_port():
     levels = within.model_copy(update={"members": 2}), between.model_copy(update={"ports": 1})
     case = config_of(QWEN, num_hidden_layers=1, vocab_size=1024), H100.model_copy(update={"levels": levels})
     case += Split(cp=2, ep=2), Recipe(2, 4096, host_seconds=0), 1
-    short, full = SCRIPT["by_shortcut"](*case), SCRIPT["in_full"](*case, steps=1)
+    short, full = SCRIPT["by_shortcut"](*case), SCRIPT["in_full"](*case)
     assert short.seconds == pytest.approx(full.seconds, rel=0.02)
     assert short.exposed == pytest.approx(full.exposed, rel=0.03)
     assert full.exposed > full.seconds / 2
@@ -51,7 +51,7 @@ def test_one_rank_stands_for_all_where_two_share_a_port():
 def test_two_shallow_models_and_one_pass_stand_for_a_deep_model_and_two():
     """The loss gives the host a lead, which lasts through the shallow models' backward but not the deep one's."""
     case = config_of(QWEN, num_hidden_layers=10, num_local_experts=16), H100, Split(), Recipe(2, 2048), 2
-    short, full = SCRIPT["by_shortcut"](*case), SCRIPT["in_full"](*case, steps=1)
+    short, full = SCRIPT["by_shortcut"](*case), SCRIPT["in_full"](*case)
     assert short.seconds == pytest.approx(full.seconds, rel=0.05)
     assert short.compute == pytest.approx(full.compute, rel=0.05)
 
