@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -19,13 +20,14 @@ def version_of(package: str) -> str | None:
 
 
 def _commit() -> str | None:
-    """The commit, when running from a checkout of sparsemesh itself."""
+    """The commit, when running from a checkout of sparsemesh itself. New results and docs do not make it dirty."""
     root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return None
-    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12"]
+    git = partial(subprocess.check_output, cwd=root, stderr=subprocess.DEVNULL, text=True)
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        changes = git(["git", "diff", "--name-only", "HEAD", "--", ":!benchmarks/results", ":!docs"])
+        return git(["git", "describe", "--always", "--abbrev=12"]).strip() + ("-dirty" if changes else "")
     except (OSError, subprocess.CalledProcessError):
         return None
 

@@ -1,0 +1,72 @@
+"""How each file in benchmarks/results/ is made, in the order in which `regenerate.py` makes them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sparsemesh.bench import ring
+from sparsemesh.bench.peers import SONIC_TILES
+from sparsemesh.bench.workloads import WORKLOADS
+
+_COMPILE = "benchmarks/compile_moe.py"
+
+
+class Recipe(NamedTuple):
+    """Commands are arguments of `python`, in the repository's root."""
+
+    command: str
+    """It writes `{output}`, or else prints the result. Any other name in braces is an option of `regenerate.py`."""
+    rehearsals: Sequence[str] = ()
+    """They compile what it needs. All run at once, and their own results are dropped."""
+    packages: Sequence[str] = ()
+    triton: str | None = None
+    """The version that it must run under."""
+
+
+def _bench(arguments: str) -> str:
+    return f"-m sparsemesh bench {arguments} --output {{output}}"
+
+
+def _script(name: str) -> str:
+    return f"benchmarks/{name}.py {{output}}"
+
+
+def _with_peers(*workloads: str) -> list[str]:
+    """SonicMoE's products are the same binaries at any size. It comes last, when its first tile's are likely there."""
+    tiles = [f"{_COMPILE} small decode --peer sonicmoe --sonic-tile {tile}" for tile in range(len(SONIC_TILES))]
+    return [*tiles, *(f"{_COMPILE} {name} --peer compiled --peer liger --peer sonicmoe" for name in workloads)]
+
+
+_OURS = [f"{_COMPILE} {name}" for name in WORKLOADS]
+_PEERS = ("sonic-moe", "liger-kernel")
+_RING_SPEEDS = " ".join(f"--workload {name}" for name in ring.WORKLOADS if name != "error")
+_SPARSE = [
+    "-m sparsemesh bench sparse --workload prefill --workload backward",
+    "-m sparsemesh bench sparse --workload step --workload scores --workload decode",
+]
+
+RECIPES = {
+    "moe-h100": Recipe(_bench("moe --narrow-peers"), _with_peers(*WORKLOADS), _PEERS),
+    "moe-eager-h100": Recipe(_bench("moe --narrow-peers --eager --workload small"), _with_peers("small"), _PEERS),
+    "kernels-h100": Recipe(_script("kernels"), _with_peers(*WORKLOADS), ["sonic-moe"]),
+    "scaling-h100": Recipe(_script("scaling")),
+    "model-h100": Recipe(_bench("model")),
+    "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/trial.png --json"),
+    "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
+    "sparse-h100": Recipe(_bench("sparse"), _SPARSE),
+    "ring-h100": Recipe(_bench("ring")),
+    "ring-eager-h100": Recipe(_bench(f"ring --eager {_RING_SPEEDS}")),
+    "experts-h100": Recipe(_bench("experts")),
+    "triton-3.6-h100": Recipe(_bench("moe --peer grouped_mm"), _OURS, triton="3.6"),
+    "triton-3.9-h100": Recipe(_bench("moe --peer grouped_mm"), triton="3.9"),
+    "tuning-h100": Recipe(_script("tuning")),
+    "step-h100": Recipe(_script("simulator_step")),
+    "dense-h100": Recipe(_script("dense")),
+    # These need no GPU. The first reads the H100's results.
+    "simulator-compute": Recipe(_script("simulator_compute")),
+    "simulator-links": Recipe("benchmarks/simulator_links.py {nccl_times} {output}"),
+    "simulator-speed": Recipe(_script("simulator_speed")),
+    "simulator-plan": Recipe(_script("simulator_plan")),
+    "ring-simulated": Recipe(_script("ring_simulated")),
+    "trial-cpu": Recipe("-m sparsemesh trial --model ibm-granite/granite-3.1-1b-a400m-instruct --json"),
+}
+"""By the file's name. One that ends in `-h100` needs that card, and the others run with every GPU hidden."""
