@@ -101,6 +101,12 @@ def test_granite_gets_its_real_skewed_routing():
     assert load.max() > 2 * load.float().mean()
 
 
+@pytest.mark.parametrize("command", ["model --model tiny --seq-len", "experts --part predicted --tokens"])
+def test_a_size_that_no_memory_holds_names_its_option(command):
+    result = CliRunner().invoke(app, f"bench {command} {10**14}", catch_exceptions=False)
+    assert (result.exit_code, command.split()[-1] in result.stderr.splitlines()[-1]) == (1, True)
+
+
 def test_the_model_benchmark_compares_stock_with_ours():
     result = CliRunner().invoke(app, ["bench", "model", "--model", "tiny", "--seq-len", "16", "--json"])
     assert result.exit_code == 0, result.output

@@ -68,7 +68,7 @@ def test_a_lack_of_anything_else_is_no_skip():
 
 
 def test_without_nvrtc_it_says_that_the_hopper_kernel_did_not_run(monkeypatch):
-    monkeypatch.setattr("sparsemesh.checks.select.why_missing", lambda: "no NVRTC")
+    monkeypatch.setattr("sparsemesh.checks.gate.why_missing", lambda: "no NVRTC")
     assert plan_select(TYPICAL_CARDS["sm_90"]).not_checked[-1].endswith("no NVRTC")
 
 

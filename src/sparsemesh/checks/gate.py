@@ -1,14 +1,15 @@
 """A gate over an op's configs: first planted faults, which must be caught, then each config on each problem."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from sparsemesh.card import card_of
+from sparsemesh.card import INTERPRETER, Card, card_of
 from sparsemesh.checks.vetting import Probe, RedArm, compile_all, objection
 from sparsemesh.checks.worker import HungError, UnsuitedError, Worker, WorkError, call_all, usable_cores
+from sparsemesh.hopper.compiler import why_missing
 
 Note = Callable[[str, int, int], None]
 """Hears what is going on, how many such steps are done, and how many there are."""
@@ -62,6 +63,25 @@ class Report(NamedTuple):
     def passed(self) -> bool:
         """Green outcomes count only from a gate that can fail."""
         return self.can_fail and bool(self.outcomes) and all(outcome.finding is None for outcome in self.outcomes)
+
+
+def check_names(given: Collection[str], known: Collection[str], option: str) -> None:
+    """Refuse a name that a plan does not have."""
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"{option} must be one of {', '.join(known)}; got {unknown[0]!r}")
+
+
+def blind_spots(card: Card) -> list[str]:
+    """What no op's gate can show on this card."""
+    if card == INTERPRETER:
+        return [
+            "the compiled kernels, and whether they fit a card: the interpreter runs their source, on NumPy",
+            "the Hopper kernels, which are CUDA C++: where a config names them, Triton's stood in",
+            "that results repeat: it runs one program at a time, so it has no races, and each config ran once",
+            f"the configs of other architectures than sm_{card.arch}",
+        ]
+    missing = card.arch == 90 and why_missing()
+    return [f"the Hopper kernels, for which Triton's stood in: {missing}"] if missing else []
 
 
 def _findings(tasks: Sequence[tuple[Probe, str]], device: torch.device, seconds: float, note: Note) -> _Findings:

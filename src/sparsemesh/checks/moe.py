@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 
 from sparsemesh.card import INTERPRETER, Card
-from sparsemesh.checks.gate import Plan
+from sparsemesh.checks.gate import Plan, blind_spots, check_names
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.moe_probe import RED_ARMS, MoEProbe, Problem
-from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 
@@ -37,8 +36,7 @@ def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
     """Every config of the card's menu, or `only` those so named, on each problem that it could be chosen for."""
     menus = {backward: (BACKWARD if backward else FORWARD).menu(card) for backward in (False, True)}
     known = list(dict.fromkeys(name for menu in menus.values() for name in menu))
-    if unknown := [name for name in only if name not in known]:
-        raise ValueError(f"--config must be one of {', '.join(known)}; got {unknown[0]!r}")
+    check_names(only, known, "--config")
     problems = _problems(_SMALL_EVEN, _SMALL_RAGGED) if card == INTERPRETER else _problems(_EVEN, _RAGGED)
     checks = [
         (MoEProbe(problem, backward), name)
@@ -56,13 +54,7 @@ def plan_moe(card: Card, only: Collection[str] = ()) -> Plan:
         not_checked.append(f"the configs that were not named: {', '.join(rest)}")
     if card == INTERPRETER:
         not_checked += [
-            "the compiled kernels, and whether they fit a card: the interpreter runs their source, on NumPy",
-            "the Hopper kernels, which are CUDA C++: the Triton tiles that stand in for each `hopper-` config ran",
-            "that results repeat: it runs one program at a time, so it has no races, and each config ran once",
-            "bfloat16, which it computes wrongly: float16 ran instead",
+            "bfloat16, which the interpreter computes wrongly: float16 ran instead",
             f"the full sizes, which would take hours: {_EVEN}; {_RAGGED}",
-            f"the configs of other architectures than sm_{card.arch}",
         ]
-    elif card.arch == 90 and (missing := why_missing()):
-        not_checked.append(f"the Hopper kernels, for which Triton's stood in: {missing}")
-    return Plan(red_arms, checks, not_checked)
+    return Plan(red_arms, checks, not_checked + blind_spots(card))

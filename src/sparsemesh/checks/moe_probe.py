@@ -151,9 +151,8 @@ class MoEProbe:
             results = _busy_share(results, truth.busy)
             first = first or results
             for key, result in results.items():
-                if finding := flaw(key, result, truth.plain[key], truth.exact[key]) or change(
-                    key, result, first[key], repeat
-                ):
+                finding = flaw(key, result, truth.plain[key], truth.exact[key])
+                if finding := finding or change(key, result, first[key], repeat):
                     return finding
         return None if self.backward else _check_inference(truth, config)
 

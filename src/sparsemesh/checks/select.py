@@ -5,9 +5,8 @@ from dataclasses import replace
 import torch
 
 from sparsemesh.card import INTERPRETER, Card
-from sparsemesh.checks.gate import Plan
+from sparsemesh.checks.gate import Plan, blind_spots
 from sparsemesh.checks.select_probe import LOST_WINNER, SelectProbe
-from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
 
@@ -31,22 +30,15 @@ def plan_select(card: Card) -> Plan:
     if card == INTERPRETER:
         probes, names = _SMALL, [ONE_BLOCK, _FEWEST_BLOCKS]
         faulty, multi_block = _SMALL[0], [_FEWEST_BLOCKS]
-        not_checked += [
-            "the compiled kernels: the interpreter runs their source, on NumPy",
-            "the Hopper kernel, which is CUDA C++, and the larger `spread-` configs",
-            "that results repeat: it runs one program at a time, so it has no races, and each plane ran once",
-            "the larger sizes, and any time",
-        ]
+        not_checked.append("the Hopper configs and the larger `spread-` ones, the larger sizes, and any time")
     else:
         probes, names = DECODE + _RAGGED, list(dict.fromkeys([ONE_BLOCK, *SELECT.menu(card)]))
         faulty = DECODE[-2]  # One row of the most pools.
         multi_block = [SELECT.heuristic(faulty.shape, card)]
         if SELECT.configs[multi_block[0]].hopper:  # The card may have no room for it.
             multi_block.append(_MOST_BLOCKS)
-        if card.arch == 90 and (missing := why_missing()):
-            not_checked.append(f"the Hopper kernel, for which Triton's blocks stood in: {missing}")
     red_arms = [
         (LOST_WINNER._replace(fault=f"{name}: {LOST_WINNER.fault}"), replace(faulty, red_arm=True), name)
         for name in multi_block
     ]
-    return Plan(red_arms, [(probe, name) for probe in probes for name in names], not_checked)
+    return Plan(red_arms, [(probe, name) for probe in probes for name in names], not_checked + blind_spots(card))

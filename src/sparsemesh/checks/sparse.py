@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from sparsemesh.card import INTERPRETER, Card
-from sparsemesh.checks.gate import Plan
+from sparsemesh.checks.gate import Plan, blind_spots, check_names
 from sparsemesh.checks.sparse_cases import AttendProblem, GradientProblem, Lists, PoolProblem, Problem, ScoreProblem
 from sparsemesh.checks.sparse_probe import SparseProbe, red_arms_of
-from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.sparse.menu import OPS
 
 _HALF = torch.float16
@@ -54,28 +53,11 @@ SMALL: list[Problem] = [
 ]
 
 
-def _left_out(card: Card) -> list[str]:
-    if card == INTERPRETER:
-        return [
-            "the compiled kernels, and whether they fit a card: the interpreter runs their source, on NumPy",
-            "the Hopper kernels, which are CUDA C++: the Triton tiles that stand in for them ran",
-            "that results repeat: it runs one program at a time, so it has no races, and each config ran once",
-            "bfloat16, which it computes wrongly: float16 ran instead",
-            "the models' widths and head counts, and more than a few queries, which would take hours",
-            f"the configs of other architectures than sm_{card.arch}",
-        ]
-    missing = card.arch == 90 and why_missing()
-    return [f"the Hopper kernels, for which Triton's stood in: {missing}"] if missing else []
-
-
 def plan_sparse(card: Card, ops: Collection[str] = (), only: Collection[str] = ()) -> Plan:
     """Every config of the named `ops`, or `only` those so named, on each problem that it could be chosen for."""
-    if unknown := [name for name in ops if name not in (op.name for op in OPS)]:
-        raise ValueError(f"--op must be one of {', '.join(op.name for op in OPS)}; got {unknown[0]!r}")
+    check_names(ops, [op.name for op in OPS], "--op")
     menus: dict[Any, Any] = {op: op.menu(card) for op in OPS if op.name in ops or not ops}
-    known = list(dict.fromkeys(name for menu in menus.values() for name in menu))
-    if unknown := [name for name in only if name not in known]:
-        raise ValueError(f"--config must be one of {', '.join(known)}; got {unknown[0]!r}")
+    check_names(only, dict.fromkeys(name for menu in menus.values() for name in menu), "--config")
     problems = SMALL if card == INTERPRETER else PROBLEMS
     checks = [
         (SparseProbe((problem,)), name)
@@ -95,4 +77,9 @@ def plan_sparse(card: Card, ops: Collection[str] = (), only: Collection[str] = (
     for op in OPS:
         if rest := [name for name in op.menu(card) if (op, name) not in checked]:
             not_checked.append(f"these configs of {op.name}: {', '.join(rest)}")
-    return Plan(red_arms, checks, not_checked + _left_out(card))
+    if card == INTERPRETER:
+        not_checked += [
+            "bfloat16, which the interpreter computes wrongly: float16 ran instead",
+            "the models' widths and head counts, and more than a few queries, which would take hours",
+        ]
+    return Plan(red_arms, checks, not_checked + blind_spots(card))

@@ -12,6 +12,7 @@ from sparsemesh.bench.moe_report import model_tables, moe_tables
 from sparsemesh.bench.peers import PEERS
 from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record, Table
 from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.checks.gate import check_names
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
 from sparsemesh.extras import require
 from sparsemesh.machine import default_device, describe, version_of
@@ -32,9 +33,8 @@ def names_option(usual: Collection[str], more: str = "") -> Any:
 
 def chosen(given: list[str] | None, known: Collection[str], option: str) -> list[str]:
     """The names that a repeatable option gave, or by default all."""
-    for name in given or ():
-        if name not in known:
-            fail(f"{option} must be one of {', '.join(known)}; got {name!r}", status=2)
+    with user_errors():
+        check_names(given or (), known, option)
     return list(dict.fromkeys(given or known))
 
 
@@ -156,7 +156,9 @@ def model(
         bar.add_task(model, total=None)
         try:
             result["workloads"] = {model: run_model(model, batch_size, seq_len, device)}
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
             fail("out of memory; lower --batch-size or --seq-len")
     save(result, output)
     _finish(result, model_tables, json)

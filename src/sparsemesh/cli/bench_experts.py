@@ -65,6 +65,17 @@ def _share_a_card(result: dict[str, Any], workload: Workload, waves: int | None,
     return failures
 
 
+def _predict(result: dict[str, Any], workload: Workload, waves: int | None) -> list[str]:
+    """Add the simulator's record to `result`. Return what failed."""
+    with progress() as note:
+        note("simulating", 0, 1)
+        try:
+            result["predicted"] = predict(workload, _TOPOLOGY, _GROUP, waves)
+        except torch.OutOfMemoryError:
+            return [f"{workload.tokens} tokens do not fit on a GPU of {_TOPOLOGY}; lower --tokens"]
+    return []
+
+
 def experts(
     workload: Annotated[str, typer.Option(metavar="NAME", help=f"{', '.join(WORKLOADS)}.")] = "qwen3-30b",
     part: Annotated[list[str] | None, typer.Option(metavar="|".join(PARTS), help="Repeatable.")] = None,
@@ -106,9 +117,7 @@ def experts(
             failures += _share_a_card(result, sizes, waves, timeout)
             save(result, output)
         if "predicted" in parts:
-            with progress() as note:
-                note("simulating", 0, 1)
-                result["predicted"] = predict(sizes, _TOPOLOGY, _GROUP, waves)
+            failures += _predict(result, sizes, waves)
             save(result, output)
         if job.leads and json:
             typer.echo(to_json(result))

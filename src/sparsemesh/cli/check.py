@@ -14,7 +14,7 @@ from sparsemesh.cli import check_collectives, check_moe, check_ring, check_selec
 from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, check_device
 from sparsemesh.cli.check_group import GroupOption, plan_group
 from sparsemesh.cli.check_moe import Half
-from sparsemesh.cli.check_verdict import CannotRunError, Gate
+from sparsemesh.cli.check_verdict import FORMAT_VERSION, CannotRunError, Gate
 from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption
 from sparsemesh.launch.job import is_under_torchrun
@@ -100,15 +100,8 @@ def _lines(row: Row) -> Iterator[list[str]]:
     reasons = [*row.reasons[:_MOST_FAILURES]]
     if more := len(row.reasons) - len(reasons):
         reasons.append(f"and {more} more")
-    if row.result == Result.skipped:
-        yield [row.gate, "SKIPPED", "", "\n".join(reasons)]
-    else:
-        yield [
-            row.gate,
-            "passed" if row.result == Result.passed else "FAILED",
-            f"{row.seconds:.0f}",
-            "\n".join(reasons),
-        ]
+    result = row.result if row.result == Result.passed else row.result.upper()
+    yield [row.gate, result, "" if row.result == Result.skipped else f"{row.seconds:.0f}", "\n".join(reasons)]
     for what in row.not_checked:
         yield ["", "skipped", "", what]
 
@@ -155,7 +148,9 @@ def check(
         rows = _run_all(gates(device, backend, ranks, timeout), held, leads)
         objection = _objection(rows)
         if leads and json:
-            typer.echo(to_json({"passed": not objection, "gates": [row._asdict() for row in rows]}))
+            typer.echo(
+                to_json({"format": FORMAT_VERSION, "passed": not objection, "gates": [row._asdict() for row in rows]})
+            )
         elif leads:
             _print(rows)
         if objection:

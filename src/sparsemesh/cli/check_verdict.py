@@ -10,6 +10,8 @@ import typer
 from sparsemesh.checks.gate import Report
 from sparsemesh.cli.output import fail, print_table, to_json, user_errors
 
+FORMAT_VERSION = 1
+
 
 class Verdict(NamedTuple):
     """What one gate found."""
@@ -29,7 +31,7 @@ class Verdict(NamedTuple):
     def as_json(self) -> dict[str, Any]:
         """With the keys that all gates have in common first."""
         common = {"passed": not self.failures, "failures": self.failures, "not_checked": self.not_checked}
-        return common | self.details
+        return {"format": FORMAT_VERSION} | common | self.details
 
 
 Gate = AbstractContextManager[Verdict]

@@ -25,6 +25,7 @@ from sparsemesh.tuner.sparse import MODELS, SIZES, SparseJob, parse_model, spars
 from sparsemesh.tuner.turns import Job
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
 
+_FORMAT_VERSION = 1
 _LENGTHS, _KEYS = "1024..1048576", "4096,32768,262144"
 _GATES: dict[type, str] = {MoEJob: "moe", SelectJob: "select", SparseJob: "sparse"}
 
@@ -54,7 +55,7 @@ def _device(ranks: Ranks) -> torch.device:
     return device
 
 
-def _jobs(jobs: list[MoEJob], device: torch.device) -> list[MoEJob]:
+def _runnable(jobs: list[MoEJob], device: torch.device) -> list[MoEJob]:
     if device.type == "cuda":
         return jobs
     # The interpreter is slow, and its bfloat16 is wrong.
@@ -65,7 +66,7 @@ def _row(found: Tuned) -> dict[str, Any]:
     assert isinstance(found.job, (MoEJob, SelectJob, SparseJob))
     return {
         "op": found.job.probe.op.name,
-        "layer": str(found.job),
+        "problem": str(found.job),
         "tokens": found.job.tokens[found.job.shapes.index(found.shape)],
         "status": found.status,
         "config": found.config,
@@ -76,7 +77,7 @@ def _row(found: Tuned) -> dict[str, Any]:
 def _print(result: dict[str, Any]) -> None:
     groups: dict[str, list[tuple[dict[str, Any], Times]]] = {}
     for row in result["rows"]:
-        groups.setdefault(f"{row['op']}, {row['layer']}", []).append((row, row["ms"].get(row["config"], {})))
+        groups.setdefault(f"{row['op']}, {row['problem']}", []).append((row, row["ms"].get(row["config"], {})))
     for title, rows in groups.items():
         kinds = list(dict.fromkeys(kind for _, times in rows for kind in times))
         lines = [["tokens", "config", *(f"ms, {kind}" for kind in kinds), "row"]]
@@ -86,7 +87,7 @@ def _print(result: dict[str, Any]) -> None:
         typer.echo(title)
         print_table(lines)
     for skip in result["skipped"]:
-        typer.echo(f"Skipped {skip['config']!r} for {skip['op']}, {skip['layer']}: {skip['reason']}")
+        typer.echo(f"Skipped {skip['config']!r} for {skip['op']}, {skip['problem']}: {skip['reason']}")
     if any(row["status"] == "kept" for row in result["rows"]):
         typer.echo("Rows that this card had already were kept; --again tunes them anew.")
     for table in result["tables"]:
@@ -150,7 +151,7 @@ def tune(
         shares = [job.in_group(size) for size in dict.fromkeys(group_size or [1]) for job in whole]
         with join() as ranks, progress() as note:
             device = _device(ranks)
-            jobs: list[Job] = [*_jobs(shares, device), *selections, *attentions]
+            jobs: list[Job] = [*_runnable(shares, device), *selections, *attentions]
             search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
             search.run(jobs)
     if ranks.rank > 0:
@@ -158,13 +159,14 @@ def tune(
 
     files = (job.probe.op.table_file(folder, card_of(device)).path for job in jobs)
     result = {
+        "format": _FORMAT_VERSION,
         "machine": describe(device),
         "ranks": ranks.size,
         "seconds": round(time.monotonic() - began, 1),
         "tables": [str(path) for path in dict.fromkeys(files) if path.exists()],
         "rows": list(map(_row, search.tuned)),
         "skipped": [
-            {"op": job.probe.op.name, "layer": str(job), "config": config, "reason": reason}
+            {"op": job.probe.op.name, "problem": str(job), "config": config, "reason": reason}
             for job, config, reason in search.skipped
         ],
     }

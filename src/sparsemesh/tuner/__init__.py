@@ -1,1 +1,1 @@
-"""The offline tuner. `search`, `race` and `ranks` serve any op; `moe` and `layers` put the MoE layer to them."""
+"""The offline tuner. `search`, `race`, `turns` and `ranks` serve any op, and the other modules make each op's jobs."""

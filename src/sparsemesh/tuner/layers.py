@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.checks.gate import check_names
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.extras import require
 from sparsemesh.moe.activation import Activation
@@ -25,8 +26,7 @@ _NUMBER = r"\s*([1-9][0-9]{0,9})\s*"
 
 def named_layer(name: str) -> Layer:
     """The layer of a workload."""
-    if name not in NAMED:
-        raise ValueError(f"--workload must be one of {', '.join(NAMED)}; got {name!r}")
+    check_names([name], NAMED, "--workload")
     return NAMED[name]
 
 
