@@ -14,13 +14,28 @@ def is_autocasting(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
-def whole_number(name: str, value: int, least: int, most: int) -> int:
+def check_flag(name: str, value: bool) -> None:
+    """It must be True or False, and not only behave as one."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def whole_number(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
     """NumPy's integers are taken too."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if not least <= value <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
     return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def positive_number(name: str, value: float, most: float = 1e30) -> float:
+    """One that float32 holds with room to spare."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not 1e-30 <= value <= most:
+        raise ValueError(f"{name} must be positive, from 1e-30 to {most:g}, got {value}")
+    return float(value)
 
 
 def check_tensor(name: str, tensor: Tensor, device: torch.device | None = None) -> None:
@@ -70,10 +85,20 @@ def check_floats(name: str, tensor: Tensor, device: torch.device | None, **sizes
     check_shape(name, tensor, **sizes)
 
 
-def softmax_scale(scale: float) -> float:
-    """What attention multiplies its scores by."""
-    if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, Real)):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if not 1e-30 <= scale <= 1e30:
-        raise ValueError(f"scale must be positive, from 1e-30 to 1e30, got {scale}")
-    return float(scale)
+def in_one_dtype(q: Tensor, **others: Tensor) -> list[Tensor]:
+    """The operands of attention, cast if autocast is on. If it is off, all must have q's dtype."""
+    tensors = [q, *others.values()]
+    if is_autocasting(q.device) and all(each.dtype != torch.float64 for each in tensors):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        return [each.to(dtype) for each in tensors]
+    for name, each in others.items():
+        if each.dtype != q.dtype:
+            raise TypeError(f"{name} must be {q.dtype} like q, got {each.dtype}: cast it, or use torch.autocast")
+    return tensors
+
+
+def refuse_create_graph(op: str, reference: str | None = None) -> None:
+    """For a backward. `once_differentiable` would let a gradient penalty through, with the op's share missing."""
+    if torch.is_grad_enabled():
+        cure = "" if reference is None else f", or use {reference}"
+        raise RuntimeError(f"{op} has no second derivative; drop create_graph=True{cure}")

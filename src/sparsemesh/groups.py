@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -24,6 +25,12 @@ def process_group(group: Group) -> dist.ProcessGroup:
     if not isinstance(chosen, dist.ProcessGroup):
         raise TypeError(f"group must be a process group, a 1-D DeviceMesh or None; got {type(group).__name__}")
     return chosen
+
+
+def meeting_place(group: dist.ProcessGroup) -> torch.device:
+    """A device on which the group can talk, for when no tensor says which."""
+    has_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
 
 def all_ranks_of(mesh: DeviceMesh) -> DeviceMesh:

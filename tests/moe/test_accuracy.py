@@ -76,7 +76,8 @@ def test_any_shape(tokens, width, inner, experts, layout):
 def test_forced_configs(layout, several, gather_once):
     tile = Tile(64, 64, 32, slices=2 if several else 1, persistent=several)
     short = Tile(32, 64, 32, persistent=several)
-    config = MoEConfig(ForwardConfig(tile, short, gather_once), BackwardConfig(tile, short, tile, gather_once))
+    forward = ForwardConfig(tile, short, gather_once=gather_once)
+    config = MoEConfig(forward, BackwardConfig(tile, short, tile, gather_once=gather_once))
     check(make_case(170, 136, 72, 3, bias=True, **LAYOUTS[layout]), config=config)
 
 

@@ -41,7 +41,7 @@ HALF_MATRIX = torch.zeros(4, 6, 8)
         ({"activation": "relu2"}, ValueError, r"gate_up must be \[E, I, H\]"),
         ({"down": torch.zeros(8, 6)}, ValueError, r"down must be \[E, H, I\]"),
         ({"down": torch.zeros(0, 8, 6)}, ValueError, "down must be .* no size zero"),
-        ({"down": torch.zeros(4, 8, 6, device="meta")}, ValueError, "down is on meta, but must be on x's device, cpu"),
+        ({"down": torch.zeros(4, 8, 6, device="meta")}, ValueError, "down is on meta, but must be with .* on cpu"),
         ({"gate_up_bias": torch.zeros(4, 6)}, ValueError, r"gate_up_bias must be \[E, 2I\]"),
         ({"down_bias": torch.zeros(8)}, ValueError, r"down_bias must be \[E, H\]"),
         ({"activation": "swish"}, ValueError, "activation must be one of swiglu"),

@@ -140,6 +140,7 @@ def test_the_checkpoint_layout():
         ({"score": "tanh"}, ValueError),
         ({"scale": float("nan")}, ValueError),
         ({"hidden_size": 32.0}, TypeError),
+        ({"renormalize": "no"}, TypeError),
         ({"shared_intermediate_size": -1}, ValueError),
     ],
 )

@@ -143,9 +143,9 @@ def test_a_mistake_is_refused_before_anything_is_sent():
 def test_ranks_that_disagree_all_say_so_and_ranks_that_agree_ask_once():
     def program():
         rank, x, plan = dist.get_rank(), _x(), SequencePlan(12)
-        with pytest.raises(ValueError, match="ranks 0 and 2 of the group differ in window"):
+        with pytest.raises(ValueError, match="disagree on window: rank 0 of the group has 3, and rank 2 has 4"):
             ring_attention(x, x, x, plan, window=3 + (rank == 2))
-        with pytest.raises(ValueError, match="differ in the plan's length or cu_seqlens"):
+        with pytest.raises(ValueError, match="disagree on the hash of the plan's length and cu_seqlens"):
             ring_attention(x, x, x, SequencePlan(12, cu_seqlens=[0, 1 + rank, 12]))
         for _ in range(3):
             ring_attention(x, x, x, plan)

@@ -1,11 +1,11 @@
 """Every rank of a ring, played in turn on one device. Only the wire is not that of a real run."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from sparsemesh.agreement import Terms
 from sparsemesh.checks.ring_cases import Case
 from sparsemesh.ring.autograd import attend
 from sparsemesh.ring.blocks import Reach
@@ -32,7 +32,7 @@ class _Recorded:
         found = [(self._mail.get(self._next(peer, self.rank)), room) for peer, room in receives]
         return lambda: [room.zero_() if tensor is None else tensor for tensor, room in found]
 
-    def agree(self, facts: Mapping[str, int], device: torch.device) -> None:
+    def agree(self, terms: Terms, device: torch.device) -> None:
         """One process cannot disagree with itself."""
 
     def _next(self, sender: int, receiver: int) -> tuple[int, int, int]:

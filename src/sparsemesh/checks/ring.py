@@ -1,11 +1,11 @@
 """Holding ring attention to one device's answer, as a rank program for any backend. Planted faults come first."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from sparsemesh.agreement import Terms
 from sparsemesh.checks.gate import Outcome, Planted
 from sparsemesh.checks.ring_cases import Case, finding, on_the_ring
 from sparsemesh.launch import Rank
@@ -54,8 +54,8 @@ class _Lossy:
         arrival, self._before = self._wire.exchange(sends, receives), self._before - 1
         return (lambda: [each.zero_() for each in arrival()]) if self._before == -1 else arrival
 
-    def agree(self, facts: Mapping[str, int], device: torch.device) -> None:
-        self._wire.agree(facts, device)
+    def agree(self, terms: Terms, device: torch.device) -> None:
+        self._wire.agree(terms, device)
 
 
 class _Trial(NamedTuple):

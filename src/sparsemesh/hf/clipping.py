@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsemesh.groups import meeting_place
 from sparsemesh.moe.parallel.sharded import is_sharded
-from sparsemesh.moe.parallel.terms import meeting_place
 
 
 def _shard_of(grad: Any) -> tuple[tuple[dist.ProcessGroup, ...], Tensor]:

@@ -5,18 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import check_tensor, is_autocasting
+from sparsemesh.arguments import FLOATS, check_flag, check_integers, check_tensor, is_autocasting
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.autograd import apply_experts
 from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.problem import Experts
 
 MAX_SLOTS = 2**30
+"""The most (token, choice) pairs in one call: what a TMA descriptor of ragged rows can address."""
 _MAX_EXPERTS = 2**19
 """The sort packs an expert, its wave and a place in a chunk into 31 bits."""
-"""The most (token, choice) pairs in one call: what a TMA descriptor of ragged rows can address."""
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _AUTOMATIC = MoEConfig()
 
 
@@ -81,14 +79,16 @@ def check_call(
         first, second = gate_up, None
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     parameters = {**matrices, "down": down, **{name: bias for name, bias in biases.items() if bias is not None}}
-    if not isinstance(interleaved, bool):
-        raise TypeError(f"interleaved must be True or False, got {type(interleaved).__name__}")
+    check_flag("interleaved", interleaved)
     if config is not None and not isinstance(config, MoEConfig):
         raise TypeError(f"config must be a sparsemesh.MoEConfig or None, got {type(config).__name__}")
     experts = Experts(first, second, down, gate_up_bias, down_bias, as_activation(activation), interleaved)
 
-    check_tensors(x, {"expert_indices": expert_indices, "expert_weights": expert_weights, **parameters})
-    dtype = _check_dtypes(x, expert_indices, expert_weights, parameters)
+    check_tensor("x", x)
+    check_integers("expert_indices", expert_indices, x.device)
+    for name, tensor in {"expert_weights": expert_weights, **parameters}.items():
+        check_tensor(name, tensor, x.device)
+    dtype = _check_dtypes(x, expert_weights, parameters)
     _check_parameter_shapes(experts, parameters)
     _check_token_shapes(x, expert_indices, expert_weights, down.shape[1])
     if (slots := expert_indices.numel()) > MAX_SLOTS:
@@ -107,27 +107,17 @@ def flattened(x: Tensor, indices: Tensor, weights: Tensor) -> tuple[Tensor, Tens
 
 
 def shaped_like(x: Tensor, out: Tensor) -> Tensor:
-    """Not a view, as `F.linear`'s result is not: FSDP2 loses its hook on a view that the model adds to in place."""
+    """Rows in x's shape. It is not a view: FSDP2 loses its hook on a view that the model adds to in place."""
     reshaped: Tensor = out if x.dim() == 2 else torch.ops.aten._unsafe_view(out, x.shape)
     return reshaped
 
 
-def check_tensors(x: Tensor, others: dict[str, Tensor]) -> None:
-    """Refuse what is not a tensor on x's device."""
-    for name, tensor in {"x": x, **others}.items():
-        check_tensor(name, tensor)
-        if tensor.device != x.device:
-            raise ValueError(f"{name} is on {tensor.device}, but must be on x's device, {x.device}: move it there")
-
-
-def _check_dtypes(x: Tensor, indices: Tensor, weights: Tensor, parameters: dict[str, Tensor]) -> torch.dtype:
+def _check_dtypes(x: Tensor, weights: Tensor, parameters: dict[str, Tensor]) -> torch.dtype:
     """Return the dtype to compute in."""
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"x must be bfloat16, float16, float32 or float64, got {x.dtype}")
-    if indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"expert_indices must be int32 or int64, got {indices.dtype}")
+    if x.dtype not in FLOATS:
+        raise TypeError(f"x must be bfloat16, float16, float32 or float64, got {x.dtype}: cast it")
     autocast = x.dtype != torch.float64 and is_autocasting(x.device)
-    allowed = _FLOATS[:3] if autocast else (x.dtype,)
+    allowed = FLOATS[:3] if autocast else (x.dtype,)
     expected = "bfloat16, float16 or float32 under autocast" if autocast else f"{x.dtype} like x"
     for name, tensor in parameters.items():
         if tensor.dtype not in allowed:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.arguments import refuse_create_graph
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import moe_backward, moe_forward, spread_out
-from sparsemesh.moe.problem import Experts
+from sparsemesh.moe.problem import Experts, Function
 
 
 class _Options(NamedTuple):
-    function: tuple[str, float | None, float | None, bool]
-    """The activation's kind, limit and alpha, and whether gate and up are interleaved."""
+    function: Function
     forward_config: list[int]
     backward_config: list[int]
     dtype: torch.dtype
@@ -37,11 +37,7 @@ class _FusedMoE(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        # Not `once_differentiable`: it lets a gradient penalty through, with this layer's share silently missing.
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "fused_moe has no second derivative; drop create_graph=True, or use sparsemesh.moe.reference.fused_moe"
-            )
+        refuse_create_graph("fused_moe", "sparsemesh.moe.reference.fused_moe")
         options = ctx.options
         grads = moe_backward(
             grad_out, *ctx.saved_tensors, *options.function, options.backward_config, ctx.x_dtype, ctx.needed
@@ -53,9 +49,7 @@ def apply_experts(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, config: MoEConfig, dtype: torch.dtype
 ) -> Tensor:
     """Run the layer on checked, two-dimensional inputs, computing in `dtype`."""
-    activation = experts.activation
-    function = (activation.kind, activation.limit, activation.alpha, experts.interleaved)
-    parameters = (experts.gate_up, experts.up, experts.down, experts.gate_up_bias, experts.down_bias)
+    function, parameters = experts.function, experts.parameters
     out: Tensor
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *parameters)):
         options = _Options(function, to_numbers(config.forward), to_numbers(config.backward), dtype)

@@ -1,7 +1,7 @@
 """How the MoE kernels divide their work. A config changes speed and rounding, never the function computed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from sparsemesh.card import Card
@@ -34,6 +34,7 @@ class Tile:
     """Columns of the accumulator. In the gated up projection, half are gate and half are up."""
     block_k: int
     """The length of one step along the summed dimension."""
+    _: KW_ONLY
     warps: int = 4
     stages: int = 3
     """The depth of the load pipeline."""
@@ -82,6 +83,7 @@ class ForwardConfig:
 
     up: Tile
     down: Tile
+    _: KW_ONLY
     gather_once: bool = False
     """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
     hopper: HopperConfig | None = None
@@ -105,6 +107,7 @@ class BackwardConfig:
     """Back through `gate_up`, to x."""
     weights: Tile
     """The gradients of both matrices."""
+    _: KW_ONLY
     gather_once: bool = False
     """Copy x and the output gradient into expert order first, instead of gathering them in every tile's loads."""
     hopper: HopperConfig | None = None

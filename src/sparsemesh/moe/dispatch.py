@@ -25,16 +25,9 @@ def forward(
 
 
 def backward(
-    grad_out: Tensor,
-    x: Tensor | None,
-    weights: Tensor,
-    experts: Experts,
-    pre: Tensor,
-    routing: Routing,
-    grads: Gradients,
-    config: BackwardConfig,
-    card: Card,
-) -> None:
+    grad_out: Tensor, x: Tensor | None, weights: Tensor, experts: Experts, pre: Tensor, routing: Routing,
+    grads: Gradients, config: BackwardConfig, card: Card,
+) -> None:  # fmt: skip
     """Fill `grads`. `x` is needed only for the first matrix."""
     if config.hopper is not None and takes_hopper(experts, card, backward=True):
         hopper.backward(grad_out, x, weights, experts, pre, routing, grads, config.hopper, card)

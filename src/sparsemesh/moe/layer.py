@@ -6,13 +6,14 @@ from typing import Literal, overload
 import torch
 from torch import Tensor, nn
 
+from sparsemesh.arguments import check_flag, check_tensor, whole_number
 from sparsemesh.moe.activation import Activation, as_activation
-from sparsemesh.moe.api import check_tensors, fused_moe
+from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, draw_uniform
 from sparsemesh.moe.reference import activate
-from sparsemesh.moe.router import Router, balance_loss, require_count
+from sparsemesh.moe.router import Router, balance_loss
 
 
 class SharedExperts(nn.Module):
@@ -25,8 +26,7 @@ class SharedExperts(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map `[..., H]` to `[..., H]`."""
         hidden = activate(self.gate_up(x.reshape(-1, x.shape[-1])), self.activation)
-        out: Tensor = self.down(hidden).view(x.shape)
-        return out
+        return shaped_like(x, self.down(hidden))
 
 
 class MoE(nn.Module):
@@ -78,8 +78,9 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        require_count("intermediate_size", intermediate_size)
-        require_count("shared_intermediate_size", shared_intermediate_size, least=0)
+        whole_number("intermediate_size", intermediate_size, 1)
+        whole_number("shared_intermediate_size", shared_intermediate_size, 0)
+        check_flag("bias", bias)
         if parallel is not None and not isinstance(parallel, ExpertParallel):
             raise TypeError(f"parallel must be a sparsemesh.ExpertParallel or None, got {type(parallel).__name__}")
         if parallel is not None and parallel.num_experts != num_experts:
@@ -166,10 +167,13 @@ class MoE(nn.Module):
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         """Refuse what the router would otherwise trip over, before `fused_moe` could name it."""
-        check_tensors(x, {"this MoE": self.down} if mask is None else {"this MoE": self.down, "mask": mask})
+        check_tensor("x", x, self.down.device)
         if x.dim() == 0 or x.shape[-1] != self.down.shape[1]:
             raise ValueError(f"x must be [..., H] with H = hidden_size = {self.down.shape[1]}, got {list(x.shape)}")
-        if mask is not None and mask.shape != x.shape[:-1]:
+        if mask is None:
+            return
+        check_tensor("mask", mask, x.device)
+        if mask.shape != x.shape[:-1]:
             raise ValueError(f"mask must have x's leading sizes, {list(x.shape[:-1])}, got {list(mask.shape)}")
 
     def extra_repr(self) -> str:

@@ -22,10 +22,11 @@ from sparsemesh.registry import define_operator
 _PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
 OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
 
-_activation = lru_cache(maxsize=64)(Activation)
+activation_of = lru_cache(maxsize=64)(Activation)
 
 
-def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Quicker than `Tensor.to` where there is nothing to do."""
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -60,8 +61,8 @@ def _forward(
         routing = Routing(*(x.new_zeros(shape, dtype=torch.int32) for shape in (len(down) + 1, 0, indices.shape)))
         return x.new_zeros(x.shape, dtype=dtype), pre, *routing
     experts = Experts(
-        gate_up.to(dtype), _cast(up, dtype), down.to(dtype), _cast(gate_up_bias, dtype), _cast(down_bias, dtype),
-        _activation(kind, limit, alpha), interleaved,
+        gate_up.to(dtype), cast(up, dtype), down.to(dtype), cast(gate_up_bias, dtype), cast(down_bias, dtype),
+        activation_of(kind, limit, alpha), interleaved,
     )  # fmt: skip
     problem = (x.to(dtype), indices, weights, experts, pre if keep else None)
     if kernels_run("fused_moe", x.device, dtype):
@@ -114,11 +115,11 @@ def _backward(
         return [buffer.zero_() for buffer in buffers]
     grads = spread_out(buffers, needed)
     if grads.x is not None:  # Nothing else reads the first matrix's values.
-        gate_up, up = gate_up.to(dtype), _cast(up, dtype)
+        gate_up, up = gate_up.to(dtype), cast(up, dtype)
     experts = Experts(
-        gate_up, up, down.to(dtype), None, _cast(down_bias, dtype), _activation(kind, limit, alpha), interleaved
+        gate_up, up, down.to(dtype), None, cast(down_bias, dtype), activation_of(kind, limit, alpha), interleaved
     )
-    problem = (grad_out, _cast(x, dtype), weights, experts, pre, routing, grads)
+    problem = (grad_out, cast(x, dtype), weights, experts, pre, routing, grads)
     if kernels_run("fused_moe", pre.device, dtype):
         from sparsemesh.moe import dispatch
 

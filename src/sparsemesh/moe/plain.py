@@ -128,14 +128,9 @@ def forward(
 
 
 def backward(
-    grad_out: Tensor,
-    x: Tensor | None,
-    weights: Tensor,
-    experts: Experts,
-    pre: Tensor,
-    routing: Routing,
+    grad_out: Tensor, x: Tensor | None, weights: Tensor, experts: Experts, pre: Tensor, routing: Routing,
     grads: Gradients,
-) -> None:
+) -> None:  # fmt: skip
     """Fill `grads`, which the caller has zeroed. `x` is needed only for the first matrix."""
     wide, pair = torch.promote_types(pre.dtype, torch.float32), experts.up is not None
     grad_x, weights = grad_out.new_zeros(grad_out.shape, dtype=wide), weights.flatten().to(wide)

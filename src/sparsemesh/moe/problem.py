@@ -1,10 +1,13 @@
-"""What passes between the autograd layer and the two paths that do the arithmetic."""
+"""What passes between the autograd layer and the paths that do the arithmetic."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation
+
+Function = tuple[str, float | None, float | None, bool]
+"""The activation's kind, limit and alpha, and whether gate and up are interleaved."""
 
 
 class Experts(NamedTuple):
@@ -25,6 +28,21 @@ class Experts(NamedTuple):
     def pre_width(self) -> int:
         """Columns of the pre-activation: 2I, or I if ungated."""
         return self.down.shape[2] * (2 if self.activation.gated else 1)
+
+    @property
+    def parameters(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None]:
+        """The tensors, in the order in which operators take them."""
+        return self.gate_up, self.up, self.down, self.gate_up_bias, self.down_bias
+
+    @property
+    def function(self) -> Function:
+        """The rest, as an operator can take it."""
+        return self.activation.kind, self.activation.limit, self.activation.alpha, self.interleaved
+
+    @property
+    def first_matrices(self) -> tuple[Tensor, ...]:
+        """`gate_up`, or the pair."""
+        return (self.gate_up,) if self.up is None else (self.gate_up, self.up)
 
     def halves(self, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """Split dimension 1 into views of gate and up. Interleaved and ungated tensors stay whole, as the first."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sparsemesh.arguments import check_flag, whole_number
 from sparsemesh.paths import without_autocast
 
 
@@ -20,14 +21,6 @@ class Choice(NamedTuple):
     """float32 `[..., K]`."""
     scores: Tensor
     """float32 `[..., E]`: every expert's softmax or sigmoid score."""
-
-
-def require_count(name: str, value: int, least: int = 1) -> None:
-    """Refuse a size that is not an int of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 class Router(nn.Module):
@@ -54,7 +47,9 @@ class Router(nn.Module):
         top_groups = num_groups if top_groups is None else top_groups
         sizes = {"hidden_size": hidden_size, "num_experts": num_experts, "top_k": top_k}
         for name, value in (sizes | {"num_groups": num_groups, "top_groups": top_groups}).items():
-            require_count(name, value)
+            whole_number(name, value, 1)
+        check_flag("renormalize", renormalize)
+        check_flag("selection_bias", selection_bias)
         if score not in ("softmax", "sigmoid"):
             raise ValueError(f"score must be 'softmax' or 'sigmoid', got {score!r}")
         if num_experts % num_groups:

@@ -1,14 +1,13 @@
-"""`ring_attention`, `ring_attention_by_head` and `ring_decode`. See docs/ring-attention.md."""
+"""`ring_attention`, `ring_attention_by_head` and `ring_decode`: their documentation and their argument checks."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import NamedTuple, ParamSpec
-from zlib import crc32
 
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import FLOATS, check_floats, is_autocasting, softmax_scale, whole_number
+from sparsemesh.arguments import check_flag, check_floats, in_one_dtype, positive_number, whole_number
 from sparsemesh.ring import passes
 from sparsemesh.ring.autograd import attend
 from sparsemesh.ring.blocks import Reach
@@ -92,23 +91,16 @@ class _Call(NamedTuple):
 
 
 def _checked(
-    name: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    plan: SequencePlan,
-    causal: bool,
-    window: int | None,
-    scale: float | None,
-) -> _Call:
+    name: str, q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan,
+    causal: bool, window: int | None, scale: float | None,
+) -> _Call:  # fmt: skip
     """First all that a rank can see alone, so that it refuses before anything is sent."""
     if not isinstance(plan, SequencePlan):
         raise TypeError(f"plan must be a SequencePlan, got {type(plan).__name__}: make one from the whole length")
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
+    check_flag("causal", causal)
     window = None if window is None else whole_number("window", window, 1, 2**63 - 1)
     q, k, v = _tensors(q, k, v)
-    scale = softmax_scale(q.shape[3] ** -0.5 if scale is None else scale)
+    scale = positive_number("scale", q.shape[3] ** -0.5 if scale is None else scale)
     seat, by_head = plan.seat, name == ring_attention_by_head.__name__
     if by_head and not 1 <= q.shape[1] <= plan.length:
         raise ValueError(f"q has {q.shape[1]} tokens: give the last 1 to {plan.length} of the sequence")
@@ -117,21 +109,21 @@ def _checked(
     _check_shard("k", k, sum(map(len, seat.deal.spans[seat.rank])), seat.rank)
     if name == ring_decode.__name__ and torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)):
         raise ValueError("ring_decode has no gradient: call it under torch.no_grad(), or use ring_attention")
-    facts = {
-        "the function that they call": crc32(name.encode()),
-        "the plan's length or cu_seqlens": seat.fingerprint,
+    terms = {
+        "the function": name,
+        "the hash of the plan's length and cu_seqlens": seat.fingerprint,
         "the batch": q.shape[0],
-        "the number of queries": q.shape[1] * by_head,
+        "the number of queries": q.shape[1] if by_head else None,
         "heads": q.shape[2],
         "kv_heads": k.shape[2],
         "dim": k.shape[3],
         "value_dim": v.shape[3],
-        "dtype": FLOATS.index(q.dtype),
-        "causal": int(causal),
-        "window": window or 0,
-        "scale": hash(scale),
+        "the dtype": q.dtype,
+        "causal": causal,
+        "window": window,
+        "scale": scale,
     }
-    seat.wire.agree(facts, q.device)
+    seat.wire.agree(terms, q.device)
     return _Call((q, k, v), Reach.of(causal, window, plan.length), scale)
 
 
@@ -143,7 +135,7 @@ def _check_shard(name: str, x: Tensor, tokens: int, rank: int) -> None:
         )
 
 
-def _tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _tensors(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """In the dtype that the products take."""
     check_floats("q", q, None, batch=None, tokens=None, heads=None, dim=None)
     batch, _, heads, dim = q.shape
@@ -155,10 +147,4 @@ def _tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(
             f"q has {heads} heads, which is no multiple of k's {k.shape[2]}: pass [batch, tokens, heads, dim]"
         )
-    if is_autocasting(q.device) and torch.float64 not in (q.dtype, k.dtype, v.dtype):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        return q.to(dtype), k.to(dtype), v.to(dtype)
-    for name, each in (("k", k), ("v", v)):
-        if each.dtype != q.dtype:
-            raise TypeError(f"{name} must be {q.dtype} like q, got {each.dtype}: cast it, or use torch.autocast")
-    return q, k, v
+    return in_one_dtype(q, k=k, v=v)

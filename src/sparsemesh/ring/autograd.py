@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsemesh.arguments import refuse_create_graph
 from sparsemesh.ring import passes
 from sparsemesh.ring.schedule import Step
 from sparsemesh.ring.wire import Wire
@@ -20,8 +21,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("ring attention has no second derivative; drop create_graph=True")
+        refuse_create_graph("ring_attention")
         return *passes.backward(grad_out.contiguous(), *ctx.saved_tensors, *ctx.ring), None, None, None
 
 

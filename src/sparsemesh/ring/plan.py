@@ -7,11 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.arguments import check_tensor, whole_number
-from sparsemesh.groups import Group, all_gather_single, process_group, reduce_scatter_single
+from sparsemesh.groups import Group, all_gather_single, meeting_place, process_group, reduce_scatter_single
 from sparsemesh.ring.blocks import shifted
 from sparsemesh.ring.deal import zigzag
 from sparsemesh.ring.packing import packed
@@ -57,9 +56,8 @@ class SequencePlan:
         """`[tokens of the shard]` int64: each one's place in its document, for RoPE. With NCCL it is on the GPU."""
         deal = self.seat.deal
         runs = deal.runs(self.seat.queries[self.seat.rank])
-        on_gpu = "nccl" in dist.get_backend_config(self.group) and torch.cuda.is_available()
         places = _numbers(shifted(run.tokens, -deal.bounds[run.document]) for run in runs)
-        return places.cuda() if on_gpu else places
+        return places.to(meeting_place(self.group))
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """A copy of this rank's tokens of `x`, which has all of them along `dim`. Nothing is sent."""

@@ -1,12 +1,13 @@
 """All that the ring asks of `torch.distributed`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsemesh.agreement import Terms, as_words, check_agreement
 from sparsemesh.groups import all_gather_single
 
 Messages = Sequence[tuple[int, Tensor]]
@@ -23,8 +24,8 @@ class Wire(Protocol):
     def exchange(self, sends: Messages, receives: Messages) -> Arrival:
         """Start to send, and to receive tensors like these. All ranks start their exchanges in the same order."""
 
-    def agree(self, facts: Mapping[str, int], device: torch.device) -> None:
-        """Raise on every rank unless all have the same facts."""
+    def agree(self, terms: Terms, device: torch.device) -> None:
+        """Raise on every rank unless all have the same terms."""
 
 
 class GroupWire:
@@ -48,16 +49,14 @@ class GroupWire:
 
         return wait
 
-    def agree(self, facts: Mapping[str, int], device: torch.device) -> None:
+    def agree(self, terms: Terms, device: torch.device) -> None:
         """Ranks that differ would hang or mix up their tiles. It waits for the device, so it asks only once.
 
         NCCL also needs all ranks in a group's first call, which an exchange does not promise.
         """
-        if (own := tuple(facts.values())) in self._agreed or self.group.size() == 1:
+        if (words := as_words(terms)) in self._agreed or self.group.size() == 1:
             return
-        gathered = torch.empty(self.group.size() * len(own), dtype=torch.int64, device=device)
-        all_gather_single(gathered, torch.tensor(own, device=device), group=self.group)
-        for name, values in zip(facts, gathered.view(-1, len(own)).T.tolist(), strict=True):
-            if other := next((rank for rank, value in enumerate(values) if value != values[0]), None):
-                raise ValueError(f"ranks 0 and {other} of the group differ in {name}: give every rank the same")
-        self._agreed.add(own)
+        gathered = torch.empty(self.group.size() * len(words), dtype=torch.int64, device=device)
+        all_gather_single(gathered, torch.tensor(words, device=device), group=self.group)
+        check_agreement("ring_attention", terms, gathered.view(-1, len(words)).tolist())
+        self._agreed.add(words)

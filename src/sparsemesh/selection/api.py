@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparsemesh.arguments import check_tensor, integers, whole_number
+from sparsemesh.arguments import check_flag, check_tensor, integers, whole_number
 from sparsemesh.selection.operators import select
 from sparsemesh.selection.problem import INFINITY_BITS, MAX_TOKENS
 
@@ -65,8 +65,7 @@ def select_pools(
     """
     pool = whole_number("pool", pool, 1, MAX_POOL)
     _check_scores(scores, "[..., t_q, n_pools]", dimensions=2)
-    if not isinstance(tail, bool):
-        raise TypeError(f"tail must be True or False, got {type(tail).__name__}")
+    check_flag("tail", tail)
     loose = pool - 1 if tail else 0
     select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
     least = select_k * pool + loose

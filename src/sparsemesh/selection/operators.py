@@ -15,15 +15,7 @@ from sparsemesh.selection.menu import SELECT
 from sparsemesh.selection.problem import MAX_ROWS, MAX_TOKENS, Request
 
 
-def _new_out(
-    scores: Tensor,
-    k: int,
-    pool: int,
-    width: int,
-    lengths: Tensor | None,
-    positions: Tensor | None,
-    first_pos: int | None,
-) -> Tensor:
+def _new_out(scores: Tensor, k: int, pool: int, width: int, *_: object) -> Tensor:
     """This is also the operator's fake."""
     return scores.new_empty(*scores.shape[:-1], width, dtype=torch.int32)
 
@@ -49,14 +41,9 @@ def _request(scores: Tensor, k: int, pool: int, lengths: Tensor | None, first_po
 
 
 def _select(
-    scores: Tensor,
-    k: int,
-    pool: int,
-    width: int,
-    lengths: Tensor | None,
-    positions: Tensor | None,
-    first_pos: int | None,
-) -> Tensor:
+    scores: Tensor, k: int, pool: int, width: int,
+    lengths: Tensor | None, positions: Tensor | None, first_pos: int | None,
+) -> Tensor:  # fmt: skip
     """`positions` is `first_pos` as a tensor. With neither, there is no tail."""
     _check_limits(scores, pool)
     first = first_pos if positions is None else positions
@@ -67,7 +54,7 @@ def _select(
     from sparsemesh.selection import dispatch
 
     request, card = _request(scores, k, pool, lengths, first), card_of(scores.device)
-    out = _new_out(scores, k, pool, width, lengths, positions, first_pos)
+    out = _new_out(scores, k, pool, width)
     with launching(scores.device):
         launch = partial(dispatch.select, request, out, card=card)
         SELECT.run(launch, SelectShape(request.rows, bucket_of(scores.shape[-1]), k), card)

@@ -2,16 +2,16 @@
 
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
 from sparsemesh.arguments import (
+    check_flag,
     check_floats,
     check_integers,
     check_shape,
+    in_one_dtype,
     integers,
-    is_autocasting,
-    softmax_scale,
+    positive_number,
     whole_number,
 )
 from sparsemesh.selection.api import MAX_POOL
@@ -93,8 +93,7 @@ def select_keys(
         The indices for `sparse_attention`: `[batch, t_q, select_k * pool]` in int32, and `pool - 1` wider with a tail.
     """
     scoring = _scoring(q, keys, weights, first_pos, pool, scale, page_table)
-    if not isinstance(tail, bool):
-        raise TypeError(f"tail must be True or False, got {type(tail).__name__}")
+    check_flag("tail", tail)
     pool = scoring[-2]
     loose = pool - 1 if tail else 0
     select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
@@ -145,15 +144,13 @@ def sparse_attention(
     q, kv = _queries_and_cache(q, "kv", kv, page_table)
     check_integers("indices", indices, q.device)
     check_shape("indices", indices, batch=q.shape[0], t_q=q.shape[1], k=None)
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse must be True or False, got {type(return_lse).__name__}")
-    out, lse = attend(
-        q, kv, page_table, indices, whole_number("value_dim", value_dim, 1, q.shape[3]), softmax_scale(scale)
-    )
+    check_flag("return_lse", return_lse)
+    value_dim = whole_number("value_dim", value_dim, 1, q.shape[3])
+    out, lse = attend(q, kv, page_table, indices, value_dim, positive_number("scale", scale))
     return (out, lse) if return_lse else out
 
 
-def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
+def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor | None) -> list[Tensor]:
     """Both, in the dtype that the products take."""
     check_floats("q", q, None, batch=None, t_q=None, heads=None, dim=None)
     batch, _, heads, dim = q.shape
@@ -165,12 +162,7 @@ def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor |
         check_floats(name, cache, q.device, pages=None, page_size=None, dim=dim)
         check_integers("page_table", page_table, q.device)
         check_shape("page_table", page_table, batch=batch, n_pages=None)
-    if is_autocasting(q.device) and torch.float64 not in (q.dtype, cache.dtype):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        return q.to(dtype), cache.to(dtype)
-    if cache.dtype != q.dtype:
-        raise TypeError(f"{name} must be {q.dtype} like q, got {cache.dtype}: cast it, or use torch.autocast")
-    return q, cache
+    return in_one_dtype(q, **{name: cache})
 
 
 def _scoring(
@@ -185,5 +177,6 @@ def _scoring(
         positions, first = integers("first_pos", first_pos, "sequence", (batch,), q.device), 0
     else:
         positions, first = None, whole_number("first_pos", first_pos, 0, MAX_TOKENS)
-    pool, scale = whole_number("pool", pool, 1, MAX_POOL), softmax_scale(dim**-0.5 if scale is None else scale)
+    pool = whole_number("pool", pool, 1, MAX_POOL)
+    scale = positive_number("scale", dim**-0.5 if scale is None else scale)
     return q.detach(), keys.detach(), page_table, weights.detach(), positions, first, pool, scale

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsemesh.arguments import refuse_create_graph
 from sparsemesh.sparse.operators import sparse_backward, sparse_forward
 
 
@@ -20,11 +21,7 @@ class _SparseAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "sparse_attention has no second derivative; "
-                "drop create_graph=True, or use sparsemesh.sparse.reference.sparse_attention"
-            )
+        refuse_create_graph("sparse_attention", "sparsemesh.sparse.reference.sparse_attention")
         out, lse, *inputs = ctx.saved_tensors
         grads = sparse_backward(out, lse, grad_out, grad_lse, ctx.needed, *inputs, *ctx.numbers)
         return grads[0] if ctx.needed[0] else None, grads[-1] if ctx.needed[1] else None, None, None, None, None

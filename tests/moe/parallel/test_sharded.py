@@ -52,6 +52,7 @@ def train(layer, x):
     return whole_state(layer)
 
 
+@pytest.mark.filterwarnings("error:FSDP2-wrapped module")
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_training_beside_fsdp2_is_one_devices(replicas):
     model = build()

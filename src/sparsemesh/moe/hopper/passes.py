@@ -109,16 +109,9 @@ def _plan_backward(
 
 
 def backward(
-    grad_out: Tensor,
-    x: Tensor | None,
-    weights: Tensor,
-    experts: Experts,
-    pre: Tensor,
-    routing: Routing,
-    grads: Gradients,
-    config: HopperConfig,
-    card: Card,
-) -> None:
+    grad_out: Tensor, x: Tensor | None, weights: Tensor, experts: Experts, pre: Tensor, routing: Routing,
+    grads: Gradients, config: HopperConfig, card: Card,
+) -> None:  # fmt: skip
     """Fill `grads`. `x` is needed only for the first matrix. The products overlap, so no temporary goes early."""
     rows, weights = pre.shape[0], weights.contiguous()
     _, model_width, expert_width = experts.down.shape

@@ -7,14 +7,14 @@ import triton
 from torch import Tensor
 
 from sparsemesh.card import Card
-from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, Tile
 from sparsemesh.moe.kernels.activation_backward import ActivationGradients, activation_backward
-from sparsemesh.moe.kernels.gemm import schedule_rows
+from sparsemesh.moe.kernels.gemm import Schedule, schedule_rows
 from sparsemesh.moe.kernels.matrix_gradient import matrix_gradient
 from sparsemesh.moe.kernels.operands import Gathered
 from sparsemesh.moe.kernels.permute import combine, spread
 from sparsemesh.moe.kernels.project import project
-from sparsemesh.moe.kernels.reductions import bias_gradient, bias_terms, weight_gradient
+from sparsemesh.moe.kernels.reductions import bias_gradients, bias_terms, weight_gradient
 from sparsemesh.moe.kernels.routing import sort_slots
 from sparsemesh.moe.kernels.up import project_up
 from sparsemesh.moe.problem import Experts, Gradients, Routing
@@ -25,6 +25,23 @@ def in_expert_order(tokens: Tensor, routing: Routing, copy: bool) -> Tensor | Ga
     if tokens.stride(1) != 1:
         tokens = tokens.contiguous()
     return spread(tokens, routing) if copy else Gathered(tokens, routing.slot_of_row, routing.row_of_slot.shape[1])
+
+
+def first_matrix_gradient(
+    x: Tensor, grad_pre: Tensor, experts: Experts, routing: Routing, grads: Gradients, config: BackwardConfig,
+    card: Card,
+) -> None:  # fmt: skip
+    """Fill the gradient of `gate_up`, or those of a pair that are asked for."""
+    tokens, halves = in_expert_order(x, routing, config.gather_once), grad_pre.chunk(len(experts.first_matrices), dim=1)
+    for half, out in zip(halves, (grads.gate_up, grads.up), strict=False):
+        if out is not None:
+            matrix_gradient(half, tokens, routing.offsets, out, config.weights, card)
+
+
+def input_gradient(grad_pre: Tensor, experts: Experts, out: Tensor, schedule: Schedule, tile: Tile, card: Card) -> None:
+    """Fill `out [R, H]` with `grad_pre [R, 2I]` times `gate_up`."""
+    matrices = experts.first_matrices
+    project(list(zip(grad_pre.chunk(len(matrices), dim=1), matrices, strict=True)), None, out, schedule, tile, card)
 
 
 def forward(
@@ -51,16 +68,9 @@ def forward(
 
 
 def backward(
-    grad_out: Tensor,
-    x: Tensor | None,
-    weights: Tensor,
-    experts: Experts,
-    pre: Tensor,
-    routing: Routing,
-    grads: Gradients,
-    config: BackwardConfig,
-    card: Card,
-) -> None:
+    grad_out: Tensor, x: Tensor | None, weights: Tensor, experts: Experts, pre: Tensor, routing: Routing,
+    grads: Gradients, config: BackwardConfig, card: Card,
+) -> None:  # fmt: skip
     """Fill `grads`. `x` is needed only for the first matrix. Each temporary goes before the next large one comes."""
     rows, weights = len(pre), weights.contiguous()
     _, model_width, expert_width = experts.down.shape
@@ -80,25 +90,15 @@ def backward(
         weight_gradient(inner.weight_parts, from_bias, routing, grads.weights)
     if grads.down is not None and inner.weighted_hidden is not None:
         matrix_gradient(upstream, inner.weighted_hidden, routing.offsets, grads.down, config.weights, card)
-    if grads.down_bias is not None:
-        bias_gradient(upstream, weights, routing, grads.down_bias)
+    bias_gradients(upstream, weights, inner.pre, routing, grads)
     grad_pre = inner.pre
     del upstream, inner
     if grad_pre is None:
         return
 
-    matrices = (experts.gate_up,) if experts.up is None else (experts.gate_up, experts.up)
-    grad_halves = grad_pre.chunk(len(matrices), dim=1)
-    if grads.gate_up_bias is not None:
-        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)
     if x is not None:
-        tokens = in_expert_order(x, routing, config.gather_once)
-        for half, out in zip(grad_halves, (grads.gate_up, grads.up), strict=False):
-            if out is not None:
-                matrix_gradient(half, tokens, routing.offsets, out, config.weights, card)
-        del tokens
+        first_matrix_gradient(x, grad_pre, experts, routing, grads, config, card)
     if grads.x is not None:
         grad_rows = pre.new_empty(rows, model_width)
-        terms = list(zip(grad_halves, matrices, strict=True))
-        project(terms, None, grad_rows, schedule(config.input.block_m), config.input, card)
+        input_gradient(grad_pre, experts, grad_rows, schedule(config.input.block_m), config.input, card)
         combine(grad_rows, routing.row_of_slot, None, grads.x)

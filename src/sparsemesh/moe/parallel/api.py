@@ -1,7 +1,5 @@
 """`ExpertParallel`: its documentation, its argument checks, and its choice of a transport."""
 
-import math
-from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -9,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from sparsemesh.arguments import whole_number
-from sparsemesh.groups import Group, process_group
+from sparsemesh.agreement import Terms
+from sparsemesh.arguments import check_flag, positive_number, whole_number
+from sparsemesh.groups import Group, meeting_place, process_group
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import MAX_SLOTS, check_call
 from sparsemesh.moe.configs import MoEConfig
@@ -20,18 +19,11 @@ from sparsemesh.moe.parallel.itinerary import PIECES
 from sparsemesh.moe.parallel.sharded import local_share
 from sparsemesh.moe.parallel.symmetric import memory
 from sparsemesh.moe.parallel.symmetric.transport import MOST_CHOICES, Symmetric
-from sparsemesh.moe.parallel.terms import REFUSED, agree, meeting_place
+from sparsemesh.moe.parallel.terms import REFUSED, agree
 
 TRANSPORTS = ("auto", "collectives", "symmetric")
-_LONGEST_TIMEOUT = 10**9
-
-
-def _positive(name: str, value: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not 0 < value < most:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-    return float(value)
+_LONGEST_TIMEOUT = 1e9
+"""Seconds. The kernels count nanoseconds, in 64 bits."""
 
 
 class ExpertParallel:
@@ -73,7 +65,7 @@ class ExpertParallel:
         self.rank, self.size = self.group.rank(), self.group.size()
         self._ranks, self._place = dist.get_process_group_ranks(self.group), meeting_place(self.group)
         self._mesh = group if isinstance(group, DeviceMesh) else None
-        terms = dict.fromkeys(("num_experts", "transport", "max_tokens", "waves"), "")
+        terms: Terms = dict.fromkeys(("num_experts", "transport", "max_tokens", "waves"), "")
         try:
             self.num_experts = whole_number("num_experts", num_experts, 1, 2**24)
             if transport not in TRANSPORTS:
@@ -82,9 +74,9 @@ class ExpertParallel:
                 raise ValueError("transport='symmetric' sizes its buffers up front; give max_tokens")
             max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1, MAX_SLOTS)
             waves = None if waves is None else whole_number("waves", waves, 1, PIECES + 1)
-            factor = None if capacity_factor is None else _positive("capacity_factor", capacity_factor, math.inf)
-            seconds = _positive("timeout", timeout, _LONGEST_TIMEOUT)
-            terms = dict(zip(terms, map(str, (num_experts, transport, max_tokens, waves)), strict=True))
+            factor = None if capacity_factor is None else positive_number("capacity_factor", capacity_factor)
+            seconds = positive_number("timeout", timeout, _LONGEST_TIMEOUT)
+            terms = dict(zip(terms, (self.num_experts, transport, max_tokens, waves), strict=True))
         finally:
             agree(self.group, self._place, terms)
         if num_experts % self.size:
@@ -181,8 +173,7 @@ class ExpertParallel:
         return (self._collectives, None) if unfit and not self._is_forced else (self._symmetric, unfit)
 
     def _check_share(self, down: Tensor, average: bool, unfit: str | None) -> None:
-        if not isinstance(average, bool):
-            raise TypeError(f"average must be True or False, got {type(average).__name__}")
+        check_flag("average", average)
         if down.shape[0] * self.size != self.num_experts:
             raise ValueError(
                 f"down has {down.shape[0]} experts, but each of {self.size} ranks holds {len(self.local_experts)} "
@@ -202,7 +193,7 @@ class ExpertParallel:
         if self._symmetric is not None:
             if self._symmetric.pool is not None:
                 raise ValueError("the pool exists already; call .reserve() before the first call, or after .close()")
-            terms = dict.fromkeys(REFUSED, "reserve") | {"H": str(width), "K": str(top_k), "the dtype": str(dtype)}
+            terms = dict.fromkeys(REFUSED, "reserve") | {"H": width, "K": top_k, "the dtype": dtype}
             self._symmetric.reserve(width * dtype.itemsize, top_k, terms)
 
     def check(self) -> None:
@@ -216,7 +207,7 @@ class ExpertParallel:
 
     def clear(self, *, capacity_factor: float | None = None) -> None:
         """Forget a failure, and take a new `capacity_factor` if one is given. All ranks call this together."""
-        factor = None if capacity_factor is None else _positive("capacity_factor", capacity_factor, math.inf)
+        factor = None if capacity_factor is None else positive_number("capacity_factor", capacity_factor)
         if self._symmetric is not None:
             self._symmetric.capacity_factor = factor or self._symmetric.capacity_factor
             self._symmetric.clear()

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from sparsemesh.arguments import refuse_create_graph
 from sparsemesh.moe.api import flattened, shaped_like
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import spread_out
@@ -44,8 +45,7 @@ class _ExpertParallel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("ExpertParallel has no second derivative; drop create_graph=True")
+        refuse_create_graph("ExpertParallel")
         saved = ctx.saved_tensors
         grads = ctx.transport.backward(grad_out, saved[5:], ctx.note, saved[:5], ctx.call)
         return None, None, None, *spread_out(grads, ctx.call.needed)
@@ -56,13 +56,10 @@ def apply(
     dtype: torch.dtype, divisor: int = 1,
 ) -> Tensor:  # fmt: skip
     """Run the layer on checked inputs, computing in `dtype`."""
-    parameters = (experts.gate_up, experts.up, experts.down, experts.gate_up_bias, experts.down_bias)
+    parameters = experts.parameters
     learning = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights, *parameters)]
-    activation, halves = experts.activation, (None, None) if config is None else (config.forward, config.backward)
-    call = Call(
-        (activation.kind, activation.limit, activation.alpha, experts.interleaved),
-        to_numbers(halves[0]), to_numbers(halves[1]), dtype, x.dtype, weights.dtype, Needed(*learning), divisor,
-    )  # fmt: skip
+    forward, backward = ([], []) if config is None else (to_numbers(config.forward), to_numbers(config.backward))
+    call = Call(experts.function, forward, backward, dtype, x.dtype, weights.dtype, Needed(*learning), divisor)
     rows, indices, weights = flattened(x, indices, weights)
     if any(learning):
         out = _ExpertParallel.apply(transport, call, indices, rows, weights, *parameters)  # type: ignore[no-untyped-call]

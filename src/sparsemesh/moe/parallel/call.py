@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from sparsemesh.moe.problem import Function
+
 
 class Needed(NamedTuple):
     """The gradients that backward will be asked for."""
@@ -26,8 +28,7 @@ class Needed(NamedTuple):
 class Call(NamedTuple):
     """Plain values, which a torch operator can take one by one."""
 
-    function: tuple[str, float | None, float | None, bool]
-    """The activation's kind, limit and alpha, and whether gate and up are interleaved."""
+    function: Function
     forward_config: Sequence[int]
     backward_config: Sequence[int]
     dtype: torch.dtype

@@ -38,7 +38,8 @@ class _RoundTrip:
         torch.index_select(values, 0, places.token_of_visit[own.outbound], out=self.inbound[own.inbound])
         self._returning: list[tuple[Chunk, Any, Tensor]] = []
         # How many the backend takes is not known, so none are left for it. Blocks that start late find fewer tiles.
-        self.seats = Seats(*[card_of(values.device).multiprocessors] * 2) if others else Seats()
+        count = card_of(values.device).multiprocessors
+        self.seats = Seats(count, count) if others else Seats()
 
     def serve(
         self,

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sparsemesh.agreement import Terms
 from sparsemesh.moe.parallel.share.passes import count_waves
-from sparsemesh.moe.parallel.terms import Table, Terms, agree, upload
+from sparsemesh.moe.parallel.terms import Table, agree, upload
 
 PIECES = 12
 """Visits are counted in this many ranges of tokens, before the ranks know how many chunks to make of them."""
@@ -126,7 +127,7 @@ def _agree_on_timetable(
     notes = [(slots > 0).view(ranks, PIECES, piece).sum(2), slots.sum(1, keepdim=True)]
     sent, received = agree(group, slots.device, terms, [*notes, notes[1].new_full((ranks, 1), tokens * top_k)])
     rows, everyones_slots = (sum(row[column] for row in received) for column in (PIECES, PIECES + 1))
-    waves = 1 if ranks == 1 else waves or count_waves(everyones_slots // ranks, share, ranks)
+    waves = count_waves(everyones_slots // ranks, share, ranks, waves)
     cuts = [] if ranks == 1 else [PIECES * cut // max(waves - 1, 1) for cut in range(max(waves, 2))]
     sent, received = (_in_chunks(each, cuts, group.rank()) for each in (sent, received))
     chunks = _chunks(sent, received, [min(cut * piece, tokens) for cut in cuts] or [tokens])
@@ -145,8 +146,9 @@ def plan(
     slots.scatter_add_(0, owners, slots.new_ones(top_k, tokens))
     # Visits count from 1 here, so that row 0 of each table can take the choices of no expert.
     ranked = (slots > 0).view(-1).cumsum(0, dtype=torch.int32).view_as(slots).gather(0, owners).T * is_routed
-    ranked, narrow = ranked.long().contiguous(), torch.uint8 if share < 256 else torch.int32
-    is_repeat, choices = (ranked[:, :, None] == ranked[:, None, :]).tril(-1).any(2), (indices % share).to(narrow)
+    ranked = ranked.long().contiguous()
+    is_repeat = (ranked[:, :, None] == ranked[:, None, :]).tril(-1).any(2)
+    choices = (indices % share).to(torch.uint8 if share < 256 else torch.int32)
 
     # After this wait the device is idle until the host queues more, so all that needs no counts comes before it.
     timetable = _agree_on_timetable(slots[:ranks], tokens, top_k, share, waves, group, terms)
@@ -160,10 +162,8 @@ def plan(
     chunked, ranked_of_arrival, arrival_of_ranked = _reorderings(
         [_transposed(sent), received, _transposed(received)], device
     )
-    visit_of_slot, numbers = (
-        pad(chunked, (1, 0), value=-1)[ranked],
-        torch.arange(tokens, dtype=torch.int32, device=device),
-    )
+    visit_of_slot = pad(chunked, (1, 0), value=-1)[ranked]
+    numbers = torch.arange(tokens, dtype=torch.int32, device=device)
     token_of_visit = numbers.new_empty(1 + visits)
     token_of_visit.scatter_(0, visit_of_slot.flatten().long() + 1, numbers[:, None].expand(-1, top_k).flatten())
     places = Places(token_of_visit[1:], visit_of_slot.masked_fill(is_repeat, -1), ranked.int() - 1, arrival_of_ranked)

@@ -56,7 +56,7 @@ def forward(
     tokens: Tensor, pre: Tensor | None, results: Tensor, stint: Stint, config: HopperConfig, card: Card
 ) -> None:
     """Fill the wave's rows of `results [R, H]`, and of `pre [R, 2I]` if it is given."""
-    hidden = tokens.new_empty(len(results), stint.experts.down.shape[2])
+    hidden = tokens.new_empty(results.shape[0], stint.experts.down.shape[2])
     _run(_plan_forward, stint, config, card, gathered(tokens, stint.routing), *views(pre, hidden, results))
 
 
@@ -75,7 +75,7 @@ def backward(
 ) -> Tensor:
     """Fill the wave's rows of `out`. Return the routing weights' gradients `[R]`, of which only those rows count."""
     pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
-    parts = pre.new_empty(len(pre), -(-stint.experts.down.shape[2] // products.COLUMNS), dtype=torch.float32)
+    parts = pre.new_empty(pre.shape[0], -(-stint.experts.down.shape[2] // products.COLUMNS), dtype=torch.float32)
     inner = Differentiated(*views(out.pre, out.weighted_hidden, parts))
     _run(_plan_backward, stint, config, card, gathered(upstream, stint.routing), inner, *views(weights, pre, out.x))
     return weight_gradients(parts, upstream, stint)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from sparsemesh.card import card_of
-from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.configs import MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.operators import OPTIONS, spread_out
+from sparsemesh.moe.operators import OPTIONS, activation_of, spread_out
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.share.problem import RowGradients, Seats, Stint
 from sparsemesh.moe.plain import sort_slots
@@ -31,7 +30,7 @@ def _stint(
     interleaved: bool, config: Sequence[int], setting: Sequence[int],
 ) -> tuple[Stint, Sequence[int], int]:  # fmt: skip
     wave, waves, usual_rows, *seats = setting
-    experts = Experts._make([*parameters, Activation(kind, limit, alpha), interleaved])
+    experts = Experts._make([*parameters, activation_of(kind, limit, alpha), interleaved])
     return Stint(experts, Routing(*routing), Wave(wave, waves), Seats(*seats)), config, usual_rows
 
 
@@ -70,7 +69,7 @@ def _sort(indices: Tensor, groups: int, rows: int) -> list[Tensor]:
 
 
 def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:
-    if len(rows) == 0 or row_of_slot.numel() == 0:
+    if rows.numel() == 0 or row_of_slot.numel() == 0:
         out.zero_()
     elif kernels_run("ExpertParallel", rows.device, rows.dtype):
         from sparsemesh.moe.kernels.permute import combine
@@ -82,7 +81,7 @@ def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor)
 
 
 def _forward(tokens: Tensor, pre: Tensor | None, results: Tensor, *rest: Any) -> None:
-    if len(results) and len(tokens):
+    if results.numel() and tokens.numel():
         _run("forward", (tokens, pre, results), *_stint(*rest))
 
 
@@ -91,7 +90,7 @@ def _new_by_row(upstream: Tensor, weights: Tensor, pre: Tensor, *_: Any) -> Tens
 
 
 def _backward(upstream: Tensor, weights: Tensor, pre: Tensor, *rest: Any) -> Any:
-    if len(pre) == 0 or len(upstream) == 0:
+    if pre.numel() == 0 or upstream.numel() == 0:
         return _new_by_row(upstream, weights, pre)
     return _run("backward", (upstream, weights, pre, RowGradients(*rest[:3])), *_stint(*rest[3:]))
 
@@ -100,8 +99,8 @@ def _parameters(
     upstream: Tensor, tokens: Tensor | None, weights: Tensor, grad_pre: Tensor | None, weighted_hidden: Tensor | None,
     grads: Sequence[Tensor], needed: Sequence[bool], *rest: Any,
 ) -> None:  # fmt: skip
-    stint, *choice = _stint(*rest)
-    is_idle = len(stint.routing.slot_of_row) == 0 or len(upstream) == 0
+    stint, config, usual_rows = _stint(*rest)
+    is_idle = stint.routing.slot_of_row.numel() == 0 or upstream.numel() == 0
     if is_idle or not kernels_run("ExpertParallel", upstream.device, upstream.dtype):
         for grad in grads:
             grad.zero_()
@@ -109,7 +108,7 @@ def _parameters(
         routing = stint.routing._replace(offsets=stint.routing.offsets[:: stint.wave.of].contiguous())
         inner, wanted = RowGradients(grad_pre, weighted_hidden, None), spread_out(grads, [False, False, *needed])
         whole = stint._replace(routing=routing, wave=WHOLE)
-        _run("parameters", (upstream, tokens, weights, inner, wanted), whole, *choice)  # type: ignore[arg-type]
+        _run("parameters", (upstream, tokens, weights, inner, wanted), whole, config, usual_rows)
 
 
 share_sort = define_operator("share_sort(Tensor indices, int groups, int rows) -> Tensor[]", _sort, new_routing)

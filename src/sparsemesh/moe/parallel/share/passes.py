@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsemesh.moe.operators import cast
 from sparsemesh.moe.parallel.call import Call, Needed
 from sparsemesh.moe.parallel.share.operators import share_backward, share_forward, share_parameters
 from sparsemesh.moe.parallel.share.problem import RowGradients, Seats
@@ -22,9 +23,11 @@ _ROWS_FOR_A_WAVE_MORE = (512, 1024, 4096)
 """Of an average expert. The simulator puts the gains there; no real link has confirmed them."""
 
 
-def count_waves(usual_rows: int, experts: int, ranks: int) -> int:
+def count_waves(usual_rows: int, experts: int, ranks: int, forced: int | None) -> int:
     """Each wave reads all the matrices, so there are several only where an expert has rows enough to hide that."""
-    return 1 if ranks == 1 else 1 + sum(usual_rows >= experts * rows for rows in _ROWS_FOR_A_WAVE_MORE)
+    if ranks == 1:
+        return 1
+    return forced or 1 + sum(usual_rows >= experts * rows for rows in _ROWS_FOR_A_WAVE_MORE)
 
 
 class _Pass:
@@ -32,7 +35,7 @@ class _Pass:
         self, parameters: Parameters, routing: Sequence[Tensor], call: Call, config: Sequence[int], usual_rows: int,
         seats: Seats,
     ) -> None:  # fmt: skip
-        self._parameters: list[Any] = [None if each is None else each.to(call.dtype) for each in parameters]
+        self._parameters: list[Any] = [cast(each, call.dtype) for each in parameters]
         self._operands = (list(routing), self._parameters, *call.function, config)
         waves = (routing[0].shape[0] - 1) // self._parameters[2].shape[0]
         self._rows, self._setting = routing[1].shape[0], (waves, usual_rows, *seats)

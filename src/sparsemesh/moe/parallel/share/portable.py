@@ -11,7 +11,7 @@ from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
 from sparsemesh.moe.kernels.activation_backward import ActivationGradients, activation_backward
 from sparsemesh.moe.kernels.gemm import schedule_rows
 from sparsemesh.moe.kernels.matrix_gradient import matrix_gradient
-from sparsemesh.moe.kernels.passes import in_expert_order
+from sparsemesh.moe.kernels.passes import first_matrix_gradient, in_expert_order, input_gradient
 from sparsemesh.moe.kernels.project import project
 from sparsemesh.moe.kernels.reductions import bias_gradients, bias_terms
 from sparsemesh.moe.kernels.up import project_up
@@ -48,9 +48,7 @@ def backward(
     gathered, inner = in_expert_order(upstream, routing, False), ActivationGradients(*out[:2], parts)
     activation_backward(gathered, pre, weights, routing.slot_of_row, experts, inner, schedule(tile.block_m), tile, card)
     if out.x is not None and out.pre is not None:
-        matrices = (experts.gate_up,) if experts.up is None else (experts.gate_up, experts.up)
-        terms = list(zip(out.pre.chunk(len(matrices), dim=1), matrices, strict=True))
-        project(terms, None, out.x, schedule(config.input.block_m), config.input, card)
+        input_gradient(out.pre, experts, out.x, schedule(config.input.block_m), config.input, card)
     return weight_gradients(parts, upstream, stint)
 
 
@@ -66,8 +64,4 @@ def parameters(
     bias_gradients(rows, weights, inner.pre, routing, grads)
     del rows
     if tokens is not None and inner.pre is not None:
-        rows = in_expert_order(tokens, routing, config.gather_once)
-        halves = inner.pre.chunk(1 if stint.experts.up is None else 2, dim=1)
-        for half, out in zip(halves, (grads.gate_up, grads.up), strict=False):
-            if out is not None:
-                matrix_gradient(half, rows, routing.offsets, out, config.weights, card)
+        first_matrix_gradient(tokens, inner.pre, stint.experts, routing, grads, config, card)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
 
-from sparsemesh.moe.parallel.terms import Terms, refusal
+from sparsemesh.agreement import Terms, as_text, refusal
 
 
 class Fault(IntEnum):
@@ -22,9 +22,9 @@ def describe(words: Sequence[int], rank: int, seconds: float, calls: Mapping[int
     """`words` has each rank's first fault, or zero. `calls` are the terms that this rank has used, by digest."""
     word = words[rank] or next(filter(None, words))
     culprit, detail = word >> 8 & 0xFF, word >> 16
-    own = ", ".join(f"{name}: {value}" for name, value in calls.get(detail, {}).items())
+    own = ", ".join(f"{name}: {as_text(value)}" for name, value in calls.get(detail, {}).items())
     causes = {
-        Fault.refused: refusal(culprit),
+        Fault.refused: refusal("ExpertParallel", culprit),
         Fault.too_many_tokens: f"rank {culprit} of the group had more tokens than max_tokens; raise max_tokens",
         Fault.overflowed: (
             f"the experts of rank {culprit} of the group got {detail} rows, which is more than there is room for; "

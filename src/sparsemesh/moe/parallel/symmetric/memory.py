@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.card import card_of
+from sparsemesh.groups import meeting_place
 from sparsemesh.hopper.compiler import why_missing
-from sparsemesh.moe.parallel.terms import agree, meeting_place, upload
+from sparsemesh.moe.parallel.terms import agree, upload
 from sparsemesh.paths import path_on
 
 MOST_RANKS = 32

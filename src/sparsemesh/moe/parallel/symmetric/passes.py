@@ -62,6 +62,13 @@ def _for_transfers(multiprocessors: int) -> int:
     return max(multiprocessors // 8, 1)
 
 
+def _seats(pool: Pool, overlaps: bool) -> Seats:
+    count = pool.for_products
+    if overlaps:
+        return Seats(max(count - _for_transfers(count), 1), count)
+    return Seats() if pool.has_card else Seats(count, count)
+
+
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -77,11 +84,11 @@ class _RoundTrip:
         self._remote = room.parcels - pool.layout.tiles
         self.parcels_a_wave = max(-(-self._remote // max(room.waves - 1, 1)), 1)
         self._arrivals: dict[int, Any] = {}
-        seats = 0 if pool.has_card and not self._overlaps else pool.for_products
-        self.seats = Seats(seats - self._overlaps * _for_transfers(seats), seats)
+        self.seats = _seats(pool, self._overlaps)
 
     def _parcels(self, wave: int) -> Parcels | None:
-        before = (wave - self._overlaps) * self.parcels_a_wave
+        """Those of other ranks. Wave 0 has none, unless it is the only wave."""
+        before = (wave - 1) * self.parcels_a_wave if self._overlaps else 0
         if not 0 <= before < self._remote:
             return None
         first, manifest = self._pool.layout.tiles + before, self._manifest
@@ -111,11 +118,12 @@ class _RoundTrip:
             for wave in range(self._room.waves):
                 if parcels := self._parcels(wave):
                     self._pool.run(launches.fetch, parcels, view(self.inbound), blocks)
-                    self._arrivals[wave] = self._overlaps and self._pool.side.record_event()
+                    if self._overlaps:
+                        self._arrivals[wave] = self._pool.side.record_event()
 
     def await_wave(self, wave: int) -> None:
-        if event := self._arrivals.get(wave):
-            self._main.wait_event(event)
+        if wave in self._arrivals:
+            self._main.wait_event(self._arrivals[wave])
 
     def send_back(self, wave: int, results: Results, aside: bool) -> None:
         if parcels := self._parcels(wave):
@@ -147,20 +155,14 @@ def failing_together(pool: Pool) -> Iterator[None]:
 
 
 def forward(
-    pool: Pool,
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    parameters: Sequence[Any],
-    call: Call,
-    room: Room,
+    pool: Pool, x: Tensor, indices: Tensor, weights: Tensor, parameters: Sequence[Any], call: Call, room: Room,
     terms: int,
-) -> list[Tensor]:
+) -> list[Tensor]:  # fmt: skip
     """The output, the tokens and the weights that came, `pre`, the routing, and the manifest."""
     starts, token_of_visit, reaches, ticket = manifest = new_manifest(x, room)
-    trip, experts, top_k = _RoundTrip(pool, x, call.dtype, manifest, room), len(parameters[2]), indices.shape[1]
+    trip, experts, top_k = _RoundTrip(pool, x, call.dtype, manifest, room), parameters[2].shape[0], indices.shape[1]
     indices, weights = indices.contiguous(), weights.contiguous()
-    groups = x.new_empty(len(trip.inbound), top_k, dtype=torch.int32)
+    groups = x.new_empty(trip.inbound.shape[0], top_k, dtype=torch.int32)
     inbound_weights = torch.empty_like(groups, dtype=torch.float32)
     pool.run(launches.announce, pool.layout.tiles, view(indices), view(weights), reaches.data_ptr(), experts)
     pool.run(launches.meet, terms, ticket.data_ptr(), starts.data_ptr(), room.rows)
@@ -200,6 +202,6 @@ def backward(
         trip.send_back(wave, results[wave], aside=True)
     grads = share.finish(tokens)
     grad_x = grad_out.new_empty(grad_out.shape, dtype=call.x_dtype) if needed.x else None
-    by_slot = grad_out.new_empty(len(grad_out), top_k, dtype=call.weights_dtype) if needed.weights else None
+    by_slot = grad_out.new_empty(grad_out.shape[0], top_k, dtype=call.weights_dtype) if needed.weights else None
     trip.collect(results[0], grad_x, by_slot, None, grads)
     return [grad for grad in (grad_x, by_slot, *grads) if grad is not None]

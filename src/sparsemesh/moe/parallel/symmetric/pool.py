@@ -1,16 +1,15 @@
 """One rank's pool: the buffers that its peers read and write, which all layers use in turn."""
 
-import zlib
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
+from sparsemesh.agreement import Terms, as_words
 from sparsemesh.card import card_of
 from sparsemesh.hopper import launch
 from sparsemesh.moe.parallel.symmetric import faults
 from sparsemesh.moe.parallel.symmetric.memory import MOST_RANKS, Mapping
-from sparsemesh.moe.parallel.terms import Terms
 from sparsemesh.paths import launching
 
 TILE = 128
@@ -35,11 +34,8 @@ class Layout(NamedTuple):
     @property
     def places(self) -> list[int]:
         """Where each array of peers.cuh's `Peers` starts, and then the size of the whole."""
-        parcels, slots, rows = (
-            self.ranks * self.tiles,
-            self.tiles * TILE * self.top_k,
-            self.tiles * TILE * self.row_bytes,
-        )
+        parcels, tokens = self.ranks * self.tiles, self.tiles * TILE
+        slots, rows = tokens * self.top_k, tokens * self.row_bytes
         staged = rows if self.ranks > 1 else 0
         sizes = (TILE // 8 * parcels, 8 * parcels, 4 * slots, 4 * slots, staged, 8 * parcels, 4 * slots)
         aligned = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in (*sizes, (self.ranks - 1) * rows))
@@ -79,17 +75,17 @@ class Pool:
         launch.run(plan, self.device, self._peers, *arguments)
 
     def digest(self, terms: Terms) -> int:
-        """A number for the kernels to compare, which is no `Fault`."""
-        digest = zlib.crc32(repr(terms).encode()) | 1 << 32
+        """A number for the kernels to compare, which is no `Fault`. Integers hash alike in every process."""
+        digest = hash(as_words(terms)) % 2**32 + 2**32
         self._calls[digest] = terms
         return digest
 
     def raise_if_alarmed(self) -> None:
         """Raise RuntimeError for a failure that the device has got to. It does not wait."""
-        if self._alarm.any():
-            top_k = min((int(terms["K"]) for terms in self._calls.values()), default=self.layout.top_k)
+        if any(words := self._alarm.tolist()):
+            top_k = min((terms["K"] for terms in self._calls.values()), default=self.layout.top_k)
             usual_rows = self.layout.max_tokens * top_k
-            raise RuntimeError(faults.describe(self._alarm.tolist(), self.rank, self._seconds, self._calls, usual_rows))
+            raise RuntimeError(faults.describe(words, self.rank, self._seconds, self._calls, usual_rows))
 
     def check(self) -> None:
         """The same, after waiting for all that is queued."""

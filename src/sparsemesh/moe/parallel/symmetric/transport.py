@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsemesh.agreement import Terms
+from sparsemesh.groups import meeting_place
 from sparsemesh.moe.api import MAX_SLOTS
 from sparsemesh.moe.operators import OPTIONS
 from sparsemesh.moe.parallel import itinerary
@@ -20,7 +22,7 @@ from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.passes import Room, new_manifest
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
-from sparsemesh.moe.parallel.terms import REFUSED, Terms, agree, meeting_place, terms_of
+from sparsemesh.moe.parallel.terms import REFUSED, agree, terms_of
 from sparsemesh.paths import launching
 from sparsemesh.registry import define_operator
 
@@ -61,8 +63,9 @@ class Symmetric:
         usual, ranks, factor = self.max_tokens * top_k, self.ranks, self.capacity_factor
         # The fewer experts a rank has, the less their popularities even out.
         wanted = max(usual * max(ranks, 8) // 4, _LEAST_ROWS) if factor is None else math.ceil(usual * factor)
-        rows, waves = min(wanted, ranks * usual), 1 if ranks == 1 else self._waves or count_waves(usual, experts, ranks)
-        return Room(rows, usual, min((ranks - 1) * self.max_tokens, rows), ranks * -(-self.max_tokens // TILE), waves)
+        rows, parcels = min(wanted, ranks * usual), ranks * -(-self.max_tokens // TILE)
+        visits = min((ranks - 1) * self.max_tokens, rows)
+        return Room(rows, usual, visits, parcels, count_waves(usual, experts, ranks, self._waves))
 
     def reserve(self, row_bytes: int, top_k: int, terms: Terms) -> Pool:
         """Make the pool, once all ranks agree on `terms`, which must settle its size."""
@@ -106,9 +109,9 @@ class Symmetric:
         row_bytes = x.shape[1] * call.dtype.itemsize
         pool = self.pool or self.reserve(row_bytes, top_k, terms)
         pool.raise_if_alarmed()
-        if len(x) > self.max_tokens:
+        if (tokens := x.shape[0]) > self.max_tokens:
             self.refuse(x.device, Fault.too_many_tokens)
-            raise ValueError(f"x has {len(x)} tokens, and max_tokens is {self.max_tokens}; raise max_tokens")
+            raise ValueError(f"x has {tokens} tokens, and max_tokens is {self.max_tokens}; raise max_tokens")
         if row_bytes > pool.layout.row_bytes or top_k > pool.layout.top_k:
             self.refuse(x.device)
             raise ValueError(
