@@ -35,23 +35,24 @@ _TABLES = {
 }
 
 
-def _draw_chart(result: Record, path: Path) -> None:
+def _draw_chart(result: Record, phase: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
-    colors = {OURS: "#c2410c", "sonicmoe": "#52606d", "compiled": "#b9c2cc"}
+    figure = Figure(figsize=(8, 3), dpi=130, layout="constrained")
+    colors, axes = {OURS: "#c2410c", "sonicmoe": "#52606d", "compiled": "#b9c2cc"}, figure.subplots()
+    labels = {OURS: OURS, "sonicmoe": "SonicMoE", "compiled": "grouped_mm under torch.compile"}
     runs = [result["workloads"][name]["implementations"] for name in TRAINING_SET]
-    for axes, (phase, title) in zip(figure.subplots(2), TITLES.items(), strict=True):
-        for place, (who, color) in enumerate(colors.items()):
-            ratios = [run[who][phase]["ms"] / run[LIMIT][phase]["ms"] for run in runs]
-            bars = axes.bar([at + (place - 1) * 0.27 for at in range(len(runs))], ratios, 0.26, label=who, color=color)
-            axes.bar_label(bars, fmt="%.2f", fontsize=8)
-        axes.axhline(1, color="black", linewidth=0.7, linestyle="--")
-        axes.set_xticks(range(len(runs)), TRAINING_SET)
-        axes.set(title=title, ylabel="time / bare cuBLAS products")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path)
+    for place, (who, color) in enumerate(colors.items()):
+        ratios = [run[who][phase]["ms"] / run[LIMIT][phase]["ms"] for run in runs]
+        places = [at + (place - 1) * 0.27 for at in range(len(runs))]
+        axes.bar_label(axes.bar(places, ratios, 0.26, label=labels[who], color=color), fmt="%.2f", fontsize=8)
+    axes.axhline(1, color="black", linewidth=0.7, linestyle="--")
+    axes.set_xticks(range(len(runs)), TRAINING_SET)
+    axes.set(title=f"{TITLES[phase]} of one MoE layer, measured on an H100 (lower is faster)")
+    axes.set(ylabel="time / bare cuBLAS products")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(DOCS / f"moe-{phase.replace('_', '-')}.png")
 
 
 def _section(marker: re.Match[str]) -> str:
@@ -80,4 +81,5 @@ if __name__ == "__main__":
         elif current != page:
             sys.exit(f"docs/{path.name} does not match benchmarks/results/: run `make docs`")
     if "--check" not in sys.argv:
-        _draw_chart(json.loads((RESULTS / "moe-h100.json").read_text()), DOCS / "benchmarks.png")
+        for phase in TITLES:
+            _draw_chart(json.loads((RESULTS / "moe-h100.json").read_text()), phase)
