@@ -60,6 +60,8 @@ RECIPES = {
     "triton-3.9-h100": Recipe(_bench("moe --peer grouped_mm"), triton="3.9"),
     "tuning-h100": Recipe(_script("tuning")),
     "step-h100": Recipe(_script("simulator_step")),
+    "step-kernels-h100": Recipe("benchmarks/simulator_step.py --profile {output}"),
+    "trial-mesh-h100": Recipe("-m sparsemesh trial --ep 2 --cp 2 --json"),
     "dense-h100": Recipe(_script("dense")),
     # These need no GPU. The first reads the H100's results.
     "simulator-compute": Recipe(_script("simulator_compute")),

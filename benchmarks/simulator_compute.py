@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dense
 import simulator_ops
@@ -105,19 +105,26 @@ def _by_family(times: Iterable[tuple[str, float]]) -> Counter[str]:
     return sums
 
 
-def predict_step(measured: Record) -> Record:
-    """What `simulate plan` says of a step that `simulator_step.py` timed, and of its kernels if it profiled them."""
+def _case(measured: Record) -> tuple[Any, ...]:
     recipe = Recipe(measured["batch_size"], measured["seq_len"], **measured.get("options", {}))
-    case = simulator_step.CONFIGS[measured["model"]](), load_topology("h100-8"), Split(), recipe, 1
-    found = by_shortcut(*case)
-    row = {key: value for key, value in measured.items() if key != "kernels"}
-    row |= {"predicted_ms": 1e3 * found.seconds, "compute_ms": 1e3 * found.compute, "predicted_bytes": found.peak_bytes}
-    if "kernels" in measured:
-        result = simulate_step(*case)
-        ops = (op for op in result.op_log if op.start >= result.returns[0].began)
-        row["families"] = _by_family((kernel["op"], kernel["ms"]) for kernel in measured["kernels"])
-        row["predicted_families"] = _by_family((op.op, 1e3 * (op.end - op.start)) for op in ops)
-    return row
+    return simulator_step.CONFIGS[measured["model"]](), load_topology("h100-8"), Split(), recipe, 1
+
+
+def predict_step(measured: Record) -> Record:
+    """What `simulate plan` says of a step that `simulator_step.py` timed."""
+    found = by_shortcut(*_case(measured))
+    times = {"predicted_ms": 1e3 * found.seconds, "compute_ms": 1e3 * found.compute}
+    return measured | times | {"predicted_bytes": found.peak_bytes}
+
+
+def predict_kernels(profile: Record) -> Record:
+    """The same for one that it profiled."""
+    result = simulate_step(*_case(profile))
+    ops = (op for op in result.op_log if op.start >= result.returns[0].began)
+    return {key: value for key, value in profile.items() if key != "kernels"} | {
+        "families": _by_family((kernel["op"], kernel["ms"]) for kernel in profile["kernels"]),
+        "predicted_families": _by_family((op.op, 1e3 * (op.end - op.start)) for op in ops),
+    }
 
 
 def main(output: Path) -> None:
@@ -129,7 +136,9 @@ def main(output: Path) -> None:
         rows.append(row | ({"peak_bytes": case.peak_bytes, "predicted_bytes": peak} if case.peak_bytes else {}))
         print(rows[-1], flush=True)
     result = {"format": FORMAT_VERSION, "benchmark": "compute", "machine": describe(torch.device("cpu")), "rows": rows}
-    output.write_text(to_json(result | {"steps": list(map(predict_step, _stored("step-h100.json")["steps"]))}) + "\n")
+    result["steps"] = list(map(predict_step, _stored("step-h100.json")["steps"]))
+    result["profiles"] = list(map(predict_kernels, _stored("step-kernels-h100.json")["profiles"]))
+    output.write_text(to_json(result) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The trial's step on one GPU, to hold `simulate plan` against: `python benchmarks/simulator_step.py FILE`.
 
-It times whole steps, profiles two, and times single ops. The file is rewritten after each part.
+It times single ops and whole steps, in about a minute and a half. With `--profile` before FILE it lists the steps'
+kernels instead, since the profiler leaves every later launch slower. The file is rewritten after each part.
 `simulator_compute.py` puts the predictions beside these figures, and needs no GPU.
 """
 
@@ -10,6 +11,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +48,7 @@ CASES: list[tuple[str, Record, list[tuple[int, int]]]] = [
     (GRANITE, {"checkpointing": True}, [(2, 16384), (1, 4096)]),
     (GRANITE, {"master_weights": True}, [(4, 4096), (1, 2048)]),
 ]
-PROFILED = 2
+PROFILED = 3
 """So many of the first cases, each on its first batch."""
 
 
@@ -96,34 +98,36 @@ def _time_steps(learner: Learner, batch: tuple[int, int]) -> Record:
     return {"batch_size": batch[0], "seq_len": batch[1], "ms": ms, "peak_bytes": torch.cuda.max_memory_allocated()}
 
 
-def main(output: Path) -> None:
-    """Write the result to `output`."""
-    began, flush = time.perf_counter(), flush_buffer(GPU)
-    result = {"format": FORMAT_VERSION, "benchmark": "step", "machine": describe(GPU), "ops": {}, "steps": []}
-
-    def keep(part: str) -> None:
-        output.write_text(to_json(result) + "\n")
-        print(f"{time.perf_counter() - began:.0f} s: {part}", flush=True)
-
-    for name, make in simulator_ops.CASES.items():
-        result["ops"][name] = statistics.median(time_calls(make(), 12, flush)[2:])
-    keep("single ops")
+def timings() -> Iterator[Record]:
+    """All that has been timed so far."""
+    flush, steps = flush_buffer(GPU), []
+    ops = {name: statistics.median(time_calls(make(), 12, flush)[2:]) for name, make in simulator_ops.CASES.items()}
     del flush
     for name, options, batches in CASES:
         learner = _learner(name, options)
         for batch in batches:
-            result["steps"].append({"model": name, "options": options} | _time_steps(learner, batch))
-            keep(str(result["steps"][-1]))
+            steps.append({"model": name, "options": options} | _time_steps(learner, batch))
+            yield {"ops": ops, "steps": steps}
         del learner
-    # Last, since the profiler leaves every later launch slower.
-    for name, options, batches in CASES[:PROFILED]:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def profiles() -> Iterator[Record]:
+    """All that has been profiled so far."""
+    found = []
+    for name, options, (batch, *_) in CASES[:PROFILED]:
         learner = _learner(name, options)
-        _step(learner, tokens := _tokens(learner, batches[0]))
-        next(step for step in result["steps"] if step["model"] == name)["kernels"] = _profile(learner, tokens)
-        keep(f"the profile of {name}")
+        _step(learner, tokens := _tokens(learner, batch))
+        found.append({"model": name, "batch_size": batch[0], "seq_len": batch[1], "kernels": _profile(learner, tokens)})
+        yield {"profiles": found}
         del learner
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    if sys.argv[1:-1] not in ([], ["--profile"]) or len(sys.argv) < 2 or sys.argv[-1].startswith("-"):
+        sys.exit("give the file to write: python benchmarks/simulator_step.py [--profile] FILE")
+    heading = {"format": FORMAT_VERSION, "benchmark": "step", "machine": describe(GPU)}
+    for count, part in enumerate(profiles() if len(sys.argv) == 3 else timings(), start=1):
+        Path(sys.argv[-1]).write_text(to_json(heading | part) + "\n")
+        print(f"{count} done", flush=True)

@@ -29,7 +29,7 @@ def _compute(result: Record) -> list[Table]:
     return [
         Table("**Predicted** against **measured** times", [["work", "cases", "median error", "worst"], *rows]),
         _steps(result["steps"]),
-        _families([step for step in result["steps"] if "families" in step]),
+        _families(result["profiles"]),
     ]
 
 
@@ -42,7 +42,7 @@ def _steps(steps: list[Record]) -> Table:
     rows = [
         [
             step["model"],
-            _batch(step, step.get("options", {})),
+            _batch(step, step["options"]),
             f"{step['ms']:.0f} / {step['predicted_ms']:.0f}",
             f"**{step['predicted_ms'] / step['ms'] - 1:+.1%}**",
             f"{1 - step['compute_ms'] / step['predicted_ms']:.0%}",

@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 import statistics
 from pathlib import Path
 
@@ -93,3 +94,30 @@ def test_the_layer_costs_what_it_did_on_the_h100():
     assert statistics.median(errors) < 0.15
     peak = json.loads((RESULTS / "scaling-h100.json").read_text())["runs"][0]["peak_bytes"]
     assert _layer_step("granite")[1] == pytest.approx(peak, rel=0.05)
+
+
+def test_single_ops_cost_what_they_did_on_the_h100():
+    cases = runpy.run_path(str(RESULTS.parent / "simulator_ops.py"))["CASES"]
+    measured = json.loads((RESULTS / "step-h100.json").read_text())["ops"]
+
+    def ratio(name):
+        work, start, end = cases[name](), torch.cuda.Event(), torch.cuda.Event()
+        start.record()
+        work()
+        end.record()
+        return start.elapsed_time(end) / measured[name]
+
+    ratios = simulate(lambda: {name: ratio(name) for name in measured}, "h100-8", ranks=1, values=False).returns[0]
+    missed = {name.partition(",")[0] for name, each in ratios.items() if not 0.8 < each < 1.2}
+    assert missed == {"sum of each column of heads", "log_softmax of 8192 x 8192", "best 8 of 16384 x 32"}
+
+
+def test_an_op_that_is_recalled_lays_out_its_results_as_a_real_one():
+    def layouts():
+        x, y = torch.ones(6, 8), torch.ones(8, 6).T
+        results = [x.T + y.T, y * 2, y.long() * 2, y.long() * 2.0, x[1:, 2:], x[2:][1:], *x.split(4, 1), y.reshape(-1)]
+        results += [x.add_(y), *y.max(0), torch.add(x, y, out=y.clone()), x.view(torch.int32), x.clone().t_()]
+        shares = [each.untyped_storage() is x.untyped_storage() for each in results]
+        return shares, [(each.shape, each.stride(), each.storage_offset(), each.dtype) for each in results]
+
+    assert simulate(lambda: [layouts(), layouts()], "h100-8", ranks=1, values=False).returns[0] == [layouts()] * 2

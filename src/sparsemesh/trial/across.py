@@ -31,6 +31,11 @@ def count_steps(plan: Plan) -> int:
     return 2 * plan.steps + 2
 
 
+def _load(plan: Plan, rank: Rank, experts: str | None) -> Any:
+    """Without dropout or a router's noise, which the ranks would draw otherwise than one device."""
+    return load_model(plan.model, rank.device, getattr(torch, plan.dtype), experts).eval()
+
+
 def _gradients(model: Any) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -42,7 +47,7 @@ def _train_alone(plan: Plan, tokens: Tensor, rank: Rank, run: Run) -> dict[str, 
     first: dict[str, Tensor] = {}
     rank.begin("loading the stock model")
     if leads := dist.get_rank() == 0:
-        model = load_model(plan.model, rank.device, getattr(torch, plan.dtype), None)
+        model = _load(plan, rank, None)
         run.code_path = code_path(model)
 
         def keep() -> None:
@@ -77,7 +82,7 @@ def _train_both(plan: Plan, split: Split, tokens: Tensor, rank: Rank) -> None:
     expected = _train_alone(plan, tokens, rank, report.alone)
     rank.begin("spreading the model")
     gc.collect()
-    model = load_model(plan.model, rank.device, getattr(torch, plan.dtype), "sparsemesh")
+    model = _load(plan, rank, "sparsemesh")
     spread(model, mesh := split.mesh(rank.device.type))
     report.together.code_path = code_path(model)
     if rank.device.type == "cuda":
