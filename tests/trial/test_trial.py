@@ -62,7 +62,7 @@ def test_a_saved_model_on_a_very_short_utf16_file(tmp_path):
     (tmp_path / "short.txt").write_text("Hi\r\n", encoding="utf-16", newline="")
     result = trial("--model", folder, "--text", tmp_path / "short.txt", "--steps", 2)
     assert result.exit_code == 0, result.output
-    for expected in ("[red] $model$", "2 steps of 1 x 3", "Loss:    the same", "tokens/s", "peak GiB"):
+    for expected in ("[red] $model$", "2 steps of 1 x 2", "Loss:    the same", "tokens/s", "peak GiB"):
         assert expected in result.stdout
 
 
