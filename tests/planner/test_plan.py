@@ -14,7 +14,7 @@ from sparsemesh.planner import search
 from sparsemesh.planner.depth import depths_of
 from sparsemesh.planner.step import Prediction, Recipe
 from sparsemesh.sim import load_topology
-from sparsemesh.trial.models import GRANITE, QWEN, TINY_QWEN, config_of
+from sparsemesh.trial.models import GRANITE, QWEN, TINY_QWEN, causal_skeleton, config_of
 from sparsemesh.trial.split import Split
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
@@ -91,11 +91,18 @@ def test_splits_take_the_fewest_passes_that_fit_and_those_that_cannot_come_last(
     assert (result.exit_code, "no split fits" in result.stderr) == (1, True)
 
 
+def test_a_split_whose_experts_cannot_be_sharded_is_left_out():
+    splits, left_out = search.find_splits(causal_skeleton(QWEN), 40, Recipe(40, 4096), None, 1)
+    assert splits == [Split(dp=40)]
+    assert any(reason.startswith("ep 8 leaves 5 ranks") for reason in left_out)
+
+
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
     config_of(TINY_QWEN, attention_dropout=0.1, num_hidden_layers=1).save_pretrained(tmp_path / "dropout")
     AutoConfig.for_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "dense")
     mistakes = {
         "cannot load": ["--model", tmp_path],
+        "no such folder": ["--model", tmp_path / "lost"],
         "has no experts": ["--model", tmp_path / "dense"],
         "has no dropout": ["--model", tmp_path / "dropout", "--cp", 8],
         "ranks must be from 1 to the 8": ["--ranks", 9],

@@ -78,6 +78,7 @@ def test_a_failure_of_the_program_is_status_one(run):
         ("train.py --topology h100-8 --shapes-only --routing 1;2", "routing must be"),
         ("train.py --topology h100-8 --trace train.py", "another of this command's files"),
         ("train.py --topology h100-8 --plot p.txt", "must end in .png"),
+        ("pln --model tiny --topology h100-8", "neither a script nor one of simulate's commands"),
         ("show train.py", "train.py"),
     ],
 )

@@ -96,6 +96,7 @@ def test_a_split_that_does_not_divide_is_refused_before_any_rank_starts():
     mistakes = {
         "does not divide the 6 ranks": ["--ep", 2, "--cp", 2, "--ranks", 6],
         "does not divide the model's 8 experts": ["--ep", 3],
+        "leaves 3 ranks to shard experts of shape [4, 128, 128]": ["--ep", 2, "--ranks", 6],
         "give a multiple of 2": ["--ep", 2, "--batch-size", 3],
         "needs a token for each rank": ["--cp", 4, "--seq-len", 3],
         "--dtype must be": ["--cp", 2, "--dtype", "int8"],

@@ -1,5 +1,6 @@
 """`sparsemesh simulate`. The simulator is imported inside each command, so that the other commands start quickly."""
 
+import os
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -70,6 +71,8 @@ def run(
     from sparsemesh.sim.ranks.script import Script
     from sparsemesh.sim.report.summary import summarize, summary_tables
 
+    if str(script).isalpha() and not os.path.exists(script):
+        fail(f"{script} is neither a script nor one of simulate's commands: run, plan, fit and show", status=2)
     arguments = arguments or []
     for word in [str(script), *arguments][: 1 + len(arguments) - context.meta["after_dashes"]]:
         if word.startswith("-"):

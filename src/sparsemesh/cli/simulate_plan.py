@@ -57,10 +57,8 @@ def plan(
         if host_us is not None and math.isnan(host_us):
             raise ValueError("--host-us must be a number of microseconds; got nan")
         host = HOST_SECONDS if host_us is None else host_us / 1e6
-        shell, recipe = (
-            causal_skeleton(model),
-            Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host),
-        )
+        shell = causal_skeleton(model)
+        recipe = Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host)
         splits, left_out = find_splits(shell, ranks, recipe, ep, cp)
     gc.freeze()  # Each simulation collects its garbage, and need not walk through the libraries for it.
     try:
@@ -103,7 +101,7 @@ def _row(candidate: "Candidate", recipe: "Recipe") -> dict[str, Any]:
 def _print(result: dict[str, Any]) -> None:
     weights = "float32 weights" if result["master_weights"] else "bfloat16"
     typer.echo(
-        f"{result['model']}: {result['parameters'] / 1e9:,.2f}B parameters, on {result['ranks']} of "
+        f"{result['model']}: {result['parameters'] / 1e6:,.1f}M parameters, on {result['ranks']} of "
         f"{result['topology']}'s devices, with {result['usable_bytes'] / 2**30:.1f} GiB of each to use\n"
         f"Predicted for a step of {result['batch_size']} x {result['seq_len']} tokens on every split, with AdamW, "
         f"{weights} and {'no ' * (not result['checkpointing'])}checkpointing"

@@ -53,7 +53,7 @@ def find_splits(
                 except ValueError as error:
                     reasons[str(error)] = None
     if not splits:
-        raise ValueError(f"no split of {ranks} ranks is left to try. Left out: {'; '.join(list(reasons)[:3])}")
+        raise ValueError("\nLeft out: ".join([f"no split of {ranks} ranks is left to try", *reasons]))
     return splits, list(reasons)
 
 

@@ -33,7 +33,10 @@ def count_steps(plan: Plan) -> int:
 
 def _load(plan: Plan, rank: Rank, experts: str | None) -> Any:
     """Without dropout or a router's noise, which the ranks would draw otherwise than one device."""
-    return load_model(plan.model, rank.device, getattr(torch, plan.dtype), experts).eval()
+    try:
+        return load_model(plan.model, rank.device, getattr(torch, plan.dtype), experts).eval()
+    except ValueError as error:
+        raise RankError(str(error)) from None
 
 
 def _gradients(model: Any) -> Iterator[tuple[str, Tensor]]:

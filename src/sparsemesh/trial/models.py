@@ -1,5 +1,6 @@
 """The models of a trial: some built in, with random weights, and any that transformers can load."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,7 +60,8 @@ def _loading(name: str, errors: tuple[type[Exception], ...] = (OSError, ValueErr
     try:
         yield
     except errors as error:
-        reason = str(error).strip().partition("\n")[0]
+        is_lost = name.startswith((".", "/", "~")) and not os.path.exists(name)  # It would be called a bad repo id.
+        reason = "there is no such folder" if is_lost else str(error).strip().partition("\n")[0]
         raise ValueError(
             f"--model: cannot load {name!r} ({reason}); give a folder that save_pretrained wrote, "
             f"a causal language model on huggingface.co, or one of {', '.join(_BUILT_IN)}"

@@ -47,8 +47,8 @@ class Split(NamedTuple):
 
     def check(self, model: Any, batch_size: int, seq_len: int) -> None:
         """Raise ValueError unless this model, which may be a skeleton, can take such batches on this split."""
-        if self.ep > 1 and (experts := count_experts(experts_of(model))) % self.ep:
-            raise ValueError(f"--ep {self.ep} does not divide the model's {experts} experts; give one that does")
+        if self.ep > 1:
+            self._check_experts(experts_of(model))
         if self.cp > 1:
             check_context(model)
         if seq_len < self.cp:
@@ -58,6 +58,18 @@ class Split(NamedTuple):
                 f"--batch-size {batch_size} cannot be divided among the {self.readers} ranks that read different "
                 f"sequences (dp x ep); give a multiple of {self.readers}"
             )
+
+    def _check_experts(self, modules: list[Any]) -> None:
+        if (experts := count_experts(modules)) % self.ep:
+            raise ValueError(f"ep {self.ep} does not divide the model's {experts} experts; give an --ep that does")
+        replicas = self.dp * self.cp
+        for parameter in (each for module in modules for each in module.parameters(recurse=False)):
+            share = [experts // self.ep, *parameter.shape[1:]]
+            if all(size % replicas for size in share):
+                raise ValueError(
+                    f"ep {self.ep} leaves {replicas} ranks to shard experts of shape {share}, and that divides no "
+                    "dimension; give another --ep, or another number of ranks"
+                )
 
     def __str__(self) -> str:
         return f"dp {self.dp} x ep {self.ep} x cp {self.cp}"

@@ -9,7 +9,6 @@ from sparsemesh.trial.train import Run
 DRIFT = 0.05
 """Training amplifies rounding, so the curves part a little. A mean gap above this share of the first loss is more."""
 
-
 ROUNDING = {"float32": (1e-3, 1e-2), "bfloat16": (1e-2, 0.3)}
 """What rounding may explain on a mesh: a share of the first loss, at any step, and a share of a first gradient."""
 
