@@ -59,7 +59,7 @@ def test_a_torchrun_script_runs_as_it_is(run, tmp_path):
 def test_json_is_all_that_is_printed(run):
     result = run("--json --shapes-only --topology h100-2x8 train.py")
     summary = json.loads(result.stdout)
-    assert (summary["ranks"], summary["ops"]["all_reduce"]["bytes"]) == (16, 4000)
+    assert (summary["format"], summary["ranks"], summary["ops"]["all_reduce"]["bytes"]) == (1, 16, 4000)
     assert "has nan" in result.stderr
 
 

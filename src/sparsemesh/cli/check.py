@@ -14,8 +14,8 @@ from sparsemesh.cli import check_collectives, check_moe, check_ring, check_selec
 from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, check_device
 from sparsemesh.cli.check_group import GroupOption, plan_group
 from sparsemesh.cli.check_moe import Half
-from sparsemesh.cli.check_verdict import FORMAT_VERSION, CannotRunError, Gate
-from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors
+from sparsemesh.cli.check_verdict import CannotRunError, Gate
+from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption
 from sparsemesh.launch.job import is_under_torchrun
 

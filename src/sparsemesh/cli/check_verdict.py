@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import typer
 
 from sparsemesh.checks.gate import Report
-from sparsemesh.cli.output import fail, print_table, to_json, user_errors
-
-FORMAT_VERSION = 1
+from sparsemesh.cli.output import FORMAT_VERSION, fail, print_table, to_json, user_errors
 
 
 class Verdict(NamedTuple):

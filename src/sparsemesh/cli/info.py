@@ -11,7 +11,7 @@ import typer
 from sparsemesh.bench.peers import PEERS
 from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.card import TYPICAL_CARDS, Card, card_of
-from sparsemesh.cli.output import JsonOption, fail, print_table, to_json, user_errors, warn
+from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors, warn
 from sparsemesh.machine import default_device, describe, version_of
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.paths import path_for, path_on
@@ -103,7 +103,8 @@ def info(
         chosen = {} if workload is None else {"workload": _choices(workload, tokens, cards)}
     if json:
         ops = {"fused_moe": paths, "selection": selection, "sparse_attention": selection}
-        typer.echo(to_json({"machine": machine, "optional": optional, **ops, "tuning": tuning, **chosen}))
+        result = {"format": FORMAT_VERSION, "machine": machine, "optional": optional}
+        typer.echo(to_json(result | ops | {"tuning": tuning} | chosen))
     elif chosen:
         if not own_cards:
             typer.echo("No GPU here runs the kernels, so no config is used. This is what these cards would choose.")

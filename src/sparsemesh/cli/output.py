@@ -16,6 +16,9 @@ from rich.table import Column, Table
 
 from sparsemesh.extras import require
 
+FORMAT_VERSION = 1
+"""Of what `--json` prints. A benchmark's result has its own."""
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 TimeoutOption = Annotated[
     float,

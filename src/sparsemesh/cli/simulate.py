@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 
 from sparsemesh.cli import simulate_fit
 from sparsemesh.cli.output import (
+    FORMAT_VERSION,
     JsonOption,
     check_picture,
     check_writable,
@@ -95,11 +96,11 @@ def run(
         fail(str(error))
     summary = summarize(result)
     if json:
-        typer.echo(to_json(summary))
+        typer.echo(to_json({"format": FORMAT_VERSION} | summary))
     else:
         for table in summary_tables(summary):
             print_table(table, justify_right=False)
-        for note in filter(None, [result.topology.note, *result.notes]):
+        for note in summary["notes"]:
             typer.echo(f"Note: {note}")
     if trace is not None:
         sim.write_trace(result, trace)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sparsemesh.cli.output import (
+    FORMAT_VERSION,
     JsonOption,
     check_writable,
     fail,
@@ -61,8 +62,8 @@ def fit(
         errors = error_table(topology, samples, held_out)
     output.write_text(to_yaml(topology), encoding="utf-8")
     if json:
-        document = to_document(topology)
-        typer.echo(to_json({"output": str(output), "topology": document, "errors": [row._asdict() for row in errors]}))
+        result = {"format": FORMAT_VERSION, "output": str(output), "topology": to_document(topology)}
+        typer.echo(to_json(result | {"errors": [row._asdict() for row in errors]}))
     else:
         rows = [
             [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sparsemesh.cli.output import JsonOption, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, progress_bar, to_json, user_errors
 from sparsemesh.extras import require
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
@@ -69,7 +69,12 @@ def plan(
         fail(str(error))
     assumed = [machine.note, *(note for each in candidates for note in each.prediction.notes)]
     result = {
-        **{"format": 1, "model": model, "parameters": shell.num_parameters(), "topology": machine.name, "ranks": ranks},
+        "format": FORMAT_VERSION,
+        "predicted": True,
+        "topology": machine.name,
+        "ranks": ranks,
+        "model": model,
+        "parameters": shell.num_parameters(),
         **asdict(recipe),
         "usable_bytes": int(USABLE * machine.device.memory),
         "splits": [_row(each, recipe) for each in candidates],

@@ -1,6 +1,5 @@
 """`sparsemesh trial`."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sparsemesh.cli.output import (
+    FORMAT_VERSION,
     JsonOption,
     check_picture,
     check_writable,
@@ -18,7 +18,7 @@ from sparsemesh.cli.output import (
     user_errors,
 )
 from sparsemesh.cli.ranks import BackendOption
-from sparsemesh.cli.trial_mesh import run_across
+from sparsemesh.cli.trial_mesh import as_record, run_across
 from sparsemesh.extras import require
 from sparsemesh.launch import plan_job
 from sparsemesh.launch.job import is_under_torchrun
@@ -96,8 +96,7 @@ def trial(
     }
     verdict = judge(*runs.values())
     if json:
-        result = {"format": 1, "machine": machine, "plan": asdict(plan), "verdict": verdict and asdict(verdict)}
-        typer.echo(to_json(result | {"runs": {name: asdict(run) for name, run in runs.items()}}))
+        typer.echo(to_json({"format": FORMAT_VERSION, "machine": machine} | as_record(plan, verdict, runs)))
     else:
         _print_result(runs, verdict)
         if device.type != "cuda":

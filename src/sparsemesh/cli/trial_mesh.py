@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from sparsemesh.cli.output import fail, print_table, to_json
+from sparsemesh.cli.output import FORMAT_VERSION, fail, print_table, to_json
 from sparsemesh.cli.ranks import describe_job, running, where
 from sparsemesh.launch import Job
 
@@ -17,7 +17,13 @@ if TYPE_CHECKING:  # These need transformers, which the other commands do withou
     from sparsemesh.trial.plan import Plan
     from sparsemesh.trial.split import Split
     from sparsemesh.trial.train import Run
-    from sparsemesh.trial.verdict import Agreement
+    from sparsemesh.trial.verdict import Agreement, Verdict
+
+
+def as_record(plan: "Plan", verdict: "Verdict | Agreement | None", runs: "dict[str, Run]") -> dict[str, Any]:
+    """What the JSON of every trial has, on a mesh or not."""
+    by_name = {name: asdict(run) for name, run in runs.items()}
+    return {"plan": asdict(plan), "verdict": verdict and asdict(verdict), "runs": by_name}
 
 
 def run_across(
@@ -35,9 +41,8 @@ def run_across(
         runs = {"one device": report.alone, "mesh": report.together} if report else {}
         verdict = judge_mesh(*report, plan.dtype) if report and not outcome.fault else None
         if job.leads and json:
-            result = {"format": 1, **setting, "shared_gpus": outcome.shared_gpus, "split": split._asdict()}
-            result |= {"plan": asdict(plan), "verdict": verdict and asdict(verdict)}
-            result |= {"runs": {name: asdict(run) for name, run in runs.items()}}
+            result = {"format": FORMAT_VERSION, **setting, "shared_gpus": outcome.shared_gpus, "split": split._asdict()}
+            result |= as_record(plan, verdict, runs)
             typer.echo(to_json(result | {"fault": outcome.fault and outcome.fault._asdict()}))
         elif job.leads and report and verdict:
             _print_result(report, verdict, outcome.shared_gpus)

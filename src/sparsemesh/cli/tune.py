@@ -12,7 +12,16 @@ import typer
 
 from sparsemesh.card import card_of
 from sparsemesh.checks.moe_cases import Layer
-from sparsemesh.cli.output import JsonOption, TimeoutOption, fail, print_table, progress, to_json, user_errors
+from sparsemesh.cli.output import (
+    FORMAT_VERSION,
+    JsonOption,
+    TimeoutOption,
+    fail,
+    print_table,
+    progress,
+    to_json,
+    user_errors,
+)
 from sparsemesh.machine import describe
 from sparsemesh.paths import path_on
 from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_counts, parse_shape
@@ -25,7 +34,6 @@ from sparsemesh.tuner.sparse import MODELS, SIZES, SparseJob, parse_model, spars
 from sparsemesh.tuner.turns import Job
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
 
-_FORMAT_VERSION = 1
 _LENGTHS, _KEYS = "1024..1048576", "4096,32768,262144"
 _GATES: dict[type, str] = {MoEJob: "moe", SelectJob: "select", SparseJob: "sparse"}
 
@@ -159,7 +167,7 @@ def tune(
 
     files = (job.probe.op.table_file(folder, card_of(device)).path for job in jobs)
     result = {
-        "format": _FORMAT_VERSION,
+        "format": FORMAT_VERSION,
         "machine": describe(device),
         "ranks": ranks.size,
         "seconds": round(time.monotonic() - began, 1),

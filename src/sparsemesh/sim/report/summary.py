@@ -23,7 +23,6 @@ def summarize(result: Result) -> dict[str, Any]:
     return {
         "predicted": True,
         "topology": result.topology.name,
-        "about_topology": result.topology.note,
         "ranks": len(ranks),
         "seconds": result.seconds,
         "most_exposed": {"rank": worst, **result.overlap[worst]._asdict()},
@@ -31,10 +30,10 @@ def summarize(result: Result) -> dict[str, Any]:
         "peak_memory": {
             "rank": fullest,
             "bytes": result.peak_memory[fullest],
-            "of": int(result.topology.device.memory),
+            "capacity": int(result.topology.device.memory),
         },
         "ops": dict(sorted(by_op.items(), key=lambda item: -item[1]["seconds"])),
-        "notes": result.notes,
+        "notes": list(filter(None, [result.topology.note, *result.notes])),
     }
 
 
@@ -56,7 +55,7 @@ def summary_tables(summary: dict[str, Any]) -> list[list[list[str]]]:
             "busiest link",
             f"{link['link']}: {SIZE.show(link['bytes'])}, {link['utilization']:.0%} used" if link else "none",
         ],
-        ["peak memory", f"{SIZE.show(memory['bytes'])} of {SIZE.show(memory['of'])}, on rank {memory['rank']}"],
+        ["peak memory", f"{SIZE.show(memory['bytes'])} of {SIZE.show(memory['capacity'])}, on rank {memory['rank']}"],
     ]
     ops = [
         [name, str(op["calls"]), share(op["seconds"]), SIZE.show(op["bytes"])]
