@@ -1,6 +1,5 @@
 """`fused_moe`, costed as its GPU kernels: the nearest row of the tuning table, scaled by the ratio of two rooflines."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.sim.compute.roofline import Call, Charge
+from sparsemesh.sim.compute.roofline import Call, Charge, Note
 from sparsemesh.sim.mesh.topology import Device
 from sparsemesh.tuning.lookup import Op
 
@@ -50,7 +49,7 @@ def _whole_pass(shape: MoEShape, backward: bool) -> Work:
     return Work(shape, 6, 3) if backward else Work(shape, 3)
 
 
-def seconds_of(work: Work, counts: Counts, backward: bool, device: Device, note: Callable[[str], None]) -> float:
+def seconds_of(work: Work, counts: Counts, backward: bool, device: Device, note: Note) -> float:
     """Its roofline, times what the nearest row of the table takes over its own."""
     op: Op[Any, Any] = BACKWARD if backward else FORWARD
     row = op.choose(work.shape, TYPICAL_CARDS[device.tables]).row if device.tables and work.shape.rows else None
@@ -63,7 +62,7 @@ def seconds_of(work: Work, counts: Counts, backward: bool, device: Device, note:
     return float(seconds * row["ms"]["even"] / 1e3 / _whole_pass(timed, backward).roofline(even, device)[0])
 
 
-def charge(call: Call, counts: Counts, device: Device, note: Callable[[str], None]) -> Charge:
+def charge(call: Call, counts: Counts, device: Device, note: Note) -> Charge:
     """`counts` is each expert's rows. The temporaries are those of `moe.hopper.passes`."""
     backward = call.name == "moe_backward"
     first = 7 if backward else 3

@@ -1,10 +1,8 @@
 """Ring attention's blocks, costed as the fused op that a GPU would take, and the passes that join their results."""
 
-from collections.abc import Callable
-
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.ring.problem import Problem
-from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD, Call, Charge, attention_seconds, size_of
+from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD, Call, Charge, Charges, Note, attention_seconds, size_of
 from sparsemesh.sim.mesh.topology import Device
 
 FLASH_SHARE = 0.57
@@ -17,7 +15,7 @@ def _pairs(rows: int, keys: int, left: int, right: int) -> int:
     return rows * keys - sum(corner * (corner + 1) // 2 for corner in corners)
 
 
-def _block(call: Call, device: Device) -> Charge:
+def _block(call: Call, device: Device, note: Note) -> Charge:
     problem, is_backward = Problem(*call.args[-len(Problem._fields) :]), call.name.endswith("backward")
     (batch, queries, heads, dim), value_dim = problem.q.shape, problem.v.shape[3]
     is_flash = problem.q.element_size() <= 2 and not problem.suits_cudnn
@@ -30,16 +28,15 @@ def _block(call: Call, device: Device) -> Charge:
     return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved, held)
 
 
-def _fold(call: Call, device: Device) -> Charge:
+def _fold(call: Call, device: Device, note: Note) -> Charge:
     """Only some rows of each tensor are touched."""
     rows = call.args[-1]
     moved = sum(size_of(each) * rows // each.shape[1 if each.dim() == 4 else 2] for each in call.inputs)
     return Charge(device.launch + moved / device.memory_bandwidth, moved)
 
 
-CHARGES: dict[str, Callable[[Call, Device], Charge]] = {
+CHARGES: Charges = {
     "ring_block_forward": _block,
     "ring_block_backward": _block,
     "ring_fold": _fold,
 }
-"""By operator."""

@@ -44,6 +44,12 @@ class Charge(NamedTuple):
     """The bytes that it holds while it runs, beside its outputs."""
 
 
+Note = Callable[[str], None]
+"""Tells the user what had to be assumed."""
+Charges = dict[str, Callable[[Call, Device, Note], Charge | None]]
+"""How some of our own operators are costed, by name."""
+
+
 def size_of(tensor: Tensor) -> int:
     """A broadcast dimension is read once."""
     if tensor.is_contiguous():

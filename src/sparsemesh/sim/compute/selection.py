@@ -1,17 +1,13 @@
 """`select_topk` and `select_pools`, costed from the selector's tuning table."""
 
 import math
-from collections.abc import Callable
 
 from sparsemesh.card import TYPICAL_CARDS, Card
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sim.compute import roofline
-from sparsemesh.sim.compute.roofline import Call, Charge
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Note
 from sparsemesh.sim.mesh.topology import Device
-
-OP = "select"
-"""torch's own op of this name is a view, and is never charged."""
 
 
 def _nearest(shape: SelectShape, card: Card) -> tuple[int, float] | None:
@@ -22,7 +18,7 @@ def _nearest(shape: SelectShape, card: Card) -> tuple[int, float] | None:
     return row["shape"]["rows"], row["ms"]["levels"] / 1e3 * max(1, shape.scores / row["shape"]["scores"])
 
 
-def seconds(shape: SelectShape, floor: float, device: Device, note: Callable[[str], None]) -> float:
+def seconds(shape: SelectShape, floor: float, device: Device, note: Note) -> float:
     """The time is on the line from one row's to that of the nearest number of rows. `floor` is the roofline's."""
     card = TYPICAL_CARDS[device.tables] if device.tables else None
     one, near = (card and _nearest(each, card) for each in (shape._replace(rows=1), shape))
@@ -33,10 +29,14 @@ def seconds(shape: SelectShape, floor: float, device: Device, note: Callable[[st
     return max(one[1] + (shape.rows - 1) * each_row, floor)
 
 
-def charge(call: Call, device: Device, note: Callable[[str], None]) -> Charge | None:
+def _select(call: Call, device: Device, note: Note) -> Charge | None:
     """None for a call that launches nothing."""
     plain, (scores, k) = roofline.charge(call, device), call.args[:2]
     if plain is None or not (scores.numel() and k):
         return plain
     shape = SelectShape(math.prod(scores.shape[:-1]), bucket_of(scores.shape[-1]), k)
     return plain._replace(seconds=seconds(shape, plain.seconds, device, note))
+
+
+CHARGES: Charges = {"select": _select}
+"""torch's own op of this name is a view, and is never charged."""

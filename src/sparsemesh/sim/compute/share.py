@@ -1,18 +1,14 @@
 """The steps of one rank's share of an `ExpertParallel`. Its products are costed as `fused_moe`'s are."""
 
-from collections.abc import Callable
-
 import numpy as np
 from torch import Tensor
 
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.moe import Counts, Work, seconds_of
-from sparsemesh.sim.compute.roofline import Call, Charge, size_of
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Note, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
-
-Note = Callable[[str], None]
 
 
 def _counts(call: Call, note: Note) -> Counts:
@@ -76,7 +72,7 @@ def _sort(call: Call, device: Device, note: Note) -> Charge:
     return Charge(3 * device.launch + moved / device.memory_bandwidth, moved)
 
 
-CHARGES: dict[str, Callable[[Call, Device, Note], Charge]] = {
+CHARGES: Charges = {
     "share_forward": _forward,
     "share_backward": _backward,
     "share_parameters": _parameters,

@@ -1,6 +1,5 @@
 """Scoring and sparse attention, costed as their GPU kernels: the nearest row of a tuning table, scaled by FLOPs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from sparsemesh.card import TYPICAL_CARDS, Card
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.sim.compute import selection
 from sparsemesh.sim.compute.meter import unmetered
-from sparsemesh.sim.compute.roofline import Call, Charge, matmul_rate, size_of
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Note, matmul_rate, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
 from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits
@@ -18,8 +17,6 @@ from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import Cache, chunks
 from sparsemesh.tuning.lookup import Op
-
-Note = Callable[[str], None]
 
 _BACKWARD_FLOPS = 2.5
 _HOPPER_HEADS = 64
@@ -126,10 +123,10 @@ def _attention(call: Call, device: Device, note: Note) -> Charge:
     return Charge(_seconds(op, shape, _flops(op, exact), rate, moved, device, note), moved, held)
 
 
-CHARGES: dict[str, Callable[[Call, Device, Note], Charge]] = {
+CHARGES: Charges = {
     SCORE.name: _index_scores,
     "select_keys": _select_keys,
     ATTEND.name: _attention,
     GRADIENT.name: _attention,
 }
-"""By operator. `pool_keys` is one pass over its tensors, as any op is."""
+"""`pool_keys` is one pass over its tensors, as any op is."""

@@ -28,6 +28,7 @@ from sparsemesh.sim.ranks.post import Post
 from sparsemesh.sim.ranks.state import Slot, process_slots, swapped_in
 from sparsemesh.sim.ranks.store import Store
 
+_CHARGES = selection.CHARGES | sparse.CHARGES | ring.CHARGES | share.CHARGES
 _CUDA_GRANULE = 512
 _serials = itertools.count()
 """No two ranks of any two runs have the same."""
@@ -147,14 +148,8 @@ class _RankMeter(Meter):
         return shapes.run(func, args, kwargs, inputs) if shapes else func(*args, **kwargs)
 
     def charge(self, call: Call) -> Charge | None:
-        if call.name == selection.OP:
-            return selection.charge(call, self.device, self._rank.job.note)
-        if call.name in sparse.CHARGES:
-            return sparse.CHARGES[call.name](call, self.device, self._rank.job.note)
-        if call.name in ring.CHARGES:
-            return ring.CHARGES[call.name](call, self.device)
-        if call.name in share.CHARGES:
-            return share.CHARGES[call.name](call, self.device, self._rank.job.note)
+        if call.name in _CHARGES:
+            return _CHARGES[call.name](call, self.device, self._rank.job.note)
         if call.name not in moe.OPS:
             return super().charge(call)
         # Forward's counts travel to backward on the storage of `offsets`, which may have no values.
