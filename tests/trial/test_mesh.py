@@ -86,6 +86,13 @@ def test_it_starts_its_own_ranks_and_fails_on_a_planted_fault(monkeypatch, plant
     assert furthest in out.partition("the furthest is")[2].splitlines()[0]
 
 
+@needs_fork
+def test_a_rank_that_runs_out_of_memory_is_given_the_cure(monkeypatch):
+    fork_children(monkeypatch)
+    status, _, error = trial("--ranks", 1, "--batch-size", 2**50)
+    assert (status, "ran out of memory; lower --batch-size" in error) == (1, True), error
+
+
 @pytest.mark.parametrize("last", [3.01, math.nan])
 def test_a_loss_that_strays_fails_although_the_first_gradients_agree(last):
     verdict = judge_mesh(Run(losses=[5, 4, 3]), Run(losses=[5, 4, last]), {"weight": 0}, "float32")

@@ -14,7 +14,7 @@ from sparsemesh.trial.models import code_path, load_model
 from sparsemesh.trial.plan import Plan
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.step import spread
-from sparsemesh.trial.train import OUT_OF_MEMORY, Run, record_step, steps
+from sparsemesh.trial.train import OUT_OF_MEMORY, Run, is_out_of_memory, record_step, steps
 
 
 class Report(NamedTuple):
@@ -103,5 +103,7 @@ def train_both(plan: Plan, split: Split, tokens: list[int], rank: Rank) -> None:
     """One rank's program. Rank 0 tells its `Report` after each step on the mesh."""
     try:
         _train_both(plan, split, torch.tensor(tokens), rank)
-    except torch.OutOfMemoryError:
-        raise RankError(f"it {OUT_OF_MEMORY}") from None
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RankError(f"it {OUT_OF_MEMORY}") from None
+        raise

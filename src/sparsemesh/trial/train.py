@@ -70,6 +70,11 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+
+
 def _train(plan: Plan, tokens: list[int], experts: str | None, parent: Connection) -> None:
     """Send the run so far after every step, so that the parent has it even if this process is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
@@ -81,8 +86,7 @@ def _train(plan: Plan, tokens: list[int], experts: str | None, parent: Connectio
             record_step(run, plan, device, loss, seconds)
             parent.send(run)
     except Exception as error:
-        out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
-        run.failure = OUT_OF_MEMORY if out_of_memory else f"failed: {error}"
+        run.failure = OUT_OF_MEMORY if is_out_of_memory(error) else f"failed: {error}"
         parent.send(run)
 
 
