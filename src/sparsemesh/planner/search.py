@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import torch
+
 from sparsemesh.planner.depth import Depths, depths_of
 from sparsemesh.planner.step import Prediction, Recipe, predict
 from sparsemesh.sim.errors import RankError
@@ -83,6 +85,8 @@ def rank_splits(
         ValueError: The model's own code refuses to run.
     """
     depths, candidates = depths_of(model), []
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The ops that have values are small, and on a busy machine threads wait for each other.
     try:
         for _, alike in groupby(splits, lambda split: split.ep):
             for candidate in _fewest_passes(depths, topology, list(alike), recipe):
@@ -92,4 +96,6 @@ def rank_splits(
         split = splits[len(candidates)]
         cure = "; --cp 1 leaves out ring attention" * (split.cp > 1)
         raise ValueError(f"--model: its step failed on {split} ({error.__cause__}){cure}") from None
+    finally:
+        torch.set_num_threads(threads)
     return sorted(candidates, key=lambda each: (not each.fits, each.prediction.seconds))
