@@ -88,7 +88,9 @@ def test_splits_take_the_fewest_passes_that_fit_and_those_that_cannot_come_last(
     assert found == ["1 2 2 2 yes", "4 1 1 1 NO", "2 1 2 2 NO", "1 1 4 4 NO", "2 2 1 1 NO", "1 4 1 1 NO"]
     assert result.exit_code == 0
     result = plan("--model", TINY_QWEN, "--ranks", 4, "--seq-len", 4096, "--cp", 1)
-    assert (result.exit_code, "no split fits" in result.stderr) == (1, True)
+    assert (result.exit_code, "no split fits; try --checkpointing" in result.stderr) == (1, True)
+    result = plan("--model", TINY_QWEN, "--topology", "cube-4x4", "--seq-len", 64)
+    assert (result.exit_code, "state alone are too large" in result.stderr) == (1, True)
 
 
 def test_a_split_whose_experts_cannot_be_sharded_is_left_out():

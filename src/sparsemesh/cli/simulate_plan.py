@@ -85,6 +85,8 @@ def plan(
         typer.echo(to_json(result))
     else:
         _print(result)
+    if all(each.prediction.resting_bytes > result["usable_bytes"] for each in candidates):
+        fail("no split fits, as the weights and AdamW's state alone are too large; take more ranks")
     if not candidates[0].fits:
         fail(f"no split fits; {'try --checkpointing, or ' * (not checkpointing)}take more ranks or a shorter --seq-len")
 
