@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from transformers import MixtralConfig
+from transformers.integrations.moe import use_experts_implementation
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import MiniMaxM3VLExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
@@ -14,7 +15,7 @@ from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter im
 from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 
 from sparsemesh.checks.accuracy import kept_bytes
-from sparsemesh.hf import experts_forward
+from sparsemesh.hf import experts_forward, gates
 from sparsemesh.hf.gates import find_gate
 
 pytestmark = pytest.mark.filterwarnings("ignore:sparsemesh")
@@ -89,7 +90,27 @@ def _config(hidden_act="silu", **settings):
 
 
 def test_the_transposed_layout_in_halves(device):
-    _against_eager(OpenAIPrivacyFilterExperts(_config()), experts_forward, device)
+    _against_eager(OpenAIPrivacyFilterExperts(_config(swiglu_alpha=1.702, swiglu_limit=7.0)), experts_forward, device)
+
+
+@pytest.mark.parametrize("inner", [8, 7], ids=["aligned", "odd"])
+def test_a_norm_after_each_expert_is_not_dropped(inner):
+    ergo = pytest.importorskip("transformers.models.ergo.modeling_ergo", reason="needs a later transformers")
+    module = ergo.ErgoExperts(ergo.ErgoConfig(hidden_size=16, moe_intermediate_size=inner, num_experts=2))
+    _against_eager(module, experts_forward, "cpu")
+
+
+def test_an_option_that_a_later_release_adds_is_not_dropped(monkeypatch):
+    @use_experts_implementation
+    class Doubling(MixtralExperts):
+        doubles = True
+
+        def forward(self, *routed):
+            return 2 * MixtralExperts.forward.__wrapped__(self, *routed)
+
+    monkeypatch.setattr(gates, "_OTHER_OPTIONS", (("doubles", False),))
+    with pytest.warns(RuntimeWarning, match="Doubling sets doubles"):
+        _against_eager(Doubling(MixtralConfig(hidden_size=16, intermediate_size=7)), experts_forward, "cpu")
 
 
 def test_clamped_swiglu_compiled_once_for_layers_with_different_limits(device):

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.integrations.moe import grouped_mm_experts_forward
 
 from sparsemesh.arguments import is_autocasting
-from sparsemesh.hf.gates import apply_gate, find_gate
+from sparsemesh.hf.gates import apply_gate, find_gate, other_option
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.reference import mix_experts
@@ -63,5 +63,8 @@ def _unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor
     if down.dtype != torch.float64 and all(size % 8 == 0 for size in down.shape[1:]):
         out: Tensor = grouped_mm_experts_forward(module, x, indices, weights)
         return out
+    if other_option(module):
+        eager: Tensor = type(module).forward.__wrapped__(module, x, indices, weights)
+        return eager
     function = partial(apply_gate, module)
     return mix_experts(x.to(down.dtype), indices, weights, first, down, first_bias, down_bias, function).to(x.dtype)

@@ -4,6 +4,7 @@ Names cannot be trusted: gpt-oss's config says "silu", and its `_apply_gate` doe
 function is run on probe values, and an activation is accepted only if it gives the same numbers.
 """
 
+import inspect
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import use_experts_implementation
 
 from sparsemesh.hf.stand_in import ALPHA_NAMES, LIMIT_NAMES, Recipe, StandIn, recipe_of
 from sparsemesh.moe.activation import KINDS, Activation
@@ -21,6 +23,22 @@ from sparsemesh.notices import warn_once
 Gate = tuple[str, float | None, float | None, bool]
 """An activation's kind, limit and alpha, and whether gate and up are interleaved."""
 
+_HONOURED = ("experts_class", "experts_interface", "is_concatenated", "is_transposed", "has_bias", "has_gate")
+_OTHER_OPTIONS = tuple(
+    (name, option.default)
+    for name, option in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in _HONOURED
+)
+"""What later releases let an experts module declare, such as a norm on each expert's output, with the defaults."""
+
+
+def other_option(module: nn.Module) -> str | None:
+    """The name of something that the module asks for and `fused_moe` does not do, if there is any."""
+    for name, default in _OTHER_OPTIONS:
+        if getattr(module, name, default) != default:
+            return name
+    return None
+
 
 def apply_gate(module: Any, pre: Tensor) -> Tensor:
     """The module's own activation, as transformers' implementations call it."""
@@ -29,13 +47,16 @@ def apply_gate(module: Any, pre: Tensor) -> Tensor:
 
 
 def find_gate(module: nn.Module) -> Gate | None:
-    """What the module computes, or None (with one warning) if no fused activation matches."""
-    gate: Gate | None = _find_gate(recipe_of(module), type(module).__name__)
+    """What the module computes, or None (with one warning) if the fused experts cannot."""
+    gate: Gate | None = _find_gate(recipe_of(module), type(module).__name__, other_option(module))
     return gate
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _find_gate(recipe: Recipe, name: str) -> Gate | None:
+def _find_gate(recipe: Recipe, name: str, option: str | None) -> Gate | None:
+    if option:
+        warn_once(f"{name} sets {option}, which the fused experts lack, so it takes a slower, unfused path")
+        return None
     gate = _probe(recipe)
     if gate is None:
         warn_once(f"no fused activation matches the one in {name}, so it takes a slower, unfused path")
