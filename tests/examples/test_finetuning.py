@@ -6,10 +6,13 @@ from unittest.mock import patch
 import pytest
 import torch
 from example_runs import LAYERS, STEPS, assert_same, load, train, train_sharded
+from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from sparsemesh import hf, simulate
 from sparsemesh.launch import plan_job, run_ranks
 from sparsemesh.notices import warn_once
+from sparsemesh.sim import RankError
 
 pytest.importorskip("accelerate", reason="needs the dev extra")
 
@@ -87,11 +90,15 @@ def test_it_warns_once_when_liger_takes_the_place_of_our_experts(before_loading,
 
 
 def test_ligers_experts_cannot_take_the_place_of_spread_ones(liger, tiny):
-    model = AutoModelForCausalLM.from_pretrained(tiny, experts_implementation="sparsemesh")
-    model.model.layers[0].mlp.experts.expert_parallel = object()
-    liger.apply_liger_kernel_to_qwen3_moe(model=model, rope=False, rms_norm=False)
-    with pytest.raises(ValueError, match="spread over ranks, and Liger's"):
+    model = AutoModelForCausalLM.from_pretrained(tiny, experts_implementation="eager")
+
+    def program():
+        hf.parallelize(model, init_device_mesh("cuda", (1,), mesh_dim_names=("ep",)))
+        liger.apply_liger_kernel_to_qwen3_moe(model=model, rope=False, rms_norm=False)
         model(torch.ones(1, 2, dtype=torch.long))
+
+    with pytest.raises(RankError, match="spread over ranks, and Liger's"):
+        simulate(program, "h100-8", ranks=1)
 
 
 @pytest.mark.parametrize(

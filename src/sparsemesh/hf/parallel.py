@@ -10,6 +10,7 @@ from sparsemesh.groups import process_group
 from sparsemesh.hf.context import check_context, split_context
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
+from sparsemesh.hf.liger import watch_experts
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, is_sharded
 
@@ -23,7 +24,7 @@ def count_experts(modules: list[Any]) -> int:
     if any(is_sharded(parameter) for module in modules for parameter in module.parameters()):
         raise ValueError("model's experts are sharded already; call parallelize once, and before fully_shard")
     if any(find_gate(module) is None for module in modules):
-        raise ValueError("model's experts have an activation that no fused one matches, so they cannot be spread")
+        raise ValueError("model's experts have an activation or a step that the fused ones lack, so cannot be spread")
     if len(counts := {int(module.down_proj.shape[0]) for module in modules}) > 1:
         raise ValueError(f"model's layers must all have one number of experts, and have {sorted(counts)}")
     return counts.pop()
@@ -42,6 +43,7 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
             setattr(module, name, as_sharded(share, mesh, whole.requires_grad))
         module.expert_parallel = parallel
     model.expert_parallel = parallel
+    watch_experts(model)
 
 
 def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
