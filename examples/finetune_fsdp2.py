@@ -5,6 +5,10 @@
 accelerate shards only on GPUs, and under torchrun. Anywhere else this trains the same model unsharded, and says so.
 """
 
+from packages import require
+
+require("transformers", "accelerate")
+
 import os
 
 from common import training_options

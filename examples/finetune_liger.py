@@ -5,6 +5,10 @@
 Liger has no CPU path. Without a GPU, put TRITON_INTERPRET=1 in front, and its kernels and ours run in the interpreter.
 """
 
+from packages import require
+
+require("transformers", "accelerate", "liger_kernel")
+
 import os
 import sys
 

@@ -3,6 +3,10 @@
 python examples/finetune_lora.py [--model NAME_OR_DIR]
 """
 
+from packages import require
+
+require("transformers", "accelerate", "peft")
+
 from common import training_options
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed

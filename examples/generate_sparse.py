@@ -5,6 +5,10 @@
 The default model has random weights, so its text is noise.
 """
 
+from packages import require
+
+require("transformers")
+
 import torch
 from common import parser_for, positive, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -26,10 +30,12 @@ def main(arguments: list[str] | None = None) -> list[int]:
     options = parser.parse_args(arguments)
     if not options.prompt:
         parser.error("--prompt is empty; give a few words")
+    if on_gpu := torch.cuda.is_available():
+        require("accelerate")  # For `device_map`.
     name = options.model or tiny_model("deepseek_v32", **SIZES)
 
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, device_map="auto" if torch.cuda.is_available() else None)
+    model = AutoModelForCausalLM.from_pretrained(name, device_map="auto" if on_gpu else None)
     try:
         sparsemesh.hf.patch(model)
     except ValueError as error:

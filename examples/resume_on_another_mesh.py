@@ -6,6 +6,10 @@ torchrun --nproc-per-node 2 examples/resume_on_another_mesh.py checkpoints --ep 
 It takes a GPU for each rank if there are enough, and else the CPU. All ranks must see the same folder.
 """
 
+from packages import require
+
+require("transformers")
+
 import argparse
 import os
 import shutil

@@ -1,5 +1,6 @@
-"""The examples that need no Trainer."""
+"""The examples that need no Trainer, and what each says without its packages."""
 
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -28,6 +29,19 @@ def test_sparse_generation_gives_stocks_tokens():
             assert ours == main(["--new-tokens", "6"])
     _, cache, chosen = sparse.call_args.args
     assert (sparse.call_count, len(set(ours)) > 3, chosen.shape[-1] < cache.shape[1] / 4) == (2 * 6, True, True)
+
+
+@pytest.mark.parametrize(("name", "module", "wanted"), [
+    ("finetune_fsdp2", "accelerate", "accelerate"),
+    ("finetune_lora", "peft", "peft"),
+    ("finetune_liger", "liger_kernel", "liger-kernel"),
+    ("generate_sparse", "transformers", "transformers"),
+    ("resume_on_another_mesh", "transformers", "transformers"),
+])  # fmt: skip
+def test_a_missing_package_gives_the_install_line(name, module, wanted, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match=f"run `pip install .*'{wanted}>="):
+        load(name)
 
 
 def test_the_deadlock_is_found_at_its_line_and_cured(capsys):

@@ -2,23 +2,20 @@
 
 import os
 import re
-import runpy
 import signal
 from contextlib import redirect_stdout
-from pathlib import Path
 
 import pytest
 import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401  Once, for all the forks.
+from example_runs import load
 from forked import needs_fork, torchrun
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "resume_on_another_mesh.py"
-
 
 def _rank(log, arguments):
     with log.open("a") as out, redirect_stdout(out):
-        runpy.run_path(str(EXAMPLE))["main"](arguments)
+        load("resume_on_another_mesh")["main"](arguments)
 
 
 def _run(ranks, folder, log, *options):
