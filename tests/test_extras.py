@@ -1,4 +1,4 @@
-"""A package that is missing, too old or too new is answered with the line that installs it."""
+"""A package that is missing or too old is answered with the line that installs it."""
 
 import tomllib
 from pathlib import Path
@@ -54,15 +54,6 @@ def test_an_old_transformers_is_refused(version, tmp_path, monkeypatch):
     install(version, tmp_path, monkeypatch)
     with pytest.raises(ImportError, match=f"{version} is too old; run `{HF}`"):
         require("hf")
-
-
-def test_a_newer_transformers_is_refused_only_by_patch(tmp_path, monkeypatch):
-    import sparsemesh.hf
-
-    install("5.18.0.dev0", tmp_path, monkeypatch)
-    require("hf")
-    with pytest.raises(ImportError, match=f"too new; run `{HF}`"):
-        sparsemesh.hf.patch(torch.nn.Identity())
 
 
 def test_the_lines_install_what_the_extras_do():

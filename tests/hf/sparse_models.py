@@ -6,9 +6,16 @@ from functools import cache, partial
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM, Glm5NextConfig, Glm5NextForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Glm5NextConfig,
+    Glm5NextForConditionalGeneration,
+    masking_utils,
+)
 
 from sparsemesh.hf import patch
+from sparsemesh.hf.releases import SPARSE
 
 TOP_K, LATENT, LENGTH = 8, 12, 37
 # A score is exactly 0 where every head's relu is. With 32 heads such ties do not happen.
@@ -23,7 +30,8 @@ YARN = {
     "rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0,
     "original_max_position_embeddings": 16,
 }  # fmt: skip
-SPARSE = "deepseek_sparse_attention"
+SKIPS_PADDING = hasattr(masking_utils, "create_compression_mask")
+"""Whether stock scores single tokens from each sequence's first, as it does pools."""
 MODELS = {
     "deepseek_v32": {
         "num_hidden_layers": 2, "first_k_dense_replace": 1, "qk_rope_head_dim": 8, "attention_bias": True,
@@ -149,7 +157,7 @@ def same_choices(stock, ours, mask):
             assert all(start <= token <= query for token in mine)
             if set(mine) != set(wanted):
                 ties[-1] += 1
-                origin = start if hasattr(indexer, "index_kpool") else 0
+                origin = start if hasattr(indexer, "index_kpool") or SKIPS_PADDING else 0
                 gained, lost = (
                     scores[[(token - origin) // pool for token in set(one) - set(other)]].sort().values
                     for one, other in ((mine, wanted), (wanted, mine))

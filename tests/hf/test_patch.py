@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from sparsemesh.hf import patch
+from sparsemesh.hf.releases import SPARSE
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 every_model = pytest.mark.parametrize("kind", MODELS)
@@ -19,7 +20,9 @@ IDS, MASK = batch((0, 3))
 
 
 def is_patched(model):
-    return model(IDS, use_cache=True).past_key_values.layers[-1].keys.shape[1] == 1
+    """Only a patched model gives its cache room for the indexer's pools, or none at all, as `values`."""
+    layer = model(IDS, use_cache=True).past_key_values.layers[1]
+    return layer.values.shape[3] == (4 if model.config.model_type == "glm5_next" else 0)
 
 
 @every_model
@@ -127,7 +130,7 @@ def test_a_parametrized_kv_b_proj_is_honoured():
     ({"output_attentions": True}, "output_attentions"),
     ({"is_causal": False}, "always causal"),
     ({"attention_mask": torch.ones(2, 1, LENGTH, LENGTH)}, "is 4D"),
-    ({"attention_mask": {"deepseek_sparse_attention": MASK}}, "is a dict"),
+    ({"attention_mask": {SPARSE: MASK}}, "is a dict"),
     ({"attention_mask": MASK[:, 1:]}, r"must be \[2, 37\]"),
     ({"attention_mask": MASK * (torch.arange(LENGTH) != 9)}, "holes"),
     ({"position_ids": torch.arange(LENGTH)[None] % 20}, "packed"),
@@ -153,10 +156,15 @@ def test_generating_after_right_padding_is_refused(cache):
         shared_pair("deepseek_v32")[1].generate(ids, attention_mask=mask, max_new_tokens=2, cache_implementation=cache)
 
 
-def test_a_cache_that_does_not_fit_the_call_is_refused():
-    stock, ours = shared_pair("deepseek_v32")
-    with pytest.raises(ValueError, match="expanded keys"):
+@every_model
+def test_stocks_cache_is_refused(kind):
+    stock, ours = shared_pair(kind)
+    with pytest.raises(ValueError, match="set up for an unpatched model"):
         ours(IDS, past_key_values=stock(IDS).past_key_values)
+
+
+def test_a_cache_that_does_not_fit_the_call_is_refused():
+    ours = shared_pair("deepseek_v32")[1]
     with pytest.raises(ValueError, match="the cache holds padding"):
         ours(IDS, past_key_values=ours(IDS, MASK).past_key_values)
     with pytest.raises(ValueError, match="as it did before"):

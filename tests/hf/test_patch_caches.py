@@ -11,6 +11,7 @@ from transformers import DynamicCache, StaticCache
 
 from sparsemesh.hf import cache as caching
 from sparsemesh.hf import indexer, padding
+from sparsemesh.hf.releases import index_rows
 
 every_model = pytest.mark.parametrize("kind", MODELS)
 
@@ -69,13 +70,17 @@ def test_the_cache_holds_the_latent(kind):
     attention = ours.get_decoder().layers[1].self_attn
     assert layer.keys.shape == (2, 1, LENGTH, LATENT + attention.qk_rope_head_dim)
     keys, values = attention.expand_kv(layer.keys[..., :LATENT], layer.keys[..., LATENT:])
-    assert_close(keys, theirs.keys)
-    assert_close(values, theirs.values)
+    is_expanded = theirs.keys.shape[1] > 1  # Later releases keep the latent too, in two parts.
+    expected = (theirs.keys, theirs.values) if is_expanded else attention.expand_kv(theirs.keys, theirs.values)
+    assert_close(keys, expected[0])
+    assert_close(values, expected[1])
     assert layer.values.shape[3] == (4 if kind == "glm5_next" else 0)  # A quarter of a pooled key, rounded up.
     if kind == "glm_moe_dsa":
-        assert layer.indexer_keys is None
-    else:
-        assert_close(layer.indexer_keys, theirs.indexer_keys[..., :28])
+        assert index_rows(layer) is None
+    elif index_rows(theirs).shape[1] == LENGTH:
+        assert_close(index_rows(layer), index_rows(theirs)[..., :28])
+    else:  # Later releases keep only the pools.
+        assert_close(caching.pooled_keys(layer, 4, 14), index_rows(theirs)[:, : LENGTH // 4])
 
 
 def test_a_cache_can_be_cropped_forked_and_thinned():
@@ -132,14 +137,14 @@ def test_a_decode_step_pools_one_pool_copies_no_cache_and_reads_nothing_back(mon
     ours, (ids, mask) = pair("glm5_next", mlp_layer_types=["dense"] * 3)[1], batch((0, 3))
     cache = ours(ids[:, :-1], mask[:, :-1]).past_key_values
     layer, pooled, pool_keys = cache.layers[1], [], indexer.pool_keys
-    before = layer.keys, layer.values, layer.indexer_keys
+    before = layer.keys, layer.values, index_rows(layer)
     monkeypatch.setattr(indexer, "pool_keys", lambda *call: pooled.append(call[0].shape[1]) or pool_keys(*call))
     monkeypatch.setattr(padding, "_is_free_to_read", lambda _: False)
     with Reads() as reads:
         ours(ids[:, -1:], mask, past_key_values=cache)
     assert pooled == [4]
     assert reads.count == 0
-    for old, new in zip(before, (layer.keys, layer.values, layer.indexer_keys), strict=True):
+    for old, new in zip(before, (layer.keys, layer.values, index_rows(layer)), strict=True):
         assert old.data_ptr() == new.data_ptr()
 
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from sparsemesh.bench.sparse_layer import layer_works
 from sparsemesh.hf import attention, experts
+from sparsemesh.hf.releases import index_rows
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 every_model = pytest.mark.parametrize("kind", MODELS)
@@ -99,7 +100,7 @@ def test_autocast_is_as_accurate_as_stocks_and_caches_its_dtype(kind):
         layers = ours(*inputs).past_key_values.layers
     for name in (name for name in exact if name == "logits" or "kv_b_proj" in name):
         assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
-    held = [getattr(layer, name, None) for layer in layers for name in ("keys", "indexer_keys")]
+    held = [each for layer in layers if hasattr(layer, "keys") for each in (layer.keys, index_rows(layer))]
     assert {each.dtype for each in held if each is not None} == {torch.bfloat16}
 
 

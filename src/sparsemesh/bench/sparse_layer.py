@@ -25,11 +25,12 @@ def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool
     Stock runs on SDPA, the better of the two implementations that it has. Its causal mask is made at its first call.
     With `backward`, a call also computes the gradients of the input and the weights, and drops them.
     """
-    require("hf", or_newer=False)
+    require("hf")
     from transformers import DeepseekV32Config
     from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
     from sparsemesh.hf.layers import switch
+    from sparsemesh.hf.releases import stock_causal_mask
 
     config = DeepseekV32Config(num_hidden_layers=1, **(_TINY if tiny else {}))
     config._attn_implementation = "sdpa"
@@ -48,10 +49,7 @@ def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool
     hidden, upstream = draw(requires_grad=backward), draw() if backward else None
     angles = deepseek.DeepseekV32RotaryEmbedding(config).to(device)(hidden, torch.arange(tokens, device=device)[None])
     leaves = [hidden, *(each for name, each in stock.named_parameters() if not name.startswith("indexer."))]
-
-    @cache
-    def causal_mask() -> Tensor:
-        return torch.ones(1, 1, tokens, tokens, dtype=torch.bool, device=device).tril_()
+    causal_mask = cache(partial(stock_causal_mask, tokens, device))
 
     def run(layer: nn.Module, mask: Tensor | None) -> Tensor:
         with torch.set_grad_enabled(backward):

@@ -27,6 +27,6 @@ def sparse(
         for op in (*OPS, SELECT):
             op.from_environment()
         if any(name.endswith("layer") for name in names):
-            require("hf", or_newer=False)
+            require("hf")
     result = new_result("sparse", device, output) | {"path": str(path_on(device))}
     run_all(names, lambda name, note: known[name](device), result, sparse_tables, output, json)

@@ -34,9 +34,10 @@ def attend(
 
     layer, seen = None, 0
     if cache is not None:
-        layer = layer_of(cache, module.layer_idx, latent.shape[2])
+        spare = 0 if indexer is None else indexer.spare
+        layer = layer_of(cache, module.layer_idx, latent.shape[2], spare)
         seen = layer.get_seq_length() + 0  # A static layer returns its own counter, which it is about to advance.
-        latent = add_latent(layer, latent, 0 if indexer is None else indexer.spare).to(q.dtype)
+        latent = add_latent(layer, latent, spare).to(q.dtype)
         padding.record(cache)
     chosen = earlier if indexer is None else indexer(hidden, q_latent, angles, padding, layer, seen)
     if chosen is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, GenerationMixin, PreTrainedModel
 
 from sparsemesh.hf.context_attention import attention_forward, describe_mask
 from sparsemesh.hf.context_batch import PLAN, check_mask
@@ -77,8 +77,8 @@ def _before_decoder(
         )
     if dist.get_process_group_ranks(plan.group) != ranks:
         raise ValueError(f"{PLAN} is for other ranks than the model's {ranks}: give shard_batch the same mesh")
-    if kwargs.get("past_key_values") is not None or kwargs.get("use_cache"):
-        raise ValueError("a model whose context is split keeps no cache: leave out past_key_values and use_cache")
+    if kwargs.get("use_cache") or any(isinstance(given, Cache) for given in kwargs.values()):
+        raise ValueError("a model whose context is split keeps no cache: pass none, and leave use_cache off")
     check_mask(kwargs.get("attention_mask"))
     # Without a mask, transformers would take each jump in a shard's positions for the start of a document.
     everything = torch.ones_like(positions, dtype=torch.bool)

@@ -27,7 +27,7 @@ def choose_tokens(
         for each in (q, new[:, :, None])
     )
     new = new[:, :, 0]
-    keys = new if layer is None else add_index_rows(layer, new)
+    keys = new if layer is None else add_index_rows(layer, new, seen)
     first = _first_position(seen, padding, hidden)
     if padding.start is not None:
         positions = _count_from(first, hidden.shape[1], hidden)
@@ -47,7 +47,7 @@ def choose_pools(
     if layer is None:
         keys = new.new_zeros(new.shape[0], new.shape[1] // pool, new.shape[2])
     else:
-        rows, keys = add_index_rows(layer, rows), pooled_keys(layer, pool, new.shape[2])
+        rows, keys = add_index_rows(layer, rows, seen), pooled_keys(layer, pool, new.shape[2])
     if keys.shape[1]:
         # A pool that is not yet whole gets a wrong key, which no query sees before it is written again. One past the
         # end becomes a repeat of the last, and writes the same key twice.

@@ -9,35 +9,36 @@ from torch import Tensor
 
 from sparsemesh.hf.cache import check_cache
 from sparsemesh.hf.padding import Padding, read_padding, require
+from sparsemesh.hf.releases import CACHE, SPARSE, cache_in
 
-_SPARSE = "deepseek_sparse_attention"
-_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds", "use_cache")
+POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")
 _PACKED = "sparse attention cannot keep packed sequences apart: give each its own row, with padding"
 
 
-def masks_for_generate(inputs_embeds: Tensor, attention_mask: Any, past_key_values: Any, **_: Any) -> dict[str, Any]:
+def masks_for_generate(inputs_embeds: Tensor, attention_mask: Any, **named: Any) -> dict[str, Any]:
     """The prepared masks. `generate` calls this outside its compiled step, whose shapes then stay the same."""
-    padding = read_padding(attention_mask, inputs_embeds, past_key_values)
-    return {_SPARSE: padding, "linear_attention": padding.real}
+    padding = read_padding(attention_mask, inputs_embeds, cache_in(named))
+    return {SPARSE: padding, "linear_attention": padding.real}
 
 
 def before_forward(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]]:
     """A hook on the stack of layers, which refuses what cannot be honoured and prepares the masks."""
-    if len(args) > len(_POSITIONAL):
-        raise TypeError(f"{type(decoder).__name__} takes up to {len(_POSITIONAL)} positional arguments: name the rest")
-    kwargs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    if len(args) > len(POSITIONAL):
+        raise TypeError(f"{type(decoder).__name__} takes up to {len(POSITIONAL)} positional arguments: name the rest")
+    kwargs = dict(zip(POSITIONAL, args, strict=False)) | kwargs
     if kwargs.get("output_attentions", decoder.config.output_attentions):
         raise ValueError("sparse attention never forms the weights: leave output_attentions off, or do not patch")
     if kwargs.get("is_causal", getattr(decoder.config, "is_causal", True)) is False:
         raise ValueError("sparse attention is always causal: leave is_causal on, or do not patch")
     if any(kwargs.get(name) is not None for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")):
         raise ValueError(f"cu_seq_lens or seq_idx was given, and {_PACKED}")
-    ids, mask, positions, cache, embeddings, _ = (kwargs.get(name) for name in _POSITIONAL)
+    ids, mask, positions, _, embeddings, _ = (kwargs.get(name) for name in POSITIONAL)
+    cache = cache_in(kwargs)
     if cache is not None:
         check_cache(cache)
     elif positions is not None and mask is None:
         require((positions.diff() == 1).all(), f"position_ids are not consecutive, and {_PACKED}")
     new = embeddings if ids is None else ids
-    if new is not None and not (isinstance(mask, dict) and isinstance(mask.get(_SPARSE), Padding)):
-        kwargs["attention_mask"] = masks_for_generate(new, mask, cache)
+    if new is not None and not (isinstance(mask, dict) and isinstance(mask.get(SPARSE), Padding)):
+        kwargs["attention_mask"] = masks_for_generate(new, mask, **{CACHE: cache})
     return (), kwargs

@@ -11,6 +11,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from sparsemesh.hf.attention import attend, check_absorbable
 from sparsemesh.hf.indexer import choose_pools, choose_tokens
+from sparsemesh.hf.releases import cache_in
 from sparsemesh.hf.rotary import Angles
 
 DECODERS = (deepseek.DeepseekV32Model, glm.GlmMoeDsaModel, glm5.Glm5NextTextModel)
@@ -54,20 +55,19 @@ class SparseDeepseekV32Attention(deepseek.DeepseekV32Attention):
     """Every layer selects for itself."""
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, position_embeddings: Angles, attention_mask: Any,
-        past_key_values: Any = None, **_: Any,
-    ) -> tuple[Tensor, None]:  # fmt: skip
+        self, hidden_states: Tensor, position_embeddings: Angles, attention_mask: Any, **named: Any
+    ) -> tuple[Tensor, None]:
         """The output, and no attention weights."""
-        return attend(self, hidden_states, position_embeddings, attention_mask, past_key_values, None)[0], None
+        return attend(self, hidden_states, position_embeddings, attention_mask, cache_in(named), None)[0], None
 
 
 class _SharingAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, *, position_embeddings: Angles | None = None, attention_mask: Any = None,
-        past_key_values: Any = None, prev_topk_indices: Tensor | None = None, **_: Any,
+        prev_topk_indices: Tensor | None = None, **named: Any,
     ) -> tuple[Tensor, None, Tensor]:  # fmt: skip
         out, chosen = attend(
-            self, hidden_states, position_embeddings, attention_mask, past_key_values, prev_topk_indices
+            self, hidden_states, position_embeddings, attention_mask, cache_in(named), prev_topk_indices
         )
         return out, None, chosen
 

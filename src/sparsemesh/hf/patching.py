@@ -1,14 +1,21 @@
 """Switching one model, in place, to our attention and experts."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
+import transformers
+from packaging.version import Version
 from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from sparsemesh.extras import require
+from sparsemesh.extras import EXTRAS
 
 Model = TypeVar("Model", bound=nn.Module)
+
+NEWEST_TESTED = "5.27.1"
+"""Under a later release of transformers, `patch` first tries itself on a miniature of the model."""
 
 
 def patch(model: Model) -> Model:
@@ -24,19 +31,19 @@ def patch(model: Model) -> Model:
         The same model.
 
     Raises:
-        ImportError: transformers is of another release than 5.17.
+        ImportError: This release of transformers has changed the model in a way that `patch` cannot follow.
         TypeError: It is not a module.
         ValueError: It is of another type, it is quantized, or its attention was altered. It is then left as it was.
     """
-    require("hf", or_newer=False)  # Later releases changed these models' masks, caches and arguments.
-    # Importing three models takes seconds, which those who want only the experts should not pay.
-    from sparsemesh.hf import layers
-    from sparsemesh.hf.inputs import before_forward, masks_for_generate
+    with _blaming_the_release():
+        # Importing three models takes seconds, which those who want only the experts should not pay.
+        from sparsemesh.hf.layers import DECODERS
+        from sparsemesh.hf.rehearsal import rehearse
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")
     modules = list(model.modules())
-    decoders = [module for module in modules if isinstance(module, layers.DECODERS)]
+    decoders = [module for module in modules if isinstance(module, DECODERS)]
     if not decoders:
         name = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         raise ValueError(
@@ -45,7 +52,32 @@ def patch(model: Model) -> Model:
         )
     if any(getattr(module, "hf_quantizer", None) and getattr(module, "is_quantized", False) for module in modules):
         raise ValueError("patch cannot run quantized weights: load the model dequantized, in bfloat16")
-    layers.switch(model)
+    if Version(transformers.__version__) > Version(NEWEST_TESTED):
+        with _blaming_the_release():
+            for decoder in decoders:
+                rehearse(decoder, _convert)
+    _convert(model)
+    return model
+
+
+@contextmanager
+def _blaming_the_release() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ImportError(
+            f"patch does not work under transformers {transformers.__version__} ({type(error).__name__}: {error}); "
+            f"run `pip install '{EXTRAS['hf']},<={NEWEST_TESTED}'`"
+        ) from error
+
+
+def _convert(model: nn.Module) -> None:
+    from sparsemesh.hf.inputs import before_forward, masks_for_generate
+    from sparsemesh.hf.layers import DECODERS, switch
+
+    modules = list(model.modules())
+    decoders = [module for module in modules if isinstance(module, DECODERS)]
+    switch(model)
     for module in modules:
         if isinstance(module, GenerationMixin):
             vars(module)["create_masks_for_generate"] = masks_for_generate
@@ -57,7 +89,6 @@ def patch(model: Model) -> Model:
     for module in modules:
         if isinstance(module, PreTrainedModel) and any(inner in decoders for inner in module.modules()):
             module.set_experts_implementation("sparsemesh")
-    return model
 
 
 def copy_configs(modules: list[nn.Module]) -> None:
