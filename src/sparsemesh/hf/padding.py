@@ -22,6 +22,10 @@ class Padding(NamedTuple):
     on_right: bool = False
     """Whether some sequence is known to have ended."""
 
+    def contiguous(self) -> "Padding":
+        """In some releases, `generate` calls this on every prepared mask."""
+        return self
+
     def record(self, cache: Any) -> None:
         """Note on the host which sides are padded, so that a decode step need not ask the device."""
         setattr(cache, _RECORD, (self.start is not None, self.on_right))
