@@ -84,6 +84,13 @@ def test_packed_documents_with_a_window_at_32_ranks():
     assert finding(case, inputs, result.returns[-1]) is None
 
 
+def test_float32_keeps_the_rule_where_queries_have_few_keys():
+    """Their gradients are small differences. Whether float32 loses them depends on the draw, and on the CPU's sums."""
+    for length in range(40, 60):
+        inputs, result = _simulated(case := Case(length, window=2, dtype=torch.float32), 1)
+        assert finding(case, inputs, result.returns[0]) is None
+
+
 @pytest.mark.parametrize(("window", "tokens"), [(None, 6 * 8192 + 6 * 4096), (100, 6 * 99)])
 def test_only_the_kv_heads_of_visible_keys_are_sent(window, tokens):
     """Of each two ranks, one sees the other's whole shard and the other half. A window crosses six chunks' edges."""

@@ -24,11 +24,14 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def backward(grad_out: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> tuple[Tensor, ...]:
     """This block's share of the gradients of q, k and v. `out` and `lse` are those of all blocks together."""
     grad_out, out, q, k, v = (_grouped(each, problem) for each in (grad_out, out, *problem[:3]))
-    lse, mean = lse.reshape(*q.shape[:4], 1), (grad_out * out).sum(-1, keepdim=True)
+    # For a query with few keys, `mean` nearly cancels what it is taken from. So both need more bits than the inputs.
+    exact = torch.float64 if problem.q.dtype == torch.float32 else q.dtype
+    exact_grad, exact_v = grad_out.to(exact), v.to(exact)
+    lse, mean = lse.reshape(*q.shape[:4], 1), (exact_grad * out).sum(-1, keepdim=True)
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
     for rows, keys, scores in _scores(q, k, problem):
         weights = scores.sub_(lse[rows]).exp_()
-        grad_scores = (grad_out[rows] @ v[keys].mT).sub_(mean[rows]).mul_(weights).mul_(problem.scale)
+        grad_scores = (exact_grad[rows] @ exact_v[keys].mT).sub_(mean[rows]).to(q.dtype).mul_(weights).mul_(problem.scale)
         grad_q[rows] = grad_scores @ k[keys]
         grad_k[keys] += (grad_scores.mT @ q[rows]).sum(2, keepdim=True)
         grad_v[keys] += (weights.mT @ grad_out[rows]).sum(2, keepdim=True)
