@@ -98,15 +98,19 @@ def _run_nvrtc(name: str, text: str, headers: dict[str, str]) -> tuple[bytes, st
     return cubin, log.rstrip(b"\0").decode()
 
 
+def headers_for(source: Source) -> list[Path]:
+    """Those beside this module, and then those beside the file, which replace any of the same name."""
+    return [*sorted(Path(__file__).parent.glob("*.cuh")), *sorted(source.path.parent.glob("*.cuh"))]
+
+
 @cache
 def compile_source(source: Source) -> Compiled:
-    """Compile a file. It may include the headers beside it and beside this module."""
+    """Compile a file, or find it compiled."""
     from cuda.bindings import nvrtc
 
     text = "".join(_declare(name, value) for name, value in source.constants)
-    text += f"#line 1\n{source.path.read_text()}"
-    files = sorted([*Path(__file__).parent.glob("*.cuh"), *source.path.parent.glob("*.cuh")], key=lambda f: f.name)
-    headers = {file.name: file.read_text() for file in files}
+    text += f"#line 1\n{source.path.read_text(encoding='utf-8')}"
+    headers = {file.name: file.read_text(encoding="utf-8") for file in headers_for(source)}
     headers["wgmma.cuh"] = wgmma.header("f16" if ("Element", torch.float16) in source.constants else "bf16")
     key = hashlib.sha256(repr((text, headers, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()[:32]
 

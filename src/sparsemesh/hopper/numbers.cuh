@@ -14,6 +14,11 @@ inline float power_of_two(float exponent) {
   return exponent;
 }
 
+inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // A NaN stays one, as in torch.
 inline float relu(float value) {
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));

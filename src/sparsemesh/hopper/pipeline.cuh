@@ -91,8 +91,7 @@ __forceinline__ void finish(const Product& product, Block<Product>& block, int t
 template <class Product>
 __forceinline__ void run(const Product& product) {
   static_assert(sizeof(Block<Product>) <= SHARED_BYTES && sizeof(Product) == ceil_div(ARGUMENT_WORDS, 8) * 64);
-  extern __shared__ __align__(1024) char memory[];
-  auto& block = *reinterpret_cast<Block<Product>*>(memory);
+  auto& block = aligned_shared<Block<Product>>();
   if (threadIdx.x == 0) block.init();
   meet_cluster();
   if (!product.independent) wait_for_earlier_kernel();

@@ -2,12 +2,7 @@
 #pragma once
 #include "numbers.cuh"
 
-inline float sigmoid(float x) {
-  float power, inverse;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
-  return inverse;
-}
+inline float sigmoid(float x) { return reciprocal(1 + power_of_two(x * -1.4426950408889634f)); }
 
 // A curve gives its value and its slope. The compiler drops the slope where nobody reads it.
 inline float2 silu(float x) {
