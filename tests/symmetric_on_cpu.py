@@ -4,78 +4,23 @@ The experts' products take the plain path. Memory is sequentially consistent her
 the right places, and not that their fences are strong enough.
 """
 
-import ctypes
-import hashlib
 import os
 import random
-import shutil
-import struct
-import subprocess
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import partial
 from itertools import count
-from pathlib import Path
 
 import cuda_on_cpu
 import torch
 import torch.distributed as dist
-from filelock import FileLock
 
 from sparsemesh.checks.shared_card import SharedCard
 from sparsemesh.hopper import launch
-from sparsemesh.hopper.compiler import _declare
 from sparsemesh.moe.parallel.symmetric import launches, memory, pool
 
 _own = threading.local()
-_OPTIONS = [
-    "-std=c++20",
-    "-O1",
-    "-fno-strict-aliasing",
-    "-fPIC",
-    "-fno-gnu-unique",
-    "-I",
-    Path(cuda_on_cpu.__file__).parent,
-]
-_STANDARD = ("algorithm", "bit", "cmath", "cstring", "deque", "memory", "numeric", "queue", "random", "vector")
-
-
-def library_folder(tmp_path_factory):
-    """One for the whole run of the tests, so that each kernel is built once."""
-    base = tmp_path_factory.getbasetemp()
-    (folder := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "symmetric").mkdir(exist_ok=True)
-    return folder
-
-
-def _compile(text, made, *options):
-    """Once for all ranks."""
-    with FileLock(f"{made}.lock"):
-        if not made.exists():
-            (file := made.with_suffix("")).write_text(text)
-            built = subprocess.run(["g++", *_OPTIONS, *options, file, "-o", made], text=True, capture_output=True)
-            assert built.returncode == 0, built.stderr
-
-
-@cache
-def _library(source, folder):
-    _compile("".join(f"#include <{name}>\n" for name in _STANDARD), folder / "standard.h.gch", "-x", "c++-header")
-    constants = {"CLUSTER": 1, "KERNEL_NAME": source.path.stem} | dict(source.constants)
-    text = "".join(_declare(*each) for each in constants.items()) + source.path.read_text() + cuda_on_cpu._ENTRY
-    made = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.so"
-    linking = ["-shared", "-Wl,-z,now,-Bsymbolic"]
-    _compile(text, made, *linking, "-include", folder / "standard.h", "-I", source.path.parent, "-x", "c++")
-    return made
-
-
-@cache
-def _entry(source, folder, rank):
-    """A copy for each rank, since the emulator's state is global to a library."""
-    with tempfile.TemporaryDirectory() as copy:
-        entry = ctypes.CDLL(shutil.copy(_library(source, folder), copy)).run
-    entry.restype = ctypes.c_char_p
-    return entry
 
 
 class LateStreams:
@@ -124,17 +69,12 @@ class _Main:
         side.run_through(*side.record_event())
 
 
-def emulate(setattr_, folder):
-    """Send the transport's launches to the emulator, whose libraries are kept in `folder`."""
+def emulate(setattr_):
+    """Send the transport's launches to the emulator."""
 
     def run(plan, device, peers, *arguments):
         (step,) = plan(peers, *arguments)
-        entry, packed = _entry(step.source, folder, peers[-3]), struct.pack(f"{len(step.words)}q", *step.words)
-
-        def start():
-            fault = entry(packed, step.blocks, 0, random.getrandbits(31))
-            assert not fault, fault
-
+        start = partial(cuda_on_cpu.start, step, random.getrandbits(31), copy=peers[-3])
         start() if getattr(_own, "queue", None) is None else _own.queue.append(start)
 
     setattr_(launch, "run", run)
@@ -159,18 +99,16 @@ def share_memory(folder):
         os.unlink(names[group.rank()])
         return memory.Mapping(mapped[group.rank()], tuple(each.data_ptr() for each in mapped), mapped)
 
-    emulate(setattr, folder)
+    emulate(setattr)
     memory.allocate, memory.why_unfit = allocate, lambda device: None
 
 
 def remove_wait(setattr_, name, folder):
     """From now on the kernel of this name goes on without its signals. It works on a GPU too."""
-    shutil.copytree(launches.FOLDER, folder)
-    file = Path(folder, f"{name}.cu")
+    file = cuda_on_cpu.edited_copy(launches.FOLDER, folder) / f"{name}.cu"
     assert file.read_text().count("!peers.await(") == 1
     file.write_text(file.read_text().replace("!peers.await(", "false && !peers.await("))
-    setattr_(launches, "FOLDER", Path(folder))
-    launch._prepared.cache_clear()
+    setattr_(launches, "FOLDER", folder)
 
 
 class Threads(SharedCard):

@@ -2,14 +2,16 @@
 #pragma once
 #include "ptx.cuh"
 
+struct Patience {};
 struct WatchedByOthers {};
 
 struct Barrier {
   u64 number;
 
-  Phases& phases() {
-    if (number >= own_block().mbarriers.size()) fail("an mbarrier that is not initialised");
-    return own_block().mbarriers[number];
+  Phases& phases(int rank) {
+    u64 there = in_block(this, rank)->number;
+    if (there >= blocks[rank].mbarriers.size()) fail("an mbarrier that is not initialised");
+    return blocks[rank].mbarriers[there];
   }
 
   void init(int arrivals) {
@@ -17,8 +19,8 @@ struct Barrier {
     own_block().mbarriers.push_back({arrivals, arrivals});
   }
 
-  void count(int arrivals, int bytes) {
-    Phases& own = phases();
+  void count(int arrivals, int bytes, int rank = current->block) {
+    Phases& own = phases(rank);
     own.pending -= arrivals, own.bytes += bytes;
     if (own.pending < 0) fail("too many arrivals in one phase");
     if (own.pending || own.bytes) return;
@@ -31,11 +33,15 @@ struct Barrier {
   void arrive() { count(1, 0); }
   void arrive_expecting(int bytes) { count(1, bytes); }
   void arrive_after_copies() { arrive(); }
+  void arrive_in_block(int rank) { count(1, 0, rank); }
+  void publish_in_block(int rank) { arrive_in_block(rank); }
 
-  bool is_past(int phase) { return (phases().ended ^ phase) % 2; }
+  bool is_past(int phase) { return (phases(current->block).ended ^ phase) % 2; }
 
-  template <class Watch = void>
+  template <class Watch = Patience, bool PUBLISHED = false>
   void wait(int phase) {
-    while (!is_past(phase)) phases().waiting.push_back(current), suspend();
+    while (!is_past(phase)) phases(current->block).waiting.push_back(current), suspend();
   }
 };
+
+inline void fence_barrier_init() {}

@@ -1,4 +1,5 @@
-// Asynchronous copies. They land at once, which is the worst moment for whoever still reads the old bytes.
+// Asynchronous copies. Loads land at once, which is the worst moment for whoever still reads the old bytes. Stores read
+// shared memory only once they are waited for.
 #pragma once
 #include "barrier.cuh"
 
@@ -8,6 +9,7 @@ struct alignas(64) TensorMap {
   const unsigned short* values;
   i64 sizes[3], strides[2], box[2], unused[8];
 
+  template <int BLOCKS = 1>
   void load(void* to, Barrier& barrier, int x, int y, int z, Reuse = AGAIN) const {
     u32 address = shared_address(to);
     if (address % 1024 || u64(values) % 16 || (strides[0] | strides[1]) % 8) fail("a misaligned tensor copy");
@@ -20,7 +22,10 @@ struct alignas(64) TensorMap {
         }
       }
     }
-    barrier.count(0, -128 * box[0] * box[1]);
+    int bytes = 128 * box[0] * box[1];
+    if (BLOCKS == 1) return barrier.count(0, -bytes);
+    for (int rank = 0; rank < BLOCKS; ++rank) std::memmove(in_block((char*)to, rank), to, bytes);
+    for (int rank = 0; rank < BLOCKS; ++rank) barrier.count(0, -bytes, rank);
   }
 };
 
@@ -34,3 +39,10 @@ inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, R
   std::memcpy(in_shared<char>(shared_address(to), bytes), from, bytes);
   barrier.count(0, -bytes);
 }
+
+inline void store_bulk(void* to, const void* from, int bytes) {
+  if ((u64(to) | bytes) % 16) fail("a misaligned copy");
+  current->stores.push_back([=] { std::memcpy(to, in_shared<char>(shared_address(from), bytes), bytes); });
+}
+
+inline void wait_for_bulk_reads() { current->stores.finish(); }

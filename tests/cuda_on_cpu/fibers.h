@@ -4,6 +4,7 @@
 // then lanes. So some block, warp and lane always gets as far ahead of the others as the barriers allow.
 #pragma once
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <queue>
 #include <vector>
@@ -19,10 +20,19 @@ asm(R"(
   .popsection
 )");
 
+// What a thread has started, and is only done once it waits for it.
+struct Pending : std::vector<std::function<void()>> {
+  void finish() {
+    for (auto& work : *this) work();
+    clear();
+  }
+};
+
 struct Fiber {
   void* stack_pointer;
   uint64_t rank;
   unsigned block, thread, cluster_phase;
+  Pending products, stores;
 };
 
 struct LowerRank {

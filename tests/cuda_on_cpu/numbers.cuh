@@ -2,12 +2,17 @@
 #pragma once
 #include "ptx.cuh"
 
+template <class One, class Other>
+constexpr bool IS_SAME = std::is_same_v<One, Other>;
+
 #define INFINITE INFINITY
 
 inline float power_of_two(float exponent) { return std::exp2(exponent); }
+inline float reciprocal(float value) { return 1 / value; }
 inline float relu(float value) { return value < 0 ? 0 : value; }
 inline float __fmul_rn(float one, float other) { return one * other; }
 inline float __fdividef(float over, float under) { return over / under; }
+#define __expf std::exp
 #define __log2f std::log2
 
 template <class Format>
@@ -50,14 +55,24 @@ struct Eight {
     if (u64(place) % 16) fail("a misaligned load");
     return *reinterpret_cast<const Eight*>(place);
   }
+  static Eight streamed(const Number* place) { return at(place); }
+
+  static Eight rounded(const float* wide) {
+    Eight eight;
+    std::transform(wide, wide + 8, eight.values, ::rounded<Number>);
+    return eight;
+  }
+
+  void store_if(Number* place, bool wanted) const {
+    if (wanted && u64(place) % 16) fail("a misaligned store");
+    if (wanted) std::copy_n(values, 8, place);
+  }
+
   float operator[](int index) const { return values[index]; }
 };
 
 template <class Number>
-void store_eight(Number* place, const float* eight) {
-  if (u64(place) % 16) fail("a misaligned store");
-  for (int at = 0; at < 8; ++at) place[at] = rounded<Number>(eight[at]);
-}
+void store_eight(Number* place, const float* eight) { Eight<Number>::rounded(eight).store_if(place, true); }
 
 template <class Number>
 void store_two(Number* place, float low, float high) {

@@ -18,6 +18,7 @@
 #define __cluster_dims__(...)
 #define threadIdx (Coordinate{current->thread})
 #define blockIdx (Coordinate{first_block + current->block})
+#define blockDim (Coordinate{32 * WARPS})
 #define gridDim (Coordinate{grid_size})
 
 using u32 = unsigned;
@@ -33,6 +34,14 @@ struct uint4 {
   u32 x, y, z, w;
 };
 
+struct int2 {
+  int x, y;
+};
+
+struct float2 {
+  float x, y;
+};
+
 struct Warp {
   Meeting barrier{32};
   u32 values[2][32];
@@ -43,7 +52,7 @@ struct Phases {
   std::vector<Fiber*> waiting;
 };
 
-struct Block {
+struct Multiprocessor {
   Meeting barrier{32 * WARPS}, warpgroup{128};
   std::deque<Phases> mbarriers;
   Warp warps[WARPS];
@@ -51,7 +60,7 @@ struct Block {
   std::vector<u32> shared;
 };
 
-static std::vector<Block> blocks;
+static std::vector<Multiprocessor> blocks;
 static Meeting cluster;
 static u32 first_block, grid_size;
 
@@ -59,7 +68,7 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 
 inline int lane() { return current->thread % 32; }
-inline Block& own_block() { return blocks[current->block]; }
+inline Multiprocessor& own_block() { return blocks[current->block]; }
 
 // Every lane's value. No lane can be two exchanges ahead of another, so two sets of values are enough.
 inline const u32* exchange(u32 value) {
@@ -72,6 +81,9 @@ inline const u32* exchange(u32 value) {
 
 template <class Value>
 Value from_lane(Value value, int source) { return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[source]); }
+inline u32 __shfl_sync(u32, u32 value, int source, int width) {
+  return exchange(value)[lane() / width * width + source];
+}
 inline u32 __shfl_up_sync(u32, u32 value, int by) { return exchange(value)[lane() < by ? lane() : lane() - by]; }
 template <class Value>
 Value __shfl_xor_sync(u32, Value value, int by) {
@@ -92,6 +104,7 @@ inline bool elected() { return __syncwarp(), lane() == 0; }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __popcll(u64 bits) { return std::popcount(bits); }
+inline int __ffs(u32 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by % 32 >> 32; }
 inline u32 append_if_above(u32 bits, u32 value, u32 bound) { return 2 * bits + (value > bound); }
@@ -122,6 +135,7 @@ inline void wait_for_earlier_kernel() {}
 inline void arrive_at_cluster() { current->cluster_phase = cluster.arrive(); }
 inline void wait_for_cluster() { cluster.wait(current->cluster_phase); }
 inline void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
+inline void sync_cluster() { meet_cluster(); }
 inline void publish_to_cluster() { meet_cluster(); }
 
 template <class Layout>
@@ -156,11 +170,18 @@ inline void __stcs(uint4* place, uint4 value) {
 
 inline void atomicAdd(u32* pointer, u32 value) { own_block().shared[place_in_shared(pointer)] += value; }
 
-inline u32 load_from_block(const u32* pointer, int rank) {
-  if (blocks[rank].started == 0) fail("a read from a block that has not started");
-  if (blocks[rank].exited == 32 * WARPS) fail("a read from a block that has exited");
-  return blocks[rank].shared[place_in_shared(pointer)];
+inline int atomicAdd(int* in_global, int value) { return (*in_global += value) - value; }
+
+// The same place in another block of the cluster.
+template <class Value>
+Value* in_block(Value* pointer, int rank) {
+  if (blocks[rank].started == 0) fail("an access to a block that has not started");
+  if (blocks[rank].exited == 32 * WARPS) fail("an access to a block that has exited");
+  return (Value*)&blocks[rank].shared[place_in_shared((const u32*)pointer)];
 }
+
+inline u32 load_from_block(const u32* pointer, int rank) { return *in_block(pointer, rank); }
+inline void store_in_block(int* pointer, int rank, int value) { *in_block(pointer, rank) = value; }
 
 // Runs a grid, a cluster at a time, on shared memory full of noise. Returns what went wrong, if anything.
 template <auto KERNEL, class Argument>
@@ -187,7 +208,7 @@ const char* run_grid(void (*)(Argument), const char* given, u32 block_count, u32
       ++own_block().exited;
       suspend();
     });
-    for (Block& block : blocks) {
+    for (auto& block : blocks) {
       if (!fault && block.exited < 32 * WARPS) fault = "a deadlock";
     }
   }

@@ -2,23 +2,14 @@
 // is the worst moment for whoever has given the memory away.
 #pragma once
 #include <array>
-#include <functional>
 
 #include "layouts.cuh"
 #include "numbers.cuh"
 
-static std::vector<std::function<void()>> products_of[CLUSTER][32 * WARPS];
-
-inline auto& own_products() { return products_of[current->block][current->thread]; }
-
-inline void begin_products() { own_products().clear(), __syncwarp(); }
+inline void begin_products() { __syncwarp(); }
 inline void commit_products() {}
 
-inline void wait_for_products() {
-  __syncwarp();
-  for (auto& product : own_products()) product();
-  own_products().clear();
-}
+inline void wait_for_products() { __syncwarp(), current->products.finish(), __syncwarp(); }
 
 template <int COUNT>
 void pin(float (&)[COUNT]) {}
@@ -53,7 +44,7 @@ void accumulate(float (&total)[COUNT], const Terms (&rows)[2], u32 b, bool add) 
 
 template <bool A_ACROSS, bool B_ACROSS, int COUNT>
 void wgmma(float (&total)[COUNT], u32 a, u32 b, bool add) {
-  own_products().push_back([=, &total] {
+  current->products.push_back([=, &total] {
     u32 row = current->thread % 128 / 32 * 16 + lane() / 4;
     accumulate<B_ACROSS>(total, {terms_of<A_ACROSS>(a, row), terms_of<A_ACROSS>(a, row + 8)}, b, add);
   });
@@ -66,7 +57,7 @@ void wgmma(float (&total)[COUNT], const u32 (&a)[4], u32 b, bool add) {
     auto eight = reinterpret_cast<const Element*>(exchange(a[matrix]) + lane() / 4 * 4);
     std::copy_n(eight, 8, rows[matrix % 2].begin() + matrix / 2 * 8);
   }
-  own_products().push_back([=, &total] { accumulate<B_ACROSS>(total, rows, b, add); });
+  current->products.push_back([=, &total] { accumulate<B_ACROSS>(total, rows, b, add); });
 }
 
 inline void load_matrices(u32 (&to)[4], u32 row) {
@@ -76,7 +67,12 @@ inline void load_matrices(u32 (&to)[4], u32 row) {
 
 template <bool TRANSPOSE>
 void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
-  static_assert(!TRANSPOSE);
   const u32 *rows = exchange(row), from[] = {a, b, c, d};
-  for (int at = 0; at < 4; ++at) in_shared<u32>(rows[8 * at + lane() / 4], 16)[lane() % 4] = from[at];
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    for (int half = 0; half < 2; ++half) {
+      int down = lane() / 4, along = lane() % 4 * 2 + half;
+      if (TRANSPOSE) std::swap(down, along);
+      in_shared<unsigned short>(rows[8 * matrix + down], 16)[along] = from[matrix] >> 16 * half;
+    }
+  }
 }

@@ -1,41 +1,17 @@
 """The Hopper kernels on a card: every tiling in every layout, and what can go wrong with clusters and overlap."""
 
-from dataclasses import replace
-
 import pytest
 import torch
+from hopper_cases import LAYOUTS, MENU, forced, with_counts
 from moe_cases import assert_same_bits, check, make_case
 
-from sparsemesh import Activation, HopperConfig, MoEConfig
+from sparsemesh import Activation, HopperConfig
 from sparsemesh.hopper import launch
-from sparsemesh.moe.menu import BACKWARD, FORWARD
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="not sm_90"),
 ]
-
-LAYOUTS = {
-    "default": {},
-    "pair": {"pair": True, "bias": True},
-    "transposed": {"transposed": True, "activation": "geglu_tanh", "bias": True},
-    "transposed-pair": {"transposed": True, "pair": True, "activation": "geglu"},
-    "gpt-oss": {"interleaved": True, "transposed": True, "activation": "gpt_oss", "bias": True},
-    "ungated": {"activation": "relu2", "bias": True},
-}
-MENU = {name: config.hopper for name, config in FORWARD.configs.items() if config.hopper}
-
-
-def forced(hopper):
-    return MoEConfig(*(replace(op.configs["hopper-16"], hopper=hopper) for op in (FORWARD, BACKWARD)))
-
-
-def with_counts(counts, width=200, inner=136, **options):
-    """A case in which each expert has exactly this many rows, and a few slots have none."""
-    experts = torch.arange(-1, len(counts)).repeat_interleave(torch.tensor([4 + sum(counts) % 2, *counts]))
-    case = make_case(len(experts) // 2, width, inner, len(counts), 2, **options)
-    case.indices = experts[torch.randperm(len(experts), generator=torch.Generator().manual_seed(0))].view(-1, 2).cuda()
-    return case
 
 
 @pytest.fixture(autouse=True)

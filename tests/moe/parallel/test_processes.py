@@ -6,7 +6,6 @@ from functools import partial
 import cuda_on_cpu
 import experts_ranks
 import pytest
-import symmetric_on_cpu
 import torch
 from typer.testing import CliRunner
 
@@ -18,24 +17,23 @@ pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.skipif(torch.cud
 emulated = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
 
 
-def told(body, ranks, tmp_path_factory):
-    folder = symmetric_on_cpu.library_folder(tmp_path_factory)
+def told(body, ranks, folder):
     with run_ranks(plan_job("gloo", ranks, 300), partial(body, folder)) as outcome:
         assert outcome.fault is None
         return outcome.told
 
 
 @emulated
-def test_both_transports_pass_their_check_on_four_ranks(tmp_path_factory):
-    found = told(experts_ranks.on_four, 4, tmp_path_factory)[0]
+def test_both_transports_pass_their_check_on_four_ranks(tmp_path):
+    found = told(experts_ranks.on_four, 4, tmp_path)[0]
     assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 4
     outcomes = [(item.config, item.finding) for item in found if isinstance(item, Outcome)]
     assert outcomes == [("collectives", None)] * 4 + [("symmetric", None)] * 5
 
 
 @emulated
-def test_a_pools_life_compiling_and_a_lost_peer_on_two_ranks(tmp_path_factory):
-    (first,), (second,) = told(experts_ranks.on_two, 2, tmp_path_factory)
+def test_a_pools_life_compiling_and_a_lost_peer_on_two_ranks(tmp_path):
+    (first,), (second,) = told(experts_ranks.on_two, 2, tmp_path)
     experts_ranks.assert_lived(first)
     experts_ranks.assert_lived(second)
     message, seconds = first["abandoned"]

@@ -31,8 +31,8 @@ SMALL = Scenario(LAYER, 20)
 
 
 @pytest.fixture(autouse=True)
-def _emulated(monkeypatch, tmp_path_factory, plain_cpu):
-    symmetric_on_cpu.emulate(monkeypatch.setattr, symmetric_on_cpu.library_folder(tmp_path_factory))
+def _emulated(monkeypatch, plain_cpu):
+    symmetric_on_cpu.emulate(monkeypatch.setattr)
 
 
 class Unrehearsed(Threads):

@@ -1,0 +1,133 @@
+"""The Hopper kernels' own source on the CPU, with the threads in hostile orders.
+
+Each layout and tiling takes seconds to build, so most tests share the usual one. test_hopper.py has them all.
+"""
+
+from functools import partial
+from itertools import count
+
+import cuda_on_cpu
+import pytest
+import torch
+from hopper_cases import LAYOUTS, MENU, forced, with_counts
+from moe_cases import assert_same_bits, check
+
+from sparsemesh import fused_moe
+from sparsemesh.hopper import launch
+from sparsemesh.moe import dispatch
+from sparsemesh.moe.configs import to_numbers
+from sparsemesh.moe.hopper import products
+from sparsemesh.moe.parallel.call import Call, Needed
+from sparsemesh.moe.parallel.share.operators import share_sort
+from sparsemesh.moe.parallel.share.passes import Backward, Forward
+from sparsemesh.moe.parallel.share.problem import Seats
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() or bool(cuda_on_cpu.why_missing()), reason="needs g++ on x86-64, and no GPU"
+)
+
+USUAL = forced(MENU["hopper-2x128"])
+
+
+@pytest.fixture(autouse=True)
+def edited(monkeypatch, dirty_memory):
+    """By a kernel's name, a folder to take it from. No test here may pass on the Triton kernels instead."""
+    folders, seeds = {}, count()
+
+    def run(plan, device, *arguments):
+        for step in plan(*arguments):
+            path = step.source.path
+            source = step.source._replace(path=folders.get(path.stem, path.parent) / path.name)
+            cuda_on_cpu.start(step._replace(source=source), next(seeds))
+
+    monkeypatch.setattr(launch, "run", run)
+    monkeypatch.setattr("sparsemesh.paths.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
+    yield folders
+    assert next(seeds)
+
+
+def case_of(counts, *sizes, **layout):
+    return with_counts(counts, *sizes, dtype=torch.bfloat16, **layout)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"), [("default", "hopper-2x128"), ("pair", "hopper-2x128"), ("gpt-oss", "hopper-16")]
+)
+def test_layouts(layout, name):
+    results = check(case_of([70, 0, 3, 260], 264, 136, **LAYOUTS[layout]), config=forced(MENU[name]))
+    assert not results["down"][1].any()
+
+
+def test_experts_of_every_size():
+    """That is every MMA width, every short first step, more tiles than the queue holds, and two warps' experts."""
+    check(case_of([*range(1, 257, 15), *[0] * 15, 2, 1100], 72, 8), config=USUAL)
+
+
+def test_a_matrix_with_several_bands_of_tiles():
+    check(case_of([9, 20], 1288, 136), config=USUAL)
+
+
+def test_a_nan_stays_with_its_expert_and_the_order_of_the_threads_changes_no_bit():
+    case = case_of([70, 3, 129], 72, 40)
+    case.indices[:, 1] = -1
+    clean, spoiled = case.run(config=USUAL), case.indices[:, 0] == 1
+    case.tensors["x"][spoiled] = case.upstream[spoiled] = torch.nan
+    results = case.run(config=USUAL)
+    assert results["gate_up"][1].isnan().all()
+    for key, result in results.items():
+        others = ~spoiled if len(result) == len(spoiled) else [0, 2]
+        assert torch.equal(result[others], clean[key][others]), key
+
+
+def test_each_gradient_alone():
+    case = case_of([70, 3], 72, 40)
+    together = case.run(config=USUAL)
+    for name in ("x", "gate_up", "down"):  # Alone, the weights' is summed in Triton's interpreter, which misrounds.
+        assert torch.equal(case.run(frozen=case.tensors.keys() - {name}, config=USUAL)[name], together[name]), name
+
+
+def in_waves(case, waves):
+    """One rank's share of the work, with the tokens dealt to the waves in turn. Rows are given by slot."""
+    x, weights, gate_up, down = (case.tensors[name] for name in ("x", "weights", "gate_up", "down"))
+    wave_of_slot = (torch.arange(len(x)) % waves)[:, None].expand_as(case.indices)
+    groups = torch.where(case.indices < 0, -1, case.indices * waves + wave_of_slot)
+    routing, parameters = share_sort(groups, len(down) * waves, groups.numel()), [gate_up, None, down, None, None]
+    configs, needed = map(to_numbers, (USUAL.forward, USUAL.backward)), Needed(*[True] * 3, False, True, False, False)
+    call = Call(("swiglu", None, None, False), *configs, *[x.dtype] * 3, needed, 1)
+    forward = Forward(x, parameters, routing, call, groups.numel(), Seats())
+    backward = Backward(case.upstream, weights, forward.pre, parameters, routing, call, groups.numel(), Seats())
+    rows, wave_of_row = routing[2][groups >= 0], wave_of_slot[groups >= 0]
+    for wave in range(waves):
+        forward.run(wave)
+        backward.run(wave)
+        for filled in (forward.results, *backward.rows):
+            assert torch.equal(filled[rows].isnan().any(1), wave_of_row > wave)
+    return {"results": forward.results[rows], "x": backward.rows.x[rows]}
+
+
+def test_a_wave_fills_its_own_rows_and_no_others():
+    case = case_of([70, 1, 0, 300], 72, 40)
+    assert_same_bits(in_waves(case, 3), in_waves(case, 1))
+
+
+OMISSIONS = {
+    "the loader's wait for an empty stage": (
+        "block.empty[ring.stage].wait(ring.phase - 1);\n      block.full", "block.full",
+    ),
+    "the gatherers' wait for an empty stage": (
+        "block.empty[ring.stage].wait(ring.phase - 1);\n        gatherer", "gatherer",
+    ),
+    "the wait for the finishers": ("block.drained.template wait<WatchedByOthers>(parts_staged++ - 1);", ""),
+    "the last meeting of the cluster": ("sync_cluster();  //", "//"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("change", OMISSIONS.values(), ids=OMISSIONS)
+def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):
+    case = case_of([260, 250], 328, 8)
+    forward = partial(case.call, fused_moe, case.tensors, config=USUAL)
+    expected = forward()
+    edited["up"] = cuda_on_cpu.edited_copy(products._FOLDER, tmp_path / "hopper", change)
+    with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"not equal|mbarrier|arrivals|deadlock|exited"):
+        [torch.testing.assert_close(forward(), expected, rtol=0, atol=0) for _ in range(16)]
