@@ -31,7 +31,8 @@ def backward(grad_out: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> tu
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
     for rows, keys, scores in _scores(q, k, problem):
         weights = scores.sub_(lse[rows]).exp_()
-        grad_scores = (exact_grad[rows] @ exact_v[keys].mT).sub_(mean[rows]).to(q.dtype).mul_(weights).mul_(problem.scale)
+        grad_scores = (exact_grad[rows] @ exact_v[keys].mT).sub_(mean[rows]).to(q.dtype)
+        grad_scores.mul_(weights).mul_(problem.scale)
         grad_q[rows] = grad_scores @ k[keys]
         grad_k[keys] += (grad_scores.mT @ q[rows]).sum(2, keepdim=True)
         grad_v[keys] += (weights.mT @ grad_out[rows]).sum(2, keepdim=True)
