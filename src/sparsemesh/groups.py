@@ -33,6 +33,12 @@ def meeting_place(group: dist.ProcessGroup) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
 
+def check_mesh(mesh: object) -> None:
+    """Raise TypeError unless the argument `mesh` is one."""
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}; make one with init_device_mesh")
+
+
 def all_ranks_of(mesh: DeviceMesh) -> DeviceMesh:
     """The mesh as one dimension. The first time, all ranks of the job must call this together."""
     return mesh if mesh.ndim == 1 else mesh._flatten()

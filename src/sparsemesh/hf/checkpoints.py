@@ -50,7 +50,7 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     found = model._finalize_model_loading(model, settings, found)
     if missing := sorted(found.missing_keys):
         raise ValueError(
-            f"name_or_dir has no {missing[0]}, nor {len(missing) - 1} more of the model's weights; "
+            f"name_or_dir has no {missing[0]}, and lacks {len(missing)} of the model's weights in all; "
             "make the model from that checkpoint's config"
         )
     for name in frozen:

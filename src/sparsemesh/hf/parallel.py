@@ -6,7 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from sparsemesh.groups import process_group
+from sparsemesh.groups import check_mesh, process_group
 from sparsemesh.hf.context import check_context, split_context
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
@@ -63,8 +63,7 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         TypeError: An argument has the wrong type.
         ValueError: The mesh has neither dimension, or the model cannot be spread over it. It is then left as it was.
     """
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}; make one with init_device_mesh")
+    check_mesh(mesh)
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}; wrap it only afterwards")
     names = mesh.mesh_dim_names or ()

@@ -1,5 +1,6 @@
 """`fully_shard`: FSDP2 for a model that `parallelize` has spread."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sparsemesh.groups import all_ranks_of
+from sparsemesh.groups import all_ranks_of, check_mesh
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.moe.parallel.sharded import is_sharded
 
@@ -22,14 +23,15 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _even_cut(parameter: Any, parts: int) -> Shard | None:
+def even_cut(shape: Sequence[int], parts: int) -> Shard | None:
     """A rank may hold fewer experts than there are parts. Cut by expert, they would be padded to one for each part."""
-    shape = parameter.to_local().shape if is_sharded(parameter) else parameter.shape
     return next((Shard(dim) for dim, size in enumerate(shape) if size % parts == 0), None)
 
 
-def _cut_experts(parts: int, parameter: nn.Parameter) -> Shard | None:
-    return _even_cut(parameter, parts) if is_sharded(parameter) or parameter.dim() == 3 else None
+def _cut_experts(parts: int, parameter: Any) -> Shard | None:
+    if is_sharded(parameter):
+        return even_cut(parameter.to_local().shape, parts)
+    return even_cut(parameter.shape, parts) if parameter.dim() == 3 else None
 
 
 def _replicas(mesh: DeviceMesh) -> DeviceMesh:
@@ -51,7 +53,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options:
         own: Any = parameter
         if not has_ep or own.device_mesh != mesh["ep"]:
             raise ValueError("model's experts are spread over another mesh; give the one that parallelize was given")
-        if _even_cut(own, parts := mesh.size() // own.device_mesh.size()) is None:
+        if even_cut(own.to_local().shape, parts := mesh.size() // own.device_mesh.size()) is None:
             raise ValueError(
                 f"a rank's experts have a tensor of {list(own.to_local().shape)}, which the {parts} ranks that share "
                 "it do not divide in any dimension; give mesh other sizes"
@@ -84,8 +86,7 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}; make one with init_device_mesh")
+    check_mesh(mesh)
     spread = [module for module in experts_of(model) if hasattr(module, "expert_parallel")]
     _check(model, mesh, spread, options)
 

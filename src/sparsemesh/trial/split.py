@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from sparsemesh.hf.context import check_context
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.parallel import count_experts
+from sparsemesh.hf.sharding import even_cut
 
 
 class Split(NamedTuple):
@@ -65,7 +66,7 @@ class Split(NamedTuple):
         replicas = self.dp * self.cp
         for parameter in (each for module in modules for each in module.parameters(recurse=False)):
             share = [experts // self.ep, *parameter.shape[1:]]
-            if all(size % replicas for size in share):
+            if even_cut(share, replicas) is None:
                 raise ValueError(
                     f"ep {self.ep} leaves {replicas} ranks to shard experts of shape {share}, and that divides no "
                     "dimension; give another --ep, or another number of ranks"
