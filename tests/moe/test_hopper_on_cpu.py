@@ -118,7 +118,8 @@ OMISSIONS = {
     "the gatherers' wait for an empty stage": (
         "block.empty[ring.stage].wait(ring.phase - 1);\n        gatherer", "gatherer",
     ),
-    "the wait for the finishers": ("block.drained.template wait<WatchedByOthers>(parts_staged++ - 1);", ""),
+    "the wait for the finishers": ("    wait_for_staging();\n    release();", "release();"),
+    "the test whether they have done": ("else if (!staging_is_free()) return;", ""),
     "the last meeting of the cluster": ("sync_cluster();  //", "//"),
 }  # fmt: skip
 

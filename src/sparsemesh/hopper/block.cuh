@@ -24,9 +24,11 @@ struct Block {
   struct alignas(1024) Stage {
     Element common[COMMON * DEPTH], own[Product::OWN * DEPTH];
   };
-  // A tile goes through staging in one or two parts, of PART along its own side. Halving it makes room for a stage.
+  // A tile goes through staging in one or two parts, of PART rows. Halving it makes room for a stage.
   static constexpr int PART = Product::PART;
-  using Staged = Staging<Product::OWN_ON_ROWS ? PART : COMMON, Product::OWN_ON_ROWS ? COMMON : PART>;
+  static constexpr int PART_OWN = Product::OWN_ON_ROWS ? PART : Product::OWN;
+  static constexpr int PART_COMMON = Product::OWN_ON_ROWS ? COMMON : PART;
+  using Staged = Staging<PART, Product::OWN_ON_ROWS ? COMMON : Product::OWN>;
 
   static constexpr int STAGES = (SHARED_BYTES - 1024 - sizeof(Staged)) / sizeof(Stage);
   // A tile is posted once the loader has a stage for the one before. The multipliers are then at most STAGES tiles
@@ -60,11 +62,16 @@ struct Block {
     posted[turn % QUEUE].publish_in_block(rank);
   }
 
-  template <class Watch = Patience, class Work>
+  template <class Watch = Patience>
+  Tile tile_on(u32 turn) {
+    posted[turn % QUEUE].template wait<Watch, true>(turn / QUEUE);
+    return queue[turn % QUEUE];
+  }
+
+  template <class Work>
   __forceinline__ void for_each_tile(Work work) {
     for (u32 turn = 0;; ++turn) {
-      posted[turn % QUEUE].template wait<Watch, true>(turn / QUEUE);
-      Tile tile = queue[turn % QUEUE];
+      Tile tile = tile_on(turn);
       if (tile.group < 0) return;
       work(tile);
     }

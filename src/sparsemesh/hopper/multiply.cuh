@@ -30,32 +30,45 @@ __forceinline__ void stage_panel(Staged& staging, int panel, Pair pair) {
   }
 }
 
+// The warpgroups take turns at the tensor cores, so each has one step of the other's to get from a tile's last MMA to
+// the next tile's first. Whatever can be done earlier or later is done while its own MMAs run.
 template <class Product>
 struct Multiplier {
   static constexpr int PANELS = COMMON / PANEL / 2, SLICES = DEPTH / SLICE;
-  static constexpr int PART = Product::PART, HELD = (Product::OWN - PART) / 4;  // A thread has a pair for every 4.
+  using Shared = Block<Product>;
+
+  // A thread has a pair of each panel for every 4 of the own side. So many of each, and so many panels, fit in staging.
+  static constexpr int PART_PAIRS = Shared::PART_OWN / 4, PART_PANELS = Shared::PART_COMMON / PANEL / 2;
+  static constexpr int HELD_PAIRS = PART_PANELS < PANELS ? PART_PAIRS : Product::OWN / 4 - PART_PAIRS;
 
   const Product& product;
-  Block<Product>& block;
-  int first_panel;
-  typename Block<Product>::Ring ring;
-  u32 parts_staged = 0;
-  // A tile's second part waits here, rounded, until a quarter of the way through the next tile.
+  Shared& block;
+  int warpgroup;  // It has this panel, and every second after it.
+  typename Shared::Ring ring;
+  Tile tile;
+  int own;  // of the tile's own side, what is in use
+  u32 tiles_taken = 0, parts_staged = 0;
+  // A tile's second part waits here, rounded, until the finishers have done with the first.
   bool holding = false;
-  u32 held[PANELS][HELD ? HELD : 1] = {};
+  u32 held[PART_PANELS][HELD_PAIRS ? HELD_PAIRS : 1] = {};
+
+  void take_tile() {
+    tile = block.template tile_on<WatchedByOthers>(tiles_taken++);
+    own = count_own<Product>(tile);
+  }
 
   // Adds some slices of the current stage, from `base` on, to the total, or starts it with them.
   template <int COUNT>
   __forceinline__ void issue(float (&total)[PANELS][COUNT], int base, int slices, bool add) {
     Operand<Product::OWN_ACROSS> own(block.stages[0].own);
-    Operand<Product::COMMON_ACROSS> common(block.stages[0].common + first_panel * PANEL * DEPTH);
+    Operand<Product::COMMON_ACROSS> common(block.stages[0].common + warpgroup * PANEL * DEPTH);
     u32 stage = ring.stage * sizeof(block.stages[0]);
     begin_products();
 #pragma unroll
     for (int slice = 0; slice < slices; ++slice) {
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
-        u32 a = common.at(stage + panel * PANEL_BYTES, base + slice), b = own.at(stage, base + slice);
+        u32 a = common.at(stage + 2 * panel * PANEL_BYTES, base + slice), b = own.at(stage, base + slice);
         wgmma<Product::COMMON_ACROSS, Product::OWN_ACROSS>(total[panel], a, b, add || slice > 0);
       }
     }
@@ -67,40 +80,59 @@ struct Multiplier {
     if constexpr (GATHERED) fence_async();  // The gatherers never see their copies land, so they cannot fence them.
   }
 
-  // Leaving the MMAs in flight would hold the stage for most of the next step, since issuing them blocks. The other
-  // warpgroup keeps the tensor cores busy meanwhile.
+  // Leaving the MMAs in flight would hold the stage for most of the next step, since issuing them blocks.
   void release() {
     wait_for_products();
     if (lane() < CLUSTER) block.empty[ring.stage].arrive_in_block(lane());
     ring.advance();
   }
 
-  // Hands COUNT pairs of each panel to the finishers.
+  bool staging_is_free() { return __all_sync(ALL_LANES, block.drained.is_past(parts_staged - 1)); }
+  void wait_for_staging() { block.drained.template wait<WatchedByOthers>(parts_staged - 1); }
+
+  // Hands a part to the finishers: COUNT pairs of each of its panels.
   template <int COUNT, class Pair>
   __forceinline__ void stage(Pair pair) {
-    block.drained.template wait<WatchedByOthers>(parts_staged++ - 1);
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
+    for (int panel = 0; panel < PART_PANELS; ++panel) {
       auto of_panel = [&](int at) { return pair(panel, at); };
-      stage_panel<Product::OWN_ON_ROWS, COUNT>(block.staging, first_panel + panel, of_panel);
+      stage_panel<Product::OWN_ON_ROWS, COUNT>(block.staging, warpgroup + 2 * panel, of_panel);
     }
-    fence_async();
     __syncwarp();
     if (lane() == 0) block.staged.arrive();
+    ++parts_staged;
   }
 
-  __forceinline__ void stage_held() {
-    if (HELD > 0 && holding) stage<HELD>([&](int panel, int at) { return held[panel][at]; });
+  __forceinline__ void stage_held(bool may_wait) {
+    if (HELD_PAIRS == 0 || !holding) return;
+    if (may_wait) wait_for_staging();
+    else if (!staging_is_free()) return;
+    stage<HELD_PAIRS>([&](int panel, int at) { return held[panel][at]; });
     holding = false;
   }
 
+  // Stages the first part of a result, and holds the second.
+  template <int N, class Pair>
+  __forceinline__ void hand_over(Pair pair) {
+    stage<(N / 4 < PART_PAIRS ? N / 4 : PART_PAIRS)>(pair);
+    constexpr int PANELS_BEFORE = PART_PANELS % PANELS, PAIRS_BEFORE = PANELS_BEFORE ? 0 : PART_PAIRS;
+    holding = N / 4 > PAIRS_BEFORE;
+#pragma unroll
+    for (int at = 0; at < N / 4 - PAIRS_BEFORE; ++at) {
+#pragma unroll
+      for (int panel = 0; panel < PART_PANELS; ++panel) {
+        held[panel][at] = pair(PANELS_BEFORE + panel, PAIRS_BEFORE + at);
+      }
+    }
+  }
+
   template <int N>
-  __forceinline__ void multiply(Tile tile) {
+  __forceinline__ void multiply() {
     float total[PANELS][N / 2], bias[PANELS][2] = {};
     if constexpr (BIASED) {
 #pragma unroll
       for (int at = 0; at < 2 * PANELS; ++at) {
-        bias[at / 2][at % 2] = product.bias_at(tile, first_of_warp(first_panel + at / 2) + at % 2 * 8 + lane() / 4);
+        bias[at / 2][at % 2] = product.bias_at(tile, first_of_warp(warpgroup + at / 2 * 2) + at % 2 * 8 + lane() / 4);
       }
     }
 
@@ -115,49 +147,42 @@ struct Multiplier {
     } else {
       issue(total, 0, SLICES, false);
     }
-    if (steps == 1) stage_held();
-    release();
 #pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
+    for (int left = steps - 1; left > 0; --left) {
+      stage_held(false);
+      release();
       acquire();
       issue(total, 0, SLICES, true);
-      if (step == ceil_div(steps, 4)) stage_held();
-      release();
     }
+    stage_held(true);
+    take_tile();
+    wait_for_staging();
+    release();
 
 #pragma unroll
     for (auto& values : total) pin(values);
     // Past N, whatever is there will do, since nobody reads it.
-    auto pair = [&](int panel, int at) {
+    hand_over<N>([&](int panel, int at) {
       float low = total[panel][2 * at % (N / 2)], high = total[panel][(2 * at + 1) % (N / 2)];
       return BIASED ? Element::pack(low + bias[panel][at % 2], high + bias[panel][at % 2]) : Element::pack(low, high);
-    };
-    stage<(N < PART ? N : PART) / 4>(pair);
-    if constexpr (N > PART) {
-      holding = true;
-#pragma unroll
-      for (int at = 0; at < (N - PART) / 4; ++at) {
-#pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel) held[panel][at] = pair(panel, PART / 4 + at);
-      }
-    }
+    });
   }
 
   // Takes the narrowest MMA that covers the rows. Below 64 the loads set the pace, so a few widths will do there.
   template <int N>
-  __forceinline__ void multiply_rows(int rows, Tile tile) {
+  __forceinline__ void multiply_rows() {
     constexpr int NARROWER = N > 64 ? N - 8 : N > 32 ? 32 : N - 16;
     if constexpr (NARROWER > 0) {
-      if (rows <= NARROWER) return multiply_rows<NARROWER>(rows, tile);
+      if (own <= NARROWER) return multiply_rows<NARROWER>();
     }
-    multiply<N>(tile);
+    multiply<N>();
   }
 
   __forceinline__ void run() {
-    block.template for_each_tile<WatchedByOthers>([&](Tile tile) {
-      if constexpr (Product::RAGGED_SUM) multiply<Product::OWN>(tile);
-      else multiply_rows<Product::OWN>(count_own<Product>(tile), tile);
-    });
-    stage_held();
+    for (take_tile(); tile.group >= 0;) {
+      if constexpr (Product::RAGGED_SUM) multiply<Product::OWN>();
+      else multiply_rows<Product::OWN>();
+    }
+    stage_held(true);
   }
 };

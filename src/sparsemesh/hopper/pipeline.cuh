@@ -12,7 +12,7 @@
 // A Product is the kernel's one argument, and says what the tiles are:
 //
 //   OWN, OWN_ACROSS, COMMON_ACROSS    the own side's length, and how the operands lie
-//   PART, OWN_ON_ROWS                 the staging tile is [PART][COMMON], or the other way round
+//   PART, OWN_ON_ROWS                 the staging tile has PART rows, which go along the own side or the common one
 //   RAGGED_SUM                        whether a group's rows are the terms of the sum, or the own side
 //   groups, count_tiles, place        for the Scheduler
 //   count_slices                      a tile's terms, in SLICEs. Only a RAGGED_SUM may have a short step, its first
@@ -71,14 +71,15 @@ __forceinline__ void gather(const Product& product, Block<Product>& block, int w
   });
 }
 
-// The epilogue takes a tile's part from `first` on. It may load what it needs before it calls its last argument, once,
-// to wait for that part.
+// The epilogue takes a tile's part from row `first` on. It may load what it needs before it calls its last argument,
+// once, to wait for that part.
 template <class Product>
 __forceinline__ void finish(const Product& product, Block<Product>& block, int thread) {
   u32 parts = 0;
   block.for_each_tile([&](Tile tile) {
+    int rows = Product::OWN_ON_ROWS ? max(count_own<Product>(tile), 1) : COMMON;
 #pragma unroll 1
-    for (int first = 0; first < max(count_own<Product>(tile), 1); first += Product::PART, ++parts) {
+    for (int first = 0; first < rows; first += Product::PART, ++parts) {
       product.finish(tile, first, block.staging, thread, [&] { block.staged.wait(parts); });
       __syncwarp();
       if (lane() == 0) block.drained.arrive();
@@ -99,7 +100,7 @@ __forceinline__ void run(const Product& product) {
 
   int warp = from_lane(threadIdx.x / 32, 0);
   // The 512 registers of a thread's place in the four warpgroups. Holding half a tile takes 16 more, and a bias 8.
-  constexpr bool HOLDS = Product::PART < Product::OWN;
+  constexpr bool HOLDS = Multiplier<Product>::HELD_PAIRS > 0;
   constexpr int MULTIPLYING = !HOLDS ? 160 : BIASED ? 184 : 176, LOADING = HOLDS ? 56 : 64;
   if (warp < 4) {
     shrink_registers<LOADING>();
@@ -115,7 +116,7 @@ __forceinline__ void run(const Product& product) {
     finish(product, block, threadIdx.x - 128);
   } else {
     grow_registers<MULTIPLYING>();
-    Multiplier<Product>{product, block, warp / 4 % 2 * Multiplier<Product>::PANELS}.run();
+    Multiplier<Product>{product, block, warp / 4 % 2}.run();
   }
   __syncwarp();
   sync_cluster();  // No block may leave while another can still signal it.

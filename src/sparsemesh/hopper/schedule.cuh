@@ -1,7 +1,7 @@
 // Handing out the tiles of a grouped product. Which cluster gets which tile changes from run to run, and no result
 // depends on it.
 #pragma once
-#include "ptx.cuh"
+#include "addresses.cuh"
 
 // One block's work.
 struct Tile {
@@ -16,9 +16,9 @@ struct Groups {
   alignas(8) int count;
 };
 
-// Numbers the cells of a grid so that those in work at one time share operands: down up to BAND rows, then along.
-inline int2 place_in_bands(int number, int rows, int columns) {
-  int band = ceil_div(rows, ceil_div(rows, BAND));  // Of equal height, since each reads all the columns' operands.
+// Numbers the cells of a grid so that those in work at one time share operands: down up to `tallest` rows, then along.
+inline int2 place_in_bands(int number, int rows, int columns, int tallest = BAND) {
+  int band = ceil_div(rows, ceil_div(rows, tallest));  // Of equal height, since each reads all the columns' operands.
   int top = number / (band * columns) * band, height = min(rows - top, band), within = number - top * columns;
   return {top + within % height, within / height};
 }
@@ -41,7 +41,8 @@ struct Scheduler {
     const Groups& groups = product.groups;
     for (; groups_before < groups.count; groups_before += 32) {
       int group = groups_before + lane(), last = (groups.count - 1) * WAVES + 1;
-      int start = groups.offsets[min(group * WAVES, last)], end = groups.offsets[min(group * WAVES + 1, last)];
+      auto offset = [&](int at) { return nth(groups.offsets, min(group * WAVES + at, last)); };
+      int start = offset(0), end = offset(1);
       int tiles = group < groups.count ? product.count_tiles(end - start) : 0, through = tiles;
       for (int distance = 1; distance < 32; distance *= 2) {
         int below = __shfl_up_sync(ALL_LANES, through, distance);

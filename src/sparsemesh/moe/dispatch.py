@@ -10,16 +10,16 @@ from sparsemesh.moe.problem import Experts, Gradients, Routing
 from sparsemesh.paths import hopper_runs
 
 
-def takes_hopper(experts: Experts, card: Card, backward: bool) -> bool:
+def takes_hopper(experts: Experts, rows: int, card: Card, backward: bool) -> bool:
     """Whether a pass whose config names the Hopper kernels gets them."""
-    return hopper.can_take(experts, backward) and hopper_runs("fused_moe", card)
+    return hopper.can_take(experts, rows, backward) and hopper_runs("fused_moe", card)
 
 
 def forward(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None, config: ForwardConfig, card: Card
 ) -> tuple[Tensor, Routing]:
     """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
-    if config.hopper is not None and takes_hopper(experts, card, backward=False):
+    if config.hopper is not None and takes_hopper(experts, indices.numel(), card, backward=False):
         return hopper.forward(x, indices, weights, experts, pre, config.hopper, card)
     return portable.forward(x, indices, weights, experts, pre, config, card)
 
@@ -29,7 +29,7 @@ def backward(
     grads: Gradients, config: BackwardConfig, card: Card,
 ) -> None:  # fmt: skip
     """Fill `grads`. `x` is needed only for the first matrix."""
-    if config.hopper is not None and takes_hopper(experts, card, backward=True):
+    if config.hopper is not None and takes_hopper(experts, len(pre), card, backward=True):
         hopper.backward(grad_out, x, weights, experts, pre, routing, grads, config.hopper, card)
     else:
         portable.backward(grad_out, x, weights, experts, pre, routing, grads, config, card)

@@ -1,6 +1,6 @@
 // The activations and their derivatives, in float32. The same formulas as in kernels/activation.py.
 #pragma once
-#include "numbers.cuh"
+#include "addresses.cuh"
 
 inline float sigmoid(float x) { return reciprocal(1 + power_of_two(x * -1.4426950408889634f)); }
 
@@ -65,8 +65,8 @@ struct Pre {
   }
 
   static Pre streamed(const Element* row, int unit, int units) {
-    return {Eight<Element>::streamed(row + first_column(unit)),
-            GATED ? Eight<Element>::streamed(row + second_column(unit, units)) : Eight<Element>{}};
+    return {Eight<Element>::streamed(&nth(row, first_column(unit))),
+            GATED ? Eight<Element>::streamed(&nth(row, second_column(unit, units))) : Eight<Element>{}};
   }
 
   static Pre rounded(const float* values) {
@@ -74,7 +74,7 @@ struct Pre {
   }
 
   void store_if(Element* row, int unit, int units, bool wanted) const {
-    first.store_if(row + first_column(unit), wanted);
-    if (GATED) second.store_if(row + second_column(unit, units), wanted);
+    first.store_if(&nth(row, first_column(unit)), wanted);
+    if (GATED) second.store_if(&nth(row, second_column(unit, units)), wanted);
   }
 };

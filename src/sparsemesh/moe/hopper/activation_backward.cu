@@ -21,7 +21,7 @@ struct Differentiate {
   const int* slot_of_row;
   Rows<const Element> pre;
   Rows<Element> grad_pre, weighted_hidden;  // Each result is null if nobody needs it.
-  Rows<float> weight_parts;
+  float* weight_parts;                      // [rows, column tiles]
 
   // Eight units of one row. Returns their share of the routing weight's gradient.
   float finish_units(Eight<Element> g, Pre values, float weight, int row, int unit, int units, bool live) const {
@@ -54,9 +54,9 @@ struct Differentiate {
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) ahead[at] = Pre::streamed(pre.at(row(base + at), 0), unit, units);
     };
-    int slot = slot_of_row[row(lane())];
+    int slot = nth(slot_of_row, row(lane()));
     fetch(0);
-    float weight_of_row = weights[slot];
+    float weight_of_row = nth(weights, slot);
     wait();
 #pragma unroll 1
     for (int base = 0; base < count; base += BATCH) {
@@ -77,7 +77,8 @@ struct Differentiate {
       }
       float sum = sum_four(shares);
       int at = base + lane() / 8;
-      if (weight_parts.base && lane() % 8 == 0 && at < count) *weight_parts.at(row(at), tile.common / COMMON) = sum;
+      u32 part = row(at) * ceil_div(units, COMMON) + tile.common / COMMON;
+      if (weight_parts && lane() % 8 == 0 && at < count) nth(weight_parts, part) = sum;
     }
   }
 };

@@ -3,8 +3,7 @@
 #include "rows.cuh"
 
 struct MatrixGradient {
-  // Transposed, half the own side would leave rows too short to write well.
-  static constexpr int OWN = 128, PART = TRANSPOSED ? OWN : OWN / 2;
+  static constexpr int OWN = 128, PART = (TRANSPOSED ? COMMON : OWN) / 2;
   static constexpr bool OWN_ACROSS = true, COMMON_ACROSS = true, OWN_ON_ROWS = !TRANSPOSED, RAGGED_SUM = true;
 
   // Sliding windows: (x, y, z) is column x of row z + y. A box from a negative y on begins with rows of zeros.
@@ -13,7 +12,7 @@ struct MatrixGradient {
   alignas(8) int independent, own_width, common_width;
   Gathered gathered;
   Rows<Out> out;
-  i64 expert_stride;
+  alignas(8) u32 expert_stride;  // in chunks
 
   int count_tiles(int) const { return ceil_div(own_width, CLUSTER * OWN) * ceil_div(common_width, COMMON); }
 
@@ -60,7 +59,7 @@ struct MatrixGradient {
     void look_up() {
 #pragma unroll
       for (int step = 0; step < ROUND; ++step, looked_up += DEPTH) {
-        ahead[step] = start <= looked_up && looked_up < end ? gathered.slot_of_row[looked_up] : 0;
+        ahead[step] = start <= looked_up && looked_up < end ? gathered.slot(looked_up) : 0;
       }
     }
 
@@ -85,12 +84,11 @@ struct MatrixGradient {
 
   template <class Staged, class Wait>
   void finish(Tile tile, int first, Staged& staging, int thread, Wait wait) const {
-    tile.own += first;
     int2 corner{tile.own, tile.common}, left{own_width - tile.own, common_width - tile.common};
     if (TRANSPOSED) corner = {corner.y, corner.x}, left = {left.y, left.x};
+    Rows<Out> matrix{chunks_after(out.base, tile.group * expert_stride), out.stride};
     wait();
-    Rows<Out> part{out.at(corner.x, corner.y) + tile.group * expert_stride, out.stride_bytes};
-    store_staged(staging, thread, part, left.x, left.y);
+    store_staged(staging, thread, matrix.from(corner.x + first, corner.y), left.x - first, left.y);
   }
 };
 

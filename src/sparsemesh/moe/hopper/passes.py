@@ -20,6 +20,8 @@ from sparsemesh.moe.kernels.routing import sort_slots
 from sparsemesh.moe.problem import Experts, Gradients, Routing
 
 _MOST_PRODUCTS = 5
+_REACH = 2**36
+"""The bytes of one buffer: the kernels count 16 at a time, in 32 bits. A matrix's gradient may be float32."""
 
 
 def viewed(experts: Experts) -> Parameters:
@@ -29,13 +31,15 @@ def viewed(experts: Experts) -> Parameters:
     return Parameters(gate_up, up, down, gate_up_bias, down_bias, experts.activation, experts.interleaved)
 
 
-def can_take(experts: Experts, backward: bool) -> bool:
-    """Whether TMA can read the matrices, and the kernels have their dtype and layout.
+def can_take(experts: Experts, rows: int, backward: bool) -> bool:
+    """Whether TMA can read the matrices, and the kernels have their dtype and layout, and reach so many rows.
 
     Backward rounds a gradient before the routing weight shrinks it, which a scaled loss can push past float16's range.
     """
-    dtype = experts.down.dtype
+    dtype, row_bytes = experts.down.dtype, 2 * max(experts.down.shape[1], experts.pre_width)
     if dtype != torch.bfloat16 and (backward or dtype != torch.float16):
+        return False
+    if rows * row_bytes > _REACH or (backward and 4 * experts.gate_up.numel() > _REACH):
         return False
     return _can_read(*views(experts.gate_up, experts.up, experts.down))
 
@@ -51,8 +55,8 @@ def _can_read(gate_up: View, up: View | None, down: View) -> bool:
 
 
 def readable_rows(rows: Tensor) -> Tensor:
-    """The kernels read rows 16 bytes at a time, and take a stride of 32 bits."""
-    strides_fit = rows.is_contiguous() or (is_aligned(rows) and rows.stride(0) < 2**31)
+    """The kernels read rows 16 bytes at a time."""
+    strides_fit = rows.is_contiguous() or (is_aligned(rows) and 2 * len(rows) * rows.stride(0) <= _REACH)
     return rows if strides_fit and rows.data_ptr() % 16 == 0 else rows.clone(memory_format=torch.contiguous_format)
 
 

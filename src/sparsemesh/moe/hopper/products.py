@@ -66,8 +66,12 @@ def matrix_map(matrices: View) -> TensorMap:
     return TensorMap(matrices.address, (columns, rows, experts), (row_stride, expert_stride), (64, 1))
 
 
+def _chunks(view: View, values: int) -> int:
+    return values * view.dtype.itemsize // 16
+
+
 def _rows(rows: View | None) -> tuple[int, int]:
-    return (0, 0) if rows is None else (rows.address, rows.strides[0] * rows.dtype.itemsize)
+    return (0, 0) if rows is None else (rows.address, _chunks(rows, rows.strides[0]))
 
 
 def _gathering(rows: Rows) -> tuple[Constants, tuple[int, ...]]:
@@ -133,7 +137,8 @@ def activation_backward(
     grad_out: Rows, pre: View, weights: View, slot_of_row: int, experts: Parameters, out: Differentiated, height: int
 ) -> Product:
     """Fill `out` from the rows of the output gradient, `pre [R, 2I]` and the routing `weights [T, K]`."""
-    epilogue = (weights.address, slot_of_row, *(word for rows in (pre, *out) for word in _rows(rows)))
+    parts = out.weight_parts.address if out.weight_parts else 0
+    epilogue = (weights.address, slot_of_row, *_rows(pre), *_rows(out.pre), *_rows(out.weighted_hidden), parts)
     return _row_product(
         "activation_backward", grad_out, (experts.down,), None, height, epilogue,
         transpose=False, more=_activation(experts) | {"Weight": weights.dtype},
@@ -144,11 +149,11 @@ def matrix_gradient(tokens: Rows, units: View, out: View, *, tokens_first: bool)
     """Over each expert's rows, fill `out` with gathered `tokens.T @ units` if `tokens_first`, else its transpose."""
     constants, gathered = _gathering(tokens)
     constants |= {"TRANSPOSED": tokens_first == is_flipped(out), "BIASED": False, "Out": out.dtype}
-    row_stride, expert_stride = matrix_map(out).strides
-    words = (tokens.values.shape[1], units.shape[1], *gathered, out.address, row_stride * out.dtype.itemsize)
+    strides = (_chunks(out, stride) for stride in matrix_map(out).strides)
+    words = (tokens.values.shape[1], units.shape[1], *gathered, out.address, *strides)
     (count, width), (stride, _) = units.shape, units.strides
     windows = TensorMap(units.address, (width, 64, count), (stride, stride), (64, 1))
-    return Product(_FOLDER / "matrix_gradient.cu", constants, (windows,), (*words, expert_stride))
+    return Product(_FOLDER / "matrix_gradient.cu", constants, (windows,), words)
 
 
 def matrix_gradients(

@@ -9,8 +9,7 @@ struct Store {
   template <class Staged, class Wait>
   void finish(Tile tile, Staged& staging, int width, int thread, Wait wait) const {
     wait();
-    Rows<Element> corner{out.at(tile.start, tile.common), out.stride_bytes};
-    store_staged(staging, thread, corner, tile.end - tile.start, width - tile.common);
+    store_staged(staging, thread, out.from(tile.start, tile.common), tile.end - tile.start, width - tile.common);
   }
 };
 

@@ -25,7 +25,9 @@ struct RowProduct {
   // An expert's rows are dealt out evenly, in eights. A short last tile would load as much of the matrix as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
     int blocks = ceil_div(end - start, CLUSTER * ROWS), units = ceil_div(end - start, CLUSTER * 8);
-    auto [block, column] = place_in_bands(number, blocks, ceil_div(width, COLUMNS));
+    // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
+    int band = terms * depth > 8192 ? min(BAND, 6) : BAND;
+    auto [block, column] = place_in_bands(number, blocks, ceil_div(width, COLUMNS), band);
     int each = units / blocks, spare = units % blocks, rows = 8 * (each + (block < spare));
     int first = start + CLUSTER * 8 * (block * each + min(block, spare)) + rank * rows;
     return {expert, min(first, end), min(first + rows, end), 0, column * COLUMNS};
@@ -62,7 +64,7 @@ struct RowProduct {
     Gatherer(const RowProduct& product, Tile tile, int warp) : GatherShare(warp) {
       rows = from_lane(tile.end - tile.start, 0), columns_left = product.depth - 8 * chunk;
       // Past the end, the tile's last row again.
-      auto slot = [&](int at) { return product.gathered.slot_of_row[min(tile.start + row + 8 * at, tile.end - 1)]; };
+      auto slot = [&](int at) { return product.gathered.slot(min(tile.start + row + 8 * at, tile.end - 1)); };
       [[maybe_unused]] int first = slot(chunk), second = slot(8 + chunk);
       product.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, 8 * chunk);
       if constexpr (COUNT > 8) product.gathered.template locate<COUNT - 8>(sources + 8, second, 8 * chunk);

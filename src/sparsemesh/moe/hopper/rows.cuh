@@ -2,12 +2,14 @@
 #pragma once
 #include "pipeline.cuh"
 
+// All of them lie within 64 GiB.
 template <class Number>
 struct Rows {
   Number* base;
-  alignas(8) u32 stride_bytes;
+  alignas(8) u32 stride;  // in chunks
 
-  Number* at(u32 row, int column) const { return (Number*)((char*)(base + column) + (u64)row * stride_bytes); }
+  Number* at(u32 row, u32 column) const { return chunks_after(&nth(base, column), row * stride); }
+  Rows from(u32 row, u32 column) const { return {at(row, column), stride}; }
 };
 
 // Tokens, seen in expert order.
@@ -15,11 +17,16 @@ struct Gathered {
   Rows<const Element> tokens;
   const int* slot_of_row;
 
+  u32 slot(u32 row) const { return nth(slot_of_row, row); }
+
   // From one slot in each of the eight lanes of a row, pointers to the same column of all their tokens.
   template <int COUNT>
   void locate(const Element** sources, u32 slot, int column) const {
+    u32 chunks = slot / TOP_K * tokens.stride;
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) sources[at] = tokens.at(__shfl_sync(ALL_LANES, slot / TOP_K, at, 8), column);
+    for (int at = 0; at < COUNT; ++at) {
+      sources[at] = chunks_after(tokens.at(0, column), __shfl_sync(ALL_LANES, chunks, at, 8));
+    }
   }
 };
 
@@ -38,6 +45,7 @@ void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out,
   rows = min(rows, HEIGHT), columns = min(columns, WIDTH);
   if constexpr (IS_SAME<Number, Element>) {
     if (columns <= 0) return;
+    fence_async();  // For the multipliers, who have no time for it.
 #pragma unroll 1
     for (int row = lane() * FINISHERS + thread / 32; row < rows; row += 32 * FINISHERS) {
       store_bulk(out.at(row, 0), staging.rows[row], columns * sizeof(Element));

@@ -1,5 +1,6 @@
 // Going through a query's list a tile at a time, and copying its rows of the cache. The first warpgroup does this.
 #pragma once
+#include "addresses.cuh"
 #include "copies.cuh"
 #include "panels.cuh"
 
@@ -28,12 +29,12 @@ struct Lists {
 struct Place {
   u32 page = NO_ROW, row = 0;
 
-  Place(const Lists& lists, u32 sequence, Index token) {
+  Place(const Lists& lists, u32 sequence, const Entry* pages, Index token) {
     if (token < 0 || token >= lists.length) return;
     if constexpr (!PAGED) {
       page = sequence, row = token;
     } else {
-      Entry entry = lists.table[sequence * lists.table_stride + u32(token) / PAGE];
+      Entry entry = nth(pages, u32(token) / PAGE);
       if (entry >= 0 && entry < lists.pages) page = entry, row = u32(token) % PAGE;
     }
   }
@@ -55,11 +56,12 @@ template <int KEYS, class Visit>
 void for_each_tile(const Lists& lists, u32 query, u32 number, u32 step, u32 slot, Visit visit) {
   const Index* list = lists.list_of(query);
   u32 sequence = query / lists.queries;
+  const Entry* pages = lists.table + sequence * lists.table_stride;
   auto listed = [&](u32 at) {
-    return at < KEYS && number * KEYS + at < lists.k ? list[number * KEYS + at] : Index(-1);
+    return at < KEYS && number * KEYS + at < lists.k ? nth(list, number * KEYS + at) : Index(-1);
   };
   for (Index upper = listed(slot), lower = listed(32 + slot); number * KEYS < lists.k;) {
-    Tile tile = {number, 0, {lists, sequence, upper}, {lists, sequence, lower}};
+    Tile tile = {number, 0, {lists, sequence, pages, upper}, {lists, sequence, pages, lower}};
     number += step;  // The next indices are asked for now, or they would queue behind the copies.
     upper = listed(slot), lower = listed(32 + slot);
     tile.found = __ballot_sync(ALL_LANES, tile.upper.page != NO_ROW);
@@ -76,7 +78,7 @@ void copy_rows(Panel<ROWS> (&to)[COUNT], const Element* base, u32 upper, u32 low
   for (int first = 0; first < rows; first += 16) {
     int row = first + threadIdx.x / 8, chunk = lane() % 8;
     u32 offset = from_lane(first < 32 ? upper : lower, row % 32);
-    const Element* from = base + (offset == NO_ROW ? 0 : 8 * u64(offset + chunk));
+    const Element* from = chunks_after(base, offset == NO_ROW ? 0 : offset + chunk);
 #pragma unroll
     for (int panel = 0; panel < COUNT; ++panel) {
       copy_16(to[0].at(row, chunk) + panel * sizeof(to[0]), from + 64 * panel, offset != NO_ROW && panel < read);

@@ -12,6 +12,7 @@ template <int ROWS>
 struct Panel {
   uint4 chunks[ROWS][8];
 
+  static u32 place(int row, int number) { return 8 * row + (number ^ row % 8); }  // in chunks
   uint4& chunk(int row, int number) { return chunks[row][number ^ row % 8]; }
   u32 at(int row, int number) const { return shared_address(this) + 128 * row + 16 * (number ^ row % 8); }
 

@@ -2,8 +2,8 @@
 //
 // Keys are on the MMA's M side and (query, head) on its N side, so the sum over heads is a thread's own but for two
 // shuffles, and a thread's weights never change. Two warpgroups take turns: one sums while the other multiplies.
+#include "addresses.cuh"
 #include "copies.cuh"
-#include "numbers.cuh"
 #include "ring.cuh"
 #include "wgmma.cuh"
 
@@ -145,7 +145,7 @@ __forceinline__ void sum_heads(const Scoring& job, const Share& share, Shared& s
       float sum = trade(of_query(even), even + 1 < QUERIES ? of_query(even + 1) : 0, is_odd, 2);
       bool is_seen = !is_missing && (key + 1) * POOL <= share.seen + query;
       if (query < share.queries && key < job.length) {
-        share.out[i64(query) * job.length + key] = is_seen ? sum : -INFINITE;
+        nth(share.out, u32(query) * job.length + key) = is_seen ? sum : -INFINITE;
       }
     }
   }

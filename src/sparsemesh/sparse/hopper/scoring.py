@@ -47,10 +47,11 @@ def _plan(
 
 
 def can_score(scoring: Scoring) -> bool:
-    """TMA takes only aligned keys that do not repeat, and a tile must lie within one page."""
+    """TMA takes only aligned keys that do not repeat, a tile must lie in one page, and 32 rows of scores in 2**32."""
     (_, queries, heads, dim), (keys, table) = scoring.q.shape, scoring.keys
     is_tiled = is_aligned(keys) and all(outer_strides(keys)) and (table is None or keys.shape[1] % _TILE == 0)
-    return scores_on_hopper(heads, dim, keys.element_size()) and is_tiled and queries * heads < 2**31
+    is_small = queries * heads < 2**31 and scoring.keys.length <= 2**27
+    return scores_on_hopper(heads, dim, keys.element_size()) and is_tiled and is_small
 
 
 def index_scores(scoring: Scoring, out: Tensor, config: ScoreConfig, card: Card) -> None:

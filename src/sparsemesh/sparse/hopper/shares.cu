@@ -139,9 +139,9 @@ struct Multiplier {
         shares[pair] = Element::pack(low, high);
         grads[pair] = Element::pack(low * scale * (four[2] - baseline), high * scale * (four[3] - baseline));
       }
-      int chunk = 4 * half + lane() % 4;
-      __stcs(&to.shares.chunk(own_head(), chunk), uint4{shares[0], shares[1], shares[2], shares[3]});
-      __stcs(&to.grad_products.chunk(own_head(), chunk), uint4{grads[0], grads[1], grads[2], grads[3]});
+      u32 place = Panel<TILE_HEADS>::place(own_head(), 4 * half + lane() % 4);
+      __stcs(chunks_after(to.shares.chunks[0], place), uint4{shares[0], shares[1], shares[2], shares[3]});
+      __stcs(chunks_after(to.grad_products.chunks[0], place), uint4{grads[0], grads[1], grads[2], grads[3]});
     }
   }
 
@@ -152,9 +152,10 @@ struct Multiplier {
       float baseline = head < HEADS ? -job.grad_lse[query * HEADS + head] : 0;
       take_heads();
       baseline += find_mean();
+      Shares* first = job.shares_of(query, 0) + item.head_tile();
       for (Note note; (note = next_note()).found;) {
         multiply();
-        write(job.shares_of(query, note.tile)[item.head_tile()], note.found, level, baseline, job.scale);
+        write(nth(first, note.tile * HEAD_TILES), note.found, level, baseline, job.scale);
       }
     }
     pass_on();

@@ -12,6 +12,7 @@ from sparsemesh.moe.parallel.share.problem import Stint
 
 def run(step: str, operands: Sequence[Any], stint: Stint, card: Card, config: ForwardConfig | BackwardConfig) -> Any:
     """`step` names a function that both paths have: "forward", "backward" or "parameters"."""
-    if config.hopper is not None and takes_hopper(stint.experts, card, backward=step != "forward"):
+    rows = max(len(stint.routing.slot_of_row), len(stint.routing.row_of_slot))
+    if config.hopper is not None and takes_hopper(stint.experts, rows, card, backward=step != "forward"):
         return getattr(hopper, step)(*operands, stint, config.hopper, card)
     return getattr(portable, step)(*operands, stint, config, card)
