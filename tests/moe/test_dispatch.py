@@ -1,19 +1,25 @@
 """Which layers take the Hopper kernels, and what is planned for them. Meta tensors stand in, so no GPU is needed."""
 
+import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import triton
 from moe_cases import make_case
 from tables import H100
 
-from sparsemesh import ForwardConfig, HopperConfig, paths
+from sparsemesh import Activation, ForwardConfig, HopperConfig, paths
 from sparsemesh.card import INTERPRETER, TYPICAL_CARDS
 from sparsemesh.hopper import launch
+from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.configs import from_numbers, to_numbers
+from sparsemesh.moe.hopper.passes import readable_rows
 from sparsemesh.moe.kernels import routing
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.problem import Experts
 from sparsemesh.notices import warn_once
 from sparsemesh.paths import path_for
 
@@ -82,6 +88,25 @@ def test_so_do_other_cards_dtypes_and_widths(planned):
     assert planned(layer(), name="16x128") is None
 
 
+def test_so_do_buffers_that_their_offsets_cannot_reach():
+    def takes(count, width, inner, rows):
+        empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+        experts = Experts(
+            empty(count, 2 * inner, width), None, empty(count, width, inner), None, None, Activation("swiglu"), False
+        )
+        return [dispatch.takes_hopper(experts, rows, H100, backward) for backward in (False, True)]
+
+    for width, inner in ((4096, 64), (64, 2048)):
+        assert [takes(8, width, inner, rows) for rows in (2**23, 2**23 + 1)] == [[True, True], [False, False]]
+    assert [takes(count, 4096, 2048, 1) for count in (1024, 1025)] == [[True, True], [True, False]]
+
+
+def test_tokens_spread_past_their_reach_are_copied():
+    near, far = (torch.empty(2**10, 2**25 + more, dtype=torch.bfloat16, device="meta")[:, :64] for more in (0, 8))
+    assert readable_rows(near) is near
+    assert readable_rows(far).is_contiguous()
+
+
 def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
     monkeypatch.setattr(paths, "why_missing", lambda: "it is gone")
     warn_once.cache_clear()
@@ -106,6 +131,16 @@ def test_only_the_gradients_of_both_matrices_and_of_x_overlap_and_each_has_its_o
     assert independent == (False, False, True, True, True)
     assert len(set(counters)) == 5
     assert not any(product.words[3] for product in planned(layer())[:2])
+
+
+def test_the_products_have_next_to_no_multiplications_that_stop_the_tensor_cores(planned, tmp_path):
+    """With plain indexing, those that gather have about 30 each."""
+    case, binary = layer(top_k=8, experts=8), tmp_path / "product.cubin"
+    for product in [*planned(case)[:-1], *planned(case, backward=True)[:-1]]:
+        binary.write_bytes(compile_source(product.source).cubin)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", binary], text=True)
+        assert "HGMMA" in code
+        assert code.count(" IMAD.WIDE") <= 2, product.source.path.name
 
 
 @pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)

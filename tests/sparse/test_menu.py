@@ -13,6 +13,7 @@ from sparsemesh.hopper.launch import view
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.hopper import attention, scoring
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
+from sparsemesh.sparse.problem import Cache, Scoring
 from sparsemesh.tuning.table import SHIPPED
 
 H100 = TYPICAL_CARDS["sm_90"]
@@ -59,6 +60,15 @@ def test_ptxas_neither_spills_nor_serialises_hopper_attention(dim, result, index
     launches += attention._plan_backward(attention._Lists(*lists), (0,) * 6, scratch, 0.1, 132)
     compiled = [compile_source(launch.source) for launch in launches]
     assert [(each.spilled, each.serialized) for each in compiled] == [(0, False)] * 3
+
+
+def test_hopper_scoring_takes_no_more_keys_than_it_can_count():
+    q, weights, keys = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((1, 32, 8, 64), (1, 32, 8), (1, 2**28, 64))
+    )
+    calls = [Scoring(q, Cache(keys[:, :length]), weights, None, 0, 1, 0.1) for length in (2**27, 2**27 + 1)]
+    assert list(map(scoring.can_score, calls)) == [True, False]
 
 
 def test_the_models_widest_tile_of_scores_stays_in_registers():

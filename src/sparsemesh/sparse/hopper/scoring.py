@@ -47,7 +47,10 @@ def _plan(
 
 
 def can_score(scoring: Scoring) -> bool:
-    """TMA takes only aligned keys that do not repeat, a tile must lie in one page, and 32 rows of scores in 2**32."""
+    """TMA takes only aligned keys that do not repeat, and a tile must lie within one page.
+
+    A block counts the scores of its queries, up to 32, in 32 bits.
+    """
     (_, queries, heads, dim), (keys, table) = scoring.q.shape, scoring.keys
     is_tiled = is_aligned(keys) and all(outer_strides(keys)) and (table is None or keys.shape[1] % _TILE == 0)
     is_small = queries * heads < 2**31 and scoring.keys.length <= 2**27
