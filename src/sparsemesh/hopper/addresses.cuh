@@ -17,10 +17,14 @@ Value* chunks_after(Value* pointer, u32 chunks) { return moved_on<4>(pointer, ch
 
 constexpr int exponent_of(int power) { return power == 1 ? 0 : 1 + exponent_of(power / 2); }
 
-// array[index]
+// array + count
 template <class Value>
-Value& nth(Value* array, u32 index) {
+Value* after(Value* array, u32 count) {
   constexpr int SHIFT = exponent_of(sizeof(Value));
   static_assert(sizeof(Value) == 1 << SHIFT);
-  return *moved_on<SHIFT>(array, index);
+  return moved_on<SHIFT>(array, count);
 }
+
+// array[index]
+template <class Value>
+Value& nth(Value* array, u32 index) { return *after(array, index); }

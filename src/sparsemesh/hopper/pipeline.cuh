@@ -72,7 +72,7 @@ __forceinline__ void gather(const Product& product, Block<Product>& block, int w
 }
 
 // The epilogue takes a tile's part from row `first` on. It may load what it needs before it calls its last argument,
-// once, to wait for that part.
+// once, to wait for that part. One that reads the part with `store_bulk` must `fence_async` first.
 template <class Product>
 __forceinline__ void finish(const Product& product, Block<Product>& block, int thread) {
   u32 parts = 0;

@@ -65,8 +65,8 @@ struct Pre {
   }
 
   static Pre streamed(const Element* row, int unit, int units) {
-    return {Eight<Element>::streamed(&nth(row, first_column(unit))),
-            GATED ? Eight<Element>::streamed(&nth(row, second_column(unit, units))) : Eight<Element>{}};
+    return {Eight<Element>::streamed(after(row, first_column(unit))),
+            GATED ? Eight<Element>::streamed(after(row, second_column(unit, units))) : Eight<Element>{}};
   }
 
   static Pre rounded(const float* values) {
@@ -74,7 +74,7 @@ struct Pre {
   }
 
   void store_if(Element* row, int unit, int units, bool wanted) const {
-    first.store_if(&nth(row, first_column(unit)), wanted);
-    if (GATED) second.store_if(&nth(row, second_column(unit, units)), wanted);
+    first.store_if(after(row, first_column(unit)), wanted);
+    if (GATED) second.store_if(after(row, second_column(unit, units)), wanted);
   }
 };

@@ -8,7 +8,7 @@ struct Rows {
   Number* base;
   alignas(8) u32 stride;  // in chunks
 
-  Number* at(u32 row, u32 column) const { return chunks_after(&nth(base, column), row * stride); }
+  Number* at(u32 row, u32 column) const { return chunks_after(after(base, column), row * stride); }
   Rows from(u32 row, u32 column) const { return {at(row, column), stride}; }
 };
 
