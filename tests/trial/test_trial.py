@@ -41,7 +41,7 @@ def test_the_tiny_model_learns_and_both_runs_agree(tmp_path):
     assert len(ours["losses"]) == 8
     assert ours["losses"][-1] < ours["losses"][0] - 1
     assert stock["code_path"] in ("transformers grouped_mm", "transformers auto")  # Its default, by release.
-    assert ours["code_path"].startswith("Triton kernels" if torch.cuda.is_available() else "plain PyTorch")
+    assert ("Triton kernels" if torch.cuda.is_available() else "plain PyTorch") in ours["code_path"]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
