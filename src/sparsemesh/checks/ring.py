@@ -1,5 +1,6 @@
 """Holding ring attention to one device's answer, as a rank program for any backend. Planted faults come first."""
 
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -80,6 +81,8 @@ def faults(ranks: int) -> dict[str, _Trial]:
 def check_ring(rank: Rank) -> None:
     """A rank's body. The ranks take turns to judge, and each tells its own `Planted` and `Outcome` rows."""
     me, ranks = dist.get_rank(), dist.get_world_size()
+    if rank.device.type == "cuda":  # One case is there to check that path.
+        warnings.filterwarnings("ignore", ".* slow path: .* not torch.float32")
     planted = faults(ranks)
     trials = planted | {name: _Trial(case, case) for name, case in cases(ranks, rank.device).items()}
     for number, (name, (asked, done, lost)) in enumerate(trials.items()):
