@@ -5,6 +5,7 @@ import json
 import runpy
 import sys
 import traceback
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from sparsemesh.checks.worker import Worker
 def _run(script, arguments, first_paths):
     """What a script prints, and its traceback if it fails."""
     sys.argv, sys.path[:0] = [script, *arguments], first_paths
+    warnings.filterwarnings("error", "TRITON_DEFAULT_FP_FUSION")  # How Triton 3.9 tells of a kernel without `with_fma`.
     with redirect_stdout(io.StringIO()) as printed:
         try:
             runpy.run_path(script, run_name="__main__")

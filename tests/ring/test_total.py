@@ -1,13 +1,10 @@
 """Joining blocks' results, by the kernel and in plain PyTorch."""
 
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from menus import printed_by
 
 from sparsemesh.ring import total
 from sparsemesh.ring.total import Total
@@ -51,14 +48,7 @@ def test_results_wait_for_one_pass_unless_they_are_large(monkeypatch, most_waiti
     assert seen == passes
 
 
-@pytest.mark.parametrize("version", ["installed", "3.6"])
-def test_the_kernel_compiles_once_for_all_lengths_and_does_not_spill(version):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if version != "installed":
-        if not (folder := Path(sys.prefix) / f"triton-{version}").is_dir():
-            pytest.skip(f"`make test` installs Triton {version}")
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
-    script = Path(__file__).with_name("compile_fold.py")
-    result = json.loads(subprocess.check_output([sys.executable, script], env=environment))
+@pytest.mark.parametrize("triton", ["", "3.6", "3.9"], ids=lambda version: version or "installed")
+def test_the_kernel_compiles_once_for_all_lengths_and_does_not_spill(triton):
+    (result,) = printed_by(Path(__file__).with_name("compile_fold.py"), triton=triton)
     assert result["spilled"] == [0, 0]
-    assert version == "installed" or result["triton"].startswith(version)

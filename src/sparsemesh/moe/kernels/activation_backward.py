@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.activation import activate, deinterleave
 from sparsemesh.moe.kernels.gemm import (
@@ -63,6 +64,7 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
     return gate, up
 
 
+@with_fma
 @triton.jit
 def _activation_backward_kernel(
     table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, weighted, weight_parts,

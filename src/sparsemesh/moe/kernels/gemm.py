@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.operands import load_matrix, load_rows
 from sparsemesh.moe.problem import WHOLE, Wave
@@ -24,6 +25,7 @@ class Schedule(NamedTuple):
     most_blocks: int
 
 
+@with_fma
 @triton.jit
 def _schedule_kernel(
     offsets, table, EXPERTS: tl.constexpr, WAVES: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr

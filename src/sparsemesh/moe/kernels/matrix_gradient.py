@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.gemm import accumulate, launch_options, new_total, place_tile, slice_columns
 from sparsemesh.moe.kernels.operands import (
@@ -20,6 +21,7 @@ from sparsemesh.moe.kernels.operands import (
 from sparsemesh.moe.problem import is_flipped
 
 
+@with_fma
 @triton.jit(do_not_specialize=["programs"])
 def _matrix_gradient_kernel(offsets, left, right, out, programs, M: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr):
     """Each expert has `programs` programs, which share the tiles of its M x N product `left.T @ right`.

@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.problem import Routing
 
 
+@with_fma
 @triton.jit
 def _spread_kernel(tokens, stride, row_of_slot, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
     """One program reads BLOCK columns of a token once, and writes them to each of its rows."""
@@ -19,6 +21,7 @@ def _spread_kernel(tokens, stride, row_of_slot, out, WIDTH: tl.constexpr, TOP_K:
         tl.store(out + row * WIDTH + columns, values, mask=(row >= 0) & (columns < WIDTH))
 
 
+@with_fma
 @triton.jit
 def _combine_kernel(rows, row_of_slot, weights, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
     """One program sums BLOCK columns of a token's rows in float32, always in the order of its choices."""

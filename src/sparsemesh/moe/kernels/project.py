@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.gemm import (
     Schedule,
@@ -24,6 +25,7 @@ from sparsemesh.moe.kernels.operands import find_rows, matrix_operand, row_opera
 from sparsemesh.moe.problem import is_flipped
 
 
+@with_fma
 @triton.jit
 def _project_kernel(
     table, rows, matrix, more_rows, more_matrix, bias, out,

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.kernels.gemm import add_bias, bias_operand, read_block, schedule_rows
 from sparsemesh.moe.kernels.operands import Gathered, find_rows, load_rows, row_pointers
 from sparsemesh.moe.problem import WHOLE, Gradients, Routing, Wave
 
 
+@with_fma
 @triton.jit(do_not_specialize=["slots"])
 def _weight_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: tl.constexpr, BLOCK: tl.constexpr):
     """One program adds up the parts of BLOCK slots. A slot with no expert gets zero."""
@@ -31,6 +33,7 @@ def weight_gradient(parts: Tensor, bias_terms: Tensor | None, routing: Routing, 
     )
 
 
+@with_fma
 @triton.jit
 def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """One program takes one block of an expert's rows, and the dot product of each with that expert's bias."""
@@ -57,6 +60,7 @@ def bias_terms(grad_out: Tensor | Gathered, bias: Tensor, routing: Routing, wave
     return out
 
 
+@with_fma
 @triton.jit
 def _bias_gradient_kernel(
     offsets, grads, weights, slot_of_row, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr

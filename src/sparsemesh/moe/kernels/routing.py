@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.problem import Routing
 
 CHUNK = tl.constexpr(256)
@@ -23,6 +24,7 @@ def _load_experts(indices, slot, slots, EXPERTS: tl.constexpr):
     return tl.where((index >= 0) & (index < EXPERTS), index, EXPERTS).to(tl.int32)
 
 
+@with_fma
 @triton.jit(do_not_specialize=["slots"])
 def _count_kernel(indices, keys, below, slots, EXPERTS: tl.constexpr):
     """One program counts, for each e from 0 to EXPERTS, the slots of one chunk whose expert is below e.
@@ -43,6 +45,7 @@ def _count_kernel(indices, keys, below, slots, EXPERTS: tl.constexpr):
         seen += tl.sum(counts)
 
 
+@with_fma
 @triton.jit(do_not_specialize=["chunks"])
 def _scan_kernel(below, earlier, offsets, chunks, EXPERTS: tl.constexpr, BLOCK: tl.constexpr):
     """One program finds where an expert's rows end, and how many of them come before each chunk."""
@@ -61,6 +64,7 @@ def _scan_kernel(below, earlier, offsets, chunks, EXPERTS: tl.constexpr, BLOCK: 
         tl.store(offsets, 0)
 
 
+@with_fma
 @triton.jit(do_not_specialize=["slots"])
 def _place_kernel(keys, below, earlier, offsets, slot_of_row, row_of_slot, slots, EXPERTS: tl.constexpr):
     """One program gives each slot of a chunk its row: after all earlier slots with the same expert."""
@@ -77,6 +81,7 @@ def _place_kernel(keys, below, earlier, offsets, slot_of_row, row_of_slot, slots
     tl.store(row_of_slot + slot, tl.where(routed, row, -1), mask=slot < slots)
 
 
+@with_fma
 @triton.jit(do_not_specialize=["slots"])
 def _sort_few_kernel(indices, offsets, slot_of_row, row_of_slot, slots, EXPERTS: tl.constexpr):
     """One program counts the slots that come before each of STEP slots, and before each of STEP experts."""

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.fma import with_fma
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.kernels.activation import activate, deinterleave
 from sparsemesh.moe.kernels.gemm import (
@@ -33,6 +34,7 @@ from sparsemesh.moe.kernels.operands import (
 from sparsemesh.moe.problem import Experts, is_flipped
 
 
+@with_fma
 @triton.jit
 def _up_kernel(
     table, x, first, second, first_bias, second_bias, first_pre, second_pre, hidden,

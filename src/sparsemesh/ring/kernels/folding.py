@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
+
 _ELEMENTS = 2048
 # Triton specialises each integer in a tuple on being a multiple of 16, whatever `do_not_specialize` says. Packed
 # batches would then compile a kernel for each mix of lengths. So those integers travel multiplied by it.
@@ -17,6 +19,7 @@ def _lines(place, row, head, HEADS: tl.constexpr):
     return (batch * rows + row) * HEADS + head, (batch * HEADS + head) * rows + row
 
 
+@with_fma
 @triton.jit(do_not_specialize=["rows"])
 def fold_kernel(
     parts, lses, places, out, lse, place, rows,

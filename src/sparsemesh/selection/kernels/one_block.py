@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from sparsemesh.fma import with_fma
 from sparsemesh.selection.kernels.radix import count_bytes, narrow, open_row, write_rest, write_winners
 
 
+@with_fma
 @triton.jit(do_not_specialize=["queries", "count", "k", "width", "position_stride", "first_pos"])
 def select_row_kernel(
     scores, strides, lengths, length_strides, queries, count, k,

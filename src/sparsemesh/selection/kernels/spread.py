@@ -8,6 +8,7 @@ So there is no atomic, no flag and no wait, and nothing has to be zeroed. Each c
 import triton
 import triton.language as tl
 
+from sparsemesh.fma import with_fma
 from sparsemesh.selection.kernels.radix import BINS, count_bytes, narrow, open_row, write_rest, write_winners
 
 
@@ -39,6 +40,7 @@ def _replay(histograms, rounds, k, PARTS: tl.constexpr):
     return prefix, wanted, chosen + wanted, better_ahead, tied_ahead
 
 
+@with_fma
 @triton.jit(do_not_specialize=["queries", "count", "k", "round"])
 def count_part_kernel(
     scores, strides, lengths, length_strides, queries, count, k, histograms, round,
@@ -53,6 +55,7 @@ def count_part_kernel(
     tl.store(histograms + (round * PARTS + tl.program_id(1)) * BINS + tl.arange(0, BINS), counts)
 
 
+@with_fma
 @triton.jit(do_not_specialize=["queries", "count", "k", "width", "position_stride", "first_pos"])
 def write_part_kernel(
     scores, strides, lengths, length_strides, queries, count, k, histograms,

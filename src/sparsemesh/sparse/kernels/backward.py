@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import are_deterministic_algorithms_enabled
 
+from sparsemesh.fma import with_fma
 from sparsemesh.sparse.configs import SCRATCH_BYTES, GradientConfig
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
 from sparsemesh.sparse.problem import Attention, Gradients, add_rows, chunks
@@ -19,6 +20,7 @@ from sparsemesh.sparse.problem import Attention, Gradients, add_rows, chunks
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
+@with_fma
 @triton.jit(do_not_specialize=["pages", "length", "queries", "page_rows"])
 def prepare_kernel(
     indices, index_strides, cache, table, strides, table_strides, pages, length, out, grad_out, grad_lse,
@@ -58,6 +60,7 @@ def _tile(rows, columns):
     return (tile // (rows * columns)).to(tl.int64), tile // columns % rows, tile % columns
 
 
+@with_fma
 @triton.jit(do_not_specialize=["k"])
 def shares_kernel(
     q, cache, sources, grad_out, lse, baselines, shares, grad_logits, k, scale,
@@ -86,6 +89,7 @@ def shares_kernel(
         tl.store(shares + places, share, inside)
 
 
+@with_fma
 @triton.jit(do_not_specialize=["k"])
 def query_gradient_kernel(
     grad_logits, cache, sources, grad_lse, grad_q, k, scale,
@@ -133,6 +137,7 @@ def _over_heads(
     return total
 
 
+@with_fma
 @triton.jit(do_not_specialize=["k"])
 def cache_gradient_kernel(
     shares, grad_logits, q, grad_out, targets, grad_kv, k, scale,

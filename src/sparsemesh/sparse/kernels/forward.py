@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.card import Card
+from sparsemesh.fma import with_fma
 from sparsemesh.sparse.configs import MOST_PARTS, AttendConfig, count_splits
 from sparsemesh.sparse.kernels.merging import in_parts
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
@@ -15,6 +16,7 @@ from sparsemesh.sparse.problem import Attention
 LN_2 = tl.constexpr(math.log(2))
 
 
+@with_fma
 @triton.jit(do_not_specialize=["pages", "length", "queries", "k"])
 def attend_kernel(
     q, q_strides, indices, index_strides, cache, table, strides, table_strides, pages, length,

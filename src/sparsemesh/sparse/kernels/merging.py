@@ -7,12 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
 from sparsemesh.sparse.configs import MOST_PARTS
 
 _TILES = ((4, 512), (16, 512), (MOST_PARTS, 128))
 """Parts by columns. With whole rows, each thread sums its own columns."""
 
 
+@with_fma
 @triton.jit(do_not_specialize=["parts"])
 def merge_kernel(
     part_outs, part_lses, out, lse, parts, VALUE_DIM: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr

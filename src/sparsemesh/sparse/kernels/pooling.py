@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
 from sparsemesh.sparse.configs import PoolConfig
 from sparsemesh.sparse.kernels.rows import load_columns, padded
 
 
+@with_fma
 @triton.jit(do_not_specialize=["count", "total"])
 def pool_kernel(
     keys, key_strides, gate, gate_strides, bias, bias_stride, out, count, total,

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.fma import with_fma
 from sparsemesh.sparse.configs import ScoreConfig
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
 from sparsemesh.sparse.problem import Scoring
 
 
+@with_fma
 @triton.jit(do_not_specialize=["pages", "length", "position_stride", "first_pos", "queries"])
 def score_kernel(
     q, q_strides, weights, weight_strides, cache, table, strides, table_strides, pages, length,
