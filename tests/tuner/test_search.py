@@ -72,7 +72,7 @@ def test_a_fault_on_the_card_costs_only_its_candidate(tmp_path):
     reasons = {skip.config: skip.reason for skip in search.skipped}
     assert "device-side assert" in reasons["asserts-on-device"]
     assert reasons["spins-on-device"].startswith("hung")
-    assert [found.config for found in search.tuned] == ["quick-start"]
+    assert [found.config for found in search.tuned] == ["quick-start"], (reasons, search.tuned[0].status)
 
 
 def test_running_out_of_memory_costs_a_config_only_that_shape(tmp_path):

@@ -58,7 +58,7 @@ def test_a_missing_wait_is_caught(worker, kernel, tmp_path):
 
 def told(body, ranks):
     with run_ranks(plan_job("nccl", ranks, 240), body) as outcome:
-        assert outcome.fault is None
+        assert outcome.fault is None, outcome.fault.message
         return outcome.told
 
 
