@@ -20,7 +20,7 @@ _MODEL_HELP = (
 )
 _BATCH_HELP = "Sequences in a step, on all ranks together. Default: one for each rank."
 _MASTER_HELP = "Keep weights, gradients and AdamW's state in float32, and only compute in bfloat16."
-_HOST_HELP = "The host's microseconds for each op. Default: 30, as measured beside an H100. 0 leaves the host out."
+_HOST_HELP = "The host's microseconds for each op. Default: 26, as measured beside H100s. 0 leaves the host out."
 _MOST_SEQUENCES = 2**20
 
 

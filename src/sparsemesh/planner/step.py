@@ -22,8 +22,8 @@ from sparsemesh.sim.result import Result
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.step import Learner, make_optimizer, spread
 
-HOST_SECONDS = 30e-6
-"""For each op that reaches torch's dispatcher, views included. Measured on an H100's host, with tiny batches."""
+HOST_SECONDS = 26e-6
+"""For each op that reaches torch's dispatcher, views included. Fitted to small batches on two H100s' hosts."""
 
 
 @dataclass(frozen=True)
