@@ -10,7 +10,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.nn import functional
 
@@ -110,18 +109,6 @@ def test_a_rank_silences_only_itself(capsys):
     level, handlers = logging.root.level, list(logging.root.handlers)
     _run(lambda: torch.multiprocessing.spawn(spawned, args=("here",), nprocs=torch.cuda.device_count()), ranks=2)
     assert (capsys.readouterr().out, logging.root.level, logging.root.handlers) == ("0 here\n", level, handlers)
-
-
-def test_a_run_without_values_leaves_checkpoints_alone(tmp_path):
-    def program():
-        state = nn.Linear(4, 4).state_dict()
-        torch.save(state, tmp_path / "model.pt")
-        dcp.save(state, checkpoint_id=tmp_path)
-
-    _run(program)
-    written = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert ["was not written" in note for note in _run(program, values=False).notes] == [True, True]
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == written
 
 
 def test_the_profiler_is_refused():

@@ -8,8 +8,10 @@ from typing import Any
 
 from sparsemesh.sim.compute.routing import Assumption, Routing
 from sparsemesh.sim.engine import MOST_TASKS, one_at_a_time
+from sparsemesh.sim.errors import RankError
 from sparsemesh.sim.mesh.files import TopologyLike, load_topology
 from sparsemesh.sim.mesh.topology import Topology
+from sparsemesh.sim.ranks.checkpoints import guard_checkpoints
 from sparsemesh.sim.ranks.distributed import redirect_distributed
 from sparsemesh.sim.ranks.gpu import stand_in_for_gpu
 from sparsemesh.sim.ranks.host import stand_in_for_host
@@ -20,6 +22,11 @@ from sparsemesh.sim.ranks.script import Script
 from sparsemesh.sim.ranks.state import restored
 from sparsemesh.sim.result import Result, link_loads
 from sparsemesh.sim.source import is_users
+
+_NO_VALUES = (
+    "This run is on shapes alone (--shapes-only, or values=False). "
+    "Leave out any call that needs the tensors' memory, such as save_pretrained."
+)
 
 
 def simulate(
@@ -72,8 +79,15 @@ def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms
             redirect_distributed(patches)
             stand_in_for_gpu(patches)
             compute_as_gpu(patches)
-            stand_in_for_host(patches, terms.values)
-            seconds = job.engine.run(ranks)
+            stand_in_for_host(patches)
+            if not terms.values:
+                guard_checkpoints(patches)
+            try:
+                seconds = job.engine.run(ranks)
+            except RankError as error:
+                if not terms.values:
+                    error.args = ("\n  ".join([str(error), _NO_VALUES, *(f"Note: {note}" for note in job.notes)]),)
+                raise
     timeline = job.engine.timeline
     return Result(
         returns=[rank.returned for rank in ranks],

@@ -23,5 +23,9 @@ class UnreachableError(SimulationError):
     """The topology has no route between two ranks that talk."""
 
 
+class NoValueError(SimulationError):
+    """A run on shapes alone needs what a tensor holds."""
+
+
 class RankError(SimulationError):
     """One rank raised an exception, which is this one's `__cause__`."""

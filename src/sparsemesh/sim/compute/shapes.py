@@ -14,7 +14,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
 from sparsemesh.sim.compute import layouts
-from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.errors import NoValueError
 from sparsemesh.sim.source import calling_line
 
 MOST_KEPT = 4 * 2**20
@@ -35,12 +35,11 @@ def forget(tensor: Tensor) -> None:
     setattr(tensor.untyped_storage(), _UNKNOWN, True)
 
 
-def needs_values(what: str) -> SimulationError:
+def needs_values(
+    what: str, cure: str = "Run with values, or take that number from shapes, or from the indices that topk gives."
+) -> NoValueError:
     """The error for a program that looks at what is not there."""
-    return SimulationError(
-        f"with values=False there is no value for {what}\n  at {calling_line().quoted}\n"
-        "  Run with values, or take that number from shapes, or from the indices that topk gives."
-    )
+    return NoValueError(f"with values=False there is no value for {what}\n  at {calling_line().quoted}\n  {cure}")
 
 
 def tensors_in(values: Any) -> list[Tensor]:

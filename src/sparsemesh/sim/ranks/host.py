@@ -1,4 +1,4 @@
-"""What a program asks of its host: the clock, signals, processes, files, the compiler and the profiler."""
+"""What a program asks of its host: the clock, signals, processes, the compiler and the profiler."""
 
 import signal
 import sys
@@ -8,29 +8,20 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from sparsemesh.sim.compute.shapes import has_values, needs_values
 from sparsemesh.sim.errors import SimulationError
-from sparsemesh.sim.ranks.devices import local
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
 from sparsemesh.sim.source import calling_line, is_ours, is_users
 
 
-def stand_in_for_host(patches: Patches, values: bool) -> None:
+def stand_in_for_host(patches: Patches) -> None:
     """Give each rank its own of what can be had in a thread, and refuse the rest."""
     _clocks(patches)
     _compiler(patches)
     patches.function([signal], "signal", lambda number, _: signal.getsignal(number))
     patches.function([torch.multiprocessing], "spawn", _spawn)
     patches.function([torch.autograd.profiler], "_prepare_profiler", _refuse_profiler)
-    if not values:
-        from torch.distributed.checkpoint import state_dict_saver  # It takes a second.
-
-        patches.function([torch], "save", partial(_save, torch.save))
-        patches.function([state_dict_saver], "_save_state_dict", _write_nothing)
 
 
 def _clocks(patches: Patches) -> None:
@@ -92,17 +83,3 @@ def _refuse_profiler(*_: Any, **__: Any) -> NoReturn:
         f"torch's profiler cannot run on simulated ranks\n  at {calling_line().quoted}\n"
         "  Take it out there, and use --trace or the op log."
     )
-
-
-def _save(original: Callable[..., None], obj: object, f: Any, *args: Any, **options: Any) -> None:
-    """A real checkpoint stays as it was."""
-    if all(has_values(local(leaf)) for leaf in tree_leaves(obj) if isinstance(leaf, Tensor)):
-        original(obj, f, *args, **options)
-    elif hasattr(f, "write"):
-        this_rank().fail(needs_values("torch.save to write"))
-    else:
-        _write_nothing()
-
-
-def _write_nothing(*_: Any, **__: Any) -> None:
-    this_rank().job.note(f"the checkpoint at {calling_line()} was not written, as there are no values")

@@ -62,12 +62,13 @@ class Patches(ExitStack):
                         self.callback(namespace.__setitem__, name, original)
                         namespace[name] = replaced
 
-    def method(self, owner: type, name: str, new: Callable[..., Any]) -> None:
+    def method(self, owner: type, name: str, new: Callable[..., Any], callers: Callable[[str], bool] = bool) -> None:
         """Replace a method. `new` gets the original first."""
         original = getattr(owner, name)
 
         @functools.wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
-            return new(original, *args, **kwargs) if running_rank() else original(*args, **kwargs)
+            is_chosen = running_rank() and callers(sys._getframe(1).f_code.co_filename)
+            return new(original, *args, **kwargs) if is_chosen else original(*args, **kwargs)
 
         self.value(owner, name, staticmethod(either) if name == "__new__" else either)
