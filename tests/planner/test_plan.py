@@ -99,6 +99,15 @@ def test_a_split_whose_experts_cannot_be_sharded_is_left_out():
     assert any(reason.startswith("ep 8 leaves 5 ranks") for reason in left_out)
 
 
+def test_a_split_that_cannot_be_simulated_is_left_out_and_the_others_are_ranked(tmp_path):
+    AutoConfig.for_model("phimoe", num_hidden_layers=1).save_pretrained(tmp_path)  # Its router chooses with max.
+    result = json.loads(plan("--model", tmp_path, "--ranks", 2, "--seq-len", 64, "--cp", 1, "--json").stdout)
+    assert [(row["dp"], row["ep"]) for row in result["splits"]] == [(2, 1)]
+    (reason,) = result["left_out"]
+    assert reason.startswith("dp 1 x ep 2")
+    assert "must choose with topk" in reason
+
+
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
     config_of(TINY_QWEN, attention_dropout=0.1, num_hidden_layers=1).save_pretrained(tmp_path / "dropout")
     AutoConfig.for_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "dense")

@@ -64,7 +64,7 @@ def plan(
     try:
         with user_errors(), progress_bar() as bar:
             task = bar.add_task("simulating splits", total=len(splits))
-            candidates = rank_splits(shell, machine, splits, recipe, lambda _: bar.advance(task))
+            candidates, failed = rank_splits(shell, machine, splits, recipe, lambda: bar.advance(task))
     except SimulationError as error:
         fail(str(error))
     assumed = [machine.note, *(note for each in candidates for note in each.prediction.notes)]
@@ -78,7 +78,7 @@ def plan(
         **asdict(recipe),
         "usable_bytes": int(USABLE * machine.device.memory),
         "splits": [_row(each, recipe) for each in candidates],
-        "left_out": left_out,
+        "left_out": left_out + failed,
         "notes": list(dict.fromkeys(filter(None, assumed))),
     }
     if json:

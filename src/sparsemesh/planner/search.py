@@ -9,7 +9,7 @@ import torch
 
 from sparsemesh.planner.depth import Depths, depths_of
 from sparsemesh.planner.step import Prediction, Recipe, predict
-from sparsemesh.sim.errors import RankError
+from sparsemesh.sim.errors import NoValueError, RankError
 from sparsemesh.sim.mesh.topology import Topology
 from sparsemesh.trial.split import Split
 
@@ -59,43 +59,52 @@ def find_splits(
     return splits, list(reasons)
 
 
-def _fewest_passes(depths: Depths, topology: Topology, splits: list[Split], recipe: Recipe) -> Iterator[Candidate]:
-    """For splits with one `ep`, whose memory differs little if a pass has as many tokens."""
+def _fewest_passes(
+    depths: Depths, topology: Topology, splits: list[Split], recipe: Recipe
+) -> Iterator[Candidate | str]:
+    """For splits with one `ep`, whose memory differs little if a pass has as many tokens. A string says what failed."""
     room, most_tokens = USABLE * topology.device.memory, float(MOST_TOKENS)
     for split in splits:
         choices = _divisors(recipe.batch_size // split.readers)
-        while True:
-            passes = next((n for n in choices if recipe.tokens_at_once(split, n) <= most_tokens), choices[-1])
-            found, tokens = predict(depths, topology, split, recipe, passes), recipe.tokens_at_once(split, passes)
-            if not (fits := found.peak_bytes <= room):
-                # As if all that a pass takes were for its tokens. So no number of them that would fit is passed over.
-                share = (room - found.resting_bytes) / (found.peak_bytes - found.resting_bytes)
-                most_tokens = min(most_tokens, tokens * share)
-            if fits or passes == choices[-1]:
-                break
-        yield Candidate(split, passes, found, fits)
+        try:
+            while True:
+                passes = next((n for n in choices if recipe.tokens_at_once(split, n) <= most_tokens), choices[-1])
+                found, tokens = predict(depths, topology, split, recipe, passes), recipe.tokens_at_once(split, passes)
+                if not (fits := found.peak_bytes <= room):
+                    # As if all that a pass takes were for its tokens. So no number that would fit is passed over.
+                    share = (room - found.resting_bytes) / (found.peak_bytes - found.resting_bytes)
+                    most_tokens = min(most_tokens, tokens * share)
+                if fits or passes == choices[-1]:
+                    break
+        except NoValueError:
+            hint = "; under ep, the router must choose with topk" * (split.ep > 1)
+            yield f"{split}, whose step cannot run on shapes alone{hint}"
+        except RankError as error:
+            yield f"{split}, whose step failed ({error.__cause__})"
+        else:
+            yield Candidate(split, passes, found, fits)
 
 
 def rank_splits(
-    model: Any, topology: Topology, splits: list[Split], recipe: Recipe, on_done: Callable[[Candidate], object]
-) -> list[Candidate]:
-    """Those that fit come first, and among them the quickest.
+    model: Any, topology: Topology, splits: list[Split], recipe: Recipe, on_done: Callable[[], object]
+) -> tuple[list[Candidate], list[str]]:
+    """Those that fit come first, and among them the quickest. With them come the reasons why others are left out.
 
     Raises:
-        ValueError: The model's own code refuses to run.
+        ValueError: The model's own code runs on no split.
     """
-    depths, candidates = depths_of(model), []
+    depths, outcomes = depths_of(model), []
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # The ops that have values are small, and on a busy machine threads wait for each other.
     try:
         for _, alike in groupby(splits, lambda split: split.ep):
-            for candidate in _fewest_passes(depths, topology, list(alike), recipe):
-                candidates.append(candidate)
-                on_done(candidate)
-    except RankError as error:
-        split = splits[len(candidates)]
-        cure = "; --cp 1 leaves out ring attention" * (split.cp > 1)
-        raise ValueError(f"--model: its step failed on {split} ({error.__cause__}){cure}") from None
+            for outcome in _fewest_passes(depths, topology, list(alike), recipe):
+                outcomes.append(outcome)
+                on_done()
     finally:
         torch.set_num_threads(threads)
-    return sorted(candidates, key=lambda each: (not each.fits, each.prediction.seconds))
+    candidates = [each for each in outcomes if isinstance(each, Candidate)]
+    reasons = [each for each in outcomes if isinstance(each, str)]
+    if not candidates:
+        raise ValueError("\nLeft out: ".join(["--model ran on no split; give another, or other sizes", *reasons]))
+    return sorted(candidates, key=lambda each: (not each.fits, each.prediction.seconds)), reasons
