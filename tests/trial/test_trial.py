@@ -3,6 +3,7 @@
 import json
 import math
 import multiprocessing
+import os
 from dataclasses import replace
 from functools import partial
 from unittest.mock import Mock
@@ -68,10 +69,14 @@ def test_a_saved_model_on_a_very_short_utf16_file(tmp_path):
 
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
     (tmp_path / "one.txt").write_text("a")
+    (save_model(tmp_path / "bare", "mixtral") / "model.safetensors").unlink()
+    os.truncate(save_model(tmp_path / "cut", "mixtral") / "model.safetensors", 5000)
     mistakes = {
         "cannot read": ["--text", tmp_path / "missing.txt"],
         "shorter than two tokens": ["--model", "tiny", "--text", tmp_path / "one.txt"],
         "cannot load": ["--model", tmp_path],
+        "no file named model.safetensors": ["--model", tmp_path / "bare"],
+        "model.safetensors cannot be read": ["--model", tmp_path / "cut"],
         "has no experts": ["--model", save_model(tmp_path / "dense", "llama")],
         "has 50 embeddings": ["--model", save_model(tmp_path / "few", "mixtral", vocab_size=50)],
         "cannot write": ["--plot-file", tmp_path / "missing" / "curves.png"],

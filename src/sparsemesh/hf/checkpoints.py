@@ -24,6 +24,23 @@ def _device_of(model: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if is_on_gpu else torch.device("cpu")
 
 
+def _files_of(name_or_dir: str | os.PathLike[str]) -> tuple[Any, Any]:
+    """The weights' files, and their index."""
+    return modeling_utils._get_resolved_checkpoint_files(
+        str(name_or_dir), variant=None, gguf_file=None, use_safetensors=None, user_agent=None, is_remote_code=False
+    )
+
+
+def check_files(folder: str) -> None:
+    """Raise OSError if a folder's weights are missing or cut short. Only the headers of safetensors files are read."""
+    for file in _files_of(folder)[0]:
+        if file.endswith(".safetensors"):
+            try:
+                modeling_utils.load_state_dict(file, map_location="meta")
+            except Exception as error:  # safetensors has a type of its own.
+                raise OSError(f"{os.path.basename(file)} cannot be read, so fetch or save it again: {error}") from error
+
+
 def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     """Fill a model that was made on the meta device, and then spread, from what `from_pretrained` would read.
 
@@ -35,9 +52,7 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         OSError: There is no such checkpoint.
     """
     device, frozen = _device_of(model), [name for name, each in model.named_parameters() if not each.requires_grad]
-    files, index = modeling_utils._get_resolved_checkpoint_files(
-        str(name_or_dir), variant=None, gguf_file=None, use_safetensors=None, user_agent=None, is_remote_code=False
-    )
+    files, index = _files_of(name_or_dir)
     settings = modeling_utils.LoadStateDictConfig(
         pretrained_model_name_or_path=str(name_or_dir),
         sharded_metadata=index,

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from sparsemesh.hf.checkpoints import check_files
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
 from sparsemesh.paths import path_for
@@ -95,6 +96,10 @@ def outline(name: str) -> Any:
     model = causal_skeleton(name)
     if getattr(model.config, "quantization_config", None):
         raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
+    names_its_file = getattr(model.config, "transformers_weights", None)
+    if os.path.isdir(name) and not (is_built_in(name) or names_its_file):
+        with _loading(name):
+            check_files(name)
     return model
 
 
