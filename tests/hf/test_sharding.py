@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparsemesh import hf, simulate
@@ -80,7 +80,10 @@ def test_a_refusal_names_the_cause_and_leaves_the_model_as_it_was():
     def program():
         mesh, model = mesh_of(cp=3, ep=1), build("gpt_oss")
         before = dict(model.named_parameters())
+        mixed = build()
+        mixed.model.layers[1].mlp.gate.double()
         refusals = {
+            r"layers\.1\.mlp\.gate\.weight in torch\.float64": lambda: hf.fully_shard(mixed, mesh["cp"]),
             "attention sinks": lambda: hf.parallelize(model, mesh),
             "call parallelize first": lambda: hf.fully_shard(model, mesh),
             "do not divide in any dimension": lambda: hf.fully_shard(hf.parallelize(build(), mesh), mesh),
@@ -95,5 +98,7 @@ def test_a_refusal_names_the_cause_and_leaves_the_model_as_it_was():
                 attempt()
         assert all(each is before[name] for name, each in model.named_parameters())
         assert model.config._experts_implementation == "eager"
+        mixed.model.layers[1].mlp.gate.requires_grad_(False)
+        assert isinstance(hf.fully_shard(mixed, mesh["cp"]), FSDPModule)
 
     simulate(program, "h100-8", ranks=3)

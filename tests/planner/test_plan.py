@@ -108,6 +108,12 @@ def test_a_split_that_cannot_be_simulated_is_left_out_and_the_others_are_ranked(
     assert "must choose with topk" in reason
 
 
+def test_a_model_that_keeps_its_routers_in_float32(tmp_path):
+    AutoConfig.for_model("ernie4_5_moe", num_hidden_layers=2).save_pretrained(tmp_path)
+    result = json.loads(plan("--model", tmp_path, "--ranks", 2, "--seq-len", 64, "--ep", 2, "--json").stdout)
+    assert (len(result["splits"]), result["left_out"]) == (1, [])
+
+
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
     config_of(TINY_QWEN, attention_dropout=0.1, num_hidden_layers=1).save_pretrained(tmp_path / "dropout")
     AutoConfig.for_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "dense")

@@ -60,6 +60,18 @@ def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options:
             )
 
 
+def _check_dtypes(model: nn.Module, units: list[nn.Module]) -> None:
+    """FSDP2 would object only at the first step, and name no parameter. Inner units come first."""
+    left = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for unit in units:
+        names = {each.dtype: left.pop(each) for each in unit.parameters() if each in left}
+        if len(names) > 1:
+            raise ValueError(
+                f"model trains {' and '.join(f'{name} in {dtype}' for dtype, name in names.items())}, and FSDP2 needs "
+                "one dtype there; cast or freeze one of them, or load the model in float32 and give mp_policy"
+            )
+
+
 def _prefetch(model: Any, units: list[list[Any]]) -> None:
     """Left to itself, FSDP2 would gather a layer's experts only just before they run."""
     for unit, following in pairwise([[model], *units]):
@@ -82,18 +94,21 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The model is sharded already, or does not suit the mesh. It is then left as it was.
+        ValueError: The model is sharded already, does not suit the mesh, or trains two dtypes in a layer. It is then
+            left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     check_mesh(mesh)
     spread = [module for module in experts_of(model) if hasattr(module, "expert_parallel")]
+    layers = layers_of(model)
     _check(model, mesh, spread, options)
+    _check_dtypes(model, [*spread, *reversed(layers), model])
 
     def shard(module: nn.Module, over: DeviceMesh) -> None:
         fsdp.fully_shard(module, mesh=over, shard_placement_fn=partial(_cut_experts, over.size()), **options)
 
-    everyone, layers = all_ranks_of(mesh), layers_of(model)
+    everyone = all_ranks_of(mesh)
     if spread:
         replicas = _replicas(mesh)
         for module in spread:

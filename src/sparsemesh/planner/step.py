@@ -20,7 +20,7 @@ from sparsemesh.sim.mesh.topology import Topology
 from sparsemesh.sim.ranks.rank import Terms
 from sparsemesh.sim.result import Result
 from sparsemesh.trial.split import Split
-from sparsemesh.trial.step import Learner, make_optimizer, spread
+from sparsemesh.trial.step import Learner, in_one_dtype, make_optimizer, spread
 
 HOST_SECONDS = 26e-6
 """For each op that reaches torch's dispatcher, views included. Fitted to small batches on two H100s' hosts."""
@@ -67,7 +67,7 @@ def make_learner(config: Any, split: Split, recipe: Recipe) -> Learner:
     mesh = split.mesh("cuda") if split.ranks > 1 or recipe.master_weights else None
     if mesh:
         options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, dtype)} if recipe.master_weights else {}
-        spread(model, mesh, **options)
+        spread(in_one_dtype(model, dtype), mesh, **options)
     return Learner(model, make_optimizer(model, "AdamW", 1e-5), mesh)
 
 

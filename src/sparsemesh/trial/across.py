@@ -13,7 +13,7 @@ from sparsemesh.launch import Rank, RankError
 from sparsemesh.trial.models import code_path, load_model
 from sparsemesh.trial.plan import Plan
 from sparsemesh.trial.split import Split
-from sparsemesh.trial.step import spread
+from sparsemesh.trial.step import in_one_dtype, spread
 from sparsemesh.trial.train import OUT_OF_MEMORY, Run, is_out_of_memory, record_step, steps
 
 
@@ -33,8 +33,9 @@ def count_steps(plan: Plan) -> int:
 
 def _load(plan: Plan, rank: Rank, experts: str | None) -> Any:
     """Without dropout or a router's noise, which the ranks would draw otherwise than one device."""
+    dtype = getattr(torch, plan.dtype)
     try:
-        return load_model(plan.model, rank.device, getattr(torch, plan.dtype), experts).eval()
+        return in_one_dtype(load_model(plan.model, rank.device, dtype, experts), dtype).eval()
     except ValueError as error:
         raise RankError(str(error)) from None
 

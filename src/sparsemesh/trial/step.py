@@ -14,6 +14,15 @@ from sparsemesh.trial.split import Split
 MAX_NORM = 1.0
 
 
+def in_one_dtype(model: Any, dtype: torch.dtype) -> Any:
+    """Some models keep a few trained parameters in float32, which FSDP2 does not allow. Buffers stay as they are."""
+    for name, parameter in list(model.named_parameters()):
+        if parameter.requires_grad and parameter.dtype != dtype:
+            owner, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(owner), own_name, torch.nn.Parameter(parameter.to(dtype)))
+    return model
+
+
 def spread(model: Any, mesh: DeviceMesh, **options: Any) -> None:
     """Expert parallelism, ring attention and FSDP2, as far as the mesh names them. The options are FSDP2's."""
     if {"ep", "cp"} & set(mesh.mesh_dim_names or ()):
