@@ -16,10 +16,12 @@ def torchrun(ranks, function, *arguments):
         min_nodes=1, max_nodes=1, nproc_per_node=ranks, rdzv_backend="c10d", rdzv_endpoint="localhost:0",
         local_addr="127.0.0.1", run_id="test", max_restarts=0, monitor_interval=0.05, start_method="fork",
     )  # fmt: skip
-    return elastic_launch(config, _on_one_thread)(function, *arguments)
+    return elastic_launch(config, _rank)(multiprocessing.get_context("fork").Barrier(ranks), function, *arguments)
 
 
-def _on_one_thread(function, *arguments):
+def _rank(all_are_forked, function, *arguments):
+    # The agent's store holds glibc's resolver lock as it accepts a rank. One forked just then would inherit it, locked.
+    all_are_forked.wait(timeout=60)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     return function(*arguments)
