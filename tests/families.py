@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 import transformers
-from family_sizes import CEILINGS, EXPERT_COUNTS, LAYER_COUNTS, UNSET, VOCABULARY, special
+from family_sizes import CEILINGS, EXPERT_COUNTS, LAYER_COUNTS, TAKE_DICTS, UNSET, VOCABULARY, special
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES, model_type_to_module_name
 
@@ -120,14 +120,12 @@ def _shrink(kind, default, experts, overrides):
         if part is None and given is None and name not in overrides:
             continue
         inner = type(part) if part is not None else kind.sub_configs[name]
-        if inner is transformers.AutoConfig and "model_type" not in given:
-            inner = CONFIG_MAPPING[kind.sub_configs_defaults[name].model_type]
         inner = CONFIG_MAPPING[given.pop("model_type")] if given and "model_type" in given else inner
         passed = overrides.get(name, {})
         if name in ("text_config", "thinker_config", "llm_config"):
             passed = {key: value for key, value in overrides.items() if key not in kind.sub_configs} | passed
         keywords = _shrink(inner, part if type(part) is inner else None, experts, (given or {}) | passed)
-        small[name] = inner(**keywords)
+        small[name] = keywords if kind.__name__ in TAKE_DICTS else inner(**keywords)
     wraps = {"text_config", "thinker_config", "llm_config"} & set(kind.sub_configs)
     mine = {key: value for key, value in overrides.items() if key not in kind.sub_configs}
     return copy.deepcopy(small | own | {key: value for key, value in mine.items() if key in fields or not wraps})

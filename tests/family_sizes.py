@@ -52,16 +52,20 @@ UNSET = {"num_experts_per_tok", "top_k_experts", "moe_intermediate_size"}
 EXPERT_COUNTS = {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"}
 LAYER_COUNTS = """num_hidden_layers num_layers n_layer n_layers depth encoder_layers decoder_layers num_encoder_layers
     num_decoder_layers num_blocks conf_num_hidden_layers""".split()  # noqa: SIM905
+TAKE_DICTS = {"Qwen3OmniMoeTalkerConfig"}
+"""Under transformers 5.17 these take no config objects as their parts."""
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _SAM = {"downsample_channels": [16, HIDDEN], "global_attn_indexes": [1]}
 _DOTS3 = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 24, "swa_kv_lora_rank": 16}
 _ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "enable_moe_block": False}
+_MUSICGEN = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
 _SPECIAL = {
     "CohereCompassText": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [1, 1, 2]}}},
     "DbrxAttention": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
     "DeepseekOcr2SamVision": _SAM,
     "DeepseekOcr2Text": {"mlp_layer_types": ["dense", "sparse"]},
+    "DiffusionGemma": {"vision_config": {"model_type": "gemma4_vision"}},
     "DiffusionGemmaText": {"global_head_dim": 16},
     "Doge": {"is_moe": True},
     "Dots1": {"n_shared_experts": 1},
@@ -74,6 +78,7 @@ _SPECIAL = {
     "Gemma4Audio": {"subsampling_conv_channels": [16, 8]},
     "Gemma4Assistant": {"text_config": {"model_type": "gemma4_text"} | _ASSISTANT},
     "Gemma4Text": {"enable_moe_block": True, "global_head_dim": 16},
+    "Gemma4UnifiedAssistant": {"text_config": {"model_type": "gemma4_unified_text"}},
     "Gemma4UnifiedText": {"global_head_dim": 16},
     "Glm4vMoeText": {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}},
     "GotOcr2Vision": {"global_attn_indexes": [1]},
@@ -86,6 +91,8 @@ _SPECIAL = {
     "Mamba2": {"head_dim": 16},
     "Ministral": {"head_dim": 8},
     "MuseSparkAudio": {"num_hidden_layers": 2, "patch_sizes": (4, 2), "hidden_sizes": (8, 16), "depths": (1, 1)},
+    "Musicgen": _MUSICGEN,
+    "MusicgenMelody": _MUSICGEN,
     "Nemotron": {"num_key_value_heads": 2},
     "NemotronH_Omni_Reasoning_V3_": {"vision_config": {"video_temporal_patch_size": 2}},
     "NllbMoe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
@@ -119,4 +126,6 @@ def special(kind, experts):
         own.setdefault("num_key_value_heads", CEILINGS["num_attention_heads"])
     if kind.__name__ == "Dots3NoteVisionConfig":
         own["pyramid_num_routed"] = [-1, experts]
+    if kind.__name__ == "DogeConfig":  # It picks from a square of experts.
+        own["num_experts_per_tok"] = 1 if experts < 4 else 2
     return own
