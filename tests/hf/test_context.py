@@ -23,6 +23,8 @@ SIZES = {
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 1.0}
 PACKED = {"position_ids": torch.cat([torch.arange(length) for length in (3, 19, 7)]).expand(2, -1)}
 
+REAL = torch.arange(LENGTH) < torch.tensor([[LENGTH - 2], [14]])
+
 
 def _model(family="Llama", head="ForCausalLM", **options):
     torch.manual_seed(0)
@@ -32,6 +34,10 @@ def _model(family="Llama", head="ForCausalLM", **options):
 def _batch(rows=2):
     tokens = torch.randint(1, 50, (rows, LENGTH), generator=torch.Generator().manual_seed(1))
     return {"input_ids": tokens, "labels": tokens.masked_fill(torch.arange(LENGTH) < 11, -100), "use_cache": False}
+
+
+def _padded(**extra):
+    return {"attention_mask": REAL.long(), "labels": _batch()["labels"].masked_fill(~REAL, -100)} | extra
 
 
 def _step(model, batch):
@@ -51,8 +57,10 @@ def _mesh():
         ("Qwen3Moe", MOE | {"output_router_logits": True}, {}),
         ("Mistral", {"sliding_window": 6}, PACKED),
         ("Qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, {}),
+        ("Qwen3Moe", MOE | {"output_router_logits": True}, _padded()),
+        ("Llama", {}, _padded(position_ids=(REAL.cumsum(1) - 1).masked_fill(~REAL, 1))),
     ],
-    ids=["llama", "packed", "qwen3-moe", "window and packed", "a window in one layer"],
+    ids=["llama", "packed", "qwen3-moe", "window and packed", "a window in one layer", "padded", "padded positions"],
 )
 def test_the_mean_of_the_ranks_loss_and_gradients_is_one_devices(family, options, extra):
     stock, batch = _model(family, **options), _batch() | extra
@@ -106,11 +114,21 @@ def _custom_mask(mesh):
     create_causal_mask(config, torch.zeros(1, 4, 32), None, None, or_mask_function=lambda b, h, q, k: k == 0)
 
 
+def _switch_attention(mesh):
+    (model := parallelize(_model(), mesh)).set_attn_implementation("sdpa")
+    model(**shard_batch(_batch(), mesh))
+
+
 HOLED = torch.arange(LENGTH).expand(2, -1) > 0
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 REFUSALS = {
     "attention_mask hides tokens": lambda mesh: shard_batch(_batch() | {"attention_mask": HOLED}, mesh),
-    "pack the documents": lambda mesh: _run(_model(), mesh, attention_mask=torch.zeros(2, 1, 15, 15)),
+    "labels has targets on tokens": lambda mesh: shard_batch(_batch() | {"attention_mask": REAL}, mesh),
+    r"must be a tensor of \[2, 29\]": lambda mesh: shard_batch(_batch() | {"attention_mask": REAL[:, None]}, mesh),
+    "no dimension named 'cp'": lambda _: shard_batch(_batch(), init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))),
+    "only a model whose context is split": lambda mesh: _model()(**shard_batch(_batch(), mesh)),
+    "attention was then changed to 'sdpa'": _switch_attention,
+    "give it to shard_batch": lambda mesh: _run(_model(), mesh, attention_mask=torch.zeros(2, 1, 15, 15)),
     "more than causal with a window": _custom_mask,
     "no dropout": lambda mesh: _run(_model(attention_dropout=0.1), mesh),
     "attention sinks": lambda mesh: parallelize(_model("GptOss", num_local_experts=4), mesh),
@@ -137,6 +155,32 @@ def test_what_cannot_be_honoured_is_refused():
                 attempt(mesh)
 
     assert not [op for op in sparsemesh.simulate(program, "h100-8", ranks=2).op_log if op.op == "send"]
+
+
+def _changed(name, column):
+    batch = _batch()
+    batch[name] = batch[name].clone()
+    batch[name][1, column] += 1
+    return batch
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["at once", "later"])
+@pytest.mark.parametrize(
+    "other",
+    [_changed("input_ids", 0), _changed("labels", 20), _batch() | {"input_ids": _batch()["input_ids"].flip(0)}],
+    ids=["one token", "one label", "the rows' order"],
+)
+def test_ranks_with_different_batches_are_all_refused(other, is_first):
+    def program():
+        model = parallelize(_model(), mesh := _mesh())
+        if not is_first:
+            model(**shard_batch(_batch(), mesh))
+        with pytest.raises(ValueError, match=r"ranks 0 and 2 of `cp` gave shard_batch different batches"):
+            model(**shard_batch(other if dist.get_rank() == 2 else _batch(), mesh))
+        return model(**shard_batch(_batch(), mesh)).loss.item()
+
+    losses = sparsemesh.simulate(program, "h100-8", ranks=3).returns
+    assert sum(losses) / 3 == pytest.approx(_model()(**_batch()).loss.item(), rel=1e-5)
 
 
 def test_another_model_of_the_same_config_stays_stock():

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from hf.spread import mesh_of
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparsemesh import hf, simulate
@@ -38,16 +39,9 @@ def step(model, tokens):
     torch.optim.SGD(model.parameters(), lr=1).step()
 
 
-def mesh_of(**sizes):
-    return init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
 @pytest.mark.parametrize(("model_type", "replicas"), [("qwen3_moe", 2), ("gpt_oss", 1)])
-def test_loaded_from_the_meta_device_trained_and_saved_it_is_the_stock_model(
-    model_type, replicas, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # The loader's threads would belong to no simulated rank.
-    stock, ranks = build(model_type), 2 * replicas
+def test_loaded_from_the_meta_device_trained_and_saved_it_is_the_stock_model(model_type, replicas, tmp_path):
+    stock, ranks = build(model_type, num_hidden_layers=4), 2 * replicas
     stock.save_pretrained(tmp_path / "before")
 
     def program():
@@ -69,7 +63,7 @@ def test_loaded_from_the_meta_device_trained_and_saved_it_is_the_stock_model(
 
     peak, held = simulate(program, "h100-8", ranks=ranks).returns[-1]
     assert held == 4 // ranks
-    if model_type == "qwen3_moe":  # On the CPU a stacked tensor's shard is a view of the file, which counts as a whole.
+    if model_type == "qwen3_moe":  # The simulator counts views of the file, which for gpt-oss are whole layers.
         assert peak < sum(each.nbytes for name, each in stock.named_parameters() if ".experts." in name) / 2
     step(stock, TOKENS[:ranks, 0])
     saved, report = AutoModelForCausalLM.from_pretrained(tmp_path / "after", output_loading_info=True)
@@ -115,6 +109,17 @@ def load_another(folder):
     hf.load(hf.parallelize(model, mesh_of(ep=2)), folder)
 
 
+def step_an_older_optimizer(_):
+    optimizer = torch.optim.SGD((model := build()).parameters())
+    hf.parallelize(model, mesh_of(ep=2))(TOKENS[0], labels=TOKENS[0]).loss.backward()
+    optimizer.step()
+
+
+def switch_the_experts_back(_):
+    (model := hf.parallelize(build(), mesh_of(ep=2))).set_experts_implementation("eager")
+    model(TOKENS[0])
+
+
 @pytest.mark.parametrize(
     ("program", "message"),
     [
@@ -124,6 +129,9 @@ def load_another(folder):
         (lambda _: hf.parallelize(build("llama"), mesh_of(ep=2)), "has no experts"),
         (lambda folder: hf.save(hf.parallelize(build(), mesh_of(ep=2)), folder / "config.json"), "could not save"),
         (load_another, "has no model.layers.2"),
+        (step_an_older_optimizer, r"holds a model\.layers\.0\.mlp\.experts\.gate_up_proj .* make the optimizer after"),
+        (switch_the_experts_back, "which 'eager' cannot run"),
+        (lambda _: DistributedDataParallel(hf.parallelize(build(), mesh_of(ep=2))), "call sparsemesh.hf.fully_shard"),
     ],
 )
 def test_a_mistake_is_named(program, message, tmp_path):

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from hf.spread import mesh_of
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -26,10 +26,6 @@ def build(model_type="qwen3_moe", **sizes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **SIZES | sizes)
     return AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-
-
-def mesh_of(**sizes):
-    return init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 @pytest.mark.parametrize("sizes", [{"ep": 2}, {"ep": 2, "cp": 2}], ids=str)
@@ -74,6 +70,29 @@ def test_the_pooled_router_loss_leaves_out_padding_and_the_unpooled_one_differs(
     apart, pooled = torch.tensor(simulate(program, "h100-8", ranks=2).returns).mean(0).tolist()
     assert pooled == pytest.approx(stock(TOKENS, mask).aux_loss.item(), rel=1e-6)
     assert apart != pytest.approx(pooled, rel=1e-3)
+
+
+@pytest.mark.parametrize("sizes", [{"ep": 2}, {"cp": 2, "ep": 2}], ids=str)
+@pytest.mark.parametrize("is_counted", [True, False], ids=["with num_items_in_batch", "without"])
+def test_a_rank_that_has_only_padding_adds_nothing_to_a_copy_of_the_pooled_model(sizes, is_counted):
+    stock, tokens, mask = build(), TOKENS[:2], (torch.arange(10) < torch.tensor([[7], [0]])).long()
+    whole = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+
+    def program():
+        mesh = mesh_of(**sizes)
+        pooled = hf.pool_router_loss(hf.parallelize(copy.deepcopy(stock), mesh), mesh)
+        model = hf.fully_shard(copy.deepcopy(pooled), mesh)
+        batch = {name: each[mesh["ep"].get_local_rank(), None] for name, each in whole.items()}
+        batch |= {"num_items_in_batch": 6 / 2} if is_counted else {}
+        (loss := model(**hf.shard_batch(batch, mesh) if "cp" in sizes else batch).loss).backward()
+        return loss.item(), {name: each.grad.full_tensor() for name, each in model.named_parameters()}
+
+    losses, grads = zip(*simulate(program, "h100-8", ranks=2 * len(sizes)).returns, strict=True)
+    # Left to take its own mean, the one rank that has labels counts for half.
+    (loss := stock(**whole, num_items_in_batch=6 if is_counted else 12).loss).backward()
+    assert sum(losses) / len(losses) == pytest.approx(loss.item(), rel=1e-5)
+    expected = {name: each.grad for name, each in stock.named_parameters()}
+    torch.testing.assert_close(grads[0], expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_refusal_names_the_cause_and_leaves_the_model_as_it_was():

@@ -4,21 +4,22 @@ from sparsemesh.extras import require
 
 require("hf")
 
-from torch.nn.modules.module import register_module_module_registration_hook  # noqa: E402
 from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
-from sparsemesh.hf.checkpoints import load, save  # noqa: E402
+from sparsemesh.hf.bypass import NAME, watch_models  # noqa: E402
 from sparsemesh.hf.clipping import clip_grad_norm_  # noqa: E402
 from sparsemesh.hf.context_batch import shard_batch  # noqa: E402
+from sparsemesh.hf.context_proof import verify_context  # noqa: E402
 from sparsemesh.hf.experts import experts_forward  # noqa: E402
-from sparsemesh.hf.liger import watch_new_model  # noqa: E402
+from sparsemesh.hf.loading import load  # noqa: E402
 from sparsemesh.hf.parallel import parallelize  # noqa: E402
 from sparsemesh.hf.patching import patch  # noqa: E402
 from sparsemesh.hf.router_loss import pool_router_loss  # noqa: E402
+from sparsemesh.hf.saving import save  # noqa: E402
 from sparsemesh.hf.sharding import fully_shard  # noqa: E402
 
-ExpertsInterface.register("sparsemesh", experts_forward)
-register_module_module_registration_hook(watch_new_model)
+ExpertsInterface.register(NAME, experts_forward)
+watch_models()
 
 __all__ = [
     "clip_grad_norm_",
@@ -30,4 +31,5 @@ __all__ = [
     "pool_router_loss",
     "save",
     "shard_batch",
+    "verify_context",
 ]

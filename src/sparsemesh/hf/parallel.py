@@ -7,10 +7,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from sparsemesh.groups import check_mesh, process_group
-from sparsemesh.hf.context import check_context, split_context
+from sparsemesh.hf.context import is_split, split_context
+from sparsemesh.hf.context_models import check_context
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
-from sparsemesh.hf.liger import watch_experts
+from sparsemesh.hf.misuse import replacing_parameters
+from sparsemesh.hf.saving import guard_saving
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, is_sharded
 
@@ -36,14 +38,15 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
     model.set_experts_implementation("sparsemesh")
     if any(module.config._experts_implementation != "sparsemesh" for module in modules):
         raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
-    held = parallel.local_experts
+    held, shares = parallel.local_experts, dict[torch.Tensor, torch.Tensor]()
     for module in modules:
         for name, whole in list(module.named_parameters(recurse=False)):
-            share = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
-            setattr(module, name, as_sharded(share, mesh, whole.requires_grad))
+            if whole not in shares:  # Tied experts stay tied.
+                share = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
+                shares[whole] = as_sharded(share, mesh, whole.requires_grad)
+            setattr(module, name, shares[whole])
         module.expert_parallel = parallel
     model.expert_parallel = parallel
-    watch_experts(model)
 
 
 def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
@@ -72,9 +75,13 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     if options and "ep" not in names:
         raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
     if "cp" in names:
+        if is_split(model):
+            raise ValueError("model's context is split already; call parallelize once")
         check_context(model)
     if "ep" in names:
-        _spread_experts(model, mesh["ep"], options)
+        with replacing_parameters(model):
+            _spread_experts(model, mesh["ep"], options)
+        guard_saving(model)
     if "cp" in names:
         split_context(model, process_group(mesh["cp"]))
     return model

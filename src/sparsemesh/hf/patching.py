@@ -11,6 +11,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from sparsemesh.extras import EXTRAS
+from sparsemesh.hf.experts import experts_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -87,7 +88,7 @@ def _convert(model: nn.Module) -> None:
     for decoder in fresh:
         decoder.register_forward_pre_hook(before_forward, with_kwargs=True)
     for module in modules:
-        if isinstance(module, PreTrainedModel) and any(inner in decoders for inner in module.modules()):
+        if isinstance(module, PreTrainedModel) and experts_of(module) and any(map(decoders.count, module.modules())):
             module.set_experts_implementation("sparsemesh")
 
 

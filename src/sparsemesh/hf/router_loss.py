@@ -1,7 +1,6 @@
 """`pool_router_loss`: the load-balancing loss of all ranks' tokens together."""
 
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -50,9 +49,10 @@ def pool_router_loss(model: Model, mesh: Group = None) -> Model:
         )
     if is_pooled(model.base_model):
         raise ValueError("model's load-balancing loss is pooled already; call pool_router_loss once")
-    group = process_group(all_ranks_of(mesh) if isinstance(mesh, DeviceMesh) else mesh)
+    pool = _Pool(process_group(all_ranks_of(mesh) if isinstance(mesh, DeviceMesh) else mesh))
+    model.register_forward_pre_hook(pool.before, with_kwargs=True)
     # First, so that FSDP2's hook sees the loss that backward will start from.
-    model.register_forward_hook(partial(_after_head, group), with_kwargs=True, prepend=True)
+    model.register_forward_hook(pool.after, with_kwargs=True, prepend=True)
     setattr(model.base_model, _POOLED, True)
     return model
 
@@ -74,19 +74,41 @@ def _sums(layers: tuple[Tensor, ...], top_k: int, mask: Tensor | None) -> tuple[
     return chosen.sum(0), likelihood
 
 
-def _after_head(
-    group: dist.ProcessGroup, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-) -> None:
-    if isinstance(output, tuple):
-        raise ValueError("a model whose load-balancing loss is pooled cannot return a tuple; leave out return_dict")
-    if not isinstance(own := getattr(output, "aux_loss", None), Tensor):
-        return
-    if (plan := kwargs.get(PLAN)) and not _ranks(plan.group) <= _ranks(group):
-        raise ValueError("the load-balancing loss is pooled without the ranks of 'cp'; give pool_router_loss the mesh")
-    mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
-    chosen, likelihood = _sums(output.router_logits, model.num_experts_per_tok, mask)
-    dist.all_reduce(chosen, group=group)
-    rows = chosen.sum() / model.num_experts_per_tok
-    output["aux_loss"] = len(chosen) * (chosen / rows * likelihood).sum() * (group.size() / rows)
-    if output.loss is not None:
-        output["loss"] = output.loss + model.router_aux_loss_coef * (output.aux_loss - own)
+class _Pool:
+    """The hooks around the head, which computes this rank's own loss. That is then exchanged for the pooled one."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._mask: Any = None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A copy of the model shares the group."""
+        return type(self)(self._group)
+
+    def before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        """Over no tokens at all, the head's own loss would be 0 / 0. So it is shown one of the padding."""
+        self._mask = mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+        if not isinstance(mask, Tensor) or mask.dim() != 2:
+            return None
+        shown = mask.clone()
+        shown[0, :1] += ~mask.any()
+        return ((args[0], shown, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"attention_mask": shown})
+
+    def after(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if isinstance(output, tuple):
+            raise ValueError("a model whose load-balancing loss is pooled cannot return a tuple; leave out return_dict")
+        if not isinstance(own := getattr(output, "aux_loss", None), Tensor):
+            return
+        if (plan := kwargs.get(PLAN)) and not _ranks(plan.group) <= _ranks(self._group):
+            raise ValueError(
+                "the load-balancing loss is pooled without the ranks of 'cp'; give pool_router_loss the mesh"
+            )
+        chosen, likelihood = _sums(output.router_logits, model.num_experts_per_tok, self._mask)
+        is_empty = ~chosen.any()
+        dist.all_reduce(chosen, group=self._group)
+        rows = (chosen.sum() / model.num_experts_per_tok).clamp(min=1)
+        output["aux_loss"] = len(chosen) * (chosen / rows * likelihood).sum() * (self._group.size() / rows)
+        if output.loss is not None:
+            rest = output.loss - model.router_aux_loss_coef * own
+            # Without `num_items_in_batch`, the mean over no labels is NaN too.
+            output["loss"] = rest.masked_fill(is_empty & rest.isnan(), 0) + model.router_aux_loss_coef * output.aux_loss

@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sparsemesh.groups import all_ranks_of, check_mesh
 from sparsemesh.hf.experts import experts_of
+from sparsemesh.hf.misuse import replacing_parameters
+from sparsemesh.hf.saving import guard_saving
 from sparsemesh.moe.parallel.sharded import is_sharded
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,6 +23,11 @@ Model = TypeVar("Model", bound=nn.Module)
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks, in order."""
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    """Those that every forward runs. A vision tower's run only if the batch has images."""
+    return layers_of(model.get_decoder() if hasattr(model, "get_decoder") else model) or layers_of(model)
 
 
 def even_cut(shape: Sequence[int], parts: int) -> Shard | None:
@@ -109,12 +116,15 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         fsdp.fully_shard(module, mesh=over, shard_placement_fn=partial(_cut_experts, over.size()), **options)
 
     everyone = all_ranks_of(mesh)
-    if spread:
-        replicas = _replicas(mesh)
-        for module in spread:
-            shard(module, replicas)
-    for layer in reversed(layers):  # One may lie within another.
-        shard(layer, everyone)
-    shard(model, everyone)
-    _prefetch(model, [[layer, *(each for each in experts_of(layer) if each in spread)] for layer in layers])
+    with replacing_parameters(model):
+        if spread:
+            replicas = _replicas(mesh)
+            for module in spread:
+                shard(module, replicas)
+        for layer in reversed(layers):  # One may lie within another.
+            shard(layer, everyone)
+        shard(model, everyone)
+    guard_saving(model)
+    units = [[layer, *(each for each in experts_of(layer) if each in spread)] for layer in decoder_layers(model)]
+    _prefetch(model, units)
     return model

@@ -34,9 +34,16 @@ def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
     return "withheld", None
 
 
+def _read(module: nn.Module, name: str) -> Any:
+    """A kernel from the hub computes what the class's own `forward` does, but only on a GPU."""
+    if name == "forward" and "_kernel_repo" in vars(module):
+        return MethodType(type(module).forward, module)
+    return getattr(module, name)
+
+
 def recipe_of(module: nn.Module, names: tuple[str, ...] = _EXPERTS_READ) -> Recipe:
     """Describe the attributes that the known activations read."""
-    return tuple((name, *_describe(getattr(module, name), module)) for name in names if hasattr(module, name))
+    return tuple((name, *_describe(_read(module, name), module)) for name in names if hasattr(module, name))
 
 
 class StandIn:

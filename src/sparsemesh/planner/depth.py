@@ -4,9 +4,9 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
 
-from sparsemesh.hf.sharding import layers_of
+from sparsemesh.hf.sharding import decoder_layers
+from sparsemesh.trial.models import head_for
 
 LEAST_LAYERS = 4
 """FSDP2 overlaps a layer with both its neighbours, so the two layers at either end are not like the rest."""
@@ -34,7 +34,7 @@ def _kinds(model: Any) -> list[object]:
     lists = _by_layer(model.config.get_text_config()).values()
     return [
         ([(name, each.shape) for name, each in layer.named_parameters()], [each[at : at + 1] for each in lists])
-        for at, layer in enumerate(layers_of(model))
+        for at, layer in enumerate(decoder_layers(model))
     ]
 
 
@@ -61,7 +61,7 @@ def depths_of(model: Any) -> Depths:
         return Depths.whole(model.config)
     configs = [_cut(model.config, layers) for layers in (few, more)]
     with torch.device("meta"):
-        if _kinds(AutoModelForCausalLM.from_config(copy.deepcopy(configs[1]))) != kinds[:more]:
+        if _kinds(head_for(model.config).from_config(copy.deepcopy(configs[1]))) != kinds[:more]:
             return Depths.whole(model.config)
     periods = (count - few) // (more - few)
     return Depths(configs, [1 - periods, periods])

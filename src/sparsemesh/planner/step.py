@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
-from transformers import AutoModelForCausalLM
 
 from sparsemesh.planner.depth import Depths
 from sparsemesh.planner.stretches import Figures, Stretches
@@ -19,6 +18,7 @@ from sparsemesh.sim.compute.shapes import MOST_KEPT
 from sparsemesh.sim.mesh.topology import Topology
 from sparsemesh.sim.ranks.rank import Terms
 from sparsemesh.sim.result import Result
+from sparsemesh.trial.models import head_for
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.step import Learner, in_one_dtype, make_optimizer, spread
 
@@ -59,9 +59,8 @@ def make_learner(config: Any, split: Split, recipe: Recipe) -> Learner:
     """On a simulated rank. One device alone has no FSDP2, as in the trial, unless it has weights to cast."""
     dtype = torch.float32 if recipe.master_weights else torch.bfloat16
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, experts_implementation="sparsemesh"
-        ).train()
+        model = head_for(config).from_config(copy.deepcopy(config), dtype=dtype, experts_implementation="sparsemesh")
+    model.train()
     if recipe.checkpointing:
         model.gradient_checkpointing_enable()
     mesh = split.mesh("cuda") if split.ranks > 1 or recipe.master_weights else None

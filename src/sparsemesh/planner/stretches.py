@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sparsemesh.hf.sharding import layers_of
+from sparsemesh.hf.sharding import decoder_layers
 from sparsemesh.sim.compute.shapes import tensors_in
 from sparsemesh.sim.ranks.rank import this_rank
 from sparsemesh.sim.result import Op, overlap_of
@@ -43,7 +43,7 @@ class Stretches:
     def __init__(self, model: Any) -> None:
         self._marks: list[_Mark] = []
         self.resting = torch.cuda.memory_allocated()
-        layers = layers_of(model)
+        layers = decoder_layers(model)
         layers[-3:][0].register_forward_hook(lambda layer, args, output: self._watch(output))
         model.get_input_embeddings().register_forward_hook(lambda module, args, output: self._watch(output))
         self.mark()

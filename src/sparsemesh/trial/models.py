@@ -7,12 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import logging
 
-from sparsemesh.hf.checkpoints import check_files
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
+from sparsemesh.hf.streaming import check_files
 from sparsemesh.paths import path_for
 
 SAME_LOSS = 0.01
@@ -63,6 +71,8 @@ def _loading(name: str, errors: tuple[type[Exception], ...] = (OSError, ValueErr
     except errors as error:
         is_lost = name.startswith((".", "/", "~")) and not os.path.exists(name)  # It would be called a bad repo id.
         reason = "there is no such folder" if is_lost else str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            reason = "it needs code from its own repository, which is never run here"
         raise ValueError(
             f"--model: cannot load {name!r} ({reason}); give a folder that save_pretrained wrote, "
             f"a causal language model on huggingface.co, or one of {', '.join(_BUILT_IN)}"
@@ -73,14 +83,22 @@ def config_of(name: str, **changes: Any) -> Any:
     """A built-in model's, or the one that transformers finds."""
     if is_built_in(name):
         return AutoConfig.for_model(**_BUILT_IN[name] | changes)
-    return AutoConfig.from_pretrained(name, **changes)
+    return AutoConfig.from_pretrained(name, trust_remote_code=False, **changes)
 
 
-def skeleton(name: str, kind: Any = AutoModel) -> Any:
+def head_for(config: Any) -> Any:
+    """The auto class that gives it the head of a language model. Most vision-language models have one of their own."""
+    is_text_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    has_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if has_images and not is_text_only else AutoModelForCausalLM
+
+
+def skeleton(name: str, *, with_head: bool = False) -> Any:
     """The model without its weights. Refuses one that has nothing for us to run."""
     # On a config that it cannot use, transformers raises errors of every type.
     with _loading(name, (Exception,)), torch.device("meta"):
-        model = kind.from_config(config_of(name))
+        config = config_of(name)
+        model = (head_for(config) if with_head else AutoModel).from_config(config, trust_remote_code=False)
     if not experts_of(model):
         raise ValueError(f"--model: {name!r} has no experts that transformers lets us replace; give a MoE model")
     return model
@@ -88,7 +106,7 @@ def skeleton(name: str, kind: Any = AutoModel) -> Any:
 
 def causal_skeleton(name: str) -> Any:
     """The same, with the head of a language model."""
-    return skeleton(name, AutoModelForCausalLM)
+    return skeleton(name, with_head=True)
 
 
 def outline(name: str) -> Any:
@@ -96,10 +114,9 @@ def outline(name: str) -> Any:
     model = causal_skeleton(name)
     if getattr(model.config, "quantization_config", None):
         raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
-    names_its_file = getattr(model.config, "transformers_weights", None)
-    if os.path.isdir(name) and not (is_built_in(name) or names_its_file):
+    if os.path.isdir(name) and not is_built_in(name):
         with _loading(name):
-            check_files(name)
+            check_files(name, model.config)
     return model
 
 
@@ -113,7 +130,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str
             with device:
                 model = AutoModelForCausalLM.from_config(config_of(name), **options)
         else:
-            model = AutoModelForCausalLM.from_pretrained(name, **options)
+            model = head_for(config_of(name)).from_pretrained(name, trust_remote_code=False, **options)
     return model.to(device).train()
 
 
@@ -139,7 +156,8 @@ def tokenize(name: str, text: str, vocabulary: int) -> tuple[list[int], str]:
         tokens, source = list(text.encode()), "bytes"
     else:
         with _loading(name):
-            tokens, source = AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"], "tokens"
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokens, source = tokenizer(text, verbose=False)["input_ids"], "tokens"
     if len(tokens) < 2:
         raise ValueError("--text is shorter than two tokens, so there is nothing to predict; give a longer file")
     if max(tokens) >= vocabulary:

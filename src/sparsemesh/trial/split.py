@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from sparsemesh.hf.context import check_context
+from sparsemesh.hf.context_models import check_context
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.parallel import count_experts
 from sparsemesh.hf.sharding import even_cut
