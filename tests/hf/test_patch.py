@@ -9,7 +9,7 @@ import torch
 from hf.sparse_models import LENGTH, MODELS, assert_close, batch, build, pair, shared_pair
 from torch import nn
 from torch.nn.utils import parametrize
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from sparsemesh.hf import patch
 from sparsemesh.hf.releases import SPARSE
@@ -169,6 +169,17 @@ def test_a_cache_that_does_not_fit_the_call_is_refused():
         ours(IDS, past_key_values=ours(IDS, MASK).past_key_values)
     with pytest.raises(ValueError, match="as it did before"):
         ours(IDS[:, -1:], MASK, past_key_values=ours(IDS[:, :-1]).past_key_values)
+
+
+@every_model
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("later", [(0, 9), (0, 2), (3, 5), (5, 0)], ids=str)
+def test_a_mask_that_changes_for_cached_tokens_is_refused(kind, static, later):
+    ours, (ids, mask) = shared_pair(kind)[1], batch((0, 5))
+    cache = StaticCache(ours.config, LENGTH) if static else DynamicCache(config=ours.config)
+    ours(ids[:, :-1], mask[:, :-1], past_key_values=cache)
+    with pytest.raises(ValueError, match="as it did before"):
+        ours(ids[:, -1:], batch(later)[1], past_key_values=cache)
 
 
 def test_going_round_the_models_call_is_refused():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsemesh.hf.by_head import by_head
-from sparsemesh.hf.cache import add_latent, layer_of
+from sparsemesh.hf.cache import add_latent, layer_of, mark_padding
 from sparsemesh.hf.padding import Padding
 from sparsemesh.hf.rotary import Angles, rotate
 from sparsemesh.sparse.api import sparse_attention
@@ -37,7 +37,7 @@ def attend(
         spare = 0 if indexer is None else indexer.spare
         layer = layer_of(cache, module.layer_idx, latent.shape[2], spare)
         seen = layer.get_seq_length() + 0  # A static layer returns its own counter, which it is about to advance.
-        latent = add_latent(layer, latent, spare).to(q.dtype)
+        latent = add_latent(layer, mark_padding(cache, layer, latent, padding.real), spare).to(q.dtype)
         padding.record(cache)
     chosen = earlier if indexer is None else indexer(hidden, q_latent, angles, padding, layer, seen)
     if chosen is None:

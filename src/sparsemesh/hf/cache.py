@@ -2,7 +2,7 @@
 
 Everything lies in their three tensors, a row for each token, so their reordering, cropping and resetting still apply:
 
-- `keys [batch, 1, tokens, latent + rope]`: the latent.
+- `keys [batch, 1, tokens, latent + rope]`: the latent. In the first layer, that of padding is a mark.
 - `index_rows [batch, tokens, dim]`: the indexer's keys, or where it pools them, the keys and their gates.
 - `values [batch, 1, tokens, spare]`: empty, or the pooled keys end to end, each token lending its share of the room.
 """
@@ -19,6 +19,8 @@ GROWTH = 256
 """A dynamic cache is copied once in this many tokens."""
 
 _BUFFER = "_sparsemesh_buffer"
+_MARK, _MARKED_COLUMNS = -0.8125, 8
+"""Exact in every dtype. No real latent begins with so many of one such number."""
 
 
 def check_cache(cache: Any) -> None:
@@ -37,6 +39,23 @@ def layer_of(cache: Any, index: int, width: int, spare: int) -> Any:
     if is_laid_out and (layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3]) != (1, width, spare):
         raise ValueError("the cache was set up for an unpatched model, which lays it out otherwise: start a new one")
     return layer
+
+
+def _first_layer(cache: Any) -> Any:
+    return next(each for each in cache.layers if isinstance(each, (DYNAMIC_LAYER, STATIC_LAYER)))
+
+
+def mark_padding(cache: Any, layer: Any, latent: Tensor, real: Tensor | None) -> Tensor:
+    """Nothing attends to padding. So its rows can tell later calls where it was, in whatever order beams leave them."""
+    if real is None or layer is not _first_layer(cache):
+        return latent
+    return latent.masked_fill(~real[:, :, None], _MARK)
+
+
+def cached_padding(cache: Any) -> Tensor:
+    """`[batch, rows of the cache]`: which were written as padding."""
+    is_marked: Tensor = (_first_layer(cache).keys[:, 0, :, :_MARKED_COLUMNS] == _MARK).all(2)
+    return is_marked
 
 
 def add_latent(layer: Any, latent: Tensor, spare: int) -> Tensor:

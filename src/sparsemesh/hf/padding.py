@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.hf.cache import cached_padding
+
 _RECORD = "_sparsemesh_padded_sides"
 _MISFIT = (
     "attention_mask must cover the cached tokens, as it did before, and the new ones, with one unbroken run of ones "
@@ -64,7 +66,9 @@ def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:
     real = mask[:, (torch.arange(tokens, device=mask.device) + seen).clamp(max=width - 1)]
     runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
     fits = (runs <= 1).all() & (end <= width)
-    if not was_left:
+    if was_left or was_right:
+        fits &= _is_as_cached(mask, seen, cache)
+    else:
         fits &= (start == 0).all() | (seen == 0)
     # Holes come from decoding after right padding. Only then is a clear error worth a wait in a decode step.
     is_decoding = tokens == 1 and hasattr(cache, _RECORD) and not was_right
@@ -75,6 +79,13 @@ def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:
         return Padding(None if is_flush else start, real, was_right)
     left, right = torch.stack(((start > 0).any(), (~real[:, -1] & (start < end)).any())).tolist()
     return Padding(start if left else None, real if left or right else None, right)
+
+
+def _is_as_cached(mask: Tensor, seen: int | Tensor, cache: Any) -> Tensor:
+    """The indexer's keys are stored from each sequence's first real token, so that cannot move afterwards."""
+    hidden = cached_padding(cache)[:, : mask.shape[1]].to(mask.device)
+    is_new = torch.arange(hidden.shape[1], device=mask.device) >= seen
+    return ((hidden != mask[:, : hidden.shape[1]]) | is_new).all()
 
 
 def _check_shape(mask: Tensor, batch: int, tokens: int | Tensor) -> None:
