@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import skeleton
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -112,6 +113,23 @@ def test_a_model_that_keeps_its_routers_in_float32(tmp_path):
     AutoConfig.for_model("ernie4_5_moe", num_hidden_layers=2).save_pretrained(tmp_path)
     result = json.loads(plan("--model", tmp_path, "--ranks", 2, "--seq-len", 64, "--ep", 2, "--json").stdout)
     assert (len(result["splits"]), result["left_out"]) == (1, [])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "glm4v_moe"])
+def test_a_vision_language_model_is_planned_on_text(family, tmp_path):
+    (model := skeleton(family)).config.save_pretrained(tmp_path)
+    result = json.loads(plan("--model", tmp_path, "--ranks", 2, "--seq-len", 64, "--cp", 1, "--json").stdout)
+    assert sorted(row["ep"] for row in result["splits"]) == [1, 2]
+    assert (result["parameters"], result["left_out"]) == (model.num_parameters(), [])
+
+
+@pytest.mark.parametrize("command", ["simulate plan --topology h100-8 --seq-len 64", "tune", "trial"])
+def test_a_repositorys_code_is_never_offered(command, tmp_path, monkeypatch):
+    config = {"model_type": "own_moe", "auto_map": {"AutoConfig": "configuration.OwnConfig"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("builtins.input", lambda prompt: pytest.fail(prompt))
+    result = CliRunner().invoke(app, [*command.split(), "--model", str(tmp_path)])
+    assert (result.exit_code, "which is never run here" in " ".join(result.stderr.split())) == (2, True), result.output
 
 
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
