@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Of transformers. constraints.txt has the newest.
+OLDEST := 5.17
 # The install compiles nothing, so without cached bytecode each process of the tests would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint pytest docs
+.PHONY: run test lint pytest pytest-oldest docs
 
 run: .venv/installed
 	$(BIN)/sparsemesh trial $(ARGS)
 
 # The installs run side by side, and so do mypy and the tests.
 test:
-	$(MAKE) --no-print-directory --jobs lint pytest
+	$(MAKE) --no-print-directory --jobs lint pytest .venv/transformers-$(OLDEST)
+	$(MAKE) --no-print-directory pytest-oldest
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,7 +23,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 pytest: .venv/installed .venv/triton-3.6 .venv/triton-3.9
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+pytest-oldest: .venv/installed .venv/transformers-$(OLDEST)
+	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST) $(PYTEST) tests/hf
 
 # Rewrites the tables and the chart in docs/ from benchmarks/results/.
 docs: .venv/installed
@@ -39,3 +46,8 @@ $(BIN)/pip:
 # The oldest and the newest Triton that users have, for the tests to compile under.
 .venv/triton-%: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*.0
+
+# With the packages that it needs in other versions than the newest does.
+.venv/transformers-%: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ transformers==$*.0 huggingface-hub==1.33.0
+	$(BIN)/pip install --quiet --no-compile --target $@ --upgrade httpx==0.29.0
