@@ -25,8 +25,9 @@ lint: .venv/installed
 pytest: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 	$(PYTEST) $(ARGS)
 
+# The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.
 pytest-oldest: .venv/installed .venv/transformers-$(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST) $(PYTEST) tests/hf
+	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST) $(PYTEST) -p no:huggingface_hub tests/hf
 
 # Rewrites the tables and the chart in docs/ from benchmarks/results/.
 docs: .venv/installed

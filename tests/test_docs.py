@@ -73,7 +73,6 @@ def test_no_block_escapes():
 
 @blocks("python")
 def test_python_runs(code, model, folder, monkeypatch):
-    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # As the docs ask of those who simulate `hf.load`.
     if "@triton.jit" in code and not torch.cuda.is_available():
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     Path("snippet.py").write_text(code, encoding="utf-8")  # Triton reads a kernel's source from its file.

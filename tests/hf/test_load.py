@@ -105,6 +105,18 @@ def test_whatever_the_model_held_an_older_optimizer_takes_stocks_step(state, opt
     torch.testing.assert_close(found, tensors_of(stock), rtol=1e-4, atol=1e-5)
 
 
+def test_every_rank_loads_in_the_environment_of_accelerates_launcher(tmp_path, monkeypatch):
+    stock = saved(tmp_path)
+    for name, value in {"ACCELERATE_USE_FSDP": "1", "FSDP_CPU_RAM_EFFICIENT_LOADING": "1", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+
+    def program():
+        hf.load(model := spread(empty_like(stock), mesh_of(ep=2)), tmp_path)
+        return tensors_of(model)
+
+    assert_same_bits(on_ranks(program), tensors_of(stock))
+
+
 def test_dynamic_rope_starts_afresh(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     stock = saved(tmp_path, rope_parameters=rope, max_position_embeddings=8)

@@ -1,35 +1,57 @@
-"""`load` and `save` for every family that has experts, against `from_pretrained`."""
+"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, its step, and its saved copy."""
 
 import pytest
+import torch
+import torch.distributed as dist
 from families import CannotBuild, expert_families, tiny
 from hf.spread import assert_same_bits, empty_like, mesh_of, spread, tensors_of
 
 from sparsemesh import hf, simulate
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
+from sparsemesh.hf.router_loss import has_router_loss
 
 pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh.*unfused")]
+TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def loss_of(model, tokens):
+    pooled = {"output_router_logits": True} if has_router_loss(model) else {}
+    return model(input_ids=tokens, labels=tokens, use_cache=False, **pooled).loss
 
 
 @pytest.mark.parametrize("family", expert_families())
-def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path):
+@torch.no_grad()
+def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path, record_property):
     try:
         source = tiny(family, experts=6)
     except CannotBuild as error:
         pytest.skip(str(error))
     source.save_pretrained(tmp_path / "before")
-    stock = type(source).from_pretrained(tmp_path / "before")
-    can_spread = (modules := experts_of(stock)) and all(map(find_gate, modules))
+    stock = type(source).from_pretrained(tmp_path / "before", experts_implementation="eager")
+    expected, can_spread = tensors_of(stock), (modules := experts_of(stock)) and all(map(find_gate, modules))
+    try:
+        loss = float(loss_of(stock, TOKENS)) if can_spread else None
+    except Exception:  # It needs more than text.
+        loss = None
+    record_property("outcome", "FSDP2 alone" if not can_spread else "spread" if loss is None else "spread and run")
 
-    def program(sizes):
-        model = spread(empty_like(stock), mesh_of(**sizes if can_spread else {"dp": 2 * len(sizes)}))
-        hf.load(model, tmp_path / "before")
-        if len(sizes) == 1:
-            hf.save(model, tmp_path / "after")
+    def on_two():
+        mesh = mesh_of(ep=2) if can_spread else mesh_of(dp=2)
+        hf.load(model := spread(empty_like(stock).eval(), mesh), tmp_path / "before")
+        assert_same_bits(tensors_of(model), expected)
+        hf.save(model, tmp_path / "after")
+        if loss is not None:
+            model = hf.pool_router_loss(model) if has_router_loss(model) else model
+            return float(loss_of(model, TOKENS[dist.get_rank(), None]))
+
+    def on_four():
+        """They do not divide the six experts, so FSDP2 cuts through each one's rows."""
+        mesh = mesh_of(dp=2, ep=2) if can_spread else mesh_of(dp=4)
+        hf.load(model := spread(empty_like(stock), mesh), tmp_path / "before")
         return tensors_of(model)
 
-    # Two ranks divide the six experts. Four do not, so FSDP2 cuts through each one's rows.
-    for sizes in ({"ep": 2}, {"dp": 2, "ep": 2}):
-        found = simulate(lambda sizes=sizes: program(sizes), "h100-8", ranks=2 * len(sizes)).returns[-1]
-        assert_same_bits(found, tensors_of(stock))
-    assert_same_bits(tensors_of(type(stock).from_pretrained(tmp_path / "after")), tensors_of(stock))
+    losses = simulate(on_two, "h100-8", ranks=2).returns
+    assert loss is None or sum(losses) / 2 == pytest.approx(loss, rel=2e-5)
+    assert_same_bits(simulate(on_four, "h100-8", ranks=4).returns[-1], expected)
+    assert_same_bits(tensors_of(type(stock).from_pretrained(tmp_path / "after")), expected)

@@ -35,10 +35,11 @@ def split_context(model: PreTrainedModel, members: dist.ProcessGroup) -> None:
     """Switch a decoder that `check_context` accepted to ring attention, in place."""
     copy_configs(list(model.modules()))
     model.set_attn_implementation(NAME)
-    hooks, decoder = _DecoderHooks(dist.get_process_group_ranks(members)), model.base_model
+    hooks = _DecoderHooks(dist.get_process_group_ranks(members))
+    decoder = getattr(model.base_model, "decoder", model.base_model)  # OPT's head skips its base model.
     decoder.register_forward_pre_hook(hooks.before, with_kwargs=True)
     decoder.register_forward_hook(hooks.after, with_kwargs=True)
-    setattr(decoder, _SPLIT, True)
+    setattr(model.base_model, _SPLIT, True)
     # Before that of `pool_router_loss`, which reads the mask.
     model.register_forward_pre_hook(_before_head, with_kwargs=True, prepend=True)
 
@@ -86,7 +87,9 @@ class _DecoderHooks:
         elif mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2 and (mask == 1).all()):
             raise ValueError("attention_mask hides tokens of a shard: give it to shard_batch, with the whole batch")
         # Without a mask, transformers would take each jump in a shard's positions for the start of a document.
-        everything = torch.ones_like(positions, dtype=torch.bool)
+        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        tokens = next((each for each in given if each is not None), positions)
+        everything = positions.new_ones(tokens.shape[:2], dtype=torch.bool)
         return args, kwargs | {PLAN: plan, "attention_mask": everything, "use_cache": False}
 
     def _compare(self, shard: ShardMask, plan: SequencePlan) -> SequencePlan:

@@ -21,6 +21,12 @@ class Causal:
     def __init__(self, window: int | None) -> None:
         self.window = window
 
+    def __getitem__(self, index: object) -> "Causal":
+        """Gemma 4 cuts the mask down to `logits_to_keep` before its layers that share keys."""
+        if not isinstance(index, tuple) or any(each not in (slice(None), slice(0, None)) for each in index):
+            raise ValueError("ring attention needs all of a shard's queries: leave out logits_to_keep")
+        return self
+
 
 def describe_mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Causal:
     """The mask is what eager attention obeys, so it, and not a layer's keyword, says whether there is a window."""

@@ -8,7 +8,7 @@ _NAMES = """
     granitemoe granitemoehybrid granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax
     internlm3 iquestcoder jais2 jetmoe kolibri1 laguna lfm2 llama longcat_flash mellum minicpm3 minicpm5_moe
     minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral mllama modernbert-decoder moshi nanochat olmo
-    olmo2 olmo3 olmoe param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe roc_bert sarvam_mla
+    olmo2 olmo3 olmoe opt param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe roc_bert sarvam_mla
     sarvam_moe seed_oss smollm3 solar_open starcoder2 vaultgemma youtu
 """
 FAMILIES = frozenset(_NAMES.split())

@@ -19,6 +19,10 @@ from transformers.core_model_loading import Concatenate, ConversionOps, Interlea
 
 from sparsemesh.hf.shards import cut, cut_from, own_indices
 
+_ENVIRONMENT = {
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # The loader's threads would read ahead without limit.
+    "FSDP_CPU_RAM_EFFICIENT_LOADING": "0",  # Under `accelerate launch`, all ranks but the first would get zeros.
+}
 _DEQUANTIZERS = {"Fp8Dequantize", "Mxfp4Dequantize", "CompressedTensorsDequantize", "DecompressExperts"}
 
 
@@ -95,8 +99,7 @@ class Stream:
 
         members = {"__module__": stock.__module__, "_load_pretrained_model": staticmethod(load_weights)}
         kind: Any = type(stock.__name__, (stock,), members)
-        # The loader's threads would read ahead without limit.
-        with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), torch.random.fork_rng(devices=[]):
+        with mock.patch.dict(os.environ, _ENVIRONMENT), torch.random.fork_rng(devices=[]):
             twin, report = kind.from_pretrained(
                 name_or_dir, config=config, dtype=model.dtype, attn_implementation="eager",
                 experts_implementation="eager", use_kernels=False, trust_remote_code=False, output_loading_info=True,
