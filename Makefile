@@ -27,7 +27,7 @@ pytest: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 
 # The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.
 pytest-oldest: .venv/installed .venv/transformers-$(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST) $(PYTEST) -p no:huggingface_hub tests/hf
+	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST)/site-packages $(PYTEST) -p no:huggingface_hub tests/hf
 
 # Rewrites the tables and the chart in docs/ from benchmarks/results/.
 docs: .venv/installed
@@ -48,7 +48,8 @@ $(BIN)/pip:
 .venv/triton-%: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*.0
 
-# With the packages that it needs in other versions than the newest does.
+# With the packages that it needs in other versions than the newest does. The simulator knows a library by
+# the name site-packages.
 .venv/transformers-%: | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ transformers==$*.0 huggingface-hub==1.33.0
-	$(BIN)/pip install --quiet --no-compile --target $@ --upgrade httpx==0.29.0
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@/site-packages transformers==$*.0 huggingface-hub==1.33.0
+	$(BIN)/pip install --quiet --no-compile --target $@/site-packages --upgrade httpx==0.29.0

@@ -1,4 +1,4 @@
-"""What only a card shows of `sparsemesh.hf`: models loaded onto it, offloading beside NCCL, and waits for the device."""
+"""What only a card shows: models loaded onto it, offloading beside NCCL, and waits for the device."""
 
 from functools import partial
 

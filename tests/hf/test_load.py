@@ -12,7 +12,7 @@ from hf.quantized import rewrite
 from hf.spread import assert_same_bits, empty_like, mesh_of, spread, tensors_of
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
 from sparsemesh import hf, simulate
 
@@ -52,6 +52,13 @@ def test_a_quantized_checkpoint_is_dequantized_and_saved_as_what_it_then_is(writ
     assert_same_bits(on_ranks(program, 4), expected)
     assert "quantization_config" not in json.loads((tmp_path / "plain" / "config.json").read_text())
     assert_same_bits(tensors_of(AutoModelForCausalLM.from_pretrained(tmp_path / "plain")), expected)
+
+
+def test_a_model_that_from_pretrained_dequantized_is_saved_whole(tmp_path):
+    quantized.mxfp4(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=Mxfp4Config(dequantize=True))
+    on_ranks(lambda: hf.save(spread(copy.deepcopy(stock), mesh_of(ep=2)), tmp_path))
+    assert_same_bits(tensors_of(AutoModelForCausalLM.from_pretrained(tmp_path)), tensors_of(stock))
 
 
 class Stacks(TorchDispatchMode):

@@ -15,9 +15,10 @@ pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("
 TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
-def loss_of(model, tokens):
-    pooled = {"output_router_logits": True} if has_router_loss(model) else {}
-    return model(input_ids=tokens, labels=tokens, use_cache=False, **pooled).loss
+def run(model, tokens, is_pooled):
+    return model(
+        input_ids=tokens, labels=tokens, use_cache=False, **{"output_router_logits": True} if is_pooled else {}
+    )
 
 
 @pytest.mark.parametrize("family", expert_families())
@@ -31,7 +32,8 @@ def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path, record_prope
     stock = type(source).from_pretrained(tmp_path / "before", experts_implementation="eager")
     expected, can_spread = tensors_of(stock), (modules := experts_of(stock)) and all(map(find_gate, modules))
     try:
-        loss = float(loss_of(stock, TOKENS)) if can_spread else None
+        is_pooled = has_router_loss(stock) and run(stock, TOKENS, True).router_logits is not None
+        loss = float(run(stock, TOKENS, is_pooled).loss) if can_spread else None
     except Exception:  # It needs more than text.
         loss = None
     record_property("outcome", "FSDP2 alone" if not can_spread else "spread" if loss is None else "spread and run")
@@ -42,8 +44,8 @@ def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path, record_prope
         assert_same_bits(tensors_of(model), expected)
         hf.save(model, tmp_path / "after")
         if loss is not None:
-            model = hf.pool_router_loss(model) if has_router_loss(model) else model
-            return float(loss_of(model, TOKENS[dist.get_rank(), None]))
+            model = hf.pool_router_loss(model) if is_pooled else model
+            return float(run(model, TOKENS[dist.get_rank(), None], is_pooled).loss)
 
     def on_four():
         """They do not divide the six experts, so FSDP2 cuts through each one's rows."""

@@ -40,11 +40,16 @@ def with_a_new_setting(self, **named):
     return out * getattr(self.config, "output_scale", 1), weights
 
 
+def reorder_only_the_keys(cache, order):
+    for layer in cache.layers:
+        layer.keys = layer.keys[order]
+
+
 @pytest.mark.parametrize(("owner", "name", "changed", "cause"), [
     (ATTENTION, "forward", with_a_new_setting, "with no cache"),
     (deepseek, "apply_rotary_pos_emb", lambda q, k, *_, **__: (q, k), "with no cache"),  # Only the indexer calls it.
-    (DynamicCache, "reorder_cache", lambda *_: None, "with a DynamicCache"),
-    (StaticCache, "reorder_cache", lambda *_: None, "with a StaticCache"),
+    (DynamicCache, "reorder_cache", reorder_only_the_keys, "with a DynamicCache"),
+    (StaticCache, "reorder_cache", reorder_only_the_keys, "with a StaticCache"),
     (ATTENTION, "forward", lambda self, hidden_states, window: None, "Attention takes window"),
     (deepseek.DeepseekV32Model, "forward", lambda self, input_ids, memory, **_: None, "takes input_ids, memory"),
 ], ids=["setting", "indexer", "dynamic", "static", "layer's arguments", "model's arguments"])  # fmt: skip

@@ -25,7 +25,8 @@ _DEQUANTIZE = "give from_pretrained quantization_config={}(dequantize=True)"
 
 def watch_models() -> None:
     """Add a look at the model to the two public methods through which it can come to ask for us."""
-    build, switch = PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation
+    base: Any = PreTrainedModel
+    build, switch = base.post_init, base.set_experts_implementation
 
     @wraps(build)
     def post_init(model: Any) -> None:
@@ -48,9 +49,7 @@ def watch_models() -> None:
         if asks:
             _look_at(model, is_whole=True)
 
-    methods: list[Callable[..., None]] = [post_init, set_experts_implementation]
-    for method in methods:
-        setattr(PreTrainedModel, method.__name__, method)
+    base.post_init, base.set_experts_implementation = post_init, set_experts_implementation
 
 
 def _asks(module: nn.Module) -> bool:

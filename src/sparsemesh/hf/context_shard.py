@@ -75,7 +75,7 @@ class ShardMask:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        self[name]
+        self.__getitem__(name)
 
     def __getitem__(self, _: object) -> NoReturn:
         raise ValueError(

@@ -46,7 +46,7 @@ class SparseGlm5NextIndexer(glm5.Glm5NextTextIndexer):
         return -(-self.head_dim // int(self.index_kpool))
 
     @torch.no_grad()
-    def forward(self, hidden: Tensor, q_latent: Tensor, angles: None, *rest: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden: Tensor, q_latent: Tensor, angles: None, *rest: Any) -> Tensor:
         """The rows of the cache that each query attends to."""
         return choose_pools(self, hidden, q_latent, *rest)
 
@@ -54,7 +54,7 @@ class SparseGlm5NextIndexer(glm5.Glm5NextTextIndexer):
 class SparseDeepseekV32Attention(deepseek.DeepseekV32Attention):
     """Every layer selects for itself."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, hidden_states: Tensor, position_embeddings: Angles, attention_mask: Any, **named: Any
     ) -> tuple[Tensor, None]:
         """The output, and no attention weights."""
@@ -72,11 +72,11 @@ class _SharingAttention(nn.Module):
         return out, None, chosen
 
 
-class SparseGlmMoeDsaAttention(_SharingAttention, glm.GlmMoeDsaAttention):  # type: ignore[misc]
+class SparseGlmMoeDsaAttention(_SharingAttention, glm.GlmMoeDsaAttention):
     """It hands its selection to the next layer."""
 
 
-class SparseGlm5NextAttention(_SharingAttention, glm5.Glm5NextTextAttention):  # type: ignore[misc]
+class SparseGlm5NextAttention(_SharingAttention, glm5.Glm5NextTextAttention):
     """It hands its selection to the next layer, and is given no angles."""
 
 

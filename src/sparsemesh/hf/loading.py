@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.quantizers import AutoQuantizationConfig
+from transformers.quantizers.auto import AutoQuantizationConfig
 
-from sparsemesh.hf.shards import cut, mesh_device, put, reshard, under_fsdp
+from sparsemesh.hf.shards import mesh_device, put, reshard, under_fsdp
 from sparsemesh.hf.streaming import Stream, lacking
 
 _SCALE = re.compile(r"(weight_\w+|\w*proj_(scale|block)\w*|q?scale(_weight)?)")
@@ -42,17 +42,16 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     if sharded is None:
         raise ValueError("model has no sharded parameter; call parallelize first, or use from_pretrained")
     device, host, offloaded = mesh_device(sharded), torch.device("cpu"), under_fsdp(model)
-    parts: dict[Tensor, Tensor] = {}
 
-    def keep(own: Tensor, part: Tensor) -> None:
+    def park(own: Tensor, part: Tensor) -> Tensor:
         # A device that holds the old weights may have no room for the new ones beside them.
         place = device if own.is_meta and not offloaded.get(own) else host
         # FSDP2 needs one dtype for a layer, so there the model's own stands if it holds the same values.
         if own in offloaded and own.dtype != part.dtype and part.to(own.dtype).to(part.dtype).equal(part):
             part = part.to(own.dtype)
-        parts[own] = part.to(place).contiguous()
+        return part.to(place).contiguous()
 
-    stream, name = Stream(partial(_find, model), keep), os.fspath(name_or_dir)
+    stream, name = Stream(partial(_find, model), park), os.fspath(name_or_dir)
     config = _config_for(model, name)
     try:
         twin, report = stream.read(model, name, config)
@@ -62,11 +61,11 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         raise lacking(list(report["missing_keys"]))
     _check_unused(stream.unused, set(report["unexpected_keys"]))
     for own, whole in _left_in(twin, model, is_dequantized=hasattr(config, "quantization_config")):
-        keep(own, cut(whole.detach(), own))
-    _check_parts(model, parts, offloaded)
+        stream.take(own, whole)
+    _check_parts(model, stream.parts, offloaded)
 
-    while parts:
-        own, part = parts.popitem()
+    while stream.parts:
+        own, part = stream.parts.popitem()
         put(own, part, host if offloaded.get(own) else device)
     _take_buffers(model, twin, device)
     if offloaded:
@@ -133,7 +132,7 @@ def _check_unused(unused: set[str], unexpected: set[str]) -> None:
 
 
 def _left_in(twin: nn.Module, model: nn.Module, is_dequantized: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Our parameters, each with the value that the twin still holds for it."""
+    """Our parameters, each with the twin's."""
     seen: dict[Tensor, Tensor] = {}
     for name, whole in twin.named_parameters(remove_duplicate=False):
         own = _find(model, name)
@@ -149,8 +148,7 @@ def _left_in(twin: nn.Module, model: nn.Module, is_dequantized: bool) -> Iterato
                 f"the model ties {name} to another weight, and name_or_dir has different values for the two; "
                 "make the model with tie_word_embeddings=False"
             )
-        if not whole.is_meta:
-            yield own, whole
+        yield own, whole
 
 
 def _check_parts(model: nn.Module, parts: dict[Tensor, Tensor], managed: dict[Tensor, bool]) -> None:

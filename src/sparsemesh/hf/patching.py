@@ -88,7 +88,7 @@ def _convert(model: nn.Module) -> None:
     for decoder in fresh:
         decoder.register_forward_pre_hook(before_forward, with_kwargs=True)
     for module in modules:
-        if isinstance(module, PreTrainedModel) and experts_of(module) and any(map(decoders.count, module.modules())):
+        if isinstance(module, PreTrainedModel) and experts_of(module) and set(module.modules()) & set(decoders):
             module.set_experts_implementation("sparsemesh")
 
 

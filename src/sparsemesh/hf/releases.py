@@ -14,7 +14,8 @@ CACHE = "cache" if "cache" in inspect.signature(deepseek.DeepseekV32Model.forwar
 """The keyword of the cache."""
 (SPARSE,) = set(DeepseekV32Config().layer_types or ())
 """The layer type, which is also the key of those layers' mask."""
-DYNAMIC_LAYER, STATIC_LAYER = DYNAMIC_LAYER_TYPE_MAPPING[SPARSE], STATIC_LAYER_TYPE_MAPPING[SPARSE]
+DYNAMIC_LAYER: Any = DYNAMIC_LAYER_TYPE_MAPPING[SPARSE]
+STATIC_LAYER: Any = STATIC_LAYER_TYPE_MAPPING[SPARSE]
 
 _HAS_STREAMS = hasattr(DYNAMIC_LAYER, "update_compressed_states")
 """Whether a cache layer keeps tensors by name, and not one for the indexer. They too are cropped and reordered."""

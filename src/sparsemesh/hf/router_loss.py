@@ -103,6 +103,8 @@ class _Pool:
             raise ValueError(
                 "the load-balancing loss is pooled without the ranks of 'cp'; give pool_router_loss the mesh"
             )
+        if not getattr(output, "router_logits", None):
+            raise ValueError(f"{type(model).__name__} does not return its router_logits; leave out pool_router_loss")
         chosen, likelihood = _sums(output.router_logits, model.num_experts_per_tok, self._mask)
         is_empty = ~chosen.any()
         dist.all_reduce(chosen, group=self._group)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from sparsemesh.hf.folders import replace_checkpoint
 from sparsemesh.hf.shards import mesh_device
+from sparsemesh.hf.streaming import forget_dequantizing
 
 _LONGEST_WRITE = timedelta(days=1)
 
@@ -78,4 +79,5 @@ def _save_if_whole(model: Any, *arguments: Any, **options: Any) -> Any:
             "save_pretrained cannot gather a model that is spread over ranks; "
             "call sparsemesh.hf.save(model, folder) on every rank"
         )
+    forget_dequantizing(model)
     return type(model).save_pretrained(model, *arguments, **options)

@@ -42,7 +42,7 @@ def cut_from(first_dim: int, part: Tensor, like: Tensor) -> Tensor:
 
 def under_fsdp(model: nn.Module) -> dict[Tensor, bool]:
     """Each parameter that FSDP2 manages, and whether it is offloaded to the host. Only private names tell."""
-    found = {}
+    found: dict[Tensor, bool] = {}
     for module in model.modules():
         if isinstance(module, FSDPModule):
             state: Any = module._get_fsdp_state()

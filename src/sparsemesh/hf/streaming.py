@@ -1,7 +1,7 @@
 """Running `from_pretrained` on a twin of a spread model, which never holds more than one of its matrices.
 
 transformers finds, renames, converts and dequantizes each tensor whole. As the twin is given one, this rank's part is
-taken, and the twin gets a tensor on the meta device instead. The private names of transformers' loader stay here.
+taken, and the twin gets a single NaN in that shape instead. The private names of transformers' loader stay here.
 """
 
 import os
@@ -19,10 +19,6 @@ from transformers.core_model_loading import Concatenate, ConversionOps, Interlea
 
 from sparsemesh.hf.shards import cut, cut_from, own_indices
 
-_ENVIRONMENT = {
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # The loader's threads would read ahead without limit.
-    "FSDP_CPU_RAM_EFFICIENT_LOADING": "0",  # Under `accelerate launch`, all ranks but the first would get zeros.
-}
 _DEQUANTIZERS = {"Fp8Dequantize", "Mxfp4Dequantize", "CompressedTensorsDequantize", "DecompressExperts"}
 
 
@@ -46,6 +42,30 @@ def lacking(names: list[str]) -> ValueError:
         f"name_or_dir has no {min(names)}, and lacks {len(names)} of the model's weights in all; "
         "make the model from that checkpoint's config, and add adapters afterwards"
     )
+
+
+def forget_dequantizing(model: Any) -> None:
+    """Saving undoes the conversions of loading. Older releases try that on these too, and write no experts."""
+    steps = (
+        step for each in getattr(model, "_weight_conversions", None) or () for step in getattr(each, "operations", ())
+    )
+    if any(type(step).__name__ in _DEQUANTIZERS for step in steps) and not hasattr(model, "hf_quantizer"):
+        del model._weight_conversions
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Knowing of other ranks, accelerate's settings and compressed-tensors would leave the reading to one of them."""
+    with (
+        mock.patch("torch.distributed.is_initialized", return_value=False),
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # The loader's threads read ahead without limit.
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
+
+
+def _stand_in(like: Tensor, *shape: int) -> Tensor:
+    return like.new_full((), torch.nan).expand(shape)
 
 
 def _is_by_expert(operation: ConversionOps) -> bool:
@@ -75,15 +95,18 @@ class Stream:
 
     Args:
         wanted: The spread model's tensor for each of transformers' names, if it has one.
-        keep: Is given each of those, with this rank's part of its value.
+        park: Is given each of those with this rank's part of its value, and returns the part as it is to be held.
 
     Attributes:
+        parts: This rank's part of each tensor that has been read.
         unused: The stored tensors that the model has no place for, even those that transformers keeps quiet about.
     """
 
-    def __init__(self, wanted: Callable[[str], Tensor | None], keep: Callable[[Tensor, Tensor], None]) -> None:
-        self._wanted, self._keep = wanted, keep
+    def __init__(self, wanted: Callable[[str], Tensor | None], park: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._wanted, self._park = wanted, park
+        self.parts: dict[Tensor, Tensor] = {}
         self._thinned: dict[str, Tensor] = {}
+        self._tied: set[str] = set()  # These stay whole, as transformers compares them to decide whether to tie them.
         self.unused: set[str] = set()
 
     def read(self, model: Any, name_or_dir: str, config: PreTrainedConfig) -> tuple[Any, dict[str, Any]]:
@@ -92,6 +115,7 @@ class Stream:
 
         def load_weights(twin: Any, state: Any, files: Any, settings: Any, *rest: Any, **named: Any) -> Any:
             twin.__class__ = stock
+            self._tied = {name for pair in twin.all_tied_weights_keys.items() for name in pair}
             with self._thinning(settings.weight_mapping or ()), self._diverting(twin):
                 found = stock._load_pretrained_model(twin, state, files, settings, *rest, **named)
             self._check(twin, found[0])
@@ -99,7 +123,7 @@ class Stream:
 
         members = {"__module__": stock.__module__, "_load_pretrained_model": staticmethod(load_weights)}
         kind: Any = type(stock.__name__, (stock,), members)
-        with mock.patch.dict(os.environ, _ENVIRONMENT), torch.random.fork_rng(devices=[]):
+        with _alone():
             twin, report = kind.from_pretrained(
                 name_or_dir, config=config, dtype=model.dtype, attn_implementation="eager",
                 experts_implementation="eager", use_kernels=False, trust_remote_code=False, output_loading_info=True,
@@ -107,6 +131,11 @@ class Stream:
         if hasattr(twin, "_weight_conversions"):  # So that saving gives back the layout that was read.
             model._weight_conversions = twin._weight_conversions
         return twin, report
+
+    def take(self, own: Tensor, whole: Tensor) -> None:
+        """Keep this rank's part of a value, unless it has one already."""
+        if own not in self.parts:
+            self.parts[own] = self._park(own, cut(whole.detach(), own))
 
     def _check(self, twin: Any, found: Any) -> None:
         """Before transformers goes on to allocate and draw whatever is missing."""
@@ -125,20 +154,24 @@ class Stream:
     @contextmanager
     def _diverting(self, twin: Any) -> Iterator[None]:
         paths = {module: f"{path}." if path else "" for path, module in twin.named_modules()}
-        # transformers compares these with each other, to decide whether to tie them.
-        tied = {name for pair in twin.all_tied_weights_keys.items() for name in pair}
 
-        def divert(module: nn.Module, name: str, whole: Tensor | None) -> nn.Parameter | None:
-            if module not in paths or whole is None or whole.is_meta or whole.dim() < 2 or paths[module] + name in tied:
+        def divert(module: nn.Module, name: str, whole: Tensor | None) -> Any:
+            if (
+                module not in paths
+                or whole is None
+                or whole.is_meta
+                or whole.dim() < 2
+                or not whole.is_floating_point()
+            ):
                 return None
             # Beside a weight that is still quantized lie scales, which the spread model does not have.
             if any(self._wanted(paths[module] + each) is None for each, _ in module.named_parameters(recurse=False)):
                 return None
             own: Any = self._wanted(paths[module] + name)
-            if own.shape != whole.shape:
+            if own.shape != whole.shape or paths[module] + name in self._tied or own in self.parts:
                 return None
-            self._keep(own, cut(whole.detach(), own))
-            stand_in = nn.Parameter(torch.empty_like(whole, device="meta"), whole.requires_grad)
+            self.take(own, whole)
+            stand_in = nn.Parameter(_stand_in(whole.detach(), *whole.shape), whole.requires_grad)
             vars(stand_in).update(vars(whole))
             return stand_in
 
@@ -159,7 +192,7 @@ class Stream:
                 converter.operations = operations
 
     def _drop_others(self, name: str, sources: dict[str, list[Tensor]]) -> dict[str, Any]:
-        own = self._wanted(name)
+        own = None if name in self._tied else self._wanted(name)
         if own is None or own.dim() != 3 or (rows := own_indices(own, 0)) is None or len(rows) == 0:
             return sources
         if all(len(each) == len(own) and each[0].dim() < 3 for each in sources.values()):
@@ -178,6 +211,6 @@ class Stream:
         ((key, part),) = converted.items()
         part = part[0] if isinstance(part, list) else part
         if part.shape == (len(rows), *own.shape[1:]):
-            self._keep(own, cut_from(1, part, own))
+            self.parts[own] = self._park(own, cut_from(1, part, own))
         # If it has another shape, transformers now reports that.
-        return {key: part.new_empty(len(own) * len(part) // len(rows), *part.shape[1:], device="meta")}
+        return {key: _stand_in(part, len(own) * len(part) // len(rows), *part.shape[1:])}
