@@ -1,7 +1,10 @@
 """The deal, the blocks and the schedule, against the mask written out pair by pair."""
 
+import random
+import time
+import timeit
 from collections import Counter
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -146,3 +149,12 @@ def test_decoding_keeps_the_caches_even_and_their_spans_few():
     assert max(sizes) - min(sizes) <= PAGE
     assert max(map(len, deal.spans)) < 8
     assert all(torch.equal(_tokens(a)[:250], _tokens(b)) for a, b in zip(deal.spans, start.spans, strict=True))
+
+
+def test_ten_times_the_documents_take_about_ten_times_as_long():
+    def seconds(count):
+        draw = random.Random(0)
+        bounds = list(accumulate((draw.randint(5, 200) for _ in range(count)), initial=0))
+        return min(timeit.repeat(lambda: packed(bounds, 2), timer=time.process_time, repeat=2, number=1))
+
+    assert seconds(100_000) < 25 * seconds(10_000)

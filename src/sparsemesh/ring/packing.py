@@ -4,7 +4,7 @@ A zigzag of each document would balance that, but in many small blocks. So there
 which makes the fewest blocks, and in chunks, which balances better where documents span many ranks.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import accumulate, pairwise, takewhile
@@ -32,16 +32,48 @@ class _Piece(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
+    @property
+    def work(self) -> float:
+        return (self.stop - self.start) * ((self.start + self.stop) / 2 + _KEYS_A_QUERY)
+
+
+class _Line:
+    """Pieces laid end to end, so that a range of their tokens is found by bisection."""
+
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self.pieces, self._starts = pieces, list(accumulate((piece.size for piece in pieces), initial=0))
+        self._works = list(accumulate((piece.work for piece in pieces), initial=0.0))
+        self.tokens, self.work = self._starts[-1], self._works[-1]
+
+    def work_before(self, token: int) -> float:
+        """That of the line's first so many tokens."""
+        whole = bisect_right(self._starts, token) - 1
+        return self._works[whole] + _work(self.between(self._starts[whole], token))
+
+    def between(self, start: int, stop: int) -> list[_Piece]:
+        """The pieces that hold these tokens of the line, with the outer two cut to fit."""
+        if start == stop:
+            return []
+        first, end = bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)
+        found = self.pieces[first:end]
+        found[0] = found[0]._replace(start=found[0].start + start - self._starts[first])
+        found[-1] = found[-1]._replace(stop=found[-1].stop + stop - self._starts[end])
+        return found
+
 
 Hands = list[list[_Piece]]
 
 
 def packed(bounds: Sequence[int], ranks: int) -> Deal:
     """Shards differ by one token at most."""
-    largest = 1 << max(bounds[-1] // ranks, 1).bit_length() >> 1
-    tries = (_in_chunks(bounds, ranks, max(largest >> halvings, 1)) for halvings in range(_CHUNK_SIZES))
-    few, (_, many) = _from_both_ends(bounds, ranks), min(tries, key=lambda each: each[0])
-    hands = few if max(map(_work, few)) <= max(map(_work, many)) + 2 * _PAIRS_A_CUT else many
+    hands = _from_both_ends(bounds, ranks)
+    works = list(map(_work, hands))
+    # Chunks make more blocks, so they have to get the busiest rank below this. No deal gets it below the mean.
+    if (to_beat := max(works) - 2 * _PAIRS_A_CUT) > sum(works) / ranks:
+        largest = 1 << max(bounds[-1] // ranks, 1).bit_length() >> 1
+        tries = (_in_chunks(bounds, ranks, max(largest >> halvings, 1)) for halvings in range(_CHUNK_SIZES))
+        _, chunked = min(tries, key=lambda each: each[0])
+        hands = chunked if max(map(_work, chunked)) < to_beat else hands
     return Deal(tuple(map(_spans, hands)), tuple(bounds), ragged=True)
 
 
@@ -50,53 +82,40 @@ def _spans(hand: list[_Piece]) -> Spans:
 
 
 def _work(pieces: list[_Piece]) -> float:
-    return sum(piece.size * ((piece.start + piece.stop) / 2 + _KEYS_A_QUERY) for piece in pieces)
+    return sum(piece.work for piece in pieces)
 
 
 def _from_both_ends(bounds: Sequence[int], ranks: int) -> Hands:
     """Each rank takes from the shortest documents and the longest, in the proportion that evens the work."""
-    left = [_Piece(stop - start, 0, start) for start, stop in pairwise(bounds)]
-    work, hands = _work(left), []
+    # Made in their order, they also lie so in memory, and walking very many of them does not miss the cache.
+    order = sorted(range(len(bounds) - 1), key=[stop - start for start, stop in pairwise(bounds)].__getitem__)
+    left = [_Piece(bounds[at + 1] - bounds[at], 0, bounds[at]) for at in order]
+    hands = []
     for rank, size in enumerate(even_shares(bounds[-1], ranks)):
         left.sort()
-        hand, left = _take(left, size, _heavy_tokens(left, size, work / (ranks - rank)))
-        hands.append(hand)
-        work -= _work(hand)
+        line = _Line(left)
+        heavy = _heavy_tokens(line, size, line.work / (ranks - rank))
+        first, last = size - heavy, line.tokens - heavy
+        hands.append(line.between(0, first) + line.between(last, line.tokens))
+        left = line.between(first, last)
     return hands
 
 
-def _heavy_tokens(pieces: list[_Piece], size: int, due: float) -> int:
+def _heavy_tokens(line: _Line, size: int, due: float) -> int:
     """How many of a shard's tokens to take from the heavy end."""
 
     def excess(heavy: int) -> float:
-        return _work(_take(pieces, size, heavy)[0]) - due
+        return line.work_before(size - heavy) + line.work - line.work_before(line.tokens - heavy) - due
 
     def nearest(counts: list[int]) -> int:
         at = bisect_left(counts, 0.0, key=excess)
         return min(counts[max(at - 1, 0) : at + 1], key=lambda count: abs(excess(count)))
 
-    ends = accumulate((piece.size for piece in reversed(pieces)), initial=0)
+    ends = accumulate((piece.size for piece in reversed(line.pieces)), initial=0)
     uncut = nearest([*takewhile(size.__ge__, ends)])
     if abs(excess(uncut)) <= min(_PAIRS_A_CUT, _TOLERANCE * due):
         return uncut
     return nearest([size * grain // _GRAINS for grain in range(_GRAINS + 1)])
-
-
-def _take(pieces: list[_Piece], size: int, heavy: int) -> tuple[list[_Piece], list[_Piece]]:
-    """`size` tokens, of which the last `heavy` are the very last, and what is left."""
-    hand, left = [], pieces.copy()
-    for end, count in ((0, size - heavy), (-1, heavy)):
-        while count:
-            taken = left.pop(end)
-            if taken.size > count and end:
-                left.append(taken._replace(stop=taken.stop - count))
-                taken = taken._replace(start=taken.stop - count)
-            elif taken.size > count:
-                left.insert(0, taken._replace(start=taken.start + count))
-                taken = taken._replace(stop=taken.start + count)
-            hand.append(taken)
-            count -= taken.size
-    return hand, left
 
 
 def _in_chunks(bounds: Sequence[int], ranks: int, size: int) -> tuple[float, Hands]:
