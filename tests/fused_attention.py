@@ -48,7 +48,7 @@ def _backward(grad_out, q, k, v, out, lse, seen, scale):
 
 class StandIns:
     def __init__(self):
-        self.calls, self.plans = Counter(), {}
+        self.calls, self.plans, self.arch = Counter(), {}, 90
 
     def _cudnn_mask(self, q, k, v, is_causal, *others):
         """A plan is found by q, k and v alone, but has the strides of the other tensors built in."""
@@ -121,6 +121,7 @@ class StandIns:
         _check(q, grad_out, out)
         assert (dropout, lse.dtype, state.dtype) == (0, torch.float32, torch.uint64)
         assert grad_out.shape == out.shape == q.shape
+        assert self.arch in (80, 90) or not 192 < q.shape[-1] <= 224
         layout = torch.empty(*q.shape[:-3], q.shape[-2], q.shape[-3])
         lse, grads = lse.as_strided(layout.shape, layout.stride()), [torch.full_like(each, NAN) for each in (q, k, v)]
         mask = starts_q, starts_k, rows, keys, is_causal, window_size_left, window_size_right

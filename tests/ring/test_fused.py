@@ -6,6 +6,7 @@ from fused_attention import standing_in
 
 import sparsemesh
 from sparsemesh.bench.ring import by_varlen
+from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring import cases
 from sparsemesh.checks.ring_cases import Case, finding, on_the_ring, with_gradients
@@ -50,6 +51,14 @@ def _run(case):
 def test_a_case_is_accurate_on_the_ops_meant_for_it(ops, name):
     assert _run(CASES[name]) is None
     assert set(ops.calls) == OPS[name] if name in OPS else ops.calls
+
+
+@pytest.mark.parametrize(("arch", "dim", "value_dim"), [(86, 193, 64), (89, 64, 224), (120, 208, 208), (90, 200, 200)])
+def test_widths_that_flashs_backward_refuses_on_consumer_cards(ops, monkeypatch, arch, dim, value_dim):
+    ops.arch = arch
+    monkeypatch.setattr(fused, "card_of", lambda device: TYPICAL_CARDS["portable"]._replace(arch=arch))
+    assert _run(Case(20, cu_seqlens=(0, 2, 4, 20), dim=dim, value_dim=value_dim)) is None
+    assert set(ops.calls) == {"flash", "varlen"}
 
 
 def test_packed_batches_stop_paying_for_plans(ops):

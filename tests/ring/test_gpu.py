@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from typer.testing import CliRunner
 
+from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring import cases
 from sparsemesh.checks.ring_cases import Case, finding
@@ -29,6 +30,12 @@ def test_a_case_on_two_ranks_played_by_one_process(name, monkeypatch):
     assert finding(CASES[name], inputs, Rehearsal(CASES[name], inputs, 2).results()) is None
     if name in ("causal", "packed, a long document"):
         assert any(taken), "cuDNN took no block"
+
+
+def test_heads_of_200_as_a_consumer_card_takes_them(monkeypatch):
+    monkeypatch.setattr(fused, "card_of", lambda device: TYPICAL_CARDS["portable"]._replace(arch=89))
+    inputs = (case := Case(1024, cu_seqlens=(0, 5, 99, 1024), dim=200, value_dim=200)).inputs(GPU)
+    assert finding(case, inputs, Rehearsal(case, inputs, 2).results()) is None
 
 
 def test_a_pass_does_not_wait_for_the_device():

@@ -19,6 +19,8 @@ from sparsemesh.ring.problem import Problem
 aten = torch.ops.aten
 WIDEST = 256
 _ALIGNMENT = 16
+_NEEDY_WIDTHS = range(193, 225)
+"""On cards with less shared memory than an A100, torch refuses flash's backward for these, but takes 256."""
 
 
 def why_unfit(problem: Problem) -> str | None:
@@ -92,6 +94,8 @@ def _dense(x: Tensor) -> Tensor:
 def _for_flash(x: Tensor, problem: Problem) -> Tensor:
     """Flash has one width, a multiple of 8, and zeros change no score. It takes strides, so a cache is not copied."""
     width = -(-max(problem.k.shape[3], problem.v.shape[3]) // 8) * 8
+    if width in _NEEDY_WIDTHS and card_of(x.device).arch not in (80, 90):
+        width = WIDEST
     if x.shape[3] < width:
         x = pad(x, (0, width - x.shape[3]))
     *outer, inner = x.stride()
