@@ -27,10 +27,16 @@ def process_group(group: Group) -> dist.ProcessGroup:
     return chosen
 
 
+def own_gpu(group: dist.ProcessGroup) -> torch.device:
+    """This rank's. `init_process_group(device_id=...)` binds one, but does not make it the current device."""
+    bound = group.bound_device_id
+    return bound if bound is not None and bound.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+
+
 def meeting_place(group: dist.ProcessGroup) -> torch.device:
     """A device on which the group can talk, for when no tensor says which."""
     has_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    return own_gpu(group) if has_gpu else torch.device("cpu")
 
 
 def check_mesh(mesh: object) -> None:

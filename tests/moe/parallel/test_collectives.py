@@ -132,7 +132,7 @@ def test_a_mistake_in_a_call_raises_on_every_rank(odd_layer, frozen, messages):
 @pytest.mark.usefixtures("plain_cpu")
 def test_ranks_that_disagree_raise_even_if_auto_gives_them_different_transports(monkeypatch):
     monkeypatch.setattr(memory, "why_unmappable", lambda group: None)
-    monkeypatch.setattr(memory, "own_device", lambda: CPU)
+    monkeypatch.setattr(memory, "own_device", lambda group: CPU)
 
     def program(rank):
         Scenario(Layer(16 + 4 * rank, 8, 2, 3), 5).spread(2, CPU).share(rank).run(ExpertParallel(4, max_tokens=5))

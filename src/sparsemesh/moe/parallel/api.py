@@ -88,7 +88,7 @@ class ExpertParallel:
         self._symmetric: Symmetric | None = None
         if transport != "collectives" and max_tokens is not None:
             if not (reason := memory.why_unmappable(self.group)):
-                device = memory.own_device()
+                device = memory.own_device(self.group)
                 self._symmetric = Symmetric(self.group, self.size, device, max_tokens, factor, waves, seconds)
             elif self._is_forced:
                 raise ValueError(f"transport='symmetric' cannot be used: {reason}; use 'collectives' or 'auto'")

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.card import card_of
-from sparsemesh.groups import meeting_place
+from sparsemesh.groups import meeting_place, own_gpu
 from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.moe.parallel.terms import agree, upload
-from sparsemesh.paths import path_on
+from sparsemesh.paths import launching, path_on
 
 MOST_RANKS = 32
 _TRIAL_BYTES = 1024
@@ -36,16 +36,17 @@ def allocate(size: int, group: dist.ProcessGroup, device: torch.device) -> Mappi
     if group.size() == 1:  # There is nobody to map it.
         own = torch.empty(size, dtype=torch.uint8, device=device)
         return Mapping(own, (own.data_ptr(),))
-    own = symmetric_memory.empty(size, dtype=torch.uint8, device=device)
-    handle = symmetric_memory.rendezvous(own, group)
+    with launching(device):
+        own = symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+        handle = symmetric_memory.rendezvous(own, group)
     # These are the starts of whole blocks, from which torch may have cut the tensors.
     blocks = handle.buffer_ptrs
     return Mapping(own, tuple(block + own.data_ptr() - blocks[group.rank()] for block in blocks), handle)
 
 
-def own_device() -> torch.device:
+def own_device(group: dist.ProcessGroup) -> torch.device:
     """Where this rank's pool would lie."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return own_gpu(group) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def why_unfit(device: torch.device) -> str | None:
@@ -66,7 +67,7 @@ def _everyones(group: dist.ProcessGroup, *numbers: int) -> list[tuple[int, ...]]
 
 def why_unmappable(group: dist.ProcessGroup) -> str | None:
     """Why the group cannot use the transport. All ranks call this together, and all get a reason or none does."""
-    device = own_device()
+    device = own_device(group)
     reason = why_unfit(device)
     unfit, hosts, cards = _everyones(group, bool(reason), zlib.crc32(socket.gethostname().encode()), device.index or 0)
     if any(unfit):

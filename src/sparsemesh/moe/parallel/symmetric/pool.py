@@ -58,12 +58,12 @@ class Pool:
         self._peers = (*addresses, round(seconds * 1e9), *layout.places[:-1], rank, layout.ranks, layout.tiles)
         """The words of peers.cuh's `Peers`."""
         self.faults = mapping.own[: 8 * layout.ranks].view(torch.int64)
-        self.alarm = torch.zeros(layout.ranks, dtype=torch.int64, device="cpu", pin_memory=self.device.type == "cuda")
-        """The faults again, where the kernels can write them and the host can look without waiting."""
-        self._alarm = self.alarm.numpy()
-        self.streams = streams_of(self.device)
+        self.streams, is_pinned = streams_of(self.device), self.device.type == "cuda"
         with launching(self.device):
             self.side = self.streams.Stream(priority=-1)
+            self.alarm = torch.zeros(layout.ranks, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
+            """The faults again, where the kernels can write them and the host can look without waiting."""
+        self._alarm = self.alarm.numpy()
         self.has_card = not multiprocessors
         self.multiprocessors = multiprocessors or card_of(self.device).multiprocessors
         self.for_products = self.multiprocessors
