@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import sparsemesh
-from sparsemesh import SequencePlan, ring_attention, ring_attention_by_head, ring_decode
+from sparsemesh import SequencePlan, graphs, ring_attention, ring_attention_by_head, ring_decode
 from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.ring import operators, plain, reference
 from sparsemesh.ring.blocks import OPEN
@@ -45,6 +45,37 @@ def test_the_gradient_of_unshard_is_the_sum_over_ranks():
     assert all(_on(3, program).returns)
 
 
+def test_unshard_refuses_plans_that_differ_and_a_second_derivative():
+    def program():
+        with pytest.raises(ValueError, match="disagree on the hash of the plan's length and cu_seqlens"):
+            SequencePlan(8, cu_seqlens=[0, 1 + 4 * dist.get_rank(), 8]).unshard(_x(), 1)
+        x = _x(requires_grad=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(SequencePlan(8).unshard(x, 1).square().sum(), x, create_graph=True)
+
+    _on(2, program)
+
+
+def test_a_first_call_in_a_graph_says_to_call_once_before(monkeypatch):
+    def refused(work):
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "is_capturing", lambda device: True)
+            with pytest.raises(RuntimeError, match="for the first time in a CUDA graph; run it once before"):
+                work()
+        return work()
+
+    def program():
+        plan, x = SequencePlan(4), _x(requires_grad=True)
+        refused(lambda: plan.positions)
+        refused(lambda: plan.unshard(x, 1))
+        out = refused(lambda: ring_attention(x, x, x, plan))
+        refused(out.sum().backward)
+        monkeypatch.setattr(graphs, "is_capturing", lambda device: True)
+        return torch.autograd.grad(ring_attention(x, x, x, plan).sum(), x)[0], x.grad
+
+    torch.testing.assert_close(*_on(1, program).returns[0])
+
+
 def test_two_rings_of_a_mesh_with_a_scale_and_checkpointing(monkeypatch):
     monkeypatch.setattr(plain, "_SCORES_AT_ONCE", 20)
 
@@ -76,7 +107,7 @@ def test_autocast_what_is_kept_and_no_second_derivative():
 
 
 def test_a_compiled_function_runs_it_between_two_graphs():
-    graphs, x = [], _x(requires_grad=True)
+    traced, x = [], _x(requires_grad=True)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         plan = SequencePlan(4)
@@ -84,11 +115,11 @@ def test_a_compiled_function_runs_it_between_two_graphs():
         def layer(x):
             return ring_attention(x.sin(), x, x, plan, causal=True).cos()
 
-        compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)
+        compiled = torch.compile(layer, backend=lambda graph, _: traced.append(graph) or graph)
         torch.testing.assert_close(*([(y := f(x)), *torch.autograd.grad(y.sum(), x)] for f in (compiled, layer)))
     finally:
         dist.destroy_process_group()
-    assert len(graphs) == 2
+    assert len(traced) == 2
 
 
 def test_the_operators_fakes_match_their_results():

@@ -1,10 +1,13 @@
 """The path that a GPU takes, on the CPU: our calls of cuDNN and flash, answered by stand-ins."""
 
+import weakref
+
 import pytest
 import torch
 from fused_attention import standing_in
 
 import sparsemesh
+from sparsemesh import graphs
 from sparsemesh.bench.ring import by_varlen
 from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.rehearsal import Rehearsal
@@ -68,6 +71,23 @@ def test_packed_batches_stop_paying_for_plans(ops):
         for rank in range(3):
             ring.forward(rank)
     assert len(ops.plans) <= 10 < ops.calls["cudnn"] / 8  # Sides of 8, 16 and 32, and two triangles.
+
+
+def test_the_documents_that_a_graph_reads_outlive_the_cache(ops, monkeypatch):
+    def attend(edge):
+        fused.forward(Problem(q, q, q, OPEN, 0, (0, edge, 16), False, 1.0))
+        return weakref.ref(fused._documents((0, edge, 16), 1, CPU)[0])
+
+    q = torch.randn(1, 16, 2, 8).half()
+    fused._documents.cache_clear()
+    captured, eager = attend(3), attend(4)
+    for module in (fused, graphs):
+        monkeypatch.setattr(module, "is_capturing", lambda device: True)
+    attend(3)
+    with pytest.raises(RuntimeError, match="run it once before the capture"):
+        attend(5)
+    fused._documents.cache_clear()
+    assert (captured().tolist(), eager()) == ([0, 3, 16], None)
 
 
 def test_deterministic_algorithms_and_torchs_refusal_each_leave_cudnn_out(ops, monkeypatch, dirty_memory):

@@ -12,7 +12,7 @@ from sparsemesh.ring.blocks import Reach
 from sparsemesh.ring.deal import zigzag
 from sparsemesh.ring.packing import packed
 from sparsemesh.ring.seat import Seat
-from sparsemesh.ring.wire import Arrival, Messages
+from sparsemesh.ring.wire import Arrival, Messages, Resume
 
 Mail = dict[tuple[int, int, int], Tensor]
 """By sender, receiver, and number between the two."""
@@ -32,8 +32,9 @@ class _Recorded:
         found = [(self._mail.get(self._next(peer, self.rank)), room) for peer, room in receives]
         return lambda: [room.zero_() if tensor is None else tensor for tensor, room in found]
 
-    def agree(self, terms: Terms, device: torch.device) -> None:
+    def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
         """One process cannot disagree with itself."""
+        return lambda: None
 
     def _next(self, sender: int, receiver: int) -> tuple[int, int, int]:
         self.counts[sender, receiver] += 1
@@ -54,9 +55,9 @@ class Rehearsal:
 
     def forward(self, rank: int) -> Tensor:
         """One rank's output."""
-        self._wires[rank].counts.clear()
-        q, k, v, _ = self._shards[rank]
-        return attend(q, k, v, self.steps[rank], self._wires[rank], self._scale)
+        wire, (q, k, v, _) = self._wires[rank], self._shards[rank]
+        wire.counts.clear()
+        return attend(q, k, v, self.steps[rank], wire, self._scale, wire.begin("ring_attention", {}, q.device))
 
     def forward_backward(self, rank: int) -> list[Tensor]:
         """Its output, and its gradients of q, k and v."""

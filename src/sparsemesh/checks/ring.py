@@ -12,7 +12,7 @@ from sparsemesh.checks.ring_cases import Case, finding, on_the_ring
 from sparsemesh.launch import Rank
 from sparsemesh.ring.deal import PAGE
 from sparsemesh.ring.plan import SequencePlan
-from sparsemesh.ring.wire import Arrival, Messages, Wire
+from sparsemesh.ring.wire import Arrival, Messages, Resume, Wire
 
 OP = "ring_attention"
 
@@ -55,8 +55,8 @@ class _Lossy:
         arrival, self._before = self._wire.exchange(sends, receives), self._before - 1
         return (lambda: [each.zero_() for each in arrival()]) if self._before == -1 else arrival
 
-    def agree(self, terms: Terms, device: torch.device) -> None:
-        self._wire.agree(terms, device)
+    def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
+        return self._wire.begin(op, terms, device)
 
 
 class _Trial(NamedTuple):

@@ -1,8 +1,6 @@
 """`ring_attention`, `ring_attention_by_head` and `ring_decode`: their documentation and their argument checks."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import NamedTuple, ParamSpec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,25 +9,12 @@ from sparsemesh.arguments import check_flag, check_floats, in_one_dtype, positiv
 from sparsemesh.ring import passes
 from sparsemesh.ring.autograd import attend
 from sparsemesh.ring.blocks import Reach
+from sparsemesh.ring.eager import eagerly
 from sparsemesh.ring.plan import SequencePlan
-
-Arguments = ParamSpec("Arguments")
-
-
-def _not_compiled(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-    """A schedule is no graph. As a decorator, `torch.compiler.disable` would import the compiler for everyone."""
-
-    @wraps(function)
-    def run(*args: Arguments.args, **options: Arguments.kwargs) -> Tensor:
-        eager: Callable[Arguments, Tensor] = function
-        if torch.compiler.is_compiling():
-            eager = torch.compiler.disable(function)
-        return eager(*args, **options)
-
-    return run
+from sparsemesh.ring.wire import Resume
 
 
-@_not_compiled
+@eagerly
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
     causal: bool = False, window: int | None = None, scale: float | None = None,
@@ -51,12 +36,13 @@ def ring_attention(
     Raises:
         TypeError: An argument has the wrong type or dtype.
         ValueError: A shard does not match the plan, an argument has the wrong value, or ranks disagree.
+        RuntimeError: In backward, another rank is in that of another call. Or a first call is in a CUDA graph.
     """
     call = _checked(ring_attention.__name__, q, k, v, plan, causal, window, scale)
-    return attend(*call.tensors, plan.seat.steps(call.reach), plan.seat.wire, call.scale)
+    return attend(*call.tensors, plan.seat.steps(call.reach), plan.seat.wire, call.scale, call.resume)
 
 
-@_not_compiled
+@eagerly
 def ring_attention_by_head(
     q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
     causal: bool = False, window: int | None = None, scale: float | None = None,
@@ -67,10 +53,10 @@ def ring_attention_by_head(
     rank's share of the query heads of **each** KV head. The result has the same tokens and heads.
     """
     call = _checked(ring_attention_by_head.__name__, q, k, v, plan, causal, window, scale)
-    return attend(*call.tensors, plan.seat.steps(call.reach, q.shape[1]), plan.seat.wire, call.scale)
+    return attend(*call.tensors, plan.seat.steps(call.reach, q.shape[1]), plan.seat.wire, call.scale, call.resume)
 
 
-@_not_compiled
+@eagerly
 def ring_decode(
     q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
     causal: bool = True, window: int | None = None, scale: float | None = None,
@@ -88,6 +74,7 @@ class _Call(NamedTuple):
     tensors: tuple[Tensor, Tensor, Tensor]
     reach: Reach
     scale: float
+    resume: Resume
 
 
 def _checked(
@@ -123,8 +110,7 @@ def _checked(
         "window": window,
         "scale": scale,
     }
-    seat.wire.agree(terms, q.device)
-    return _Call((q, k, v), Reach.of(causal, window, plan.length), scale)
+    return _Call((q, k, v), Reach.of(causal, window, plan.length), scale, seat.wire.begin(name, terms, q.device))
 
 
 def _check_shard(name: str, x: Tensor, tokens: int, rank: int) -> None:

@@ -13,6 +13,7 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, is_flash_at
 from torch.nn.functional import pad
 
 from sparsemesh.card import card_of
+from sparsemesh.graphs import is_capturing, keep_for_graphs, refuse_first_call
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.ring.problem import Problem
 
@@ -114,6 +115,8 @@ def _flash_mask(problem: Problem) -> tuple[tuple[object, ...], dict[str, object]
     (batch, rows), keys, starts = problem.q.shape[:2], problem.k.shape[1], None
     if problem.bounds:
         starts, rows = _documents(tuple(problem.bounds), batch, problem.q.device)
+        if is_capturing(starts.device):
+            keep_for_graphs(starts)
         # If it is told that no document has two tokens, flash takes a path for decoding, with another log-sum-exp.
         rows = keys = max(rows, 2)
     is_causal = (problem.left, problem.right) == (OPEN, 0)
@@ -124,6 +127,7 @@ def _flash_mask(problem: Problem) -> tuple[tuple[object, ...], dict[str, object]
 @lru_cache(maxsize=256)
 def _documents(bounds: tuple[int, ...], batch: int, device: torch.device) -> tuple[Tensor, int]:
     """Their starts, with the batch end to end, and the longest. The copy waits for the GPU, so layers share it."""
+    refuse_first_call("ring_attention on these documents", device)
     starts = [row * bounds[-1] + start for row in range(batch) for start in bounds[:-1]]
     longest = max(stop - start for start, stop in pairwise(bounds))
     return torch.tensor([*starts, batch * bounds[-1]], dtype=torch.int32, device=device), longest

@@ -3,19 +3,21 @@
 import copy
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import check_tensor, whole_number
+from sparsemesh.arguments import check_tensor, refuse_create_graph, whole_number
+from sparsemesh.graphs import is_capturing, refuse_first_call
 from sparsemesh.groups import Group, all_gather_single, meeting_place, process_group, reduce_scatter_single
 from sparsemesh.ring.blocks import shifted
 from sparsemesh.ring.deal import zigzag
+from sparsemesh.ring.eager import eagerly
 from sparsemesh.ring.packing import packed
 from sparsemesh.ring.seat import Seat
-from sparsemesh.ring.wire import GroupWire
+from sparsemesh.ring.wire import GroupWire, Resume
 
 MAX_LENGTH = 2**31 - 1
 
@@ -54,17 +56,18 @@ class SequencePlan:
     @cached_property
     def positions(self) -> Tensor:
         """`[tokens of the shard]` int64: each one's place in its document, for RoPE. With NCCL it is on the GPU."""
-        deal = self.seat.deal
+        deal, device = self.seat.deal, meeting_place(self.group)
+        refuse_first_call("reading a plan's positions", device)
         runs = deal.runs(self.seat.queries[self.seat.rank])
-        places = _numbers(shifted(run.tokens, -deal.bounds[run.document]) for run in runs)
-        return places.to(meeting_place(self.group))
+        return _numbers((shifted(run.tokens, -deal.bounds[run.document]) for run in runs), device)
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """A copy of this rank's tokens of `x`, which has all of them along `dim`. Nothing is sent."""
         dim = _check_tokens(x, dim, sum(self.sizes), "the plan deals out", "pass the whole sequence")
-        own = _numbers(self.seat.queries[self.seat.rank]) - self.seat.first
-        return x.index_select(dim, own.to(x.device))
+        own = (shifted(span, -self.seat.first) for span in self.seat.queries[self.seat.rank])
+        return x.index_select(dim, _numbers(own, x.device))
 
+    @eagerly
     def unshard(self, x: Tensor, dim: int) -> Tensor:
         """The whole tensor in the order of the sequence, on every rank, from each one's shard. All ranks must call it.
 
@@ -72,8 +75,14 @@ class SequencePlan:
         loss from the result, gradients are right once they are averaged over the ranks, as DDP and FSDP2 do.
         """
         dim = _check_tokens(x, dim, self.sizes[self.seat.rank], "this rank's shard has", "pass what plan.shard gives")
+        x = x.movedim(dim, 0)
+        terms = {
+            "the hash of the plan's length and cu_seqlens": self.seat.fingerprint,
+            "the elements of a token": x.shape[1:].numel(),
+            "the dtype": x.dtype,
+        }
         gather: Any = _Unshard.apply
-        whole: Tensor = gather(x.movedim(dim, 0), self)
+        whole: Tensor = gather(x, self, self.seat.wire.begin("SequencePlan.unshard", terms, x.device))
         return whole.movedim(0, dim).contiguous()
 
     def extend(self, count: int) -> "SequencePlan":
@@ -93,28 +102,32 @@ class _Unshard(torch.autograd.Function):
     """Along the first dimension. Shards travel padded to the longest."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: SequencePlan) -> Tensor:
-        room = max(plan.sizes)
-        tokens = _numbers(span for spans in plan.seat.queries for span in spans)
-        rows = _numbers(range(rank * room, rank * room + size) for rank, size in enumerate(plan.sizes))
-        ctx.plan, ctx.places = plan, torch.empty_like(rows).index_copy_(0, tokens - plan.seat.first, rows).to(x.device)
+    def forward(ctx: Any, x: Tensor, plan: SequencePlan, resume: Resume) -> Tensor:
+        room, rows = max(plan.sizes), {}
+        for rank, spans in enumerate(plan.seat.queries):
+            ends = pairwise(accumulate(map(len, spans), initial=rank * room))
+            rows |= {span.start: range(*each) for span, each in zip(spans, ends, strict=True)}
+        ctx.plan, ctx.resume, ctx.places = plan, resume, _numbers((rows[start] for start in sorted(rows)), x.device)
         gathered = x.new_empty(len(plan.sizes) * room, *x.shape[1:])
         padded = torch.cat([x, x.new_zeros(room - len(x), *x.shape[1:])])
         all_gather_single(gathered, padded.contiguous(), group=plan.group)
         return gathered.index_select(0, ctx.places)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        refuse_create_graph("SequencePlan.unshard")
+        ctx.resume()
         plan, room = ctx.plan, max(ctx.plan.sizes)
         shards = grad.new_zeros(len(plan.sizes) * room, *grad.shape[1:]).index_copy_(0, ctx.places, grad)
         own = grad.new_empty(room, *grad.shape[1:])
         reduce_scatter_single(own, shards, group=plan.group)
-        return own[: plan.sizes[plan.seat.rank]], None
+        return own[: plan.sizes[plan.seat.rank]], None, None
 
 
-def _numbers(spans: Iterable[range]) -> Tensor:
-    return torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in (range(0), *spans)])
+def _numbers(spans: Iterable[range], device: torch.device) -> Tensor:
+    """A graph cannot copy them from the host, so there they take a kernel for each span."""
+    place = device if is_capturing(device) else "cpu"
+    return torch.cat([torch.arange(span.start, span.stop, device=place) for span in (range(0), *spans)]).to(device)
 
 
 def _check_tokens(x: Tensor, dim: int, tokens: int, whose: str, cure: str) -> int:

@@ -8,12 +8,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.agreement import Terms, as_words, check_agreement
+from sparsemesh.autograd_state import NO_BACKWARD, outside_recomputation, running_backward
+from sparsemesh.graphs import refuse_first_call
 from sparsemesh.groups import all_gather_single
+from sparsemesh.order import Ticket
 
 Messages = Sequence[tuple[int, Tensor]]
 """Each has its peer. Between two ranks they match in order."""
 Arrival = Callable[[], list[Tensor]]
 """Waits for an exchange, and returns what came."""
+Resume = Callable[[], None]
+"""Opens a call's backward, and raises on every rank unless all are in that of the same call."""
 
 
 class Wire(Protocol):
@@ -24,8 +29,8 @@ class Wire(Protocol):
     def exchange(self, sends: Messages, receives: Messages) -> Arrival:
         """Start to send, and to receive tensors like these. All ranks start their exchanges in the same order."""
 
-    def agree(self, terms: Terms, device: torch.device) -> None:
-        """Raise on every rank unless all have the same terms."""
+    def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
+        """Open a call, and raise on every rank unless all have the same terms."""
 
 
 class GroupWire:
@@ -34,6 +39,7 @@ class GroupWire:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank = group, group.rank()
         self._agreed: set[tuple[int, ...]] = set()
+        self._resumed: set[tuple[int, ...]] = set()
 
     def exchange(self, sends: Messages, receives: Messages) -> Arrival:
         """In one batch, since on NCCL two ranks that each send first would wait for each other."""
@@ -49,14 +55,29 @@ class GroupWire:
 
         return wait
 
-    def agree(self, terms: Terms, device: torch.device) -> None:
-        """Ranks that differ would hang or mix up their tiles. It waits for the device, so it asks only once.
+    def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
+        """Ranks that differ would hang or mix up their tiles. Asking waits for the device, so it asks only once."""
+        if (words := as_words(terms)) not in self._agreed:
+            refuse_first_call(f"{op} with this plan and these options", device)
+            self._agree(op, terms, device)
+            self._agreed.add(words)
+        ticket = Ticket(op, self.group, words, torch.is_grad_enabled())
+        if running_backward() != NO_BACKWARD:  # A checkpoint recomputes, and sends before any backward of ours runs.
+            with outside_recomputation():
+                ticket.compare(device)
 
-        NCCL also needs all ranks in a group's first call, which an exchange does not promise.
-        """
-        if (words := as_words(terms)) in self._agreed or self.group.size() == 1:
-            return
-        gathered = torch.empty(self.group.size() * len(words), dtype=torch.int64, device=device)
-        all_gather_single(gathered, torch.tensor(words, device=device), group=self.group)
-        check_agreement("ring_attention", terms, gathered.view(-1, len(words)).tolist())
-        self._agreed.add(words)
+        def resume() -> None:
+            if words not in self._resumed:
+                refuse_first_call(f"the backward of {op} with this plan and these options", device)
+                self._resumed.add(words)
+            ticket.compare(device)
+
+        return resume
+
+    def _agree(self, op: str, terms: Terms, device: torch.device) -> None:
+        """NCCL also needs all ranks in a group's first call, which an exchange does not promise."""
+        if self.group.size() > 1:
+            words = as_words(terms)
+            gathered = torch.empty(self.group.size() * len(words), dtype=torch.int64, device=device)
+            all_gather_single(gathered, torch.tensor(words, device=device), group=self.group)
+            check_agreement(op, terms, gathered.view(-1, len(words)).tolist())

@@ -141,7 +141,7 @@ def test_ranks_that_disagree_raise_even_if_auto_gives_them_different_transports(
 
 
 @pytest.mark.usefixtures("plain_cpu")
-def test_forward_reads_from_the_device_once_and_backward_never():
+def test_forward_reads_only_the_counts_and_backward_only_the_tickets():
     class Reads(torch.overrides.TorchFunctionMode):
         count = 0
 
@@ -157,7 +157,7 @@ def test_forward_reads_from_the_device_once_and_backward_never():
             out.grad_fn.apply(share.upstream)
         return forward.count, backward.count
 
-    assert run(Scenario(EXACT, 9), 2, counted, waves=3)[1] == [(1, 0)] * 2
+    assert run(Scenario(EXACT, 9), 2, counted, waves=3)[1] == [(1, 1)] * 2
 
 
 @pytest.mark.usefixtures("plain_cpu")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.arguments import refuse_create_graph
+from sparsemesh.autograd_state import refuse_transforms
 from sparsemesh.moe.api import flattened, shaped_like
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import spread_out
@@ -57,6 +58,7 @@ def apply(
 ) -> Tensor:  # fmt: skip
     """Run the layer on checked inputs, computing in `dtype`."""
     parameters = experts.parameters
+    refuse_transforms("ExpertParallel", (x, weights, *parameters))
     learning = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights, *parameters)]
     forward, backward = ([], []) if config is None else (to_numbers(config.forward), to_numbers(config.backward))
     call = Call(experts.function, forward, backward, dtype, x.dtype, weights.dtype, Needed(*learning), divisor)

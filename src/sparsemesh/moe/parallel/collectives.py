@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsemesh.autograd_state import refuse_export
 from sparsemesh.card import card_of
+from sparsemesh.graphs import is_capturing
 from sparsemesh.moe.parallel import itinerary
 from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.itinerary import Chunk, Places, Timetable, transfer
@@ -19,6 +21,9 @@ from sparsemesh.moe.parallel.share.operators import share_sort, share_sum
 from sparsemesh.moe.parallel.share.passes import Backward, Forward
 from sparsemesh.moe.parallel.share.problem import Seats
 from sparsemesh.moe.parallel.terms import REFUSED, terms_of
+from sparsemesh.order import Ticket
+
+Note = tuple[Timetable, Ticket]
 
 
 class _RoundTrip:
@@ -81,21 +86,30 @@ class Collectives:
 
     def forward(
         self, x: Tensor, indices: Tensor, weights: Tensor, parameters: Sequence[Any], call: Call
-    ) -> tuple[Tensor, list[Any], Timetable]:
+    ) -> tuple[Tensor, list[Any], Note]:
         """The output, and the tensors and the note that `backward` takes."""
+        refuse_export("ExpertParallel")
+        if is_capturing(x.device):
+            raise RuntimeError(
+                "ExpertParallel on collectives reads its counts on the host, which a CUDA graph cannot; leave it out "
+                "of the graph, or give it max_tokens and transport='symmetric'"
+            )
         experts, terms = parameters[2].shape[0], terms_of(call, parameters[2], indices.shape[1])
         timetable, places, groups, weights = itinerary.plan(indices, weights, experts, self._waves, self._group, terms)
+        ticket = Ticket("ExpertParallel", self._group, (), any(call.needed))
         trip = _RoundTrip(x.to(call.dtype), timetable, places, self._group)
         routing = share_sort(groups, experts * timetable.waves, timetable.rows)
         share = Forward(trip.inbound, parameters, routing, call, timetable.usual_rows, trip.seats)
         trip.serve(lambda wave, _: share.run(wave), share.results, routing[2], weights)
         kept = [trip.inbound if call.needed.tokens else None, weights, share.pre, *routing, *places]
-        return trip.collect(call.dtype), kept, timetable
+        return trip.collect(call.dtype), kept, (timetable, ticket)
 
     def backward(
-        self, grad_out: Tensor, kept: Sequence[Any], timetable: Timetable, parameters: Sequence[Any], call: Call
+        self, grad_out: Tensor, kept: Sequence[Any], note: Note, parameters: Sequence[Any], call: Call
     ) -> list[Tensor]:
         """The gradients that are needed, in the order of `Needed`."""
+        timetable, ticket = note
+        ticket.compare(grad_out.device)
         (tokens, weights, pre), routing, places = kept[:3], kept[3:6], Places(*kept[6:])
         trip = _RoundTrip(grad_out, timetable, places, self._group)
         share = Backward(trip.inbound, weights, pre, parameters, routing, call, timetable.usual_rows, trip.seats)

@@ -1,0 +1,63 @@
+"""Where in autograd the caller is, and running code at the end of a backward. torch's private names stay here."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+NO_BACKWARD = -1
+
+
+def running_backward() -> int:
+    """A number that each call of `backward` or `grad` has to itself, or `NO_BACKWARD`."""
+    return int(torch._C._current_graph_task_id())
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Call it before the running backward returns, after the callbacks with which DDP and FSDP2 finish their step."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def nodes_so_far() -> int:
+    """How many autograd nodes this thread has made."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_checkpoint() -> int | None:
+    """While a reentrant checkpoint recomputes: `nodes_so_far` as its first forward began.
+
+    torch's, Megatron's and DeepSpeed's have no base class in common, so they are known by their name.
+    """
+    node: Any = torch._C._current_autograd_node()
+    return node._sequence_nr() + 1 if "Checkpoint" in type(node).__name__ else None
+
+
+def outside_recomputation() -> AbstractContextManager[object]:
+    """For ops that the first forward did not run, which selective checkpointing would refuse."""
+    hidden: AbstractContextManager[object] = _disable_current_modes()  # type: ignore[no-untyped-call]
+    return hidden
+
+
+def refuse_transforms(op: str, tensors: Iterable[object]) -> None:
+    """For an op that talks to other ranks. Without this, a call that needs no gradient would drop its tangents."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"{op} cannot run under torch.func's vmap, grad or jvp; call it in a loop, and use backward()"
+        )
+    if forward_ad._current_level >= 0 and any(
+        isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in tensors
+    ):
+        raise NotImplementedError(f"{op} has no forward-mode derivative; pass no dual tensors, and use backward()")
+
+
+def refuse_export(op: str) -> None:
+    """Only for code that Dynamo does not trace, since some versions of it always answer that they are exporting."""
+    if torch.compiler.is_exporting():
+        raise NotImplementedError(
+            f"{op} cannot be exported, since it depends on this process's group; use torch.compile, "
+            "or export the model as it is on one device"
+        )
