@@ -4,6 +4,7 @@ import time
 import warnings
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import symmetric_on_cpu
@@ -125,7 +126,7 @@ def under_autocast(device):
 
 
 def in_a_graph(device):
-    """Whether a graph follows new routing, and how often a step waits for the device."""
+    """Whether a graph follows new routing, and how often a step waits for a whole stream."""
     share, other, waits, results = _share(device), _share(device, hosts="the last"), {}, {}
     for transport in ("collectives", "symmetric"):
         parallel = _parallel(transport=transport, max_tokens=24)
@@ -140,6 +141,63 @@ def in_a_graph(device):
     share.indices.copy_(other.indices)
     replay(), replay()
     return {"graph": _same(results, share.run(parallel)), "waits": waits}
+
+
+def collapsed(device):
+    """An ordinary loop whose host is far ahead when the router collapses, eagerly and then in a graph."""
+    parallel, spread, share = _parallel(max_tokens=24, capacity_factor=1.9), _share(device), _share(device)
+    crowded, down, found = _share(device, hosts="the last"), share.tensors["down"], {}
+    optimizer = torch.optim.AdamW([down], lr=0.01, fused=True, capturable=True)
+
+    def step():
+        down.grad = share.run(parallel)["down"]
+        optimizer.step()
+
+    def outcome(work, routed):
+        before = down.clone()
+        share.indices.copy_(routed.indices)
+        torch.cuda._sleep(10**8)
+        raised, checked, flag = _error(work), _error(parallel.check), parallel.found_inf.item()
+        parallel.clear()
+        return "capacity_factor" in raised, "capacity_factor" in checked, flag, torch.equal(down, before)
+
+    found["eager steps"] = [outcome(step, routed) for routed in (spread, crowded, spread)]
+    replay = captured(step)
+    found["replayed steps"] = [outcome(replay, routed) for routed in (spread, crowded, spread)]
+    parallel.close()
+    return found
+
+
+def first_in_a_graph(device):
+    """With a dtype that no kernel has been built for."""
+    share, results = _share(device, replace(LAYER, dtype=torch.float16)), {}
+    parallel, on_collectives, graph = _parallel(max_tokens=24), _parallel(), torch.cuda.CUDAGraph()
+
+    def capture(layer, graph):
+        with torch.cuda.graph(graph):
+            share.upstream.clone()  # torch warns of an empty graph.
+            results.update(share.run(layer))
+
+    refused = [partial(capture, each, torch.cuda.CUDAGraph()) for each in (on_collectives, parallel)]
+    found = {"refusals": list(map(_error, refused))}
+    parallel.reserve(LAYER.model_width, LAYER.top_k, torch.float16)
+    if (error := _error(partial(capture, parallel, graph))) != "no error":
+        return found | {"reserved": error}
+    graph.replay()
+    return found | {"reserved": _same(results, share.run(parallel))}
+
+
+def crossed(device):
+    """On collectives, with calls of different sizes."""
+    parallel, shares = _parallel(), [_share(device, tokens=tokens) for tokens in (24, 17)]
+    outs = [share.call(parallel, share.leaves()) for share in shares]
+    return {"crossed": _error(lambda: outs[parallel.rank].backward(shares[parallel.rank].upstream))}
+
+
+def failing_on_two_gpus(rank):
+    for step in (crossed, collapsed, first_in_a_graph):
+        rank.begin(step.__name__)
+        rank.tell(step(rank.device))
 
 
 def on_two_gpus(rank):

@@ -30,19 +30,20 @@ class LateStreams:
     """
 
     def __init__(self):
-        self.queue, self.done = [], 0
+        self.queue, self.done, self.main = [], 0, _Main(self)
+        self.on_host_wait = lambda: None
 
     def Stream(self, priority=0):  # noqa: N802
         return self
 
     def current_stream(self, device):
-        return _Main(self)
+        return self.main
 
     def wait_stream(self, main):
         pass
 
     def record_event(self):
-        return [self.done + len(self.queue)]
+        return _Event(self, self.done + len(self.queue))
 
     def run_through(self, end):
         while self.done < end:
@@ -55,18 +56,30 @@ class LateStreams:
     def set_stream(self, stream):
         _own.queue = self.queue if stream is self else None
         if stream is not self and random.random() < 0.5:
-            self.run_through(*self.record_event())
+            self.run_through(self.record_event().end)
+
+
+class _Event:
+    def __init__(self, side, end):
+        self.side, self.end = side, end
+
+    def synchronize(self):
+        self.side.run_through(self.end)
+        self.side.on_host_wait()
 
 
 class _Main:
     def __init__(self, side):
         self.side = side
 
+    def record_event(self):
+        return _Event(self.side, 0)
+
     def wait_event(self, event):
-        self.side.run_through(*event)
+        self.side.run_through(event.end)
 
     def wait_stream(self, side):
-        side.run_through(*side.record_event())
+        self.wait_event(side.record_event())
 
 
 def emulate(setattr_):
@@ -106,8 +119,8 @@ def share_memory(folder):
 def remove_wait(setattr_, name, folder):
     """From now on the kernel of this name goes on without its signals. It works on a GPU too."""
     file = cuda_on_cpu.edited_copy(launches.FOLDER, folder) / f"{name}.cu"
-    assert file.read_text().count("!peers.await(") == 1
-    file.write_text(file.read_text().replace("!peers.await(", "false && !peers.await("))
+    assert file.read_text().count("!peers.await") == 1
+    file.write_text(file.read_text().replace("!peers.await", "false && !peers.await"))
     setattr_(launches, "FOLDER", folder)
 
 

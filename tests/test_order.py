@@ -111,6 +111,11 @@ def _dual(f, x):
         return f(forward_ad.make_dual(x, x))
 
 
+def _batched(f, x):
+    out = f(x := x.clone().requires_grad_())
+    return torch.autograd.grad(out, x, out.detach()[None], is_grads_batched=True)
+
+
 TRANSFORMS = {
     "torch.func's": [
         lambda f, x: torch.func.jvp(f, (x,), (x,)),
@@ -131,5 +136,8 @@ def test_transforms_are_refused(make):
             for transform in transforms:
                 with pytest.raises(NotImplementedError, match=message):
                     transform(f, x)
+        if make in OPS.values():
+            with pytest.raises(NotImplementedError, match="no batch of gradients"):
+                _batched(f, x)
     finally:
         dist.destroy_process_group()

@@ -54,6 +54,14 @@ def refuse_transforms(op: str, tensors: Iterable[object]) -> None:
         raise NotImplementedError(f"{op} has no forward-mode derivative; pass no dual tensors, and use backward()")
 
 
+def refuse_batched(op: str, grad: torch.Tensor) -> None:
+    """For such an op's backward, which would otherwise raise with its messages under way."""
+    if torch.compiler.is_compiling():
+        return
+    if torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"{op} takes no batch of gradients, as with is_grads_batched; give one at a time")
+
+
 def refuse_export(op: str) -> None:
     """Only for code that Dynamo does not trace, since some versions of it always answer that they are exporting."""
     if torch.compiler.is_exporting():

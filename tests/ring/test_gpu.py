@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+import ring_ranks
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -14,6 +15,7 @@ from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring import cases
 from sparsemesh.checks.ring_cases import Case, finding
 from sparsemesh.cli import app
+from sparsemesh.launch import plan_job, run_ranks
 from sparsemesh.ring import fused
 
 pytestmark = pytest.mark.gpu
@@ -69,6 +71,14 @@ def test_a_packed_model_under_autocast_has_stocks_loss():
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close((ours.loss, ours.logits), (theirs.loss, theirs.logits), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_graph_replays_right_after_other_plans_and_crossed_backwards_raise(ranks):
+    with run_ranks(plan_job("nccl", ranks, 60), ring_ranks.in_a_graph) as outcome:
+        assert outcome.fault is None, outcome.fault.message
+        for ((out, grad),) in outcome.told:
+            assert (out, grad < 0.01) == (0, True)  # Flash sums a gradient in any order.
 
 
 def test_four_nccl_ranks():

@@ -1,7 +1,7 @@
 """Several ranks of the symmetric-memory transport in one process, each on its own streams and multiprocessors.
 
 Processes take turns on a card, so only this makes the ranks' kernels race each other on one. Their pools are ordinary
-tensors. One thread queues every rank's work, which is possible since no call waits for the device.
+tensors. One thread queues every rank's work, which is possible since no call here waits for the device.
 """
 
 import random
@@ -50,6 +50,9 @@ class _Pool(Pool):
     def raise_if_alarmed(self) -> None:
         """A rank that raised in the middle of a step would leave those that were queued before it waiting."""
 
+    def check_at(self, event: Any) -> None:
+        """So would one that waited, since the later ranks' work is not queued yet."""
+
     def check(self) -> None:
         super().check()
         super().raise_if_alarmed()
@@ -66,9 +69,12 @@ class SharedCard:
         memories = [torch.zeros(layout.places[-1], dtype=torch.uint8, device=device) for _ in range(ranks)]
         addresses, self.device = tuple(each.data_ptr() for each in memories), memories[0].device
         share = max(card_of(self.device).multiprocessors // ranks, 1)
-        self.pools = [_Pool(Mapping(own, addresses), layout, rank, seconds, share) for rank, own in enumerate(memories)]
         self.transports = [
             Symmetric(None, ranks, self.device, max_tokens, capacity_factor, waves, seconds) for _ in memories
+        ]
+        self.pools = [
+            _Pool(Mapping(own, addresses), layout, rank, seconds, self.transports[rank].found_inf, share)
+            for rank, own in enumerate(memories)
         ]
         for transport, pool in zip(self.transports, self.pools, strict=True):
             transport.pool = pool

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from sparsemesh.checks.findings import (
@@ -91,16 +90,16 @@ def examine(spread: Spread, parallel: ExpertParallel, run: Run = _honest, repeat
 
 
 def examine_overflow(spread: Spread, parallel: ExpertParallel) -> str | None:
-    """With half the room that even routing needs, every rank must get NaN, and then the error that names the cure."""
+    """With half the room that even routing needs, every rank must get NaN, and the cure from its backward."""
     parallel.clear(capacity_factor=0.5)
     share = spread.share(parallel.rank)
-    with torch.no_grad():
-        finding = None if share.call(parallel, share.tensors).isnan().all() else "the output is not NaN"
+    out = share.call(parallel, share.leaves())
     try:
-        parallel.check()
+        out.backward(share.upstream)
         finding = "no error was raised"
     except RuntimeError as error:
-        finding = finding if "capacity_factor" in str(error) else str(error)
+        finding = None if "capacity_factor" in str(error) else str(error)
+    finding = finding if out.isnan().all() else "the output is not NaN"
     parallel.clear(capacity_factor=parallel.size)
     return next((f"rank {rank}: {found}" for rank, found in enumerate(_gathered(finding)) if found), None)
 

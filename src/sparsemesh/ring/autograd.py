@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.arguments import refuse_create_graph
+from sparsemesh.autograd_state import refuse_batched
 from sparsemesh.ring import passes
 from sparsemesh.ring.schedule import Step
 from sparsemesh.ring.wire import Resume, Wire
@@ -22,6 +23,7 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph("ring_attention")
+        refuse_batched("ring_attention", grad_out)
         saved = ctx.saved_tensors  # First, since a checkpoint may recompute here on one rank, and earlier on another.
         ctx.resume()
         return *passes.backward(grad_out.contiguous(), *saved, *ctx.ring), None, None, None, None

@@ -72,9 +72,20 @@ def test_four_processes_on_nccl_and_on_symmetric_memory():
 def test_a_pools_life_graphs_and_compiling_in_two_processes():
     for (found,) in told(experts_ranks.on_two_gpus, 2):
         experts_ranks.assert_lived(found)
-        assert (found["graph"], found["waits"]) == (True, {"symmetric": 0, "collectives": 1})
+        assert (found["graph"], found["waits"]) == (True, {"symmetric": 0, "collectives": 2})
         assert found["autocast"] is None
     assert "did not answer in 2 s" in found["late"]
+
+
+def test_failures_spare_the_weights_and_first_calls_in_a_graph_in_two_processes():
+    stepped = (False, False, 0, False)  # It raised, `check` raised, the flag, and the weights are as they were.
+    for crossed, collapsed, first in told(experts_ranks.failing_on_two_gpus, 2):
+        assert "the same forwards and backwards" in crossed["crossed"]
+        assert collapsed["eager steps"] == [stepped, (True, True, 1, True), stepped]
+        assert collapsed["replayed steps"] == [stepped, (False, True, 1, True), stepped]
+        assert "which a CUDA graph cannot" in first["refusals"][0]
+        assert "call it, or .reserve(), before" in first["refusals"][1]
+        assert first["reserved"] is True, first["reserved"]
 
 
 def test_a_model_beside_fsdp2_takes_the_stock_step_on_symmetric_memory(tmp_path):

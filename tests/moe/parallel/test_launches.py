@@ -17,7 +17,7 @@ from sparsemesh.moe.parallel.symmetric.transport import Symmetric
 
 pytestmark = pytest.mark.skipif(bool(why_missing()), reason=str(why_missing()))
 
-TRANSFERS = {"announce", "meet", "admit", "stage", "fetch", "send_back", "collect"}
+TRANSFERS = {"announce", "meet", "admit", "stage", "fetch", "send_back", "settle", "collect"}
 
 
 @pytest.fixture
@@ -35,14 +35,14 @@ def planned(monkeypatch):
         layout, rows = pool.Layout(ranks, 256, 512, 4), torch.empty(256, 256, dtype=torch.bfloat16)
         own = torch.zeros(layout.places[-1], dtype=torch.uint8)
         transport = Symmetric(None, ranks, own.device, 256, None, waves, 1)
-        transport.pool = pool.Pool(Mapping(own, (own.data_ptr(),) * ranks), layout, 0, 1)
+        transport.pool = pool.Pool(Mapping(own, (own.data_ptr(),) * ranks), layout, 0, 1, transport.found_inf)
         configs = (to_numbers(op.configs["hopper-2x128"]) for op in (FORWARD, BACKWARD))
         needed = Needed(True, True, True, False, True, False, False)
         call = Call(("swiglu", None, None, False), *configs, *[rows.dtype] * 3, needed, 1)
         parameters = [rows.new_empty(5, 256, 256), None, rows.new_empty(5, 256, 128), None, None]
-        _, kept, room = transport.forward(rows, torch.zeros(256, 4, dtype=torch.int64), rows[:, :4], parameters, call)
+        _, kept, note = transport.forward(rows, torch.zeros(256, 4, dtype=torch.int64), rows[:, :4], parameters, call)
         forward = len(found)
-        transport.backward(rows, kept, room, parameters, call)
+        transport.backward(rows, kept, note, parameters, call)
         return found[:forward], found[forward:], kept[3].data_ptr()
 
     return plan
@@ -58,7 +58,7 @@ def test_products_leave_room_for_the_transfers_and_take_their_own_wave(planned):
         "announce:2 meet:1 admit:16 stage:16 fetch:16 fetch:16 up:116 project:116 "
         "up:116 project:116 send_back:16 up:116 project:116 send_back:132 collect:132"
     )
-    assert outline(backward).endswith("project:116 send_back:16 matrix_gradient:116 matrix_gradient:132 collect:132")
+    assert outline(backward).endswith("send_back:16 settle:1 matrix_gradient:116 matrix_gradient:132 collect:132")
     assert not any(each.early for each in forward + backward)
     products = [
         (each.words[0] - offsets, each.words[2], dict(each.source.constants)["WAVES"]) for each in forward if each.maps
@@ -72,6 +72,7 @@ def test_products_leave_room_for_the_transfers_and_take_their_own_wave(planned):
 
 
 def test_a_group_of_one_gives_the_products_the_whole_card(planned):
-    forward, *_ = planned(1, 3)
+    forward, backward, _ = planned(1, 3)
+    assert "settle" not in outline(backward)
     assert outline(forward) == "announce:2 meet:1 admit:2 up:132 project:132 collect:132"
     assert [each.early for each in forward] == [False, False, False, True, True, False]

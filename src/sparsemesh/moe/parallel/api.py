@@ -1,5 +1,6 @@
 """`ExpertParallel`: its documentation, its argument checks, and its choice of a transport."""
 
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -36,8 +37,8 @@ class ExpertParallel:
         num_experts: E, on all ranks together. P must divide it.
         group: A process group or a 1-D `DeviceMesh`. None is the default group.
         transport: "collectives" works on any backend, and waits for the device once a forward. "symmetric" works on
-            sm_90 cards that can map each other's memory, and never waits. "auto" takes it where it works, if
-            `max_tokens` is given.
+            sm_90 cards that can map each other's memory, and its forward never waits. "auto" takes it where it works,
+            if `max_tokens` is given.
         max_tokens: The most tokens that any rank has in one call. Only symmetric memory reads this and the next two.
         capacity_factor: A rank's experts have room for this many times `max_tokens * K` rows. P can never overflow.
             By default it is 2, or P / 4 if that is more.
@@ -112,6 +113,16 @@ class ExpertParallel:
             self._mesh = DeviceMesh.from_group(self.group, device.type)
         return self._mesh
 
+    @cached_property
+    def found_inf(self) -> Tensor:
+        """A float32 scalar on the device, which is 1 from a failure until `clear`, and else 0.
+
+        Once a backward has been captured in a CUDA graph, torch's fused optimizers get it, and skip such steps.
+        """
+        if self._symmetric is None:
+            return torch.zeros((), dtype=torch.float32, device=self._place)
+        return self._symmetric.found_inf
+
     def __call__(
         self,
         x: Tensor,
@@ -136,7 +147,8 @@ class ExpertParallel:
         Raises:
             TypeError: An argument has the wrong type or dtype.
             ValueError: An argument has the wrong shape, device or value. On collectives, also another rank's.
-            RuntimeError: An earlier call on symmetric memory failed. `check` says when that shows.
+            RuntimeError: An earlier call on symmetric memory failed. In backward, also this one, or another rank is
+                in the backward of another call.
         """
         transport, unfit = self._choose(x, expert_indices)
         try:
@@ -199,8 +211,8 @@ class ExpertParallel:
     def check(self) -> None:
         """Wait for the device, and raise RuntimeError if any call on symmetric memory has failed, on any rank.
 
-        An overflow, a timeout or a disagreement makes that call's results NaN, and all later ones. Without `check`, the
-        first call that is made after the device has got there raises. A CUDA graph's replay never does.
+        An overflow, a timeout or a disagreement makes that call's results NaN, and all later ones. `backward`
+        raises for it without `check`, and so does the first call after the device has got there. A replay never does.
         """
         if self._symmetric is not None and self._symmetric.pool is not None:
             self._symmetric.pool.check()
@@ -213,7 +225,7 @@ class ExpertParallel:
             self._symmetric.clear()
 
     def close(self) -> None:
-        """Give up the pool, on every rank. Graphs that were captured with it must not be replayed again."""
+        """Give up the pool, on every rank. One that a CUDA graph has captured is not freed, since that may replay."""
         if self._symmetric is not None:
             self._symmetric.close()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.arguments import refuse_create_graph
-from sparsemesh.autograd_state import refuse_transforms
+from sparsemesh.autograd_state import refuse_batched, refuse_transforms
 from sparsemesh.moe.api import flattened, shaped_like
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import spread_out
@@ -47,6 +47,7 @@ class _ExpertParallel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph("ExpertParallel")
+        refuse_batched("ExpertParallel", grad_out)
         saved = ctx.saved_tensors
         grads = ctx.transport.backward(grad_out, saved[5:], ctx.note, saved[:5], ctx.call)
         return None, None, None, *spread_out(grads, ctx.call.needed)

@@ -10,8 +10,7 @@ struct Collect {
   alignas(8) int tokens;
   Out* out;                  // null with the results' rows
   Weight* weight_gradients;  // null with the results'
-  // These hear of a failure: the faults as the host sees them, forward's ticket, and the parameters' gradients.
-  u64* alarm;
+  // These hear of a failure: forward's ticket, and the parameters' gradients.
   i64* ticket;
   u32* gradients[5];
 };
@@ -48,9 +47,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) collect(const __grid
   wait_for_earlier_kernel();
   u64 pass = peers.pass();
   int token = blockIdx.x * WARPS + warp(), step = gridDim.x * WARPS, end = peers.tiles * TILE;
-  for (bool is_sound = !peers.has_failed(); is_sound && token < end; token += step) {
-    const u64* signal = peers.returned(peers.rank) + peers.parcel(lane(), peers.rank, token / TILE);
-    if (!peers.await(peers.is_peer(lane()) ? signal : nullptr, lane(), pass)) break;
+  bool is_sound = !peers.has_failed() || peers.control(peers.rank).settled == pass;
+  for (; is_sound && token < end; token += step) {
+    if (!peers.await_return(token / TILE, pass)) break;
     if (token < job.tokens) add_up(job, token);
   }
   if (token >= end) return;
@@ -59,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) collect(const __grid
     if (job.out) spoil(job.out + (u64)token * job.results.width, job.results.width);
     if (job.weight_gradients) spoil(job.weight_gradients + token * job.results.top_k, job.results.top_k);
   }
-  if (u64 fault = peers.fault_of_lane()) job.alarm[lane()] = fault;
+  peers.sound_alarm();
   if (job.ticket) *job.ticket = -1;
   if (lane() < 5 && job.gradients[lane()]) *job.gradients[lane()] = 0xffffffff;
 }

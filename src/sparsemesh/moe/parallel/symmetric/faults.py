@@ -47,5 +47,5 @@ def describe(words: Sequence[int], rank: int, seconds: float, calls: Mapping[int
     }
     return (
         f"ExpertParallel failed, and its results since then are NaN: {causes[Fault(word & 0xFF)]}. "
-        "To go on, call .clear() on every rank"
+        "To go on, call .clear() on every rank, and drop this step's gradients"
     )

@@ -50,9 +50,9 @@ def announce(peers: Words, tiles: int, indices: View, weights: View, reaches: in
     return _launch("announce", tiles, TILE // 32, words, Index=_INDICES[indices.dtype], Weight=weights.dtype)
 
 
-def meet(peers: Words, terms: int, ticket: int = 0, starts: int = 0, rows: int = 0) -> list[Launch]:
+def meet(peers: Words, terms: int, ticket: int = 0, starts: int = 0, rows: int = 0, repeats: int = 0) -> list[Launch]:
     """Backward gives no `starts`, and a refusal no `ticket` either."""
-    return _launch("meet", 1, 1, (*peers, terms, ticket, starts, rows))
+    return _launch("meet", 1, 1, (*peers, terms, ticket, starts, rows, repeats))
 
 
 def admit(
@@ -78,11 +78,16 @@ def send_back(peers: Words, parcels: Parcels, results: Results, dtype: torch.dty
     return _launch("send_back", blocks, WARPS, (*peers, *parcels, *results), Element=dtype)
 
 
+def settle(peers: Words) -> list[Launch]:
+    """After a backward's last `send_back`."""
+    return _launch("settle", 1, min(WARPS, 8), peers)
+
+
 def collect(
     peers: Words, results: Results, reaches: View, outputs: Words, dtypes: tuple[torch.dtype, ...],
-    alarm: int, ticket: int, gradients: Words, blocks: int,
+    ticket: int, gradients: Words, blocks: int,
 ) -> list[Launch]:  # fmt: skip
     """`outputs` are the tokens' sums and the weights' gradients. `dtypes` are those of the rows and of these two."""
     padding = [0] * (_MOST_GRADIENTS - len(gradients))
-    words = (*peers, *results, reaches.address, reaches.shape[0], *outputs, alarm, ticket, *gradients, *padding)
+    words = (*peers, *results, reaches.address, reaches.shape[0], *outputs, ticket, *gradients, *padding)
     return _launch("collect", blocks, WARPS, words, **dict(zip(("Element", "Out", "Weight"), dtypes, strict=True)))

@@ -9,6 +9,7 @@ struct Meet {
   i64* ticket;  // Forward writes it, and backward shows it. It is negative after a failure, and null in a refusal.
   int* starts;  // [parcels + 1]: where each parcel's visits go. It is null but in forward.
   i64 rows;     // the slots that there is room for
+  i64 repeats;
 };
 static_assert(sizeof(Meet) == 8 * ARGUMENT_WORDS);
 
@@ -21,7 +22,8 @@ inline bool greet(const Peers& peers, Greeting own, u64 pass) {
 
   Greeting other = is_rank ? control.greetings[pass % 2][lane()] : own;
   u32 refusing = __ballot_sync(ALL_LANES, other.terms < KINDS);
-  u32 astray = __ballot_sync(ALL_LANES, other.ticket != own.ticket || other.ticket < 0);
+  bool repeats_another = own.repeats && other.repeats && other.repeats != own.repeats;
+  u32 astray = __ballot_sync(ALL_LANES, other.ticket != own.ticket || other.ticket < 0 || repeats_another);
   u32 disagreeing = __ballot_sync(ALL_LANES, other.terms != own.terms);
   if (refusing == ALL_LANES) return false;  // Each rank has raised an error of its own, and they are still in step.
   if (refusing) peers.fail(from_lane(u32(other.terms), lowest_bit(refusing)), lowest_bit(refusing));
@@ -64,9 +66,10 @@ extern "C" __global__ void __launch_bounds__(32) meet(const __grid_constant__ Me
   wait_for_earlier_kernel();
   if (job.terms == ABANDONED) return peers.fail(ABANDONED, peers.rank);  // The peers may be past their `meet`.
   u64 pass = peers.pass() + 1;
-  Greeting own{job.terms, job.ticket && !job.starts ? *job.ticket : 0};
+  Greeting own{job.terms, job.ticket && !job.starts ? *job.ticket : 0, job.repeats};
   bool is_sound = !peers.has_failed() && greet(peers, own, pass);
   if (job.starts) is_sound = lay_out(job, is_sound);
+  if (!is_sound) peers.sound_alarm();
   __syncwarp();
   if (lane() == 0) peers.control(peers.rank).pass = pass;
   if (lane() == 0 && job.starts) *job.ticket = is_sound ? i64(pass) : -1;

@@ -4,6 +4,7 @@
     side                └ stage ─ fetch 1 ─────┘ fetch 2 ─┴─ send back 1 ──────────────┘
 
 Wave 0 is the rank's own tokens. Backward sends its last wave back on the side too, beside a matrix's gradient.
+Outside a graph, it then settles there whether it has succeeded.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.graphs import is_capturing
 from sparsemesh.hopper.launch import view
 from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.share.operators import share_sort
@@ -22,6 +24,7 @@ from sparsemesh.moe.parallel.symmetric import launches
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.launches import Parcels, Results
 from sparsemesh.moe.parallel.symmetric.pool import Pool
+from sparsemesh.moe.parallel.symmetric.watch import Milestones
 
 
 class Room(NamedTuple):
@@ -80,7 +83,8 @@ class _RoundTrip:
         self._pool, self._manifest, self._room, self._tokens = pool, manifest, room, values.shape[0]
         self.inbound = values.new_empty(self._tokens + room.visits, values.shape[1], dtype=dtype)
         self.inbound[: self._tokens] = values
-        self._main, self._overlaps = pool.streams.current_stream(pool.device), room.waves > 1
+        self._main, self._overlaps = pool.take_stream(), room.waves > 1
+        self._uses_side = self._overlaps
         self._remote = room.parcels - pool.layout.tiles
         self.parcels_a_wave = max(-(-self._remote // max(room.waves - 1, 1)), 1)
         self._arrivals: dict[int, Any] = {}
@@ -99,7 +103,7 @@ class _RoundTrip:
     def _moving(self, aside: bool) -> Iterator[int]:
         """For launches that follow all that the main stream has so far. It gives the blocks that they may have."""
         pool = self._pool
-        if not (aside and self._overlaps):
+        if not (aside and self._uses_side):
             yield pool.multiprocessors
             return
         pool.side.wait_stream(self._main)
@@ -130,16 +134,29 @@ class _RoundTrip:
             with self._moving(aside) as blocks:
                 self._pool.run(launches.send_back, parcels, results, self.inbound.dtype, blocks)
 
+    def mark(self) -> Any:
+        """An event after all that the main stream has so far."""
+        return self._main.record_event()
+
+    def settle(self, met: Any) -> Milestones:
+        """With no peers, nothing can fail once the pass has `met`."""
+        if not self._remote:
+            return Milestones(met, met)
+        self._uses_side = True
+        with self._moving(aside=True):
+            self._pool.run(launches.settle)
+        return Milestones(met, self._pool.side.record_event())
+
     def collect(
         self, results: Results, out: Tensor | None, by_slot: Tensor | None, ticket: Tensor | None, grads: list[Tensor]
     ) -> None:
         pool, dtype = self._pool, self.inbound.dtype
-        if self._overlaps:
+        if self._uses_side:
             self._main.wait_stream(pool.side)
         dtypes = (dtype, *(dtype if each is None else each.dtype for each in (out, by_slot)))
         pool.run(
             launches.collect, results, view(self._manifest.reaches), (_address(out), _address(by_slot)), dtypes,
-            pool.alarm.data_ptr(), _address(ticket), tuple(map(_address, grads)), pool.multiprocessors,
+            _address(ticket), tuple(map(_address, grads)), pool.multiprocessors,
         )  # fmt: skip
 
 
@@ -165,7 +182,9 @@ def forward(
     groups = x.new_empty(trip.inbound.shape[0], top_k, dtype=torch.int32)
     inbound_weights = torch.empty_like(groups, dtype=torch.float32)
     pool.run(launches.announce, pool.layout.tiles, view(indices), view(weights), reaches.data_ptr(), experts)
-    pool.run(launches.meet, terms, ticket.data_ptr(), starts.data_ptr(), room.rows)
+    pool.run(
+        launches.meet, terms, ticket.data_ptr(), starts.data_ptr(), room.rows, pool.count_forward(any(call.needed))
+    )
     tables = (view(starts), token_of_visit.data_ptr(), view(groups), inbound_weights.data_ptr())
     pool.run(launches.admit, *tables, experts, room.waves, trip.parcels_a_wave)
     trip.set_out()
@@ -185,11 +204,15 @@ def forward(
 
 def backward(
     pool: Pool, grad_out: Tensor, kept: Sequence[Any], parameters: Parameters, call: Call, room: Room, terms: int
-) -> list[Tensor]:
-    """The gradients that are needed, in the order of `Needed`. `kept` is what `forward` gave after the output."""
+) -> tuple[list[Tensor], Milestones | None]:
+    """The gradients that are needed, in the order of `Needed`, and outside a graph the events to wait for.
+
+    `kept` is what `forward` gave after the output.
+    """
     (tokens, weights, pre), routing, manifest = kept[:3], kept[3:6], Manifest(*kept[6:])
     trip, needed, top_k = _RoundTrip(pool, grad_out, call.dtype, manifest, room), call.needed, weights.shape[1]
     pool.run(launches.meet, terms, manifest.ticket.data_ptr())
+    met = None if is_capturing(pool.device) else trip.mark()
     trip.set_out()
 
     share = Backward(trip.inbound, weights, pre, parameters, routing, call, room.usual_rows, trip.seats)
@@ -200,8 +223,9 @@ def backward(
         addresses = (share.rows.x, routing[2], None, by_row[wave] if needed.weights else None)
         results.append(Results._make([*map(_address, addresses), grad_out.shape[1], top_k]))
         trip.send_back(wave, results[wave], aside=True)
+    milestones = None if met is None else trip.settle(met)
     grads = share.finish(tokens)
     grad_x = grad_out.new_empty(grad_out.shape, dtype=call.x_dtype) if needed.x else None
     by_slot = grad_out.new_empty(grad_out.shape[0], top_k, dtype=call.weights_dtype) if needed.weights else None
     trip.collect(results[0], grad_x, by_slot, None, grads)
-    return [grad for grad in (grad_x, by_slot, *grads) if grad is not None]
+    return [grad for grad in (grad_x, by_slot, *grads) if grad is not None], milestones

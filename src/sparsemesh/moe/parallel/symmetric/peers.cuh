@@ -15,6 +15,7 @@ enum Fault : u64 { REFUSED = 1, TOO_MANY_TOKENS, OVERFLOWED, TIMED_OUT, DISAGREE
 struct Greeting {
   u64 terms;  // a digest of the call's sizes, or the Fault for which the rank refuses the call
   i64 ticket;
+  i64 repeats;  // how many calls ago a reentrant checkpoint first ran this forward, or 0 if that is not known
 };
 
 // The start of a pool. Entry r of each array is written by rank r alone.
@@ -23,7 +24,9 @@ struct Control {
   u64 arrivals[MOST_RANKS];
   Greeting greetings[2][MOST_RANKS];  // by the pass's parity
   u64 pass;
+  u64 settled;  // the last pass whose results no later fault may spoil
 };
+static_assert(sizeof(Control) <= 2304);  // pool.py's `_CONTROL_BYTES`
 
 // What 32 tokens bring to a host.
 struct Count {
@@ -41,6 +44,8 @@ inline int lowest_bit(u32 bits) { return __popc(~bits & (bits - 1)); }
 struct Peers {
   char* pools[MOST_RANKS];
   i64 patience;  // nanoseconds
+  u64* alarm;    // the faults as the host sees them
+  float* found_inf;
   u64 places[8];
   alignas(8) int rank;
   alignas(8) int ranks;
@@ -76,6 +81,11 @@ struct Peers {
   u64 fault_of_lane() const { return lane() < ranks ? observe(&control(rank).faults[lane()]) : 0; }
   bool has_failed() const { return __ballot_sync(ALL_LANES, fault_of_lane() != 0); }
 
+  // Tells the host, and an optimizer on the device, of the faults that have got here.
+  void sound_alarm() const {
+    if (u64 fault = fault_of_lane()) alarm[lane()] = fault, *found_inf = 1;
+  }
+
   // Tells every rank, this one too. Only a rank's first fault is kept.
   void fail(u64 kind, u64 culprit, u64 detail = 0) const {
     u64* there = &control(lane() < ranks ? lane() : rank).faults[rank];
@@ -99,5 +109,10 @@ struct Peers {
         return false;
       }
     }
+  }
+
+  // For what all hosts send back of one tile of this rank's tokens.
+  bool await_return(int tile, u64 pass) const {
+    return await(is_peer(lane()) ? returned(rank) + parcel(lane(), rank, tile) : nullptr, lane(), pass);
   }
 };

@@ -4,17 +4,20 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from sparsemesh.agreement import Terms, as_words
 from sparsemesh.card import card_of
+from sparsemesh.graphs import is_capturing, keep_for_graphs
 from sparsemesh.hopper import launch
 from sparsemesh.moe.parallel.symmetric import faults
 from sparsemesh.moe.parallel.symmetric.memory import MOST_RANKS, Mapping
+from sparsemesh.order import CallLog
 from sparsemesh.paths import launching
 
 TILE = 128
 """The tokens that one signal stands for."""
-_CONTROL_BYTES = 2048
+_CONTROL_BYTES = 2304
 _ALIGNMENT = 256
 
 
@@ -50,25 +53,47 @@ def streams_of(device: torch.device) -> Any:
 class Pool:
     """It must be cleared on every rank before any rank uses it."""
 
-    def __init__(self, mapping: Mapping, layout: Layout, rank: int, seconds: float, multiprocessors: int = 0) -> None:
-        """A wait may last `seconds`. Ranks that share a card are each given their `multiprocessors`."""
+    def __init__(
+        self, mapping: Mapping, layout: Layout, rank: int, seconds: float, found_inf: Tensor, multiprocessors: int = 0
+    ) -> None:
+        """A wait may last `seconds`, and a failure sets the float32 `found_inf` to 1.
+
+        Ranks that share a card are each given their `multiprocessors`.
+        """
         self.layout, self.rank, self.device = layout, rank, mapping.own.device
-        self._mapping, self._seconds = mapping, seconds
-        addresses = (*mapping.addresses, *[0] * (MOST_RANKS - layout.ranks))
-        self._peers = (*addresses, round(seconds * 1e9), *layout.places[:-1], rank, layout.ranks, layout.tiles)
-        """The words of peers.cuh's `Peers`."""
+        self._mapping, self._seconds, self.found_inf = mapping, seconds, found_inf
         self.faults = mapping.own[: 8 * layout.ranks].view(torch.int64)
         self.streams, is_pinned = streams_of(self.device), self.device.type == "cuda"
         with launching(self.device):
             self.side = self.streams.Stream(priority=-1)
             self.alarm = torch.zeros(layout.ranks, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
             """The faults again, where the kernels can write them and the host can look without waiting."""
-        self._alarm = self.alarm.numpy()
+        self._alarm, self._main = self.alarm.numpy(), self.streams.current_stream(self.device)
+        addresses = (*mapping.addresses, *[0] * (MOST_RANKS - layout.ranks))
+        failing = round(seconds * 1e9), self.alarm.data_ptr(), found_inf.data_ptr()
+        self._peers = (*addresses, *failing, *layout.places[:-1], rank, layout.ranks, layout.tiles)
+        """The words of peers.cuh's `Peers`."""
         self.has_card = not multiprocessors
         self.multiprocessors = multiprocessors or card_of(self.device).multiprocessors
         self.for_products = self.multiprocessors
         """More than `multiprocessors` only if the products of ranks that share a card take turns on it."""
         self._calls: dict[int, Terms] = {}
+        self._log, self._is_in_a_graph = CallLog(), False
+
+    def take_stream(self) -> Any:
+        """The current stream, for a pass. Passes share the pool, so it first waits for the last one's stream."""
+        main = self.streams.current_stream(self.device)
+        if is_capturing(self.device):
+            self._is_in_a_graph = True
+            keep_for_graphs(self)
+        elif main != self._main:
+            main.wait_stream(self._main)
+            self._main = main
+        return main
+
+    def count_forward(self, needs_gradient: bool) -> int:
+        """As `CallLog.enter`. Replays go uncounted, so once there is a graph the log can tell nothing."""
+        return 0 if self._is_in_a_graph else self._log.enter(needs_gradient)
 
     def run(self, plan: launch.Plan, *arguments: Any) -> None:
         """Start one of the transport's kernels on the current stream."""
@@ -87,6 +112,11 @@ class Pool:
             usual_rows = self.layout.max_tokens * top_k
             raise RuntimeError(faults.describe(words, self.rank, self._seconds, self._calls, usual_rows))
 
+    def check_at(self, event: Any) -> None:
+        """The same, after waiting for an event."""
+        event.synchronize()
+        self.raise_if_alarmed()
+
     def check(self) -> None:
         """The same, after waiting for all that is queued."""
         self.streams.synchronize(self.device)
@@ -97,5 +127,6 @@ class Pool:
         """Forget all signals and faults. No rank's kernels may be running."""
         with torch.inference_mode():  # The pool may have been made in it.
             self._mapping.own.zero_()
+            self.found_inf.zero_()
         self.streams.synchronize(self.device)
-        self._alarm[:] = 0
+        self._alarm[:], self._log = 0, CallLog()

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.agreement import Terms
+from sparsemesh.autograd_state import refuse_export
+from sparsemesh.graphs import is_capturing
 from sparsemesh.groups import meeting_place
 from sparsemesh.moe.api import MAX_SLOTS
 from sparsemesh.moe.operators import OPTIONS
@@ -22,6 +24,8 @@ from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.passes import Room, new_manifest
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
+from sparsemesh.moe.parallel.symmetric.replays import guard_optimizers
+from sparsemesh.moe.parallel.symmetric.watch import Watch
 from sparsemesh.moe.parallel.terms import REFUSED, agree, terms_of
 from sparsemesh.paths import launching
 from sparsemesh.registry import define_operator
@@ -32,6 +36,9 @@ _LEAST_ROWS = 4096
 
 _transports: "weakref.WeakValueDictionary[int, Symmetric]" = weakref.WeakValueDictionary()
 _handles = count()
+
+Note = tuple[Room, Tensor | None]
+"""With the first forward's ticket. A checkpoint recomputes the saved one, which would hide crossed backwards."""
 
 
 class Symmetric:
@@ -45,6 +52,7 @@ class Symmetric:
         self.ranks, self.device, self.max_tokens, self.capacity_factor = ranks, device, max_tokens, capacity_factor
         self._waves, self._seconds = waves, seconds
         self.pool: Pool | None = None
+        self.found_inf, self.watch = torch.zeros((), dtype=torch.float32, device=device), Watch()
         self._handle = next(_handles)
         _transports[self._handle] = self
 
@@ -69,12 +77,12 @@ class Symmetric:
 
     def reserve(self, row_bytes: int, top_k: int, terms: Terms) -> Pool:
         """Make the pool, once all ranks agree on `terms`, which must settle its size."""
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self.device):
             raise RuntimeError("ExpertParallel cannot make its pool in a CUDA graph; call it, or .reserve(), before")
         itinerary.meet(self._group, meeting_place(self._group), terms)
         layout = Layout(self.ranks, self.max_tokens, row_bytes, top_k)
         mapping = memory.allocate(layout.places[-1], self._group, self.device)
-        self.pool = Pool(mapping, layout, self._group.rank(), self._seconds)
+        self.pool = Pool(mapping, layout, self._group.rank(), self._seconds, self.found_inf)
         self.clear()
         return self.pool
 
@@ -102,6 +110,7 @@ class Symmetric:
             itinerary.meet(self._group, meeting_place(self._group), REFUSED)
             return
         with launching(self.device):
+            self.pool.take_stream()
             self.pool.run(launches.meet, int(fault))
 
     def ready(self, x: Tensor, top_k: int, call: Call, terms: Terms) -> Pool:
@@ -122,17 +131,20 @@ class Symmetric:
 
     def forward(
         self, x: Tensor, indices: Tensor, weights: Tensor, parameters: Sequence[Any], call: Call
-    ) -> tuple[Tensor, list[Any], Room]:
+    ) -> tuple[Tensor, list[Any], Note]:
         """The output, and the tensors and the note that `backward` takes."""
         room = self.room(indices.shape[1], parameters[2].shape[0])
         out, tokens, *kept = _forward_op(x, indices, weights, *self._operands(parameters, call, room, False))
-        return out, [tokens if call.needed.tokens else None, *kept], room
+        ticket = None if torch.compiler.is_compiling() else kept[-1]
+        return out, [tokens if call.needed.tokens else None, *kept], (room, ticket)
 
     def backward(
-        self, grad_out: Tensor, kept: Sequence[Any], room: Room, parameters: Sequence[Any], call: Call
+        self, grad_out: Tensor, kept: Sequence[Any], note: Note, parameters: Sequence[Any], call: Call
     ) -> list[Tensor]:
         """The gradients that are needed, in the order of `Needed`."""
-        return list(_backward_op(grad_out, list(kept), *self._operands(parameters, call, room, True)))
+        room, ticket = note
+        kept = list(kept) if ticket is None else [*kept[:-1], ticket]
+        return list(_backward_op(grad_out, kept, *self._operands(parameters, call, room, True)))
 
     def _operands(self, parameters: Sequence[Any], call: Call, room: Room, backward: bool) -> tuple[Any, ...]:
         config = call.backward_config if backward else call.forward_config
@@ -158,6 +170,7 @@ def _forward(
 def _forward_fake(
     x: Tensor, indices: Tensor, weights: Tensor, parameters: list[Any], handle: int, sizes: list[int], *plain: Any
 ) -> list[Tensor]:
+    refuse_export("ExpertParallel")
     call, room = _call(*plain), Room(*sizes)
     inbound, top_k = x.shape[0] + room.visits, indices.shape[1]
     pre = (room.rows, pre_width(parameters)) if any(call.needed) else (0,)
@@ -176,7 +189,12 @@ def _backward(
     pool.raise_if_alarmed()
     terms = pool.digest(terms_of(call, parameters[2], kept[1].shape[1]))
     with launching(grad_out.device), passes.failing_together(pool):
-        return passes.backward(pool, grad_out, kept, parameters, call, Room(*room), terms)
+        grads, milestones = passes.backward(pool, grad_out, kept, parameters, call, Room(*room), terms)
+    if milestones is None:
+        guard_optimizers(transport)
+    else:
+        transport.watch.launched(pool, milestones)
+    return grads
 
 
 def _backward_fake(

@@ -1,0 +1,236 @@
+"""A failure on symmetric memory must not reach the weights, however far the host runs ahead of the device."""
+
+import gc
+import threading
+import weakref
+from dataclasses import replace
+from functools import partial
+
+import cuda_on_cpu
+import pytest
+import symmetric_on_cpu
+import torch
+import torch.distributed as dist
+from symmetric_on_cpu import Threads
+from torch.utils.checkpoint import checkpoint
+
+from sparsemesh import ExpertParallel, MoE
+from sparsemesh.checks import shared_card
+from sparsemesh.checks.moe_cases import Layer
+from sparsemesh.checks.spread import Scenario
+from sparsemesh.moe.parallel import collectives
+from sparsemesh.moe.parallel.share import plain
+from sparsemesh.moe.parallel.symmetric import memory, passes, pool, replays
+from sparsemesh.notices import warn_once
+
+pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
+
+CPU = torch.device("cpu")
+LAYER = Layer(40, 16, 2, 3)
+SMALL = Scenario(LAYER, 20)
+
+
+@pytest.fixture(autouse=True)
+def _emulated(monkeypatch, plain_cpu):
+    """Each rank has a thread, so its pool may wait and raise as a real one does."""
+    symmetric_on_cpu.emulate(monkeypatch.setattr)
+    for name in ("raise_if_alarmed", "check_at"):
+        monkeypatch.delattr(shared_card._Pool, name)
+
+
+def run_ahead(own):
+    """From now on the host sees an alarm only after it has waited. Returns a list that grows with each wait."""
+    waits, own._alarm = [], own._alarm.copy()
+    own.streams.on_host_wait = lambda: waits.append(own._alarm.__setitem__(..., own.alarm.numpy()))
+    return waits
+
+
+def ranks(scenario=SMALL, waves=2, **options):
+    card, spread = Threads(2, LAYER, 20, CPU, waves=waves, **options), scenario.spread(2, CPU)
+    return card, [spread.share(rank) for rank in range(2)], [run_ahead(each) for each in card.pools]
+
+
+def two_layers(share, layer, leaves):
+    return share.call(layer, leaves | {"x": share.call(layer, leaves)})
+
+
+def test_an_overflow_raises_on_every_rank_before_any_gradient_is_handed_on():
+    card, shares, _ = ranks(replace(SMALL, hosts="the last"), capacity_factor=1)
+
+    def step(rank):
+        out = two_layers(shares[rank], card.layer(rank), leaves := shares[rank].leaves())
+        with pytest.raises(RuntimeError, match=r"raise capacity_factor above 2\.00"):
+            out.backward(shares[rank].upstream)
+        return [leaf.grad for leaf in leaves.values()]
+
+    assert card.each(step) == [[None] * 4] * 2
+    assert [each.found_inf.item() for each in card.pools] == [1, 1]
+
+
+@pytest.mark.parametrize("waves", [1, 2])
+def test_a_peer_that_raises_in_the_last_layers_backward(waves, monkeypatch):
+    (card, shares, _), compute, calls = ranks(waves=waves), plain.backward, []
+
+    def short_of_memory(*operands):
+        if operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr():
+            calls.append(operands)
+            if len(calls) > waves:
+                assert past_first_wait.wait(60)
+                raise torch.OutOfMemoryError("planted")
+        return compute(*operands)
+
+    def step(rank):
+        share, layer, leaves = shares[rank], card.layer(rank), shares[rank].leaves()
+        between = share.call(layer, leaves)
+        between.register_hook(lambda _: None if rank else past_first_wait.set())
+        with pytest.raises(RuntimeError, match="planted" if rank else "rank 1 of the group raised in the middle"):
+            share.call(layer, leaves | {"x": between}).backward(share.upstream)
+
+    past_first_wait = threading.Event()
+    monkeypatch.setattr(plain, "backward", short_of_memory)
+    card.each(step)
+
+
+def test_a_fault_that_comes_once_a_backward_has_settled_leaves_its_gradients_right(monkeypatch):
+    (card, shares, _), compute, turns = ranks(), plain.parameters, threading.Barrier(2, timeout=60)
+    expected = card.each(lambda rank: shares[rank].run(card.layer(rank)))[0]
+
+    def short_of_memory(*operands):
+        rank = int(operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr())
+        card.pools[rank].side.run_through(card.pools[rank].side.record_event().end)
+        turns.wait()
+        if rank:
+            raise torch.OutOfMemoryError
+        turns.wait()
+        return compute(*operands)
+
+    def step(rank):
+        if rank == 0:
+            return shares[0].run(card.layer(0))
+        with pytest.raises(torch.OutOfMemoryError):
+            shares[1].run(card.layer(1))
+        return turns.wait()
+
+    monkeypatch.setattr(plain, "parameters", short_of_memory)
+    torch.testing.assert_close(card.each(step)[0], expected, rtol=0, atol=0)
+    assert card.pools[0].faults.any()
+
+
+def test_forward_never_waits_and_a_backward_of_many_layers_twice():
+    card, shares, waits = ranks()
+
+    def step(rank):
+        share, layer, leaves = shares[rank], card.layer(rank), shares[rank].leaves()
+        out = two_layers(share, layer, leaves | {"x": two_layers(share, layer, leaves)})
+        in_forward = len(waits[rank])
+        out.backward(share.upstream)
+        return in_forward, len(waits[rank])
+
+    assert card.each(step) == [(0, 2)] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_backwards_raise_only_if_they_cross(reentrant):
+    card, shares, _ = ranks()
+
+    def step(rank):
+        share, leaves = shares[rank], shares[rank].leaves()
+        block = partial(checkpoint, lambda x: share.call(card.layer(rank), leaves | {"x": x}), use_reentrant=reentrant)
+        outs = [block(leaves["x"]) for _ in range(4)]
+        for out in outs[:2]:
+            out.backward(share.upstream)
+        with pytest.raises(RuntimeError, match="was in another call"):
+            outs[2 + rank].backward(share.upstream)
+
+    card.each(step)
+
+
+@pytest.fixture
+def parallel(monkeypatch):
+    """A group of one, with room for half of its slots."""
+    monkeypatch.setattr(memory, "why_unmappable", lambda group: None)
+    monkeypatch.setattr(memory, "own_device", lambda group: CPU)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield (made := ExpertParallel(2, max_tokens=20, capacity_factor=0.5))
+    made.close()
+    dist.destroy_process_group()
+
+
+def capturing(monkeypatch, *modules):
+    for module in modules:
+        monkeypatch.setattr(module, "is_capturing", lambda device: True)
+
+
+def model_of(parallel):
+    parallel.reserve(40, 2, torch.bfloat16)
+    run_ahead(parallel._symmetric.pool)
+    return MoE(40, 16, 2, 2, parallel=parallel, dtype=torch.bfloat16)
+
+
+def changes_weights(model, optimizer, tokens):
+    before = model.down.to_local().clone()
+    optimizer.zero_grad()
+    model(torch.randn(tokens, 40, dtype=torch.bfloat16)).sum().backward()
+    optimizer.step()
+    assert model.down.to_local().isfinite().all()
+    return not torch.equal(model.down.to_local(), before)
+
+
+@pytest.mark.parametrize("modules", [(passes,), (passes, replays)], ids=["outside the graph", "in it"])
+def test_a_fused_optimizer_skips_the_step_of_a_graph_that_failed(parallel, monkeypatch, modules):
+    model = model_of(parallel)
+    optimizer = torch.optim.AdamW([{"params": [each]} for each in model.parameters()], lr=0.1, fused=True)
+    capturing(monkeypatch, *modules)
+    assert [changes_weights(model, optimizer, tokens) for tokens in (5, 20, 5)] == [True, False, False]
+    assert (parallel.found_inf.item(), hasattr(optimizer, "found_inf")) == (1, False)
+    parallel.clear(capacity_factor=1)
+    assert changes_weights(model, optimizer, 20)
+
+
+def test_any_other_optimizer_raises_outside_the_graph_and_warns_in_it(parallel, monkeypatch):
+    model = model_of(parallel)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    capturing(monkeypatch, passes)
+    assert changes_weights(model, optimizer, 5)
+    with pytest.raises(RuntimeError, match="raise capacity_factor"):
+        changes_weights(model, optimizer, 20)
+    assert model.down.to_local().isfinite().all()
+    optimizer.zero_grad()
+    capturing(monkeypatch, replays)
+    warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="SGD cannot skip a step in a CUDA graph.* fused=True"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_closing_frees_a_pool_unless_a_graph_may_replay_on_it(parallel, monkeypatch, is_captured):
+    model = model_of(parallel)
+    capturing(monkeypatch, *[pool] * is_captured)
+    model(torch.randn(5, 40, dtype=torch.bfloat16))
+    closed = weakref.ref(parallel._symmetric.pool)
+    parallel.close()
+    gc.collect()
+    assert (closed() is not None) == is_captured
+
+
+def test_a_pass_on_another_stream_waits_for_the_last(parallel, monkeypatch):
+    model, streams, waited = model_of(parallel), parallel._symmetric.pool.streams, []
+    first, streams.main = streams.main, type(streams.main)(streams)
+    monkeypatch.setattr(streams.main, "wait_stream", waited.append)
+    for _ in range(2):
+        model(torch.randn(5, 40, dtype=torch.bfloat16))
+    assert waited == [first]
+
+
+def test_export_and_collectives_in_a_graph_are_refused(parallel, monkeypatch):
+    share = SMALL.spread(1, CPU).share(0)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return share.call(parallel, share.tensors | {"x": x})
+
+    with pytest.raises(NotImplementedError, match="ExpertParallel cannot be exported"):
+        torch.export.export(Model(), (share.tensors["x"],))
+    capturing(monkeypatch, collectives)
+    with pytest.raises(RuntimeError, match="which a CUDA graph cannot"):
+        share.run(ExpertParallel(2))
