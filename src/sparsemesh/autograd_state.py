@@ -38,7 +38,7 @@ def running_checkpoint() -> int | None:
 
 def outside_recomputation() -> AbstractContextManager[object]:
     """For ops that the first forward did not run, which selective checkpointing would refuse."""
-    hidden: AbstractContextManager[object] = _disable_current_modes()  # type: ignore[no-untyped-call]
+    hidden: AbstractContextManager[object] = _disable_current_modes()
     return hidden
 
 

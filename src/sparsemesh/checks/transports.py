@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from sparsemesh.checks.findings import (
@@ -94,9 +95,9 @@ def examine_overflow(spread: Spread, parallel: ExpertParallel) -> str | None:
     parallel.clear(capacity_factor=0.5)
     share = spread.share(parallel.rank)
     out = share.call(parallel, share.leaves())
+    finding: str | None = "no error was raised"
     try:
-        out.backward(share.upstream)
-        finding = "no error was raised"
+        torch.autograd.backward(out, share.upstream)
     except RuntimeError as error:
         finding = None if "capacity_factor" in str(error) else str(error)
     finding = finding if out.isnan().all() else "the output is not NaN"

@@ -104,7 +104,7 @@ class _Unshard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: SequencePlan, resume: Resume) -> Tensor:
-        room, rows = max(plan.sizes), {}
+        room, rows = max(plan.sizes), dict[int, range]()
         for rank, spans in enumerate(plan.seat.queries):
             ends = pairwise(accumulate(map(len, spans), initial=rank * room))
             rows |= {span.start: range(*each) for span, each in zip(spans, ends, strict=True)}
