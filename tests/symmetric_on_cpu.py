@@ -16,10 +16,15 @@ import cuda_on_cpu
 import torch
 import torch.distributed as dist
 
+from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.shared_card import SharedCard
+from sparsemesh.checks.spread import Scenario
 from sparsemesh.hopper import launch
 from sparsemesh.moe.parallel.symmetric import launches, memory, pool
 
+CPU = torch.device("cpu")
+LAYER = Layer(40, 16, 2, 3)
+SMALL = Scenario(LAYER, 20)
 _own = threading.local()
 
 

@@ -11,23 +11,17 @@ import pytest
 import symmetric_on_cpu
 import torch
 import torch.distributed as dist
-from symmetric_on_cpu import Threads
+from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import ExpertParallel, MoE
 from sparsemesh.checks import shared_card
-from sparsemesh.checks.moe_cases import Layer
-from sparsemesh.checks.spread import Scenario
 from sparsemesh.moe.parallel import collectives
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric import memory, passes, pool, replays
 from sparsemesh.notices import warn_once
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
-
-CPU = torch.device("cpu")
-LAYER = Layer(40, 16, 2, 3)
-SMALL = Scenario(LAYER, 20)
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 import symmetric_on_cpu
 import torch
-from symmetric_on_cpu import Threads
+from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh.bench import workloads
-from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.shared_card import race
 from sparsemesh.checks.spread import Scenario
 from sparsemesh.moe.operators import moe_forward
@@ -24,10 +23,6 @@ from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
-
-CPU = torch.device("cpu")
-LAYER = Layer(40, 16, 2, 3)
-SMALL = Scenario(LAYER, 20)
 
 
 @pytest.fixture(autouse=True)
