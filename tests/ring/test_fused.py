@@ -1,11 +1,15 @@
 """The path that a GPU takes, on the CPU: our calls of cuDNN and flash, answered by stand-ins."""
 
+import weakref
+
 import pytest
 import torch
 from fused_attention import standing_in
 
 import sparsemesh
+from sparsemesh import graphs
 from sparsemesh.bench.ring import by_varlen
+from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring import cases
 from sparsemesh.checks.ring_cases import Case, finding, on_the_ring, with_gradients
@@ -52,6 +56,14 @@ def test_a_case_is_accurate_on_the_ops_meant_for_it(ops, name):
     assert set(ops.calls) == OPS[name] if name in OPS else ops.calls
 
 
+@pytest.mark.parametrize(("arch", "dim", "value_dim"), [(86, 193, 64), (89, 64, 224), (120, 208, 208), (90, 200, 200)])
+def test_widths_that_flashs_backward_refuses_on_consumer_cards(ops, monkeypatch, arch, dim, value_dim):
+    ops.arch = arch
+    monkeypatch.setattr(fused, "card_of", lambda device: TYPICAL_CARDS["portable"]._replace(arch=arch))
+    assert _run(Case(20, cu_seqlens=(0, 2, 4, 20), dim=dim, value_dim=value_dim)) is None
+    assert set(ops.calls) == {"flash", "varlen"}
+
+
 def test_packed_batches_stop_paying_for_plans(ops):
     for length in range(90, 110):
         case = Case(length, cu_seqlens=(0, length % 7 + 1, length), batch=2, heads=1, kv_heads=1, dim=8, value_dim=8)
@@ -59,6 +71,23 @@ def test_packed_batches_stop_paying_for_plans(ops):
         for rank in range(3):
             ring.forward(rank)
     assert len(ops.plans) <= 10 < ops.calls["cudnn"] / 8  # Sides of 8, 16 and 32, and two triangles.
+
+
+def test_the_documents_that_a_graph_reads_outlive_the_cache(ops, monkeypatch):
+    def attend(edge):
+        fused.forward(Problem(q, q, q, OPEN, 0, (0, edge, 16), False, 1.0))
+        return weakref.ref(fused._documents((0, edge, 16), 1, CPU)[0])
+
+    q = torch.randn(1, 16, 2, 8).half()
+    fused._documents.cache_clear()
+    captured, eager = attend(3), attend(4)
+    for module in (fused, graphs):
+        monkeypatch.setattr(module, "is_capturing", lambda device: True)
+    attend(3)
+    with pytest.raises(RuntimeError, match="run it once before the capture"):
+        attend(5)
+    fused._documents.cache_clear()
+    assert (captured().tolist(), eager()) == ([0, 3, 16], None)
 
 
 def test_deterministic_algorithms_and_torchs_refusal_each_leave_cudnn_out(ops, monkeypatch, dirty_memory):

@@ -4,15 +4,18 @@ import copy
 import json
 
 import pytest
+import ring_ranks
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from typer.testing import CliRunner
 
+from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.checks.rehearsal import Rehearsal
 from sparsemesh.checks.ring import cases
 from sparsemesh.checks.ring_cases import Case, finding
 from sparsemesh.cli import app
+from sparsemesh.launch import plan_job, run_ranks
 from sparsemesh.ring import fused
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +32,12 @@ def test_a_case_on_two_ranks_played_by_one_process(name, monkeypatch):
     assert finding(CASES[name], inputs, Rehearsal(CASES[name], inputs, 2).results()) is None
     if name in ("causal", "packed, a long document"):
         assert any(taken), "cuDNN took no block"
+
+
+def test_heads_of_200_as_a_consumer_card_takes_them(monkeypatch):
+    monkeypatch.setattr(fused, "card_of", lambda device: TYPICAL_CARDS["portable"]._replace(arch=89))
+    inputs = (case := Case(1024, cu_seqlens=(0, 5, 99, 1024), dim=200, value_dim=200)).inputs(GPU)
+    assert finding(case, inputs, Rehearsal(case, inputs, 2).results()) is None
 
 
 def test_a_pass_does_not_wait_for_the_device():
@@ -62,6 +71,14 @@ def test_a_packed_model_under_autocast_has_stocks_loss():
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close((ours.loss, ours.logits), (theirs.loss, theirs.logits), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_graph_replays_right_after_other_plans_and_crossed_backwards_raise(ranks):
+    with run_ranks(plan_job("nccl", ranks, 60), ring_ranks.in_a_graph) as outcome:
+        assert outcome.fault is None, outcome.fault.message
+        for ((out, grad),) in outcome.told:
+            assert (out, grad < 0.01) == (0, True)  # Flash sums a gradient in any order.
 
 
 def test_four_nccl_ranks():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.arguments import refuse_create_graph
+from sparsemesh.autograd_state import refuse_batched, refuse_transforms
 from sparsemesh.moe.api import flattened, shaped_like
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import spread_out
@@ -46,6 +47,7 @@ class _ExpertParallel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph("ExpertParallel")
+        refuse_batched("ExpertParallel", grad_out)
         saved = ctx.saved_tensors
         grads = ctx.transport.backward(grad_out, saved[5:], ctx.note, saved[:5], ctx.call)
         return None, None, None, *spread_out(grads, ctx.call.needed)
@@ -57,6 +59,7 @@ def apply(
 ) -> Tensor:  # fmt: skip
     """Run the layer on checked inputs, computing in `dtype`."""
     parameters = experts.parameters
+    refuse_transforms("ExpertParallel", (x, weights, *parameters))
     learning = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weights, *parameters)]
     forward, backward = ([], []) if config is None else (to_numbers(config.forward), to_numbers(config.backward))
     call = Call(experts.function, forward, backward, dtype, x.dtype, weights.dtype, Needed(*learning), divisor)
