@@ -1,4 +1,4 @@
-"""Telling the user, without stopping their run, that it is slower or less safe than it could be."""
+"""Telling the user, without stopping their run, that it is slower than it could be."""
 
 import warnings
 from functools import cache

@@ -43,8 +43,9 @@ def split_steps(folder, rank):
     for _ in range(2):
         model(**hf.shard_batch(batch, mesh)).loss.backward()
     torch.cuda.set_sync_debug_mode("error")
-    (loss := model(**hf.shard_batch(batch, mesh)).loss).backward()
+    loss = model(**hf.shard_batch(batch, mesh)).loss
     torch.cuda.set_sync_debug_mode("default")
+    loss.backward()
     refusals = []
     for name, changed in {
         "input_ids": batch["input_ids"] + dist.get_rank(),

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
 
+from sparsemesh.graphs import is_capturing
+from sparsemesh.groups import meeting_place
 from sparsemesh.hf.context_attention import attention_forward, describe_mask
 from sparsemesh.hf.context_batch import PLAN
 from sparsemesh.hf.context_shard import ShardMask
@@ -93,8 +95,7 @@ class _DecoderHooks:
         return args, kwargs | {PLAN: plan, "attention_mask": everything, "use_cache": False}
 
     def _compare(self, shard: ShardMask, plan: SequencePlan) -> SequencePlan:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        self._finish = None if is_capturing else shard.compare(plan)
+        self._finish = None if is_capturing(meeting_place(plan.group)) else shard.compare(plan)
         if self._last is None or self._last[0] != shard.layout:
             self._hear()  # Ranks with different layouts would wait for each other in the ring.
             self._last = shard.layout, plan

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from sparsemesh.groups import own_gpu
+
 
 def mesh_device(tensor: DTensor) -> torch.device:
     """Where its ranks compute and talk, even if FSDP2 keeps its shards on the host."""
-    is_on_gpu = tensor.device_mesh.device_type == "cuda"
-    return torch.device("cuda", torch.cuda.current_device()) if is_on_gpu else torch.device("cpu")
+    mesh = tensor.device_mesh
+    return own_gpu(mesh.get_group(0)) if mesh.device_type == "cuda" else torch.device("cpu")
 
 
 def own_indices(like: Tensor, dim: int) -> Tensor | None:

@@ -19,7 +19,6 @@ from sparsemesh.checks import shared_card
 from sparsemesh.moe.parallel import collectives
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric import memory, passes, pool, replays
-from sparsemesh.notices import warn_once
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
 
@@ -181,7 +180,7 @@ def test_a_fused_optimizer_skips_the_step_of_a_graph_that_failed(parallel, monke
     assert changes_weights(model, optimizer, 20)
 
 
-def test_any_other_optimizer_raises_outside_the_graph_and_warns_in_it(parallel, monkeypatch):
+def test_any_other_optimizer_raises_outside_the_graph_and_is_refused_in_it(parallel, monkeypatch):
     model = model_of(parallel)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     capturing(monkeypatch, passes)
@@ -191,8 +190,7 @@ def test_any_other_optimizer_raises_outside_the_graph_and_warns_in_it(parallel, 
     assert model.down.to_local().isfinite().all()
     optimizer.zero_grad()
     capturing(monkeypatch, replays)
-    warn_once.cache_clear()
-    with pytest.warns(RuntimeWarning, match="SGD cannot skip a step in a CUDA graph.* fused=True"):
+    with pytest.raises(RuntimeError, match=r"SGD cannot skip a step in a CUDA graph.* fused=True"):
         optimizer.step()
 
 

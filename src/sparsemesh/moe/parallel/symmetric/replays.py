@@ -12,7 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from sparsemesh.graphs import is_capturing
 from sparsemesh.moe.parallel.symmetric.pool import Pool
-from sparsemesh.notices import warn_once
 
 
 class Owner(Protocol):
@@ -56,7 +55,7 @@ def _before_step(optimizer: Any, *_: object) -> None:
             optimizer.found_inf = reduce(torch.maximum, (pool.found_inf for pool in pools))
             _flagged.add(optimizer)
     elif is_captured:
-        warn_once(
+        raise RuntimeError(
             f"{type(optimizer).__name__} cannot skip a step in a CUDA graph if ExpertParallel fails; give it "
             "fused=True, or step outside the graph"
         )
