@@ -167,8 +167,13 @@ def _changed(name, column):
 @pytest.mark.parametrize("is_first", [True, False], ids=["at once", "later"])
 @pytest.mark.parametrize(
     "other",
-    [_changed("input_ids", 0), _changed("labels", 20), _batch() | {"input_ids": _batch()["input_ids"].flip(0)}],
-    ids=["one token", "one label", "the rows' order"],
+    [
+        {"input_ids": _batch()["input_ids"][:, :20]},
+        _changed("input_ids", 0),
+        _changed("labels", 20),
+        _batch() | {"input_ids": _batch()["input_ids"].flip(0)},
+    ],
+    ids=["the length", "one token", "one label", "the rows' order"],
 )
 def test_ranks_with_different_batches_are_all_refused(other, is_first):
     def program():

@@ -180,6 +180,22 @@ def test_a_router_that_was_cast_for_fsdp2_takes_only_values_that_it_can_hold(tmp
     assert_same_bits(on_ranks(program), dict(source.named_parameters()))
 
 
+@pytest.mark.parametrize(("usual", "other"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_a_parameter_that_the_user_cast_changes_no_other_and_is_not_rounded_on_the_way(usual, other, tmp_path):
+    expected = saved(tmp_path).to(usual)
+    expected.model.embed_tokens.weight.data = saved(tmp_path).model.embed_tokens.weight.data.to(other)
+    (tmp_path / "config.json").unlink()  # The weights alone will do.
+    (tmp_path / "generation_config.json").unlink()
+
+    def program():
+        model = empty_like(expected, dtype=usual)
+        model.model.embed_tokens.to(other).requires_grad_(False)
+        hf.load(spread(model, mesh_of(ep=2)), tmp_path)
+        return {name: each.full_tensor() for name, each in model.named_parameters()}
+
+    assert_same_bits(on_ranks(program), dict(expected.named_parameters()))
+
+
 def test_tensors_that_the_model_has_no_place_for_are_named(tmp_path):
     stock = saved(tmp_path)
     rewrite(tmp_path, lambda name, each: {name: each, "draft.weight": torch.ones(2), "draft.weight_scale": each + 1})

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from families import CannotBuild, expert_families, tiny
-from hf.spread import assert_same_bits, empty_like, mesh_of, spread, tensors_of
+from hf.spread import assert_same_bits, empty_like, mesh_of, tensors_of
 
 from sparsemesh import hf, simulate
 from sparsemesh.hf.experts import experts_of
@@ -38,9 +38,17 @@ def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path, record_prope
         loss = None
     record_property("outcome", "FSDP2 alone" if not can_spread else "spread" if loss is None else "spread and run")
 
+    def place(mesh):
+        model = hf.parallelize(empty_like(stock), mesh) if can_spread else empty_like(stock)
+        if family != "diffusion_gemma":
+            return hf.fully_shard(model, mesh).eval()
+        with pytest.raises(ValueError, match="in another layer"):
+            hf.fully_shard(model, mesh)
+        return model.eval()
+
     def on_two():
         mesh = mesh_of(ep=2) if can_spread else mesh_of(dp=2)
-        hf.load(model := spread(empty_like(stock).eval(), mesh), tmp_path / "before")
+        hf.load(model := place(mesh), tmp_path / "before")
         assert_same_bits(tensors_of(model), expected)
         hf.save(model, tmp_path / "after")
         if loss is not None:
@@ -50,7 +58,7 @@ def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path, record_prope
     def on_four():
         """They do not divide the six experts, so FSDP2 cuts through each one's rows."""
         mesh = mesh_of(dp=2, ep=2) if can_spread else mesh_of(dp=4)
-        hf.load(model := spread(empty_like(stock), mesh), tmp_path / "before")
+        hf.load(model := place(mesh), tmp_path / "before")
         return tensors_of(model)
 
     losses = simulate(on_two, "h100-8", ranks=2).returns

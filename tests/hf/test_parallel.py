@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from families import tiny
 from hf.spread import mesh_of
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparsemesh import hf, simulate
+from sparsemesh.hf.experts import experts_of
 from sparsemesh.sim import RankError
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
@@ -81,6 +83,16 @@ def test_a_model_with_weights_generates_as_before():
 
     expected = stock.generate(TOKENS[:2, 0], max_new_tokens=3, do_sample=False)
     assert torch.equal(torch.cat(simulate(program, "h100-8", ranks=2).returns), expected)
+
+
+def test_tied_experts_stay_tied():
+    def count(model):
+        return len({id(module.down_proj) for module in experts_of(model)}), len(experts_of(model))
+
+    stock = tiny("diffusion_gemma")
+    assert count(stock)[0] < count(stock)[1]
+    found = simulate(lambda: count(hf.parallelize(copy.deepcopy(stock), mesh_of(ep=2))), "h100-8", ranks=2)
+    assert found.returns[0] == count(stock)
 
 
 def test_experts_and_context_together_take_one_devices_step():

@@ -34,9 +34,10 @@ def models():
     return {"old": old, "new": new}
 
 
-def which(folder, models):
-    found = tensors_of(AutoModelForCausalLM.from_pretrained(folder))
-    same = (name for name, model in models.items() if all(found[k].equal(v) for k, v in tensors_of(model).items()))
+def which(folder, models, variant=None):
+    found = AutoModelForCausalLM.from_pretrained(folder, variant=variant)
+    found = found.state_dict() if variant else tensors_of(found)  # Variants share one config.
+    same = (name for name, model in models.items() if all(v.equal(tensors_of(model)[k]) for k, v in found.items()))
     return next(same, "a mixture")
 
 
@@ -44,13 +45,14 @@ def listing(folder):
     return sorted(str(each.relative_to(folder)) for each in folder.rglob("*"))
 
 
+@pytest.mark.parametrize("variant", [None, "ema"])
 @pytest.mark.parametrize("before", LAYOUTS)
 @pytest.mark.parametrize("after", LAYOUTS)
-def test_at_every_moment_the_folder_is_all_old_or_all_new(before, after, models, tmp_path, monkeypatch):
-    folder, write = tmp_path / "checkpoint", partial(models["new"].save_pretrained, **LAYOUTS[after])
-    models["old"].save_pretrained(folder, **LAYOUTS[before])
+def test_at_every_moment_the_folder_is_all_old_or_all_new(before, after, variant, models, tmp_path, monkeypatch):
+    folder, write = tmp_path / "checkpoint", partial(models["new"].save_pretrained, variant=variant, **LAYOUTS[after])
+    models["old"].save_pretrained(folder, variant=variant, **LAYOUTS[before])
     write(tmp_path / "clean")
-    assert (tmp_path / "clean" / "model.safetensors").exists() == (after == "one file")
+    assert (len(listing(tmp_path / "clean")) > 4) == (after == "shards")
     for each in (folder, tmp_path / "clean"):
         (each / "logs").mkdir()
         (each / "logs" / "model.safetensors").write_text("the user's")
@@ -64,8 +66,8 @@ def test_at_every_moment_the_folder_is_all_old_or_all_new(before, after, models,
     with monkeypatch.context() as patch:
         for name in ("replace", "unlink"):
             patch.setattr(os, name, partial(after_a_copy, getattr(os, name)))
-        replace_checkpoint(folder, write, None)
-    found = [which(each, models) for each in (*moments, folder)]
+        replace_checkpoint(folder, write, variant)
+    found = [which(each, models, variant) for each in (*moments, folder)]
     assert found == sorted(found, reverse=True)
     assert set(found) == {"old", "new"}
     assert listing(folder) == listing(tmp_path / "clean")
@@ -75,8 +77,11 @@ def test_at_every_moment_the_folder_is_all_old_or_all_new(before, after, models,
     stopped = moments[found.index("new") + 1]
     with pytest.raises(ZeroDivisionError):
         replace_checkpoint(stopped, lambda _: 1 / 0, None)
-    assert which(stopped, models) == "new"
-    replace_checkpoint(stopped, write, None)
+    assert which(stopped, models, variant) == "new"
+    replace_checkpoint(stopped, partial(models["new"].save_pretrained, variant="other"), "other")
+    assert which(stopped, models, variant) == "new"
+    (stopped / "model.other.safetensors").unlink()
+    replace_checkpoint(stopped, write, variant)
     assert listing(stopped) == listing(folder)
 
 
@@ -121,6 +126,37 @@ def test_what_would_lose_the_checkpoint_is_refused_on_every_rank(models, tmp_pat
 
     simulate(program, "h100-8", ranks=2)
     assert which(tmp_path, models) == "old"
+
+
+def test_compiled_layers_and_a_compiled_model_keep_their_names(models, tmp_path):
+    def program():
+        model = spread(copy.deepcopy(models["new"]), mesh_of(ep=2))
+        model.model.layers[0] = torch.compile(model.model.layers[0])
+        hf.save(torch.compile(model), tmp_path)
+
+    simulate(program, "h100-8", ranks=2)
+    assert which(tmp_path, models) == "new"
+
+
+def test_adapters_are_saved_over_adapters_and_whole_weights_are_not(models, tmp_path):
+    peft = pytest.importorskip("peft", reason="needs the dev extra")
+
+    def program():
+        mesh, lora = mesh_of(ep=2), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(hf.parallelize(copy.deepcopy(models["new"]), mesh), lora)
+        model.add_adapter("second", lora)
+        hf.fully_shard(model, mesh)
+        for _ in range(2):
+            hf.save(model, tmp_path)
+        with pytest.raises(OSError, match="it holds an adapter"):
+            hf.save(spread(copy.deepcopy(models["new"]), mesh), tmp_path)
+        with pytest.raises(OSError, match="no attribute 'save_pretrained'"):
+            hf.save(torch.nn.Sequential(model), tmp_path)
+        return next(each.full_tensor() for name, each in model.named_parameters() if "lora_A.second" in name)
+
+    expected = simulate(program, "h100-8", ranks=2).returns[0]
+    reopened = peft.PeftModel.from_pretrained(copy.deepcopy(models["new"]), tmp_path / "second")
+    assert next(each for name, each in reopened.named_parameters() if "lora_A" in name).equal(expected)
 
 
 def _save_slowly(model, folder):

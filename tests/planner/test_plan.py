@@ -132,6 +132,12 @@ def test_a_repositorys_code_is_never_offered(command, tmp_path, monkeypatch):
     assert (result.exit_code, "which is never run here" in " ".join(result.stderr.split())) == (2, True), result.output
 
 
+def test_a_config_with_code_of_its_own_is_read_as_the_architecture_that_it_names(tmp_path):
+    own = {"model_type": "own_moe", "architectures": ["Qwen3MoeForCausalLM"], "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config_of(TINY_QWEN).to_diff_dict() | own))
+    assert causal_skeleton(str(tmp_path)).num_parameters() == causal_skeleton(TINY_QWEN).num_parameters()
+
+
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
     config_of(TINY_QWEN, attention_dropout=0.1, num_hidden_layers=1).save_pretrained(tmp_path / "dropout")
     AutoConfig.for_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "dense")

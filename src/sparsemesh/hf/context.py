@@ -95,7 +95,10 @@ class _DecoderHooks:
         return args, kwargs | {PLAN: plan, "attention_mask": everything, "use_cache": False}
 
     def _compare(self, shard: ShardMask, plan: SequencePlan) -> SequencePlan:
-        self._finish = None if is_capturing(meeting_place(plan.group)) else shard.compare(plan)
+        device = meeting_place(plan.group)
+        self._finish = None if is_capturing(device) else shard.compare(plan)
+        if device.type == "cpu":  # The answer is here already.
+            self._hear()
         if self._last is None or self._last[0] != shard.layout:
             self._hear()  # Ranks with different layouts would wait for each other in the ring.
             self._last = shard.layout, plan

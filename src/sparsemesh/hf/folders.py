@@ -2,7 +2,8 @@
 
 No filesystem call replaces several files at once. But `config.json` may name the file of weights, as
 `transformers_weights`. So the new checkpoint is written to a folder within, and one rename of a config that points
-there is the commit. The old weights can then go, and the new ones take the usual names.
+there is the commit. The old weights can then go, and the new ones take the usual names. A variant shares its config
+with the main weights, so there the commit is the rename of its index, or of its one file.
 """
 
 import json
@@ -13,7 +14,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-_STAGING = ".sparsemesh-saving-"
+_STAGING, _SCRATCH = "sparsemesh-saving-", "_"
 _CONFIG, _POINTER, _INDEX = "config.json", "transformers_weights", ".index.json"
 
 
@@ -22,62 +23,91 @@ def replace_checkpoint(folder: Path, write: Callable[[Path], None], variant: str
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.glob("shard-*-model-*-of-*.safetensors")):
         raise ValueError("it holds a distributed checkpoint, which from_pretrained would prefer; give another folder")
+    for stopped in _named_in(folder, _CONFIG):
+        _install(stopped, None)
     _remove_leftovers(folder)
     staging = folder / f"{_STAGING}{uuid.uuid4().hex}"
     staging.mkdir()
     try:
         write(staging)
-        _publish(staging, folder, f"model.{variant}" if variant else "model")
+        for file in _files(staging):
+            _sync(file)
+        if weights := _weights(staging, variant):  # An adapter has none of these, and all its tensors in one file.
+            if (folder / "adapter_config.json").exists():
+                raise ValueError("it holds an adapter, which from_pretrained would add to these weights; give another")
+            _commit(weights[-1], variant)
+        _install(staging, variant)
     finally:
         _remove_leftovers(folder)
 
 
+def _named_in(folder: Path, pattern: str) -> list[Path]:
+    """The staging folders of saves that were stopped after their commit. They hold the only copy of their weights."""
+    texts = [file.read_bytes() for file in folder.glob(pattern)]
+    return [each for each in folder.glob(f"{_STAGING}*") if any(each.name.encode() in text for text in texts)]
+
+
 def _remove_leftovers(folder: Path) -> None:
-    """Those of earlier saves too. One that was stopped after its commit holds the only copy of the weights."""
-    config = folder / _CONFIG
-    text = config.read_bytes() if config.is_file() else b""
-    for staging in folder.glob(f"{_STAGING}*"):
-        if staging.name.encode() not in text:
-            shutil.rmtree(staging, ignore_errors=True)
+    for staging in set(folder.glob(f"{_STAGING}*")) - {
+        *_named_in(folder, _CONFIG),
+        *_named_in(folder, "*.index.*json"),
+    }:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _publish(staging: Path, folder: Path, stem: str) -> None:
-    is_weights = re.compile(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors({re.escape(_INDEX)})?").fullmatch
-    files = sorted(staging.iterdir(), key=lambda file: (file.name == _CONFIG, file.name.endswith(_INDEX)))
-    weights = [file for file in files if is_weights(file.name)]
-    for file in files:
-        _sync(file)
-    if weights:  # An adapter has none of these, and all its tensors in one file.
-        _commit(staging, folder, weights[-1])
-        # All before any new one comes, so that a reader who ignores the pointer finds too few, and never a mixture.
-        for old in sorted(folder.iterdir(), key=lambda file: not file.name.endswith(_INDEX)):
-            if is_weights(old.name):
-                old.unlink()
-    for file in files:
-        source = _second_name(file) if file in weights else file
-        if file.name == _CONFIG:
-            _sync(folder)
-        source.replace(folder / file.name)
-    _sync(folder)
+def _files(staging: Path) -> list[Path]:
+    """In the order in which they are to appear: an index after its shards, and the config last."""
+    files = (file for file in staging.rglob("*") if file.is_file() and not file.name.startswith(_SCRATCH))
+    return sorted(files, key=lambda file: (file.name == _CONFIG, file.suffix == ".json", file))
 
 
-def _commit(staging: Path, folder: Path, entry: Path) -> None:
-    """`entry` is the one file of weights, or their index."""
-    if entry.name.endswith(_INDEX):  # Its names count from the config's folder.
+def _weights(folder: Path, variant: str | None) -> list[Path]:
+    """The last is the one that a reader opens first."""
+    infix = re.escape(f".{variant}") if variant else ""
+    is_weights = re.compile(
+        rf"model{infix}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{infix}\.json"
+    ).fullmatch
+    return sorted((file for file in folder.iterdir() if is_weights(file.name)), key=lambda file: file.suffix == ".json")
+
+
+def _commit(entry: Path, variant: str | None) -> None:
+    staging, folder = entry.parent, entry.parent.parent
+    source, name = entry, entry.name
+    if entry.suffix == ".json":  # An index's names count from the config's folder.
         index = json.loads(entry.read_bytes())
         index["weight_map"] = {key: f"{staging.name}/{file}" for key, file in index["weight_map"].items()}
-        entry = _write_json(staging / f"staged.safetensors{_INDEX}", index)
-    config = json.loads((staging / _CONFIG).read_bytes()) | {_POINTER: f"{staging.name}/{entry.name}"}
-    pointing = _write_json(staging / "pointing.json", config)
+        source = _write_json(staging / f"{_SCRATCH}.safetensors{_INDEX}", index)
+    elif variant:
+        source = _second_name(entry)
+    if not variant:
+        config = json.loads((staging / _CONFIG).read_bytes()) | {_POINTER: f"{staging.name}/{source.name}"}
+        source, name = _write_json(staging / f"{_SCRATCH}{_CONFIG}", config), _CONFIG
     _sync(staging)
     _sync(folder)
-    pointing.replace(folder / _CONFIG)
+    source.replace(folder / name)
+    _sync(folder)
+
+
+def _install(staging: Path, variant: str | None) -> None:
+    """Give a committed checkpoint its usual names. It can be stopped, and started again."""
+    folder, weights = staging.parent, _weights(staging, variant)
+    # All before any new one comes, so that a reader who ignores the pointer finds too few, and never a mixture.
+    for old in reversed(_weights(folder, variant)) if weights else ():
+        if not (variant and old.name == weights[-1].name):
+            old.unlink()
+    for file in _files(staging):
+        target = folder / file.relative_to(staging)
+        target.parent.mkdir(exist_ok=True)
+        if file.name == _CONFIG:
+            _sync(folder)
+        (_second_name(file) if file in weights else file).replace(target)
     _sync(folder)
 
 
 def _second_name(file: Path) -> Path:
-    """The file itself has to stay where the config points."""
-    second = file.with_name("second")
+    """The file itself has to stay where the commit points."""
+    second = file.with_name(_SCRATCH)
+    second.unlink(missing_ok=True)
     try:
         second.hardlink_to(file)
     except OSError:  # Mounted buckets have no links.

@@ -52,9 +52,12 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         return part.to(place).contiguous()
 
     stream, name = Stream(partial(_find, model), park), os.fspath(name_or_dir)
-    config = _config_for(model, name)
+    stored, _ = PreTrainedConfig.get_config_dict(name)
+    config = _config_for(model, stored)
+    # Without a config.json, transformers would fail as it looks for these settings.
+    settings = None if stored else getattr(model, "generation_config", None)
     try:
-        twin, report = stream.read(model, name, config)
+        twin, report = stream.read(model, name, config=config, generation_config=settings)
     except SafetensorError as error:
         raise OSError(f"a file of name_or_dir {name!r} cannot be read, so fetch or save it again: {error}") from error
     if report["missing_keys"]:
@@ -90,9 +93,9 @@ def _configs(config: PreTrainedConfig) -> tuple[PreTrainedConfig, ...]:
     return config, config.get_text_config(decoder=True)
 
 
-def _config_for(model: PreTrainedModel, name: str) -> PreTrainedConfig:
+def _config_for(model: PreTrainedModel, stored: dict[str, Any]) -> PreTrainedConfig:
     """The model's own, but for how the weights are stored, which only the checkpoint's config can say."""
-    config, (stored, _) = copy.deepcopy(model.config), PreTrainedConfig.get_config_dict(name)
+    config = copy.deepcopy(model.config)
     for each in _configs(config):
         for key in ("quantization_config", "transformers_weights"):
             vars(each).pop(key, None)
@@ -120,7 +123,7 @@ def _check_unused(unused: set[str], unexpected: set[str]) -> None:
     if orphans := sorted(name for name in scales & unexpected if name.rpartition(".")[0] not in skipped):
         raise ValueError(
             f"name_or_dir holds quantized weights, and transformers would not apply {orphans[0]} and "
-            f"{len(orphans) - 1} more; its config.json needs a quantization_config that describes them"
+            f"{len(orphans) - 1} more; mend the quantization_config in its config.json, or give a 16-bit checkpoint"
         )
     if spare := sorted(name for name in unused if not _RECOMPUTED.search(name)):
         warnings.warn(

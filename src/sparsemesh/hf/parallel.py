@@ -81,7 +81,7 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     if "ep" in names:
         with replacing_parameters(model):
             _spread_experts(model, mesh["ep"], options)
-        guard_saving(model)
     if "cp" in names:
         split_context(model, process_group(mesh["cp"]))
+    guard_saving(model)
     return model

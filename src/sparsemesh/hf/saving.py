@@ -3,7 +3,7 @@
 import os
 import uuid
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from sparsemesh.hf.shards import mesh_device
 from sparsemesh.hf.streaming import forget_dequantizing
 
 _LONGEST_WRITE = timedelta(days=1)
+_SPREAD = "_sparsemesh_spread"
 
 
 @torch.no_grad()
@@ -34,6 +35,8 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     is_writer, state, gathered = dist.get_rank() == 0, model.state_dict(keep_vars=True), dict[int, Tensor]()
     if empty := next((name for name, tensor in state.items() if tensor.is_meta), None):
         raise ValueError(f"model's {empty} is on the meta device, so there is nothing to save; call load first")
+    if "state_dict" in options:
+        raise TypeError("save gathers the model's own state; leave state_dict out")
     if options.get("push_to_hub"):
         options.setdefault("repo_id", Path(folder).name)
     store, key = dist.distributed_c10d._get_default_store(), [f"sparsemesh-saved-{uuid.uuid4().hex}"]
@@ -44,13 +47,15 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
             gathered[id(tensor)] = whole.detach().cpu()
     failure: list[str | None] = [None]
     if is_writer:
-        whole_state = {name: gathered[id(tensor)] for name, tensor in state.items()}
-        write = partial(model.save_pretrained, state_dict=whole_state, **options)
         try:
+            # `torch.compile` puts this into the names of what it wraps.
+            whole_state = {name.replace("_orig_mod.", ""): gathered[id(tensor)] for name, tensor in state.items()}
+            write = partial(model.save_pretrained, state_dict=whole_state, **options)
             replace_checkpoint(Path(folder), write, options.get("variant"))
         except Exception as error:  # The other ranks are waiting to hear.
             failure = [f"{type(error).__name__}: {error}"]
-        store.set(key[0], "")
+        finally:
+            store.set(key[0], "")
     store.wait(key, _LONGEST_WRITE)  # A collective would run into the group's timeout.
     dist.broadcast_object_list(failure, src=0)
     if failure[0]:
@@ -66,18 +71,27 @@ def _gather(tensor: DTensor) -> Tensor:
 
 def guard_saving(model: nn.Module) -> None:
     """`save_pretrained` would write the config and delete old shards, and only then fail on the first DTensor."""
+    _wrap_save_pretrained()
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            vars(module)["save_pretrained"] = partial(_save_if_whole, module)
+            setattr(module, _SPREAD, True)
 
 
-def _save_if_whole(model: Any, *arguments: Any, **options: Any) -> Any:
-    """Trainers gather the state themselves, and call this on one rank."""
-    state = options.get("state_dict", arguments[2] if len(arguments) > 2 else None)
-    if any(isinstance(each, DTensor) for each in (model.state_dict() if state is None else state).values()):
-        raise ValueError(
-            "save_pretrained cannot gather a model that is spread over ranks; "
-            "call sparsemesh.hf.save(model, folder) on every rank"
-        )
-    forget_dequantizing(model)
-    return type(model).save_pretrained(model, *arguments, **options)
+@cache
+def _wrap_save_pretrained() -> None:
+    base: Any = PreTrainedModel
+    stock = base.save_pretrained
+
+    @wraps(stock)
+    def save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:
+        if hasattr(model, _SPREAD):  # Trainers gather the state themselves, and call this on one rank.
+            state = options.get("state_dict", arguments[2] if len(arguments) > 2 else None)
+            if any(isinstance(each, DTensor) for each in (model.state_dict() if state is None else state).values()):
+                raise ValueError(
+                    "save_pretrained cannot gather a model that is spread over ranks; "
+                    "call sparsemesh.hf.save(model, folder) on every rank"
+                )
+            forget_dequantizing(model)
+        return stock(model, *arguments, **options)
+
+    base.save_pretrained = save_pretrained

@@ -67,6 +67,24 @@ def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options:
             )
 
 
+def _check_ties(model: nn.Module, units: set[nn.Module]) -> None:
+    """FSDP2 gathers a parameter for one unit only, and would say so only at the first step."""
+    homes: dict[nn.Parameter, tuple[nn.Module, str]] = {}
+
+    def visit(module: nn.Module, path: str, unit: nn.Module) -> None:
+        unit = module if module in units else unit
+        for name, parameter in module.named_parameters(path, recurse=False):
+            if (home := homes.setdefault(parameter, (unit, name)))[0] is not unit:
+                raise ValueError(
+                    f"model ties {name} to {home[1]} in another layer, and FSDP2 shards each layer by itself; "
+                    "untie them, or apply torch's fully_shard to the whole"
+                )
+        for name, child in module.named_children():
+            visit(child, f"{path}.{name}".lstrip("."), unit)
+
+    visit(model, "", model)
+
+
 def _check_dtypes(model: nn.Module, units: list[nn.Module]) -> None:
     """FSDP2 would object only at the first step, and name no parameter. Inner units come first."""
     left = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -101,8 +119,8 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The model is sharded already, does not suit the mesh, or trains two dtypes in a layer. It is then
-            left as it was.
+        ValueError: The model is sharded already, does not suit the mesh, ties layers together, or trains two dtypes in
+            a layer. It is then left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
@@ -110,6 +128,7 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     spread = [module for module in experts_of(model) if hasattr(module, "expert_parallel")]
     layers = layers_of(model)
     _check(model, mesh, spread, options)
+    _check_ties(model, {*spread, *layers})
     _check_dtypes(model, [*spread, *reversed(layers), model])
 
     def shard(module: nn.Module, over: DeviceMesh) -> None:

@@ -5,6 +5,7 @@ taken, and the twin gets a single NaN in that shape instead. The private names o
 """
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -40,7 +41,8 @@ def lacking(names: list[str]) -> ValueError:
     """The error for weights that the checkpoint does not have."""
     return ValueError(
         f"name_or_dir has no {min(names)}, and lacks {len(names)} of the model's weights in all; "
-        "make the model from that checkpoint's config, and add adapters afterwards"
+        "make the model from that checkpoint's config, add adapters afterwards, and for a new head first save what "
+        "from_pretrained gives"
     )
 
 
@@ -109,13 +111,18 @@ class Stream:
         self._tied: set[str] = set()  # These stay whole, as transformers compares them to decide whether to tie them.
         self.unused: set[str] = set()
 
-    def read(self, model: Any, name_or_dir: str, config: PreTrainedConfig) -> tuple[Any, dict[str, Any]]:
+    def read(self, model: Any, name_or_dir: str, **options: Any) -> tuple[Any, dict[str, Any]]:
         """The twin, with all that was not streamed, and `from_pretrained`'s report."""
         stock: Any = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+        sizes = Counter[torch.dtype]()
+        for each in model.parameters():
+            sizes[each.dtype] += each.numel()
+        dtype = sizes.most_common(1)[0][0]
 
         def load_weights(twin: Any, state: Any, files: Any, settings: Any, *rest: Any, **named: Any) -> Any:
             twin.__class__ = stock
             self._tied = {name for pair in twin.all_tied_weights_keys.items() for name in pair}
+            self._match_dtypes(twin, dtype)
             with self._thinning(settings.weight_mapping or ()), self._diverting(twin):
                 found = stock._load_pretrained_model(twin, state, files, settings, *rest, **named)
             self._check(twin, found[0])
@@ -125,7 +132,7 @@ class Stream:
         kind: Any = type(stock.__name__, (stock,), members)
         with _alone():
             twin, report = kind.from_pretrained(
-                name_or_dir, config=config, dtype=model.dtype, attn_implementation="eager",
+                name_or_dir, **options, dtype=dtype, attn_implementation="eager",
                 experts_implementation="eager", use_kernels=False, trust_remote_code=False, output_loading_info=True,
             )  # fmt: skip
         if hasattr(twin, "_weight_conversions"):  # So that saving gives back the layout that was read.
@@ -136,6 +143,13 @@ class Stream:
         """Keep this rank's part of a value, unless it has one already."""
         if own not in self.parts:
             self.parts[own] = self._park(own, cut(whole.detach(), own))
+
+    def _match_dtypes(self, twin: nn.Module, usual: torch.dtype) -> None:
+        """A parameter that the user has cast is read in its own dtype, and not rounded to the model's on the way."""
+        for name, parameter in twin.named_parameters():
+            own = self._wanted(name)
+            if own is not None and parameter.dtype == usual != own.dtype and own.is_floating_point():
+                parameter.data = parameter.data.to(own.dtype)
 
     def _check(self, twin: Any, found: Any) -> None:
         """Before transformers goes on to allocate and draw whatever is missing."""

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -15,6 +17,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    PreTrainedConfig,
 )
 from transformers.utils import logging
 
@@ -83,6 +86,11 @@ def config_of(name: str, **changes: Any) -> Any:
     """A built-in model's, or the one that transformers finds."""
     if is_built_in(name):
         return AutoConfig.for_model(**_BUILT_IN[name] | changes)
+    stored, _ = PreTrainedConfig.get_config_dict(name)
+    # Kimi-K2 has a type and code of its own, but names DeepSeek-V3's architecture, which transformers has.
+    known = getattr(transformers, (stored.get("architectures") or [""])[0], None)
+    if known is not None and "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING:
+        return known.config_class.from_dict(stored | {"model_type": known.config_class.model_type}, **changes)
     return AutoConfig.from_pretrained(name, trust_remote_code=False, **changes)
 
 
