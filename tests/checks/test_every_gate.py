@@ -2,7 +2,8 @@
 
 import json
 import re
-from contextlib import nullcontext
+import signal
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from sparsemesh.checks.gate import Plan, run_gate
 from sparsemesh.checks.vetting import RedArm
 from sparsemesh.cli import check_collectives, check_configs, check_moe, check_ring, check_select, check_sparse
 from sparsemesh.cli.check_verdict import CannotRunError, Verdict
+from sparsemesh.launch.run import _alarm_on_sigterm
+from sparsemesh.launch.watchdog import Watchdog
 
 NAMES = ["moe --only configs", "select", "sparse", "moe --only parallel", "ring", "collectives"]
 COMMANDS = (check_moe, check_select, check_sparse, check_ring, check_collectives)
@@ -103,6 +106,23 @@ def test_an_interruption_keeps_what_has_run(monkeypatch):
     replace_gates(monkeypatch, raises(KeyboardInterrupt), check_sparse)
     result = check("--json")
     assert (result.exit_code, results(result)) == (1, ["passed"] * 2 + ["skipped"] * 4)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_sigterm_keeps_what_has_run_and_starts_no_more(monkeypatch, request, is_joined):
+    @contextmanager
+    def terminated(*_, **__):
+        with _alarm_on_sigterm(Watchdog(2, 1, 0), 0) if is_joined else nullcontext():
+            signal.raise_signal(signal.SIGTERM)
+            yield Verdict("", ["rank 0 was told to stop"], [], {}, [])
+
+    before = signal.signal(signal.SIGTERM, outside := lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+    replace_gates(monkeypatch, passes, *COMMANDS)
+    replace_gates(monkeypatch, terminated, check_sparse)
+    result = check("--json")
+    assert results(result) == ["passed"] * 2 + ["failed" if is_joined else "skipped"] + ["skipped"] * 3
+    assert (result.exit_code, signal.getsignal(signal.SIGTERM)) == (1, outside)
 
 
 def test_under_torchrun_only_the_groups_gates_run_and_only_rank_0_prints(monkeypatch):

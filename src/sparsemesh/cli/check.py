@@ -1,9 +1,10 @@
 """`sparsemesh check`: every gate in turn, and one table."""
 
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any, NamedTuple, NoReturn
@@ -24,7 +25,7 @@ for command in check_moe.moe, check_select.select, check_sparse.sparse, check_ri
     app.command()(command)
 
 _MOST_FAILURES = 3
-_INTERRUPTED = "you interrupted the check"
+_INTERRUPTED = "the check was interrupted"
 
 
 class Result(StrEnum):
@@ -73,8 +74,6 @@ def _run(name: str, gate: Callable[[], Gate], held: ExitStack) -> Row:
         verdict = held.enter_context(gate())
     except CannotRunError as error:
         return Row(name, Result.skipped, [str(error)])
-    except KeyboardInterrupt:
-        return Row(name, Result.skipped, [_INTERRUPTED])
     except Exception as error:
         return Row(name, Result.failed, [f"it raised {type(error).__name__}: {error}"])
     result = Result.failed if verdict.failures else Result.passed
@@ -82,18 +81,29 @@ def _run(name: str, gate: Callable[[], Gate], held: ExitStack) -> Row:
     return Row(name, result, reasons, verdict.not_checked, report=verdict.as_json())
 
 
-def _run_all(planned: dict[str, Callable[[], Gate]], held: ExitStack, leads: bool) -> list[Row]:
-    """The last gate stays open in `held`, so that under torchrun no process exits before the table is out."""
+@contextmanager
+def _running_all(planned: dict[str, Callable[[], Gate]], leads: bool) -> Iterator[list[Row]]:
+    """The last gate stays open during the block, so that under torchrun no process exits before the table is out."""
     rows: list[Row] = []
-    for name, gate in planned.items():
-        if rows and _INTERRUPTED in rows[-1].reasons:
-            rows.append(Row(name, Result.skipped, [_INTERRUPTED]))
-            continue
-        if leads:
-            typer.echo(f"Gate {len(rows) + 1} of {len(planned)}: {name}", err=True)
-        began = time.monotonic()
-        rows.append(_run(name, gate, held)._replace(seconds=round(time.monotonic() - began, 1)))
-    return rows
+    is_running = True
+
+    def interrupt(*_: object) -> None:
+        """A scheduler's SIGTERM is as Ctrl-C. It may come twice, and must not cut the cleaning up or the table."""
+        nonlocal is_running
+        if is_running:
+            is_running = False
+            raise KeyboardInterrupt
+
+    with ExitStack() as outer, ExitStack() as held:
+        outer.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
+        with suppress(KeyboardInterrupt):
+            for name, gate in planned.items():
+                if leads:
+                    typer.echo(f"Gate {len(rows) + 1} of {len(planned)}: {name}", err=True)
+                began = time.monotonic()
+                rows.append(_run(name, gate, held)._replace(seconds=round(time.monotonic() - began, 1)))
+        is_running = False
+        yield rows + [Row(name, Result.skipped, [_INTERRUPTED]) for name in list(planned)[len(rows) :]]
 
 
 def _lines(row: Row) -> Iterator[list[str]]:
@@ -144,8 +154,7 @@ def check(
     with user_errors():  # A mistake should not wait for the gate that meets it.
         check_device(device)
         leads = plan_group(backend, ranks, timeout).leads
-    with ExitStack() as held:
-        rows = _run_all(gates(device, backend, ranks, timeout), held, leads)
+    with _running_all(gates(device, backend, ranks, timeout), leads) as rows:
         objection = _objection(rows)
         if leads and json:
             typer.echo(

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from types import FrameType
 from typing import Any, NamedTuple
 
 from sparsemesh.launch.job import Job
@@ -95,14 +96,23 @@ def _joined(job: Job, body: Body, on_step: OnStep, ranks: LocalRanks) -> Iterato
 
 @contextmanager
 def _alarm_on_sigterm(watchdog: Watchdog, me: int) -> Iterator[None]:
-    """This is how torchrun says that one of its processes is gone. It allows time to find out which."""
-    before = signal.signal(
-        signal.SIGTERM, lambda *_: watchdog.alarm(watchdog.blame([me], "was told to stop"), time.monotonic())
-    )
+    """This is how torchrun says that one of its processes is gone. It allows time to find out which.
+
+    The caller's own handler hears of it afterwards, so that it starts no other job.
+    """
+    heard: list[tuple[int, FrameType | None]] = []
+
+    def alarm(number: int, frame: FrameType | None) -> None:
+        heard.append((number, frame))
+        watchdog.alarm(watchdog.blame([me], "was told to stop"), time.monotonic())
+
+    before = signal.signal(signal.SIGTERM, alarm)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+        if heard and callable(before):
+            before(*heard[0])
 
 
 def _lead(job: Job, relay: Relay, watchdog: Watchdog, ticks: Iterator[float]) -> Fault | None:
