@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from sparsemesh.atomic import write_file
 from sparsemesh.hopper import wgmma
 
 CACHE_VARIABLE = "SPARSEMESH_CACHE_DIR"
@@ -123,8 +123,6 @@ def compile_source(source: Source) -> Compiled:
     # Without a place to write, each process compiles anew.
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
-            digest = hashlib.sha256(compiled.cubin).hexdigest().encode()
-            draft.write(b"\0".join([digest, compiled.log.encode(), compiled.cubin]))
-        os.replace(draft.name, file)
+        digest = hashlib.sha256(compiled.cubin).hexdigest().encode()
+        write_file(file, b"\0".join([digest, compiled.log.encode(), compiled.cubin]))
     return compiled

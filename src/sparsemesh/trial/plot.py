@@ -6,6 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sparsemesh.atomic import replacing
+
 
 def plot_losses(losses: Mapping[str, Sequence[float]], title: str, path: Path) -> None:
     """Draw the first curve wide and pale, and the second on top of it, since they should coincide."""
@@ -18,4 +20,5 @@ def plot_losses(losses: Mapping[str, Sequence[float]], title: str, path: Path) -
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:])

@@ -5,13 +5,13 @@ docs/tuning.md describes the format. Fields that we do not know, such as a user'
 
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparsemesh.atomic import write_file
 from sparsemesh.textfile import parse_json
 
 FORMAT = 1
@@ -119,14 +119,7 @@ class TableFile:
             change(table)
             text = _to_text(table)
             self._parse(json.loads(text))  # Never write what could not be read.
-            draft = path.with_name(f".{path.name}.draft")
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, draft)
-            draft.replace(path)
+            write_file(path, text)
 
     @contextmanager
     def _locked(self) -> Iterator[Path]:
