@@ -19,6 +19,7 @@ import torch
 from simulator_plan import by_shortcut
 
 import sparsemesh
+from sparsemesh.atomic import write_file
 from sparsemesh.bench.moe import step
 from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record
 from sparsemesh.bench.timing import Work
@@ -138,7 +139,7 @@ def main(output: Path) -> None:
     result = {"format": FORMAT_VERSION, "benchmark": "compute", "machine": describe(torch.device("cpu")), "rows": rows}
     result["steps"] = list(map(predict_step, _stored("step-h100.json")["steps"]))
     result["profiles"] = list(map(predict_kernels, _stored("step-kernels-h100.json")["profiles"]))
-    output.write_text(to_json(result) + "\n")
+    write_file(output, to_json(result) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from sparsemesh.atomic import write_file
 from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
@@ -34,7 +35,7 @@ def main(times: Path, output: Path) -> None:
         "machine": describe(torch.device("cpu")),
         "errors": errors,
     }
-    output.write_text(to_json(result) + "\n")
+    write_file(output, to_json(result) + "\n")
 
 
 if __name__ == "__main__":

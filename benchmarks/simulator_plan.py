@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from sparsemesh.atomic import write_file
 from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
@@ -75,7 +76,7 @@ def main(output: Path) -> None:
             row[way.__name__] = {"seconds": found.seconds, "exposed": found.exposed, "peak_bytes": found.peak_bytes}
         result["rows"].append(row)
         print(row, flush=True)
-        output.write_text(to_json(result) + "\n")
+        write_file(output, to_json(result) + "\n")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ import resource
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import sparsemesh
+from sparsemesh.atomic import write_file
 from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.cli.output import to_json
 from sparsemesh.machine import describe
@@ -56,4 +56,4 @@ if __name__ == "__main__":
         )
     else:
         result = {"format": FORMAT_VERSION, "benchmark": "speed", "machine": describe(torch.device("cpu"))}
-        Path(sys.argv[1]).write_text(to_json(result | {"cases": {name: timed(name) for name in CASES}}) + "\n")
+        write_file(sys.argv[1], to_json(result | {"cases": {name: timed(name) for name in CASES}}) + "\n")

@@ -13,7 +13,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import simulator_ops
 import torch
@@ -21,6 +20,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
+from sparsemesh.atomic import write_file
 from sparsemesh.bench.report import FORMAT_VERSION, Record
 from sparsemesh.bench.timing import flush_buffer, time_calls
 from sparsemesh.cli.output import to_json
@@ -129,5 +129,5 @@ if __name__ == "__main__":
         sys.exit("give the file to write: python benchmarks/simulator_step.py [--profile] FILE")
     heading = {"format": FORMAT_VERSION, "benchmark": "step", "machine": describe(GPU)}
     for count, part in enumerate(profiles() if len(sys.argv) == 3 else timings(), start=1):
-        Path(sys.argv[-1]).write_text(to_json(heading | part) + "\n")
+        write_file(sys.argv[-1], to_json(heading | part) + "\n")
         print(f"{count} done", flush=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 import script_tables
 import simulator_tables
 
+from sparsemesh.atomic import replacing, write_file
 from sparsemesh.bench.experts_report import experts_tables
 from sparsemesh.bench.moe import LIMIT
 from sparsemesh.bench.moe_report import TITLES, model_tables, moe_tables
@@ -52,7 +53,8 @@ def _draw_chart(result: Record, phase: str) -> None:
     axes.set(ylabel="time / bare cuBLAS products")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(DOCS / f"moe-{phase.replace('_', '-')}.png")
+    with replacing(DOCS / f"moe-{phase.replace('_', '-')}.png") as file:
+        figure.savefig(file, format="png")
 
 
 def _section(marker: re.Match[str]) -> str:
@@ -77,7 +79,7 @@ if __name__ == "__main__":
         page = path.read_text(encoding="utf-8")
         current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
         if "--check" not in sys.argv:
-            path.write_text(current, encoding="utf-8")
+            write_file(path, current)
         elif current != page:
             sys.exit(f"docs/{path.name} does not match benchmarks/results/: run `make docs`")
     if "--check" not in sys.argv:

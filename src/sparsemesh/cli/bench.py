@@ -7,13 +7,23 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from sparsemesh.atomic import write_file
 from sparsemesh.bench.moe import run_workload
 from sparsemesh.bench.moe_report import model_tables, moe_tables
 from sparsemesh.bench.peers import PEERS
 from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record, Table
 from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.checks.gate import check_names
-from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.cli.output import (
+    JsonOption,
+    check_writable,
+    fail,
+    print_table,
+    progress_bar,
+    to_json,
+    user_errors,
+    writing,
+)
 from sparsemesh.extras import require
 from sparsemesh.machine import default_device, describe, version_of
 
@@ -56,7 +66,8 @@ def new_result(benchmark: str, device: torch.device, output: Path | None) -> Rec
 def save(result: Record, output: Path | None) -> None:
     """Write the result so far, if a file was asked for."""
     if output:
-        output.write_text(to_json(result) + "\n")
+        with writing(output):
+            write_file(output, to_json(result) + "\n")
 
 
 def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:

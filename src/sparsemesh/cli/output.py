@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
+from sparsemesh.atomic import is_stream
 from sparsemesh.extras import require
 
 FORMAT_VERSION = 1
@@ -60,8 +61,19 @@ def check_writable(path: Path, option: str, taken: set[Path] | None = None) -> N
         if path.resolve() in taken:
             fail(f"{option}: {path} is another of this command's files; give a new name", status=2)
         taken.add(path.resolve())
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    folder = os.path.dirname(os.path.realpath(path))  # The new file is drafted there.
+    has_place = is_stream(path) or (os.path.isdir(folder) and os.access(folder, os.W_OK))
+    if os.path.isdir(path) or not has_place or (os.path.exists(path) and not os.access(path, os.W_OK)):
         fail(f"{option}: cannot write {path}; give a file name in a folder that exists and is writable", status=2)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a write that fails, as on a full disk, without a traceback."""
+    try:
+        yield
+    except OSError as error:
+        fail(f"cannot write {path} ({error.strerror}), so it is as it was; make room there, or give another name")
 
 
 def check_picture(path: Path, option: str) -> None:

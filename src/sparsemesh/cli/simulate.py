@@ -20,6 +20,7 @@ from sparsemesh.cli.output import (
     progress_bar,
     to_json,
     user_errors,
+    writing,
 )
 from sparsemesh.cli.simulate_plan import TOPOLOGY_HELP, plan
 
@@ -103,9 +104,11 @@ def run(
         for note in summary["notes"]:
             typer.echo(f"Note: {note}")
     if trace is not None:
-        sim.write_trace(result, trace)
+        with writing(trace):
+            sim.write_trace(result, trace)
     if plot is not None:
-        sim.plot(result, plot)
+        with writing(plot):
+            sim.plot(result, plot)
 
 
 app.command()(plan)

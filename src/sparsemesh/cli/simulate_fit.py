@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from sparsemesh.atomic import write_file
 from sparsemesh.cli.output import (
     FORMAT_VERSION,
     JsonOption,
@@ -16,6 +17,7 @@ from sparsemesh.cli.output import (
     to_json,
     user_errors,
     warn,
+    writing,
 )
 
 _POOR = 0.25
@@ -60,7 +62,8 @@ def fit(
         fitted = [sample for sample in samples if sample.ranks not in held_out]
         topology = fit_cluster(fitted, output.stem, None if like is None else load_topology(like))
         errors = error_table(topology, samples, held_out)
-    output.write_text(to_yaml(topology), encoding="utf-8")
+    with writing(output):
+        write_file(output, to_yaml(topology))
     if json:
         result = {"format": FORMAT_VERSION, "output": str(output), "topology": to_document(topology)}
         typer.echo(to_json(result | {"errors": [row._asdict() for row in errors]}))

@@ -16,6 +16,7 @@ from sparsemesh.cli.output import (
     progress_bar,
     to_json,
     user_errors,
+    writing,
 )
 from sparsemesh.cli.ranks import BackendOption
 from sparsemesh.cli.trial_mesh import as_record, run_across
@@ -112,7 +113,8 @@ def _draw(picture: Path | None, title: str, runs: "dict[str, Run]") -> None:
     if picture and any(run.losses for run in runs.values()):
         from sparsemesh.trial.plot import plot_losses
 
-        plot_losses({name: run.losses for name, run in runs.items()}, title, picture)
+        with writing(picture):
+            plot_losses({name: run.losses for name, run in runs.items()}, title, picture)
         typer.echo(f"The curves are in {picture}", err=True)
 
 

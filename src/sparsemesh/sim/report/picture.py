@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparsemesh import extras
+from sparsemesh.atomic import replacing
 from sparsemesh.sim.mesh.units import TIME
 from sparsemesh.sim.report.layout import lay_out
 from sparsemesh.sim.result import Result
@@ -90,4 +91,6 @@ def plot(result: Result, path: str | os.PathLike[str]) -> None:
     _draw_timelines(timelines, result, ranks)
     cut = f", the first {len(ranks)} of {len(active)} ranks" if ranks != active else ""
     figure.suptitle(f"{result.topology.name}{cut}: {TIME.show(result.seconds)} predicted", parse_math=False)
-    figure.savefig(path)
+    ending = os.path.splitext(path)[1][1:]
+    with replacing(path if ending else f"{os.fspath(path)}.png") as file:
+        figure.savefig(file, format=ending or "png")

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from sparsemesh.atomic import replacing
 from sparsemesh.sim.result import Result
 
 
@@ -31,7 +32,8 @@ def _events(result: Result) -> Iterator[dict[str, Any]]:
 def write_trace(result: Result, path: str | os.PathLike[str]) -> None:
     """Write a timeline with a process for each rank, and a track for each of its streams and groups."""
     about = {"topology": result.topology.name, "times": "predicted", "notes": result.notes}
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(f'{{"otherData": {json.dumps(about)}, "traceEvents": [')
-        file.writelines(f"{',' * bool(number)}\n{json.dumps(event)}" for number, event in enumerate(_events(result)))
-        file.write("\n]}\n")
+    with replacing(path) as file:
+        file.write(f'{{"otherData": {json.dumps(about)}, "traceEvents": ['.encode())
+        for number, event in enumerate(_events(result)):
+            file.write(f"{',' * bool(number)}\n{json.dumps(event)}".encode())
+        file.write(b"\n]}\n")
