@@ -1,5 +1,6 @@
 """`sparsemesh simulate plan`: its shortcuts against the full simulation, and its predictions against the H100."""
 
+import gc
 import json
 import runpy
 from pathlib import Path
@@ -34,6 +35,12 @@ def test_on_one_gpu_it_predicts_the_trial_that_was_measured():
     (row,) = json.loads(plan("--model", GRANITE, "--ranks", 1, *batch, "--json").stdout)["splits"]
     assert row["tokens_per_second"] == pytest.approx(measured["tokens_per_second"], rel=0.1)
     assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.02)
+
+
+def test_it_leaves_nothing_frozen_for_the_exit_to_leak(request):
+    request.addfinalizer(gc.freeze)
+    assert plan("--model", TINY_QWEN, "--ranks", 1, "--seq-len", 8).exit_code == 0
+    assert gc.get_freeze_count() == 0
 
 
 def test_one_rank_stands_for_all_where_two_share_a_port():

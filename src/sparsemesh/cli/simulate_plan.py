@@ -67,6 +67,8 @@ def plan(
             candidates, failed = rank_splits(shell, machine, splits, recipe, lambda: bar.advance(task))
     except SimulationError as error:
         fail(str(error))
+    finally:
+        gc.unfreeze()  # Or Python could not free the libraries as it exits, which Triton's bindings report as leaks.
     assumed = [machine.note, *(note for each in candidates for note in each.prediction.notes)]
     result = {
         "format": FORMAT_VERSION,
