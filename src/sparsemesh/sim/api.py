@@ -75,7 +75,7 @@ def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms
     with one_at_a_time():
         job = Job(fn, machine, size, terms, fn.slots if isinstance(fn, Script) else [])
         ranks = job.ranks[:1] if terms.first_only else job.ranks
-        with restored(job.slots), Patches(_own_namespaces(fn)) as patches:
+        with restored(list(job.slots)), Patches(_own_namespaces(fn)) as patches:
             redirect_distributed(patches)
             stand_in_for_gpu(patches)
             compute_as_gpu(patches)

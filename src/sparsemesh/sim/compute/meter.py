@@ -53,7 +53,8 @@ def _made_of_others(func: Any) -> torch._C.DispatchKey | None:
 
 
 def _is_counted(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and (isinstance(tensor, FakeTensor) or not tensor.is_meta)
+    is_meta = tensor.fake_device.type == "meta" if isinstance(tensor, FakeTensor) else tensor.is_meta
+    return tensor.layout == torch.strided and not is_meta
 
 
 class Meter(TorchDispatchMode):

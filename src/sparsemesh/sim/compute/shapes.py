@@ -57,6 +57,12 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
     return tensors_in([given.get(name) for name in writes])
 
 
+def _is_on_meta(kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
+    """What the program itself puts there takes neither memory nor time, so it must not become a fake tensor."""
+    device = kwargs.get("device")
+    return any(tensor.is_meta for tensor in inputs[:1]) if device is None else device.type == "meta"
+
+
 class Shapes:
     """One rank's way to run an op."""
 
@@ -69,8 +75,12 @@ class Shapes:
         is_real = not any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in inputs)
         is_known = is_real and all(map(has_values, inputs))
         written = _written(func, args, kwargs)
-        if (is_real and func.is_view) or (is_known and written):
+        if (is_real and (func.is_view or _is_on_meta(kwargs, inputs))) or (is_known and written):
             return func(*args, **kwargs)
+        if func is torch.ops.aten._to_copy.default and _is_on_meta(kwargs, inputs):
+            return func(
+                torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="meta"), **kwargs
+            )
         if func is torch.ops.aten._local_scalar_dense.default and not is_known:
             return self.read(args[0])
         if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:

@@ -16,6 +16,8 @@ from sparsemesh.sim.source import is_users
 
 AS_GPU = torch.device("cpu")
 """The `.device` of a tensor that the program put on the GPU. Only its identity tells it from any other CPU."""
+AS_GPU_TYPE = "".join(["c", "pu"])
+"""The same for the `device_type` of a mesh."""
 
 _GETS_DEVICE = vars(torch._C.TensorBase)["device"].__get__
 _HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__)
@@ -31,12 +33,17 @@ def is_cuda(device: object) -> bool:
     """A bare number means a GPU."""
     if isinstance(device, torch.device):
         return device.type == "cuda" or device is AS_GPU
-    return device.startswith("cuda") if isinstance(device, str) else type(device) is int
+    return (device.startswith("cuda") or device is AS_GPU_TYPE) if isinstance(device, str) else type(device) is int
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or a plain tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def _means_the_host(file: str) -> bool:
+    """A library that names the CPU may mean the device that it was left with, unless it offloads a state dict."""
+    return is_users(file) or file.endswith("_state_dict_utils.py")
 
 
 def _widened(value: Any) -> Any:
@@ -62,9 +69,8 @@ class OnTheCpu(TorchFunctionMode):
             return self._move(args, kwargs, to_gpu=True)
         if func is Tensor.to:
             target = kwargs.get("device", args[1] if len(args) > 1 else None)
-            # A library that names the CPU may mean the device of its mesh, which stands for the GPU.
             is_back = isinstance(target, str | torch.device) and str(target) == "cpu"
-            if is_cuda(target) or (is_back and is_users(sys._getframe(1).f_code.co_filename)):
+            if is_cuda(target) or (is_back and _means_the_host(sys._getframe(1).f_code.co_filename)):
                 return self._move(args, kwargs, to_gpu=is_cuda(target))
         if func in (Tensor.pin_memory, Tensor.record_stream):
             return args[0] if func is Tensor.pin_memory else None
@@ -80,14 +86,15 @@ class OnTheCpu(TorchFunctionMode):
         found = self._memory.find(tensor) if torch._C._has_storage(tensor) else None
         return found is not None and found.is_on_gpu
 
-    def _mark(self, result: Any, is_on_gpu: bool) -> Any:
+    def mark(self, result: Any, is_on_gpu: bool) -> Any:
+        """Record where the program believes that some tensors are."""
         for tensor in tensors_in(result):
             if tensor.layout == torch.strided and (found := self._memory.find(local(tensor))):
                 found.is_on_gpu = is_on_gpu
         return result
 
     def _name_device(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if args and args[0] is AS_GPU:
+        if args and (args[0] is AS_GPU or args[0] is AS_GPU_TYPE):
             return AS_GPU if func is torch.device else (AS_GPU, *func(*args, **kwargs)[1:])
         return func(*(f"cuda:{each}" if type(each) is int and each is args[0] else each for each in args), **kwargs)
 
@@ -98,7 +105,7 @@ class OnTheCpu(TorchFunctionMode):
         if device is None and torch.utils._device.CURRENT_DEVICE is AS_GPU:
             device = AS_GPU if func in torch.utils._device._device_constructors() else None
         if is_cuda(device):
-            return self._mark(func(*args, **kwargs | {"device": AS_GPU}), True)
+            return self.mark(func(*args, **kwargs | {"device": AS_GPU}), True)
         return func(*args, **kwargs)
 
     def _move(self, args: Sequence[Any], kwargs: dict[str, Any], to_gpu: bool) -> Any:
@@ -106,7 +113,7 @@ class OnTheCpu(TorchFunctionMode):
         dtype = next((each for each in given if isinstance(each, torch.dtype)), None)
         layout = kwargs.get("memory_format", torch.preserve_format)
         copy = kwargs.get("copy", False) or self._is_on_gpu(args[0]) != to_gpu
-        return self._mark(args[0].to("cpu", dtype, copy=copy, memory_format=layout), to_gpu)
+        return self.mark(args[0].to("cpu", dtype, copy=copy, memory_format=layout), to_gpu)
 
     def _read(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensor = args[0]

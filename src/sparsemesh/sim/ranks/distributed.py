@@ -1,7 +1,10 @@
 """Whichever backend a program asks `torch.distributed` for, it gets the simulator."""
 
 import copy
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,10 +12,13 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from sparsemesh.sim.ranks.devices import is_cuda
+from sparsemesh.sim.compute.meter import unmetered
+from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.ranks.devices import AS_GPU_TYPE, is_cuda
 from sparsemesh.sim.ranks.group import BACKEND, Group
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
+from sparsemesh.sim.source import calling_line
 
 _MODULES = (dist, distributed_c10d, device_mesh)
 _REGISTRY = ("_plugins", "backend_list", "backend_capability", "backend_type_map", "default_device_backend_map")
@@ -55,16 +61,63 @@ def redirect_distributed(patches: Patches) -> None:
     patches.function(_MODULES, "_new_process_group_helper", new_group)
     patches.function(_MODULES, "_get_default_timeout", lambda _: dist.constants.default_pg_timeout)
     patches.function(_MODULES, "monitored_barrier", lambda group=None, *_, **__: dist.barrier(group))
-    patches.method(device_mesh.DeviceMesh, "__init__", _init_mesh)
+    patches.function(_MODULES, "split_group", _split_group)
+    patches.function([dist], "get_backend", lambda *_, **__: dist.Backend.NCCL, _is_in("nn"))
+    patches.method(ThreadPoolExecutor, "submit", _save_at_once, _is_in("checkpoint"))
+    patches.method(device_mesh.DeviceMesh, "__init__", partial(_init_mesh, cache(lambda: _prepare_dtensors(patches))))
     patches.method(DistributedDataParallel, "__init__", _init_ddp)
+    patches.method(DistributedDataParallel, "_check_comm_hook", _check_hook)
 
 
 def _create(options: Any, _: object) -> Group:
     return this_rank().new_group(options.group_id, options.global_ranks_in_group, options.group_rank)
 
 
-def _init_mesh(init: Callable[..., None], mesh: Any, device_type: str, *args: Any, **options: Any) -> None:
-    init(mesh, "cpu" if is_cuda(device_type) else device_type, *args, **options)
+def _split_group(parent_pg: Any = None, split_ranks: Sequence[Sequence[int]] = (), *_: Any, **__: Any) -> Any:
+    members = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
+    for places in split_ranks:
+        if dist.get_rank(parent_pg) in places:
+            return dist.new_group([members[place] for place in places], use_local_synchronization=True)
+    return dist.GroupMember.NON_GROUP_MEMBER
+
+
+def _check_hook(check: Callable[..., None], ddp: Any, hook: Callable[..., Any]) -> None:
+    """DDP refuses torch's own bfloat16 hooks where it finds no NCCL."""
+    if not hook.__name__.startswith("bf16_compress"):
+        check(ddp, hook)
+
+
+def _is_in(package: str) -> Callable[[str], bool]:
+    folder = os.path.join(os.path.dirname(dist.__file__), package, "")
+    return lambda file: file.startswith(folder)
+
+
+def _save_at_once(_submit: object, _pool: object, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
+    """Another thread or process could not take this rank's part in the collectives of an asynchronous checkpoint."""
+    if "_async_process_executor" in fn.__module__:
+        raise SimulationError(
+            f"a simulated rank cannot start a process to save its checkpoint\n  at {calling_line().quoted}\n"
+            "  Leave out async_checkpointer_type there."
+        )
+    this_rank().job.note("an asynchronous checkpoint is written before the call returns")
+    future: Future[Any] = Future()
+    future.set_result(fn(*args, **options))
+    return future
+
+
+def _prepare_dtensors(patches: Patches) -> None:
+    with unmetered():
+        from sparsemesh.sim.ranks.dtensors import place_dtensors_on_gpus  # It takes a second.
+
+    place_dtensors_on_gpus(patches)
+
+
+def _init_mesh(
+    prepare: Callable[[], None], init: Callable[..., None], mesh: Any, device_type: str, *args: Any, **options: Any
+) -> None:
+    if is_cuda(device_type):
+        prepare()
+    init(mesh, AS_GPU_TYPE if is_cuda(device_type) else device_type, *args, **options)
     # DTensor caches plans by mesh, for the whole process. Equal meshes of two ranks must not share them.
     mesh._thread_id, mesh._hash = this_rank().serial, None
 

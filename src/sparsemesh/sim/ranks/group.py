@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsemesh.sim.compute.meter import is_wrapper
 from sparsemesh.sim.ranks.channel import Channel
+from sparsemesh.sim.ranks.devices import AS_GPU
 from sparsemesh.sim.ranks.movement import OPERATORS
 from sparsemesh.sim.ranks.post import Post
 from sparsemesh.sim.ranks.work import Work
@@ -60,6 +61,7 @@ class Group(dist.ProcessGroup):
         super().__init__(place, len(channel.ranks))  # type: ignore[call-arg]
         self._channel, self._place, self._size, self._pending = channel, place, len(channel.ranks), pending
         self._name = self._description = ""
+        self._coalesced: list[Post] | None = None
 
     def __repr__(self) -> str:
         return f"<simulated {self._channel.name}: rank {self._place} of {self._size}>"
@@ -80,10 +82,23 @@ class Group(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [AS_GPU]
+
     def _get_backend(self, device: torch.device) -> "Group":
         return self
 
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        posts, self._coalesced = self._coalesced or [], None
+        return Work(self._channel, posts, self._pending)
+
     def _start(self, *posts: Post) -> Work:
+        if self._coalesced is not None:
+            self._coalesced += posts
         work = Work(self._channel, list(posts), self._pending)
         for post in posts:
             self._channel.post(post, self._place)

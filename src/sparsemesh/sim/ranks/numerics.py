@@ -1,12 +1,14 @@
 """Where torch computes otherwise on a CPU than on a GPU: autocast, loss scaling, and attention."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.ranks.devices import is_cuda, local
@@ -54,5 +56,8 @@ def _attention(
         job.note("with values, attention with dropout is costed unfused, which takes far more time and memory")
     if width < query.shape[-1]:
         value = functional.pad(value, (0, query.shape[-1] - width))
-    out = original(query, key, value, attn_mask, dropout_p if job.values else 0.0, *args, **options)
+    # A program that allows only one of the GPU's fused kernels has turned the CPU's off.
+    is_fused_only = not torch.backends.cuda.math_sdp_enabled()
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]) if is_fused_only else nullcontext():
+        out = original(query, key, value, attn_mask, dropout_p if job.values else 0.0, *args, **options)
     return out if out.shape[-1] == width else out[..., :width].contiguous()

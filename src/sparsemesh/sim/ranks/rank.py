@@ -87,10 +87,11 @@ class Rank(Task):
         self.shapes = None if job.values else Shapes(self.draw, job.note, job.terms.most_kept)
         self.devices = OnTheCpu(self, self.memory, self.shapes)
         self.pending: dict[Post, Channel] = {}
-        self._state = [slot.first(number) for slot in job.slots]
+        self._state: list[Any] = []
 
     def turn(self) -> AbstractContextManager[None]:
-        """Its own random state, variables and groups."""
+        """Its own random state, variables and groups. The job gains slots as parts of torch are first used."""
+        self._state += [slot.first(self.number) for slot in self.job.slots[len(self._state) :]]
         return swapped_in(self.job.slots, self._state)
 
     def program(self) -> Any:

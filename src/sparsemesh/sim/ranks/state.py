@@ -75,7 +75,7 @@ def _environment(ranks: int, per_node: int) -> Slot:
     return Slot(lambda: dict(os.environ), put, first)
 
 
-def _setting(get: Callable[[], Any], put: Callable[[Any], object]) -> Slot:
+def setting(get: Callable[[], Any], put: Callable[[Any], object]) -> Slot:
     """Ranks start with what the process has. It is written only when it differs, as some are slow to write."""
     outside = get()
     return Slot(get, lambda value: value == get() or put(value), lambda _: outside)
@@ -96,10 +96,14 @@ def _set_precisions(values: tuple[str | None, str, str]) -> None:
 
 def _torch_settings() -> list[Slot]:
     return [
-        _setting(torch.get_default_dtype, torch.set_default_dtype),
-        _setting(_precisions, _set_precisions),
-        _setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        _setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        setting(torch.get_default_dtype, torch.set_default_dtype),
+        setting(_precisions, _set_precisions),
+        setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        *(
+            setting(getattr(torch.backends.cuda, f"{name}_enabled"), getattr(torch.backends.cuda, f"enable_{name}"))
+            for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+        ),
         item(vars(torch.utils._device), "CURRENT_DEVICE", lambda _: None),
     ]
 
@@ -109,15 +113,15 @@ def _output() -> list[Slot]:
     root, handlers = logging.root, list(logging.root.handlers)
     names = [(vars(sys), "stdout"), (vars(sys), "stderr"), (vars(sys), "excepthook"), (vars(builtins), "print")]
     return [
-        *(_setting(partial(space.get, name), partial(space.__setitem__, name)) for space, name in names),
-        _setting(lambda: root.level, root.setLevel),
+        *(setting(partial(space.get, name), partial(space.__setitem__, name)) for space, name in names),
+        setting(lambda: root.level, root.setLevel),
         item(vars(root), "handlers", lambda _: list(handlers)),
     ]
 
 
 def process_slots(ranks: int, per_node: int) -> list[Slot]:
     """Those of any rank program."""
-    place = [_environment(ranks, per_node), _setting(os.getcwd, os.chdir)]
+    place = [_environment(ranks, per_node), setting(os.getcwd, os.chdir)]
     return [*random_slots(), *_group_registry(), *place, *_torch_settings(), *_output()]
 
 
