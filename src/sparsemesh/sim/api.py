@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from sparsemesh.sim.compute.routing import Assumption, Routing
+from sparsemesh.sim.compute.shapes import trust_again
 from sparsemesh.sim.engine import MOST_TASKS, one_at_a_time
 from sparsemesh.sim.errors import RankError
 from sparsemesh.sim.mesh.files import TopologyLike, load_topology
@@ -73,9 +74,10 @@ def count_ranks(machine: Topology, ranks: int | None) -> int:
 def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms) -> Result:
     """`simulate`, for arguments that have been checked."""
     with one_at_a_time():
+        trust_again()
         job = Job(fn, machine, size, terms, fn.slots if isinstance(fn, Script) else [])
         ranks = job.ranks[:1] if terms.first_only else job.ranks
-        with restored(list(job.slots)), Patches(_own_namespaces(fn)) as patches:
+        with restored(list(job.slots)), job.sharing, Patches(_own_namespaces(fn)) as patches:
             redirect_distributed(patches)
             stand_in_for_gpu(patches)
             compute_as_gpu(patches)

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import networkx as nx
 
@@ -17,6 +17,7 @@ from sparsemesh.sim.timeline import Moment, Stream, Timeline
 MOST_TASKS = 4096
 
 _LISTED = 8
+_CLOCK = "the clock"
 _running = threading.local()
 _alone = threading.Lock()
 
@@ -59,6 +60,12 @@ class Task:
         self._baton = threading.Semaphore(0)
         self._thread: threading.Thread | None = None
         self.is_finished = False
+        self.ops = 0
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether it will get another turn, whatever the others do."""
+        return not self.is_finished and (self.waiting is None or self.waiting.call == _CLOCK)
 
     def program(self) -> Any:
         """What it runs."""
@@ -84,6 +91,7 @@ class Task:
 
     def spend_host(self) -> None:
         """Count one op, whether or not it launches anything."""
+        self.ops += 1
         self.host.advance(self._host_seconds)
 
     def wait_for_host(self) -> None:
@@ -106,7 +114,7 @@ class Task:
         reached = timeline.env.process(timeline.reach(moment))
         reached.callbacks.append(lambda _: self.wake())
         while not reached.processed:
-            self.block("the clock", tuple)
+            self.block(_CLOCK, tuple)
         return moment.seconds
 
     def check_stop(self) -> None:
@@ -114,7 +122,7 @@ class Task:
         if self.engine.is_stopping:
             raise _Stop
 
-    def fail(self, error: SimulationError) -> None:
+    def fail(self, error: SimulationError) -> NoReturn:
         """End the run with an error that the program cannot catch, because on a real machine it would get none."""
         self.engine.failure = self.engine.failure or error
         self.engine.is_stopping = True

@@ -42,6 +42,11 @@ def is_users(file: str) -> bool:
     return remoteness(file) == 0
 
 
+def is_program(file: str) -> bool:
+    """Whether a file is either."""
+    return is_users(file) or is_ours(file)
+
+
 @cache
 def remoteness(file: str) -> int:
     """0 for the user's own files, 1 for an installed library, and 2 for what lies under every program."""

@@ -40,6 +40,10 @@ class Memory:
         """None for a tensor that was made elsewhere."""
         return self._live.get(id(tensor.untyped_storage()))
 
+    def counts(self, storage: UntypedStorage) -> bool:
+        """Whether it was made here."""
+        return id(storage) in self._live
+
     def add(self, tensor: Tensor, op: str) -> Allocation:
         """Count a new tensor. Raise OutOfMemoryError if it does not fit."""
         storage = tensor.untyped_storage()

@@ -7,9 +7,10 @@ as long as all that they came from had values too. That is what lets a program c
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
@@ -20,19 +21,25 @@ from sparsemesh.sim.source import calling_line
 MOST_KEPT = 4 * 2**20
 """The bytes of an integer tensor with values."""
 _MOST_DRAWN = 2**27
-_UNKNOWN = "_sparsemesh_unknown"
+_unknown: "WeakValueDictionary[int, UntypedStorage]" = WeakValueDictionary()
 
 Draw = Callable[[int, int, int], Tensor]
 
 
 def has_values(tensor: Tensor) -> bool:
     """False for a fake tensor, and for a real one that a fake one was written to."""
-    return not (isinstance(tensor, fake_tensor.FakeTensor) or hasattr(tensor.untyped_storage(), _UNKNOWN))
+    return not (isinstance(tensor, fake_tensor.FakeTensor) or id(tensor.untyped_storage()) in _unknown)
 
 
 def forget(tensor: Tensor) -> None:
     """From now on this tensor, and its views, have no values."""
-    setattr(tensor.untyped_storage(), _UNKNOWN, True)
+    if not isinstance(tensor, fake_tensor.FakeTensor):
+        _unknown[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+
+def trust_again() -> None:
+    """Before a run. A tensor from outside has kept its values, whatever an earlier run made of it."""
+    _unknown.clear()
 
 
 def needs_values(
@@ -49,7 +56,8 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []
 
 
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that an op changes."""
     if not func._schema.is_mutable:
         return []
     given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
@@ -74,7 +82,7 @@ class Shapes:
         """With values if its results are bookkeeping, and its inputs have them."""
         is_real = not any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in inputs)
         is_known = is_real and all(map(has_values, inputs))
-        written = _written(func, args, kwargs)
+        written = written_by(func, args, kwargs)
         if (is_real and (func.is_view or _is_on_meta(kwargs, inputs))) or (is_known and written):
             return func(*args, **kwargs)
         if func is torch.ops.aten._to_copy.default and _is_on_meta(kwargs, inputs):

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.errors import SimulationError
-from sparsemesh.sim.ranks.devices import AS_GPU_TYPE, is_cuda
+from sparsemesh.sim.ranks.devices import AS_GPU_TYPE, is_cuda, local
 from sparsemesh.sim.ranks.group import BACKEND, Group
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
@@ -124,5 +124,10 @@ def _init_mesh(
 
 def _init_ddp(init: Callable[..., None], ddp: Any, module: Any, *args: Any, **options: Any) -> None:
     """Without `device_ids` and `output_device`, which it refuses for a module on the CPU."""
+    rank = this_rank()
+    for parameter in module.parameters():  # Two ranks' reducers on one parameter would wait for each other in C++.
+        with unmetered():
+            rank.uses([local(parameter)], list)
+        rank.job.sharing.train(parameter)
     kept = {name: value for name, value in options.items() if name not in ("device_ids", "output_device")}
     init(ddp, module, *[None] * min(len(args), 2), *args[2:], **kept)

@@ -1,6 +1,6 @@
 """The process group: each of torch's calls, checked as NCCL would, and posted to the group's channel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,9 +57,12 @@ class Group(dist.ProcessGroup):
 
     supports_coalescing = supports_splitting = False
 
-    def __init__(self, channel: Channel, place: int, pending: dict[Post, Channel]) -> None:
+    def __init__(
+        self, channel: Channel, place: int, pending: dict[Post, Channel], check: Callable[[Post], None]
+    ) -> None:
         super().__init__(place, len(channel.ranks))  # type: ignore[call-arg]
         self._channel, self._place, self._size, self._pending = channel, place, len(channel.ranks), pending
+        self._check = check
         self._name = self._description = ""
         self._coalesced: list[Post] | None = None
 
@@ -101,6 +104,7 @@ class Group(dist.ProcessGroup):
             self._coalesced += posts
         work = Work(self._channel, list(posts), self._pending)
         for post in posts:
+            self._check(post)
             self._channel.post(post, self._place)
         return work
 

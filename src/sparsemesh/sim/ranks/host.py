@@ -12,12 +12,14 @@ import torch
 from sparsemesh.sim.errors import SimulationError
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
-from sparsemesh.sim.source import calling_line, is_ours, is_users
+from sparsemesh.sim.ranks.waiting import let_ranks_wait
+from sparsemesh.sim.source import calling_line, is_program, is_users
 
 
 def stand_in_for_host(patches: Patches) -> None:
     """Give each rank its own of what can be had in a thread, and refuse the rest."""
     _clocks(patches)
+    let_ranks_wait(patches)
     _compiler(patches)
     patches.function([signal], "signal", lambda number, _: signal.getsignal(number))
     patches.function([torch.multiprocessing], "spawn", _spawn)
@@ -27,27 +29,15 @@ def stand_in_for_host(patches: Patches) -> None:
 def _clocks(patches: Patches) -> None:
     """Libraries keep the real clock: they read it while they hold locks, and must not lose their turn then."""
 
-    def is_program(file: str) -> bool:
-        return is_users(file) or is_ours(file)
-
     def now(since: float, scale: int | None) -> float:
         rank = this_rank()
         rank.host_waits(rank.stream.tail)
         seconds = since + rank.time_of(rank.stream.tail)
         return round(seconds * scale) if scale else seconds
 
-    def sleep(seconds: float) -> None:
-        if seconds < 0:
-            raise ValueError("sleep length must be non-negative")
-        rank = this_rank()
-        rank.stream.advance(seconds)
-        rank.host_waits(rank.stream.tail)
-        rank.catch_up()
-
     for name, since in (("perf_counter", 0), ("monotonic", 0), ("time", int(time.time()))):
         patches.function([time], name, partial(now, since, None), is_program)
         patches.function([time], f"{name}_ns", partial(now, since, 10**9), is_program)
-    patches.function([time], "sleep", sleep, is_program)
 
 
 def _compiler(patches: Patches) -> None:

@@ -16,7 +16,7 @@ from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.compute.meter import Meter, unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge
 from sparsemesh.sim.compute.routing import Assumption
-from sparsemesh.sim.compute.shapes import MOST_KEPT, Shapes, has_values
+from sparsemesh.sim.compute.shapes import MOST_KEPT, Shapes, has_values, written_by
 from sparsemesh.sim.engine import Engine, Task, running_task
 from sparsemesh.sim.mesh.fabric import Fabric
 from sparsemesh.sim.mesh.topology import Topology
@@ -25,6 +25,7 @@ from sparsemesh.sim.ranks.devices import OnTheCpu
 from sparsemesh.sim.ranks.group import BACKEND, Group
 from sparsemesh.sim.ranks.mirror import Mirror
 from sparsemesh.sim.ranks.post import Post
+from sparsemesh.sim.ranks.sharing import Sharing
 from sparsemesh.sim.ranks.state import Slot, process_slots, swapped_in
 from sparsemesh.sim.ranks.store import Store
 
@@ -60,6 +61,7 @@ class Job:
         self.notes: dict[str, None] = {}
         self.ranks = [Rank(self, number) for number in range(size)]
         self.store = Store(self.ranks)
+        self.sharing = Sharing({rank: rank.memory for rank in self.ranks})
         self._channels: dict[tuple[str, Sequence[int]], Channel] = {}
 
     def note(self, assumption: str) -> None:
@@ -108,7 +110,16 @@ class Rank(Task):
 
     def new_group(self, name: str, ranks: Sequence[int], place: int) -> Group:
         """No ranks stands for all."""
-        return Group(self.job.channel(name, ranks), place, self.pending)
+        return Group(self.job.channel(name, ranks), place, self.pending, self._uses_in_call)
+
+    def uses(self, tensors: Sequence[Tensor], written: Callable[[], list[Tensor]]) -> None:
+        """End the run if another rank has changed one of them."""
+        if len(self.job.ranks) > 1 and not self.job.terms.first_only:
+            self.job.sharing.check(self, tensors, written)
+
+    def _uses_in_call(self, post: Post) -> None:
+        with torch._C.DisableTorchFunction():
+            self.uses([*post.sends, *post.receives], lambda: post.receives)
 
     def synchronize(self) -> None:
         """Wait for every call and every stream."""
@@ -145,6 +156,8 @@ class _RankMeter(Meter):
         self._rank = rank
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        if not func.is_view:
+            self._rank.uses(inputs, lambda: written_by(func, args, kwargs))
         shapes = self._rank.shapes
         return shapes.run(func, args, kwargs, inputs) if shapes else func(*args, **kwargs)
 

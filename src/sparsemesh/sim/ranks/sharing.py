@@ -1,0 +1,122 @@
+"""Tensors that several ranks reach, as they do a model that was built outside `fn`.
+
+Real processes would each have a copy. Threads have one between them, which is the same only while none changes it.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+from torch import Tensor, UntypedStorage
+
+from sparsemesh.sim.compute.memory import Memory
+from sparsemesh.sim.engine import Task, running_task
+from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.source import Line, calling_line
+
+_ORIGIN = np.empty(1, np.uint8)
+
+
+class _Region(NamedTuple):
+    """The bytes of its storage that a tensor covers."""
+
+    start: int
+    end: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Region":
+        width = tensor.element_size()
+        shape, strides = (*tensor.shape, width), (*(stride * width for stride in tensor.stride()), 1)
+        start = int(tensor.storage_offset()) * width
+        return cls(start, start + 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)), shape, strides)
+
+    def overlaps(self, other: "_Region") -> bool:
+        """Exactly, since ranks may each fill a column of one matrix."""
+        return self.start < other.end and other.start < self.end and np.shares_memory(self._array(), other._array())
+
+    def _array(self) -> NDArray[np.uint8]:
+        """It has addresses, but no memory behind them."""
+        return as_strided(as_strided(_ORIGIN, (self.start + 1,), (1,))[-1:], self.shape, self.strides)
+
+
+@dataclass
+class _Shared:
+    """A storage that some rank has used, and did not make."""
+
+    watcher: "weakref.ref[UntypedStorage]"
+    maker: Task | None
+    writes: dict[tuple[Task, _Region], Line] = field(default_factory=dict)
+
+
+class Sharing(ExitStack):
+    """Ends the run where a rank would see what another did to a tensor. Leaving it takes its hooks off."""
+
+    def __init__(self, memories: dict[Task, Memory]) -> None:
+        super().__init__()
+        self._memories = memories
+        self._shared: dict[int, _Shared] = {}
+        self._trainers: dict[int, tuple[Task, Line] | None] = {}
+        """For each parameter from outside, the rank that has given it a gradient."""
+
+    def check(self, task: Task, used: Sequence[Tensor], written: Callable[[], list[Tensor]]) -> None:
+        """Before an op or a collective. `written` gives those of the tensors that it changes."""
+        memory = self._memories[task]
+        for tensor in used:
+            if tensor.layout != torch.strided:
+                continue
+            storage = tensor.untyped_storage()
+            if (shared := self._shared.get(id(storage))) is None and memory.counts(storage):
+                continue
+            if not tensor.numel() or tensor.is_meta or storage.is_shared():  # Processes share such memory too.
+                continue
+            shared = shared or self._share(storage)
+            if tensor.requires_grad and tensor.is_leaf:
+                self._watch(task, tensor, shared)
+            region = _Region.of(tensor)
+            for (writer, changed), line in shared.writes.items():
+                if writer is not task and changed.overlaps(region):
+                    _refuse(task, f"uses a tensor that {writer.name} has changed", line)
+            if any(tensor is each for each in written()):
+                shared.writes[task, region] = calling_line()
+
+    def train(self, parameter: Tensor) -> None:
+        """The running rank gives it a gradient, or is about to."""
+        if (task := running_task()) is not None and id(parameter) in self._trainers:
+            trainer, line = self._trainers[id(parameter)] or (task, calling_line())
+            self._trainers[id(parameter)] = trainer, line
+            if trainer is not task:
+                _refuse(task, f"trains a parameter that {trainer.name} trains too", line)
+
+    def _share(self, storage: UntypedStorage) -> _Shared:
+        maker = next((task for task, memory in self._memories.items() if memory.counts(storage)), None)
+        self._shared[id(storage)] = _Shared(weakref.ref(storage, partial(self._shared.pop, id(storage))), maker)
+        return self._shared[id(storage)]
+
+    def _watch(self, task: Task, parameter: Tensor, shared: _Shared) -> None:
+        if shared.maker not in (None, task):
+            assert shared.maker is not None
+            made = self._memories[shared.maker].find(parameter)
+            assert made is not None
+            _refuse(task, f"uses a parameter that {shared.maker.name} has made or moved", made.line)
+        if shared.maker is None and id(parameter) not in self._trainers:
+            self._trainers[id(parameter)] = None
+            hook = parameter.register_post_accumulate_grad_hook(self.train)
+            self.callback(lambda _: hook.remove(), parameter)  # While it is held, no other tensor gets its id.
+
+
+def _refuse(task: Task, what: str, other: Line) -> NoReturn:
+    task.fail(
+        SimulationError(
+            f"{task.name} {what}, where real processes would each have their own\n  at {calling_line().quoted}\n"
+            f"  after {other.quoted}\n  Build it inside the function that is simulated, or copy.deepcopy it there."
+        )
+    )
