@@ -40,9 +40,10 @@ all_reduce,1048576,1076.5,2,2,{H100}
         LOG.replace("\n", "\r\n").encode("utf-16"),
         json.dumps(BENCH).encode(),
         CSV.encode("utf-8-sig"),
+        f"{CSV}all_reduce,0,0.18,2,2,{H100}".encode(),
         CSV.replace(",", ";").replace(".", ",").replace("time_us", "Time (us)").replace("all_r", "AllR").encode(),
     ],
-    ids=["log", "log from PowerShell", "bench", "CSV", "CSV with decimal commas"],
+    ids=["log", "log from PowerShell", "bench", "CSV", "CSV with a row of 0 bytes", "CSV with decimal commas"],
 )
 def test_every_format_gives_the_same_samples(content, tmp_path):
     (path := tmp_path / "all_reduce.txt").write_bytes(content)

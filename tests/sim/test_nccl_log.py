@@ -21,6 +21,7 @@ LOG = f"""\
 {ROWS}# Avg bus bandwidth    : 2.55
 """
 EXPECTED = [("all_reduce", size, pytest.approx(float(time) / 1e6), 4, 2, "NVIDIA H100") for size, time in TIMES.items()]
+EMPTY_ROW = "  0  0  float  none  -1  {}  0.00  0.00  0  0.17  0.00  0.00  0\n"
 INFO = "node-1:7:9 [0] NCCL INFO AllReduce: opCount 0 count 2 datatype 7\n"
 WARN = "\n[2025-01-02 03:04:05] node-1:7:9 [0] misc/ibvwrap.cc:94 NCCL WARN Call to ibv_open_device failed\n"
 INTERRUPTED = LOG.replace("-1  ", f"-1{INFO}{INFO}{WARN}  ")
@@ -49,6 +50,7 @@ SAVED = {
     "named only by the command": LOG.replace(
         "# Collective test starting: all_reduce_perf", "+ srun /usr/bin/all_reduce_perf_mpi -b 8"
     ),
+    "rows of 0 bytes": LOG.replace(ROWS, "".join(EMPTY_ROW.format(time) for time in ("0.18", "0.00")) + ROWS),
     "after a run that never began": LOG[: LOG.index("#  size")] + LOG,
 }
 

@@ -78,7 +78,8 @@ def read_samples(path: Path, op: str | None = None, warn: Callable[[str], None] 
             found: Iterator[Sample] = (_sample(f"the row of {row.size} bytes", *row) for row in rows)
         else:
             found = _from_json(text, warn_here) if re.search(r"^\s*\{", text[:4096], re.MULTILINE) else _from_csv(text)
-        samples = [sample for sample in found if sample.ranks > 1]
+        # For a size too small to divide among the ranks, nccl-tests times a call that sends nothing.
+        samples = [sample for sample in found if sample.ranks > 1 and sample.size]
     except (ValueError, csv.Error, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from error
     if not samples:
@@ -99,7 +100,7 @@ def _op_named(name: str) -> str:
 
 
 def _sample(where: str, op: str, size: float, microseconds: float, ranks: float, nodes: float, hardware: str) -> Sample:
-    if not (0 < microseconds < math.inf and 0 <= size < math.inf):
+    if not (0 <= size < math.inf and (0 < microseconds < math.inf or size == microseconds == 0)):
         raise ValueError(f"{where}: the time must be above zero, and the size not below; mend or remove the row")
     if not (1 <= nodes <= ranks <= MOST_RANKS and ranks % nodes == 0 == nodes % 1):
         raise ValueError(f"{where}: {ranks:g} ranks on {nodes:g} nodes; give up to {MOST_RANKS}, as many on each node")
