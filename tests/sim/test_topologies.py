@@ -90,6 +90,27 @@ def test_a_mistake_is_named_by_file_and_field(old, new, words, tmp_path):
         load_topology(path)
 
 
+def _nested(first, each):
+    return "[" + ", ".join([f"&a0 {first}", *(f"&a{n + 1} {each.replace('*', f'*a{n}')}" for n in range(40))]) + "]"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [_nested("[x]", "[*, *, *]"), _nested("{x: 1}", "{<<: [*, *]}"), "&a0 [*a0]"],
+    ids=["lists", "merges", "a loop"],
+)
+def test_aliases_that_multiply_are_refused(value, tmp_path):
+    (path := tmp_path / "ours.yaml").write_text(H100.replace("79 GiB", value))
+    with pytest.raises(TopologyError, match=r"ours\.yaml, line 5: with \*a\d+, its aliases stand for more than 1 MiB"):
+        load_topology(path)
+
+
+def test_a_level_may_repeat_another_by_an_alias(tmp_path):
+    levels = "levels: [&in {name: a, members: 2, bandwidth: 1 GB/s, latency: 1 us}, {<<: *in, name: b}]"
+    (path := tmp_path / "ours.yaml").write_text(H100[: H100.index("levels:")] + levels)
+    assert [(level.name, level.bandwidth) for level in load_topology(path).levels] == [("a", 1e9), ("b", 1e9)]
+
+
 def test_a_snake_takes_single_hops_and_closes_wherever_it_can():
     for rows, columns in product(range(1, 8), repeat=2):
         path = snake(rows, columns)

@@ -36,6 +36,29 @@ class TopologyError(ValueError):
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path = path
+        self._sizes: dict[yaml.Node, int] = {}
+        self._repeated = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Aliases of aliases multiply, so that a few lines can stand for gigabytes."""
+        alias = self.peek_event() if self.check_event(yaml.AliasEvent) else None
+        node = super().compose_node(parent, index)
+        assert node is not None
+        if alias is None:
+            parts = [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
+            self._sizes[node] = 1 + (len(parts) if isinstance(parts, str) else sum(map(self._sizes.__getitem__, parts)))
+            return node
+        self._repeated += self._sizes.get(node, MOST_BYTES + 1)  # One that is not finished contains itself.
+        if self._repeated > MOST_BYTES:
+            raise ValueError(
+                f"{self._path}, line {alias.start_mark.line + 1}: with *{alias.anchor}, its aliases stand for "
+                f"more than {MOST_BYTES >> 20} MiB; write the values out"
+            )
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would let the second of two equal keys win."""
         seen = set()
@@ -107,7 +130,7 @@ def _read(path: Path) -> Topology:
         text = read_text(path, "topology", MOST_BYTES, whole=True)
         for typed, meant in _RETYPED.items():
             text = re.sub(typed, meant, text, flags=re.MULTILINE)
-        document = yaml.load(text, _Loader)
+        document = _Loader(text, path).get_single_data()
     except yaml.MarkedYAMLError as error:
         # A key that lacks its colon is noticed only on a later line.
         mark = error.context_mark if "simple key" in str(error.context) else error.problem_mark
