@@ -1,12 +1,23 @@
 """A run without values must not cost the user a real checkpoint."""
 
+import io
 import os
 import shutil
+import sqlite3
+import subprocess
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
+import numpy as np
 import pytest
+import safetensors.numpy
+import safetensors.torch
+import tokenizers
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -43,9 +54,121 @@ def test_weights_are_not_written(tmp_path, save):
 
 
 def test_bookkeeping_is_written_but_replaces_nothing(tmp_path):
-    for step in 1, 2:
-        _run(lambda step=step: torch.save({"step": torch.tensor(step)}, tmp_path / "step.pt"), values=False)
+    def program(step):
+        torch.save({"step": torch.tensor(step)}, tmp_path / "step.pt")
+        return torch.load(tmp_path / "step.pt")
+
+    assert [_run(partial(program, step), values=False).returns for step in (1, 2)] == [[{"step": 1}], [{"step": 2}]]
     assert torch.load(tmp_path / "step.pt") == {"step": 1}
+
+
+def _replaced(old):
+    (draft := old.with_name("draft")).write_text("new")
+    draft.replace(old)
+
+
+def _started_afresh(old):
+    shutil.rmtree(old.parent)
+    os.makedirs(old.parent)
+    old.write_text("new")
+
+
+def _through_a_link(old):
+    (link := old.parents[1] / "link").symlink_to(old)
+    link.write_text("new")
+    link.unlink()
+
+
+def _appended(old):
+    with open(old, "a") as file:
+        file.write(" and new")
+
+
+def _by_descriptor(old):
+    os.unlink(old.name, dir_fd=(folder := os.open(old.parent, os.O_RDONLY)))
+    os.close(folder)
+
+
+def _on_a_thread(change):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(change).result()
+
+
+def _snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns, path.stat().st_mode) for path in _contents(folder)}
+
+
+@pytest.fixture
+def old(tmp_path):
+    (path := tmp_path / "run" / "old").parent.mkdir()
+    path.write_text("weights")
+    before = _snapshot(tmp_path)
+    yield path
+    assert _snapshot(tmp_path) == before
+
+
+PRETENDED = {
+    "write": (lambda old: old.write_text("new"), "new"),
+    "append": (_appended, "weights and new"),
+    "replace": (_replaced, "new"),
+    "copy": (lambda old: shutil.copyfile(os.devnull, old), ""),
+    "start afresh": (_started_afresh, "new"),
+    "through a link": (_through_a_link, "new"),
+    "remove": (lambda old: os.remove(old), "weights"),
+    "remove by descriptor": (_by_descriptor, "weights"),
+    "rename": (lambda old: old.parent.rename(old.parent.with_name("backup")), "weights"),
+    "touch": (Path.touch, "weights"),
+}
+
+
+@pytest.mark.parametrize(("change", "seen"), PRETENDED.values(), ids=PRETENDED)
+def test_the_program_goes_on_and_the_old_file_stays(old, change, seen):
+    result = _run(lambda: (change(old), old.read_text())[1], values=False)
+    assert (result.returns, "stay as they were" in result.notes[0]) == ([seen], True)
+
+
+REFUSED = {
+    "truncate": lambda old: os.truncate(old, 0),
+    "chmod": lambda old: old.chmod(0o600),
+    "a hard link": lambda old: os.link(old, old.with_name("twin")),
+    "FileIO": lambda old: io.FileIO(old, "w"),
+    "a thread": lambda old: _on_a_thread(old.unlink),
+    "torch.save on a thread": lambda old: _on_a_thread(lambda: torch.save({}, old)),
+    "torch.save by another name": lambda old: torch.serialization.save({}, old),
+    "TorchScript": lambda old: torch.jit.save(torch.jit.script(nn.Identity()), old),
+    "safetensors": lambda old: safetensors.torch.save_file({"step": torch.tensor([1])}, old),
+    "safetensors from NumPy": lambda old: safetensors.numpy.save_file({"x": np.ones(2)}, old),
+    "a tokenizer": lambda old: tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(old)),
+    "SQLite": sqlite3.connect,
+    "a shell": lambda old: os.system(f"rm {old.parent}/o*"),
+    "a process": lambda old: subprocess.run(["rm", "-r", "run"], cwd=old.parents[1]),
+}
+
+
+@pytest.mark.parametrize("change", REFUSED.values(), ids=REFUSED)
+def test_any_other_change_is_an_error_with_the_line(old, change):
+    with pytest.raises(sim.RankError, match=r"changes nothing that was there before it: .*\n +at .*test_checkpoints"):
+        _run(lambda: change(old), values=False)
+
+
+def test_ranks_take_turns_at_an_old_lock(old):
+    def program():
+        with filelock.FileLock(old):
+            time.sleep(1)
+            return time.perf_counter()
+
+    assert simulate(program, "h100-8", ranks=2, values=False).returns == pytest.approx([1, 2], abs=0.1)
+
+
+def test_save_pretrained_leaves_an_earlier_model(tmp_path):
+    def save(words):
+        AutoModelForCausalLM.from_config(config_of(TINY, vocab_size=words)).save_pretrained(tmp_path)
+
+    save(256)
+    before = _snapshot(tmp_path)
+    with pytest.raises(sim.SimulationError, match="shapes alone"):
+        _run(lambda: save(512), values=False)
+    assert _snapshot(tmp_path) == before
 
 
 DROPS = {
@@ -65,7 +188,7 @@ def test_the_last_checkpoint_is_not_dropped_for_one_that_was_not_written(tmp_pat
         drop(tmp_path / "new", tmp_path / "old")
 
     (tmp_path / "old").write_bytes(b"weights")
-    assert "nothing was removed or renamed" in _run(program, values=False).notes[-1]
+    assert len(_run(program, values=False).notes) == 2
     assert _contents(tmp_path) == {tmp_path / "old": b"weights"}
     _run(program)
     assert _contents(tmp_path).get(tmp_path / "old") != b"weights"
@@ -78,6 +201,8 @@ def test_other_files_come_and_go(tmp_path):
         torch.save(nn.Linear(4, 4), tmp_path / "model.pt")
         with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
             Path(folder, "scratch").touch()
+            subprocess.run(["rm", Path(folder, "scratch")], check=True)
+            safetensors.numpy.save_file({}, Path(folder, "native"))
 
     _run(program, values=False)
     assert list(tmp_path.iterdir()) == []
@@ -95,7 +220,6 @@ def test_what_cannot_be_skipped_says_why(tmp_path):
     programs = {
         "Give it a path": to_a_file,
         "was not written": and_load,
-        "shapes alone": lambda: AutoModelForCausalLM.from_config(config_of(TINY)).save_pretrained(tmp_path),
     }
     for message, program in programs.items():
         with pytest.raises(sim.SimulationError, match=message):

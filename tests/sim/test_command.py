@@ -63,6 +63,30 @@ def test_json_is_all_that_is_printed(run):
     assert "has nan" in result.stderr
 
 
+@pytest.mark.parametrize(
+    "later",
+    ["atexit.register(save)", "threading.Thread(target=save).start()", "ThreadPoolExecutor().submit(save)"],
+)
+@pytest.mark.parametrize(("option", "left"), [("", "new"), ("--shapes-only", "weights")])
+def test_what_a_script_leaves_for_its_exit_is_part_of_the_run(run, tmp_path, later, option, left):
+    (tmp_path / "old").write_text("weights")
+    (tmp_path / "late.py").write_text(f"""
+import atexit, contextlib, pathlib, sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+
+def save():
+    time.sleep(0.1)
+    with contextlib.suppress(PermissionError):
+        pathlib.Path("old").write_text("new")
+    pathlib.Path("saved").touch()
+
+{later}
+sys.exit()
+""")
+    assert run(f"late.py --topology h100-8 --ranks 1 {option}").exit_code == 0
+    assert ((tmp_path / "saved").exists(), (tmp_path / "old").read_text()) == (True, left)
+
+
 def test_a_failure_of_the_program_is_status_one(run):
     result = run("train.py --topology h100-8")
     assert (result.exit_code, "train.py:" in result.stderr) == (1, True)

@@ -82,8 +82,10 @@ def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms
             stand_in_for_gpu(patches)
             compute_as_gpu(patches)
             stand_in_for_host(patches)
+            if isinstance(fn, Script):
+                fn.keep_its_ending(patches)
             if not terms.values:
-                guard_checkpoints(patches)
+                guard_checkpoints(patches, job.note)
             try:
                 seconds = job.engine.run(ranks)
             except RankError as error:

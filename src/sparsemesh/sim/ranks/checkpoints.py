@@ -1,63 +1,150 @@
-"""Keeping real checkpoints safe from a run that has no values to put in their place."""
+"""A run without values goes through a program's checkpointing, and leaves the real checkpoints as they are.
 
+`audit` refuses every change to an old file. This lets the program go on as if it had been made.
+"""
+
+import builtins
+import importlib
+import importlib.util
 import io
 import os
 import pickle
 import shutil
+import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsemesh.sim.compute.shapes import has_values, needs_values
+from sparsemesh.sim.ranks.audit import OldFileError, located, protecting_old_files
 from sparsemesh.sim.ranks.devices import local
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
-from sparsemesh.sim.source import calling_line, is_users, remoteness
+from sparsemesh.sim.source import calling_line
+
+_NATIVE_WRITERS = (
+    ("torch._C", "PyTorchFileWriter", "__init__"),
+    ("torch._C", "ScriptModule", "save"),
+    ("torch._C", "ScriptFunction", "save"),
+    ("tokenizers", "Tokenizer", "save"),
+    ("safetensors.torch", None, "serialize_file"),
+    ("safetensors.numpy", None, "serialize_file"),
+    ("safetensors", None, "serialize_file"),
+)
+"""These open their second argument in C++ or Rust, which Python does not announce."""
 
 
-def guard_checkpoints(patches: Patches) -> None:
-    """Skip saving. From then on skip removing and renaming too, as a program that has saved drops what it had."""
+def guard_checkpoints(patches: Patches, note: Callable[[str], None]) -> None:
+    """Skip saving what has no values, and changing what is old."""
     from torch.distributed.checkpoint import state_dict_saver  # It takes a second.
 
-    guard = _Guard()
+    guard = _Guard(patches.enter_context(tempfile.TemporaryDirectory()))
+    patches.enter_context(protecting_old_files(note))
+    for module, kind, name in _NATIVE_WRITERS:
+        if importlib.util.find_spec(module.partition(".")[0]):
+            found = importlib.import_module(module)
+            owner = getattr(found, kind) if kind else found
+            patches.value(owner, name, _announcing(getattr(owner, name)))
     patches.function([torch], "save", partial(guard.save, torch.save))
     patches.function([state_dict_saver], "_save_state_dict", guard.skip_saving)
-    # Libraries need these for their own locks and caches.
-    for module, name in (os, "remove"), (os, "unlink"), (os, "rename"), (os, "replace"), (shutil, "move"):
-        patches.function([module], name, partial(guard.displace, getattr(module, name)), is_users)
-    for name in "unlink", "rename", "replace":
-        patches.method(Path, name, guard.displace, is_users)
-    # With this, a library's trainer keeps only its last few checkpoints.
-    patches.function([shutil], "rmtree", partial(guard.displace, shutil.rmtree), lambda file: remoteness(file) < 2)
+    for instead, owner, names in (
+        (guard.open, builtins, ["open"]),
+        (guard.open, io, ["open"]),
+        (guard.open, os, ["open"]),
+        (guard.remove, os, ["remove", "unlink", "rmdir"]),
+        (guard.remove, shutil, ["rmtree"]),
+        (guard.rename, os, ["rename", "replace"]),
+        (guard.make_folder, os, ["mkdir"]),
+    ):
+        for name in names:
+            patches.function([owner], name, partial(instead, getattr(owner, name)))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def _announcing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def announce(*args: Any, **options: Any) -> Any:
+        for path in filter(_is_path, [*args[1:2], options.get("filename"), options.get("path")]):
+            sys.audit("open", path, "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        return original(*args, **options)
+
+    return announce
 
 
 class _Guard:
-    def __init__(self) -> None:
-        self._has_skipped = False
+    def __init__(self, scratch: str) -> None:
+        self._scratch, self._has_skipped = scratch, False
+        self._copies: dict[str, str] = {}
+        """For each old file that the program has written, the one that it writes and reads in its place."""
+        self._spared: set[str] = set()
+        """What the program believes that it has removed."""
 
     def save(self, original: Callable[..., None], obj: object, f: Any, *args: Any, **options: Any) -> None:
-        """Bookkeeping goes to a new file only: over an old one, it would no longer match the weights beside it."""
-        is_open = hasattr(f, "write")
-        if (is_open or not os.path.exists(f)) and _has_all_values(obj):
-            original(obj, f, *args, **options)
-        elif is_open:
-            this_rank().fail(needs_values("torch.save to write", "Give it a path in place of an open file."))
-        else:
+        """Bookkeeping is written, as it has values."""
+        if not _has_all_values(obj):
+            if hasattr(f, "write"):
+                this_rank().fail(needs_values("torch.save to write", "Give it a path in place of an open file."))
             self.skip_saving()
+        elif hasattr(f, "write"):
+            original(obj, f, *args, **options)
+        else:
+            self.open(lambda path: original(obj, path, *args, **options), f)
 
     def skip_saving(self, *_: Any, **__: Any) -> None:
         self._has_skipped = True
         this_rank().job.note(f"the checkpoint at {calling_line()} was not written, as there are no values")
 
-    def displace(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if not self._has_skipped:
-            return original(*args, **options)
-        this_rank().job.note(f"nothing was removed or renamed at {calling_line()}, as a checkpoint was not written")
-        return None
+    def open(self, original: Callable[..., Any], file: Any = None, *args: Any, **options: Any) -> Any:
+        file = options.pop("path") if file is None else file  # What `os.open` calls it.
+        if self._copies and _is_path(file):
+            file = self._copies.get(located(file, options.get("dir_fd"), follow=True), file)
+        try:
+            return original(file, *args, **options)
+        except OldFileError as error:
+            source = None if error.flags & os.O_TRUNC else error.filename
+            return original(self._stand_in(error.filename, source), *args, **options)
+
+    def remove(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
+        try:
+            original(path, *args, **options)
+        except OldFileError as error:
+            self._spared.add(error.filename)
+        except FileNotFoundError:
+            if not self._has_skipped:
+                raise
+
+    def rename(self, original: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
+        """After a skipped save, a folder keeps its name, or it would pass for a finished checkpoint."""
+        if self._has_skipped and not os.path.isfile(located(src, options.get("src_dir_fd"))):
+            this_rank().job.note(f"nothing was renamed at {calling_line()}, as a checkpoint was not written")
+            return
+        try:
+            original(src, dst, **options)
+        except OldFileError as error:
+            source = located(src, options.get("src_dir_fd"))
+            self._spared.add(source)
+            if error.filename != source and os.path.isfile(source):
+                self._stand_in(error.filename, source)
+                os.remove(source)
+
+    def make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
+        try:
+            original(path, *args, **options)
+        except FileExistsError:
+            inside = os.path.join(located(path, options.get("dir_fd")), "")
+            if not inside.startswith(tuple(os.path.join(spared, "") for spared in self._spared)):
+                raise
+
+    def _stand_in(self, old: str, source: str | None) -> str:
+        copy = os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(old))
+        self._copies[old] = shutil.copyfile(source or os.devnull, copy)
+        return copy
 
 
 def _has_all_values(obj: object) -> bool:

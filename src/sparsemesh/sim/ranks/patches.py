@@ -68,7 +68,10 @@ class Patches(ExitStack):
 
         @functools.wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
-            is_chosen = running_rank() and callers(sys._getframe(1).f_code.co_filename)
+            caller = sys._getframe(1)
+            while caller.f_code is sys._getframe().f_code and caller.f_back:  # The method is replaced for others too.
+                caller = caller.f_back
+            is_chosen = running_rank() and callers(caller.f_code.co_filename)
             return new(original, *args, **kwargs) if is_chosen else original(*args, **kwargs)
 
         self.value(owner, name, staticmethod(either) if name == "__new__" else either)

@@ -1,14 +1,29 @@
 """Running a script on each rank, as `torchrun` would."""
 
+import atexit
 import importlib._bootstrap
 import os
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from threading import Thread
 from types import ModuleType
+from typing import Any
 
+from sparsemesh.sim.ranks.patches import Patches
+from sparsemesh.sim.ranks.rank import Rank, this_rank
 from sparsemesh.sim.ranks.state import Slot, item
 from sparsemesh.sim.source import is_users
+
+
+@dataclass
+class _Ending:
+    waits: list[Callable[[], object]] = field(default_factory=list)
+    handlers: list[partial[object]] = field(default_factory=list)
 
 
 class Script:
@@ -22,6 +37,7 @@ class Script:
         except (SyntaxError, ValueError) as error:
             raise ValueError(f"SCRIPT: {path} is not valid Python: {error}") from error
         self._folders = tuple(os.path.join(folder, "") for folder in (path.resolve().parent, Path.cwd()))
+        self._endings: dict[Rank, _Ending] = defaultdict(_Ending)
         self._shared = set(sys.modules)
         search_path = [str(path.resolve().parent), *sys.path]
         self.slots = [
@@ -37,7 +53,47 @@ class Script:
         """Run it on this rank."""
         main = sys.modules["__main__"]
         main.__file__ = self._code.co_filename
-        exec(self._code, vars(main))
+        try:
+            exec(self._code, vars(main))
+        except SystemExit as end:
+            if end.code not in (0, None):
+                raise
+        ending = self._endings[this_rank()]
+        while ending.waits:
+            ending.waits.pop()()
+        while ending.handlers:
+            ending.handlers.pop()()
+
+    def keep_its_ending(self, patches: Patches) -> None:
+        """A process ends after its threads and its `atexit` handlers. Left to ours, they would run outside the job."""
+
+        def register(handler: Callable[..., Any], /, *args: Any, **options: Any) -> Callable[..., Any]:
+            self._endings[this_rank()].handlers.append(partial(handler, *args, **options))
+            return handler
+
+        def unregister(handler: Callable[..., Any]) -> None:
+            handlers = self._endings[this_rank()].handlers
+            handlers[:] = [each for each in handlers if each.func != handler]
+
+        def init(original: Callable[..., None], /, *args: Any, daemon: bool | None = None, **options: Any) -> None:
+            """It would inherit being a daemon from the rank's thread."""
+            original(*args, daemon=bool(daemon), **options)
+
+        def start(original: Callable[..., None], thread: Thread) -> None:
+            original(thread)
+            if not thread.daemon:
+                self._endings[this_rank()].waits.append(thread.join)
+
+        def submit(original: Callable[..., Future[Any]], /, *args: Any, **options: Any) -> Future[Any]:
+            future = original(*args, **options)
+            self._endings[this_rank()].waits.append(partial(wait, [future]))
+            return future
+
+        patches.function([atexit], "register", register, is_users)
+        patches.function([atexit], "unregister", unregister, is_users)
+        patches.method(Thread, "__init__", init, is_users)
+        patches.method(Thread, "start", start, is_users)
+        patches.method(ThreadPoolExecutor, "submit", submit, is_users)
 
     def _take_modules(self) -> dict[str, ModuleType]:
         new = sys.modules.keys() - self._shared
