@@ -174,3 +174,32 @@ def test_a_tile_can_signal_a_store():
     ops = {op.op: op for op in result.op_log}
     assert ops["dma_write"].end <= ops["ipcq_copy"].start < ops["ipcq_copy"].end <= ops["dma_read"].start
     assert result.returns[1][1].all()
+
+
+ACCESSES = {
+    "load": lambda pe, shared: pe.load(shared[1:]),
+    "store": lambda pe, shared: pe.store(shared[:2], torch.full((2,), 1.0 + pe.element)),
+}
+
+
+@pytest.mark.parametrize(("first", "second"), [("load", "store"), ("store", "load"), ("store", "store")])
+@pytest.mark.parametrize("signal", ["before", "after"])
+def test_accesses_that_no_tile_puts_in_order_are_a_race(first, second, signal):
+    def kernel(pe, shared):
+        if pe.element == 0:
+            steps = [lambda: pe.send(torch.empty(1), "east", level="element"), lambda: ACCESSES[first](pe, shared)]
+            for step in steps if signal == "before" else reversed(steps):
+                step()
+        elif pe.element == 1:
+            pe.send(pe.recv("west", level="element"), "east", level="element")
+        else:
+            pe.recv("west", level="element")
+            ACCESSES[second](pe, shared)
+
+    chip = sim.Chip(cubes=(1, 1), elements=3)
+    if signal == "before":
+        with pytest.raises(sim.SimulationError, match=rf"race: element 2 {second}s .* element 0 uses.*\n.*test_chip"):
+            chip.launch(kernel, chip.place(torch.zeros(3)))
+    else:
+        chip.launch(kernel, placed := chip.place(torch.zeros(3)))
+        assert placed.gather()[0] == (3 if second == "store" else 1)

@@ -1,5 +1,6 @@
 """One processing element: what a kernel is given, and the task behind it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from sparsemesh.sim.chip.placement import Position, Region
 from sparsemesh.sim.chip.queues import Queue
+from sparsemesh.sim.chip.races import Races
 from sparsemesh.sim.chip.scratch import Scratch
 from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.engine import Engine, Task
@@ -30,6 +32,7 @@ class Launch:
     def __init__(self, fabric: Fabric, spec: Elements, sizes: Position, kernel: Callable[..., object]) -> None:
         self.fabric, self.spec, self.sizes, self.kernel = fabric, spec, sizes, kernel
         self.engine, self.slots = Engine(), random_slots()
+        self.races = Races(math.prod(sizes))
         self.workers: dict[Position, Worker] = {}
         self.queues: dict[tuple[Position, str, int], Queue] = {}
 
@@ -91,6 +94,7 @@ class Element:
         """Copy from the cube's memory to a new tile: one `dma_read`."""
         values = self._values_of(region, "load")
         with unmetered():
+            self._launch.races.load(self._worker, values)
             tile = values.clone(memory_format=torch.contiguous_format)
         self._admit(tile, "load")
         self._scratch.track(tile, self._dma("dma_read", tile), is_arriving=True)
@@ -106,6 +110,10 @@ class Element:
                 "slice the region, or convert the tile"
             )
         with unmetered():
+            before, after = (
+                each.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for each in (values, tile)
+            )
+            self._launch.races.store(self._worker, values, changes=not torch.equal(before, after))
             values.copy_(tile)
         self._last_store = self._dma("dma_write", tile)
         self._scratch.track(tile, self._last_store, is_arriving=False)
@@ -123,13 +131,16 @@ class Element:
         end = worker.move(op, links, latency, [queue.last_arrival, self._last_store, *self._scratch.arrivals(tile)])
         self._scratch.track(tile, end, is_arriving=False)
         with unmetered():
-            queue.put(tile.clone(memory_format=torch.contiguous_format), end)
+            queue.put(tile.clone(memory_format=torch.contiguous_format), end, self._launch.races.send(worker))
 
     def recv(self, direction: Direction, *, level: Level = "cube") -> Tensor:
         """The next tile from the neighbour in this direction, which sent it the opposite way."""
         step = self._step(direction, level)
         sender = self._launch.neighbour(self._worker.at, level, step)
-        tile, arrival, _ = self._launch.queue(sender.at, level, -step).take(f"recv({direction!r}, level={level!r})")
+        tile, arrival, _, clock = self._launch.queue(sender.at, level, -step).take(
+            f"recv({direction!r}, level={level!r})"
+        )
+        self._launch.races.receive(self._worker, clock)
         self._admit(tile, "recv")
         # Later loads and stores go after it, as the tile may be a signal for them.
         self._last_dma = self._worker.engine.timeline.latest(self._last_dma, arrival)

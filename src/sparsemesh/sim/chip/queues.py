@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparsemesh.sim.chip.races import Clock
 from sparsemesh.sim.engine import Task
 from sparsemesh.sim.source import Line, calling_line
 from sparsemesh.sim.timeline import Moment
@@ -16,6 +17,7 @@ class Parcel(NamedTuple):
     tile: Tensor
     arrival: Moment
     line: Line
+    clock: Clock
 
 
 class Queue:
@@ -37,9 +39,9 @@ class Queue:
             self.sender.block(f"{call}, with all {self._depth} slots of the queue full", lambda: [self.receiver])
         self.sender.stream.wait(self._freed.popleft())
 
-    def put(self, tile: Tensor, arrival: Moment) -> None:
+    def put(self, tile: Tensor, arrival: Moment, clock: Clock) -> None:
         """Fill the slot that was reserved."""
-        self.parcels.append(Parcel(tile, arrival, calling_line()))
+        self.parcels.append(Parcel(tile, arrival, calling_line(), clock))
         self.last_arrival = arrival
         self.receiver.wake()
 

@@ -8,44 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
+from sparsemesh.sim.compute.extents import Extent
 from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.engine import Task, running_task
 from sparsemesh.sim.errors import SimulationError
 from sparsemesh.sim.source import Line, calling_line
-
-_ORIGIN = np.empty(1, np.uint8)
-
-
-class _Region(NamedTuple):
-    """The bytes of its storage that a tensor covers."""
-
-    start: int
-    end: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Region":
-        width = tensor.element_size()
-        shape, strides = (*tensor.shape, width), (*(stride * width for stride in tensor.stride()), 1)
-        start = int(tensor.storage_offset()) * width
-        return cls(start, start + 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)), shape, strides)
-
-    def overlaps(self, other: "_Region") -> bool:
-        """Exactly, since ranks may each fill a column of one matrix."""
-        return self.start < other.end and other.start < self.end and np.shares_memory(self._array(), other._array())
-
-    def _array(self) -> NDArray[np.uint8]:
-        """It has addresses, but no memory behind them."""
-        return as_strided(as_strided(_ORIGIN, (self.start + 1,), (1,))[-1:], self.shape, self.strides)
 
 
 @dataclass
@@ -54,7 +26,7 @@ class _Shared:
 
     watcher: "weakref.ref[UntypedStorage]"
     maker: Task | None
-    writes: dict[tuple[Task, _Region], Line] = field(default_factory=dict)
+    writes: dict[tuple[Task, Extent], Line] = field(default_factory=dict)
 
 
 class Sharing(ExitStack):
@@ -81,12 +53,12 @@ class Sharing(ExitStack):
             shared = shared or self._share(storage)
             if tensor.requires_grad and tensor.is_leaf:
                 self._watch(task, tensor, shared)
-            region = _Region.of(tensor)
+            extent = Extent.of(tensor)
             for (writer, changed), line in shared.writes.items():
-                if writer is not task and changed.overlaps(region):
+                if writer is not task and changed.overlaps(extent):
                     _refuse(task, f"uses a tensor that {writer.name} has changed", line)
             if any(tensor is each for each in written()):
-                shared.writes[task, region] = calling_line()
+                shared.writes[task, extent] = calling_line()
 
     def train(self, parameter: Tensor) -> None:
         """The running rank gives it a gradient, or is about to."""
