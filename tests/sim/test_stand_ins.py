@@ -3,13 +3,18 @@
 import copy
 import io
 import logging
+import os
+import random
 import signal
 import sys
+import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
+from forked import needs_fork
 from torch import nn
 from torch.nn import functional
 
@@ -109,6 +114,57 @@ def test_a_rank_silences_only_itself(capsys):
     level, handlers = logging.root.level, list(logging.root.handlers)
     _run(lambda: torch.multiprocessing.spawn(spawned, args=("here",), nprocs=torch.cuda.device_count()), ranks=2)
     assert (capsys.readouterr().out, logging.root.level, logging.root.handlers) == ("0 here\n", level, handlers)
+
+
+def test_spawned_ranks_get_one_parents_arguments_and_end_together():
+    seen = []
+
+    def spawned(rank, model, seed, _):
+        seen.append((model.weight.item(), seed))
+        model.weight.data += 1
+
+    def program():
+        seen.clear()
+        torch.multiprocessing.spawn(spawned, (nn.Linear(1, 1), random.random(), threading.Lock()), nprocs=3)
+        return len(seen), len(set(seen))
+
+    assert _run(program, ranks=3).returns == [(3, 1)] * 3
+
+
+def test_a_hard_exit_ends_only_its_rank():
+    assert _run(lambda: os._exit(0) if dist.get_rank() == 0 else "went on", ranks=2).returns == [None, "went on"]
+
+
+@needs_fork
+def test_a_data_loaders_worker_may_sleep():
+    def program():
+        loader = torch.utils.data.DataLoader([1, 2], num_workers=1, timeout=20, collate_fn=lambda x: time.sleep(0) or x)
+        return list(loader)
+
+    assert _run(program).returns == [[[1], [2]]]
+
+
+def test_accelerate_knows_its_rank_and_averages_the_gradients():
+    def program():
+        accelerator = Accelerator()
+        model = accelerator.prepare(nn.Linear(1, 1))
+        accelerator.backward(model(torch.tensor([1.0 + dist.get_rank()])))
+        return accelerator.process_index, model.module.weight.grad.item()
+
+    outside = dict(PartialState._shared_state)
+    assert (_run(program, ranks=2).returns, PartialState._shared_state) == ([(0, 1.5), (1, 1.5)], outside)
+
+
+def test_accelerate_may_not_pass_ddp_off_as_fsdp():
+    def program():
+        Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2)).prepare(nn.Linear(1, 1))
+
+    with pytest.raises(sim.SimulationError, match="takes DDP in place of FSDP"):
+        _run(program, ranks=2)
+
+
+def test_a_numbered_cpu_is_the_cpu_on_shapes_alone():
+    assert _run(lambda: (torch.ones(2, device="cpu:0") + torch.ones(2)).shape, values=False).returns == [(2,)]
 
 
 def test_the_profiler_is_refused():

@@ -92,6 +92,7 @@ def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms
                 if not terms.values:
                     error.args = ("\n  ".join([str(error), _NO_VALUES, *(f"Note: {note}" for note in job.notes)]),)
                 raise
+    terms.routing.check_used()
     timeline = job.engine.timeline
     return Result(
         returns=[rank.returned for rank in ranks],

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import threading
 import traceback
 from collections import deque
@@ -20,6 +21,8 @@ _LISTED = 8
 _CLOCK = "the clock"
 _running = threading.local()
 _alone = threading.Lock()
+# A data loader's worker has a copy of its rank's thread, but no engine to hand its turn to.
+os.register_at_fork(after_in_child=lambda: setattr(_running, "task", None))
 
 
 class Wait(NamedTuple):

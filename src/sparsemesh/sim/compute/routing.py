@@ -37,6 +37,15 @@ class Assumption:
             return "routing by the given weights"
         return f"even routing, since {len(self._routing)} weights were given and there are {experts} to choose from"
 
+    def check_used(self) -> None:
+        """After a run. A model may also take the best of other things than its experts, so no one draw can tell."""
+        counts = sorted({experts for _, experts, _, _ in self._drawn})
+        if counts and not isinstance(self._routing, str) and len(self._routing) not in counts:
+            raise ValueError(
+                f"routing has {len(self._routing)} weights, and the program chose among "
+                f"{' or '.join(map(str, counts))}; give a weight for each expert"
+            )
+
     def draw(self, tokens: int, experts: int, top_k: int, rank: int) -> Tensor:
         """`[tokens, top_k]` distinct experts. All ranks agree on who is popular, and each has tokens of its own."""
         key = (tokens, experts, top_k, rank)

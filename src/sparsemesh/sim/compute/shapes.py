@@ -82,6 +82,8 @@ class Shapes:
         """With values if its results are bookkeeping, and its inputs have them."""
         is_real = not any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in inputs)
         is_known = is_real and all(map(has_values, inputs))
+        if str(kwargs.get("device")).startswith("cpu:"):  # A real tensor drops the number, and a fake one would not.
+            kwargs = kwargs | {"device": torch.device("cpu")}
         written = written_by(func, args, kwargs)
         if (is_real and (func.is_view or _is_on_meta(kwargs, inputs))) or (is_known and written):
             return func(*args, **kwargs)

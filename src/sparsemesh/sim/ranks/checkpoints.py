@@ -8,7 +8,6 @@ import importlib
 import importlib.util
 import io
 import os
-import pickle
 import shutil
 import sys
 import tempfile
@@ -17,11 +16,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from sparsemesh.sim.compute.shapes import has_values, needs_values
+from sparsemesh.sim.compute.shapes import needs_values
 from sparsemesh.sim.ranks.audit import OldFileError, located, protecting_old_files
-from sparsemesh.sim.ranks.devices import local
+from sparsemesh.sim.ranks.devices import has_all_values
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
 from sparsemesh.sim.source import calling_line
@@ -87,7 +85,7 @@ class _Guard:
 
     def save(self, original: Callable[..., None], obj: object, f: Any, *args: Any, **options: Any) -> None:
         """Bookkeeping is written, as it has values."""
-        if not _has_all_values(obj):
+        if not has_all_values(obj):
             if hasattr(f, "write"):
                 this_rank().fail(needs_values("torch.save to write", "Give it a path in place of an open file."))
             self.skip_saving()
@@ -145,18 +143,3 @@ class _Guard:
         copy = os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(old))
         self._copies[old] = shutil.copyfile(source or os.devnull, copy)
         return copy
-
-
-def _has_all_values(obj: object) -> bool:
-    """Tensors may lie within any object, such as a module, so they are found as saving would find them."""
-    found = []
-
-    class Search(pickle.Pickler):
-        def persistent_id(self, part: object) -> int | None:
-            if not isinstance(part, Tensor):
-                return None
-            found.append(has_values(local(part)))
-            return len(found)
-
-    Search(io.BytesIO()).dump(obj)
-    return all(found)

@@ -1,5 +1,7 @@
 """Tensors that a program puts on a CUDA device go to the CPU."""
 
+import io
+import pickle
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +41,21 @@ def is_cuda(device: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or a plain tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def has_all_values(obj: object) -> bool:
+    """Tensors may lie within any object, such as a module, so they are found as saving would find them."""
+    found = []
+
+    class Search(pickle.Pickler):
+        def persistent_id(self, part: object) -> int | None:
+            if not isinstance(part, Tensor):
+                return None
+            found.append(has_values(local(part)))
+            return len(found)
+
+    Search(io.BytesIO()).dump(obj)
+    return all(found)
 
 
 def _means_the_host(file: str) -> bool:

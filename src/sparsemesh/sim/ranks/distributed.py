@@ -124,6 +124,11 @@ def _init_mesh(
 
 def _init_ddp(init: Callable[..., None], ddp: Any, module: Any, *args: Any, **options: Any) -> None:
     """Without `device_ids` and `output_device`, which it refuses for a module on the CPU."""
+    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+        raise SimulationError(
+            f"without a real GPU, accelerate takes DDP in place of FSDP or DeepSpeed\n  at {calling_line().quoted}\n"
+            "  Leave its plugin out, and call fully_shard yourself."
+        )
     rank = this_rank()
     for parameter in module.parameters():  # Two ranks' reducers on one parameter would wait for each other in C++.
         with unmetered():

@@ -1,15 +1,20 @@
 """What a program asks of its host: the clock, signals, processes, the compiler and the profiler."""
 
+import os
+import pickle
 import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 
+from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.errors import SimulationError
+from sparsemesh.sim.ranks.devices import has_all_values
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import this_rank
 from sparsemesh.sim.ranks.waiting import let_ranks_wait
@@ -22,6 +27,7 @@ def stand_in_for_host(patches: Patches) -> None:
     let_ranks_wait(patches)
     _compiler(patches)
     patches.function([signal], "signal", lambda number, _: signal.getsignal(number))
+    patches.function([os], "_exit", sys.exit)
     patches.function([torch.multiprocessing], "spawn", _spawn)
     patches.function([torch.autograd.profiler], "_prepare_profiler", _refuse_profiler)
 
@@ -65,7 +71,28 @@ def _spawn(fn: Callable[..., object], args: Sequence[object] = (), nprocs: int =
         raise ValueError(
             f"nprocs is {nprocs}, and a simulated node has {rank.job.per_node} ranks; give --ranks {nprocs}"
         )
+    rank.spawns += 1
+    first, name = rank.number - rank.local_number, f"spawn/{rank.spawns}"
+    node = range(first, min(first + nprocs, len(rank.job.ranks)))
+
+    def meet(stage: str, message: bytes = b"") -> bytes:
+        rank.job.store.set(f"{name}/{stage}/{rank.number}", message)
+        rank.job.store.wait([f"{name}/{stage}/{number}" for number in node])
+        return rank.job.store.get(f"{name}/{stage}/{first}")
+
+    # One parent would have made the arguments for all, so what it drew at random is the same for all.
+    parents = pickle.loads(meet("started", pickle.dumps([_pickled(each) for each in args if rank.number == first])))
+    if rank.number != first:
+        args = [pickle.loads(parent) if parent else own for parent, own in zip(parents, args, strict=True)]
     fn(rank.local_number, *args)
+    meet("joined")
+
+
+def _pickled(argument: object) -> bytes | None:
+    """None for what each rank has to keep its own of, such as a queue, or tensors that have no values."""
+    with suppress(pickle.PicklingError, RuntimeError, TypeError, AttributeError), unmetered():
+        return pickle.dumps(argument) if has_all_values(argument) else None
+    return None
 
 
 def _refuse_profiler(*_: Any, **__: Any) -> NoReturn:

@@ -89,6 +89,7 @@ class Rank(Task):
         self.shapes = None if job.values else Shapes(self.draw, job.note, job.terms.most_kept)
         self.devices = OnTheCpu(self, self.memory, self.shapes)
         self.pending: dict[Post, Channel] = {}
+        self.spawns = 0
         self._state: list[Any] = []
 
     def turn(self) -> AbstractContextManager[None]:

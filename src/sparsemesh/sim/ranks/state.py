@@ -64,6 +64,8 @@ def _environment(ranks: int, per_node: int) -> Slot:
             **{"LOCAL_WORLD_SIZE": min(per_node, ranks - node * per_node), "MASTER_PORT": 29500},
         }
         names = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "simulated"}
+        # Told that there is no GPU, accelerate would otherwise train each rank by itself.
+        names |= {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": outside.get("OMP_NUM_THREADS", "1")}
         return outside | names | {name: str(number) for name, number in numbers.items()}
 
     def put(wanted: dict[str, str]) -> None:
@@ -119,10 +121,24 @@ def _output() -> list[Slot]:
     ]
 
 
+def _accelerate(name: str) -> Slot:
+    """Its objects, and so transformers' Trainer, keep the rank in a dict of their class. A rank may import it late."""
+
+    def kind() -> Any:
+        return getattr(sys.modules.get("accelerate.state"), name, None)
+
+    def put(state: dict[str, Any] | None) -> None:
+        if kind():
+            kind()._shared_state = {} if state is None else state
+
+    return Slot(lambda: kind() and kind()._shared_state, put, lambda _: None)
+
+
 def process_slots(ranks: int, per_node: int) -> list[Slot]:
     """Those of any rank program."""
     place = [_environment(ranks, per_node), setting(os.getcwd, os.chdir)]
-    return [*random_slots(), *_group_registry(), *place, *_torch_settings(), *_output()]
+    libraries = map(_accelerate, ("PartialState", "AcceleratorState", "GradientState"))
+    return [*random_slots(), *_group_registry(), *place, *_torch_settings(), *_output(), *libraries]
 
 
 @contextmanager
