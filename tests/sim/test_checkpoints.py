@@ -86,6 +86,7 @@ def _appended(old):
 
 def _by_descriptor(old):
     os.unlink(old.name, dir_fd=(folder := os.open(old.parent, os.O_RDONLY)))
+    os.close(os.open(old.name, os.O_WRONLY | os.O_TRUNC, dir_fd=folder))
     os.close(folder)
 
 
@@ -115,7 +116,7 @@ PRETENDED = {
     "start afresh": (_started_afresh, "new"),
     "through a link": (_through_a_link, "new"),
     "remove": (lambda old: os.remove(old), "weights"),
-    "remove by descriptor": (_by_descriptor, "weights"),
+    "by a folder's descriptor": (_by_descriptor, ""),
     "rename": (lambda old: old.parent.rename(old.parent.with_name("backup")), "weights"),
     "touch": (Path.touch, "weights"),
 }

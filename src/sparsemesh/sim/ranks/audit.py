@@ -41,9 +41,11 @@ def located(path: Any, dir_fd: int | None = None, *, follow: bool = False) -> st
     """The one name of a folder's entry, or if it is a link and `follow` is set, of what that leads to."""
     if isinstance(path, int):
         return os.path.realpath(f"/dev/fd/{path}")
-    path = os.path.join("" if dir_fd is None or dir_fd < 0 else f"/dev/fd/{dir_fd}", os.fsdecode(path))
-    folder, name = os.path.split(path)
-    return os.path.realpath(path) if follow or name in ("", ".", "..") else os.path.join(os.path.realpath(folder), name)
+    whole = os.path.join("" if dir_fd is None or dir_fd < 0 else f"/dev/fd/{dir_fd}", os.fsdecode(path))
+    folder, name = os.path.split(whole)
+    if follow or name in ("", ".", ".."):
+        return os.path.realpath(whole)
+    return os.path.join(os.path.realpath(folder), name)
 
 
 class _Audit:

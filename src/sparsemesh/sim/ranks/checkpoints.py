@@ -103,6 +103,8 @@ class _Guard:
         if self._copies and _is_path(file):
             file = self._copies.get(located(file, options.get("dir_fd"), follow=True), file)
         try:
+            if options.get("dir_fd") is not None:  # Python's own announcement leaves the folder out.
+                sys.audit("open", located(file, options["dir_fd"]), None, args[0] if args else options["flags"])
             return original(file, *args, **options)
         except OldFileError as error:
             source = None if error.flags & os.O_TRUNC else error.filename
