@@ -149,6 +149,12 @@ def test_a_model_on_the_meta_device_takes_no_memory_and_no_time(values):
     assert (result.returns, result.peak_memory, result.seconds) == ([True], [0], 0)
 
 
+@pytest.mark.parametrize("values", [True, False])
+def test_a_tensor_can_be_made_like_one_on_the_meta_device(values):
+    result = _run(lambda: torch.zeros_like(torch.empty(256, device="meta"), device="cuda"), ranks=1, values=values)
+    assert [(op.op, op.bytes) for op in result.op_log] == [("zeros_like", 1024)]
+
+
 def test_saving_from_another_process_is_refused(tmp_path):
     with pytest.raises(sim.SimulationError, match="Leave out async_checkpointer_type"):
         _run(lambda: dcp.async_save({}, checkpoint_id=tmp_path, async_checkpointer_type=AsyncCheckpointerType.PROCESS))

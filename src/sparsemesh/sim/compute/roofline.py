@@ -88,7 +88,7 @@ def charge(call: Call, device: Device) -> Charge | None:
 def _bytes_moved(call: Call) -> int:
     read, written = list(map(size_of, call.inputs)), sum(map(size_of, call.outputs))
     if call.name in _READS_NOTHING and call.outputs:
-        read[0] = 0
+        read[:1] = []  # It is not among them if it is on the meta device.
     elif call.name in _PICKS:
         read[0] = min(read[0], written)
     elif call.name in _PUTS:
