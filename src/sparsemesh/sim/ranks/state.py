@@ -64,6 +64,8 @@ def _environment(ranks: int, per_node: int) -> Slot:
             **{"LOCAL_WORLD_SIZE": min(per_node, ranks - node * per_node), "MASTER_PORT": 29500},
         }
         names = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "simulated"}
+        # Told that there is no GPU, accelerate would otherwise train each rank by itself.
+        names |= {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": outside.get("OMP_NUM_THREADS", "1")}
         return outside | names | {name: str(number) for name, number in numbers.items()}
 
     def put(wanted: dict[str, str]) -> None:
@@ -75,7 +77,7 @@ def _environment(ranks: int, per_node: int) -> Slot:
     return Slot(lambda: dict(os.environ), put, first)
 
 
-def _setting(get: Callable[[], Any], put: Callable[[Any], object]) -> Slot:
+def setting(get: Callable[[], Any], put: Callable[[Any], object]) -> Slot:
     """Ranks start with what the process has. It is written only when it differs, as some are slow to write."""
     outside = get()
     return Slot(get, lambda value: value == get() or put(value), lambda _: outside)
@@ -96,10 +98,14 @@ def _set_precisions(values: tuple[str | None, str, str]) -> None:
 
 def _torch_settings() -> list[Slot]:
     return [
-        _setting(torch.get_default_dtype, torch.set_default_dtype),
-        _setting(_precisions, _set_precisions),
-        _setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        _setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        setting(torch.get_default_dtype, torch.set_default_dtype),
+        setting(_precisions, _set_precisions),
+        setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        *(
+            setting(getattr(torch.backends.cuda, f"{name}_enabled"), getattr(torch.backends.cuda, f"enable_{name}"))
+            for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+        ),
         item(vars(torch.utils._device), "CURRENT_DEVICE", lambda _: None),
     ]
 
@@ -109,16 +115,30 @@ def _output() -> list[Slot]:
     root, handlers = logging.root, list(logging.root.handlers)
     names = [(vars(sys), "stdout"), (vars(sys), "stderr"), (vars(sys), "excepthook"), (vars(builtins), "print")]
     return [
-        *(_setting(partial(space.get, name), partial(space.__setitem__, name)) for space, name in names),
-        _setting(lambda: root.level, root.setLevel),
+        *(setting(partial(space.get, name), partial(space.__setitem__, name)) for space, name in names),
+        setting(lambda: root.level, root.setLevel),
         item(vars(root), "handlers", lambda _: list(handlers)),
     ]
 
 
+def _accelerate(name: str) -> Slot:
+    """Its objects, and so transformers' Trainer, keep the rank in a dict of their class. A rank may import it late."""
+
+    def kind() -> Any:
+        return getattr(sys.modules.get("accelerate.state"), name, None)
+
+    def put(state: dict[str, Any] | None) -> None:
+        if kind():
+            kind()._shared_state = {} if state is None else state
+
+    return Slot(lambda: kind() and kind()._shared_state, put, lambda _: None)
+
+
 def process_slots(ranks: int, per_node: int) -> list[Slot]:
     """Those of any rank program."""
-    place = [_environment(ranks, per_node), _setting(os.getcwd, os.chdir)]
-    return [*random_slots(), *_group_registry(), *place, *_torch_settings(), *_output()]
+    place = [_environment(ranks, per_node), setting(os.getcwd, os.chdir)]
+    libraries = map(_accelerate, ("PartialState", "AcceleratorState", "GradientState"))
+    return [*random_slots(), *_group_registry(), *place, *_torch_settings(), *_output(), *libraries]
 
 
 @contextmanager
