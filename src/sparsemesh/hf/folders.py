@@ -14,6 +14,8 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from sparsemesh.atomic import write_file
+
 _STAGING, _SCRATCH = "sparsemesh-saving-", "_"
 _CONFIG, _POINTER, _INDEX = "config.json", "transformers_weights", ".index.json"
 
@@ -116,8 +118,7 @@ def _second_name(file: Path) -> Path:
 
 
 def _write_json(file: Path, content: object) -> Path:
-    file.write_text(json.dumps(content, indent=2))
-    _sync(file)
+    write_file(file, json.dumps(content, indent=2))
     return file
 
 
