@@ -14,12 +14,14 @@ from triton import OutOfResources
 from sparsemesh import ForwardConfig, MoEConfig, Tile
 from sparsemesh.card import TYPICAL_CARDS, card_of
 from sparsemesh.moe import dispatch
+from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tuning.lookup import HEURISTIC
-from sparsemesh.tuning.table import SHIPPED
+from sparsemesh.tuning.table import SHIPPED, WRONG
 
 OURS = str(FORWARD.table_file(SHIPPED, H100).path)
 TILE = {"block_m": 64, "block_n": 64, "block_k": 32}
+SMALL = {"model_width": 32, "expert_width": 32}  # far from every shipped row
 
 
 def name(sizes, card=H100, **options):
@@ -27,8 +29,8 @@ def name(sizes, card=H100, **options):
 
 
 def test_distance_is_by_ratio_not_by_difference(tuning_dir):
-    write(tuning_dir, row(shape(10), "hopper-32"), row(shape(250), "hopper-16"))
-    assert (name(shape(45)), name(shape(55))) == ("hopper-32", "hopper-16")
+    write(tuning_dir, row(shape(10, **SMALL), "hopper-32"), row(shape(250, **SMALL), "hopper-16"))
+    assert (name(shape(45, **SMALL)), name(shape(55, **SMALL))) == ("hopper-32", "hopper-16")
 
 
 @pytest.mark.parametrize("other", [shape(128, 32), shape(64, 32), shape(64, 16, 4096), shape(64, 16, 2048, 1536)])
@@ -37,12 +39,29 @@ def test_each_of_the_four_sizes_counts(tuning_dir, other):
     assert (name(shape(64)), name(other)) == ("hopper-32", "hopper-16")
 
 
-def test_the_users_rows_come_first_where_they_are_valid(tuning_dir):
-    theirs = write(tuning_dir, row(shape(3, 7, 512, 512), "hopper-16"))
-    assert FORWARD.choose(shape(16), H100).source == str(theirs.path)
+def test_a_row_answers_only_where_its_config_is_valid(tuning_dir):
+    theirs = write(tuning_dir, row(shape(3, **SMALL), "hopper-16"))
+    assert FORWARD.choose(shape(16, **SMALL), H100).source == str(theirs.path)
     # A table that was tuned for decoding must not slow training down, nor reach float32.
-    assert FORWARD.choose(shape(65536), H100).source == OURS
-    assert FORWARD.choose(shape(16, element_size=4), H100)[1:3] == ("generic", HEURISTIC)
+    assert FORWARD.choose(shape(65536, **SMALL), H100).source == OURS
+    assert FORWARD.choose(shape(16, element_size=4, **SMALL), H100)[1:3] == ("generic", HEURISTIC)
+
+
+def test_the_users_rows_win_their_ties_and_displace_no_nearer_row(tuning_dir):
+    shipped = FORWARD.table_file(SHIPPED, H100).read().rows()
+    tuned = [each for each in shipped if each["problem"] == shipped[0]["problem"]]
+    # Another model of card does not lose them the tie.
+    theirs = write(tuning_dir, *(row(MoEShape(**each["shape"]), each["config"], "NVIDIA H200") for each in tuned))
+    for each in shipped:
+        choice = FORWARD.choose(MoEShape(**each["shape"]), H100)
+        assert (choice.name, choice.source) == (each["config"], str(theirs.path) if each in tuned else OURS)
+
+
+def test_a_config_that_was_found_wrong_does_not_run_for_want_of_another(tuning_dir):
+    skip = {"problem": "made up", "config": "generic", "reason": f"{WRONG}: out", "machine": {"card": H100.name}}
+    FORWARD.table_file(tuning_dir, H100).update(lambda table: table.skipped.append(skip))
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match=r"no config left.*'generic' was wrong"):
+        name(shape(8, element_size=4))
 
 
 def test_of_two_cards_rows_ones_own_wins(tuning_dir):
@@ -75,8 +94,8 @@ def test_a_folder_that_is_not_there_is_named(tuning_dir, monkeypatch):
 
 
 def test_a_row_that_turns_out_not_to_fit_gives_way_but_a_forced_config_is_refused(tuning_dir):
-    op, tried = replace(FORWARD), []
-    write(tuning_dir, row(shape(8), "hopper-32"), row(shape(99), "hopper-16"))
+    op, tried, sizes = replace(FORWARD), [], shape(8, **SMALL)
+    write(tuning_dir, row(sizes, "hopper-32"), row(shape(99, **SMALL), "hopper-16"))
 
     def launch(config):
         tried.append(config)
@@ -84,11 +103,11 @@ def test_a_row_that_turns_out_not_to_fit_gives_way_but_a_forced_config_is_refuse
             raise OutOfResources(300, 200, "shared memory")
 
     with pytest.warns(RuntimeWarning, match="'hopper-32', from .* does not fit"):
-        op.run(launch, shape(8), H100)
-    op.run(launch, shape(8), H100)
+        op.run(launch, sizes, H100)
+    op.run(launch, sizes, H100)
     assert tried == [op.configs[name] for name in ("hopper-32", "hopper-16", "hopper-16")]
     with pytest.raises(ValueError, match=r"config does not fit.*needs 300"):
-        op.run(launch, shape(8), H100, op.configs["hopper-32"])
+        op.run(launch, sizes, H100, op.configs["hopper-32"])
 
 
 def test_where_nothing_fits_the_search_ends():

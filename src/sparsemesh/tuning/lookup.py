@@ -166,16 +166,17 @@ class _Row(NamedTuple):
     kind: object
     place: list[float]
     entry: Entry
+    path: str
 
 
 @cache
 def _read_tables(
     op: Op[Any, Any], card: Card, multi_rank: bool, folder: str | None
-) -> tuple[dict[str, list[_Row]], set[str]]:
-    """The rows of the user's table and of ours, by path, and the configs that the tuner found wrong on this card."""
+) -> tuple[list[_Row], dict[str, Path]]:
+    """The user's rows and then ours; and the configs that the tuner found wrong on this card, each with its table."""
     if folder and not os.path.isdir(user_folder()):
         warn_once(f"{FOLDER_VARIABLE} is {folder!r}, which is not a folder, so no table of yours is read")
-    tables, wrong = {}, set()
+    found, wrong = [], {}
     for file in (op.table_file(user_folder(), card), op.table_file(SHIPPED, card)):
         try:
             table = file.read()
@@ -190,27 +191,31 @@ def _read_tables(
                     f"{file.path} says that config {skip['config']!r} was wrong on this card, for {skip['problem']}; "
                     "it is avoided until `sparsemesh tune --again` clears it"
                 )
-                wrong.add(skip["config"])
-        # The first of equally near rows wins: this very model's, and then the newest.
+                wrong[skip["config"]] = file.path
+        # The first of equally near rows wins: the user's, then this very model of card's, and then the newest.
         rows = sorted(table.rows(multi_rank), key=lambda row: row["machine"]["card"] == card.name)[::-1]
-        shapes = (op.shape_type(**row["shape"]) for row in rows)
-        tables[str(file.path)] = [
-            _Row(row["config"], shape.kind, _place(shape), row) for row, shape in zip(rows, shapes, strict=True)
-        ]
-    return tables, wrong
+        for row in rows:
+            shape = op.shape_type(**row["shape"])
+            found.append(_Row(row["config"], shape.kind, _place(shape), row, str(file.path)))
+    return found, wrong
 
 
 @lru_cache(maxsize=4096)
 def _look_up(op: Op[Shape, Config], shape: Shape, card: Card, multi_rank: bool, folder: str | None) -> Choice[Config]:
-    tables, wrong = _read_tables(op, card, multi_rank, folder)
+    rows, wrong = _read_tables(op, card, multi_rank, folder)
     menu, kind, place = op.menu(card), shape.kind, _place(shape)
     suited = (name for name, option in menu.items() if option.suits(shape))
     valid = [name for name in suited if name not in wrong and (name, shape, card) not in op._too_large]
-    for path, rows in tables.items():
-        if usable := [row for row in rows if row.name in valid and row.kind == kind]:
-            nearest = min(usable, key=lambda row: math.dist(row.place, place))
-            return Choice(menu[nearest.name].config, nearest.name, path, nearest.entry)
+    if usable := [row for row in rows if row.name in valid and row.kind == kind]:
+        # Rounded, so that the logarithms' last bits do not break a tie.
+        nearest = min(usable, key=lambda row: round(math.dist(row.place, place), 9))
+        return Choice(menu[nearest.name].config, nearest.name, nearest.path, nearest.entry)
     name = op.heuristic(shape, card)
     if valid and name not in valid:
         name = valid[0]
+    if name in wrong:
+        raise ValueError(
+            f"{op.name} has no config left for this call: {wrong[name]} says that {name!r} was wrong on this card. "
+            f"Run `sparsemesh check`, and if it passes, `sparsemesh tune --again`; or force a config in {op.variable}"
+        )
     return Choice(menu[name].config, name, HEURISTIC)
