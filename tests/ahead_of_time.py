@@ -2,6 +2,7 @@
 
 Run it as `python ahead_of_time.py MENU`, in a process of its own: the interpreter and the compiler cannot share one.
 With `--triton-only` after that, the Triton kernels stand in for the Hopper ones, on two problems that launch them all.
+The menu "sm_120" is the portable one on that card, for a small layer.
 """
 
 import json
@@ -12,7 +13,7 @@ import torch
 import triton
 
 from sparsemesh import Activation, fused_moe, paths
-from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.card import TYPICAL_CARDS, Card
 from sparsemesh.checks.compile_only import compile_only
 from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.checks.moe_probe import MoEProbe, Problem
@@ -65,6 +66,15 @@ def step(tokens, width, inner, experts, top_k, options):
     out.backward(torch.empty_like(out))
 
 
+def on_sm_120():
+    card = Card("NVIDIA GeForce RTX 5090", 120, 170, 99 * 1024)
+    operators.card_of = lambda device: card
+    operators.kernels_run = lambda *_: True
+    for binary in compile_only(partial(step, 16, 256, 128, 8, 2, {}), card):
+        print(json.dumps({"misfit": binary.misfit(card), **binary._asdict()}))
+    print(json.dumps({"triton": triton.__version__}))
+
+
 def main(card, triton_only):
     operators.card_of = lambda device: card
     operators.kernels_run = lambda *_: True
@@ -90,4 +100,7 @@ def main(card, triton_only):
 
 
 if __name__ == "__main__":
-    main(TYPICAL_CARDS[sys.argv[1]], "--triton-only" in sys.argv)
+    if sys.argv[1] == "sm_120":
+        on_sm_120()
+    else:
+        main(TYPICAL_CARDS[sys.argv[1]], "--triton-only" in sys.argv)

@@ -54,3 +54,11 @@ def test_the_triton_kernels_compile_under_the_oldest_and_the_newest_triton(versi
     assert using("wgmma.mma", kernels, "gpt-oss") == TRITON_PRODUCTS
     sources = "".join(path.read_text() for path in Path(passes.__file__).parent.glob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
+
+
+def test_no_kernel_needs_a_stack_on_sm_120_under_the_oldest_triton():
+    if not (Path(sys.prefix) / "triton-3.6").is_dir():
+        pytest.skip("`make test` installs it")
+    kernels, _ = compiled("sm_120", triton="3.6")
+    assert {kernel["kernel"] for kernel in kernels} >= TRITON_PRODUCTS
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []

@@ -44,6 +44,14 @@ class MatrixPointers(NamedTuple):
     column_stride: int
 
 
+def uses_tma(card: Card) -> bool:
+    """Whether tiles are copied by the tensor memory accelerator, which sm_90 and later have.
+
+    Triton 3.6 addresses each such load to a cluster. On sm_12x, ptxas turns that into a system call with a stack.
+    """
+    return card.arch >= 90 and not (card.arch // 10 == 12 and triton.__version__.startswith("3.6."))
+
+
 def is_aligned(tensor: Tensor) -> bool:
     """Whether every row is contiguous, and both starts and ends on a 16-byte boundary."""
     *outer, inner = tensor.stride()
@@ -64,7 +72,7 @@ def row_operand(
     rows: Tensor | Gathered | None, block: tuple[int, int], card: Card
 ) -> TensorDescriptor | RowPointers | None:
     """The same for tiles of `block`, with TMA where possible. A ragged descriptor stops at the end of an expert."""
-    if isinstance(rows, Tensor) and card.has_tma and is_aligned(rows):
+    if isinstance(rows, Tensor) and uses_tma(card) and is_aligned(rows):
         return create_ragged_descriptor(rows, block)
     return row_pointers(rows)
 
@@ -77,14 +85,14 @@ def matrix_operand(
         return None
     if is_flipped(matrices):
         matrices, block = matrices.mT, (block[1], block[0])
-    if card.has_tma and is_aligned(matrices):
+    if uses_tma(card) and is_aligned(matrices):
         return TensorDescriptor.from_tensor(matrices, [1, *block])
     return MatrixPointers(matrices, *matrices.stride())
 
 
 def stacked_operand(matrices: Tensor, block: tuple[int, int], card: Card) -> TensorDescriptor | None:
     """Prepare `[E, 2I, H]` for `load_stacked`, with `block` as (rows of each half, columns). None if TMA cannot."""
-    if card.has_tma and is_aligned(matrices):
+    if uses_tma(card) and is_aligned(matrices):
         return TensorDescriptor.from_tensor(matrices.unflatten(1, (2, -1)), [1, 2, *block])
     return None
 
