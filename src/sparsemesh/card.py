@@ -12,15 +12,10 @@ class Card(NamedTuple):
 
     name: str
     arch: int
-    """Compute capability as one number: 90 for an H100."""
+    """Compute capability as one number: 90 for an H100. It is 0 for a GPU that is not NVIDIA's."""
     multiprocessors: int
     shared_memory: int
     """The most bytes of shared memory that one thread block may ask for."""
-
-    @property
-    def has_tma(self) -> bool:
-        """Whether the card has the tensor memory accelerator, which copies whole tiles."""
-        return self.arch >= 90
 
     @property
     def target(self) -> str:
@@ -46,6 +41,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
     found: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip is not None:  # AMD's versions are not compute capabilities: an MI250 would pass for sm_90.
+        return Card(found.name, 0, found.multi_processor_count, 0)
     arch = 10 * found.major + found.minor
     return Card(found.name, arch, found.multi_processor_count, found.shared_memory_per_block_optin)
 
