@@ -11,6 +11,11 @@ from sparsemesh.moe.configs import SKEW
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is silently wrong.
 HALF = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+# Activation times routing weight underflows in the first, and overflows in the second.
+FLOAT16_SCALES = [
+    {"x": 0.01, "weights": 0.01, "upstream": 1024},
+    {"x": 30, "weights": 100, "down": 1e-3, "upstream": 1e-3},
+]
 
 
 def make_case(
@@ -22,6 +27,12 @@ def make_case(
     device = torch.device(device)
     case = layer.case(layer.parameters(device, seed), layer.route(tokens, SKEW, device, seed), seed)
     case.options |= {"config": config} if config else {}
+    return case
+
+
+def rescaled(case, **factors):
+    for name, factor in factors.items():
+        (case.upstream if name == "upstream" else case.tensors[name]).mul_(factor)
     return case
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from moe_cases import HALF, KERNEL_DEVICE, assert_accurate, assert_same_bits, check, make_case
+from moe_cases import FLOAT16_SCALES, HALF, KERNEL_DEVICE, assert_accurate, assert_same_bits, check, make_case, rescaled
 
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
 from sparsemesh.moe import reference
@@ -93,11 +93,16 @@ def test_float32_routing_weights_and_int32_indices(device):
 
 
 def test_a_scaled_float16_loss_overflows_no_sooner_than_in_pytorch(device):
+    check(rescaled(make_case(dtype=torch.float16, device=device), upstream=8192, x=0.1, weights=1 / 32, down=3))
+
+
+@pytest.mark.parametrize("scales", FLOAT16_SCALES, ids=str)
+@pytest.mark.parametrize("gather_once", [False, True], ids=["gather-in-load", "gather-once"])
+def test_float16_holds_where_activation_times_routing_weight_leaves_its_range(device, gather_once, scales):
+    tile = Tile(32, 64, 32)
     case = make_case(dtype=torch.float16, device=device)
-    for name, factor in {"x": 0.1, "weights": 1 / 32, "down": 3}.items():
-        case.tensors[name] *= factor
-    case.upstream *= 8192
-    check(case)
+    case.indices[::5, 0] = -1
+    check(rescaled(case, **scales), config=MoEConfig(None, BackwardConfig(tile, tile, tile, gather_once=gather_once)))
 
 
 def test_every_token_on_one_expert_leaves_exact_zeros_on_the_rest(device):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.problem import WHOLE, Experts, Gradients, Routing, Wave
+from sparsemesh.moe.problem import WHOLE, Experts, Gradients, Routing, Wave, weights_upstream
 from sparsemesh.moe.reference import activate, curve, split_gate_up
 
 
@@ -78,9 +78,9 @@ def run_expert(tokens: Tensor, experts: Experts, expert: int) -> tuple[Tensor, T
 def differentiate(
     upstream: Tensor, pre: Tensor, weight: Tensor, experts: Experts, expert: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For one expert's rows: the pre-activation's gradient, the weighted activation, and the weights' gradient.
+    """For one expert's rows: the pre-activation's gradient, the activation, and the weights' gradient.
 
-    `weight` is `[rows, 1]`, in the dtype that sums are taken in.
+    `weight` is `[rows, 1]`, in the dtype that sums are taken in. The activation has it, unless `weights_upstream`.
     """
     dtype, wide, values = pre.dtype, weight.dtype, pre.to(weight.dtype)
     hidden = activate(values, experts.activation, experts.interleaved)
@@ -91,16 +91,17 @@ def differentiate(
     if experts.down_bias is not None:
         grad_weight += upstream.to(wide) @ experts.down_bias[expert].to(wide)
     grad_pre = _activation_backward(grad_hidden * weight, values, experts.activation, experts.interleaved)
-    return grad_pre.to(dtype), (hidden * weight).to(dtype), grad_weight
+    return grad_pre.to(dtype), (hidden if weights_upstream(dtype) else hidden * weight).to(dtype), grad_weight
 
 
 def parameter_gradients(
-    upstream: Tensor, tokens: Tensor | None, weight: Tensor, grad_pre: Tensor | None, weighted_hidden: Tensor | None,
+    upstream: Tensor, tokens: Tensor | None, weight: Tensor, grad_pre: Tensor | None, hidden: Tensor | None,
     grads: Gradients, expert: int, pair: bool,
 ) -> None:  # fmt: skip
     """Fill one expert's part of the gradients of the matrices and the biases, from its rows."""
-    if grads.down is not None and weighted_hidden is not None:
-        grads.down[expert] = upstream.T @ weighted_hidden
+    if grads.down is not None and hidden is not None:
+        rows = (upstream * weight).to(hidden.dtype) if weights_upstream(hidden.dtype) else upstream
+        grads.down[expert] = rows.T @ hidden
     if grads.down_bias is not None:
         grads.down_bias[expert] = (upstream * weight).sum(0)
     if grad_pre is None:
@@ -136,11 +137,11 @@ def backward(
     grad_x, weights = grad_out.new_zeros(grad_out.shape, dtype=wide), weights.flatten().to(wide)
     for expert, rows, slots, tokens in busy_experts(routing):
         upstream, weight = grad_out.index_select(0, tokens), weights[slots, None]
-        grad_pre, weighted_hidden, grad_weight = differentiate(upstream, pre[rows], weight, experts, expert)
+        grad_pre, hidden, grad_weight = differentiate(upstream, pre[rows], weight, experts, expert)
         if grads.weights is not None:
             grads.weights.view(-1)[slots] = grad_weight.to(grads.weights.dtype)
         inputs = None if x is None else x.index_select(0, tokens)
-        parameter_gradients(upstream, inputs, weight, grad_pre, weighted_hidden, grads, expert, pair)
+        parameter_gradients(upstream, inputs, weight, grad_pre, hidden, grads, expert, pair)
         if grads.x is not None:
             grad_x.index_add_(0, tokens, (grad_pre @ first_matrix(experts, expert)).to(wide))
     if grads.x is not None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation
@@ -94,6 +95,15 @@ class Gradients(NamedTuple):
     def need_pre(self) -> bool:
         """Whether any of them lies behind the pre-activation."""
         return any(grad is not None for grad in (self.x, self.gate_up, self.up, self.gate_up_bias))
+
+
+def weights_upstream(dtype: torch.dtype) -> bool:
+    """Whether, for `down`'s gradient, the routing weight multiplies the output gradient instead of the activation.
+
+    The activation is at hand in an epilogue, so weighting it is free. In float16 that product can underflow, and loss
+    scaling lifts only the output gradient.
+    """
+    return dtype == torch.float16
 
 
 def is_flipped(matrices: Tensor | None) -> bool:

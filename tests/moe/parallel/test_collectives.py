@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from moe_cases import assert_accurate, assert_same_bits
+from moe_cases import FLOAT16_SCALES, assert_accurate, assert_same_bits, rescaled
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import Activation, ExpertParallel, simulate
@@ -81,6 +81,16 @@ def test_the_portable_kernels_compute_the_waves():
         pytest.skip("the simulator reaches kernels only through the interpreter")
     whole, shares = run(Scenario(layer, 48, hosts="the last"), 2, waves=2)
     assert_accurate(joined(shares), whole.run(reference.fused_moe), whole.double().run(reference.fused_moe))
+
+
+@pytest.mark.usefixtures("dirty_memory")
+def test_float16_keeps_the_gradient_of_down_when_activations_are_small(device):
+    if device == "cuda":
+        pytest.skip("the simulator reaches kernels only through the interpreter")
+    spread = Scenario(Layer(32, 32, 2, 2, torch.float16), 48, is_ragged=True).spread(3, CPU)
+    whole = rescaled(spread.whole, **FLOAT16_SCALES[0])
+    found = simulate(lambda: spread.share(dist.get_rank()).run(ExpertParallel(6, waves=2)), "h100-8", ranks=3).returns
+    assert_accurate(joined(found), whole.run(reference.fused_moe), whole.double().run(reference.fused_moe))
 
 
 def errors_of(program, ranks=2):

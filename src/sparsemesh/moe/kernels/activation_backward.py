@@ -35,7 +35,7 @@ from sparsemesh.moe.kernels.operands import (
     row_pointers,
     store_block,
 )
-from sparsemesh.moe.problem import Experts, is_flipped
+from sparsemesh.moe.problem import Experts, is_flipped, weights_upstream
 
 
 class ActivationGradients(NamedTuple):
@@ -43,8 +43,8 @@ class ActivationGradients(NamedTuple):
 
     pre: Tensor | None
     """`[R, 2I]`: the gradient of the pre-activation."""
-    weighted_hidden: Tensor | None
-    """`[R, I]`: the activation times the routing weight."""
+    hidden: Tensor | None
+    """`[R, I]`: the activation, times the routing weight unless `weights_upstream`."""
     weight_parts: Tensor | None
     """float32 `[R, ceil(I / block_n)]`: each column block's share of the routing weight's gradient."""
 
@@ -67,9 +67,9 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 @with_fma
 @triton.jit
 def _activation_backward_kernel(
-    table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, weighted, weight_parts,
-    H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, ROUND: tl.constexpr, TILE: tl.constexpr,
+    table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
+    weight_parts, H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units."""
     COLUMN_BLOCKS: tl.constexpr = (I + TILE.block_n - 1) // TILE.block_n
@@ -97,7 +97,7 @@ def _activation_backward_kernel(
                 ahead = _load_pre(first_pre, second_pre, start, end, column + UNITS, I, INTERLEAVED, TILE)
             hidden, by_gate, by_up = activate(gate, up, ACT, gate.dtype == tl.float32)
             weight_grad += tl.sum(parts[part] * hidden, axis=1)
-            store_block(weighted, start, end, column, I, hidden * weight)
+            store_block(hidden_out, start, end, column, I, hidden * weight if WEIGHTED else hidden)
             grad = parts[part] * weight
             if INTERLEAVED:
                 store_block(first_grad, start, end, 2 * column, 2 * I, tl.interleave(grad * by_gate, grad * by_up))
@@ -131,7 +131,7 @@ def activation_backward(
         matrix_operand(experts.down, (tile.block_k, tile.block_n), card),
         weights,
         slot_of_row,
-        *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(out.pre), out.weighted_hidden)),
+        *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(out.pre), out.hidden)),
         out.weight_parts,
         H=model_width,
         I=expert_width,
@@ -139,6 +139,7 @@ def activation_backward(
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
         ROUND=crowded and pre.dtype == torch.bfloat16,
+        WEIGHTED=not weights_upstream(pre.dtype),
         TILE=tile,
         **launch_options(tile),
     )

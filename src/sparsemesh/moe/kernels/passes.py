@@ -17,14 +17,16 @@ from sparsemesh.moe.kernels.project import project
 from sparsemesh.moe.kernels.reductions import bias_gradients, bias_terms, weight_gradient
 from sparsemesh.moe.kernels.routing import sort_slots
 from sparsemesh.moe.kernels.up import project_up
-from sparsemesh.moe.problem import Experts, Gradients, Routing
+from sparsemesh.moe.problem import Experts, Gradients, Routing, weights_upstream
 
 
-def in_expert_order(tokens: Tensor, routing: Routing, copy: bool) -> Tensor | Gathered:
-    """Tokens as the products read them: copied, or gathered in the loads."""
+def in_expert_order(tokens: Tensor, routing: Routing, copy: bool, weights: Tensor | None = None) -> Tensor | Gathered:
+    """Tokens as the products read them: copied, or gathered in the loads. Times `weights [T, K]`, they are copied."""
     if tokens.stride(1) != 1:
         tokens = tokens.contiguous()
-    return spread(tokens, routing) if copy else Gathered(tokens, routing.slot_of_row, routing.row_of_slot.shape[1])
+    if copy or weights is not None:
+        return spread(tokens, routing, weights)
+    return Gathered(tokens, routing.slot_of_row, routing.row_of_slot.shape[1])
 
 
 def first_matrix_gradient(
@@ -81,16 +83,19 @@ def backward(
     parts = triton.cdiv(expert_width, tile.block_n)
     inner = ActivationGradients(
         pre=torch.empty_like(pre) if grads.need_pre else None,
-        weighted_hidden=None if grads.down is None else pre.new_empty(rows, expert_width),
+        hidden=None if grads.down is None else pre.new_empty(rows, expert_width),
         weight_parts=None if grads.weights is None else pre.new_empty(rows, parts, dtype=torch.float32),
     )
     activation_backward(upstream, pre, weights, routing.slot_of_row, experts, inner, schedule(tile.block_m), tile, card)
     if grads.weights is not None and inner.weight_parts is not None:
         from_bias = None if experts.down_bias is None else bias_terms(upstream, experts.down_bias, routing)
         weight_gradient(inner.weight_parts, from_bias, routing, grads.weights)
-    if grads.down is not None and inner.weighted_hidden is not None:
-        matrix_gradient(upstream, inner.weighted_hidden, routing.offsets, grads.down, config.weights, card)
     bias_gradients(upstream, weights, inner.pre, routing, grads)
+    if grads.down is not None and inner.hidden is not None:
+        if weights_upstream(pre.dtype):
+            del upstream
+            upstream = in_expert_order(grad_out, routing, True, weights)
+        matrix_gradient(upstream, inner.hidden, routing.offsets, grads.down, config.weights, card)
     grad_pre = inner.pre
     del upstream, inner
     if grad_pre is None:

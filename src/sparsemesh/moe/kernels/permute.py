@@ -11,14 +11,19 @@ from sparsemesh.moe.problem import Routing
 
 @with_fma
 @triton.jit
-def _spread_kernel(tokens, stride, row_of_slot, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+def _spread_kernel(
+    tokens, stride, row_of_slot, weights, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+):
     """One program reads BLOCK columns of a token once, and writes them to each of its rows."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(tokens + token * stride + columns, mask=columns < WIDTH)
     for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         row = tl.load(row_of_slot + token * TOP_K + choice).to(tl.int64)
-        tl.store(out + row * WIDTH + columns, values, mask=(row >= 0) & (columns < WIDTH))
+        copy = values
+        if weights is not None:
+            copy = values.to(tl.float32) * tl.load(weights + token * TOP_K + choice).to(tl.float32)
+        tl.store(out + row * WIDTH + columns, copy, mask=(row >= 0) & (columns < WIDTH))
 
 
 @with_fma
@@ -44,12 +49,12 @@ def _token_grid(tokens: Tensor) -> tuple[tuple[int, int], int]:
     return (len(tokens), triton.cdiv(tokens.shape[1], block)), block
 
 
-def spread(tokens: Tensor, routing: Routing) -> Tensor:
-    """Copy `tokens [T, C]`, whose rows are contiguous, into expert order: `[R, C]`."""
+def spread(tokens: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:
+    """Copy `tokens [T, C]`, whose rows are contiguous, into expert order: `[R, C]`, times `weights [T, K]` if given."""
     width, top_k = tokens.shape[1], routing.row_of_slot.shape[1]
     out = torch.empty((len(routing.slot_of_row), width), dtype=tokens.dtype, device=tokens.device)
     grid, block = _token_grid(tokens)
-    _spread_kernel[grid](tokens, tokens.stride(0), routing.row_of_slot, out, width, top_k, block)
+    _spread_kernel[grid](tokens, tokens.stride(0), routing.row_of_slot, weights, out, width, top_k, block)
     return out
 
 

@@ -76,7 +76,7 @@ def backward(
     """Fill the wave's rows of `out`. Return the routing weights' gradients `[R]`, of which only those rows count."""
     pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
     parts = pre.new_empty(pre.shape[0], -(-stint.experts.down.shape[2] // products.COLUMNS), dtype=torch.float32)
-    inner = Differentiated(*views(out.pre, out.weighted_hidden, parts))
+    inner = Differentiated(*views(out.pre, out.hidden, parts))
     _run(_plan_backward, stint, config, card, gathered(upstream, stint.routing), inner, *views(weights, pre, out.x))
     return weight_gradients(parts, upstream, stint)
 
@@ -97,6 +97,6 @@ def parameters(
     _run(
         _plan_matrices, stint, config, card,
         gathered(upstream, routing), None if tokens is None else gathered(tokens, routing),
-        Differentiated(*views(inner.pre, inner.weighted_hidden, None)), *views(grads.gate_up, grads.up, grads.down),
+        Differentiated(*views(inner.pre, inner.hidden, None)), *views(grads.gate_up, grads.up, grads.down),
     )  # fmt: skip
     bias_gradients(in_expert_order(upstream, routing, False), weights, inner.pre, routing, grads)

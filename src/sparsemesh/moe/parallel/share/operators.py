@@ -96,7 +96,7 @@ def _backward(upstream: Tensor, weights: Tensor, pre: Tensor, *rest: Any) -> Any
 
 
 def _parameters(
-    upstream: Tensor, tokens: Tensor | None, weights: Tensor, grad_pre: Tensor | None, weighted_hidden: Tensor | None,
+    upstream: Tensor, tokens: Tensor | None, weights: Tensor, grad_pre: Tensor | None, hidden: Tensor | None,
     grads: Sequence[Tensor], needed: Sequence[bool], *rest: Any,
 ) -> None:  # fmt: skip
     stint, config, usual_rows = _stint(*rest)
@@ -106,7 +106,7 @@ def _parameters(
             grad.zero_()
     if not is_idle:
         routing = stint.routing._replace(offsets=stint.routing.offsets[:: stint.wave.of].contiguous())
-        inner, wanted = RowGradients(grad_pre, weighted_hidden, None), spread_out(grads, [False, False, *needed])
+        inner, wanted = RowGradients(grad_pre, hidden, None), spread_out(grads, [False, False, *needed])
         whole = stint._replace(routing=routing, wave=WHOLE)
         _run("parameters", (upstream, tokens, weights, inner, wanted), whole, config, usual_rows)
 
@@ -117,13 +117,13 @@ share_forward = define_operator(
     f"share_forward(Tensor tokens, Tensor(a!)? pre, Tensor(b!) results, {_STINT}) -> ()", _forward
 )
 share_backward = define_operator(
-    "share_backward(Tensor upstream, Tensor weights, Tensor pre, Tensor(a!)? grad_pre, Tensor(b!)? weighted_hidden,"
+    "share_backward(Tensor upstream, Tensor weights, Tensor pre, Tensor(a!)? grad_pre, Tensor(b!)? hidden,"
     f" Tensor(c!)? grad_rows, {_STINT}) -> Tensor",
     _backward,
     _new_by_row,
 )
 share_parameters = define_operator(
-    "share_parameters(Tensor upstream, Tensor? tokens, Tensor weights, Tensor? grad_pre, Tensor? weighted_hidden,"
+    "share_parameters(Tensor upstream, Tensor? tokens, Tensor weights, Tensor? grad_pre, Tensor? hidden,"
     f" Tensor(a!)[] grads, bool[] needed, {_STINT}) -> ()",
     _parameters,
 )

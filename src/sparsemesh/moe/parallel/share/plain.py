@@ -25,13 +25,13 @@ def backward(upstream: Tensor, weights: Tensor, pre: Tensor, out: RowGradients, 
     weights = _wide(weights.flatten(), pre)
     by_row = weights.new_zeros(len(pre))
     for expert, rows, slots, chosen in plain.busy_experts(stint.routing, stint.wave):
-        grad_pre, weighted_hidden, by_row[rows] = plain.differentiate(
+        grad_pre, hidden, by_row[rows] = plain.differentiate(
             upstream[chosen], pre[rows], weights[slots, None], stint.experts, expert
         )
         if out.pre is not None:
             out.pre[rows] = grad_pre
-        if out.weighted_hidden is not None:
-            out.weighted_hidden[rows] = weighted_hidden
+        if out.hidden is not None:
+            out.hidden[rows] = hidden
         if out.x is not None:
             out.x[rows] = grad_pre @ plain.first_matrix(stint.experts, expert)
     return by_row
@@ -43,10 +43,10 @@ def parameters(
     """Fill the gradients of the matrices and the biases, which the caller has zeroed, from all the rows."""
     weights, pair = _wide(weights.flatten(), upstream), stint.experts.up is not None
     for expert, rows, slots, chosen in plain.busy_experts(stint.routing):
-        grad_pre, weighted_hidden = (None if each is None else each[rows] for each in inner[:2])
+        grad_pre, hidden = (None if each is None else each[rows] for each in inner[:2])
         inputs = None if tokens is None else tokens[chosen]
         weight = weights[slots, None]
-        plain.parameter_gradients(upstream[chosen], inputs, weight, grad_pre, weighted_hidden, grads, expert, pair)
+        plain.parameter_gradients(upstream[chosen], inputs, weight, grad_pre, hidden, grads, expert, pair)
 
 
 def sum_rows(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:

@@ -16,7 +16,7 @@ from sparsemesh.moe.kernels.project import project
 from sparsemesh.moe.kernels.reductions import bias_gradients, bias_terms
 from sparsemesh.moe.kernels.up import project_up
 from sparsemesh.moe.parallel.share.problem import RowGradients, Stint
-from sparsemesh.moe.problem import Gradients
+from sparsemesh.moe.problem import Gradients, weights_upstream
 
 
 def weight_gradients(parts: Tensor, upstream: Tensor, stint: Stint) -> Tensor:
@@ -57,11 +57,13 @@ def parameters(
     config: BackwardConfig, card: Card,
 ) -> None:  # fmt: skip
     """Fill the gradients of the matrices and the biases, from all the rows."""
-    routing = stint.routing
-    rows = in_expert_order(upstream, routing, config.gather_once)
-    if grads.down is not None and inner.weighted_hidden is not None:
-        matrix_gradient(rows, inner.weighted_hidden, routing.offsets, grads.down, config.weights, card)
+    routing, is_weighted = stint.routing, weights_upstream(upstream.dtype)
+    rows = in_expert_order(upstream, routing, config.gather_once and not is_weighted)
     bias_gradients(rows, weights, inner.pre, routing, grads)
+    if grads.down is not None and inner.hidden is not None:
+        if is_weighted:
+            rows = in_expert_order(upstream, routing, True, weights)
+        matrix_gradient(rows, inner.hidden, routing.offsets, grads.down, config.weights, card)
     del rows
     if tokens is not None and inner.pre is not None:
         first_matrix_gradient(tokens, inner.pre, stint.experts, routing, grads, config, card)

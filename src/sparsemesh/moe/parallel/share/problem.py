@@ -30,7 +30,7 @@ class RowGradients(NamedTuple):
 
     pre: Tensor | None
     """`[R, 2I]`."""
-    weighted_hidden: Tensor | None
-    """`[R, I]`: the activation times the routing weight."""
+    hidden: Tensor | None
+    """`[R, I]`: the activation, times the routing weight unless `weights_upstream`."""
     x: Tensor | None
     """`[R, H]`."""
