@@ -36,7 +36,7 @@ def rescaled(case, **factors):
     return case
 
 
-def assert_accurate(ours, plain, truth):
+def assert_accurate(ours, plain, truth, row_slack=0):
     """Against float64, our error is at most twice plain PyTorch's.
 
     One token, or a tensor of a few numbers, is no sample: PyTorch may be exact by luck, so we get one more ulp.
@@ -45,7 +45,7 @@ def assert_accurate(ours, plain, truth):
     for name, result in ours.items():
         assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
         few = one_token or truth[name].count_nonzero() < 128
-        assert (fault := inaccuracy(name, result, plain[name], truth[name], ulps=int(few))) is None, fault
+        assert (fault := inaccuracy(name, result, plain[name], truth[name], int(few), row_slack)) is None, fault
 
 
 def check(case, **options):

@@ -15,15 +15,20 @@ def error_norms(result: Tensor, truth: Tensor) -> tuple[float, float]:
     return rows.norm().item(), rows.max().item()
 
 
-def inaccuracy(name: str, result: Tensor, plain: Tensor, truth: Tensor, ulps: float = 0) -> str | None:
+def inaccuracy(
+    name: str, result: Tensor, plain: Tensor, truth: Tensor, ulps: float = 0, row_slack: float = 0
+) -> str | None:
     """How a result breaks the accuracy rule, if it does: against float64, at most twice plain PyTorch's error.
 
-    `ulps` is slack for a sample so small that PyTorch may be exact by luck.
+    `ulps` is slack for a sample so small that PyTorch may be exact by luck. `row_slack` is for the worst row alone, as
+    a share of the largest row. The rule allows one ulp of the dtype that the op computes in; most checks do without.
     """
-    sizes = error_norms(torch.zeros_like(result), truth) if ulps else (0, 0)
-    found = zip(("overall", "in a row"), error_norms(result, truth), error_norms(plain, truth), sizes, strict=True)
-    for scope, ours, theirs, size in found:
-        if not ours <= 2 * theirs + ulps * torch.finfo(result.dtype).eps * size:
+    whole, largest_row = error_norms(torch.zeros_like(result), truth) if ulps or row_slack else (0, 0)
+    share = ulps * torch.finfo(result.dtype).eps
+    slacks = share * whole, max(share, row_slack) * largest_row
+    found = zip(("overall", "in a row"), error_norms(result, truth), error_norms(plain, truth), slacks, strict=True)
+    for scope, ours, theirs, slack in found:
+        if not ours <= 2 * theirs + slack:
             return f"{name} is off by {ours:.3g} {scope}, against PyTorch's {theirs:.3g}"
     return None
 

@@ -44,11 +44,11 @@ def dirty_memory(deterministic: bool = True) -> Iterator[None]:
         torch._C._set_deterministic_algorithms(False)
 
 
-def flaw(name: str, result: Tensor, plain: Tensor, exact: Tensor, ulps: float = 0) -> str | None:
+def flaw(name: str, result: Tensor, plain: Tensor, exact: Tensor, ulps: float = 0, row_slack: float = 0) -> str | None:
     """Whether a result is finite, and meets the accuracy rule."""
     if not result.isfinite().all():
         return f"{NOT_FINITE}: {name}"
-    off = inaccuracy(name, result, plain, exact, ulps)
+    off = inaccuracy(name, result, plain, exact, ulps, row_slack)
     return off and f"{INACCURATE}: {off}"
 
 

@@ -151,7 +151,9 @@ class MoEProbe:
             results = _busy_share(results, truth.busy)
             first = first or results
             for key, result in results.items():
-                finding = flaw(key, result, truth.plain[key], truth.exact[key])
+                # The other results' rows are long enough to need no slack. These are K numbers.
+                slack = torch.finfo(self.problem.layer.dtype).eps * (key == "weights")
+                finding = flaw(key, result, truth.plain[key], truth.exact[key], row_slack=slack)
                 if finding := finding or change(key, result, first[key], repeat):
                     return finding
         return None if self.backward else _check_inference(truth, config)
