@@ -71,8 +71,11 @@ def integers(name: str, tensor: Tensor, each: str, shape: Sequence[int], device:
 
 def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
     """None allows any size."""
-    pairs = zip(tensor.shape, sizes.values(), strict=False)
-    if tensor.dim() != len(sizes) or any(size is not None and found != size for found, size in pairs):
+    shape = tensor.shape
+    fits = len(shape) == len(sizes)
+    for found, size in zip(shape, sizes.values(), strict=False):  # Quicker than `all`, and every call comes here.
+        fits = fits and (size is None or found == size)
+    if not fits:
         pattern = ", ".join(side if size is None else f"{side}={size}" for side, size in sizes.items())
         raise ValueError(f"{name} must be [{pattern}], got {list(tensor.shape)}: reshape or transpose it")
 

@@ -1,19 +1,72 @@
 """Making a function a torch operator, at less cost a call than `torch.library.custom_op` has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 _library = torch.library.Library("sparsemesh", "FRAGMENT")
+_runs: dict[Any, Callable[..., Any]] = {}
+_torch: Any = torch._C
 
 
 def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> Any:
-    """`run` serves every device, and `fake` gives the results' shapes. It has no gradient of its own.
+    """`run` serves every device, and `fake` gives the results' shapes. `define_derivative` gives it a gradient.
 
     An operator that only writes to its arguments needs no `fake`.
     """
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparsemesh::{name}", fake, lib=_library)
-    return getattr(torch.ops.sparsemesh, name).default
+    operator = getattr(torch.ops.sparsemesh, name).default
+    _runs[operator] = run
+    return operator
+
+
+def define_derivative(operator: Any, op: str, reference: str, record: Callable[..., Any] | None = None) -> None:
+    """Give an operator its autograd rule, which then also holds under `vmap` and in an exported graph.
+
+    When an argument needs a gradient, `record(compute, *arguments)` runs in the operator's place. `compute` is the
+    operator without this rule, for an `autograd.Function` to call. With no `record`, the results carry no gradient.
+
+    Forward mode and `torch.func.grad` are refused, where torch would take the derivative for zero. The errors name the
+    public `op`, and its differentiable `reference`.
+    """
+    below_autograd: dict[int, Callable[..., Any]] = {}
+    cure = f"use {reference}" if record else f"detach its inputs, or use {reference}"
+
+    def rule(keys: Any, *arguments: Any) -> Any:
+        if (compute := below_autograd.get(keys.raw_repr())) is None:
+            compute = below_autograd[keys.raw_repr()] = _without_autograd(operator, keys)
+        if forward_ad._current_level >= 0 and _has_tangent(arguments):
+            raise NotImplementedError(f"{op} has no forward-mode derivative (torch.func.jvp, dual numbers); {cure}")
+        if not (torch.is_grad_enabled() and _torch._any_requires_grad(*arguments)):
+            return compute(*arguments)
+        if _torch._are_functorch_transforms_active():
+            raise NotImplementedError(f"{op} has no derivative under torch.func.grad, vjp or jacrev; {cure}")
+        if record:
+            return record(compute, *arguments)
+        with torch.no_grad():
+            return compute(*arguments)
+
+    _library.impl(operator, rule, "Autograd", with_keyset=True)
+
+
+def _has_tangent(arguments: Sequence[Any]) -> bool:
+    tensors = (each for each in arguments if isinstance(each, Tensor) and each.is_floating_point())
+    return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
+
+
+def _without_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
+    """Where only the device's kernel is left, call it directly, and save a second trip through the dispatcher."""
+    rest = keys & _torch._after_autograd_keyset
+    if rest.highestPriorityTypeId() in (_torch.DispatchKey.CPU, _torch.DispatchKey.CUDA):
+        return _runs[operator]
+
+    def redispatch(*arguments: Any) -> Any:
+        with _torch._AutoDispatchBelowAutograd():
+            return operator.redispatch(rest, *arguments)
+
+    return redispatch

@@ -142,12 +142,14 @@ def test_the_fakes_describe_the_operators(device):
     x, weights, gate_up, down, *biases = (
         case.tensors[name] for name in ("x", "weights", "gate_up", "down", "gate_up_bias", "down_bias")
     )
-    shared = (weights, gate_up, None, down, *biases, "swiglu", None, None, False, [], x.dtype)
+    shared = (weights, gate_up, None, down, *biases, "swiglu", None, None, False, [])
+    forward = (x, case.indices, *shared, [], x.dtype, True)
     checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(operators.moe_forward, (x, case.indices, *shared, True), test_utils=checks)
-    saved = operators.moe_forward(x, case.indices, *shared, True)[1:]
+    torch.library.opcheck(operators.moe_forward, forward, test_utils=checks)
+    saved = operators.moe_forward(*forward)[1:]
     needed = [True, True, True, False, True, True, True]
-    torch.library.opcheck(operators.moe_backward, (case.upstream, *saved, x, *shared, needed), test_utils=checks)
+    backward = (case.upstream, *saved, x, *shared, x.dtype, needed)
+    torch.library.opcheck(operators.moe_backward, backward, test_utils=checks)
 
 
 def test_meta_tensors_give_shapes():

@@ -79,6 +79,7 @@ class Activation:
 
 
 KINDS = tuple(_KINDS)
+_DEFAULTS = {kind: Activation(kind) for kind in KINDS}
 
 
 def as_activation(activation: str | Activation) -> Activation:
@@ -86,5 +87,5 @@ def as_activation(activation: str | Activation) -> Activation:
     if isinstance(activation, Activation):
         return activation
     if isinstance(activation, str):
-        return Activation(activation)
+        return _DEFAULTS[activation] if activation in _DEFAULTS else Activation(activation)
     raise TypeError(f"activation must be a name or a sparsemesh.Activation, got {type(activation).__name__}")

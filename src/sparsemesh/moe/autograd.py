@@ -1,6 +1,7 @@
-"""What is kept between the two operators."""
+"""The operators' autograd rule, and what is kept between the two."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,52 +9,49 @@ from torch import Tensor
 from sparsemesh.arguments import refuse_create_graph
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import moe_backward, moe_forward, spread_out
-from sparsemesh.moe.problem import Experts, Function
+from sparsemesh.moe.problem import Experts
+from sparsemesh.registry import define_derivative
 
-
-class _Options(NamedTuple):
-    function: Function
-    forward_config: list[int]
-    backward_config: list[int]
-    dtype: torch.dtype
+_NAMES = "fused_moe", "sparsemesh.moe.reference.fused_moe"
 
 
 class _FusedMoE(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, options: _Options, indices: Tensor, x: Tensor, weights: Tensor,
+        ctx: Any, compute: Callable[..., Any], options: Sequence[Any], indices: Tensor, x: Tensor, weights: Tensor,
         gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+    ) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
+        """Autograd does not look into the list, so only the output has a gradient."""
         parameters = (gate_up, up, down, gate_up_bias, down_bias)
-        results: tuple[Tensor, ...] = moe_forward(
-            x, indices, weights, *parameters, *options.function, options.forward_config, options.dtype, True
-        )
-        out, *kept = results
-        ctx.options, ctx.x_dtype = options, x.dtype
+        *function, forward_config, backward_config, dtype = options
+        out, *kept = compute(x, indices, weights, *parameters, *function, forward_config, backward_config, dtype, True)
         ctx.needed = [tensor is not None and tensor.requires_grad for tensor in (x, weights, *parameters)]
+        ctx.options = *function, backward_config, x.dtype
         first_matrix_learns = ctx.needed[2] or ctx.needed[3]
         ctx.save_for_backward(*kept, x if first_matrix_learns else None, weights, *parameters)
-        return out
+        return out, kept
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_create_graph("fused_moe", "sparsemesh.moe.reference.fused_moe")
-        options = ctx.options
-        grads = moe_backward(
-            grad_out, *ctx.saved_tensors, *options.function, options.backward_config, ctx.x_dtype, ctx.needed
-        )
-        return None, None, *spread_out(grads, ctx.needed)
+    def backward(ctx: Any, grad_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        refuse_create_graph(*_NAMES)
+        grads = moe_backward(grad_out, *ctx.saved_tensors, *ctx.options, ctx.needed)
+        return None, None, None, *spread_out(grads, ctx.needed)
+
+
+def _record(compute: Callable[..., Any], x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Backward needs the pre-activation, so `keep` is overruled: a traced graph cannot know if it will be trained."""
+    out, kept = _FusedMoE.apply(compute, rest[5:-1], indices, x, weights, *rest[:5])  # type: ignore[no-untyped-call]
+    return out, *kept
+
+
+define_derivative(moe_forward, *_NAMES, _record)
+define_derivative(moe_backward, *_NAMES, lambda *_: refuse_create_graph(*_NAMES))
 
 
 def apply_experts(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, config: MoEConfig, dtype: torch.dtype
 ) -> Tensor:
     """Run the layer on checked, two-dimensional inputs, computing in `dtype`."""
-    function, parameters = experts.function, experts.parameters
-    out: Tensor
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *parameters)):
-        options = _Options(function, to_numbers(config.forward), to_numbers(config.backward), dtype)
-        out = _FusedMoE.apply(options, indices, x, weights, *parameters)  # type: ignore[no-untyped-call]
-    else:
-        out = moe_forward(x, indices, weights, *parameters, *function, to_numbers(config.forward), dtype, False)[0]
+    configs = to_numbers(config.forward), to_numbers(config.backward)
+    out: Tensor = moe_forward(x, indices, weights, *experts.parameters, *experts.function, *configs, dtype, False)[0]
     return out

@@ -1,7 +1,7 @@
 """Forward and backward as two torch operators.
 
 They are opaque to `torch.compile`, so whatever depends on the token count (the config) or should not be kept
-(autocast's copies) happens inside them.
+(autocast's copies) happens inside them. Forward's `backward_config` is for its autograd rule, in `autograd`.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def _forward_fake(
     x: Tensor, indices: Tensor, weights: Tensor,
     gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
     kind: str, limit: float | None, alpha: float | None, interleaved: bool, config: Sequence[int],
-    dtype: torch.dtype, keep: bool,
+    backward_config: Sequence[int], dtype: torch.dtype, keep: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     shapes = ((down.shape[0] + 1,), (indices.numel(),), indices.shape)
     routing = (x.new_empty(shape, dtype=torch.int32) for shape in shapes)
@@ -54,7 +54,7 @@ def _forward(
     x: Tensor, indices: Tensor, weights: Tensor,
     gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
     kind: str, limit: float | None, alpha: float | None, interleaved: bool, config: Sequence[int],
-    dtype: torch.dtype, keep: bool,
+    backward_config: Sequence[int], dtype: torch.dtype, keep: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     pre = _new_pre(x, indices, gate_up, up, dtype, keep)
     if indices.numel() == 0:
@@ -139,8 +139,8 @@ def _backward(
 
 
 moe_forward = define_operator(
-    f"moe_forward(Tensor x, Tensor indices, Tensor weights, {_PARAMETERS}, {OPTIONS}, ScalarType dtype, bool keep)"
-    " -> (Tensor out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot)",
+    f"moe_forward(Tensor x, Tensor indices, Tensor weights, {_PARAMETERS}, {OPTIONS}, int[] backward_config,"
+    " ScalarType dtype, bool keep) -> (Tensor out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot)",
     _forward,
     _forward_fake,
 )

@@ -16,8 +16,7 @@ from sparsemesh.arguments import (
 )
 from sparsemesh.selection.api import MAX_POOL
 from sparsemesh.selection.problem import MAX_TOKENS
-from sparsemesh.sparse import operators
-from sparsemesh.sparse.autograd import attend
+from sparsemesh.sparse import autograd, operators
 
 
 def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
         raise ValueError(
             f"position_bias must have one row for each of 1 to {MAX_POOL} members, got {len(position_bias)}"
         )
-    pooled: Tensor = operators.pool_keys(keys.detach(), gate.detach(), position_bias.detach())
+    pooled: Tensor = autograd.pool_keys(keys, gate, position_bias)
     return pooled
 
 
@@ -76,7 +75,7 @@ def index_scores(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
-    scores: Tensor = operators.index_scores(*_scoring(q, keys, weights, first_pos, pool, scale, page_table))
+    scores: Tensor = autograd.index_scores(*_scoring(q, keys, weights, first_pos, pool, scale, page_table))
     return scores
 
 
@@ -92,7 +91,8 @@ def select_keys(
     Returns:
         The indices for `sparse_attention`: `[batch, t_q, select_k * pool]` in int32, and `pool - 1` wider with a tail.
     """
-    scoring = _scoring(q, keys, weights, first_pos, pool, scale, page_table)
+    q, keys, page_table, weights, *numbers = _scoring(q, keys, weights, first_pos, pool, scale, page_table)
+    scoring = q.detach(), keys.detach(), page_table, weights.detach(), *numbers
     check_flag("tail", tail)
     pool = scoring[-2]
     loose = pool - 1 if tail else 0
@@ -146,7 +146,7 @@ def sparse_attention(
     check_shape("indices", indices, batch=q.shape[0], t_q=q.shape[1], k=None)
     check_flag("return_lse", return_lse)
     value_dim = whole_number("value_dim", value_dim, 1, q.shape[3])
-    out, lse = attend(q, kv, page_table, indices, value_dim, positive_number("scale", scale))
+    out, lse = autograd.sparse_forward(q, kv, page_table, indices, value_dim, positive_number("scale", scale))
     return (out, lse) if return_lse else out
 
 
@@ -179,4 +179,4 @@ def _scoring(
         positions, first = None, whole_number("first_pos", first_pos, 0, MAX_TOKENS)
     pool = whole_number("pool", pool, 1, MAX_POOL)
     scale = positive_number("scale", dim**-0.5 if scale is None else scale)
-    return q.detach(), keys.detach(), page_table, weights.detach(), positions, first, pool, scale
+    return q, keys, page_table, weights, positions, first, pool, scale
