@@ -193,5 +193,5 @@ def test_eight_ranks_keep_little_more_than_one_device():
     share, whole = ([empty(count, 1536, 2048), None, empty(count, 2048, 768), None, None] for count in (16, 128))
     call = Call(("swiglu", None, None, False), [], [], *[torch.bfloat16] * 3, Needed(*[True] * 7), 1)
     kept = Symmetric(None, 8, CPU, 8192, None, None, 1).forward(*tokens, share, call)[1]
-    alone = moe_forward(*tokens, *whole, *call.function, [], torch.bfloat16, True)[1:]
+    alone = moe_forward(*tokens, *whole, *call.function, [], [], torch.bfloat16, True)[1:]
     assert 1 < sum(each.nbytes for each in kept) / sum(each.nbytes for each in alone) <= 3.5
