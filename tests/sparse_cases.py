@@ -59,3 +59,19 @@ def assert_attention_right(q, kv, indices, backward=True, **options):
     findings = list(filter(None, (inaccuracy(name, found[name], plain[name], truth[name], ulps) for name in truth)))
     assert not findings, findings
     return found
+
+
+def assert_right_at_large_logits(q, kv, indices, scale, **options):
+    """Nearly all of a head's attention goes to one key, so float64 is a sharp oracle, where 16-bit PyTorch is none."""
+
+    def results(attend, q, kv):
+        q, kv = (each.detach().requires_grad_() for each in (q, kv))
+        out = attend(q, kv, indices, scale=scale, **options)
+        upstream = (normal(*out.shape, device=q.device, seed=1) * 16).round().to(out.dtype) / 16
+        return out, *torch.autograd.grad(out, (q, kv), upstream)
+
+    found, truth = results(sparse_attention, q, kv), results(reference.sparse_attention, q.double(), kv.double())
+    for name, ours, exact in zip(("out", "dq", "dkv"), found, truth, strict=True):
+        # dq is all but zero, so its error is held against dkv.
+        error, size = (ours - exact).norm(), max(exact.norm(), truth[2].norm())
+        assert error <= 4 * torch.finfo(q.dtype).eps * size, f"{name} is off by {error / size:.2g}"

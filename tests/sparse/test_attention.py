@@ -3,10 +3,18 @@
 import pytest
 import torch
 from moe_cases import KERNEL_DEVICE
-from sparse_cases import assert_attention_right, attention_results, in_pages, lists, normal
+from sparse_cases import (
+    assert_attention_right,
+    assert_right_at_large_logits,
+    attention_results,
+    in_pages,
+    lists,
+    normal,
+)
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparsemesh import sparse_attention
+from sparsemesh.card import card_of
 from sparsemesh.sparse import plain, reference
 from sparsemesh.sparse.configs import count_splits
 from sparsemesh.sparse.kernels import backward
@@ -109,6 +117,36 @@ def test_large_logits_do_not_overflow(device):
     truth = attention_results(reference.sparse_attention, 40 * q, kv, indices, True, value_dim=32, scale=3.0)
     assert truth["lse"].min() > 500
     torch.testing.assert_close(found, truth, atol=0.1, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float32, 2**10), (torch.float32, 2**20), (torch.float16, 2**13)], ids=str
+)
+def test_nor_do_huge_ones_spoil_the_gradients(device, force, dtype, size):
+    """The logits are about `size` squared. A key that is listed twice shares the attention with itself."""
+    force(GRADIENT, "32x32x32")
+    q, kv, indices = attention(1, 3, 40, 32, 90, 70, device, dtype)
+    indices[0, 2, :32] = -1
+    if device == "cpu":  # Its products round by their place in the tile, and would tell the two apart. These are exact.
+        q, kv = (q * 128).round() / 128, (kv * 128).round() / 128
+    assert_right_at_large_logits(size * q, size * kv, indices, 0.2, value_dim=24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name, config in GRADIENT.configs.items() if not config.hopper])
+def test_every_backward_config_takes_huge_logits(force, name):
+    """On tensor cores, the kernel that takes the softmax anew must get the same bits as the one that uses it."""
+    if name not in GRADIENT.menu(card_of(torch.device("cuda", 0))):
+        pytest.skip("not in this card's menu")
+    force(GRADIENT, name)
+    q, kv, indices = attention(1, 3, 128, 576, 400, 300, "cuda", torch.bfloat16)
+    assert_right_at_large_logits(1e5 * q, 1e5 * kv, indices, 0.04, value_dim=512)
+
+
+def test_heads_with_large_logits_leave_the_others_accurate(device):
+    q, kv, indices = attention(1, 3, 8, 48, 90, 70, device)
+    q[0, 0, 3] *= 300
+    assert_attention_right(q, kv, indices, value_dim=32)
 
 
 @pytest.mark.parametrize("learner", [0, 1], ids=["q", "kv"])

@@ -6,7 +6,15 @@ from itertools import count
 import cuda_on_cpu
 import pytest
 import torch
-from sparse_cases import assert_attention_right, assert_scores_right, in_pages, lists, normal
+from sparse_cases import (
+    assert_attention_right,
+    assert_right_at_large_logits,
+    assert_scores_right,
+    attention_results,
+    in_pages,
+    lists,
+    normal,
+)
 
 from sparsemesh import sparse_attention
 from sparsemesh.hopper import launch
@@ -104,6 +112,28 @@ def test_gradients_in_pages(force, launches):
     # Scaled before they are rounded, the gradients of the products would be subnormal.
     exact = grad_q(reference.sparse_attention, q.double(), kv.double())
     assert (grad_q(sparse_attention, q, kv) - exact).norm() < 0.004 * exact.norm()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e5), (torch.float16, 1e3)], ids=str)
+def test_gradients_at_huge_logits(force, launches, dtype, size):
+    force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
+    q, kv, indices = attention(1, 1, 40, 576, 90, 150, dtype)
+    indices[0, 0, :64] = -1
+    assert_right_at_large_logits(size * q, size * kv, indices, 0.04, value_dim=512)
+    assert [each.source.path.stem for each in launches] == ["attend", "shares", "gradients"]
+
+
+def test_one_head_with_large_logits_leaves_the_other_heads_and_items_accurate(force):
+    force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
+    q, kv, indices = attention(1, 4, 40, 576, 90, 70, torch.bfloat16)
+    q[0, 0, 35] *= 300
+    found, truth = (
+        attention_results(attend, *both, indices, True, value_dim=512, scale=0.04)["dq"]
+        for attend, both in ((sparse_attention, (q, kv)), (reference.sparse_attention, (q.double(), kv.double())))
+    )
+    assert ((found - truth).norm(dim=3) <= 0.02 * truth.norm(dim=3)).all()
 
 
 def test_scores_of_a_causal_prefill_with_ragged_ends(force, launches):

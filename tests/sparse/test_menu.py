@@ -45,7 +45,7 @@ def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
 def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
     kernels = printed_by(Path(__file__).with_name("compile_menu.py"), menu, triton=triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
-    assert len({kernel["kernel"] for kernel in kernels}) == 8 + 4 * (menu == "sm_90")
+    assert len({kernel["kernel"] for kernel in kernels}) == 9 + 4 * (menu == "sm_90")
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "score")
 
 

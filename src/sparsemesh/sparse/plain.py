@@ -38,7 +38,8 @@ def _logits(attention: Attention, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _shares(logits: Tensor, lse: Tensor) -> Tensor:
-    return (logits - lse.masked_fill(lse.isneginf(), 0)[..., None]).exp_()
+    """Not `exp(logits - lse)`: the rounding of a large `lse` would scale all the shares."""
+    return logits.softmax(-1).masked_fill_(lse.isneginf()[..., None], 0)
 
 
 def attend(attention: Attention, out: Tensor, lse: Tensor) -> None:
@@ -58,6 +59,8 @@ def attend_backward(attention: Attention, gradients: Gradients) -> None:
         _, lse, grad_out, grad_lse, grad_q, grad_kv = gradients.part(*part, kv.table is not None)
         (rows, logits), grad_out = _logits(own, lse.dtype), grad_out.to(lse.dtype)
         shares, grad_shares = _shares(logits, lse), grad_out @ rows[..., :value_dim].mT
+        # The second round takes off what rounding left of the mean, which large keys would magnify.
+        grad_shares -= (shares * grad_shares).sum(-1, keepdim=True)
         grad_shares -= (shares * grad_shares).sum(-1, keepdim=True) - grad_lse[..., None]
         grad_logits = shares * grad_shares * scale
         if grad_q is not None:

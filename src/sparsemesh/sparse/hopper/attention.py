@@ -12,7 +12,14 @@ from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constant, Constants, source_of
 from sparsemesh.hopper.launch import Launch, View, view, views
 from sparsemesh.hopper.pipeline import SHARED_BYTES
-from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendConfig, attends_on_hopper, count_splits
+from sparsemesh.sparse.configs import (
+    LARGE_LSE,
+    MOST_PARTS,
+    SCRATCH_BYTES,
+    AttendConfig,
+    attends_on_hopper,
+    count_splits,
+)
 from sparsemesh.sparse.hopper.words import (
     CHUNK,
     NO_PAGES,
@@ -112,7 +119,7 @@ def _plan_backward(
         words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale), float_word(lift))
         blocks = count * (head_tiles // own_tiles) * (dim // 64 // own_panels)
         launches += [
-            lists.launch(SHARES_KERNEL, min(count * head_tiles, multiprocessors), 12, words),
+            lists.launch(SHARES_KERNEL, min(count * head_tiles, multiprocessors), 12, words, LARGE_LSE=LARGE_LSE),
             lists.launch(GRADIENTS_KERNEL, blocks, 16, words, OWN_TILES=own_tiles, OWN_PANELS=own_panels),
         ]
     return launches

@@ -9,10 +9,11 @@
 constexpr int STAGES = 3;
 constexpr float LOG2_E = 1.442695041f;
 
-// An item's stages are q and dout for each warpgroup in turn, then `out`, then the tiles of keys.
+// An item's stages are q and dout for each warpgroup in turn, then `out`, then the tiles of keys. Where a
+// head's log-sum-exp is over LARGE_LSE, the tiles come twice, and the first time are for taking the softmax anew.
 struct Note {
   u64 found;  // a bit for each row that holds a key
-  u32 tile;
+  u32 tile, is_for_normalizing;
 };
 
 struct Shared {
@@ -42,6 +43,8 @@ struct Gatherer : Filler<Shared, Note, STAGES> {
     for (Item item; item.is_in(job); item.number += gridDim.x) {
       u32 query = item.query(job), first_head = item.head_tile() * TILE_HEADS;
       u64 first_value = u64(query) * HEADS * VALUE_DIM;
+      auto lse = [&](u32 head) { return head < HEADS ? job.lse[query * HEADS + head] : 0; };
+      float upper = lse(first_head + lane()), lower = lse(first_head + 32 + lane());
       bool has_q = threadIdx.x < 64;  // The first two warps copy the first eight rows of every 16.
       const Element* base = has_q ? job.lists.heads_of(query) : job.grad_out + first_value;
 #pragma unroll 1
@@ -52,9 +55,13 @@ struct Gatherer : Filler<Shared, Note, STAGES> {
       fill_heads(job.out + first_value, VALUE_DIM / 8, VALUE_DIM / 64, first_head + lane(), 32);
       // A thread's products are with two of every eight rows. In this order, those are eight slots in a row.
       u32 slot = lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane() % 2;
-      for_each_tile<KEYS>(job.lists, query, 0, 1, slot, [&](const Tile& tile) {
-        fill({tile.found, tile.number}, [&](auto& to) { copy_keys(to, job.lists, tile); });
-      });
+      bool is_large = fmaxf(fmaxf(upper, -upper), fmaxf(lower, -lower)) > LARGE_LSE;
+#pragma unroll 1
+      for (int early = __any_sync(ALL_LANES, is_large) ? 1 : 0; early >= 0; --early) {
+        for_each_tile<KEYS>(job.lists, query, 0, 1, slot, [&](const Tile& tile) {
+          fill({tile.found, tile.number, u32(early)}, [&](auto& to) { copy_keys(to, job.lists, tile); });
+        });
+      }
     }
     finish({});
   }
@@ -120,22 +127,51 @@ struct Multiplier {
     return from_lane(mean, lane() / 4 * 4 + head % 8 / 2);
   }
 
-  void write(Shares& to, u64 found, float level, float baseline, float scale) {
-    if (~found) {
-      found >>= own_column();
+  void hide_absent(u64 found) {
+    if (!~found) return;
+    found >>= own_column();
+#pragma unroll
+    for (int at = 0; at < KEYS / 4; ++at) {
+      if (!(found >> (at / 2 * 8 + at % 2) & 1)) products[at / 2 * 4 + at % 2] = -INFINITE;
+    }
+  }
+
+  // Takes the softmax anew, from the very products that `write` will get, and moves `mean` to match. Returns the
+  // logarithm of the mass, as measured from `top`.
+  __forceinline__ float normalize(float& top, float& mean, float scale) {
+    float mass = 0, excess = 0;
+    top = -INFINITE;
+    for (Note note; (note = next_note()).is_for_normalizing;) {
+      multiply();
+      hide_absent(note.found);
+      float before = top;
+#pragma unroll
+      for (int at = 0; at < KEYS / 4; ++at) top = fmaxf(top, products[at / 2 * 4 + at % 2]);
+      top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
+      float kept = power_of_two((before - top) * (scale * LOG2_E));
+      mass *= kept, excess *= kept;
 #pragma unroll
       for (int at = 0; at < KEYS / 4; ++at) {
-        if (!(found >> (at / 2 * 8 + at % 2) & 1)) products[at / 2 * 4 + at % 2] = -INFINITE;
+        float share = power_of_two((products[at / 2 * 4 + at % 2] - top) * (scale * LOG2_E));
+        mass += share, excess += share * (products[at / 2 * 4 + at % 2 + 2] - mean);
       }
     }
+    auto add = [](float a, float b) { return a + b; };
+    mass = over_row(mass, add);
+    mean += __fdividef(over_row(excess, add), mass);
+    return __log2f(mass);
+  }
+
+  void write(Shares& to, u64 found, float top, float level, float baseline, float scale) {
+    hide_absent(found);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 shares[4], grads[4];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const float* four = products + 16 * half + 4 * pair;
-        float low = power_of_two(fmaf(four[0], scale * LOG2_E, -level));
-        float high = power_of_two(fmaf(four[1], scale * LOG2_E, -level));
+        float low = power_of_two(fmaf(four[0] - top, scale * LOG2_E, -level));
+        float high = power_of_two(fmaf(four[1] - top, scale * LOG2_E, -level));
         shares[pair] = Element::pack(low, high);
         grads[pair] = Element::pack(low * scale * (four[2] - baseline), high * scale * (four[3] - baseline));
       }
@@ -151,11 +187,16 @@ struct Multiplier {
       float level = head < HEADS ? job.lse[query * HEADS + head] * LOG2_E - job.lift : INFINITE;
       float baseline = head < HEADS ? -job.grad_lse[query * HEADS + head] : 0;
       take_heads();
-      baseline += find_mean();
+      float top = 0, mean = find_mean();
+      if (next_note().is_for_normalizing) {
+        float log_mass = normalize(top, mean, job.scale);
+        if (head < HEADS) level = log_mass - job.lift;
+      }
+      baseline += mean;
       Shares* first = job.shares_of(query, 0) + item.head_tile();
       for (Note note; (note = next_note()).found;) {
         multiply();
-        write(nth(first, note.tile * HEAD_TILES), note.found, level, baseline, job.scale);
+        write(nth(first, note.tile * HEAD_TILES), note.found, top, level, baseline, job.scale);
       }
     }
     pass_on();

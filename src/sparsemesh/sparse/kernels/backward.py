@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import are_deterministic_algorithms_enabled
 
 from sparsemesh.fma import with_fma
-from sparsemesh.sparse.configs import SCRATCH_BYTES, GradientConfig
+from sparsemesh.sparse.configs import LARGE_LSE, SCRATCH_BYTES, GradientConfig
 from sparsemesh.sparse.kernels.rows import describe, dot, load_columns, locate, padded, page_size
 from sparsemesh.sparse.problem import Attention, Gradients, add_rows, chunks
 
@@ -60,10 +60,61 @@ def _tile(rows, columns):
     return (tile // (rows * columns)).to(tl.int64), tile // columns % rows, tile % columns
 
 
+@triton.jit
+def _products(rows, found, q, grad_out, own, wanted, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DEPTH: tl.constexpr):
+    """The keys times q, and times dout: a tile of the logits before their scale, and of the shares' gradients."""
+    logits = tl.zeros((rows.shape[0], own.shape[0]), tl.float32)
+    grad_shares = tl.zeros_like(logits)
+    for first in range(0, DIM, DEPTH):
+        keys = load_columns(rows, found, first, DIM, DEPTH)
+        logits = dot(keys, load_columns(q + own * DIM, wanted, first, DIM, DEPTH).T, logits)
+        grad_shares = dot(
+            keys, load_columns(grad_out + own * VALUE_DIM, wanted, first, VALUE_DIM, DEPTH).T, grad_shares
+        )
+    return logits, grad_shares
+
+
+@with_fma
+@triton.jit(do_not_specialize=["k"])
+def normalize_kernel(
+    q, cache, sources, grad_out, lse, grad_lse, tops, levels, baselines, k, scale,
+    ALL_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGNMENT: tl.constexpr,
+    KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """For some heads of one query, write what makes a share `exp((product - top) * scale - level)`.
+
+    That is 0 and the lse, unless one lse is LARGE. Then the softmax and the baselines are taken anew, from products that
+    are summed as `shares_kernel`'s are, so that the two see the same bits.
+    """
+    row, _, head_tile = _tile(1, (ALL_HEADS + HEADS - 1) // HEADS)
+    heads = head_tile * HEADS + tl.arange(0, HEADS)
+    wanted, own = heads < ALL_HEADS, row * ALL_HEADS + heads
+    top, level = tl.zeros((HEADS,), tl.float32), tl.load(lse + own, wanted, other=0.0)
+    level = tl.where(level == -float("inf"), 0.0, level)
+    if tl.max(tl.abs(level)) > LARGE:
+        baseline = tl.load(baselines + own, wanted, other=0.0)
+        highest = tl.full((HEADS,), -float("inf"), tl.float32)
+        mass, excess = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS,), tl.float32)
+        for first in range(0, k, KEYS):
+            rows, found = _rows_at(cache, sources + row * k, first + tl.arange(0, KEYS), k, ALIGNMENT)
+            logits, grad_shares = _products(rows, found, q, grad_out, own, wanted, DIM, VALUE_DIM, DEPTH)
+            logits = tl.where(found[:, None], logits, -float("inf"))
+            before, highest = highest, tl.maximum(highest, tl.max(logits, 0))
+            top = tl.where(highest == -float("inf"), 0.0, highest)
+            kept, share = tl.exp((before - top) * scale), tl.exp((logits - top) * scale)
+            mass = mass * kept + tl.sum(share, 0)
+            excess = excess * kept + tl.sum(share * (grad_shares - baseline), 0)
+        level = tl.log(mass)
+        tl.debug_barrier()  # Several threads have read each baseline.
+        tl.store(baselines + own, baseline + excess / mass - tl.load(grad_lse + own, wanted, other=0.0), wanted)
+    tl.store(tops + own, top, wanted)
+    tl.store(levels + own, level, wanted)
+
+
 @with_fma
 @triton.jit(do_not_specialize=["k"])
 def shares_kernel(
-    q, cache, sources, grad_out, lse, baselines, shares, grad_logits, k, scale,
+    q, cache, sources, grad_out, tops, levels, baselines, shares, grad_logits, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGNMENT: tl.constexpr,
     KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -72,16 +123,10 @@ def shares_kernel(
     slots, heads = key_tile * KEYS + tl.arange(0, KEYS), head_tile * HEADS + tl.arange(0, HEADS)
     rows, found = _rows_at(cache, sources + row * k, slots, k, ALIGNMENT)
     wanted, own = heads < ALL_HEADS, row * ALL_HEADS + heads
-    logits, grad_shares = tl.zeros((KEYS, HEADS), tl.float32), tl.zeros((KEYS, HEADS), tl.float32)
-    for first in range(0, DIM, DEPTH):
-        keys = load_columns(rows, found, first, DIM, DEPTH)
-        logits = dot(keys, load_columns(q + own * DIM, wanted, first, DIM, DEPTH).T, logits)
-        grad_shares = dot(
-            keys, load_columns(grad_out + own * VALUE_DIM, wanted, first, VALUE_DIM, DEPTH).T, grad_shares
-        )
+    logits, grad_shares = _products(rows, found, q, grad_out, own, wanted, DIM, VALUE_DIM, DEPTH)
 
-    level = tl.load(lse + own, wanted, other=0.0)
-    share = tl.exp2(tl.where(found[:, None], logits * scale - level, -float("inf")) * LOG2_E)
+    top, level = tl.load(tops + own, wanted, other=0.0), tl.load(levels + own, wanted, other=0.0)
+    share = tl.exp2((tl.where(found[:, None], logits - top, -float("inf")) * scale - level) * LOG2_E)
     grad = tl.where(found[:, None], share * (grad_shares - tl.load(baselines + own, wanted, other=0.0)), 0.0)
     places, inside = (row * k + slots)[:, None] * ALL_HEADS + heads, (slots < k)[:, None] & wanted
     tl.store(grad_logits + places, grad, inside)
@@ -169,7 +214,8 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
     (batch, queries, heads, dim), k = q.shape, indices.shape[2]
     rows = batch * queries
     sources, targets = indices.new_empty(2, rows, k, dtype=torch.int64)
-    baselines, grad_logits = torch.empty_like(lse), q.new_empty(rows, k, heads)
+    tops, levels, baselines = (torch.empty_like(lse) for _ in range(3))
+    grad_logits = q.new_empty(rows, k, heads)
     shares = None if grad_kv is None else torch.empty_like(grad_logits)
     grad_rows = lse.new_empty(batch, queries, k, dim) if in_order else None
 
@@ -182,10 +228,15 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
         queries, k, kv.pages.shape[1],
         PAGE=page_size(kv), ALL_HEADS=heads, VALUE_DIM=value_dim, VALUE=padded(value_dim),
     )  # fmt: skip
-    shares_kernel[(rows * key_tiles * head_tiles,)](
-        q, kv.pages, sources, grad_out, lse, baselines, shares, grad_logits, k, scale,
-        VALUE_DIM=value_dim, ALIGNMENT=alignment, KEYS=config.keys, HEADS=head_tile, DEPTH=config.depth, **sizes,
+    tiles = {"VALUE_DIM": value_dim, "ALIGNMENT": alignment, "KEYS": config.keys, "DEPTH": config.depth, **sizes}
+    few_heads = min(head_tile, 32)  # More would spill.
+    normalize_kernel[(rows * triton.cdiv(heads, few_heads),)](
+        q, kv.pages, sources, grad_out, lse, grad_lse, tops, levels, baselines, k, scale,
+        HEADS=few_heads, LARGE=LARGE_LSE, **tiles,
     )  # fmt: skip
+    shares_kernel[(rows * key_tiles * head_tiles,)](
+        q, kv.pages, sources, grad_out, tops, levels, baselines, shares, grad_logits, k, scale, HEADS=head_tile, **tiles
+    )
     # The value's columns and the others get tiles of their own, so that neither is padded to the other's width.
     for first, end in [(0, value_dim), (value_dim, dim)][: 1 + (dim > value_dim)]:
         columns = min(config.columns, padded(end - first))
