@@ -1,7 +1,8 @@
 """Which code does an op's work on a device."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from sparsemesh.arguments import is_autocasting
+from sparsemesh.capture import allowing_setup
 from sparsemesh.card import INTERPRETER, Card, card_of
 from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.notices import warn_once
@@ -93,9 +95,18 @@ def hopper_runs(op: str, card: Card) -> bool:
 
 
 def launching(device: torch.device) -> AbstractContextManager[object]:
-    """Kernels are launched on the current device, whichever the tensors are on."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else nullcontext()
+    """Kernels are launched on the current device, whichever the tensors are on, and are loaded even in a capture."""
+    if device.type != "cuda":
+        return nullcontext()
+    if device.index != torch.cuda.current_device():
+        return _launching_elsewhere(device)
+    return allowing_setup() if torch.cuda.is_current_stream_capturing() else nullcontext()
+
+
+@contextmanager
+def _launching_elsewhere(device: torch.device) -> Iterator[None]:
+    with torch.cuda.device(device), allowing_setup() if torch.cuda.is_current_stream_capturing() else nullcontext():
+        yield
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

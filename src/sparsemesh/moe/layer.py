@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsemesh.arguments import check_flag, check_tensor, whole_number
+from sparsemesh.capture import is_capturing, prepare_cublas
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig
@@ -146,6 +147,7 @@ class MoE(nn.Module):
             mask: `[...]`, false or zero for padding. Padding takes no routed expert and does not count in the loss.
         """
         self._check(x, mask)
+        prepare_cublas(x)
         if mask is not None:  # Padding may hold NaN, which no later multiplication by zero would remove.
             x = x.masked_fill((mask == 0)[..., None], 0)
         choice = self.router(x)
@@ -163,6 +165,8 @@ class MoE(nn.Module):
         )
         if self.shared is not None:
             out = out + self.shared(x)
+        if is_capturing(out) and out.requires_grad:  # Backward has a thread of its own.
+            out.register_hook(prepare_cublas)  # type: ignore[no-untyped-call]
         return (out, balance_loss(choice, mask)) if return_loss else out
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsemesh.capture import prepare_cublas
 from sparsemesh.card import card_of
 from sparsemesh.paths import kernels_run, launching, without_autocast
 from sparsemesh.registry import define_operator
@@ -51,6 +52,7 @@ def _run(
             op.run(partial(getattr(dispatch, op.name), *work, card=card), shape, card)
     else:
         op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
+        prepare_cublas(like)
         with without_autocast(device):
             plainly()
 

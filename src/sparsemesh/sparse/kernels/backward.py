@@ -83,8 +83,8 @@ def normalize_kernel(
 ):  # fmt: skip
     """For some heads of one query, write what makes a share `exp((product - top) * scale - level)`.
 
-    That is 0 and the lse, unless one lse is LARGE. Then the softmax and the baselines are taken anew, from products that
-    are summed as `shares_kernel`'s are, so that the two see the same bits.
+    That is 0 and the lse, unless one lse is LARGE. Then the softmax and the baselines are taken anew, from products
+    that are summed as `shares_kernel`'s are, so that the two see the same bits.
     """
     row, _, head_tile = _tile(1, (ALL_HEADS + HEADS - 1) // HEADS)
     heads = head_tile * HEADS + tl.arange(0, HEADS)
