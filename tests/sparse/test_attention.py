@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsemesh import sparse_attention
 from sparsemesh.card import card_of
+from sparsemesh.checks.accuracy import inaccuracy
 from sparsemesh.sparse import plain, reference
 from sparsemesh.sparse.configs import count_splits
 from sparsemesh.sparse.kernels import backward
@@ -147,6 +148,22 @@ def test_heads_with_large_logits_leave_the_others_accurate(device):
     q, kv, indices = attention(1, 3, 8, 48, 90, 70, device)
     q[0, 0, 3] *= 300
     assert_attention_right(q, kv, indices, value_dim=32)
+
+
+def test_a_scale_over_one_costs_float16_no_range(device):
+    q, kv, indices = attention(1, 1, 16, 48, 90, 60, device)
+    upstream = normal(1, 1, 16, 32, device=device, seed=1) / 1024
+
+    def grad_kv(attend, q, kv):
+        out = attend(q, kv.requires_grad_(), indices, value_dim=32, scale=8)
+        return torch.autograd.grad(out, kv, upstream.to(out.dtype))[0]
+
+    kv /= 100
+    truth = grad_kv(reference.sparse_attention, q.double(), kv.double())
+    assert (
+        inaccuracy("dkv", *(grad_kv(f, q, kv) for f in (sparse_attention, reference.sparse_attention)), truth) is None
+    )
+    assert_attention_right(q, kv, indices, value_dim=32, scale=8)
 
 
 @pytest.mark.parametrize("learner", [0, 1], ids=["q", "kv"])

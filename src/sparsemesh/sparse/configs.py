@@ -8,8 +8,11 @@ from sparsemesh.tuning.fields import require_choices, require_type
 
 MOST_PARTS = 64
 """Into which forward splits one list."""
-LARGE_LSE = 256.0
-"""Past this log-sum-exp, backward takes a head's softmax anew. `exp(logit - lse)` is off by a few ulps of the logit."""
+LARGE_LSE = {2: 256.0, 4: 16.0}
+"""By element size, the log-sum-exp past which backward takes a head's softmax anew.
+
+`exp(logit - lse)` is off by a few of float32's ulps of the logit, which from there on would show in the gradients.
+"""
 SCRATCH_BYTES = 288 * 2**20
 """What backward takes for a chunk of queries. With 128 heads and k of 2048, that is two queries a multiprocessor."""
 

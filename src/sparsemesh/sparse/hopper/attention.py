@@ -119,7 +119,7 @@ def _plan_backward(
         words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale), float_word(lift))
         blocks = count * (head_tiles // own_tiles) * (dim // 64 // own_panels)
         launches += [
-            lists.launch(SHARES_KERNEL, min(count * head_tiles, multiprocessors), 12, words, LARGE_LSE=LARGE_LSE),
+            lists.launch(SHARES_KERNEL, min(count * head_tiles, multiprocessors), 12, words, LARGE_LSE=LARGE_LSE[2]),
             lists.launch(GRADIENTS_KERNEL, blocks, 16, words, OWN_TILES=own_tiles, OWN_PANELS=own_panels),
         ]
     return launches

@@ -116,9 +116,9 @@ def normalize_kernel(
 def shares_kernel(
     q, cache, sources, grad_out, tops, levels, baselines, shares, grad_logits, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGNMENT: tl.constexpr,
-    KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr,
+    KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr, LIFT: tl.constexpr,
 ):  # fmt: skip
-    """Write one tile of `shares` and of `grad_logits`, both `[queries, k, heads]`. The scale is left for later."""
+    """Write one tile of `shares` and of `grad_logits`, both `[queries, k, heads]`. The latter is times LIFT."""
     row, key_tile, head_tile = _tile(tl.cdiv(k, KEYS), (ALL_HEADS + HEADS - 1) // HEADS)
     slots, heads = key_tile * KEYS + tl.arange(0, KEYS), head_tile * HEADS + tl.arange(0, HEADS)
     rows, found = _rows_at(cache, sources + row * k, slots, k, ALIGNMENT)
@@ -129,7 +129,7 @@ def shares_kernel(
     share = tl.exp2((tl.where(found[:, None], logits - top, -float("inf")) * scale - level) * LOG2_E)
     grad = tl.where(found[:, None], share * (grad_shares - tl.load(baselines + own, wanted, other=0.0)), 0.0)
     places, inside = (row * k + slots)[:, None] * ALL_HEADS + heads, (slots < k)[:, None] & wanted
-    tl.store(grad_logits + places, grad, inside)
+    tl.store(grad_logits + places, grad * LIFT, inside)
     if shares is not None:
         tl.store(shares + places, share, inside)
 
@@ -139,7 +139,7 @@ def shares_kernel(
 def query_gradient_kernel(
     grad_logits, cache, sources, grad_lse, grad_q, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, ALIGNMENT: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr,
-    HEADS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LIFT: tl.constexpr,
 ):  # fmt: skip
     """Write one tile of `grad_logitsᵀ @ rows`, among the columns from FIRST to END.
 
@@ -165,7 +165,7 @@ def query_gradient_kernel(
         count += found
     heads, columns = head_tile * HEADS + tl.arange(0, HEADS), first_column + tl.arange(0, COLUMNS)
     own, count = row * ALL_HEADS + heads, tl.sum(count)
-    miss = tl.max(grad_sums, 1) - tl.load(grad_lse + own, (heads < ALL_HEADS) & (count > 0), other=0.0)
+    miss = tl.max(grad_sums, 1) - LIFT * tl.load(grad_lse + own, (heads < ALL_HEADS) & (count > 0), other=0.0)
     total -= miss[:, None] * (tl.max(key_sums, 1) / tl.maximum(count, 1))
     tl.store(grad_q + own[:, None] * DIM + columns, total * scale, (heads < ALL_HEADS)[:, None] & (columns < END))
 
@@ -220,6 +220,9 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
     grad_rows = lse.new_empty(batch, queries, k, dim) if in_order else None
 
     sizes = {"ALL_HEADS": heads, "DIM": dim, "num_warps": config.warps, "num_stages": config.stages}
+    # So that the scale costs float16 no range, a large one is applied before the rounding, and a small one after it.
+    lift = 2.0 ** math.floor(math.log2(scale)) if q.dtype == torch.float16 and scale > 1 else 1.0
+    rest = scale / lift
     alignment = math.gcd(16, *kv.pages.stride()[:2])
     head_tile = min(config.heads, padded(heads))
     head_tiles, key_tiles = triton.cdiv(heads, head_tile), triton.cdiv(k, config.keys)
@@ -232,10 +235,23 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
     few_heads = min(head_tile, 32)  # More would spill.
     normalize_kernel[(rows * triton.cdiv(heads, few_heads),)](
         q, kv.pages, sources, grad_out, lse, grad_lse, tops, levels, baselines, k, scale,
-        HEADS=few_heads, LARGE=LARGE_LSE, **tiles,
+        HEADS=few_heads, LARGE=LARGE_LSE[q.element_size()], **tiles,
     )  # fmt: skip
     shares_kernel[(rows * key_tiles * head_tiles,)](
-        q, kv.pages, sources, grad_out, tops, levels, baselines, shares, grad_logits, k, scale, HEADS=head_tile, **tiles
+        q,
+        kv.pages,
+        sources,
+        grad_out,
+        tops,
+        levels,
+        baselines,
+        shares,
+        grad_logits,
+        k,
+        scale,
+        HEADS=head_tile,
+        LIFT=lift,
+        **tiles,
     )
     # The value's columns and the others get tiles of their own, so that neither is padded to the other's width.
     for first, end in [(0, value_dim), (value_dim, dim)][: 1 + (dim > value_dim)]:
@@ -243,12 +259,12 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
         column_tiles, span = triton.cdiv(end - first, columns), {"FIRST": first, "END": end, "COLUMNS": columns}
         if grad_q is not None:
             query_gradient_kernel[(rows * head_tiles * column_tiles,)](
-                grad_logits, kv.pages, sources, grad_lse, grad_q, k, scale,
-                ALIGNMENT=alignment, HEADS=head_tile, DEPTH=config.depth, **span, **sizes,
+                grad_logits, kv.pages, sources, grad_lse, grad_q, k, rest,
+                ALIGNMENT=alignment, HEADS=head_tile, DEPTH=config.depth, LIFT=lift, **span, **sizes,
             )  # fmt: skip
         if grad_kv is not None:
             cache_gradient_kernel[(rows * key_tiles * column_tiles,)](
-                shares, grad_logits, q, grad_out, *((None, grad_rows) if in_order else (targets, grad_kv)), k, scale,
+                shares, grad_logits, q, grad_out, *((None, grad_rows) if in_order else (targets, grad_kv)), k, rest,
                 VALUE_DIM=value_dim, KEYS=config.keys, DEPTH=min(config.depth, padded(heads)), **span, **sizes,
             )  # fmt: skip
     if grad_kv is not None and grad_rows is not None:
