@@ -12,7 +12,6 @@ from sparsemesh.moe.kernels import passes
 SCRIPT = Path(__file__).parents[1] / "ahead_of_time.py"
 TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
 HOPPER_PRODUCTS = {"up", "project", "activation_backward", "matrix_gradient"}
-SPILLS_UNDER_3_9 = {("sm_90", "pair", "_activation_backward_kernel"): 16}
 
 
 def compiled(*arguments, triton=""):
@@ -35,8 +34,7 @@ def using(instruction, kernels, problem="many-rows"):
 )
 def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction, products):
     kernels, summary = compiled(arch)
-    known = SPILLS_UNDER_3_9 if summary["triton"].startswith("3.9.") else {}
-    assert [k for k in kernels if k["spilled"] > known.get((arch, k["problem"], k["kernel"]), 0)] == []
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert using(instruction, kernels) == products
     assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_PRODUCTS and not kernel["tensor_cores"]] == []
     # A new token count compiles nothing unless it changes the config, or the sort from one launch to three.
