@@ -50,4 +50,4 @@ def prepare_cublas(like: Tensor) -> None:
     """Inside a capture, give this thread its handle of cuBLAS, which torch would fail to make at its first matmul."""
     if is_capturing(like):
         with allowing_setup():
-            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            torch.cuda.current_blas_handle()

@@ -166,7 +166,7 @@ class MoE(nn.Module):
         if self.shared is not None:
             out = out + self.shared(x)
         if is_capturing(out) and out.requires_grad:  # Backward has a thread of its own.
-            out.register_hook(prepare_cublas)  # type: ignore[no-untyped-call]
+            out.register_hook(prepare_cublas)
         return (out, balance_loss(choice, mask)) if return_loss else out
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
