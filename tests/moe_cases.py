@@ -11,6 +11,11 @@ from sparsemesh.moe.configs import SKEW
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is silently wrong.
 HALF = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+# Activation times routing weight underflows in the first, and overflows in the second.
+FLOAT16_SCALES = [
+    {"x": 0.01, "weights": 0.01, "upstream": 1024},
+    {"x": 30, "weights": 100, "down": 1e-3, "upstream": 1e-3},
+]
 
 
 def make_case(
@@ -25,7 +30,13 @@ def make_case(
     return case
 
 
-def assert_accurate(ours, plain, truth):
+def rescaled(case, **factors):
+    for name, factor in factors.items():
+        (case.upstream if name == "upstream" else case.tensors[name]).mul_(factor)
+    return case
+
+
+def assert_accurate(ours, plain, truth, row_slack=0):
     """Against float64, our error is at most twice plain PyTorch's.
 
     One token, or a tensor of a few numbers, is no sample: PyTorch may be exact by luck, so we get one more ulp.
@@ -34,7 +45,7 @@ def assert_accurate(ours, plain, truth):
     for name, result in ours.items():
         assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
         few = one_token or truth[name].count_nonzero() < 128
-        assert (fault := inaccuracy(name, result, plain[name], truth[name], ulps=int(few))) is None, fault
+        assert (fault := inaccuracy(name, result, plain[name], truth[name], int(few), row_slack)) is None, fault
 
 
 def check(case, **options):
