@@ -9,7 +9,7 @@ import pytest
 import torch
 from moe_cases import make_case
 
-from sparsemesh import MoE, capture, fused_moe, paths
+from sparsemesh import MoE, fused_moe, graphs, paths
 from sparsemesh.moe import layer
 
 GLOBAL, RELAXED = 0, 2
@@ -25,7 +25,7 @@ def thread(monkeypatch):
         given._obj.value, state.mode = state.mode, given._obj.value
         return 0
 
-    monkeypatch.setattr(capture, "_driver", lambda: SimpleNamespace(cuThreadExchangeStreamCaptureMode=exchange))
+    monkeypatch.setattr(graphs, "_driver", lambda: SimpleNamespace(cuThreadExchangeStreamCaptureMode=exchange))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     return state
@@ -53,8 +53,8 @@ def test_if_cuda_still_objects_the_error_gives_the_cure(thread, theirs, ours):
 
 def test_the_layer_prepares_cublas_for_each_of_its_passes(thread, plain_cpu, monkeypatch):
     modes = []
-    for module in (capture, layer):
-        monkeypatch.setattr(module, "is_capturing", lambda like: True)
+    for module in (graphs, layer):
+        monkeypatch.setattr(module, "is_capturing", lambda device: True)
     monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: modes.append(thread.mode))
     out = MoE(16, 8, 4, 2)(torch.ones(3, 16))
     assert modes == [RELAXED]

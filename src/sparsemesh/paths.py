@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from sparsemesh.arguments import is_autocasting
-from sparsemesh.capture import allowing_setup
 from sparsemesh.card import INTERPRETER, Card, card_of
+from sparsemesh.graphs import allowing_setup
 from sparsemesh.hopper.compiler import why_missing
 from sparsemesh.notices import warn_once
 

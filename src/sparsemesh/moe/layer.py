@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsemesh.arguments import check_flag, check_tensor, whole_number
-from sparsemesh.capture import is_capturing, prepare_cublas
+from sparsemesh.graphs import is_capturing, prepare_cublas
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig
@@ -165,7 +165,7 @@ class MoE(nn.Module):
         )
         if self.shared is not None:
             out = out + self.shared(x)
-        if is_capturing(out) and out.requires_grad:  # Backward has a thread of its own.
+        if is_capturing(out.device) and out.requires_grad:  # Backward has a thread of its own.
             out.register_hook(prepare_cublas)
         return (out, balance_loss(choice, mask)) if return_loss else out
 

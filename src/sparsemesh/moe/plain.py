@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsemesh.capture import is_capturing
+from sparsemesh.graphs import is_capturing
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.problem import WHOLE, Experts, Gradients, Routing, Wave, weights_upstream
 from sparsemesh.moe.reference import activate, curve, split_gate_up
@@ -27,7 +27,7 @@ def sort_slots(indices: Tensor, experts: int) -> Routing:
 
 def busy_experts(routing: Routing, wave: Wave = WHOLE) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
     """Each expert that has rows, with its rows, their slots and their tokens."""
-    if is_capturing(routing.offsets):
+    if is_capturing(routing.offsets.device):
         raise RuntimeError(
             "the experts run in plain PyTorch here, which waits for the host, so a CUDA graph cannot capture them; "
             "run them outside the graph, or see `sparsemesh info` for the devices and dtypes that have kernels"

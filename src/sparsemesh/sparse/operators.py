@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.capture import prepare_cublas
 from sparsemesh.card import card_of
+from sparsemesh.graphs import prepare_cublas
 from sparsemesh.paths import kernels_run, launching, without_autocast
 from sparsemesh.registry import define_operator
 from sparsemesh.selection.configs import bucket_of
