@@ -128,7 +128,9 @@ def test_nor_do_huge_ones_spoil_the_gradients(device, force, dtype, size):
     force(GRADIENT, "32x32x32")
     q, kv, indices = attention(1, 3, 40, 32, 90, 70, device, dtype)
     indices[0, 2, :32] = -1
-    if device == "cpu":  # Its products round by their place in the tile, and would tell the two apart. These are exact.
+    # These products are exact. A CPU's round by their place in the tile, and would tell the two apart. At the largest
+    # size, so would the rounding of the float64 reference.
+    if device == "cpu" or size == 2**20:
         q, kv = (q * 128).round() / 128, (kv * 128).round() / 128
     assert_right_at_large_logits(size * q, size * kv, indices, 0.2, value_dim=24)
 
