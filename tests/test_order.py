@@ -37,7 +37,22 @@ OPS = {
     "unshard": _unshard,
 }
 _SELECTIVE = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, f, x):
+        ctx.f, ctx.x = f, x.detach().requires_grad_()
+        return f(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.f(ctx.x), ctx.x, grad)
+
+
 WRAPPERS = {
+    "the user's own": _Recompute.apply,
     "plain": lambda f, x: f(x),
     "checkpoint": partial(checkpoint, use_reentrant=False),
     "reentrant": partial(checkpoint, use_reentrant=True),
@@ -93,6 +108,7 @@ def test_a_reentrant_checkpoint_within_another():
     def program():
         calls = [OPS["ring"](4), OPS["experts"](4)]
         torch.testing.assert_close(_gradients(calls, (1, 0), nested), _gradients(calls, (1, 0)))
+        _cross([calls[0]] * 2, WRAPPERS["reentrant"])  # Later steps are checked as before.
 
     sparsemesh.simulate(program, "h100-8", ranks=2)
 

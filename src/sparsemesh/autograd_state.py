@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 NO_BACKWARD = -1
@@ -30,10 +31,13 @@ def nodes_so_far() -> int:
 def running_checkpoint() -> int | None:
     """While a reentrant checkpoint recomputes: `nodes_so_far` as its first forward began.
 
-    torch's, Megatron's and DeepSpeed's have no base class in common, so they are known by their name.
+    Those of torch, Megatron and others have no base class in common. But each runs a forward from the backward of an
+    `autograd.Function`, and without the hooks on saved tensors under which a non-reentrant checkpoint does so.
     """
     node: Any = torch._C._current_autograd_node()
-    return node._sequence_nr() + 1 if "Checkpoint" in type(node).__name__ else None
+    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    is_reentrant = "Checkpoint" in type(node).__name__ or (isinstance(node, BackwardCFunction) and not is_hooked)
+    return node._sequence_nr() + 1 if is_reentrant else None
 
 
 def outside_recomputation() -> AbstractContextManager[object]:

@@ -43,9 +43,12 @@ class CallLog:
                 self._thread = thread
                 self._calls.clear()
             self._calls.append((nodes_so_far(), self.count))
+            self._is_nested = False
+            return 0
+        if (began := running_checkpoint()) is None:
             return 0
         self._is_nested |= not needs_gradient
-        if self._is_nested or (began := running_checkpoint()) is None:
+        if self._is_nested:
             return 0
         first = bisect_left(self._calls, (began, 0))
         return self.count - self._calls[first][1] if first < len(self._calls) else 0

@@ -18,7 +18,7 @@ from sparsemesh import ExpertParallel, MoE
 from sparsemesh.checks import shared_card
 from sparsemesh.moe.parallel import collectives
 from sparsemesh.moe.parallel.share import plain
-from sparsemesh.moe.parallel.symmetric import memory, passes, pool, replays
+from sparsemesh.moe.parallel.symmetric import memory, optimizers, passes, pool, transport
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
 
@@ -169,7 +169,27 @@ def changes_weights(model, optimizer, tokens):
     return not torch.equal(model.down.to_local(), before)
 
 
-@pytest.mark.parametrize("modules", [(passes,), (passes, replays)], ids=["outside the graph", "in it"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_overflow_of_a_frozen_layer_does_not_reach_the_weights_behind_it(parallel, fused):
+    trunk, head = model_of(parallel).requires_grad_(False), torch.nn.Linear(40, 1, dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(head.parameters(), fused=fused)
+    head(trunk(torch.randn(5, 40, dtype=torch.bfloat16))).sum().backward()
+    optimizer.step()
+    head(trunk(torch.randn(20, 40, dtype=torch.bfloat16))).sum().backward()
+    with pytest.raises(RuntimeError, match="raise capacity_factor"):
+        optimizer.step()
+    assert head.weight.isfinite().all()
+
+
+def test_after_a_backward_the_step_does_not_wait(parallel, monkeypatch):
+    model = model_of(parallel)
+    monkeypatch.setattr(pool.Pool, "check", lambda _: pytest.fail("the step waited"))
+    assert changes_weights(model, torch.optim.SGD(model.parameters(), lr=0.1, foreach=False), 5)
+
+
+@pytest.mark.parametrize(
+    "modules", [(passes, transport), (passes, transport, optimizers)], ids=["outside the graph", "in it"]
+)
 def test_a_fused_optimizer_skips_the_step_of_a_graph_that_failed(parallel, monkeypatch, modules):
     model = model_of(parallel)
     optimizer = torch.optim.AdamW([{"params": [each]} for each in model.parameters()], lr=0.1, fused=True)
@@ -183,13 +203,13 @@ def test_a_fused_optimizer_skips_the_step_of_a_graph_that_failed(parallel, monke
 def test_any_other_optimizer_raises_outside_the_graph_and_is_refused_in_it(parallel, monkeypatch):
     model = model_of(parallel)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    capturing(monkeypatch, passes)
+    capturing(monkeypatch, passes, transport)
     assert changes_weights(model, optimizer, 5)
     with pytest.raises(RuntimeError, match="raise capacity_factor"):
         changes_weights(model, optimizer, 20)
     assert model.down.to_local().isfinite().all()
     optimizer.zero_grad()
-    capturing(monkeypatch, replays)
+    capturing(monkeypatch, optimizers)
     with pytest.raises(RuntimeError, match=r"SGD cannot skip a step in a CUDA graph.* fused=True"):
         optimizer.step()
 

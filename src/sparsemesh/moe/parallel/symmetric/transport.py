@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -22,9 +23,9 @@ from sparsemesh.moe.parallel.share.operators import new_routing
 from sparsemesh.moe.parallel.share.passes import count_waves, new_gradients, pre_width
 from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
+from sparsemesh.moe.parallel.symmetric.optimizers import guard_next_step, guard_optimizers, vouch_for
 from sparsemesh.moe.parallel.symmetric.passes import Room, new_manifest
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
-from sparsemesh.moe.parallel.symmetric.replays import guard_optimizers
 from sparsemesh.moe.parallel.symmetric.watch import Watch
 from sparsemesh.moe.parallel.terms import REFUSED, agree, terms_of
 from sparsemesh.paths import launching
@@ -162,7 +163,9 @@ def _forward(
 ) -> list[Tensor]:
     call, top_k = _call(*plain), indices.shape[1]
     terms = terms_of(call, parameters[2], top_k)
-    pool = _transports[handle].ready(x, top_k, call, terms)
+    transport = _transports[handle]
+    pool = transport.ready(x, top_k, call, terms)
+    (guard_optimizers if is_capturing(x.device) else guard_next_step)(transport)
     with launching(x.device), passes.failing_together(pool):
         return passes.forward(pool, x, indices, weights, parameters, call, Room(*room), pool.digest(terms))
 
@@ -193,7 +196,7 @@ def _backward(
     if milestones is None:
         guard_optimizers(transport)
     else:
-        transport.watch.launched(pool, milestones)
+        transport.watch.launched(pool, milestones, partial(vouch_for, transport))
     return grads
 
 

@@ -5,6 +5,7 @@ it. The first wait tells of every forward. It comes before any expert's gradient
 which wait for that in their reduction, reach no optimizer either. The second, at the very end, tells of every backward.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sparsemesh.autograd_state import NO_BACKWARD, at_end_of_backward, running_backward
@@ -27,12 +28,17 @@ class Watch:
         self._backward = NO_BACKWARD
         self._settled: Any = None
 
-    def launched(self, pool: Pool, milestones: Milestones) -> None:
+    def launched(self, pool: Pool, milestones: Milestones, on_success: Callable[[], None]) -> None:
         """Call this once a layer's whole backward is queued."""
+
+        def conclude() -> None:
+            pool.check_at(self._settled)
+            on_success()
+
         self._settled = milestones.settled
         if (running := running_backward()) == NO_BACKWARD:
-            pool.check_at(self._settled)
+            conclude()
         elif running != self._backward:
             self._backward = running
             pool.check_at(milestones.met)
-            at_end_of_backward(lambda: pool.check_at(self._settled))
+            at_end_of_backward(conclude)

@@ -1,6 +1,6 @@
-"""Keeping optimizers from the gradients of a backward that failed in a CUDA graph, whose replay cannot raise.
+"""Keeping optimizers from the results of a failure that no `backward` could raise for.
 
-Nothing is hooked until such a backward is captured.
+A CUDA graph's replay cannot raise, and a frozen layer or a teacher has no backward of ours.
 """
 
 from functools import cache, reduce
@@ -21,6 +21,7 @@ class Owner(Protocol):
 
 
 _owners: WeakSet[Owner] = WeakSet()
+_unchecked: WeakSet[Owner] = WeakSet()
 _flagged: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
@@ -28,6 +29,17 @@ def guard_optimizers(owner: Owner) -> None:
     """From now on, no step of a torch optimizer changes anything while the owner's pool has a failure."""
     _owners.add(owner)
     _install()
+
+
+def guard_next_step(owner: Owner) -> None:
+    """After a forward. Unless a backward vouches for it, the next step of an optimizer waits for its outcome."""
+    _unchecked.add(owner)
+    _install()
+
+
+def vouch_for(owner: Owner) -> None:
+    """All its calls so far have succeeded."""
+    _unchecked.discard(owner)
 
 
 @cache
@@ -45,6 +57,10 @@ def _takes_a_flag(optimizer: Any, pools: list[Pool]) -> bool:
 
 
 def _before_step(optimizer: Any, *_: object) -> None:
+    for owner in list(_unchecked):
+        if owner.pool is not None and not is_capturing(owner.pool.device):
+            owner.pool.check()
+            vouch_for(owner)
     if not (pools := [owner.pool for owner in _owners if owner.pool is not None]):
         return
     is_captured = any(is_capturing(pool.device) for pool in pools)
