@@ -28,7 +28,7 @@ def tensors_of(model):
     return {name: (each.full_tensor() if isinstance(each, DTensor) else each).clone() for name, each in named.items()}
 
 
-def assert_same_bits(found, expected):
-    assert found.keys() == expected.keys()
+def assert_same_bits(found, expected, whose=""):
+    assert found.keys() == expected.keys(), whose
     is_same = {name: each.dtype == found[name].dtype and each.equal(found[name]) for name, each in expected.items()}
-    assert [name for name in is_same if not is_same[name]] == []
+    assert [name for name in is_same if not is_same[name]] == [], whose

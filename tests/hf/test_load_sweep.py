@@ -1,67 +1,119 @@
-"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, its step, and its saved copy."""
+"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, its loss, and its saved copy."""
+
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 from families import CannotBuild, expert_families, tiny
+from forked import needs_fork, torchrun
 from hf.spread import assert_same_bits, empty_like, mesh_of, tensors_of
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from sparsemesh import hf, simulate
+from sparsemesh import hf
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
 from sparsemesh.hf.router_loss import has_router_loss
 
-pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh.*unfused")]
+pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
 TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
+PARTS = 4
+"""The families of a part share their ranks. Each part plays another of four."""
 
 
-def run(model, tokens, is_pooled):
-    return model(
-        input_ids=tokens, labels=tokens, use_cache=False, **{"output_router_logits": True} if is_pooled else {}
-    )
+class Case(NamedTuple):
+    folder: Path
+    stock: Any
+    can_spread: bool
+    is_pooled: bool
+    loss: float | None
 
 
-@pytest.mark.parametrize("family", expert_families())
-@torch.no_grad()
-def test_it_loads_and_saves_from_pretraineds_bits(family, tmp_path, record_property):
+def _run(model, tokens, is_pooled):
+    options = {"output_router_logits": True} if is_pooled else {}
+    return model(input_ids=tokens, labels=tokens, use_cache=False, **options)
+
+
+def _prepare(folder):
+    (source := tiny(folder.name, experts=6)).save_pretrained(folder / "before")
+    stock = type(source).from_pretrained(folder / "before", experts_implementation="eager")
+    can_spread = bool(modules := experts_of(stock)) and all(map(find_gate, modules))
     try:
-        source = tiny(family, experts=6)
-    except CannotBuild as error:
-        pytest.skip(str(error))
-    source.save_pretrained(tmp_path / "before")
-    stock = type(source).from_pretrained(tmp_path / "before", experts_implementation="eager")
-    expected, can_spread = tensors_of(stock), (modules := experts_of(stock)) and all(map(find_gate, modules))
-    try:
-        is_pooled = has_router_loss(stock) and run(stock, TOKENS, True).router_logits is not None
-        loss = float(run(stock, TOKENS, is_pooled).loss) if can_spread else None
-    except Exception:  # It needs more than text.
-        loss = None
-    record_property("outcome", "FSDP2 alone" if not can_spread else "spread" if loss is None else "spread and run")
+        is_pooled = has_router_loss(stock) and _run(stock, TOKENS, True).router_logits is not None
+        loss = float(_run(stock, TOKENS, is_pooled).loss) if can_spread else None
+    except Exception:  # It needs more than text, or has no head.
+        is_pooled, loss = False, None
+    return Case(folder, stock, can_spread, is_pooled, loss)
 
-    def place(mesh):
-        model = hf.parallelize(empty_like(stock), mesh) if can_spread else empty_like(stock)
-        if family != "diffusion_gemma":
-            return hf.fully_shard(model, mesh).eval()
+
+def _load(case, mesh):
+    model = hf.parallelize(empty_like(case.stock), mesh) if case.can_spread else empty_like(case.stock)
+    if case.folder.name == "diffusion_gemma":
         with pytest.raises(ValueError, match="in another layer"):
             hf.fully_shard(model, mesh)
-        return model.eval()
+    else:
+        hf.fully_shard(model, mesh)
+    hf.load(model, case.folder / "before")
+    return model.eval()
 
-    def on_two():
-        mesh = mesh_of(ep=2) if can_spread else mesh_of(dp=2)
-        hf.load(model := place(mesh), tmp_path / "before")
-        assert_same_bits(tensors_of(model), expected)
-        hf.save(model, tmp_path / "after")
-        if loss is not None:
-            model = hf.pool_router_loss(model) if is_pooled else model
-            return float(run(model, TOKENS[dist.get_rank(), None], is_pooled).loss)
 
-    def on_four():
-        """They do not divide the six experts, so FSDP2 cuts through each one's rows."""
-        mesh = mesh_of(dp=2, ep=2) if can_spread else mesh_of(dp=4)
-        hf.load(model := place(mesh), tmp_path / "before")
-        return tensors_of(model)
+def _meshes(**sizes):
+    """For a model that can be spread, and for one that cannot."""
+    return {True: mesh_of("cpu", **sizes), False: mesh_of("cpu", dp=dist.get_world_size())}
 
-    losses = simulate(on_two, "h100-8", ranks=2).returns
-    assert loss is None or sum(losses) / 2 == pytest.approx(loss, rel=2e-5)
-    assert_same_bits(simulate(on_four, "h100-8", ranks=4).returns[-1], expected)
-    assert_same_bits(tensors_of(type(stock).from_pretrained(tmp_path / "after")), expected)
+
+def _load_run_and_save(cases):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    meshes = _meshes(ep=2)
+    for case in cases:
+        hf.save(model := _load(case, meshes[case.can_spread]), case.folder / "after")
+        if case.loss is not None:
+            model = hf.pool_router_loss(model) if case.is_pooled else model
+            dist.all_reduce(loss := _run(model, TOKENS[dist.get_rank(), None], case.is_pooled).loss)
+            assert float(loss) / 2 == pytest.approx(case.loss, rel=2e-5), case.folder.name
+    dist.barrier()
+
+
+def _own_parts(model, like):
+    """Each parameter and buffer of `model`, as far as this rank holds that of `like`."""
+    found, layouts = {}, like.state_dict()
+    for name, each in (model.state_dict() | dict(model.named_buffers(remove_duplicate=False))).items():
+        if isinstance(layout := layouts.get(name), DTensor) and not isinstance(each, DTensor):
+            each = distribute_tensor(each, layout.device_mesh, layout.placements, src_data_rank=None)
+        found[name] = each.to_local() if isinstance(each, DTensor) else each
+    return found
+
+
+def _load_as_one_of_four(cases, rank):
+    """Four ranks do not divide six experts, so FSDP2 cuts through each. Loading sends nothing, and needs no peers."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=4)
+    try:
+        meshes = _meshes(dp=2, ep=2)
+        for case in cases:
+            model = _load(case, meshes[case.can_spread])
+            assert_same_bits(_own_parts(model, model), _own_parts(case.stock, model), case.folder.name)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@torch.no_grad()
+def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path):
+    cases, unbuilt = [], []
+    for family in expert_families()[part::PARTS]:
+        try:
+            cases.append(_prepare(tmp_path / family))
+        except CannotBuild as error:
+            unbuilt.append(str(error))
+    _load_as_one_of_four(cases, rank=part)
+    torchrun(2, _load_run_and_save, cases)
+    for case in cases:
+        saved = type(case.stock).from_pretrained(case.folder / "after")
+        assert_same_bits(tensors_of(saved), tensors_of(case.stock), case.folder.name)
+    kinds = ("run" if each.loss else "spread" if each.can_spread else "under FSDP2 alone" for each in cases)
+    print(dict(Counter(kinds)))
+    assert unbuilt == [], "say in family_sizes.py how to build these"
