@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -158,3 +159,24 @@ def test_a_tensor_can_be_made_like_one_on_the_meta_device(values):
 def test_saving_from_another_process_is_refused(tmp_path):
     with pytest.raises(sim.SimulationError, match="Leave out async_checkpointer_type"):
         _run(lambda: dcp.async_save({}, checkpoint_id=tmp_path, async_checkpointer_type=AsyncCheckpointerType.PROCESS))
+
+
+def test_a_loss_scaler_steps_a_sharded_model():
+    def program():
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cuda", (2,)))
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.GradScaler("cuda")
+        scaler.scale(model(torch.ones(3, 4, device="cuda")).sum()).backward()
+        scaler.step(optimizer)
+        return model.bias.grad.full_tensor().tolist()
+
+    assert _run(program, ranks=2).returns == [[3] * 4] * 2
+
+
+def test_stand_ins_take_torchs_keywords():
+    def program():
+        torch.cuda.manual_seed(seed=5)
+        torch.cuda.set_rng_state(new_state=torch.cuda.get_rng_state(device=0))
+        with torch.cuda.stream(stream=torch.cuda.Stream()):
+            return torch.initial_seed(), torch.cuda.get_device_name(device=0) == torch.cuda.get_device_name()
+
+    assert _run(program, ranks=1).returns == [(5, True)]

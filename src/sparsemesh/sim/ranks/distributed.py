@@ -53,13 +53,15 @@ def redirect_distributed(patches: Patches) -> None:
         if not dist.is_initialized():
             init(BACKEND, store=job.store, rank=number, world_size=len(job.ranks))
 
-    def new_group(size: int, place: int, ranks: list[int], backend: str, *args: Any, **options: Any) -> Any:
+    def new_group(
+        group_size: int, group_rank: int, global_ranks_in_group: list[int], backend: str, *args: Any, **options: Any
+    ) -> Any:
         options["device_id"] = None
-        return helper(size, place, ranks, dist.Backend(BACKEND), *args, **options)
+        return helper(group_size, group_rank, global_ranks_in_group, dist.Backend(BACKEND), *args, **options)
 
     patches.function(_MODULES, "init_process_group", init_process_group)
     patches.function(_MODULES, "_new_process_group_helper", new_group)
-    patches.function(_MODULES, "_get_default_timeout", lambda _: dist.constants.default_pg_timeout)
+    patches.function(_MODULES, "_get_default_timeout", lambda backend: dist.constants.default_pg_timeout)
     patches.function(_MODULES, "monitored_barrier", lambda group=None, *_, **__: dist.barrier(group))
     patches.function(_MODULES, "split_group", _split_group)
     patches.function([dist], "get_backend", lambda *_, **__: dist.Backend.NCCL, _is_in("nn"))

@@ -22,13 +22,13 @@ def place_dtensors_on_gpus(patches: Patches) -> None:
     """A mesh that the program asks for on the CPU stays as torch has it."""
     reshard = vars(placement_types)["shard_dim_alltoall"]
 
-    def either(tensor: Tensor, gathered: int, sharded: int, mesh: DeviceMesh, mesh_dim: int) -> Any:
-        return (_all_to_all if is_cuda(mesh.device_type) else reshard)(tensor, gathered, sharded, mesh, mesh_dim)
+    def either(input: Tensor, gather_dim: int, shard_dim: int, mesh: DeviceMesh, mesh_dim: int) -> Any:
+        return (_all_to_all if is_cuda(mesh.device_type) else reshard)(input, gather_dim, shard_dim, mesh, mesh_dim)
 
     tracker = _Tracker()
     patches.value(_random, "_rng_tracker", tracker)
     patches.function([_random], "manual_seed", tracker.manual_seed)
-    patches.function([_random], "is_rng_supported_mesh", lambda _: True)
+    patches.function([_random], "is_rng_supported_mesh", lambda device_mesh: True)
     patches.function([placement_types], "shard_dim_alltoall", either)
     patches.method(DTensor, "__new__", _new)
     handlers = setting(lambda: dict(DTensor._op_dispatcher._custom_op_handlers), _set_handlers)
@@ -42,11 +42,11 @@ def _set_handlers(wanted: dict[Any, Any]) -> None:
     DTensor._op_dispatcher._custom_op_handlers.update(wanted)
 
 
-def _new(original: Callable[..., DTensor], kind: type, local: Tensor, spec: Any, **options: Any) -> DTensor:
+def _new(original: Callable[..., DTensor], kind: type, local_tensor: Tensor, spec: Any, **options: Any) -> DTensor:
     if is_cuda(spec.mesh.device_type):
         with unmetered():
-            this_rank().devices.mark(local, True)
-    return original(kind, local, spec, **options)
+            this_rank().devices.mark(local_tensor, True)
+    return original(kind, local_tensor, spec, **options)
 
 
 def _all_to_all(tensor: Tensor, gathered: int, sharded: int, mesh: DeviceMesh, mesh_dim: int) -> Tensor:

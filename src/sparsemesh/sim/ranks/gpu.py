@@ -39,9 +39,9 @@ def _refuse() -> NoReturn:
 
 
 def _questions(patches: Patches) -> None:
-    def properties(*_: object) -> SimpleNamespace:
-        device = this_rank().job.topology.device
-        return SimpleNamespace(name=device.name, total_memory=int(device.memory))
+    def properties(device: object = None) -> SimpleNamespace:
+        card = this_rank().job.topology.device
+        return SimpleNamespace(name=card.name, total_memory=int(card.memory))
 
     answers: dict[str, tuple[Callable[[], object], object]] = {
         "is_available": (lambda: True, False),
@@ -58,7 +58,7 @@ def _questions(patches: Patches) -> None:
     for name in ("range_push", "range_pop", "mark"):
         patches.function([torch.cuda.nvtx], name, nothing)
     patches.function([torch.cuda], "is_bf16_supported", lambda *_, **__: True)
-    patches.function([torch.cuda], "get_device_name", lambda *_: properties().name)
+    patches.function([torch.cuda], "get_device_name", lambda device=None: properties().name)
     patches.function([torch.cuda], "get_device_properties", properties, is_users)
 
 
@@ -79,25 +79,27 @@ def _placement(patches: Patches) -> None:
     patches.method(torch.utils._device.DeviceContext, "__init__", default_device)
     patches.function([torch.autograd], "_engine_run_backward", backward)
     patches.function(
-        [torch.serialization], "default_restore_location", lambda data, to: restore(data, "cpu" if is_cuda(to) else to)
+        [torch.serialization],
+        "default_restore_location",
+        lambda storage, location: restore(storage, "cpu" if is_cuda(location) else location),
     )
 
 
 def _random(patches: Patches) -> None:
     """One generator serves as both, since checkpointing saves only the CPU's for tensors that are there."""
 
-    def seed(number: int) -> None:
-        if number != torch.initial_seed():
+    def manual_seed(seed: int) -> None:
+        if seed != torch.initial_seed():
             this_rank().job.note("a rank has one generator, so torch.cuda.manual_seed also seeded the CPU's")
-            torch.default_generator.manual_seed(number)
+            torch.default_generator.manual_seed(seed)
 
     for name in ("manual_seed", "manual_seed_all"):
-        patches.function([torch.cuda], name, seed, is_users)
+        patches.function([torch.cuda], name, manual_seed, is_users)
         patches.function([torch.cuda], name, nothing, lambda file: not is_users(file))
     patches.function([torch.cuda], "get_rng_state", lambda *_, **__: torch.get_rng_state())
-    patches.function([torch.cuda], "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    patches.function([torch.cuda], "set_rng_state", lambda new_state, *_, **__: torch.set_rng_state(new_state))
     patches.function([torch.cuda], "get_rng_state_all", lambda: [torch.get_rng_state()])
-    patches.function([torch.cuda], "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
+    patches.function([torch.cuda], "set_rng_state_all", lambda new_states: torch.set_rng_state(new_states[0]))
 
 
 def _streams(patches: Patches) -> None:

@@ -26,7 +26,7 @@ def stand_in_for_host(patches: Patches) -> None:
     _clocks(patches)
     let_ranks_wait(patches)
     _compiler(patches)
-    patches.function([signal], "signal", lambda number, _: signal.getsignal(number))
+    patches.function([signal], "signal", lambda signalnum, handler: signal.getsignal(signalnum))
     patches.function([os], "_exit", sys.exit)
     patches.function([torch.multiprocessing], "spawn", _spawn)
     patches.function([torch.autograd.profiler], "_prepare_profiler", _refuse_profiler)

@@ -98,7 +98,7 @@ def default_stream(device: object = None) -> Stream:
 
 
 @contextmanager
-def stream(chosen: Stream | None) -> Iterator[None]:
+def stream(stream: Stream | None) -> Iterator[None]:
     """Send ops to another for a while."""
-    with chosen or current_stream():
+    with stream or current_stream():
         yield
