@@ -1,6 +1,7 @@
 """Ranks that meet by file locks, or by sleeping until a file is there."""
 
 import fcntl
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -78,3 +79,14 @@ def test_polling_for_a_file_ends(is_written, tmp_path, monkeypatch):
     else:
         with pytest.raises(sim.DeadlockError, match=r"a loop that only sleeps\n.*`time.sleep\(1\)`"):
             _run(program)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux locks a part of an open file")
+def test_only_ranks_whose_bytes_overlap_wait(tmp_path):
+    def program():
+        with open(tmp_path / "lock", "a") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX, 2, [0, 2, 1][dist.get_rank()])
+            time.sleep(3)
+            return time.perf_counter()
+
+    assert _run(program) == pytest.approx([3, 3, 6], rel=0.05)

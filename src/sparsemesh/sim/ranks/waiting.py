@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import struct
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ _LIBRARY_PATIENCE = 600.0
 _GRACE = 2.0
 """Unless it waits for a lock, a library sleeps this long before it loses its turn, as it may hold a thread's lock."""
 _RETRY = 1e-3
+_WHOLE = range(2**63 - 1)
 _monotonic, _sleep = time.monotonic, time.sleep
 
 
@@ -41,20 +44,43 @@ def let_ranks_wait(patches: Patches) -> None:
     patches.function([time], "sleep", partial(waits.sleep_in_library, _GRACE))
     patches.function([time], "sleep", partial(waits.sleep_in_library, 0), lambda file: "filelock" in file.split(os.sep))
     patches.function([time], "sleep", waits.sleep, is_program)
-    patches.function([fcntl], "lockf", partial(_lock_whole, waits, fcntl.flock))
+    patches.function([fcntl], "lockf", partial(_lock_bytes, waits, fcntl.flock))
     patches.function([fcntl], "flock", partial(waits.lock, fcntl.flock))
 
 
-def _lock_whole(waits: "_Waits", flock: Callable[..., None], file: Any, operation: int, *_: int) -> None:
-    """`lockf`'s locks belong to the process, and so would keep no rank out."""
-    waits.lock(flock, file, operation)
+def _lock_bytes(
+    waits: "_Waits", flock: Callable[..., None], file: Any, operation: int, length: int = 0, start: int = 0,
+    whence: int = os.SEEK_SET,
+) -> None:  # fmt: skip
+    """`lockf`'s locks belong to the process, and so would keep no rank out. These belong to the open file."""
+    descriptor = file if isinstance(file, int) else file.fileno()
+    if whence != os.SEEK_SET:
+        start += os.lseek(descriptor, 0, os.SEEK_CUR) if whence == os.SEEK_CUR else os.fstat(descriptor).st_size
+    span = range(*sorted((start, start + length))) if length else _WHOLE[start:]
+
+    def lock(file: Any, operation: int) -> None:
+        if sys.platform == "linux":
+            kinds = {fcntl.LOCK_SH: fcntl.F_RDLCK, fcntl.LOCK_EX: fcntl.F_WRLCK, fcntl.LOCK_UN: fcntl.F_UNLCK}
+            request = struct.pack("hhqqi0q", kinds[operation & ~fcntl.LOCK_NB], os.SEEK_SET, start, length, 0)
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK if operation & fcntl.LOCK_NB else fcntl.F_OFD_SETLKW, request)
+        elif span == _WHOLE:
+            flock(file, operation)
+        else:
+            raise NotImplementedError("simulated ranks can lock a part of a file only on Linux; lock all of it")
+
+    waits.lock(lock, file, operation, span)
+
+
+def _without(span: range, taken: range) -> list[range]:
+    parts = range(span.start, min(span.stop, taken.start)), range(max(span.start, taken.stop), span.stop)
+    return [part for part in parts if part]
 
 
 class _Waits:
     def __init__(self) -> None:
         self._idling: dict[Rank, _Idling] = {}
-        self._holders: dict[tuple[int, int], dict[Rank, None]] = {}
-        self._wanted: dict[Rank, tuple[int, int]] = {}
+        self._holders: dict[tuple[int, int], list[tuple[Rank, range]]] = {}
+        self._wanted: dict[Rank, tuple[tuple[int, int], range]] = {}
         """The lock that a rank has just failed to get."""
 
     def sleep(self, seconds: float) -> None:
@@ -77,10 +103,9 @@ class _Waits:
         if not all(other.is_finished or other is rank for other in rank.job.ranks):
             _pass_time(rank, seconds)
 
-    def lock(self, flock: Callable[..., None], file: Any, operation: int) -> None:
+    def lock(self, flock: Callable[..., None], file: Any, operation: int, span: range = _WHOLE) -> None:
         rank, status = this_rank(), os.fstat(file if isinstance(file, int) else file.fileno())
-        holders = self._holders.setdefault(key := (status.st_dev, status.st_ino), {})
-        holders.pop(rank, None)
+        holders = self._holders.setdefault(key := (status.st_dev, status.st_ino), [])
         while True:
             try:
                 flock(file, operation | fcntl.LOCK_NB)
@@ -88,7 +113,7 @@ class _Waits:
             except OSError as error:
                 if error.errno not in (errno.EAGAIN, errno.EACCES):
                     raise
-                self._wanted[rank] = key
+                self._wanted[rank] = key, span
                 if operation & fcntl.LOCK_NB:
                     raise
             if not self._rivals(rank):  # Another process has it.
@@ -97,13 +122,20 @@ class _Waits:
             self.sleep(_RETRY + 0.03 * self._idle(rank, 0).seconds)
         self._wanted.pop(rank, None)
         self._idling.pop(rank, None)
-        if operation & fcntl.LOCK_EX:  # The others have let go, if only by closing their files.
-            holders.clear()
+        holders[:] = [  # If it has the bytes to itself, the others have let go, if only by closing their files.
+            (holder, part)
+            for holder, held in holders
+            for part in (_without(held, span) if holder is rank or operation & fcntl.LOCK_EX else [held])
+        ]
         if not operation & fcntl.LOCK_UN:
-            holders[rank] = None
+            holders.append((rank, span))
 
     def _rivals(self, rank: Rank) -> list[Rank]:
-        return list(self._holders[self._wanted[rank]]) if rank in self._wanted else []
+        if rank not in self._wanted:
+            return []
+        key, span = self._wanted[rank]
+        overlapping = (holder for holder, held in self._holders[key] if _without(held, span) != [held])
+        return [holder for holder in dict.fromkeys(overlapping) if holder is not rank]
 
     def _idle(self, rank: Rank, seconds: float) -> _Idling:
         line, idling = calling_line(), self._idling.get(rank)
