@@ -1,13 +1,19 @@
 """A run without values must not cost the user a real checkpoint."""
 
+import atexit
+import gc
 import io
 import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tempfile
+import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,6 +73,20 @@ def _replaced(old):
     draft.replace(old)
 
 
+def _copied_over(old, copy):
+    (draft := old.with_name("draft")).write_text("new")
+    copy(draft, old)
+    draft.unlink()
+
+
+def _created_again(old):
+    old.unlink()
+    with open(old, "x") as file:
+        file.write("new")
+    with pytest.raises(FileExistsError):
+        open(old, "x").close()
+
+
 def _started_afresh(old):
     shutil.rmtree(old.parent)
     os.makedirs(old.parent)
@@ -113,6 +133,9 @@ PRETENDED = {
     "append": (_appended, "weights and new"),
     "replace": (_replaced, "new"),
     "copy": (lambda old: shutil.copyfile(os.devnull, old), ""),
+    "copy with the mode": (lambda old: _copied_over(old, shutil.copy), "new"),
+    "copy with the times": (lambda old: _copied_over(old, shutil.copy2), "new"),
+    "remove and create": (_created_again, "new"),
     "start afresh": (_started_afresh, "new"),
     "through a link": (_through_a_link, "new"),
     "remove": (lambda old: os.remove(old), "weights"),
@@ -141,6 +164,7 @@ REFUSED = {
     "safetensors from NumPy": lambda old: safetensors.numpy.save_file({"x": np.ones(2)}, old),
     "a tokenizer": lambda old: tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(old)),
     "SQLite": sqlite3.connect,
+    "a link in its place": lambda old: (old.unlink(), old.symlink_to("elsewhere")),
     "a shell": lambda old: os.system(f"rm {old.parent}/o*"),
     "a process": lambda old: subprocess.run(["rm", "-r", "run"], cwd=old.parents[1]),
 }
@@ -150,6 +174,93 @@ REFUSED = {
 def test_any_other_change_is_an_error_with_the_line(old, change):
     with pytest.raises(sim.RankError, match=r"changes nothing that was there before it: .*\n +at .*test_checkpoints"):
         _run(lambda: change(old), values=False)
+
+
+COMMANDS = {
+    "an argument": lambda name: subprocess.run(["rm", name]),
+    "an option": lambda name: subprocess.run(["dd", f"if={os.devnull}", f"of={name}"]),
+    "quotes": lambda name: os.system(f"true; rm '{name}'"),
+    "a quoted pattern": lambda name: subprocess.run(f'rm "{name[:-1]}"*', shell=True),
+    "a variable": lambda name: subprocess.run('rm "$OLD"', shell=True, env=os.environ | {"OLD": name}),
+    "after a reader": lambda name: os.system(f"wc -c {os.devnull} > '{name}'"),
+}
+
+
+@pytest.mark.parametrize("name", ["epoch=3-step=100.ckpt", "my run", "best (1).pt"])
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_a_command_may_not_name_an_old_file_however_it_is_spelled(tmp_path, monkeypatch, command, name):
+    monkeypatch.chdir(tmp_path)
+    Path(name).write_text("weights")
+    with pytest.raises(sim.RankError, match="leave the command out"):
+        _run(lambda: command(name), values=False)
+    assert Path(name).read_text() == "weights"
+
+
+def test_a_command_that_only_reads_may(old):
+    def program():
+        subprocess.run(["git", "-C", old.parent, "rev-parse", "HEAD"], capture_output=True)
+        sizes = subprocess.check_output(["wc", "-c", old]), subprocess.check_output(f"wc -c {old}", shell=True)
+        return [int(size.split()[0]) for size in sizes]
+
+    assert _run(program, values=False).returns == [[7, 7]]
+
+
+def test_pruning_until_none_is_left_ends(old):
+    def program():
+        for _ in range(5000):
+            if not (names := os.listdir(old.parent)):
+                return
+            os.remove(old.parent / names[0])
+
+    with pytest.raises(sim.SimulationError, match=r"keeps removing .*old.*\n +at .*test_checkpoints"):
+        _run(program, values=False)
+
+
+def test_a_finalizer_is_guarded_after_the_run_and_clears_up_what_is_new(old):
+    def program():
+        weakref.finalize(owner := nn.Identity(), shutil.rmtree, old.parent, True)
+        return owner, (folder := tempfile.TemporaryDirectory(dir=old.parent)), folder.name
+
+    name = _run(program, values=False).returns[0][2]
+    gc.collect()
+    assert (old.exists(), os.path.exists(name)) == (True, False)
+
+
+def test_a_thread_is_guarded_after_the_run(old):
+    def later():
+        is_over.wait()
+        with suppress(PermissionError):
+            old.unlink()
+
+    is_over, thread = threading.Event(), threading.Thread(target=later)
+    _run(thread.start, values=False)
+    is_over.set()
+    thread.join()
+    assert old.exists()
+
+
+def test_an_exit_handler_is_guarded_after_the_run(old, monkeypatch):
+    monkeypatch.setattr(atexit, "register", (handlers := []).append)
+    _run(lambda: atexit.register(old.unlink), values=False)
+    handlers[-1]()
+    assert old.exists()
+
+
+def test_a_scripts_objects_are_guarded_until_the_process_ends(old, tmp_path_factory):
+    (script := tmp_path_factory.mktemp("script") / "train.py").write_text("""
+import os, shutil, weakref
+
+class Run:
+    def __del__(self, remove=os.remove):
+        remove("run/old")
+
+run = Run()
+weakref.finalize(run, shutil.rmtree, "run", True)
+os.kept = run
+""")
+    words = ["-m", "sparsemesh", "simulate", script, "--topology", "h100-8", "--ranks", "2", "--shapes-only"]
+    subprocess.run([sys.executable, *words], cwd=old.parents[1], check=True, capture_output=True)
+    assert old.exists()
 
 
 def test_ranks_take_turns_at_an_old_lock(old):

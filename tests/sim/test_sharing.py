@@ -1,6 +1,7 @@
 """What `fn` closes over is one object for all ranks, where real processes would each have their own."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -42,6 +43,12 @@ CHANGES = {
     "an op in place": lambda model: model.weight.data.add_(1),
     "a collective": lambda model: dist.all_reduce(model.weight.data),
 }
+ASSIGNED = {
+    "data": lambda weight, new: setattr(weight, "data", new),
+    "a gradient": lambda weight, new: setattr(weight, "grad", new),
+    "set_": lambda weight, new: weight.set_(new),
+}
+READS = {"tolist": lambda x: x.tolist(), "numpy": lambda x: x.numpy(), "repr": repr, "pickle": pickle.dumps}
 
 
 @pytest.mark.parametrize("values", [True, False])
@@ -50,6 +57,55 @@ def test_changing_a_model_from_outside_is_an_error_with_the_line(change, values)
     model = nn.Linear(4, 2)
     with pytest.raises(sim.SimulationError, match=r"rank \d (?s:.*)at .*test_sharing.py:\d+: (?s:.*)Build it inside"):
         _run(lambda: change(model), values=values)
+
+
+@pytest.mark.parametrize("assign", ASSIGNED.values(), ids=ASSIGNED)
+def test_data_that_another_rank_has_assigned_is_an_error(assign):
+    def program():
+        if dist.get_rank() == 0:
+            assign(weight, torch.ones(2))
+        dist.barrier()
+        return (weight if weight.grad is None else weight.grad).sum()
+
+    weight = torch.zeros(2)
+    with pytest.raises(sim.SimulationError, match=r"rank 1 uses a tensor that rank 0 has changed(?s:.*)test_sharing"):
+        _run(program)
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_read_without_an_op_is_an_error_too(read):
+    x = torch.zeros(2)
+    with pytest.raises(sim.SimulationError, match="rank 1 uses a tensor that rank 0 has changed"):
+        _run(lambda: read(x) if dist.get_rank() else x.add_(1))
+
+
+def test_what_a_rank_assigns_to_a_module_is_its_own():
+    def program():
+        model.total = model.total + dist.get_rank() + 1
+        model.weight = nn.Parameter(torch.full((1, 1), dist.get_rank() + 3.0))
+        model.register_forward_hook(lambda _module, _inputs, out: 2 * out)
+        model.train(dist.get_rank() == 1)
+        dist.barrier()
+        return model.total.item(), model(torch.ones(1)).item(), model.training
+
+    model = nn.Linear(1, 1, bias=False)
+    model.register_buffer("total", torch.zeros(()))
+    assert _run(program) == [(1, 6, False), (2, 8, True)]
+    assert model.total == 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_each_rank_may_move_it_for_inference(mode):
+    def program():
+        with mode():
+            model.to("cuda", dtype := [torch.float32, torch.float64][dist.get_rank()])
+            dist.barrier()
+            return model(x.to("cuda", dtype)).tolist()
+
+    model, x = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).eval(), torch.ones(1, 4)
+    expected = [copy.deepcopy(model).to(dtype)(x.to(dtype)).tolist() for dtype in (torch.float32, torch.float64)]
+    _run(program, values=False)
+    assert _run(program) == expected
 
 
 def test_reading_and_copying_it_is_right():

@@ -17,6 +17,7 @@ from sparsemesh.sim.ranks.distributed import redirect_distributed
 from sparsemesh.sim.ranks.gpu import stand_in_for_gpu
 from sparsemesh.sim.ranks.host import stand_in_for_host
 from sparsemesh.sim.ranks.numerics import compute_as_gpu
+from sparsemesh.sim.ranks.outsiders import keep_modules_apart
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import Job, Terms
 from sparsemesh.sim.ranks.script import Script
@@ -82,10 +83,12 @@ def run_job(fn: Callable[[], object], machine: Topology, size: int, terms: Terms
             stand_in_for_gpu(patches)
             compute_as_gpu(patches)
             stand_in_for_host(patches)
-            if isinstance(fn, Script):
-                fn.keep_its_ending(patches)
+            if len(ranks) > 1:
+                keep_modules_apart(patches)
             if not terms.values:
                 guard_checkpoints(patches, job.note)
+            if isinstance(fn, Script):
+                fn.keep_its_ending(patches)
             try:
                 seconds = job.engine.run(ranks)
             except RankError as error:

@@ -25,6 +25,9 @@ _GETS_DEVICE = vars(torch._C.TensorBase)["device"].__get__
 _HIDDEN_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__)
 """These do not pass through an op."""
 _READS = (*_HIDDEN_READS, Tensor.item, Tensor.cpu, Tensor.__bool__, Tensor.__int__, Tensor.__float__)
+_EXPORTS = (*_HIDDEN_READS, Tensor.__repr__, Tensor.__dlpack__, Tensor.untyped_storage)
+"""Saving and pickling ask for the storage."""
+_REBINDS = tuple(vars(torch._C.TensorBase)[name].__set__ for name in ("data", "grad"))
 _AUTOCAST_TO_FLOAT32 = {
     *("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "__pow__", "rsqrt", "reciprocal", "softplus"),
     *("sum", "cumsum", "cumprod", "logsumexp", "norm", "softmax", "log_softmax", "layer_norm", "group_norm"),
@@ -70,8 +73,12 @@ def _widened(value: Any) -> Any:
 class OnTheCpu(TorchFunctionMode):
     """A move to or from the GPU still copies, as the program may count on. It also guards the ways to read values."""
 
-    def __init__(self, task: Task, memory: Memory, shapes: Shapes | None) -> None:
+    def __init__(
+        self, task: Task, memory: Memory, shapes: Shapes | None, on_read: Callable[[Tensor], None],
+        on_rebind: Callable[[Tensor, Tensor], None],
+    ) -> None:  # fmt: skip
         super().__init__()
+        self._on_read, self._on_rebind = on_read, on_rebind
         self._task, self._memory, self._shapes = task, memory, shapes
 
     def __torch_function__(
@@ -91,6 +98,10 @@ class OnTheCpu(TorchFunctionMode):
                 return self._move(args, kwargs, to_gpu=is_cuda(target))
         if func in (Tensor.pin_memory, Tensor.record_stream):
             return args[0] if func is Tensor.pin_memory else None
+        if func in _REBINDS and isinstance(args[1], Tensor):
+            self._on_rebind(*args)
+        if func in _EXPORTS:
+            self._on_read(args[0])
         if func in _READS:
             return self._read(func, args, kwargs)
         is_autocast = getattr(func, "__name__", "") in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled("cpu")

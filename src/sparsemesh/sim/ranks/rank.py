@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsemesh.sim.compute import moe, ring, selection, share, sparse
 from sparsemesh.sim.compute.memory import Memory
-from sparsemesh.sim.compute.meter import Meter, unmetered
+from sparsemesh.sim.compute.meter import Meter, is_wrapper, unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge
 from sparsemesh.sim.compute.routing import Assumption
 from sparsemesh.sim.compute.shapes import MOST_KEPT, Shapes, has_values, written_by
@@ -21,7 +21,7 @@ from sparsemesh.sim.engine import Engine, Task, running_task
 from sparsemesh.sim.mesh.fabric import Fabric
 from sparsemesh.sim.mesh.topology import Topology
 from sparsemesh.sim.ranks.channel import Channel
-from sparsemesh.sim.ranks.devices import OnTheCpu
+from sparsemesh.sim.ranks.devices import OnTheCpu, local
 from sparsemesh.sim.ranks.group import BACKEND, Group
 from sparsemesh.sim.ranks.mirror import Mirror
 from sparsemesh.sim.ranks.post import Post
@@ -87,7 +87,7 @@ class Rank(Task):
         cure = "shard or checkpoint more, or take a smaller batch"
         self.memory = Memory(f"rank {number}'s memory", job.topology.device.memory, cure, _CUDA_GRANULE)
         self.shapes = None if job.values else Shapes(self.draw, job.note, job.terms.most_kept)
-        self.devices = OnTheCpu(self, self.memory, self.shapes)
+        self.devices = OnTheCpu(self, self.memory, self.shapes, self.reads, self.rebinds)
         self.pending: dict[Post, Channel] = {}
         self.spawns = 0
         self._state: list[Any] = []
@@ -96,6 +96,10 @@ class Rank(Task):
         """Its own random state, variables and groups. The job gains slots as parts of torch are first used."""
         self._state += [slot.first(self.number) for slot in self.job.slots[len(self._state) :]]
         return swapped_in(self.job.slots, self._state)
+
+    def value_of(self, slot: Slot) -> Any:
+        """As its last turn left it."""
+        return self._state[self.job.slots.index(slot)]
 
     def program(self) -> Any:
         """The user's function, between joining the job and leaving it."""
@@ -117,6 +121,20 @@ class Rank(Task):
         """End the run if another rank has changed one of them."""
         if len(self.job.ranks) > 1 and not self.job.terms.first_only:
             self.job.sharing.check(self, tensors, written)
+
+    def reads(self, tensor: Tensor) -> None:
+        """The same, for what does not pass through an op."""
+        with unmetered():
+            if torch._C._has_storage(part := local(tensor)) and not is_wrapper(type(part)):
+                self.uses([part], list)
+
+    def rebinds(self, tensor: Tensor, value: Tensor) -> None:
+        """It gives a tensor other data, or a gradient."""
+        with unmetered():
+            parts = local(tensor), local(value)
+            is_plain = all(torch._C._has_storage(part) and not is_wrapper(type(part)) for part in parts)
+            if is_plain and len(self.job.ranks) > 1:
+                self.job.sharing.rebind(self, *parts)
 
     def _uses_in_call(self, post: Post) -> None:
         with torch._C.DisableTorchFunction():
@@ -159,6 +177,8 @@ class _RankMeter(Meter):
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if not func.is_view:
             self._rank.uses(inputs, lambda: written_by(func, args, kwargs))
+        if func is torch.ops.aten.set_.source_Tensor:
+            self._rank.rebinds(*inputs)
         shapes = self._rank.shapes
         return shapes.run(func, args, kwargs, inputs) if shapes else func(*args, **kwargs)
 

@@ -14,6 +14,7 @@ from threading import Thread
 from types import ModuleType
 from typing import Any
 
+from sparsemesh.sim.ranks.audit import GUARDED
 from sparsemesh.sim.ranks.patches import Patches
 from sparsemesh.sim.ranks.rank import Rank, this_rank
 from sparsemesh.sim.ranks.state import Slot, item
@@ -38,7 +39,7 @@ class Script:
             raise ValueError(f"SCRIPT: {path} is not valid Python: {error}") from error
         self._folders = tuple(os.path.join(folder, "") for folder in (path.resolve().parent, Path.cwd()))
         self._endings: dict[Rank, _Ending] = defaultdict(_Ending)
-        self._shared = set(sys.modules)
+        self._shared, self._is_guarded = set(sys.modules), False
         search_path = [str(path.resolve().parent), *sys.path]
         self.slots = [
             item(sys.modules, "__main__", lambda _: ModuleType("__main__")),
@@ -53,6 +54,8 @@ class Script:
         """Run it on this rank."""
         main = sys.modules["__main__"]
         main.__file__ = self._code.co_filename
+        self._is_guarded = not this_rank().job.values
+        self._guard(main)
         try:
             exec(self._code, vars(main))
         except SystemExit as end:
@@ -99,7 +102,13 @@ class Script:
         new = sys.modules.keys() - self._shared
         own = [name for name in new if self._is_local(sys.modules[name])]
         self._shared |= new.difference(own)
-        return {name: sys.modules.pop(name) for name in own}
+        return {name: self._guard(sys.modules.pop(name)) for name in own}
+
+    def _guard(self, module: ModuleType) -> ModuleType:
+        """Its objects outlive the run, and may have a `__del__`."""
+        if self._is_guarded:
+            vars(module)[GUARDED] = True
+        return module
 
     def _is_local(self, module: ModuleType) -> bool:
         """Asks the module's namespace, since a lazy module would import something to answer for itself."""

@@ -38,6 +38,7 @@ class Sharing(ExitStack):
         self._shared: dict[int, _Shared] = {}
         self._trainers: dict[int, tuple[Task, Line] | None] = {}
         """For each parameter from outside, the rank that has given it a gradient."""
+        self._originals: dict[int, Tensor] = {}
 
     def check(self, task: Task, used: Sequence[Tensor], written: Callable[[], list[Tensor]]) -> None:
         """Before an op or a collective. `written` gives those of the tensors that it changes."""
@@ -60,8 +61,24 @@ class Sharing(ExitStack):
             if any(tensor is each for each in written()):
                 shared.writes[task, extent] = calling_line()
 
+    def rebind(self, task: Task, tensor: Tensor, value: Tensor) -> None:
+        """Before `value` becomes a tensor's data or gradient. Others would reach it through that tensor."""
+        if tensor.layout != torch.strided or value.layout != torch.strided:
+            return
+        old, new = tensor.untyped_storage(), value.untyped_storage()
+        is_own = self._memories[task].counts(old) and id(old) not in self._shared and id(tensor) not in self._trainers
+        if not is_own and (old is not new or Extent.of(tensor) != Extent.of(value)):
+            (self._shared.get(id(new)) or self._share(new)).writes[task, Extent.of(value)] = calling_line()
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """On shapes alone, moving a module makes new parameters. To train those is to train the old ones."""
+        if new is not old and id(old) in self._trainers and new.requires_grad:
+            self._originals[id(new)] = old
+            self._hook(new)
+
     def train(self, parameter: Tensor) -> None:
         """The running rank gives it a gradient, or is about to."""
+        parameter = self._originals.get(id(parameter), parameter)
         if (task := running_task()) is not None and id(parameter) in self._trainers:
             trainer, line = self._trainers[id(parameter)] or (task, calling_line())
             self._trainers[id(parameter)] = trainer, line
@@ -81,8 +98,11 @@ class Sharing(ExitStack):
             _refuse(task, f"uses a parameter that {shared.maker.name} has made or moved", made.line)
         if shared.maker is None and id(parameter) not in self._trainers:
             self._trainers[id(parameter)] = None
-            hook = parameter.register_post_accumulate_grad_hook(self.train)
-            self.callback(lambda _: hook.remove(), parameter)  # While it is held, no other tensor gets its id.
+            self._hook(parameter)
+
+    def _hook(self, parameter: Tensor) -> None:
+        hook = parameter.register_post_accumulate_grad_hook(self.train)
+        self.callback(lambda _: hook.remove(), parameter)  # While it is held, no other tensor gets its id.
 
 
 def _refuse(task: Task, what: str, other: Line) -> NoReturn:
