@@ -1,6 +1,8 @@
 """`sparsemesh check` with no argument: no gate's end loses another's result, and a skip is never a pass."""
 
+import itertools
 import json
+import os
 import re
 import signal
 from contextlib import contextmanager, nullcontext
@@ -8,13 +10,23 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from faulty_probes import Vices
+from rich.progress import Progress
 from typer.testing import CliRunner
 
 from sparsemesh import cli
 from sparsemesh.checks import gate
 from sparsemesh.checks.gate import Plan, run_gate
 from sparsemesh.checks.vetting import RedArm
-from sparsemesh.cli import check_collectives, check_configs, check_moe, check_ring, check_select, check_sparse
+from sparsemesh.cli import (
+    check_collectives,
+    check_configs,
+    check_group,
+    check_moe,
+    check_ring,
+    check_select,
+    check_sparse,
+    ranks,
+)
 from sparsemesh.cli.check_verdict import CannotRunError, Verdict
 from sparsemesh.launch.run import _alarm_on_sigterm
 from sparsemesh.launch.watchdog import Watchdog
@@ -123,6 +135,36 @@ def test_sigterm_keeps_what_has_run_and_starts_no_more(monkeypatch, request, is_
     result = check("--json")
     assert results(result) == ["passed"] * 2 + ["failed" if is_joined else "skipped"] + ["skipped"] * 3
     assert (result.exit_code, signal.getsignal(signal.SIGTERM)) == (1, outside)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "sim"])
+def test_sigterm_prints_the_rows_of_one_gate_so_far(monkeypatch, request, tmp_path, backend):
+    def progress_bar():
+        bar, steps = Progress(disable=True), itertools.count()
+
+        def hear(*_, completed=None, **__):
+            if (next(steps) if completed is None else completed) > 8:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        bar.advance = bar.update = hear
+        return bar
+
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+    for module in check_group, ranks:
+        monkeypatch.setattr(module, "progress_bar", progress_bar)
+    result = check("collectives", "--backend", backend, "--ranks", "2", "--output-dir", str(tmp_path))
+    assert (result.exit_code, "interrupted" in result.stderr) == (1, True)
+    assert re.search(r"operation.*passed", result.stdout)
+
+
+def test_an_interrupted_gate_on_one_device_prints_its_table(monkeypatch):
+    monkeypatch.setattr(check_configs, "run_gate", raises(KeyboardInterrupt))
+    monkeypatch.setattr(check_sparse, "gate_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(check_sparse, "plan_sparse", lambda *_: toys("right"))
+    result = check("sparse")
+    assert (result.exit_code, "interrupted" in result.stderr) == (1, True)
+    assert re.search(r"right.*skipped", result.stdout)
 
 
 def test_under_torchrun_only_the_groups_gates_run_and_only_rank_0_prints(monkeypatch):

@@ -1,6 +1,5 @@
 """`sparsemesh check`: every gate in turn, and one table."""
 
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, check_dev
 from sparsemesh.cli.check_group import GroupOption, plan_group
 from sparsemesh.cli.check_moe import Half
 from sparsemesh.cli.check_verdict import CannotRunError, Gate
+from sparsemesh.cli.interruption import INTERRUPTED, interruptible
 from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption
 from sparsemesh.launch.job import is_under_torchrun
@@ -25,7 +25,6 @@ for command in check_moe.moe, check_select.select, check_sparse.sparse, check_ri
     app.command()(command)
 
 _MOST_FAILURES = 3
-_INTERRUPTED = "the check was interrupted"
 
 
 class Result(StrEnum):
@@ -76,6 +75,8 @@ def _run(name: str, gate: Callable[[], Gate], held: ExitStack) -> Row:
         return Row(name, Result.skipped, [str(error)])
     except Exception as error:
         return Row(name, Result.failed, [f"it raised {type(error).__name__}: {error}"])
+    if INTERRUPTED in verdict.failures:
+        raise KeyboardInterrupt
     result = Result.failed if verdict.failures else Result.passed
     reasons = verdict.failures or [f"on {verdict.where}: {verdict.summary}"]
     return Row(name, result, reasons, verdict.not_checked, report=verdict.as_json())
@@ -85,25 +86,15 @@ def _run(name: str, gate: Callable[[], Gate], held: ExitStack) -> Row:
 def _running_all(planned: dict[str, Callable[[], Gate]], leads: bool) -> Iterator[list[Row]]:
     """The last gate stays open during the block, so that under torchrun no process exits before the table is out."""
     rows: list[Row] = []
-    is_running = True
-
-    def interrupt(*_: object) -> None:
-        """A scheduler's SIGTERM is as Ctrl-C. It may come twice, and must not cut the cleaning up or the table."""
-        nonlocal is_running
-        if is_running:
-            is_running = False
-            raise KeyboardInterrupt
-
-    with ExitStack() as outer, ExitStack() as held:
-        outer.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
+    with interruptible() as finish, ExitStack() as held:
         with suppress(KeyboardInterrupt):
             for name, gate in planned.items():
                 if leads:
                     typer.echo(f"Gate {len(rows) + 1} of {len(planned)}: {name}", err=True)
                 began = time.monotonic()
                 rows.append(_run(name, gate, held)._replace(seconds=round(time.monotonic() - began, 1)))
-        is_running = False
-        yield rows + [Row(name, Result.skipped, [_INTERRUPTED]) for name in list(planned)[len(rows) :]]
+        finish()
+        yield rows + [Row(name, Result.skipped, [INTERRUPTED]) for name in list(planned)[len(rows) :]]
 
 
 def _lines(row: Row) -> Iterator[list[str]]:
@@ -127,8 +118,8 @@ def _print(rows: list[Row]) -> None:
 def _objection(rows: list[Row]) -> str | None:
     if failed := [row.gate for row in rows if row.result == Result.failed]:
         return "not every gate passed; for the details, run " + ", ".join(f"`sparsemesh check {n}`" for n in failed)
-    if _INTERRUPTED in rows[-1].reasons:
-        return _INTERRUPTED
+    if INTERRUPTED in rows[-1].reasons:
+        return INTERRUPTED
     return None if any(row.result == Result.passed for row in rows) else "no gate could run here"
 
 

@@ -7,8 +7,9 @@ import torch
 import typer
 
 from sparsemesh.card import card_of
-from sparsemesh.checks.gate import Plan, Report, run_gate
+from sparsemesh.checks.gate import Outcome, Plan, Report, run_gate
 from sparsemesh.cli.check_verdict import CannotRunError, Verdict, judge
+from sparsemesh.cli.interruption import INTERRUPTED
 from sparsemesh.cli.output import progress
 from sparsemesh.machine import describe, version_of
 from sparsemesh.paths import path_on
@@ -39,8 +40,12 @@ def gate_device(index: int | None) -> torch.device:
 
 def run_configs(plan: Plan, device: torch.device, timeout: float) -> Report:
     """`run_gate`, with a progress bar."""
-    with progress() as note:
-        return run_gate(plan, device, timeout, note)
+    try:
+        with progress() as note:
+            return run_gate(plan, device, timeout, note)
+    except KeyboardInterrupt:
+        skipped = [Outcome(probe.op.name, name, str(probe), INTERRUPTED) for probe, name in plan.checks]
+        return Report([], [], plan.not_checked, skipped)
 
 
 def judge_configs(report: Report, device: torch.device) -> Verdict:

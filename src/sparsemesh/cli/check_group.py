@@ -1,7 +1,7 @@
 """What the gates on a group of ranks share. The ranks are our own, torchrun's, or the simulator's."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ import typer
 from sparsemesh import launch
 from sparsemesh.checks.gate import Outcome, Planted, Report
 from sparsemesh.cli.check_verdict import Verdict, judge
+from sparsemesh.cli.interruption import INTERRUPTED
 from sparsemesh.cli.output import progress_bar
 from sparsemesh.cli.ranks import describe_job, running, where
 from sparsemesh.launch import Fault, Job, Rank, plan_job
@@ -57,10 +58,9 @@ class _SimulatedRank(Rank):
         self._told.append(item)
 
 
-def _simulate(job: Job, body: Callable[[Rank], object], steps: int) -> launch.Outcome:
+def _simulate(job: Job, body: Callable[[Rank], object], steps: int, told: list[list[Any]]) -> launch.Outcome:
     from sparsemesh import sim
 
-    told: list[list[Any]] = [[] for _ in range(job.size)]
     with progress_bar() as bar:
         task = bar.add_task("simulating", total=job.size * steps)
         ranks = [_SimulatedRank(own, lambda: bar.advance(task)) for own in told]
@@ -71,9 +71,19 @@ def _simulate(job: Job, body: Callable[[Rank], object], steps: int) -> launch.Ou
     return launch.Outcome(told, None, shared_gpus=False)
 
 
-def run_group(job: Job, body: Callable[[Rank], object], steps: int) -> AbstractContextManager[launch.Outcome]:
-    """`running`, on any backend."""
-    return nullcontext(_simulate(job, body, steps)) if job.backend == "sim" else running(job, body, steps)
+@contextmanager
+def run_group(job: Job, body: Callable[[Rank], object], steps: int) -> Iterator[launch.Outcome]:
+    """`running`, on any backend. If it is interrupted, the outcome has what the ranks had told by then."""
+    told: list[list[Any]] = [[] for _ in range(job.size)]
+    with ExitStack() as stack:
+        try:
+            if job.backend == "sim":
+                outcome = _simulate(job, body, steps, told)
+            else:
+                outcome = stack.enter_context(running(job, body, steps, lambda rank, item: told[rank].append(item)))
+        except KeyboardInterrupt:
+            outcome = launch.Outcome(told, Fault([], "checking", INTERRUPTED), job.shares_gpus)
+        yield outcome
 
 
 def placed(verdict: Verdict, job: Job, outcome: launch.Outcome) -> Verdict:

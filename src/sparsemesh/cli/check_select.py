@@ -14,6 +14,7 @@ from sparsemesh.checks.select import DECODE, plan_select
 from sparsemesh.checks.worker import Worker, WorkError
 from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, gate_device, judge_configs, run_configs
 from sparsemesh.cli.check_verdict import Verdict, conclude
+from sparsemesh.cli.interruption import INTERRUPTED
 from sparsemesh.cli.output import JsonOption, TimeoutOption, print_table, progress
 from sparsemesh.selection.menu import SELECT
 
@@ -30,6 +31,8 @@ def _duels(device: torch.device, rounds: int, seconds: float) -> tuple[list[Duel
                 duels += filter(None, [worker.call(duel, probe, rounds, device)])
             except WorkError as error:
                 return duels, [f"timing {probe} {error}"]
+            except KeyboardInterrupt:
+                return duels, [INTERRUPTED]
     return duels, []
 
 

@@ -1,13 +1,14 @@
 """What every gate hands to the `check` commands, and how they say it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import typer
 
 from sparsemesh.checks.gate import Report
+from sparsemesh.cli.interruption import INTERRUPTED, interruptible
 from sparsemesh.cli.output import FORMAT_VERSION, fail, print_table, to_json, user_errors
 
 
@@ -62,6 +63,8 @@ def judge(report: Report) -> Verdict:
     failures = [f"{op} {name!r} on {problem}: {finding}" for op, name, problem, finding in report.outcomes if finding]
     if missed := [arm.fault for arm in report.red_arms if not arm.caught]:
         failures.append(f"a planted fault was not caught, so no other result here can be trusted: {'; '.join(missed)}")
+    if any(outcome.finding == INTERRUPTED for outcome in report.skipped):
+        failures.append(INTERRUPTED)
     if not (failures or report.passed):
         failures.append("no check ran" if report.red_arms else "no fault could be planted, so nothing is proved")
     details = {
@@ -76,7 +79,8 @@ def judge(report: Report) -> Verdict:
 
 def conclude(gate: Gate, json: bool) -> None:
     """Run a gate, print what it found, and fail unless it passed."""
-    with user_errors(), gate as verdict:
+    with interruptible() as finish, suppress(KeyboardInterrupt), user_errors(), gate as verdict:
+        finish()
         if verdict.leads and json:
             typer.echo(to_json(verdict.as_json()))
         elif verdict.leads:
@@ -89,3 +93,5 @@ def conclude(gate: Gate, json: bool) -> None:
                 typer.echo(f"Passed: {verdict.summary}.")
         if verdict.failures:
             fail("\n".join(verdict.failures))
+        return
+    fail(INTERRUPTED)
