@@ -1,6 +1,5 @@
 """Ranks that are forks of the test's own process, and so need not import torch and transformers again."""
 
-import gc
 import multiprocessing
 import os
 
@@ -23,7 +22,6 @@ def torchrun(ranks, function, *arguments):
 def _rank(all_are_forked, function, *arguments):
     # The agent's store holds glibc's resolver lock as it accepts a rank. One forked just then would inherit it, locked.
     all_are_forked.wait(timeout=60)
-    gc.freeze()  # Or the collector would touch, and so copy, every page of the parent's.
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     return function(*arguments)

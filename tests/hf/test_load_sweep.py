@@ -1,7 +1,6 @@
 """Every family that has experts, on a mesh, against `from_pretrained`: its bits, its loss, and its saved copy."""
 
 from collections import Counter
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,17 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from families import CannotBuild, expert_families, tiny
-from forked import needs_fork, torchrun
 from hf.spread import assert_same_bits, empty_like, mesh_of, tensors_of
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from sparsemesh import hf
+from sparsemesh import hf, simulate
 from sparsemesh.hf.experts import experts_of
 from sparsemesh.hf.gates import find_gate
 from sparsemesh.hf.router_loss import has_router_loss
 
-pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
+pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
 TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
 PARTS = 4
 """The families of a part share their ranks. Each part plays another of four."""
@@ -66,8 +64,8 @@ def _meshes(**sizes):
     return {True: mesh_of("cpu", **sizes), False: mesh_of("cpu", dp=dist.get_world_size())}
 
 
+@torch.no_grad()
 def _load_run_and_save(cases):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     meshes = _meshes(ep=2)
     for case in cases:
         hf.save(model := _load(case, meshes[case.can_spread]), case.folder / "after")
@@ -75,7 +73,6 @@ def _load_run_and_save(cases):
             model = hf.pool_router_loss(model) if case.is_pooled else model
             dist.all_reduce(loss := _run(model, TOKENS[dist.get_rank(), None], case.is_pooled).loss)
             assert float(loss) / 2 == pytest.approx(case.loss, rel=2e-5), case.folder.name
-    dist.barrier()
 
 
 def _own_parts(model, like):
@@ -110,7 +107,7 @@ def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path):
         except CannotBuild as error:
             unbuilt.append(str(error))
     _load_as_one_of_four(cases, rank=part)
-    torchrun(2, _load_run_and_save, cases)
+    simulate(lambda: _load_run_and_save(cases), "h100-8", ranks=2)
     for case in cases:
         saved = type(case.stock).from_pretrained(case.folder / "after")
         assert_same_bits(tensors_of(saved), tensors_of(case.stock), case.folder.name)

@@ -1,8 +1,8 @@
 """The deal, the blocks and the schedule, against the mask written out pair by pair."""
 
+import cProfile
+import pstats
 import random
-import time
-import timeit
 from collections import Counter
 from itertools import accumulate, pairwise
 
@@ -151,10 +151,10 @@ def test_decoding_keeps_the_caches_even_and_their_spans_few():
     assert all(torch.equal(_tokens(a)[:250], _tokens(b)) for a, b in zip(deal.spans, start.spans, strict=True))
 
 
-def test_ten_times_the_documents_take_about_ten_times_as_long():
-    def seconds(count):
-        draw = random.Random(0)
-        bounds = list(accumulate((draw.randint(5, 200) for _ in range(count)), initial=0))
-        return min(timeit.repeat(lambda: packed(bounds, 2), timer=time.process_time, repeat=2, number=1))
+def test_ten_times_the_documents_take_ten_times_the_steps():
+    def steps(count):
+        draw, profile = random.Random(0), cProfile.Profile()
+        profile.runcall(packed, list(accumulate((draw.randint(5, 200) for _ in range(count)), initial=0)), 8)
+        return pstats.Stats(profile).total_calls
 
-    assert seconds(100_000) < 25 * seconds(10_000)
+    assert steps(10_000) <= 10 * steps(1000)

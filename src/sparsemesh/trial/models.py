@@ -138,7 +138,9 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str
             with device:
                 model = AutoModelForCausalLM.from_config(config_of(name), **options)
         else:
-            model = head_for(config_of(name)).from_pretrained(name, trust_remote_code=False, **options)
+            model = head_for(config_of(name)).from_pretrained(
+                name, trust_remote_code=False, use_kernels=False, **options
+            )
     return model.to(device).train()
 
 
