@@ -62,6 +62,7 @@ def test_fp8_experts_are_refused_at_load_and_at_a_switch(tmp_path, monkeypatch):
 def test_mxfp4_experts_are_named_before_their_weights_are_read(said, tmp_path, monkeypatch):
     quantized.mxfp4(tmp_path)
     monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *_, **__: None)  # As on a GPU.
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: None)
     monkeypatch.setattr("transformers.modeling_utils.get_model_conversion_mapping", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -85,6 +86,7 @@ def _own_parts(model, like):
     return found
 
 
+@mock.patch("sparsemesh.moe.parallel.api.agree", mock.Mock())  # A fake group may gather garbage.
 def _load_as_one_of_four(cases, rank):
     """Four ranks do not divide six experts, so FSDP2 cuts through each. Loading sends nothing, and needs no peers."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=4)
