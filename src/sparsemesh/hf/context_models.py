@@ -7,11 +7,11 @@ from typing import Any
 import transformers
 from packaging.version import Version
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sparsemesh.hf.context_families import FAMILIES, SINCE
+from sparsemesh.hf.shards import class_before_fsdp
 
 _LAYERS = {"full_attention", "sliding_attention"}
 _ROPES = {"default", "linear", "yarn", "llama3", "proportional"}
@@ -49,7 +49,7 @@ def check_settings(model: PreTrainedModel) -> None:
 
 def admit(model: PreTrainedModel) -> None:
     """From now on, accept models of this class that are made of the same classes of module."""
-    _proven.setdefault(_class_of(model), set()).update(map(_class_of, model.modules()))
+    _proven.setdefault(class_before_fsdp(model), set()).update(map(class_before_fsdp, model.modules()))
 
 
 def _refusal(model: PreTrainedModel, reason: str) -> str:
@@ -93,14 +93,14 @@ def _rope_types(config: Any) -> set[str]:
 
 
 def _unknown_code(model: PreTrainedModel) -> str:
-    kind, head = _class_of(model), _listed_head(model)
+    kind, head = class_before_fsdp(model), _listed_head(model)
     if head is None and kind not in _proven:
         return f"{model.config.model_type or kind.__name__} models have not been shown to be right with a split context"
     proven, home = _proven.get(kind, set()), head.__module__ if head else None
     for name, module in model.base_model.named_modules():
         is_head = head is not None and isinstance(module, head)  # A few heads are their own `base_model`.
-        if not (is_head or _class_of(module) in proven or _is_known(module, home)):
-            where, part = f"its {name}" if name else "its decoder", _class_of(module)
+        if not (is_head or class_before_fsdp(module) in proven or _is_known(module, home)):
+            where, part = f"its {name}" if name else "its decoder", class_before_fsdp(module)
             return f"{where} is a {part.__module__}.{part.__name__}, which has not been shown to be right"
     return ""
 
@@ -122,15 +122,10 @@ def _listed_head(model: PreTrainedModel) -> type | None:
 
 def _is_known(module: nn.Module, home: str | None) -> bool:
     """Whether it is from the modeling file `home`, or leaves the meeting of tokens to what is."""
-    kind = _class_of(module)
+    kind = class_before_fsdp(module)
     if kind.__module__ == home or kind.__module__.startswith(_WRAPPERS):
         return True
     if kind in _TOKENWISE or isinstance(module, nn.Linear | nn.Embedding):  # Quantized ones are subclasses.
         return True
     attends = any(hasattr(part, "is_causal") or "Attention" in type(part).__name__ for part in module.modules())
     return kind.__module__.startswith(_LIBRARIES) and not attends
-
-
-def _class_of(module: nn.Module) -> type:
-    """Its class from before FSDP2, which makes a subclass for each module that it shards."""
-    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))

@@ -50,10 +50,8 @@ def _named_in(folder: Path, pattern: str) -> list[Path]:
 
 
 def _remove_leftovers(folder: Path) -> None:
-    for staging in set(folder.glob(f"{_STAGING}*")) - {
-        *_named_in(folder, _CONFIG),
-        *_named_in(folder, "*.index.*json"),
-    }:
+    in_use = {*_named_in(folder, _CONFIG), *_named_in(folder, "*.index.*json")}
+    for staging in set(folder.glob(f"{_STAGING}*")) - in_use:
         shutil.rmtree(staging, ignore_errors=True)
 
 

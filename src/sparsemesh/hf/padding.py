@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.graphs import is_capturing
 from sparsemesh.hf.cache import cached_padding
 
 _RECORD = "_sparsemesh_padded_sides"
@@ -46,7 +47,7 @@ def _is_free_to_read(tensor: Tensor) -> bool:
 
 
 def _can_wait(tensor: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (torch.compiler.is_compiling() or is_capturing(tensor.device))
 
 
 def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:

@@ -42,6 +42,11 @@ def cut_from(first_dim: int, part: Tensor, like: Tensor) -> Tensor:
     return part
 
 
+def class_before_fsdp(module: nn.Module) -> type:
+    """FSDP2 makes a subclass for each module that it shards."""
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+
+
 def under_fsdp(model: nn.Module) -> dict[Tensor, bool]:
     """Each parameter that FSDP2 manages, and whether it is offloaded to the host. Only private names tell."""
     found: dict[Tensor, bool] = {}

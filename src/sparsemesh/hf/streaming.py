@@ -13,12 +13,11 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, modeling_utils
 from transformers.core_model_loading import Concatenate, ConversionOps, Interleave, MergeModulelist, WeightConverter
 
-from sparsemesh.hf.shards import cut, cut_from, own_indices
+from sparsemesh.hf.shards import class_before_fsdp, cut, cut_from, own_indices
 
 _DEQUANTIZERS = {"Fp8Dequantize", "Mxfp4Dequantize", "CompressedTensorsDequantize", "DecompressExperts"}
 
@@ -113,7 +112,7 @@ class Stream:
 
     def read(self, model: Any, name_or_dir: str, **options: Any) -> tuple[Any, dict[str, Any]]:
         """The twin, with all that was not streamed, and `from_pretrained`'s report."""
-        stock: Any = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+        stock: Any = class_before_fsdp(model)
         sizes = Counter[torch.dtype]()
         for each in model.parameters():
             sizes[each.dtype] += each.numel()

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from sparsemesh.autograd_state import NO_BACKWARD, running_backward
 from sparsemesh.sim.ranks.channel import Channel
 from sparsemesh.sim.ranks.post import Post
 
@@ -57,7 +58,7 @@ class Work(dist.Work):
         """
         for post in self._posts:
             self._channel.finish(post)
-        if torch._C._current_graph_task_id() == -1:
+        if running_backward() == NO_BACKWARD:
             self.wait()
         else:
             torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
