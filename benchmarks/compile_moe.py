@@ -1,6 +1,6 @@
 """Fill the compilers' caches for `sparsemesh bench moe --narrow-peers`. `regenerate.py` runs many of these at once.
 
-So SonicMoE gets one tile config at a time: among several it would choose on a busy card, and keep that choice on disk.
+So SonicMoE gets one tile config at a time: among several it would choose on a busy GPU, and keep that choice on disk.
 """
 
 from contextlib import suppress
@@ -10,10 +10,10 @@ import torch
 import typer
 
 from sparsemesh import fused_moe
-from sparsemesh.bench import peers
-from sparsemesh.bench.moe import step
-from sparsemesh.bench.workloads import WORKLOADS
-from sparsemesh.machine import default_device, version_of
+from sparsemesh.tools.machine import default_device, version_of
+from sparsemesh.tools.moe import peers
+from sparsemesh.tools.moe.bench import step
+from sparsemesh.tools.moe.workloads import WORKLOADS
 
 
 def main(workloads: list[str], peer: Annotated[list[str] | None, typer.Option()] = None, sonic_tile: int = 0) -> None:

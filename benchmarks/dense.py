@@ -9,8 +9,8 @@ import typer
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from sparsemesh.bench.timing import Work, captured, measure
 from sparsemesh.cli.bench import new_result, save
+from sparsemesh.tools.bench.timing import Work, captured, measure
 
 
 def _normal(*shape: int) -> Tensor:

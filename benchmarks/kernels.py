@@ -15,12 +15,12 @@ import typer
 from torch.profiler import ProfilerActivity, profile
 
 from sparsemesh import fused_moe
-from sparsemesh.bench.peers import PEERS
-from sparsemesh.bench.report import OURS
-from sparsemesh.bench.timing import LEAST_TURNS, calls_a_turn, captured, flush_buffer, measure, time_calls
-from sparsemesh.bench.workloads import TRAINING_SET, Workload
 from sparsemesh.cli.bench import new_result, save
-from sparsemesh.machine import version_of
+from sparsemesh.tools.bench.report import OURS
+from sparsemesh.tools.bench.timing import LEAST_TURNS, calls_a_turn, captured, flush_buffer, measure, time_calls
+from sparsemesh.tools.machine import version_of
+from sparsemesh.tools.moe.peers import PEERS
+from sparsemesh.tools.moe.workloads import TRAINING_SET, Workload
 
 GPU = torch.device("cuda", 0)
 PRODUCT = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
@@ -34,7 +34,7 @@ ORDER = {
 
 
 def ceilings() -> dict[str, float]:
-    """FLOPs a microsecond in a large cuBLAS product, and bytes in a large copy. The copy's turns let the card cool."""
+    """FLOPs a microsecond in a large cuBLAS product, and bytes in a large copy. The copy's turns let the GPU cool."""
     square, rows = (torch.randn(size, 8192, device=GPU, dtype=torch.bfloat16) for size in (8192, 65536))
     out = torch.empty_like(rows)
     found = measure({"flops": lambda: square @ square, "bytes": partial(out.copy_, rows)}, GPU)

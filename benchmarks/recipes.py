@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparsemesh.bench import ring
-from sparsemesh.bench.peers import SONIC_TILES
-from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.tools.moe.peers import SONIC_TILES
+from sparsemesh.tools.moe.workloads import WORKLOADS
+from sparsemesh.tools.ring import bench as ring
 
 _COMPILE = "benchmarks/compile_moe.py"
 
@@ -71,4 +71,4 @@ RECIPES = {
     "ring-simulated": Recipe(_script("ring_simulated")),
     "trial-cpu": Recipe("-m sparsemesh trial --model ibm-granite/granite-3.1-1b-a400m-instruct --json"),
 }
-"""By the file's name. One that ends in `-h100` needs that card, and the others run with every GPU hidden."""
+"""By the file's name. One that ends in `-h100` needs that GPU, and the others run with every GPU hidden."""

@@ -16,9 +16,9 @@ from typing import Annotated
 import typer
 from recipes import RECIPES
 
-from sparsemesh.checks.worker import usable_cores
 from sparsemesh.cli.output import fail, warn
-from sparsemesh.machine import default_device, describe, version_of
+from sparsemesh.tools.check.worker import usable_cores
+from sparsemesh.tools.machine import default_device, describe, version_of
 
 ROOT = Path(__file__).resolve().parents[1]
 INDUCTOR_CACHE = ROOT / "build" / "inductor"
@@ -84,7 +84,7 @@ def _rehearse(names: list[str], seconds: float) -> None:
 
 def _measure(name: str, path: Path, files: Files, seconds: float) -> bool:
     """The earlier result stays until the new one is whole."""
-    # What inductor chose on a busy card could be slower than its best.
+    # What inductor chose on a busy GPU could be slower than its best.
     for choice in INDUCTOR_CACHE.rglob("*.best_config"):
         choice.unlink()
     command, unfinished, began = RECIPES[name].command, path.with_suffix(".unfinished"), time.monotonic()

@@ -13,13 +13,13 @@ import torch.distributed as dist
 import typer
 
 import sparsemesh
-from sparsemesh.bench.report import Record
-from sparsemesh.bench.ring import LAYER, error_ratios
-from sparsemesh.checks.ring_cases import Case, on_the_ring
 from sparsemesh.cli.bench import new_result, save
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.sim import Result, load_topology
 from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD
+from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.ring.bench import LAYER, error_ratios
+from sparsemesh.tools.ring.cases import Case, on_the_ring
 
 HIDING = ("h100-2x8", 16, 8192)
 SCALING = [("h100-16x8", ranks, 8192) for ranks in (8, 16, 32, 64, 128)] + [("h100-16x8", 32, n) for n in (4096, 2048)]

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 import typer
 
-from sparsemesh.bench.timing import Work, captured, measure
-from sparsemesh.bench.workloads import WORKLOADS
-from sparsemesh.checks.moe_cases import Case
 from sparsemesh.cli.bench import new_result, save
+from sparsemesh.tools.bench.timing import Work, captured, measure
+from sparsemesh.tools.moe.cases import Case
+from sparsemesh.tools.moe.workloads import WORKLOADS
 
 GPU = torch.device("cuda", 0)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from sparsemesh.bench.report import OURS, Record, Table
+from sparsemesh.tools.bench.report import OURS, Record, Table
 
 
 def _trial_table(result: Record) -> Table:

@@ -19,15 +19,15 @@ import torch
 from simulator_plan import by_shortcut
 
 import sparsemesh
-from sparsemesh.atomic import write_file
-from sparsemesh.bench.moe import step
-from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record
-from sparsemesh.bench.timing import Work
-from sparsemesh.bench.workloads import WORKLOADS
 from sparsemesh.cli.output import to_json
-from sparsemesh.machine import describe
-from sparsemesh.planner.step import Recipe, simulate_step
+from sparsemesh.core.atomic import write_file
 from sparsemesh.sim import load_topology
+from sparsemesh.sim.planner.step import Recipe, simulate_step
+from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, Record
+from sparsemesh.tools.bench.timing import Work
+from sparsemesh.tools.machine import describe
+from sparsemesh.tools.moe.bench import step
+from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.trial.models import load_model
 from sparsemesh.trial.split import Split
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sparsemesh.bench.timing import Work
+from sparsemesh.tools.bench.timing import Work
 
 ROWS, WIDTH = 16384, 2048
 

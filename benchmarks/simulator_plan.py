@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from sparsemesh.atomic import write_file
-from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.cli.output import to_json
-from sparsemesh.machine import describe
-from sparsemesh.planner.depth import depths_of
-from sparsemesh.planner.step import Prediction, Recipe, make_learner, predict, warm_up
-from sparsemesh.planner.stretches import busy_between
+from sparsemesh.core.atomic import write_file
 from sparsemesh.sim import Topology, load_topology
 from sparsemesh.sim.api import run_job
 from sparsemesh.sim.compute.routing import Assumption
+from sparsemesh.sim.planner.depth import depths_of
+from sparsemesh.sim.planner.step import Prediction, Recipe, make_learner, predict, warm_up
+from sparsemesh.sim.planner.stretches import busy_between
 from sparsemesh.sim.ranks.rank import Terms
+from sparsemesh.tools.bench.report import FORMAT_VERSION
+from sparsemesh.tools.machine import describe
 from sparsemesh.trial.models import QWEN, config_of
 from sparsemesh.trial.split import Split
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 import sparsemesh
-from sparsemesh.atomic import write_file
-from sparsemesh.bench.report import FORMAT_VERSION
 from sparsemesh.cli.output import to_json
-from sparsemesh.machine import describe
+from sparsemesh.core.atomic import write_file
+from sparsemesh.tools.bench.report import FORMAT_VERSION
+from sparsemesh.tools.machine import describe
 
 
 def small() -> None:

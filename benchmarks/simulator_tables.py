@@ -2,8 +2,8 @@
 
 from statistics import median
 
-from sparsemesh.bench.report import Record, Table
-from sparsemesh.bench.ring_report import error_table
+from sparsemesh.tools.bench.report import Record, Table
+from sparsemesh.tools.ring.report import error_table
 
 
 def _links(result: Record) -> list[Table]:

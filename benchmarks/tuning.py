@@ -12,16 +12,16 @@ import torch
 import typer
 
 from sparsemesh import MoEConfig
-from sparsemesh.bench.report import Record
-from sparsemesh.bench.timing import captured, measure
-from sparsemesh.card import card_of
-from sparsemesh.checks.moe_cases import Layer
-from sparsemesh.checks.worker import usable_cores
 from sparsemesh.cli.bench import new_result, save
+from sparsemesh.core.devices import gpu_of
 from sparsemesh.hopper.compiler import CACHE_VARIABLE
 from sparsemesh.moe.configs import SKEW
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.tuner.layers import NAMED, parse_shape
+from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.bench.timing import captured, measure
+from sparsemesh.tools.check.worker import usable_cores
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.layers import NAMED, parse_shape
 from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED
 
 # H,I,E,K. The shipped table has none of these layers, and none of these token counts.
@@ -31,7 +31,7 @@ GPU = torch.device("cuda", 0)
 
 FIRST_STEP = """
 import time, torch, sparsemesh
-from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.tools.moe.workloads import WORKLOADS
 
 case = WORKLOADS["qwen3-30b"].case(torch.device("cuda"))
 leaves = case.leaves()
@@ -55,14 +55,14 @@ def _python(*arguments: object, cache: Path | None = None) -> str:
 
 def _compare(layer: Layer, tokens: int, tuned: Path) -> Record:
     """Time three ways to choose with the benchmarks' harness, on routing that the tuner has not seen."""
-    shape, card, ops = layer.shape(tokens), card_of(GPU), (FORWARD, BACKWARD)
-    choices = [op.choose(shape, card) for op in ops]
+    shape, gpu, ops = layer.shape(tokens), gpu_of(GPU), (FORWARD, BACKWARD)
+    choices = [op.choose(shape, gpu) for op in ops]
     assert all(Path(choice.source).parent == SHIPPED for choice in choices)
-    rows = (op.table_file(tuned, card).read().rows() for op in ops)
+    rows = (op.table_file(tuned, gpu).read().rows() for op in ops)
     names = {
         "tuned": [next(row["config"] for row in table if row["shape"] == shape._asdict()) for table in rows],
         "lookup": [choice.name for choice in choices],
-        "rule": [op.heuristic(shape, card) for op in ops],
+        "rule": [op.heuristic(shape, gpu) for op in ops],
     }
     case = layer.case(layer.parameters(GPU), layer.route(tokens, SKEW / 2, GPU, seed=1))
     works = {

@@ -12,15 +12,15 @@ from pathlib import Path
 import script_tables
 import simulator_tables
 
-from sparsemesh.atomic import replacing, write_file
-from sparsemesh.bench.experts_report import experts_tables
-from sparsemesh.bench.moe import LIMIT
-from sparsemesh.bench.moe_report import TITLES, model_tables, moe_tables
-from sparsemesh.bench.report import OURS, Record
-from sparsemesh.bench.ring_report import ring_tables
-from sparsemesh.bench.select_report import select_tables
-from sparsemesh.bench.sparse_report import sparse_tables
-from sparsemesh.bench.workloads import TRAINING_SET
+from sparsemesh.core.atomic import replacing, write_file
+from sparsemesh.tools.bench.report import OURS, Record
+from sparsemesh.tools.moe.bench import LIMIT
+from sparsemesh.tools.moe.parallel.report import experts_tables
+from sparsemesh.tools.moe.report import TITLES, model_tables, moe_tables
+from sparsemesh.tools.moe.workloads import TRAINING_SET
+from sparsemesh.tools.ring.report import ring_tables
+from sparsemesh.tools.selection.report import select_tables
+from sparsemesh.tools.sparse.report import sparse_tables
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"

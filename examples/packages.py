@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from sparsemesh.extras import EXTRAS
+from sparsemesh.core.extras import EXTRAS
 
 LINES = {
     "transformers": str(EXTRAS["hf"]),

@@ -12,8 +12,8 @@ import quick_workers
 import torch
 from hypothesis import settings
 
-from sparsemesh.checks import worker
-from sparsemesh.notices import warn_once
+from sparsemesh.core.notices import warn_once
+from sparsemesh.tools.check import worker
 from sparsemesh.tuning.lookup import forget
 
 HAS_GPU = torch.cuda.is_available()
@@ -21,9 +21,9 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
     import quick_interpreter  # noqa: F401
 
-    import sparsemesh.moe.kernels.passes
-    import sparsemesh.ring.kernels.folding
-    import sparsemesh.selection.kernels.passes
+    import sparsemesh.moe.backends.triton.passes
+    import sparsemesh.ring.backends.triton.folding
+    import sparsemesh.selection.backends.triton.passes
     import sparsemesh.sparse.dispatch  # noqa: F401
 
     worker._serve = quick_workers.serve

@@ -13,7 +13,7 @@ import torch
 from doc_commands import PROGRAM, ROOT, STAND_INS, check_command, check_names, commands_in
 from markdown_it import MarkdownIt
 
-from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.menu import FORWARD
 from sparsemesh.sim import load_topology
 from sparsemesh.trial.models import TINY, outline
@@ -115,9 +115,9 @@ def test_a_topology_loads(code, tmp_path):
 
 @blocks("json")
 def test_a_tuning_table_loads(code, tmp_path):
-    card = TYPICAL_CARDS[json.loads(code)["arch"]]
-    (file := FORWARD.table_file(tmp_path, card)).path.write_text(code)
-    assert file.read().rows()[0]["config"] in FORWARD.menu(card)
+    gpu = TYPICAL_GPUS[json.loads(code)["arch"]]
+    (file := FORWARD.table_file(tmp_path, gpu)).path.write_text(code)
+    assert file.read().rows()[0]["config"] in FORWARD.menu(gpu)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparsemesh import hf, simulate
-from sparsemesh.launch import plan_job, run_ranks
-from sparsemesh.notices import warn_once
+from sparsemesh.core.launch import plan_job, run_ranks
+from sparsemesh.core.notices import warn_once
 from sparsemesh.sim import RankError
 
 pytest.importorskip("accelerate", reason="needs the dev extra")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from example_runs import load
 
-from sparsemesh.hf import attention
+from sparsemesh.hf.sparse import attention
 from sparsemesh.moe import layer, reference
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")

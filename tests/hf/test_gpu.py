@@ -1,16 +1,17 @@
-"""What only a card shows: models loaded onto it, offloading beside NCCL, and waits for the device."""
+"""What only a GPU shows: models loaded onto it, offloading beside NCCL, and waits for the device."""
 
 from functools import partial
 
+import hf_gpu_ranks
 import pytest
+import quantized_models
 import torch
 from families import tiny
-from hf import gpu_ranks, quantized
-from hf.spread import assert_same_bits, tensors_of
+from spread_models import assert_same_bits, tensors_of
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
-from sparsemesh.hf import experts
-from sparsemesh.launch import plan_job, run_ranks
+from sparsemesh.core.launch import plan_job, run_ranks
+from sparsemesh.hf.experts import forward as experts
 
 pytestmark = pytest.mark.gpu
 ONE_LINE = {"experts_implementation": "sparsemesh", "device_map": "cuda"}
@@ -37,7 +38,7 @@ class Silu(torch.nn.Module):
         return torch.nn.functional.silu(x)
 
 
-def test_a_model_that_is_loaded_onto_the_card_stays_fused(tmp_path, fused_calls, monkeypatch):
+def test_a_model_that_is_loaded_onto_the_gpu_stays_fused(tmp_path, fused_calls, monkeypatch):
     """Later releases give it kernels from the hub. Only their download is stood in for."""
 
     def download(repository, _):
@@ -48,7 +49,7 @@ def test_a_model_that_is_loaded_onto_the_card_stays_fused(tmp_path, fused_calls,
     if is_kernelized := hasattr(type(stock := tiny("qwen3_moe")), "kernels_mode"):
         monkeypatch.setattr("kernels._internals.layer.layer._get_layer_memoize", download)
     stock.save_pretrained(tmp_path)
-    model, tokens = AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE), gpu_ranks.TOKENS
+    model, tokens = AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE), hf_gpu_ranks.TOKENS
     modules = experts.experts_of(model)
     assert (modules[0].act_fn.forward.__func__ is Silu.forward) == is_kernelized
     for is_training in (False, True):
@@ -59,22 +60,22 @@ def test_a_model_that_is_loaded_onto_the_card_stays_fused(tmp_path, fused_calls,
 
 def test_fp8_is_refused_and_the_cure_works(tmp_path, fused_calls):
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("transformers dequantizes FP8 on this card")
-    quantized.fp8(tmp_path)
+        pytest.skip("transformers dequantizes FP8 on this GPU")
+    quantized_models.fp8(tmp_path)
     with pytest.raises(ValueError, match="packed in FP8"):
         AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE)
     cure = {"quantization_config": FineGrainedFP8Config(dequantize=True), "use_kernels": False}
     model = AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE, **cure)
-    assert model(gpu_ranks.TOKENS.cuda()).logits.isfinite().all()
+    assert model(hf_gpu_ranks.TOKENS.cuda()).logits.isfinite().all()
     assert fused_calls
 
 
-def test_loading_training_and_saving_on_the_card_and_offloaded(tmp_path):
+def test_loading_training_and_saving_on_the_gpu_and_offloaded(tmp_path):
     (stock := tiny("mixtral", experts=6, vocab_size=67, tie_word_embeddings=True)).save_pretrained(tmp_path / "before")
-    places = told(partial(gpu_ranks.load_step_and_save, tmp_path), 4)
+    places = told(partial(hf_gpu_ranks.load_step_and_save, tmp_path), 4)
     assert [each[0] for each in places] == [{"resident": {"cuda"}, "offloaded": {"cpu"}}] * 4
     before = tensors_of(stock)
-    stock.train()(gpu_ranks.TOKENS, labels=gpu_ranks.TOKENS).loss.backward()
+    stock.train()(hf_gpu_ranks.TOKENS, labels=hf_gpu_ranks.TOKENS).loss.backward()
     torch.optim.SGD(stock.parameters(), lr=1).step()
     for name in ("resident", "offloaded"):
         assert_same_bits(tensors_of(AutoModelForCausalLM.from_pretrained(tmp_path / name / "loaded")), before)
@@ -84,8 +85,8 @@ def test_loading_training_and_saving_on_the_card_and_offloaded(tmp_path):
 
 def test_a_split_context_checks_each_batch_and_never_drains_the_device(tmp_path):
     (stock := tiny("qwen3")).save_pretrained(tmp_path)
-    losses, refusals = zip(*(each[0] for each in told(partial(gpu_ranks.split_steps, tmp_path), 2)), strict=True)
-    assert sum(losses) / 2 == pytest.approx(stock(**gpu_ranks.padded("cpu")).loss.item(), rel=1e-4)
+    losses, refusals = zip(*(each[0] for each in told(partial(hf_gpu_ranks.split_steps, tmp_path), 2)), strict=True)
+    assert sum(losses) / 2 == pytest.approx(stock(**hf_gpu_ranks.padded("cpu")).loss.item(), rel=1e-4)
     for different, holed in refusals:
         assert "different batches" in different
         assert "pad on the right" in holed

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from sparsemesh.core.backends import why_missing
 from sparsemesh.hopper import compiler
 from sparsemesh.hopper.compiler import compile_source, source_of
 
@@ -69,6 +70,6 @@ def test_an_error_gives_the_file_and_the_line(build):
 
 
 def test_without_nvrtc_the_reason_has_the_cure(monkeypatch):
-    assert compiler.why_missing() is None
+    assert why_missing() is None
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    assert "pip install" in compiler.why_missing.__wrapped__()
+    assert "pip install" in why_missing.__wrapped__()

@@ -22,7 +22,7 @@ _PACKAGES = ("sparsemesh", "sparsemesh.hf", "sparsemesh.sim", "sparsemesh.checks
 _OTHERS = (
     "sparsemesh.moe.reference.fused_moe",
     # The examples take these, and people copy examples.
-    "sparsemesh.extras.EXTRAS",
+    "sparsemesh.core.extras.EXTRAS",
     "sparsemesh.trial.models.outline",
     "sparsemesh.trial.text.default_text",
     "sparsemesh.trial.text.read_text",

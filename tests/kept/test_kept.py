@@ -9,12 +9,12 @@ import yaml
 from kept import interface
 
 from sparsemesh import MoE, sim
-from sparsemesh.card import TYPICAL_CARDS
 from sparsemesh.cli.info import _OPS
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.sim.mesh.files import to_document
 
 STORED = Path(__file__).parent / "format-1"
-H100 = TYPICAL_CARDS["sm_90"]
+H100 = TYPICAL_GPUS["sm_90"]
 
 
 def test_no_name_argument_default_flag_or_config_is_gone():

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from moe_cases import FLOAT16_SCALES, HALF, KERNEL_DEVICE, assert_accurate, assert_same_bits, check, make_case, rescaled
 
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
+from sparsemesh.core.backends import path_for
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import KINDS
-from sparsemesh.paths import path_for
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

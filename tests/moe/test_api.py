@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sparsemesh import Activation, ForwardConfig, MoEConfig, Tile, fused_moe
-from sparsemesh.paths import path_for
+from sparsemesh.core.backends import path_for
 
 GOOD = {
     "x": torch.zeros(3, 8),

@@ -8,8 +8,8 @@ from moe_cases import HALF, assert_accurate, assert_same_bits, make_case
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
-from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.moe import autograd, operators, reference
+from sparsemesh.tools.check.accuracy import kept_bytes
 
 
 def kept(case):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from menus import printed_by
 
-from sparsemesh.moe.kernels import passes
+from sparsemesh.moe.backends.triton import passes
 
-SCRIPT = Path(__file__).parents[1] / "ahead_of_time.py"
+SCRIPT = Path(__file__).parents[1] / "support" / "ahead_of_time.py"
 TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
 HOPPER_PRODUCTS = {"up", "project", "activation_backward", "matrix_gradient"}
 

@@ -10,18 +10,19 @@ import triton
 from moe_cases import make_case
 from tables import H100
 
-from sparsemesh import Activation, ForwardConfig, HopperConfig, paths
-from sparsemesh.card import INTERPRETER, TYPICAL_CARDS
+from sparsemesh import Activation, ForwardConfig, HopperConfig
+from sparsemesh.core import backends
+from sparsemesh.core.backends import path_for
+from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS
+from sparsemesh.core.notices import warn_once
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.moe import dispatch
+from sparsemesh.moe.backends.hopper.passes import readable_rows
+from sparsemesh.moe.backends.triton import routing
 from sparsemesh.moe.configs import from_numbers, to_numbers
-from sparsemesh.moe.hopper.passes import readable_rows
-from sparsemesh.moe.kernels import routing
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.problem import Experts
-from sparsemesh.notices import warn_once
-from sparsemesh.paths import path_for
 
 FORWARD_KERNELS = ["up", "project", "combine"]
 BACKWARD_KERNELS = ["activation_backward", "matrix_gradient", "matrix_gradient", "project", "combine"]
@@ -41,8 +42,8 @@ def planned(monkeypatch):
     for direction in ("forward", "backward"):
         monkeypatch.setattr(dispatch.portable, direction, lambda *arguments: found.append(None))
 
-    def planned(case, backward=False, card=H100, name="hopper-2x128"):
-        case.bare_pass(backward, card)((BACKWARD if backward else FORWARD).configs[name])
+    def planned(case, backward=False, gpu=H100, name="hopper-2x128"):
+        case.bare_pass(backward, gpu)((BACKWARD if backward else FORWARD).configs[name])
         return found.pop()
 
     return planned
@@ -80,8 +81,8 @@ def test_a_matrix_that_tma_cannot_read_goes_to_triton(planned, matrix, restride)
     assert planned(case) is planned(case, backward=True) is None
 
 
-def test_so_do_other_cards_dtypes_and_widths(planned):
-    assert [planned(layer(), card=card) for card in (INTERPRETER, TYPICAL_CARDS["sm_100"])] == [None, None]
+def test_so_do_other_gpus_dtypes_and_widths(planned):
+    assert [planned(layer(), gpu=gpu) for gpu in (INTERPRETER, TYPICAL_GPUS["sm_100"])] == [None, None]
     assert [planned(layer(**odd)) for odd in ({"dtype": torch.float32}, {"width": 68}, {"inner": 44})] == [None] * 3
     assert names(planned(layer(dtype=torch.float16))) == FORWARD_KERNELS
     assert planned(layer(dtype=torch.float16), backward=True) is None
@@ -108,7 +109,7 @@ def test_tokens_spread_past_their_reach_are_copied():
 
 
 def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
-    monkeypatch.setattr(paths, "why_missing", lambda: "it is gone")
+    monkeypatch.setattr(backends, "why_missing", lambda: "it is gone")
     warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="it is gone") as caught:
         assert planned(layer()) is planned(layer(), backward=True) is None
@@ -116,12 +117,12 @@ def test_without_nvrtc_triton_runs_after_one_warning(planned, monkeypatch):
 
 
 def test_the_path_says_whether_they_can_run(monkeypatch):
-    monkeypatch.setattr(paths, "card_of", lambda device: H100)
-    monkeypatch.setattr(paths, "_path_on", paths._path_on.__wrapped__)
+    monkeypatch.setattr(backends, "gpu_of", lambda device: H100)
+    monkeypatch.setattr(backends, "_path_on", backends._path_on.__wrapped__)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     half, full = (path_for(torch.device("cuda"), dtype) for dtype in (torch.bfloat16, torch.float32))
     assert (str(half), str(full)) == ("Hopper and Triton kernels (sm_90)", "Triton kernels (sm_90)")
-    monkeypatch.setattr(paths, "why_missing", lambda: "it is gone")
+    monkeypatch.setattr(backends, "why_missing", lambda: "it is gone")
     assert str(half) == "Triton kernels (sm_90; it is gone)"
 
 

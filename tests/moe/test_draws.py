@@ -7,9 +7,9 @@ import torch
 from moe_cases import assert_accurate, make_case
 
 from sparsemesh import MoEConfig
-from sparsemesh.checks.accuracy import inaccuracy
 from sparsemesh.moe import reference
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tools.check.accuracy import inaccuracy
 
 ULP = torch.finfo(torch.bfloat16).eps
 

@@ -1,4 +1,4 @@
-"""What only a card can show: graphs, streams, memory, races and huge tensors."""
+"""What only a GPU can show: graphs, streams, memory, races and huge tensors."""
 
 import warnings
 
@@ -7,8 +7,8 @@ import torch
 from moe_cases import assert_accurate, assert_same_bits, check, make_case
 
 from sparsemesh import ForwardConfig, MoE, MoEConfig, Tile, fused_moe
+from sparsemesh.core.notices import warn_once
 from sparsemesh.moe import reference
-from sparsemesh.notices import warn_once
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +36,7 @@ SHAPES = {
 @pytest.mark.filterwarnings("ignore:.*left out")
 def test_every_bucket_in_every_layout(shape, kernels, layout, monkeypatch):
     if kernels == "triton":
-        monkeypatch.setattr("sparsemesh.paths.why_missing", lambda: "left out")
+        monkeypatch.setattr("sparsemesh.core.backends.why_missing", lambda: "left out")
     case = make_case(*SHAPES[shape], **LAYOUTS[layout])
     case.indices[case.indices == 1] = -1  # An empty expert, and slots with none.
     results = check(case)

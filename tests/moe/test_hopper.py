@@ -1,4 +1,4 @@
-"""The Hopper kernels on a card: every tiling in every layout, and what can go wrong with clusters and overlap."""
+"""The Hopper kernels on a GPU: every tiling in every layout, and what can go wrong with clusters and overlap."""
 
 import pytest
 import torch

@@ -15,8 +15,8 @@ from moe_cases import assert_same_bits, check
 from sparsemesh import fused_moe
 from sparsemesh.hopper import launch
 from sparsemesh.moe import dispatch
+from sparsemesh.moe.backends.hopper import products
 from sparsemesh.moe.configs import to_numbers
-from sparsemesh.moe.hopper import products
 from sparsemesh.moe.parallel.call import Call, Needed
 from sparsemesh.moe.parallel.share.operators import share_sort
 from sparsemesh.moe.parallel.share.passes import Backward, Forward
@@ -41,8 +41,8 @@ def edited(monkeypatch, dirty_memory):
             cuda_on_cpu.start(step._replace(source=source), next(seeds))
 
     monkeypatch.setattr(launch, "run", run)
-    monkeypatch.setattr("sparsemesh.paths.path_on", lambda device: cuda_on_cpu.PATH)
-    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
+    monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)
     yield folders
     assert next(seeds)
 

@@ -9,10 +9,10 @@ from moe_cases import KERNEL_DEVICE, check, make_case
 from tables import H100
 
 from sparsemesh import MoEConfig
-from sparsemesh.card import INTERPRETER, TYPICAL_CARDS, card_of
+from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS, gpu_of
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.tuner.layers import NAMED
+from sparsemesh.tools.moe.layers import NAMED
 from sparsemesh.tuning.table import SHIPPED
 
 each_op = pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)
@@ -28,23 +28,23 @@ def _triton_configs(op):
     return {name: config for config, name in reversed(names.items())}
 
 
-def _shipped(op, card):
-    table = op.table_file(SHIPPED, card).read()
+def _shipped(op, gpu):
+    table = op.table_file(SHIPPED, gpu).read()
     return table.rows() + table.rows(multi_rank=True)
 
 
 @each_op
-@pytest.mark.parametrize("card", [*TYPICAL_CARDS.values(), H100._replace(arch=120)], ids=lambda card: card.target)
-def test_rows_and_the_heuristic_use_the_whole_menu_and_nothing_else(op, card):
-    uses = [(MoEShape(**row["shape"]), row["config"]) for row in _shipped(op, card)]
-    uses += [(shape, op.heuristic(shape, card)) for shape in SHAPES]
-    menu = op.menu(card)
+@pytest.mark.parametrize("gpu", [*TYPICAL_GPUS.values(), H100._replace(arch=120)], ids=lambda gpu: gpu.target)
+def test_rows_and_the_heuristic_use_the_whole_menu_and_nothing_else(op, gpu):
+    uses = [(MoEShape(**row["shape"]), row["config"]) for row in _shipped(op, gpu)]
+    uses += [(shape, op.heuristic(shape, gpu)) for shape in SHAPES]
+    menu = op.menu(gpu)
     assert {name for _, name in uses} == menu.keys()
     assert [(shape, name) for shape, name in uses if not menu[name].suits(shape)] == []
 
 
 def test_every_shipped_table_is_one_that_was_just_tested():
-    known = {op.table_file(SHIPPED, card).path for op in (FORWARD, BACKWARD) for card in TYPICAL_CARDS.values()}
+    known = {op.table_file(SHIPPED, gpu).path for op in (FORWARD, BACKWARD) for gpu in TYPICAL_GPUS.values()}
     assert set(SHIPPED.glob("moe_*.json")) <= known
 
 
@@ -66,8 +66,8 @@ def test_a_name_means_one_config_in_every_menu(op):
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize(("forward", "backward"), list(zip_longest(*map(_triton_configs, (FORWARD, BACKWARD)))))
 def test_every_triton_config_of_every_architecture_is_right(forward, backward):
-    card = card_of(torch.device(KERNEL_DEVICE))
-    if card != INTERPRETER and card.shared_memory < H100.shared_memory:
-        pytest.skip("the large tiles do not fit this card; `sparsemesh check moe` runs its own menu")
+    gpu = gpu_of(torch.device(KERNEL_DEVICE))
+    if gpu != INTERPRETER and gpu.shared_memory < H100.shared_memory:
+        pytest.skip("the large tiles do not fit this GPU; `sparsemesh check moe` runs its own menu")
     config = MoEConfig(_triton_configs(FORWARD)[forward], _triton_configs(BACKWARD).get(backward))
     check(make_case(85, 136, 72, 2, 2, bias=True), config=config)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from moe_cases import KERNEL_DEVICE
 
-from sparsemesh.moe import plain
-from sparsemesh.moe.kernels import routing
-from sparsemesh.moe.kernels.gemm import schedule_rows
+from sparsemesh.moe.backends import torch as plain
+from sparsemesh.moe.backends.triton import routing
+from sparsemesh.moe.backends.triton.gemm import schedule_rows
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

@@ -5,10 +5,10 @@ import json
 import torch
 import triton
 
-from sparsemesh.card import TYPICAL_CARDS
-from sparsemesh.checks.compile_only import compile_only
-from sparsemesh.ring.kernels.folding import fold
+from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.ring.backends.triton.folding import fold
 from sparsemesh.ring.total import MOST_PARTS
+from sparsemesh.tools.check.compile_only import compile_only
 
 
 def work():
@@ -21,5 +21,5 @@ def work():
 
 
 if __name__ == "__main__":
-    binaries = compile_only(work, TYPICAL_CARDS["sm_90"])
+    binaries = compile_only(work, TYPICAL_GPUS["sm_90"])
     print(json.dumps({"triton": triton.__version__, "spilled": [binary.spilled for binary in binaries]}))

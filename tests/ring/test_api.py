@@ -7,10 +7,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import sparsemesh
-from sparsemesh import SequencePlan, graphs, ring_attention, ring_attention_by_head, ring_decode
-from sparsemesh.checks.accuracy import kept_bytes
-from sparsemesh.ring import operators, plain, reference
+from sparsemesh import SequencePlan, ring_attention, ring_attention_by_head, ring_decode
+from sparsemesh.core import graphs
+from sparsemesh.ring import operators, reference
+from sparsemesh.ring.backends import torch as plain
 from sparsemesh.ring.blocks import OPEN
+from sparsemesh.tools.check.accuracy import kept_bytes
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 

@@ -7,15 +7,16 @@ import torch
 from fused_attention import standing_in
 
 import sparsemesh
-from sparsemesh import graphs
-from sparsemesh.bench.ring import by_varlen
-from sparsemesh.card import TYPICAL_CARDS
-from sparsemesh.checks.rehearsal import Rehearsal
-from sparsemesh.checks.ring import cases
-from sparsemesh.checks.ring_cases import Case, finding, on_the_ring, with_gradients
-from sparsemesh.ring import blocks, fused, problem
+from sparsemesh.core import graphs
+from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.ring import blocks, problem
+from sparsemesh.ring.backends import fused
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.ring.problem import Problem
+from sparsemesh.tools.ring.bench import by_varlen
+from sparsemesh.tools.ring.cases import Case, finding, on_the_ring, with_gradients
+from sparsemesh.tools.ring.check import cases
+from sparsemesh.tools.ring.rehearsal import Rehearsal
 
 CPU = torch.device("cpu")
 CASES = cases(3, CPU) | {"documents of one token": Case(12, cu_seqlens=tuple(range(13)))}
@@ -57,9 +58,9 @@ def test_a_case_is_accurate_on_the_ops_meant_for_it(ops, name):
 
 
 @pytest.mark.parametrize(("arch", "dim", "value_dim"), [(86, 193, 64), (89, 64, 224), (120, 208, 208), (90, 200, 200)])
-def test_widths_that_flashs_backward_refuses_on_consumer_cards(ops, monkeypatch, arch, dim, value_dim):
+def test_widths_that_flashs_backward_refuses_on_consumer_gpus(ops, monkeypatch, arch, dim, value_dim):
     ops.arch = arch
-    monkeypatch.setattr(fused, "card_of", lambda device: TYPICAL_CARDS["portable"]._replace(arch=arch))
+    monkeypatch.setattr(fused, "gpu_of", lambda device: TYPICAL_GPUS["portable"]._replace(arch=arch))
     assert _run(Case(20, cu_seqlens=(0, 2, 4, 20), dim=dim, value_dim=value_dim)) is None
     assert set(ops.calls) == {"flash", "varlen"}
 

@@ -1,4 +1,4 @@
-"""The real cuDNN and flash ops, our kernel in bfloat16, and four NCCL ranks, which may share one card."""
+"""The real cuDNN and flash ops, our kernel in bfloat16, and four NCCL ranks, which may share one GPU."""
 
 import copy
 import json
@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from typer.testing import CliRunner
 
-from sparsemesh.card import TYPICAL_CARDS
-from sparsemesh.checks.rehearsal import Rehearsal
-from sparsemesh.checks.ring import cases
-from sparsemesh.checks.ring_cases import Case, finding
 from sparsemesh.cli import app
-from sparsemesh.launch import plan_job, run_ranks
-from sparsemesh.ring import fused
+from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.core.launch import plan_job, run_ranks
+from sparsemesh.ring.backends import fused
+from sparsemesh.tools.ring.cases import Case, finding
+from sparsemesh.tools.ring.check import cases
+from sparsemesh.tools.ring.rehearsal import Rehearsal
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -34,8 +34,8 @@ def test_a_case_on_two_ranks_played_by_one_process(name, monkeypatch):
         assert any(taken), "cuDNN took no block"
 
 
-def test_heads_of_200_as_a_consumer_card_takes_them(monkeypatch):
-    monkeypatch.setattr(fused, "card_of", lambda device: TYPICAL_CARDS["portable"]._replace(arch=89))
+def test_heads_of_200_as_a_consumer_gpu_takes_them(monkeypatch):
+    monkeypatch.setattr(fused, "gpu_of", lambda device: TYPICAL_GPUS["portable"]._replace(arch=89))
     inputs = (case := Case(1024, cu_seqlens=(0, 5, 99, 1024), dim=200, value_dim=200)).inputs(GPU)
     assert finding(case, inputs, Rehearsal(case, inputs, 2).results()) is None
 

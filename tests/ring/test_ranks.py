@@ -13,11 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import sparsemesh
-from sparsemesh.bench.ring import LAYER, error_ratios
-from sparsemesh.checks import ring as check
-from sparsemesh.checks.ring_cases import Case, finding, on_the_ring
 from sparsemesh.cli import app
 from sparsemesh.ring import reference, total
+from sparsemesh.tools.ring import check
+from sparsemesh.tools.ring.bench import LAYER, error_ratios
+from sparsemesh.tools.ring.cases import Case, finding, on_the_ring
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 ROOT, CPU = Path(__file__).parents[2], torch.device("cpu")

@@ -11,13 +11,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsemesh.bench.ring import documents
 from sparsemesh.ring import blocks
 from sparsemesh.ring.blocks import OPEN, Reach
 from sparsemesh.ring.deal import PAGE, zigzag
 from sparsemesh.ring.packing import packed
 from sparsemesh.ring.reference import visible
 from sparsemesh.ring.schedule import pairing, schedule
+from sparsemesh.tools.ring.bench import documents
 
 
 @st.composite

@@ -10,7 +10,7 @@ import torch
 
 from sparsemesh.hopper import launch
 from sparsemesh.selection import dispatch
-from sparsemesh.selection.hopper import passes
+from sparsemesh.selection.backends.hopper import passes
 from sparsemesh.selection.menu import SELECT
 
 HAS_GPU = torch.cuda.is_available()
@@ -36,8 +36,8 @@ def emulated(monkeypatch):
     if reason := cuda_on_cpu.why_missing():
         pytest.skip(reason)
     seeds = count()
-    monkeypatch.setattr("sparsemesh.paths.path_on", lambda device: cuda_on_cpu.PATH)
-    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
+    monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)
     monkeypatch.setattr(launch, "run", lambda *arguments: cuda_on_cpu.run(next(seeds), *arguments))
     return "cpu"
 

@@ -5,9 +5,9 @@ import torch
 from cuda_on_cpu import KernelError
 
 from sparsemesh import select_pools
-from sparsemesh.checks.planes import HARD_PLANES, plane
 from sparsemesh.selection import reference
 from sparsemesh.selection.menu import SELECT
+from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 SMALL = {"blocks": 4, "warps": 4, "keys": 4, "hopper": True}

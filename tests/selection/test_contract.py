@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sparsemesh import select_pools, select_topk
-from sparsemesh.checks.planes import HARD_PLANES, plane
+from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 
 INF, NAN = math.inf, math.nan
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

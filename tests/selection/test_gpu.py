@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from sparsemesh import select_pools, select_topk
-from sparsemesh.checks.planes import HARD_PLANES, plane
 from sparsemesh.selection import reference
+from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -88,7 +88,7 @@ def test_rows_past_two_to_the_31_scores(force, config):
 
 SANITIZED = """
 import os, torch, sparsemesh
-from sparsemesh.checks.planes import HARD_PLANES, plane
+from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 for config, count in ("hopper-1x1024", 3001), ("hopper-8x4096", 32768), ("hopper-16x8192", 140_001), ("spread-8", 9001):
     os.environ["SPARSEMESH_SELECT_CONFIG"] = config
     for name in HARD_PLANES:

@@ -11,7 +11,7 @@ from tables import H100, row, write
 from triton import OutOfResources
 
 from sparsemesh import select_topk
-from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.selection import dispatch, operators
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
@@ -20,12 +20,12 @@ LENGTHS = [1, *(2**power + more for power in range(8, 30) for more in (0, 1))]
 SHAPES = [SelectShape(rows, scores, 512) for rows, scores in product((1, 4, 8, 16, 64, 4096), LENGTHS)]
 
 
-@pytest.mark.parametrize("card", TYPICAL_CARDS.values(), ids=TYPICAL_CARDS)
-def test_the_rule_uses_the_menu_and_nothing_else(card):
-    menu, chosen = SELECT.menu(card), {shape: SELECT.heuristic(shape, card) for shape in SHAPES}
+@pytest.mark.parametrize("gpu", TYPICAL_GPUS.values(), ids=TYPICAL_GPUS)
+def test_the_rule_uses_the_menu_and_nothing_else(gpu):
+    menu, chosen = SELECT.menu(gpu), {shape: SELECT.heuristic(shape, gpu) for shape in SHAPES}
     assert [(shape, name) for shape, name in chosen.items() if not menu[name].suits(shape)] == []
-    # On Hopper the Triton kernels are there for the tuner, and for a card with no room for a cluster.
-    assert menu.keys() - set(chosen.values()) == ({ONE_BLOCK, "spread-128"} if card.arch == 90 else set())
+    # On Hopper the Triton kernels are there for the tuner, and for a GPU with no room for a cluster.
+    assert menu.keys() - set(chosen.values()) == ({ONE_BLOCK, "spread-128"} if gpu.arch == 90 else set())
 
 
 def test_on_hopper_the_rule_reads_a_row_once_if_any_cluster_can_hold_it():
@@ -45,7 +45,7 @@ def test_the_h100s_table_has_each_length_up_to_a_million_and_a_config_that_holds
 def launched(monkeypatch, tuning_dir):
     """From the length of a row, to the configs that are tried for it on an H100 with no room for a cluster of 16."""
 
-    def launch(request, out, config, card):
+    def launch(request, out, config, gpu):
         tried.append(next(name for name, known in SELECT.configs.items() if known == config))
         if config.blocks == 16:
             raise OutOfResources(1, 0, "room")
@@ -56,7 +56,7 @@ def launched(monkeypatch, tuning_dir):
         return tried
 
     tried = []
-    monkeypatch.setattr(operators, "card_of", lambda device: H100._replace(multiprocessors=16))
+    monkeypatch.setattr(operators, "gpu_of", lambda device: H100._replace(sms=16))
     monkeypatch.setattr(dispatch, "select", launch)
     return launched
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from sparsemesh import MoE, fused_moe, sim, simulate
-from sparsemesh.bench.report import OURS
-from sparsemesh.bench.workloads import WORKLOADS
+from sparsemesh.tools.bench.report import OURS
+from sparsemesh.tools.moe.workloads import WORKLOADS
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 

@@ -1,4 +1,4 @@
-"""Compile the menus of sparse attention for a card, without one. Prints one JSON line a kernel.
+"""Compile the menus of sparse attention for a GPU, without one. Prints one JSON line a kernel.
 
 Run it as `python compile_menu.py MENU`, in a process of its own: the interpreter and the compiler cannot share one.
 """
@@ -10,14 +10,14 @@ from functools import partial
 import torch
 import triton
 
-from sparsemesh.card import TYPICAL_CARDS
-from sparsemesh.checks.compile_only import compile_only
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.sparse import dispatch
 from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
 from sparsemesh.sparse.problem import Attention, Cache, Gradients, Scoring
+from sparsemesh.tools.check.compile_only import compile_only
 
-card = TYPICAL_CARDS[sys.argv[1]]
+gpu = TYPICAL_GPUS[sys.argv[1]]
 floats, integers = (partial(torch.empty, dtype=dtype, device="meta") for dtype in (torch.float32, torch.int32))
 
 
@@ -36,16 +36,16 @@ def calls(dtype, size):
 
 for dtype in (torch.bfloat16, torch.float32)[: 2 if sys.argv[1] == "portable" else 1]:
     for op, shape, arguments in calls(dtype, dtype.itemsize):
-        for name, option in op.menu(card).items():
+        for name, option in op.menu(gpu).items():
             # The last of a menu is for float32.
-            if option.suits(shape) and (dtype == torch.float32 or op is POOL or name != list(op.menu(card))[-1]):
-                for binary in compile_only(partial(getattr(dispatch, op.name), *arguments, option.config, card), card):
+            if option.suits(shape) and (dtype == torch.float32 or op is POOL or name != list(op.menu(gpu))[-1]):
+                for binary in compile_only(partial(getattr(dispatch, op.name), *arguments, option.config, gpu), gpu):
                     print(
                         json.dumps(
                             {
                                 "config": name,
                                 "triton": triton.__version__,
-                                "misfit": binary.misfit(card),
+                                "misfit": binary.misfit(gpu),
                                 **binary._asdict(),
                             }
                         )

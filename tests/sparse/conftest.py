@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sparsemesh.sparse.kernels import backward
+from sparsemesh.sparse.backends.triton import backward
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import torch
 from sparse_cases import lists, normal
 
 from sparsemesh import index_scores, pool_keys, select_keys, sparse_attention
-from sparsemesh.checks.accuracy import kept_bytes
 from sparsemesh.sparse import operators, reference
 from sparsemesh.sparse.menu import ATTEND
+from sparsemesh.tools.check.accuracy import kept_bytes
 
 Q, KV, WEIGHTS = (normal(*shape, dtype=torch.float32) for shape in ((2, 3, 4, 8), (2, 12, 8), (2, 3, 4)))
 INDICES, TABLE = lists(2, 3, 5, 12), torch.tensor([[1], [0]])

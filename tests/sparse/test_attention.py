@@ -14,12 +14,13 @@ from sparse_cases import (
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparsemesh import sparse_attention
-from sparsemesh.card import card_of
-from sparsemesh.checks.accuracy import inaccuracy
-from sparsemesh.sparse import plain, reference
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.sparse import reference
+from sparsemesh.sparse.backends import torch as plain
+from sparsemesh.sparse.backends.triton import backward
 from sparsemesh.sparse.configs import count_splits
-from sparsemesh.sparse.kernels import backward
 from sparsemesh.sparse.menu import ATTEND, GRADIENT
+from sparsemesh.tools.check.accuracy import inaccuracy
 
 
 def attention(batch, queries, heads, dim, tokens, k, device, dtype=torch.float16):
@@ -83,7 +84,7 @@ def test_a_list_is_split_when_there_are_few_and_a_part_may_be_empty(force):
     assert_attention_right(q, kv, indices, backward=False, value_dim=16)
 
 
-def test_splits_fill_the_card_and_no_more():
+def test_splits_fill_the_gpu_and_no_more():
     assert [count_splits(blocks, 32, 132, 64) for blocks in (1, 33, 66, 128, 8192)] == [32, 4, 2, 1, 1]
     assert count_splits(1, 32, 0, 64) == 1
 
@@ -140,8 +141,8 @@ def test_nor_do_huge_ones_spoil_the_gradients(device, force, dtype, size):
 @pytest.mark.parametrize("name", [name for name, config in GRADIENT.configs.items() if not config.hopper])
 def test_every_backward_config_takes_huge_logits(force, name):
     """On tensor cores, the kernel that takes the softmax anew must get the same bits as the one that uses it."""
-    if name not in GRADIENT.menu(card_of(torch.device("cuda", 0))):
-        pytest.skip("not in this card's menu")
+    if name not in GRADIENT.menu(gpu_of(torch.device("cuda", 0))):
+        pytest.skip("not in this GPU's menu")
     force(GRADIENT, name)
     q, kv, indices = attention(1, 3, 128, 576, 400, 300, "cuda", torch.bfloat16)
     assert_right_at_large_logits(1e5 * q, 1e5 * kv, indices, 0.04, value_dim=512)

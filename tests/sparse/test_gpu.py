@@ -10,7 +10,7 @@ import torch
 from sparse_cases import assert_attention_right, attention_results, in_pages, lists, normal
 
 from sparsemesh import index_scores, select_keys, select_pools, sparse_attention
-from sparsemesh.sparse.kernels import backward
+from sparsemesh.sparse.backends.triton import backward
 
 pytestmark = pytest.mark.gpu
 OPTIONS = {"value_dim": 512, "scale": 0.04}

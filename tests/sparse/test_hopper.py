@@ -1,4 +1,4 @@
-"""The Hopper kernels of scoring and attention: on an sm_90 card, or else their source on the CPU."""
+"""The Hopper kernels of scoring and attention: on an sm_90 GPU, or else their source on the CPU."""
 
 from functools import cache
 from itertools import count
@@ -19,8 +19,8 @@ from sparse_cases import (
 from sparsemesh import sparse_attention
 from sparsemesh.hopper import launch
 from sparsemesh.sparse import dispatch, reference
-from sparsemesh.sparse.hopper import attention as attention_plans
-from sparsemesh.sparse.hopper import scoring as scoring_plans
+from sparsemesh.sparse.backends.hopper import attention as attention_plans
+from sparsemesh.sparse.backends.hopper import scoring as scoring_plans
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -30,18 +30,18 @@ WHOLE, SPLIT = {"hopper": True, "resident": 0}, {"hopper": True, "resident": 1}
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    """The plans that were launched. On the CPU the card has three multiprocessors."""
+    """The plans that were launched. On the CPU the GPU has three SMs."""
     if not ON_HOPPER and (reason := "needs sm_90" if torch.cuda.is_available() else cuda_on_cpu.why_missing()):
         pytest.skip(reason)
-    seeds, seen, on_card = count(), [], launch.run
+    seeds, seen, on_gpu = count(), [], launch.run
 
     def run(plan, device, *arguments):
         seen.extend(plan(*arguments))
-        on_card(plan, device, *arguments) if ON_HOPPER else cuda_on_cpu.run(next(seeds), plan, device, *arguments)
+        on_gpu(plan, device, *arguments) if ON_HOPPER else cuda_on_cpu.run(next(seeds), plan, device, *arguments)
 
     monkeypatch.setattr(launch, "run", run)
-    monkeypatch.setattr("sparsemesh.paths.path_on", lambda device: cuda_on_cpu.PATH)
-    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, card: True)
+    monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)
     return seen
 
 
@@ -194,7 +194,7 @@ OMISSIONS = {
 }  # fmt: skip
 
 
-@pytest.mark.skipif(ON_HOPPER, reason="on a card, a missing wait may hang")
+@pytest.mark.skipif(ON_HOPPER, reason="on a GPU, a missing wait may hang")
 @pytest.mark.parametrize(("kernel", "check", "omitted"), OMISSIONS.values(), ids=OMISSIONS)
 def test_hostile_orders_catch_what_is_omitted(force, monkeypatch, tmp_path, kernel, check, omitted):
     force(ATTEND, WHOLE)

@@ -7,16 +7,16 @@ import pytest
 import torch
 from menus import printed_by
 
-from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.hopper.launch import view
+from sparsemesh.sparse.backends.hopper import attention, scoring
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
-from sparsemesh.sparse.hopper import attention, scoring
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
 from sparsemesh.sparse.problem import Cache, Scoring
 from sparsemesh.tuning.table import SHIPPED
 
-H100 = TYPICAL_CARDS["sm_90"]
+H100 = TYPICAL_GPUS["sm_90"]
 
 
 def test_a_name_means_one_config_in_every_menu():
@@ -36,9 +36,9 @@ def test_the_models_get_the_hopper_kernels_and_any_shape_gets_some_config():
     assert scorers == ["hopper-1", "hopper-1", "hopper-2", "hopper-2", "hopper-8", "hopper-4"]
     for op, dim in product((ATTEND, GRADIENT), (512, 576)):
         assert op.heuristic(AttendShape(1, 2048, 64, dim, 512, 2), H100) == "hopper"
-    for card, op in product(TYPICAL_CARDS.values(), (ATTEND, GRADIENT)):
+    for gpu, op in product(TYPICAL_GPUS.values(), (ATTEND, GRADIENT)):
         shape = AttendShape(1, 1, 1, 3, 2, 4)
-        assert op.menu(card)[op.heuristic(shape, card)].suits(shape)
+        assert op.menu(gpu)[op.heuristic(shape, gpu)].suits(shape)
 
 
 @pytest.mark.parametrize(("menu", "triton"), [("sm_90", "3.6"), ("sm_100", "3.9"), ("portable", "")])

@@ -9,9 +9,9 @@ from moe_cases import KERNEL_DEVICE
 from sparse_cases import assert_scores_right, in_pages, normal
 
 from sparsemesh import index_scores, pool_keys, select_keys, select_pools
-from sparsemesh.checks.accuracy import inaccuracy
 from sparsemesh.sparse import operators, reference
 from sparsemesh.sparse.menu import POOL, SCORE
+from sparsemesh.tools.check.accuracy import inaccuracy
 
 
 def scoring(batch, queries, heads, dim, keys, device, dtype=torch.float16):

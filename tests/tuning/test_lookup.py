@@ -12,7 +12,7 @@ from tables import H100, row, shape, write
 from triton import OutOfResources
 
 from sparsemesh import ForwardConfig, MoEConfig, Tile
-from sparsemesh.card import TYPICAL_CARDS, card_of
+from sparsemesh.core.devices import TYPICAL_GPUS, gpu_of
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
@@ -24,8 +24,8 @@ TILE = {"block_m": 64, "block_n": 64, "block_k": 32}
 SMALL = {"model_width": 32, "expert_width": 32}  # far from every shipped row
 
 
-def name(sizes, card=H100, **options):
-    return FORWARD.choose(sizes, card, **options).name
+def name(sizes, gpu=H100, **options):
+    return FORWARD.choose(sizes, gpu, **options).name
 
 
 def test_distance_is_by_ratio_not_by_difference(tuning_dir):
@@ -50,7 +50,7 @@ def test_a_row_answers_only_where_its_config_is_valid(tuning_dir):
 def test_the_users_rows_win_their_ties_and_displace_no_nearer_row(tuning_dir):
     shipped = FORWARD.table_file(SHIPPED, H100).read().rows()
     tuned = [each for each in shipped if each["problem"] == shipped[0]["problem"]]
-    # Another model of card does not lose them the tie.
+    # Another model of GPU does not lose them the tie.
     theirs = write(tuning_dir, *(row(MoEShape(**each["shape"]), each["config"], "NVIDIA H200") for each in tuned))
     for each in shipped:
         choice = FORWARD.choose(MoEShape(**each["shape"]), H100)
@@ -64,16 +64,16 @@ def test_a_config_that_was_found_wrong_does_not_run_for_want_of_another(tuning_d
         name(shape(8, element_size=4))
 
 
-def test_of_two_cards_rows_ones_own_wins(tuning_dir):
+def test_of_two_gpus_rows_ones_own_wins(tuning_dir):
     write(tuning_dir, row(shape(8), "hopper-32", "NVIDIA H200"), row(shape(8), "hopper-16"))
     assert (name(shape(8)), name(shape(8), H100._replace(name="NVIDIA H200"))) == ("hopper-16", "hopper-32")
 
 
 def test_single_and_multi_rank_rows_are_apart(tuning_dir):
-    card = TYPICAL_CARDS["sm_100"]
-    write(tuning_dir, row(shape(64), "64x128"), card=card, multi_rank=True)
-    assert name(shape(64), card, multi_rank=True) == "64x128"
-    assert FORWARD.choose(shape(64), card)[1:3] == ("16x128", HEURISTIC)
+    gpu = TYPICAL_GPUS["sm_100"]
+    write(tuning_dir, row(shape(64), "64x128"), gpu=gpu, multi_rank=True)
+    assert name(shape(64), gpu, multi_rank=True) == "64x128"
+    assert FORWARD.choose(shape(64), gpu)[1:3] == ("16x128", HEURISTIC)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_the_argument_beats_the_environment_which_beats_a_table(tuning_dir, monk
         real = getattr(dispatch, direction)
         monkeypatch.setattr(dispatch, direction, lambda *a, real=real, **k: launched.append(a[-1]) or real(*a, **k))
     for op in (FORWARD, BACKWARD):
-        write(tuning_dir, row(shape(8, 2), "hopper-32"), card=card_of(torch.device(KERNEL_DEVICE)), op=op)
+        write(tuning_dir, row(shape(8, 2), "hopper-32"), gpu=gpu_of(torch.device(KERNEL_DEVICE)), op=op)
     case.run()
     monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", json.dumps({"up": TILE, "down": TILE, "gather_once": True}))
     monkeypatch.setenv("SPARSEMESH_MOE_BWD_CONFIG", " generic\n")

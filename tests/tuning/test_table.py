@@ -11,7 +11,7 @@ from tables import row, shape, write
 from sparsemesh.tuning.table import TableError, put, user_folder
 
 
-def test_a_row_replaces_only_its_own_shape_on_its_own_card_and_comments_stay(tmp_path):
+def test_a_row_replaces_only_its_own_shape_on_its_own_gpu_and_comments_stay(tmp_path):
     old = [row(shape(8), "16x64") | {"note": "mine"}, row(shape(8), "16x64", "H200"), row(shape(9), "from-the-future")]
     file = write(tmp_path, *old)
     file.path.write_text(json.dumps({"note": "for the cluster", **json.loads(file.path.read_text())}))

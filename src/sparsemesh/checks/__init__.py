@@ -1,1 +1,1 @@
-"""Measures of whether an op keeps its promises."""
+"""Checks that users call from their own programs."""

@@ -7,13 +7,6 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.atomic import write_file
-from sparsemesh.bench.moe import run_workload
-from sparsemesh.bench.moe_report import model_tables, moe_tables
-from sparsemesh.bench.peers import PEERS
-from sparsemesh.bench.report import FORMAT_VERSION, OURS, Record, Table
-from sparsemesh.bench.workloads import WORKLOADS
-from sparsemesh.checks.gate import check_names
 from sparsemesh.cli.output import (
     JsonOption,
     check_writable,
@@ -24,8 +17,15 @@ from sparsemesh.cli.output import (
     user_errors,
     writing,
 )
-from sparsemesh.extras import require
-from sparsemesh.machine import default_device, describe, version_of
+from sparsemesh.core.atomic import write_file
+from sparsemesh.core.extras import require
+from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, Record, Table
+from sparsemesh.tools.check.gate import check_names
+from sparsemesh.tools.machine import default_device, describe, version_of
+from sparsemesh.tools.moe.bench import run_workload
+from sparsemesh.tools.moe.peers import PEERS
+from sparsemesh.tools.moe.report import model_tables, moe_tables
+from sparsemesh.tools.moe.workloads import WORKLOADS
 
 app = typer.Typer(
     help="Time our kernels beside their peers, or collectives. Example: sparsemesh bench moe", no_args_is_help=True
@@ -162,7 +162,7 @@ def model(
     result = new_result("model", device, output)
     with user_errors(), progress_bar() as bar:
         require("hf")
-        from sparsemesh.bench.model import run_model
+        from sparsemesh.tools.moe.model import run_model
 
         bar.add_task(model, total=None)
         try:

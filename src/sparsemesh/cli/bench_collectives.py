@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from sparsemesh.bench.collectives import OPS, parse_size, plan_sweep, run_sweep, show_size
-from sparsemesh.bench.report import FORMAT_VERSION
-from sparsemesh.card import host_memory
 from sparsemesh.cli.bench import OutputOption, chosen, names_option, save
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running, where
-from sparsemesh.launch import Job, plan_job
+from sparsemesh.core.devices import host_memory
+from sparsemesh.core.launch import Job, plan_job
+from sparsemesh.tools.bench.report import FORMAT_VERSION
+from sparsemesh.tools.collectives.bench import OPS, parse_size, plan_sweep, run_sweep, show_size
 
 # The input, the output, what is expected, and the 64-bit positions from which they are made.
 _BUFFERS_A_RANK = 6

@@ -8,17 +8,17 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.bench.experts import on_ranks, on_shared_card
-from sparsemesh.bench.experts_predicted import predict
-from sparsemesh.bench.experts_report import experts_tables
-from sparsemesh.bench.report import FORMAT_VERSION
-from sparsemesh.bench.workloads import TRAINING_SET, Workload
-from sparsemesh.checks.shared_card import shared_card_worker
-from sparsemesh.checks.worker import WorkError
 from sparsemesh.cli.bench import OutputOption, chosen, save
 from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running
-from sparsemesh.launch import Job, plan_job
+from sparsemesh.core.launch import Job, plan_job
+from sparsemesh.tools.bench.report import FORMAT_VERSION
+from sparsemesh.tools.check.worker import WorkError
+from sparsemesh.tools.moe.parallel.bench import on_ranks, on_shared_gpu
+from sparsemesh.tools.moe.parallel.predicted import predict
+from sparsemesh.tools.moe.parallel.report import experts_tables
+from sparsemesh.tools.moe.parallel.shared_gpu import shared_gpu_worker
+from sparsemesh.tools.moe.workloads import TRAINING_SET, Workload
 
 PARTS = ("ranks", "shared", "predicted")
 WORKLOADS = TRAINING_SET | {"tiny": Workload(256, 64, 32, 16, 4)}
@@ -51,15 +51,15 @@ def _parts(given: list[str] | None, job: Job, workload: Workload) -> list[str]:
     return parts
 
 
-def _share_a_card(result: dict[str, Any], workload: Workload, waves: int | None, seconds: float) -> list[str]:
+def _share_a_gpu(result: dict[str, Any], workload: Workload, waves: int | None, seconds: float) -> list[str]:
     """Add a record to `result` for each way of sharing. Return what failed."""
     result["on_shared_card"], failures, device = [], [], torch.device("cuda", 0)
     ways = list(dict.fromkeys([(waves, True), (waves, False), (1, False)]))
-    with progress() as note, shared_card_worker(seconds, device) as worker:
+    with progress() as note, shared_gpu_worker(seconds, device) as worker:
         for done, way in enumerate(ways):
             note("ranks as streams", done, len(ways))
             try:
-                result["on_shared_card"].append(worker.call(on_shared_card, workload, _GROUP, *way, device))
+                result["on_shared_card"].append(worker.call(on_shared_gpu, workload, _GROUP, *way, device))
             except WorkError as error:
                 failures.append(f"the ranks as streams: {error}")
     return failures
@@ -114,7 +114,7 @@ def experts(
             result |= next(iter(outcome.told[0]), {})
             save(result, output)
         if "shared" in parts:
-            failures += _share_a_card(result, sizes, waves, timeout)
+            failures += _share_a_gpu(result, sizes, waves, timeout)
             save(result, output)
         if "predicted" in parts:
             failures += _predict(result, sizes, waves)

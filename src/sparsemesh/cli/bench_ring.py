@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from sparsemesh.bench.ring import TINY, WORKLOADS
-from sparsemesh.bench.ring_report import ring_tables
 from sparsemesh.cli.bench import EagerOption, OutputOption, names_option, new_result, run_all, runnable
 from sparsemesh.cli.output import JsonOption
+from sparsemesh.tools.ring.bench import TINY, WORKLOADS
+from sparsemesh.tools.ring.report import ring_tables
 
 
 def ring(

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.bench.select import WORKLOADS, load_cub, run_workload
-from sparsemesh.bench.select_report import select_tables
 from sparsemesh.cli.bench import NEEDS_GPU, OutputOption, chosen, names_option, new_result, run_all
 from sparsemesh.cli.output import JsonOption, fail, user_errors
-from sparsemesh.machine import default_device
 from sparsemesh.selection.menu import SELECT
+from sparsemesh.tools.machine import default_device
+from sparsemesh.tools.selection.bench import WORKLOADS, load_cub, run_workload
+from sparsemesh.tools.selection.report import select_tables
 
 
 def select(

@@ -2,14 +2,14 @@
 
 from typing import Annotated
 
-from sparsemesh.bench.sparse import TINY, WORKLOADS
-from sparsemesh.bench.sparse_report import sparse_tables
 from sparsemesh.cli.bench import OutputOption, names_option, new_result, run_all, runnable
 from sparsemesh.cli.output import JsonOption, user_errors
-from sparsemesh.extras import require
-from sparsemesh.paths import path_on
+from sparsemesh.core.backends import path_on
+from sparsemesh.core.extras import require
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sparse.menu import OPS
+from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
+from sparsemesh.tools.sparse.report import sparse_tables
 
 
 def sparse(

@@ -18,7 +18,7 @@ from sparsemesh.cli.check_verdict import CannotRunError, Gate
 from sparsemesh.cli.interruption import INTERRUPTED, interruptible
 from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors
 from sparsemesh.cli.ranks import BackendOption
-from sparsemesh.launch.job import is_under_torchrun
+from sparsemesh.core.launch.job import is_under_torchrun
 
 app = typer.Typer()
 for command in check_moe.moe, check_select.select, check_sparse.sparse, check_ring.ring, check_collectives.collectives:

@@ -18,7 +18,7 @@ from sparsemesh.cli.check_group import AnyBackendOption, GroupOption, placed, pl
 from sparsemesh.cli.check_verdict import Verdict, conclude
 from sparsemesh.cli.output import JsonOption, print_table
 from sparsemesh.cli.ranks import RankTimeoutOption
-from sparsemesh.launch.watchdog import name_ranks
+from sparsemesh.core.launch.watchdog import name_ranks
 
 _SECONDS = 60
 _MOST_NOTICES = 12

@@ -6,13 +6,13 @@ from typing import Annotated
 import torch
 import typer
 
-from sparsemesh.card import card_of
-from sparsemesh.checks.gate import Outcome, Plan, Report, run_gate
 from sparsemesh.cli.check_verdict import CannotRunError, Verdict, judge
 from sparsemesh.cli.interruption import INTERRUPTED
 from sparsemesh.cli.output import progress
-from sparsemesh.machine import describe, version_of
-from sparsemesh.paths import path_on
+from sparsemesh.core.backends import path_on
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.tools.check.gate import Outcome, Plan, Report, run_gate
+from sparsemesh.tools.machine import describe, version_of
 
 CONFIG_SECONDS = 300
 ConfigOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")]
@@ -26,7 +26,7 @@ def check_device(index: int | None) -> None:
 
 
 def gate_device(index: int | None) -> torch.device:
-    """The card, or the CPU for the interpreter."""
+    """The GPU, or the CPU for the interpreter."""
     check_device(index)
     if version_of("triton") is None:
         raise CannotRunError("there are no kernels to check without Triton; run `pip install triton`")
@@ -49,6 +49,6 @@ def run_configs(plan: Plan, device: torch.device, timeout: float) -> Report:
 
 
 def judge_configs(report: Report, device: torch.device) -> Verdict:
-    """The verdict, with the card that it holds for."""
-    card, verdict = card_of(device).name, judge(report)
-    return verdict._replace(where=card, details={"machine": describe(device) | {"card": card}} | verdict.details)
+    """The verdict, with the GPU that it holds for."""
+    gpu, verdict = gpu_of(device).name, judge(report)
+    return verdict._replace(where=gpu, details={"machine": describe(device) | {"card": gpu}} | verdict.details)

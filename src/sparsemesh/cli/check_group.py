@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 import typer
 
-from sparsemesh import launch
-from sparsemesh.checks.gate import Outcome, Planted, Report
 from sparsemesh.cli.check_verdict import Verdict, judge
 from sparsemesh.cli.interruption import INTERRUPTED
 from sparsemesh.cli.output import progress_bar
 from sparsemesh.cli.ranks import describe_job, running, where
-from sparsemesh.launch import Fault, Job, Rank, plan_job
-from sparsemesh.launch.job import is_under_torchrun
+from sparsemesh.core import launch
+from sparsemesh.core.launch import Fault, Job, Rank, plan_job
+from sparsemesh.core.launch.job import is_under_torchrun
+from sparsemesh.tools.check.gate import Outcome, Planted, Report
 
 GroupOption = Annotated[
     int | None, typer.Option("--ranks", metavar="N", help="Default: torchrun's, or one for each of several GPUs, or 4.")
@@ -91,7 +91,7 @@ def placed(verdict: Verdict, job: Job, outcome: launch.Outcome) -> Verdict:
     setting, fault = describe_job(job) | {"shared_gpus": outcome.shared_gpus}, outcome.fault
     unseen = {
         "anything that travels: there was one rank; use --ranks or torchrun for more": job.size == 1,
-        "the links between GPUs, and ranks that run at once: they took turns on a card": outcome.shared_gpus,
+        "the links between GPUs, and ranks that run at once: they took turns on a GPU": outcome.shared_gpus,
         f"NCCL, and tensors on a GPU: the ranks ran on {job.backend}, on the CPU": job.backend != "nccl",
     }
     return verdict._replace(

@@ -8,10 +8,6 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.card import card_of
-from sparsemesh.checks.gate import Report
-from sparsemesh.checks.moe import plan_moe
-from sparsemesh.checks.transports import check_transports, count_steps
 from sparsemesh.cli.check_configs import (
     CONFIG_SECONDS,
     ConfigOption,
@@ -24,7 +20,11 @@ from sparsemesh.cli.check_group import GroupOption, judge_group, plan_group, run
 from sparsemesh.cli.check_verdict import Verdict, conclude
 from sparsemesh.cli.output import JsonOption, TimeoutOption
 from sparsemesh.cli.ranks import BackendOption
-from sparsemesh.launch.job import is_under_torchrun
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.launch.job import is_under_torchrun
+from sparsemesh.tools.check.gate import Report
+from sparsemesh.tools.moe.check import plan_moe
+from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
 
 
 class Half(StrEnum):
@@ -50,7 +50,7 @@ def gate(
     report, first = Report([], []), ""
     if only != Half.parallel:
         chosen = gate_device(device)
-        report, first = run_configs(plan_moe(card_of(chosen), configs), chosen, timeout), card_of(chosen).name
+        report, first = run_configs(plan_moe(gpu_of(chosen), configs), chosen, timeout), gpu_of(chosen).name
         if job and not report.passed:
             left_out = "ExpertParallel: it runs the kernels that failed"
             job, report = None, report._replace(not_checked=[*report.not_checked, left_out])

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sparsemesh.checks.gate import Report
-from sparsemesh.checks.ring import check_ring, count_steps
 from sparsemesh.cli.check_group import AnyBackendOption, GroupOption, judge_group, plan_group, run_group
 from sparsemesh.cli.check_verdict import Verdict, conclude
 from sparsemesh.cli.output import JsonOption
 from sparsemesh.cli.ranks import RankTimeoutOption
+from sparsemesh.tools.check.gate import Report
+from sparsemesh.tools.ring.check import check_ring, count_steps
 
 _SECONDS = 120
 

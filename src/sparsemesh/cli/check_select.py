@@ -8,15 +8,15 @@ from typing import Annotated
 import torch
 import typer
 
-from sparsemesh.bench.select_timing import MOST_OVER_ONE_BLOCK, Duel, duel
-from sparsemesh.card import card_of
-from sparsemesh.checks.select import DECODE, plan_select
-from sparsemesh.checks.worker import Worker, WorkError
 from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, gate_device, judge_configs, run_configs
 from sparsemesh.cli.check_verdict import Verdict, conclude
 from sparsemesh.cli.interruption import INTERRUPTED
 from sparsemesh.cli.output import JsonOption, TimeoutOption, print_table, progress
+from sparsemesh.core.devices import gpu_of
 from sparsemesh.selection.menu import SELECT
+from sparsemesh.tools.check.worker import Worker, WorkError
+from sparsemesh.tools.selection.check import DECODE, plan_select
+from sparsemesh.tools.selection.timing import MOST_OVER_ONE_BLOCK, Duel, duel
 
 _ROUNDS = 30
 
@@ -43,7 +43,7 @@ def _print_duels(duels: list[Duel]) -> None:
             each.config or "your own",
             f"{each.microseconds:.1f}",
             f"{each.one_block_microseconds:.1f}",
-            "FAILED" if each.lost else "ok" if each.tuned else "for information: no table from this card",
+            "FAILED" if each.lost else "ok" if each.tuned else "for information: no table from this GPU",
         ]
         for each in duels
     ]
@@ -56,7 +56,7 @@ def gate(device: int | None = None, rounds: int = _ROUNDS, timeout: float = CONF
     """The selector's configs on one device, and then their times."""
     SELECT.from_environment()
     chosen = gate_device(device)
-    verdict = judge_configs(run_configs(plan_select(card_of(chosen)), chosen, timeout), chosen)
+    verdict = judge_configs(run_configs(plan_select(gpu_of(chosen)), chosen, timeout), chosen)
     duels, errors = ([], []) if verdict.failures else _duels(chosen, rounds, timeout)
     slow = [
         f"{each.config!r} on {each.problem} takes over {MOST_OVER_ONE_BLOCK} times as long as one block; "
@@ -77,7 +77,7 @@ def select(
     timeout: TimeoutOption = CONFIG_SECONDS,
     json: JsonOption = False,
 ) -> None:
-    """Hold every config of the selector to the reference, byte for byte, and time the one that this card takes.
+    """Hold every config of the selector to the reference, byte for byte, and time the one that this GPU takes.
 
     A planted fault comes first. Without a GPU it runs in Triton's interpreter, and says what that leaves out.
 

@@ -6,8 +6,6 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.card import card_of
-from sparsemesh.checks.sparse import plan_sparse
 from sparsemesh.cli.check_configs import (
     CONFIG_SECONDS,
     ConfigOption,
@@ -18,7 +16,9 @@ from sparsemesh.cli.check_configs import (
 )
 from sparsemesh.cli.check_verdict import Verdict, conclude
 from sparsemesh.cli.output import JsonOption, TimeoutOption
+from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse.menu import OPS
+from sparsemesh.tools.sparse.check import plan_sparse
 
 _NAMES = ", ".join(op.name for op in OPS)
 
@@ -29,7 +29,7 @@ def gate(
 ) -> Iterator[Verdict]:
     """The configs of pooling, scoring and attending, on one device."""
     chosen = gate_device(device)
-    yield judge_configs(run_configs(plan_sparse(card_of(chosen), ops, configs), chosen, timeout), chosen)
+    yield judge_configs(run_configs(plan_sparse(gpu_of(chosen), ops, configs), chosen, timeout), chosen)
 
 
 def sparse(

@@ -8,16 +8,16 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.bench.peers import PEERS
-from sparsemesh.bench.workloads import WORKLOADS
-from sparsemesh.card import TYPICAL_CARDS, Card, card_of
 from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors, warn
-from sparsemesh.machine import default_device, describe, version_of
+from sparsemesh.core.backends import path_for, path_on
+from sparsemesh.core.devices import GPU, TYPICAL_GPUS, gpu_of
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.paths import path_for, path_on
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sparse.menu import OPS as SPARSE_OPS
-from sparsemesh.tuner.layers import NAMED, check_tunable, named_layer
+from sparsemesh.tools.machine import default_device, describe, version_of
+from sparsemesh.tools.moe.layers import NAMED, check_tunable, named_layer
+from sparsemesh.tools.moe.peers import PEERS
+from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tuning.lookup import Op
 from sparsemesh.tuning.table import SHIPPED, user_folder
 
@@ -26,9 +26,9 @@ _OPS = (*_PASSES, SELECT, *SPARSE_OPS)
 _USUAL_TOKENS = 8192
 
 
-def _tables(cards: list[Card]) -> dict[str, int]:
-    """The number of rows in each table that these cards read. Raise TableError for one that cannot be used."""
-    files = [op.table_file(folder, card) for card in cards for folder in (user_folder(), SHIPPED) for op in _OPS]
+def _tables(gpus: list[GPU]) -> dict[str, int]:
+    """The number of rows in each table that these GPUs read. Raise TableError for one that cannot be used."""
+    files = [op.table_file(folder, gpu) for gpu in gpus for folder in (user_folder(), SHIPPED) for op in _OPS]
     tables = {str(file.path): file.read() for file in files if os.path.exists(file.path)}
     return {path: len(table.rows()) + len(table.rows(multi_rank=True)) for path, table in tables.items()}
 
@@ -41,15 +41,15 @@ def _warn_of_misnamed_tables() -> None:
             warn(f"{path} is never read; a table's name is its op and its arch, as in moe_forward-sm_90.json")
 
 
-def _choices(workload: str, tokens: int | None, cards: list[Card]) -> dict[str, Any]:
+def _choices(workload: str, tokens: int | None, gpus: list[GPU]) -> dict[str, Any]:
     layer = named_layer(workload)
     tokens = tokens or (WORKLOADS[workload].tokens if workload in WORKLOADS else _USUAL_TOKENS)
     check_tunable(layer, (tokens,))
     choices = [
-        {"card": card.name, "op": op.name, **choice._asdict(), "config": asdict(choice.config)}
-        for card in cards
+        {"card": gpu.name, "op": op.name, **choice._asdict(), "config": asdict(choice.config)}
+        for gpu in gpus
         for op in _PASSES
-        for choice in [op.choose(layer.shape(tokens), card)]
+        for choice in [op.choose(layer.shape(tokens), gpu)]
     ]
     return {"name": workload, "layer": str(layer), "tokens": tokens, "choices": choices}
 
@@ -82,32 +82,32 @@ def info(
     """
     if tokens and not workload:
         fail("--tokens needs a --workload", status=2)
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    own_cards = list(dict.fromkeys(card_of(gpu) for gpu in gpus if path_for(gpu, torch.bfloat16).kernels))
-    cards = own_cards or list(TYPICAL_CARDS.values())
+    found = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    own_gpus = list(dict.fromkeys(gpu_of(each) for each in found if path_for(each, torch.bfloat16).kernels))
+    gpus = own_gpus or list(TYPICAL_GPUS.values())
     dtypes = ("bfloat16", "float16", "float32", "float64")
     machine = describe(default_device())
     optional = {
         name: version_of(name) for name in ("matplotlib", *(p.package for p in PEERS.values())) if name != "torch"
     }
-    devices = (*gpus, torch.device("cpu"))
+    devices = (*found, torch.device("cpu"))
     paths = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes} for device in devices}
     selection = {str(device): str(path_on(device)) for device in devices}
     _warn_of_misnamed_tables()
     with user_errors():
-        tuning: dict[str, Any] = {"folder": str(user_folder()), "tables": (tables := _tables(cards))}
+        tuning: dict[str, Any] = {"folder": str(user_folder()), "tables": (tables := _tables(gpus))}
         forced = {
             op.variable: choice.name or "a config of your own" for op in _OPS if (choice := op.from_environment())
         }
         tuning["variables"] = {op.variable: forced.get(op.variable) for op in _OPS}
-        chosen = {} if workload is None else {"workload": _choices(workload, tokens, cards)}
+        chosen = {} if workload is None else {"workload": _choices(workload, tokens, gpus)}
     if json:
         ops = {"fused_moe": paths, "selection": selection, "sparse_attention": selection}
         result = {"format": FORMAT_VERSION, "machine": machine, "optional": optional}
         typer.echo(to_json(result | ops | {"tuning": tuning} | chosen))
     elif chosen:
-        if not own_cards:
-            typer.echo("No GPU here runs the kernels, so no config is used. This is what these cards would choose.")
+        if not own_gpus:
+            typer.echo("No GPU here runs the kernels, so no config is used. This is what these GPUs would choose.")
         _print_choices(chosen["workload"])
     else:
         found = {name: value or "absent" for name, value in (machine | optional).items() if value or name != "commit"}

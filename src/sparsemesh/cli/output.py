@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from sparsemesh.atomic import is_stream
-from sparsemesh.extras import require
+from sparsemesh.core.atomic import is_stream
+from sparsemesh.core.extras import require
 
 FORMAT_VERSION = 1
 """Of what `--json` prints. A benchmark's result has its own."""

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from sparsemesh.cli.output import progress_bar, user_errors
-from sparsemesh.launch import Job, Outcome, Rank, run_ranks
-from sparsemesh.machine import describe
+from sparsemesh.core.launch import Job, Outcome, Rank, run_ranks
+from sparsemesh.tools.machine import describe
 
 BackendOption = Annotated[
     str | None, typer.Option(metavar="nccl|gloo", help="Default: nccl if there is a GPU, and else gloo.")

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.atomic import write_file
 from sparsemesh.cli.output import (
     FORMAT_VERSION,
     JsonOption,
@@ -19,6 +18,7 @@ from sparsemesh.cli.output import (
     warn,
     writing,
 )
+from sparsemesh.core.atomic import write_file
 
 _POOR = 0.25
 

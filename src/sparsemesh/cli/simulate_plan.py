@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, progress_bar, to_json, user_errors
-from sparsemesh.extras import require
+from sparsemesh.core.extras import require
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
-    from sparsemesh.planner.search import Candidate
-    from sparsemesh.planner.step import Recipe
+    from sparsemesh.sim.planner.search import Candidate
+    from sparsemesh.sim.planner.step import Recipe
 
 TOPOLOGY_HELP = "A YAML file, or h100-8, a100-8, b200-8, cube-4x4, or several of one, as in h100-2x8."
 _MODEL_HELP = (
@@ -50,8 +50,8 @@ def plan(
         machine = load_topology(topology)
         ranks = count_ranks(machine, ranks)
         require("hf")
-        from sparsemesh.planner.search import USABLE, find_splits, rank_splits
-        from sparsemesh.planner.step import HOST_SECONDS, Recipe
+        from sparsemesh.sim.planner.search import USABLE, find_splits, rank_splits
+        from sparsemesh.sim.planner.step import HOST_SECONDS, Recipe
         from sparsemesh.trial.models import causal_skeleton
 
         if host_us is not None and math.isnan(host_us):

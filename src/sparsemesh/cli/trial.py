@@ -20,10 +20,10 @@ from sparsemesh.cli.output import (
 )
 from sparsemesh.cli.ranks import BackendOption
 from sparsemesh.cli.trial_mesh import as_record, run_across
-from sparsemesh.extras import require
-from sparsemesh.launch import plan_job
-from sparsemesh.launch.job import is_under_torchrun
-from sparsemesh.machine import default_device, describe
+from sparsemesh.core.extras import require
+from sparsemesh.core.launch import plan_job
+from sparsemesh.core.launch.job import is_under_torchrun
+from sparsemesh.tools.machine import default_device, describe
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from sparsemesh.trial.plan import Plan

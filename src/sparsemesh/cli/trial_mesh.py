@@ -8,7 +8,7 @@ import typer
 
 from sparsemesh.cli.output import FORMAT_VERSION, fail, print_table, to_json
 from sparsemesh.cli.ranks import describe_job, running, where
-from sparsemesh.launch import Job
+from sparsemesh.core.launch import Job
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from collections.abc import Callable

@@ -10,8 +10,6 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.card import card_of
-from sparsemesh.checks.moe_cases import Layer
 from sparsemesh.cli.output import (
     FORMAT_VERSION,
     JsonOption,
@@ -22,16 +20,18 @@ from sparsemesh.cli.output import (
     to_json,
     user_errors,
 )
-from sparsemesh.machine import describe
-from sparsemesh.paths import path_on
-from sparsemesh.tuner.layers import NAMED, check_tunable, model_layers, named_layer, parse_counts, parse_shape
-from sparsemesh.tuner.moe import MoEJob
-from sparsemesh.tuner.race import Times
-from sparsemesh.tuner.ranks import Ranks, join
-from sparsemesh.tuner.search import Search, Tuned
-from sparsemesh.tuner.select import SelectJob, select_jobs
-from sparsemesh.tuner.sparse import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
-from sparsemesh.tuner.turns import Job
+from sparsemesh.core.backends import path_on
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.tools.machine import describe
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, named_layer, parse_counts, parse_shape
+from sparsemesh.tools.moe.tune import MoEJob
+from sparsemesh.tools.selection.tune import SelectJob, select_jobs
+from sparsemesh.tools.sparse.tune import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
+from sparsemesh.tools.tune.race import Times
+from sparsemesh.tools.tune.ranks import Ranks, join
+from sparsemesh.tools.tune.search import Search, Tuned
+from sparsemesh.tools.tune.turns import Job
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
 
 _LENGTHS, _KEYS = "1024..1048576", "4096,32768,262144"
@@ -97,7 +97,7 @@ def _print(result: dict[str, Any]) -> None:
     for skip in result["skipped"]:
         typer.echo(f"Skipped {skip['config']!r} for {skip['op']}, {skip['problem']}: {skip['reason']}")
     if any(row["status"] == "kept" for row in result["rows"]):
-        typer.echo("Rows that this card had already were kept; --again tunes them anew.")
+        typer.echo("Rows that this GPU had already were kept; --again tunes them anew.")
     for table in result["tables"]:
         typer.echo(f"The rows are in {table}")
 
@@ -130,7 +130,7 @@ def tune(
     timeout: TimeoutOption = 120,
     json: JsonOption = False,
 ) -> None:
-    """Find the fastest configs for your layers on this card, and add them to your tuning tables.
+    """Find the fastest configs for your layers on this GPU, and add them to your tuning tables.
 
     --model, --shape, --workload, --select and --sparse can be repeated and mixed.
     If it is stopped, run it again and it goes on.
@@ -165,7 +165,7 @@ def tune(
     if ranks.rank > 0:
         return
 
-    files = (job.probe.op.table_file(folder, card_of(device)).path for job in jobs)
+    files = (job.probe.op.table_file(folder, gpu_of(device)).path for job in jobs)
     result = {
         "format": FORMAT_VERSION,
         "machine": describe(device),
@@ -186,6 +186,6 @@ def tune(
         typer.echo(f"To use these tables, set {FOLDER_VARIABLE} to {folder.resolve()}", err=True)
     if wrong := [skip for skip in search.skipped if skip.reason.startswith(WRONG)]:
         names, gate = ", ".join(sorted({skip.config for skip in wrong})), _GATES[type(wrong[0].job)]
-        fail(f"wrong results on this card from {names}; run `sparsemesh check {gate}`, and please report it")
+        fail(f"wrong results on this GPU from {names}; run `sparsemesh check {gate}`, and please report it")
     if missing := [found for found in search.tuned if found.config is None]:
         fail(f"{len(missing)} shapes got no row ({missing[0].status}); the others are saved")

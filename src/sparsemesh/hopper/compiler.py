@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from sparsemesh.atomic import write_file
+from sparsemesh.core.atomic import write_file
 from sparsemesh.hopper import wgmma
 
 CACHE_VARIABLE = "SPARSEMESH_CACHE_DIR"
@@ -51,18 +51,6 @@ class Compiled(NamedTuple):
     def serialized(self) -> bool:
         """Whether ptxas made each wgmma wait for the one before."""
         return "wgmma.mma_async instructions are serialized" in self.log
-
-
-@cache
-def why_missing() -> str | None:
-    """Why nothing can be compiled here, if that is so. torch's CUDA builds bring both packages along."""
-    try:
-        from cuda.bindings import nvrtc
-
-        version = nvrtc.nvrtcVersion()[1:]
-    except Exception as error:  # A library that does not load raises one of several kinds.
-        return f"NVRTC does not load ({error}); run `pip install 'cuda-bindings[all]'` for torch's version of CUDA"
-    return None if version >= (12, 6) else f"NVRTC is version {version[0]}.{version[1]}, and 12.6 or newer is needed"
 
 
 def cache_folder() -> Path:

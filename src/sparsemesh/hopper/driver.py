@@ -63,7 +63,7 @@ def _grid(blocks: int, threads: int, shared_bytes: int) -> Any:
 
 
 def _place_cluster(kernel: Any, launch: Launch) -> bool:
-    """Whether one cluster fits. A slice of a card, or one with many units fused off, has no room for the largest."""
+    """Whether one cluster fits. A slice of a GPU, or one with many units fused off, has no room for the largest."""
     blocks = _checked(cuda.cuFuncGetAttribute(_Attribute.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, kernel))
     if blocks <= 2:
         return True

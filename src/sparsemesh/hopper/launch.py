@@ -54,7 +54,7 @@ class Launch(NamedTuple):
     words: tuple[int, ...]
     """Each takes eight bytes, and is an address or a number."""
     early: bool = True
-    """Whether its blocks may take free multiprocessors while the kernel ahead still runs, and wait there."""
+    """Whether its blocks may take free SMs while the kernel ahead still runs, and wait there."""
 
 
 Plan = Callable[..., Sequence[Launch]]

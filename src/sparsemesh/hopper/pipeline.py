@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sparsemesh.card import Card
+from sparsemesh.core.devices import GPU
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.launch import Launch, TensorMap, View
 
@@ -22,7 +22,7 @@ class Product(NamedTuple):
 
 
 def launches(
-    products: Sequence[Product], offsets: View, counters: View | None, cluster: int, card: Card,
+    products: Sequence[Product], offsets: View, counters: View | None, cluster: int, gpu: GPU,
     *, overlap: bool, wave: tuple[int, int] = (0, 1),
 ) -> Iterator[Launch]:  # fmt: skip
     """The products in order, over the groups that int32 `offsets` marks off.
@@ -32,8 +32,8 @@ def launches(
     With `wave` as (w, W), `offsets` marks off W runs of rows in each group, and the products take only the w-th.
     """
     first, waves = offsets.address + 4 * wave[0], wave[1]
-    clusters = card.multiprocessors // cluster
-    band = 12 if clusters > 16 else 4  # On a slice of a card, the tiles in work would else all lie in one column.
+    clusters = gpu.sms // cluster
+    band = 12 if clusters > 16 else 4  # On a slice of a GPU, the tiles in work would else all lie in one column.
     sizes = {"CLUSTER": cluster, "SHARED_BYTES": SHARED_BYTES, "WAVES": waves, "BAND": band}
     for number, (path, constants, maps, words) in enumerate(products):
         claimed = 0 if counters is None else counters.address + 4 * number

@@ -21,7 +21,7 @@ inline u32 append_if_above(u32 bits, u32 value, u32 bound) {
 }
 
 // From bits to bits of float32, with no subnormal flushed. Both zeros give +0, and infinities and NaNs 0x7fffffff.
-// That NaN is what sm_90 makes, and PTX does not promise it: the gate's `special` plane holds each card to it.
+// That NaN is what sm_90 makes, and PTX does not promise it: the gate's `special` plane holds each GPU to it.
 inline u32 negated_if_finite(u32 bits) {
   asm("{ .reg .f32 minus; neg.f32 minus, %0; fma.rn.f32 %0, %0, 0f00000000, minus; }" : "+r"(bits));
   return bits;
@@ -49,7 +49,7 @@ void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"
 // A kernel may start before the one ahead of it in the stream has ended. This waits for that end, and its writes.
 inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Once all blocks have called this, the next kernel may take each multiprocessor that falls free.
+// Once all blocks have called this, the next kernel may take each SM that falls free.
 inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import FLOATS, check_flag, check_integers, check_tensor, is_autocasting
+from sparsemesh.core.arguments import FLOATS, check_flag, check_integers, check_tensor, is_autocasting
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.autograd import apply_experts
 from sparsemesh.moe.configs import MoEConfig
@@ -47,7 +47,7 @@ def fused_moe(
         interleaved: Gate and up alternate along `gate_up`'s rows and `gate_up_bias`'s columns, gate first.
         gate_up_bias: `[E, 2I]`, also beside a pair; `[E, I]` for an ungated activation.
         down_bias: `[E, H]`, added before the routing weight is applied.
-        config: Forces the kernels' tiling. By default it is chosen from the shape and the card.
+        config: Forces the kernels' tiling. By default it is chosen from the shape and the GPU.
 
     Returns:
         `[..., H]` in x's dtype, or under autocast in autocast's.

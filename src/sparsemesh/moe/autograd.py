@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import refuse_create_graph
+from sparsemesh.core.arguments import refuse_create_graph
+from sparsemesh.core.operators import define_derivative
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import moe_backward, moe_forward, spread_out
 from sparsemesh.moe.problem import Experts
-from sparsemesh.registry import define_derivative
 
 _NAMES = "fused_moe", "sparsemesh.moe.reference.fused_moe"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from sparsemesh.card import Card
+from sparsemesh.core.devices import GPU
 from sparsemesh.tuning.fields import require_choices, require_type
 
 _CHOICES = {
@@ -41,7 +41,7 @@ class Tile:
     slices: int = 1
     """The epilogue takes the accumulator in this many column slices, to need fewer registers and less staging."""
     occupancy: int = 1
-    """Programs meant to share a multiprocessor. Registers are capped so that they can."""
+    """Programs meant to share an SM. Registers are capped so that they can."""
     persistent: bool = False
     """Whether a program takes several tiles, loading the next during the epilogue of the last."""
 
@@ -61,7 +61,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """How the kernels for Hopper cards tile all the products of a pass. A tile is 256 columns wide."""
+    """How the kernels for Hopper GPUs tile all the products of a pass. A tile is 256 columns wide."""
 
     rows: int = 128
     """The most rows of an expert in one thread block's tile. Under 48 leave room for a deeper load pipeline."""
@@ -87,7 +87,7 @@ class ForwardConfig:
     gather_once: bool = False
     """Copy the tokens into expert order first, instead of gathering them in every tile's loads."""
     hopper: HopperConfig | None = None
-    """Run the Hopper kernels wherever they can. The fields above are then for the other cards and layouts."""
+    """Run the Hopper kernels wherever they can. The fields above are then for the other GPUs and layouts."""
 
     def __post_init__(self) -> None:
         require_type(self, Tile, *self.TILES)
@@ -111,7 +111,7 @@ class BackwardConfig:
     gather_once: bool = False
     """Copy x and the output gradient into expert order first, instead of gathering them in every tile's loads."""
     hopper: HopperConfig | None = None
-    """Run the Hopper kernels wherever they can. The fields above are then for the other cards and layouts."""
+    """Run the Hopper kernels wherever they can. The fields above are then for the other GPUs and layouts."""
 
     def __post_init__(self) -> None:
         require_type(self, Tile, *self.TILES)
@@ -163,13 +163,13 @@ class MoEShape(NamedTuple):
         return self.element_size == 4 or self.model_width % 8 != 0 or self.expert_width % 8 != 0
 
 
-def misfit(config: ForwardConfig | BackwardConfig, shape: MoEShape, card: Card) -> str | None:
+def misfit(config: ForwardConfig | BackwardConfig, shape: MoEShape, gpu: GPU) -> str | None:
     """Why a config cannot run, judged by the least that its load pipelines take. Only compiling gives the rest."""
     for name in config.TILES:
         tile = getattr(config, name)
         least = max(tile.stages - 1, 1) * (tile.block_m + tile.block_n) * tile.block_k * shape.element_size
-        if least > card.shared_memory:
-            return f"shared memory: its {name!r} tile needs {least} or more, and the limit is {card.shared_memory}"
+        if least > gpu.shared_memory:
+            return f"shared memory: its {name!r} tile needs {least} or more, and the limit is {gpu.shared_memory}"
     return None
 
 

@@ -6,8 +6,8 @@ from typing import Literal, overload
 import torch
 from torch import Tensor, nn
 
-from sparsemesh.arguments import check_flag, check_tensor, whole_number
-from sparsemesh.graphs import is_capturing, prepare_cublas
+from sparsemesh.core.arguments import check_flag, check_tensor, whole_number
+from sparsemesh.core.graphs import is_capturing, prepare_cublas
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig

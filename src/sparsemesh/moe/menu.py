@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import inf
 from typing import TypeVar
 
-from sparsemesh.card import Card
+from sparsemesh.core.devices import GPU
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEShape, Pass, Tile, misfit
 from sparsemesh.tuning.lookup import Op, Option
 
@@ -32,7 +32,7 @@ _BLACKWELL = replace(_LARGE, stages=3)
 _BLACKWELL_UP = replace(_LARGE, block_n=128)
 _BLACKWELL_LOOP = replace(_BLACKWELL, persistent=True)
 
-# These, and the short and medium ones, fit in 99 KiB of shared memory: the least of any supported card.
+# These, and the short and medium ones, fit in 99 KiB of shared memory: the least of any supported GPU.
 _PORTABLE = Tile(128, 128, 32, warps=8, stages=4, slices=2)
 _GENERIC = Tile(64, 64, 16, warps=8, slices=2)
 
@@ -113,15 +113,15 @@ _RULES = {
 _PORTABLE_RULE = {12: "16x128", 96: "64x128", inf: "portable"}
 
 
-def _by_rule(shape: MoEShape, card: Card) -> str:
+def _by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.is_awkward:
         return "generic"
-    return next(name for most, name in _RULES.get(card.arch, _PORTABLE_RULE).items() if shape.rows_each <= most)
+    return next(name for most, name in _RULES.get(gpu.arch, _PORTABLE_RULE).items() if shape.rows_each <= most)
 
 
-def _forward_by_rule(shape: MoEShape, card: Card) -> str:
+def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
-    name = _by_rule(shape, card)
+    name = _by_rule(shape, gpu)
     return f"{name}-copy" if name in ("blackwell", "portable") and shape.expert_width > 2048 else name
 
 

@@ -10,14 +10,14 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from sparsemesh.card import card_of
-from sparsemesh.moe import plain
+from sparsemesh.core.backends import kernels_run, launching, without_autocast
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.operators import define_operator
 from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.backends import torch as plain
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.problem import Experts, Gradients, Routing, new_gradient
-from sparsemesh.paths import kernels_run, launching, without_autocast
-from sparsemesh.registry import define_operator
 
 _PARAMETERS = "Tensor gate_up, Tensor? up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias"
 OPTIONS = "str kind, float? limit, float? alpha, bool interleaved, int[] config"
@@ -68,10 +68,10 @@ def _forward(
     if kernels_run("fused_moe", x.device, dtype):
         from sparsemesh.moe import dispatch
 
-        card, given = card_of(x.device), from_numbers(ForwardConfig, config)
+        gpu, given = gpu_of(x.device), from_numbers(ForwardConfig, config)
         with launching(x.device):
-            launch = partial(dispatch.forward, *problem, card=card)
-            out, routing = FORWARD.run(launch, _shape(indices.numel(), experts.down), card, given)
+            launch = partial(dispatch.forward, *problem, gpu=gpu)
+            out, routing = FORWARD.run(launch, _shape(indices.numel(), experts.down), gpu, given)
     else:
         if not config:
             FORWARD.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
@@ -123,11 +123,9 @@ def _backward(
     if kernels_run("fused_moe", pre.device, dtype):
         from sparsemesh.moe import dispatch
 
-        card, given = card_of(pre.device), from_numbers(BackwardConfig, config)
+        gpu, given = gpu_of(pre.device), from_numbers(BackwardConfig, config)
         with launching(pre.device):
-            BACKWARD.run(
-                partial(dispatch.backward, *problem, card=card), _shape(pre.shape[0], experts.down), card, given
-            )
+            BACKWARD.run(partial(dispatch.backward, *problem, gpu=gpu), _shape(pre.shape[0], experts.down), gpu, given)
     else:
         if not config:
             BACKWARD.from_environment()

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsemesh.arguments import check_flag, whole_number
-from sparsemesh.paths import without_autocast
+from sparsemesh.core.arguments import check_flag, whole_number
+from sparsemesh.core.backends import without_autocast
 
 
 class Choice(NamedTuple):

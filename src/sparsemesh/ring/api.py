@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import check_flag, check_floats, in_one_dtype, positive_number, whole_number
+from sparsemesh.core.arguments import check_flag, check_floats, in_one_dtype, positive_number, whole_number
 from sparsemesh.ring import passes
 from sparsemesh.ring.autograd import attend
 from sparsemesh.ring.blocks import Reach

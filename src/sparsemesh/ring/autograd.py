@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import refuse_create_graph
-from sparsemesh.autograd_state import refuse_batched
+from sparsemesh.core.arguments import refuse_create_graph
+from sparsemesh.core.autograd_state import refuse_batched
 from sparsemesh.ring import passes
 from sparsemesh.ring.schedule import Step
 from sparsemesh.ring.wire import Resume, Wire

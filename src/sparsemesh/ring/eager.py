@@ -7,7 +7,7 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from sparsemesh.autograd_state import refuse_export, refuse_transforms
+from sparsemesh.core.autograd_state import refuse_export, refuse_transforms
 
 Arguments = ParamSpec("Arguments")
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.paths import launching, path_for, warn_if_slow, without_autocast
-from sparsemesh.registry import define_operator
-from sparsemesh.ring import fused, plain
+from sparsemesh.core.backends import launching, path_for, warn_if_slow, without_autocast
+from sparsemesh.core.operators import define_operator
+from sparsemesh.ring.backends import fused
+from sparsemesh.ring.backends import torch as plain
 from sparsemesh.ring.problem import Problem
 
 _BLOCK = "Tensor q, Tensor k, Tensor v, int left, int right, int[] bounds, bool recurs, float scale"
@@ -33,7 +34,7 @@ def _fold(
     """Join `rows` rows of each part, from its own start, into `out`, which may be the first of them."""
     narrowest = min(out.dtype, parts[-1].dtype, key=lambda dtype: dtype.itemsize)
     if path_for(out.device, narrowest).kernels:
-        from sparsemesh.ring.kernels import folding
+        from sparsemesh.ring.backends.triton import folding
 
         with launching(out.device):
             folding.fold(parts, lses, starts, out, lse, start, rows)

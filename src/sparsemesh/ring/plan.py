@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import check_tensor, refuse_create_graph, whole_number
-from sparsemesh.autograd_state import refuse_batched
-from sparsemesh.graphs import is_capturing, refuse_first_call
-from sparsemesh.groups import Group, all_gather_single, meeting_place, process_group, reduce_scatter_single
+from sparsemesh.core.arguments import check_tensor, refuse_create_graph, whole_number
+from sparsemesh.core.autograd_state import refuse_batched
+from sparsemesh.core.graphs import is_capturing, refuse_first_call
+from sparsemesh.core.groups import Group, all_gather_single, meeting_place, process_group, reduce_scatter_single
 from sparsemesh.ring.blocks import shifted
 from sparsemesh.ring.deal import zigzag
 from sparsemesh.ring.eager import eagerly

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.agreement import Terms, as_words, check_agreement
-from sparsemesh.autograd_state import NO_BACKWARD, outside_recomputation, running_backward
-from sparsemesh.graphs import refuse_first_call
-from sparsemesh.groups import all_gather_single
-from sparsemesh.order import Ticket
+from sparsemesh.core.agreement import Terms, as_words, check_agreement
+from sparsemesh.core.autograd_state import NO_BACKWARD, outside_recomputation, running_backward
+from sparsemesh.core.graphs import refuse_first_call
+from sparsemesh.core.groups import all_gather_single
+from sparsemesh.core.order import Ticket
 
 Messages = Sequence[tuple[int, Tensor]]
 """Each has its peer. Between two ranks they match in order."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparsemesh.arguments import check_flag, check_tensor, integers, whole_number
+from sparsemesh.core.arguments import check_flag, check_tensor, integers, whole_number
 from sparsemesh.selection.operators import select
 from sparsemesh.selection.problem import INFINITY_BITS, MAX_TOKENS
 

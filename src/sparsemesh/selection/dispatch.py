@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-from sparsemesh.card import Card
-from sparsemesh.paths import hopper_runs
+from sparsemesh.core.backends import hopper_runs
+from sparsemesh.core.devices import GPU
+from sparsemesh.selection.backends.hopper import passes as hopper
+from sparsemesh.selection.backends.triton import passes as portable
 from sparsemesh.selection.configs import SelectConfig
-from sparsemesh.selection.hopper import passes as hopper
-from sparsemesh.selection.kernels import passes as portable
 from sparsemesh.selection.problem import Request
 
 
-def select(request: Request, out: Tensor, config: SelectConfig, card: Card) -> None:
+def select(request: Request, out: Tensor, config: SelectConfig, gpu: GPU) -> None:
     """Fill every slot of `out`, which is contiguous, with a row of `request.least_width` or more for each of scores."""
-    if config.hopper and hopper_runs("selection", card):
+    if config.hopper and hopper_runs("selection", gpu):
         hopper.select(request, out, config)
     else:
         portable.select(request, out, SelectConfig(config.blocks) if config.hopper else config)

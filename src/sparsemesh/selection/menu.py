@@ -7,7 +7,7 @@ Users' tables and scripts hold the names: add, but never remove or reuse one.
 
 from math import inf
 
-from sparsemesh.card import Card
+from sparsemesh.core.devices import GPU
 from sparsemesh.selection.configs import SelectConfig, SelectShape
 from sparsemesh.tuning.lookup import Op, Option
 
@@ -19,7 +19,7 @@ ONE_BLOCK = "block"
 def _cluster(blocks: int, warps: int, keys: int, *, any_length: bool = False) -> tuple[str, Line]:
     """A cluster reads a row that it cannot hold five times. One that is mostly empty only waits at its barriers.
 
-    Blocks that hold less than they could pay only while the card has multiprocessors to spare.
+    Blocks that hold less than they could pay only while the GPU has SMs to spare.
     """
     config = SelectConfig(blocks, warps, keys, hopper=True)
     held = blocks * config.tile
@@ -30,7 +30,7 @@ def _cluster(blocks: int, warps: int, keys: int, *, any_length: bool = False) ->
 
 
 def _spread(blocks: int) -> tuple[str, Line]:
-    """Five launches pay only for a long row, and only while one block a row would leave the card idle."""
+    """Five launches pay only for a long row, and only while one block a row would leave the GPU idle."""
     config = SelectConfig(blocks)
     return f"spread-{blocks}", Option(config, lambda shape: shape.scores >= blocks * config.tile and shape.rows <= 64)
 
@@ -62,7 +62,7 @@ _HOPPER: dict[str, Line] = dict(
 )
 
 # For up to this many rows: the config for up to this many scores. Every one but the last holds its whole row.
-# Once the clusters fill the card, the fewest blocks waste the least on barriers.
+# Once the clusters fill the GPU, the fewest blocks waste the least on barriers.
 _SHORT_ROWS = {2**10: "1x1024", 2**12: "1x4096", 2**13: "1x8192"}
 _FEW_ROWS = _SHORT_ROWS | {2**14: "8x2048", 2**15: "8x4096", 2**16: "8x8192"}
 _LONG_ROWS = {2**14: "1x16384", 2**15: "1x32768", 2**16: "4x16384", 2**17: "8x16384", 2**18: "8x32768"}
@@ -74,13 +74,13 @@ _HOPPER_RULE: dict[float, dict[int, str]] = {
 }
 
 
-def _by_rule(shape: SelectShape, card: Card) -> str:
-    if card.arch == 90:
+def _by_rule(shape: SelectShape, gpu: GPU) -> str:
+    if gpu.arch == 90:
         ladder = next(ladder for most, ladder in _HOPPER_RULE.items() if shape.rows <= most)
         return "hopper-" + next((name for most, name in ladder.items() if shape.scores <= most), "16x32768")
     for name, option in _PORTABLE.items():
         blocks = option.config.blocks
-        if option.suits(shape) and shape.scores >= 4096 * blocks and shape.rows * blocks <= 4 * card.multiprocessors:
+        if option.suits(shape) and shape.scores >= 4096 * blocks and shape.rows * blocks <= 4 * gpu.sms:
             return name
     return ONE_BLOCK
 
@@ -92,5 +92,5 @@ SELECT = Op(
     config_type=SelectConfig,
     menus={"sm_90": _HOPPER, "portable": _PORTABLE},
     heuristic=_by_rule,
-    misfit=lambda config, shape, card: None,
+    misfit=lambda config, shape, gpu: None,
 )

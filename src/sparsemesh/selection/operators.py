@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sparsemesh.card import card_of
-from sparsemesh.paths import kernels_run, launching
-from sparsemesh.registry import define_operator
+from sparsemesh.core.backends import kernels_run, launching
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.operators import define_operator
 from sparsemesh.selection import reference
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.menu import SELECT
@@ -53,11 +53,11 @@ def _select(
 
     from sparsemesh.selection import dispatch
 
-    request, card = _request(scores, k, pool, lengths, first), card_of(scores.device)
+    request, gpu = _request(scores, k, pool, lengths, first), gpu_of(scores.device)
     out = _new_out(scores, k, pool, width)
     with launching(scores.device):
-        launch = partial(dispatch.select, request, out, card=card)
-        SELECT.run(launch, SelectShape(request.rows, bucket_of(scores.shape[-1]), k), card)
+        launch = partial(dispatch.select, request, out, gpu=gpu)
+        SELECT.run(launch, SelectShape(request.rows, bucket_of(scores.shape[-1]), k), gpu)
     return out
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from sparsemesh.arguments import (
+from sparsemesh.core.arguments import (
     check_flag,
     check_floats,
     check_integers,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import refuse_create_graph
-from sparsemesh.registry import define_derivative
+from sparsemesh.core.arguments import refuse_create_graph
+from sparsemesh.core.operators import define_derivative
 from sparsemesh.sparse.operators import index_scores, pool_keys, sparse_backward, sparse_forward
 
 __all__ = ["index_scores", "pool_keys", "sparse_forward"]

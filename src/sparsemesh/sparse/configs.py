@@ -14,7 +14,7 @@ LARGE_LSE = {2: 256.0, 4: 16.0}
 `exp(logit - lse)` is off by a few of float32's ulps of the logit, which from there on would show in the gradients.
 """
 SCRATCH_BYTES = 288 * 2**20
-"""What backward takes for a chunk of queries. With 128 heads and k of 2048, that is two queries a multiprocessor."""
+"""What backward takes for a chunk of queries. With 128 heads and k of 2048, that is two queries an SM."""
 
 _TILES = (16, 32, 64, 128, 256)
 _LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
@@ -57,7 +57,7 @@ class AttendConfig:
     warps: int = 4
     stages: int = 2
     resident: int = 1
-    """The blocks that a multiprocessor runs at once. Lists are split until there are that many. With 0 none is."""
+    """The blocks that an SM runs at once. Lists are split until there are that many. With 0 none is."""
     hopper: bool = False
     """Run the Hopper kernel, which needs only `resident`. Where it cannot run, Triton's does."""
 
@@ -68,7 +68,7 @@ class AttendConfig:
 
 @lru_cache(maxsize=1024)
 def count_splits(blocks: int, tiles: int, slots: int, most: int, merge: int = 6) -> int:
-    """Into how many parts to cut each of `blocks` lists of `tiles`, if the card runs `slots` blocks at once.
+    """Into how many parts to cut each of `blocks` lists of `tiles`, if the GPU runs `slots` blocks at once.
 
     A block's start and end take about four tiles' time, and writing and merging a part `merge` more.
     """

@@ -4,20 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsemesh.card import Card
-from sparsemesh.paths import hopper_runs
+from sparsemesh.core.backends import hopper_runs
+from sparsemesh.core.devices import GPU
+from sparsemesh.sparse.backends.hopper import attention as hopper_attention
+from sparsemesh.sparse.backends.hopper import scoring as hopper_scoring
+from sparsemesh.sparse.backends.triton import backward, forward, pooling, scoring
 from sparsemesh.sparse.configs import AttendConfig, AttendShape, GradientConfig, PoolConfig, ScoreConfig, ScoreShape
-from sparsemesh.sparse.hopper import attention as hopper_attention
-from sparsemesh.sparse.hopper import scoring as hopper_scoring
-from sparsemesh.sparse.kernels import backward, forward, pooling, scoring
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.problem import Attention, Gradients, Scoring
 from sparsemesh.tuning.lookup import Op
 
 
-def _in_triton(op: Op[Any, Any], config: Any, shape: ScoreShape | AttendShape, card: Card) -> Any:
+def _in_triton(op: Op[Any, Any], config: Any, shape: ScoreShape | AttendShape, gpu: GPU) -> Any:
     """A Hopper config gives way to the first other one that suits."""
-    others = (line.config for line in op.menu(card).values() if not line.config.hopper and line.suits(shape))
+    others = (line.config for line in op.menu(gpu).values() if not line.config.hopper and line.suits(shape))
     return next(others) if config.hopper else config
 
 
@@ -25,32 +25,32 @@ def _one_query(call: Attention) -> AttendShape:
     return AttendShape._make([1, call.indices.shape[2], *call.q.shape[2:], call.value_dim, call.q.element_size()])
 
 
-def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: PoolConfig, card: Card) -> None:
+def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: PoolConfig, gpu: GPU) -> None:
     """Fill `out`, which is contiguous, as are the results below."""
     pooling.pool_keys(keys, gate, bias, out, config)
 
 
-def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, card: Card) -> None:
+def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU) -> None:
     """Fill `out`."""
-    if config.hopper and hopper_runs("index_scores", card) and hopper_scoring.can_score(call):
-        hopper_scoring.index_scores(call, out, config, card)
+    if config.hopper and hopper_runs("index_scores", gpu) and hopper_scoring.can_score(call):
+        hopper_scoring.index_scores(call, out, config, gpu)
     else:
         shape = ScoreShape._make([*out.shape, *call.q.shape[2:], call.q.element_size()])
-        scoring.index_scores(call, out, _in_triton(SCORE, config, shape, card))
+        scoring.index_scores(call, out, _in_triton(SCORE, config, shape, gpu))
 
 
-def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, card: Card) -> None:
+def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, gpu: GPU) -> None:
     """Fill `out` and `lse`."""
-    if config.hopper and hopper_runs("sparse_attention", card) and hopper_attention.can_attend(call):
-        hopper_attention.attend(call, out, lse, config, card)
+    if config.hopper and hopper_runs("sparse_attention", gpu) and hopper_attention.can_attend(call):
+        hopper_attention.attend(call, out, lse, config, gpu)
     else:
-        forward.attend(call, out, lse, _in_triton(ATTEND, config, _one_query(call), card), card)
+        forward.attend(call, out, lse, _in_triton(ATTEND, config, _one_query(call), gpu), gpu)
 
 
-def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, card: Card) -> None:
+def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, gpu: GPU) -> None:
     """Fill `grad_q` and `grad_kv`, those that are there."""
     wants_hopper = config.hopper and not backward.must_add_in_order(gradients)
-    if wants_hopper and hopper_runs("sparse_attention", card) and hopper_attention.can_differentiate(call, gradients):
-        hopper_attention.attend_backward(call, gradients, card)
+    if wants_hopper and hopper_runs("sparse_attention", gpu) and hopper_attention.can_differentiate(call, gradients):
+        hopper_attention.attend_backward(call, gradients, gpu)
     else:
-        backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), card))
+        backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), gpu))

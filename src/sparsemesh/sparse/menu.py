@@ -22,8 +22,8 @@ POOL = Op(
     shape_type=PoolShape,
     config_type=PoolConfig,
     menus={"portable": {f"{pools}": Option(PoolConfig(pools), lambda shape: True) for pools in (4, 16)}},
-    heuristic=lambda shape, card: "16" if shape.pools >= 64 * card.multiprocessors else "4",
-    misfit=lambda config, shape, card: None,
+    heuristic=lambda shape, gpu: "16" if shape.pools >= 64 * gpu.sms else "4",
+    misfit=lambda config, shape, gpu: None,
 )
 
 
@@ -48,8 +48,8 @@ SCORE: Op[ScoreShape, ScoreConfig] = Op(
     shape_type=ScoreShape,
     config_type=ScoreConfig,
     menus={"sm_90": _SCORE_ON_HOPPER, "portable": _SCORE},
-    heuristic=lambda shape, card: next(name for name, line in SCORE.menu(card).items() if line.suits(shape)),
-    misfit=lambda config, shape, card: None,
+    heuristic=lambda shape, gpu: next(name for name, line in SCORE.menu(gpu).items() if line.suits(shape)),
+    misfit=lambda config, shape, gpu: None,
 )
 
 # Heads by keys.
@@ -70,8 +70,8 @@ ATTEND: Op[AttendShape, AttendConfig] = Op(
     shape_type=AttendShape,
     config_type=AttendConfig,
     menus={"sm_90": _ATTEND_ON_HOPPER | _ATTEND_WIDE | _ATTEND, "sm_100": _ATTEND_WIDE | _ATTEND, "portable": _ATTEND},
-    heuristic=lambda shape, card: next(name for name, line in ATTEND.menu(card).items() if line.suits(shape)),
-    misfit=lambda config, shape, card: None,
+    heuristic=lambda shape, gpu: next(name for name, line in ATTEND.menu(gpu).items() if line.suits(shape)),
+    misfit=lambda config, shape, gpu: None,
 )
 
 # Heads by keys by columns.
@@ -97,8 +97,8 @@ GRADIENT: Op[AttendShape, GradientConfig] = Op(
     shape_type=AttendShape,
     config_type=GradientConfig,
     menus={"sm_90": _GRADIENT_ON_HOPPER | _GRADIENT_WIDE | _GRADIENT, "portable": _GRADIENT},
-    heuristic=lambda shape, card: next(name for name, line in GRADIENT.menu(card).items() if line.suits(shape)),
-    misfit=lambda config, shape, card: None,
+    heuristic=lambda shape, gpu: next(name for name, line in GRADIENT.menu(gpu).items() if line.suits(shape)),
+    misfit=lambda config, shape, gpu: None,
 )
 
 OPS = POOL, SCORE, ATTEND, GRADIENT

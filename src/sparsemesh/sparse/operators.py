@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.card import card_of
-from sparsemesh.graphs import prepare_cublas
-from sparsemesh.paths import kernels_run, launching, without_autocast
-from sparsemesh.registry import define_operator
+from sparsemesh.core.backends import kernels_run, launching, without_autocast
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.graphs import prepare_cublas
+from sparsemesh.core.operators import define_operator
 from sparsemesh.selection.configs import bucket_of
 from sparsemesh.selection.operators import select
 from sparsemesh.selection.problem import MAX_TOKENS
-from sparsemesh.sparse import plain, reference
+from sparsemesh.sparse import reference
+from sparsemesh.sparse.backends import torch as plain
 from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
 from sparsemesh.sparse.problem import (
@@ -47,9 +48,9 @@ def _run(
     if kernels_run(op.name, device, like.dtype, unfit):
         from sparsemesh.sparse import dispatch
 
-        card = card_of(device)
+        gpu = gpu_of(device)
         with launching(device):
-            op.run(partial(getattr(dispatch, op.name), *work, card=card), shape, card)
+            op.run(partial(getattr(dispatch, op.name), *work, gpu=gpu), shape, gpu)
     else:
         op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         prepare_cublas(like)

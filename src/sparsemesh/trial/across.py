@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.launch import Rank, RankError
+from sparsemesh.core.launch import Rank, RankError
 from sparsemesh.trial.models import code_path, load_model
 from sparsemesh.trial.plan import Plan
 from sparsemesh.trial.split import Split
@@ -90,7 +90,7 @@ def _train_both(plan: Plan, split: Split, tokens: Tensor, rank: Rank) -> None:
     spread(model, mesh := split.mesh(rank.device.type))
     report.together.code_path = code_path(model)
     if rank.device.type == "cuda":
-        torch.cuda.empty_cache()  # Other ranks may share the card.
+        torch.cuda.empty_cache()  # Other ranks may share the GPU.
         torch.cuda.reset_peak_memory_stats(rank.device)
     taken = steps(plan, model, tokens, rank.device, mesh, lambda: report.gradient_gaps.update(_gaps(model, expected)))
     for number in range(plan.steps):

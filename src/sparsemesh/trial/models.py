@@ -21,10 +21,10 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from sparsemesh.hf.experts import experts_of
-from sparsemesh.hf.gates import find_gate
-from sparsemesh.hf.streaming import check_files
-from sparsemesh.paths import path_for
+from sparsemesh.core.backends import path_for
+from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.gates import find_gate
+from sparsemesh.hf.parallel.streaming import check_files
 
 SAME_LOSS = 0.01
 """On the same weights, losses further apart than this share are not explained by rounding."""

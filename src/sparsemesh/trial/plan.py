@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from sparsemesh.card import host_memory
+from sparsemesh.core.devices import host_memory
 from sparsemesh.trial.models import GRANITE, TINY, TINY_QWEN, is_built_in, outline, tokenize
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.text import default_text, read_text

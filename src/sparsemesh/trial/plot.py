@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from sparsemesh.atomic import replacing
+from sparsemesh.core.atomic import replacing
 
 
 def plot_losses(losses: Mapping[str, Sequence[float]], title: str, path: Path) -> None:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from sparsemesh.hf.context_models import check_context
-from sparsemesh.hf.experts import experts_of
-from sparsemesh.hf.parallel import count_experts
-from sparsemesh.hf.sharding import even_cut
+from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.parallel.api import count_experts
+from sparsemesh.hf.parallel.context.models import check_context
+from sparsemesh.hf.parallel.sharding import even_cut
 
 
 class Split(NamedTuple):

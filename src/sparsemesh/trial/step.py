@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh import hf
-from sparsemesh.hf.router_loss import has_router_loss
+from sparsemesh.hf.parallel.router_loss import has_router_loss
 from sparsemesh.trial.split import Split
 
 MAX_NORM = 1.0

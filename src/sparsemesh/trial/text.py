@@ -3,7 +3,7 @@
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from sparsemesh import textfile
+from sparsemesh.core import textfile
 
 MOST_BYTES = 16 * 2**20
 """A trial sees far less than this, so the rest of a larger file is not read."""

@@ -4,7 +4,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from sparsemesh.textfile import parse_json
+from sparsemesh.core.textfile import parse_json
 
 Config = TypeVar("Config")
 

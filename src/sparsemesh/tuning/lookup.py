@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from sparsemesh.card import Card
-from sparsemesh.notices import warn_once
+from sparsemesh.core.devices import GPU
+from sparsemesh.core.notices import warn_once
 from sparsemesh.tuning.forcing import parse_config
 from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED, WRONG, Entry, TableError, TableFile, user_folder
 
@@ -67,24 +67,24 @@ class Op(Generic[Shape, Config]):
     config_type: type[Config]
     menus: Mapping[str, Mapping[str, Option[Shape, Config]]]
     """For "portable" and any "sm_NN". Users store the names, so a name means one config in all menus, for good."""
-    heuristic: Callable[[Shape, Card], str]
-    """The name of a config in the card's menu that runs this shape."""
-    misfit: Callable[[Config, Shape, Card], str | None]
+    heuristic: Callable[[Shape, GPU], str]
+    """The name of a config in the GPU's menu that runs this shape."""
+    misfit: Callable[[Config, Shape, GPU], str | None]
     """Why a config cannot run, where that is plain without compiling it."""
-    _too_large: set[tuple[str | None, Shape, Card]] = field(default_factory=set, init=False)
+    _too_large: set[tuple[str | None, Shape, GPU]] = field(default_factory=set, init=False)
 
-    def menu(self, card: Card) -> Mapping[str, Option[Shape, Config]]:
-        """The configs that may be chosen on a card."""
-        return self.menus.get(f"sm_{card.arch}", self.menus["portable"])
+    def menu(self, gpu: GPU) -> Mapping[str, Option[Shape, Config]]:
+        """The configs that may be chosen on a GPU."""
+        return self.menus.get(f"sm_{gpu.arch}", self.menus["portable"])
 
     @property
     def configs(self) -> dict[str, Config]:
         """The configs of all menus, by name."""
         return {name: option.config for menu in self.menus.values() for name, option in menu.items()}
 
-    def table_file(self, folder: Path, card: Card) -> TableFile:
-        """This op's table for a card."""
-        return TableFile(folder, self.name, card.target, tuple(self.shape_type.__annotations__))
+    def table_file(self, folder: Path, gpu: GPU) -> TableFile:
+        """This op's table for a GPU."""
+        return TableFile(folder, self.name, gpu.target, tuple(self.shape_type.__annotations__))
 
     def from_environment(self) -> Choice[Config] | None:
         """What the environment variable forces, if anything. Raise ValueError if it is malformed."""
@@ -92,13 +92,13 @@ class Op(Generic[Shape, Config]):
         return _from_text(self, text) if text else None
 
     def choose(
-        self, shape: Shape, card: Card, given: Config | None = None, *, multi_rank: bool = False
+        self, shape: Shape, gpu: GPU, given: Config | None = None, *, multi_rank: bool = False
     ) -> Choice[Config]:
         """The config for a call. Raise ValueError if a forced one is malformed, or plainly cannot run."""
         forced = self.from_environment() if given is None else Choice(given, None, ARGUMENT)
         if forced is None:
-            return _look_up(self, shape, card, multi_rank, os.environ.get(FOLDER_VARIABLE))
-        if reason := self.misfit(forced.config, shape, card):
+            return _look_up(self, shape, gpu, multi_rank, os.environ.get(FOLDER_VARIABLE))
+        if reason := self.misfit(forced.config, shape, gpu):
             raise _refusal(forced, reason)
         return forced
 
@@ -106,7 +106,7 @@ class Op(Generic[Shape, Config]):
         self,
         launch: Callable[[Config], Result],
         shape: Shape,
-        card: Card,
+        gpu: GPU,
         given: Config | None = None,
         *,
         multi_rank: bool = False,
@@ -119,15 +119,15 @@ class Op(Generic[Shape, Config]):
         from triton import OutOfResources
 
         while True:
-            choice = self.choose(shape, card, given, multi_rank=multi_rank)
+            choice = self.choose(shape, gpu, given, multi_rank=multi_rank)
             try:
                 return launch(choice.config)
             except OutOfResources as error:
                 reason = f"{error.name}: it needs {error.required}, and the limit is {error.limit}"
-                if choice.source in (ARGUMENT, self.variable) or (choice.name, shape, card) in self._too_large:
+                if choice.source in (ARGUMENT, self.variable) or (choice.name, shape, gpu) in self._too_large:
                     raise _refusal(choice, reason) from error
                 warn_once(f"config {choice.name!r}, from {choice.source}, does not fit and is passed over ({reason})")
-                self._too_large.add((choice.name, shape, card))
+                self._too_large.add((choice.name, shape, gpu))
                 _look_up.cache_clear()
 
 
@@ -139,7 +139,7 @@ def forget() -> None:
 
 def _refusal(choice: Choice[Any], reason: str) -> ValueError:
     culprit = f"the heuristic's config {choice.name!r}" if choice.source == HEURISTIC else choice.source
-    return ValueError(f"{culprit} does not fit this card ({reason}); force smaller tiles, or fewer stages or blocks")
+    return ValueError(f"{culprit} does not fit this GPU ({reason}); force smaller tiles, or fewer stages or blocks")
 
 
 @lru_cache(maxsize=64)
@@ -171,29 +171,29 @@ class _Row(NamedTuple):
 
 @cache
 def _read_tables(
-    op: Op[Any, Any], card: Card, multi_rank: bool, folder: str | None
+    op: Op[Any, Any], gpu: GPU, multi_rank: bool, folder: str | None
 ) -> tuple[list[_Row], dict[str, Path]]:
-    """The user's rows and then ours; and the configs that the tuner found wrong on this card, each with its table."""
+    """The user's rows and then ours; and the configs that the tuner found wrong on this GPU, each with its table."""
     if folder and not os.path.isdir(user_folder()):
         warn_once(f"{FOLDER_VARIABLE} is {folder!r}, which is not a folder, so no table of yours is read")
     found, wrong = [], {}
-    for file in (op.table_file(user_folder(), card), op.table_file(SHIPPED, card)):
+    for file in (op.table_file(user_folder(), gpu), op.table_file(SHIPPED, gpu)):
         try:
             table = file.read()
         except TableError as error:
             warn_once(f"{error}. It is passed over")
             continue
-        if unknown := sorted({row["config"] for row in table.rows(multi_rank)} - op.menu(card).keys()):
-            warn_once(f"rows of {file.path} are passed over: this card has no config named {', '.join(unknown)}")
+        if unknown := sorted({row["config"] for row in table.rows(multi_rank)} - op.menu(gpu).keys()):
+            warn_once(f"rows of {file.path} are passed over: this GPU has no config named {', '.join(unknown)}")
         for skip in table.skipped:
-            if skip["reason"].startswith(WRONG) and skip["machine"]["card"] == card.name:
+            if skip["reason"].startswith(WRONG) and skip["machine"]["card"] == gpu.name:
                 warn_once(
-                    f"{file.path} says that config {skip['config']!r} was wrong on this card, for {skip['problem']}; "
+                    f"{file.path} says that config {skip['config']!r} was wrong on this GPU, for {skip['problem']}; "
                     "it is avoided until `sparsemesh tune --again` clears it"
                 )
                 wrong[skip["config"]] = file.path
-        # The first of equally near rows wins: the user's, then this very model of card's, and then the newest.
-        rows = sorted(table.rows(multi_rank), key=lambda row: row["machine"]["card"] == card.name)[::-1]
+        # The first of equally near rows wins: the user's, then this very model of GPU's, and then the newest.
+        rows = sorted(table.rows(multi_rank), key=lambda row: row["machine"]["card"] == gpu.name)[::-1]
         for row in rows:
             shape = op.shape_type(**row["shape"])
             found.append(_Row(row["config"], shape.kind, _place(shape), row, str(file.path)))
@@ -201,21 +201,21 @@ def _read_tables(
 
 
 @lru_cache(maxsize=4096)
-def _look_up(op: Op[Shape, Config], shape: Shape, card: Card, multi_rank: bool, folder: str | None) -> Choice[Config]:
-    rows, wrong = _read_tables(op, card, multi_rank, folder)
-    menu, kind, place = op.menu(card), shape.kind, _place(shape)
+def _look_up(op: Op[Shape, Config], shape: Shape, gpu: GPU, multi_rank: bool, folder: str | None) -> Choice[Config]:
+    rows, wrong = _read_tables(op, gpu, multi_rank, folder)
+    menu, kind, place = op.menu(gpu), shape.kind, _place(shape)
     suited = (name for name, option in menu.items() if option.suits(shape))
-    valid = [name for name in suited if name not in wrong and (name, shape, card) not in op._too_large]
+    valid = [name for name in suited if name not in wrong and (name, shape, gpu) not in op._too_large]
     if usable := [row for row in rows if row.name in valid and row.kind == kind]:
         # Rounded, so that the logarithms' last bits do not break a tie.
         nearest = min(usable, key=lambda row: round(math.dist(row.place, place), 9))
         return Choice(menu[nearest.name].config, nearest.name, nearest.path, nearest.entry)
-    name = op.heuristic(shape, card)
+    name = op.heuristic(shape, gpu)
     if valid and name not in valid:
         name = valid[0]
     if name in wrong:
         raise ValueError(
-            f"{op.name} has no config left for this call: {wrong[name]} says that {name!r} was wrong on this card. "
+            f"{op.name} has no config left for this call: {wrong[name]} says that {name!r} was wrong on this GPU. "
             f"Run `sparsemesh check`, and if it passes, `sparsemesh tune --again`; or force a config in {op.variable}"
         )
     return Choice(menu[name].config, name, HEURISTIC)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparsemesh.atomic import write_file
-from sparsemesh.textfile import parse_json
+from sparsemesh.core.atomic import write_file
+from sparsemesh.core.textfile import parse_json
 
 FORMAT = 1
 FOLDER_VARIABLE = "SPARSEMESH_TUNING_DIR"
@@ -63,7 +63,7 @@ def _identity(entry: Entry) -> list[Any]:
 
 
 def drop(entries: list[Entry], like: Entry) -> Entry:
-    """Take out the row for the same problem and shape, or the skip of the same config, made on the same cards."""
+    """Take out the row for the same problem and shape, or the skip of the same config, made on the same GPUs."""
     for place, entry in enumerate(entries):
         if _identity(entry) == _identity(like):
             return entries.pop(place)

@@ -74,7 +74,7 @@ def test_a_wrong_value_fails_the_command_and_is_decoded(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_four_nccl_ranks_on_one_card(tmp_path, monkeypatch):
+def test_four_nccl_ranks_on_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     result = check(tmp_path, "--backend", "nccl", "--ranks", 4, "--json")
     assert result.exit_code == 0, result.output

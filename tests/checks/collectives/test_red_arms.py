@@ -7,7 +7,7 @@ from faulty_collectives import every_arm
 
 from sparsemesh.checks.collectives import Status
 from sparsemesh.checks.collectives.summary import NOT_RUN, summarize
-from sparsemesh.launch import plan_job, run_ranks
+from sparsemesh.core.launch import plan_job, run_ranks
 
 
 @pytest.fixture(scope="module")

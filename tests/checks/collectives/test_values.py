@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sparsemesh import groups
 from sparsemesh.checks.collectives import Status, check_collectives, movement
 from sparsemesh.checks.collectives.compare import Reduced
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.values import DTYPES, EVERYONE, Chunk, Op, as_bytes, pattern
+from sparsemesh.core import groups
 
 STEPS = {Op.sum: torch.add, Op.avg: torch.add, Op.product: torch.mul, Op.max: torch.maximum, Op.min: torch.minimum}
 

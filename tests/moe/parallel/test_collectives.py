@@ -10,12 +10,12 @@ from moe_cases import FLOAT16_SCALES, assert_accurate, assert_same_bits, rescale
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import Activation, ExpertParallel, simulate
-from sparsemesh.bench.experts_predicted import predict
-from sparsemesh.bench.workloads import WORKLOADS
-from sparsemesh.checks.moe_cases import Layer
-from sparsemesh.checks.spread import Scenario, joined
 from sparsemesh.moe import reference
 from sparsemesh.moe.parallel.symmetric import memory
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.parallel.predicted import predict
+from sparsemesh.tools.moe.parallel.spread import Scenario, joined
+from sparsemesh.tools.moe.workloads import WORKLOADS
 
 CPU = torch.device("cpu")
 EXACT = Layer(16, 8, 2, 3, torch.float64)

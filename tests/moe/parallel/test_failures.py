@@ -15,10 +15,10 @@ from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import ExpertParallel, MoE
-from sparsemesh.checks import shared_card
 from sparsemesh.moe.parallel import collectives
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric import memory, optimizers, passes, pool, transport
+from sparsemesh.tools.moe.parallel import shared_gpu
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
 
@@ -28,7 +28,7 @@ def _emulated(monkeypatch, plain_cpu):
     """Each rank has a thread, so its pool may wait and raise as a real one does."""
     symmetric_on_cpu.emulate(monkeypatch.setattr)
     for name in ("raise_if_alarmed", "check_at"):
-        monkeypatch.delattr(shared_card._Pool, name)
+        monkeypatch.delattr(shared_gpu._Pool, name)
 
 
 def run_ahead(own):
@@ -39,8 +39,8 @@ def run_ahead(own):
 
 
 def ranks(scenario=SMALL, waves=2, **options):
-    card, spread = Threads(2, LAYER, 20, CPU, waves=waves, **options), scenario.spread(2, CPU)
-    return card, [spread.share(rank) for rank in range(2)], [run_ahead(each) for each in card.pools]
+    gpu, spread = Threads(2, LAYER, 20, CPU, waves=waves, **options), scenario.spread(2, CPU)
+    return gpu, [spread.share(rank) for rank in range(2)], [run_ahead(each) for each in gpu.pools]
 
 
 def two_layers(share, layer, leaves):
@@ -48,21 +48,21 @@ def two_layers(share, layer, leaves):
 
 
 def test_an_overflow_raises_on_every_rank_before_any_gradient_is_handed_on():
-    card, shares, _ = ranks(replace(SMALL, hosts="the last"), capacity_factor=1)
+    gpu, shares, _ = ranks(replace(SMALL, hosts="the last"), capacity_factor=1)
 
     def step(rank):
-        out = two_layers(shares[rank], card.layer(rank), leaves := shares[rank].leaves())
+        out = two_layers(shares[rank], gpu.layer(rank), leaves := shares[rank].leaves())
         with pytest.raises(RuntimeError, match=r"raise capacity_factor above 2\.00"):
             out.backward(shares[rank].upstream)
         return [leaf.grad for leaf in leaves.values()]
 
-    assert card.each(step) == [[None] * 4] * 2
-    assert [each.found_inf.item() for each in card.pools] == [1, 1]
+    assert gpu.each(step) == [[None] * 4] * 2
+    assert [each.found_inf.item() for each in gpu.pools] == [1, 1]
 
 
 @pytest.mark.parametrize("waves", [1, 2])
 def test_a_peer_that_raises_in_the_last_layers_backward(waves, monkeypatch):
-    (card, shares, _), compute, calls = ranks(waves=waves), plain.backward, []
+    (gpu, shares, _), compute, calls = ranks(waves=waves), plain.backward, []
 
     def short_of_memory(*operands):
         if operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr():
@@ -73,7 +73,7 @@ def test_a_peer_that_raises_in_the_last_layers_backward(waves, monkeypatch):
         return compute(*operands)
 
     def step(rank):
-        share, layer, leaves = shares[rank], card.layer(rank), shares[rank].leaves()
+        share, layer, leaves = shares[rank], gpu.layer(rank), shares[rank].leaves()
         between = share.call(layer, leaves)
         between.register_hook(lambda _: None if rank else past_first_wait.set())
         with pytest.raises(RuntimeError, match="planted" if rank else "rank 1 of the group raised in the middle"):
@@ -81,16 +81,16 @@ def test_a_peer_that_raises_in_the_last_layers_backward(waves, monkeypatch):
 
     past_first_wait = threading.Event()
     monkeypatch.setattr(plain, "backward", short_of_memory)
-    card.each(step)
+    gpu.each(step)
 
 
 def test_a_fault_that_comes_once_a_backward_has_settled_leaves_its_gradients_right(monkeypatch):
-    (card, shares, _), compute, turns = ranks(), plain.parameters, threading.Barrier(2, timeout=60)
-    expected = card.each(lambda rank: shares[rank].run(card.layer(rank)))[0]
+    (gpu, shares, _), compute, turns = ranks(), plain.parameters, threading.Barrier(2, timeout=60)
+    expected = gpu.each(lambda rank: shares[rank].run(gpu.layer(rank)))[0]
 
     def short_of_memory(*operands):
         rank = int(operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr())
-        card.pools[rank].side.run_through(card.pools[rank].side.record_event().end)
+        gpu.pools[rank].side.run_through(gpu.pools[rank].side.record_event().end)
         turns.wait()
         if rank:
             raise torch.OutOfMemoryError
@@ -99,43 +99,43 @@ def test_a_fault_that_comes_once_a_backward_has_settled_leaves_its_gradients_rig
 
     def step(rank):
         if rank == 0:
-            return shares[0].run(card.layer(0))
+            return shares[0].run(gpu.layer(0))
         with pytest.raises(torch.OutOfMemoryError):
-            shares[1].run(card.layer(1))
+            shares[1].run(gpu.layer(1))
         return turns.wait()
 
     monkeypatch.setattr(plain, "parameters", short_of_memory)
-    torch.testing.assert_close(card.each(step)[0], expected, rtol=0, atol=0)
-    assert card.pools[0].faults.any()
+    torch.testing.assert_close(gpu.each(step)[0], expected, rtol=0, atol=0)
+    assert gpu.pools[0].faults.any()
 
 
 def test_forward_never_waits_and_a_backward_of_many_layers_twice():
-    card, shares, waits = ranks()
+    gpu, shares, waits = ranks()
 
     def step(rank):
-        share, layer, leaves = shares[rank], card.layer(rank), shares[rank].leaves()
+        share, layer, leaves = shares[rank], gpu.layer(rank), shares[rank].leaves()
         out = two_layers(share, layer, leaves | {"x": two_layers(share, layer, leaves)})
         in_forward = len(waits[rank])
         out.backward(share.upstream)
         return in_forward, len(waits[rank])
 
-    assert card.each(step) == [(0, 2)] * 2
+    assert gpu.each(step) == [(0, 2)] * 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_backwards_raise_only_if_they_cross(reentrant):
-    card, shares, _ = ranks()
+    gpu, shares, _ = ranks()
 
     def step(rank):
         share, leaves = shares[rank], shares[rank].leaves()
-        block = partial(checkpoint, lambda x: share.call(card.layer(rank), leaves | {"x": x}), use_reentrant=reentrant)
+        block = partial(checkpoint, lambda x: share.call(gpu.layer(rank), leaves | {"x": x}), use_reentrant=reentrant)
         outs = [block(leaves["x"]) for _ in range(4)]
         for out in outs[:2]:
             out.backward(share.upstream)
         with pytest.raises(RuntimeError, match="was in another call"):
             outs[2 + rank].backward(share.upstream)
 
-    card.each(step)
+    gpu.each(step)
 
 
 @pytest.fixture

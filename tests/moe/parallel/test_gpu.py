@@ -1,4 +1,4 @@
-"""`ExpertParallel` on one card: as processes, which take turns on it, and as streams, which race."""
+"""`ExpertParallel` on one GPU: as processes, which take turns on it, and as streams, which race."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,32 +8,32 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sparsemesh.checks.gate import Outcome, Planted
-from sparsemesh.checks.moe_cases import Layer
-from sparsemesh.checks.shared_card import race, shared_card_worker
-from sparsemesh.checks.spread import Scenario
-from sparsemesh.checks.transports import scenarios
-from sparsemesh.launch import plan_job, run_ranks
+from sparsemesh.core.launch import plan_job, run_ranks
+from sparsemesh.tools.check.gate import Outcome, Planted
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.parallel.shared_gpu import race, shared_gpu_worker
+from sparsemesh.tools.moe.parallel.spread import Scenario
+from sparsemesh.tools.moe.parallel.transports import scenarios
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="not sm_90"),
 ]
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 # The layer of `check moe`, whose binaries it shares. An expert has rows enough for the configs that training takes.
 USUAL = scenarios(on_gpu=True)[0]
 
 
 @pytest.fixture(scope="module")
 def worker():
-    with shared_card_worker(300, CARD) as found:
+    with shared_gpu_worker(300, GPU) as found:
         yield found
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_ranks_as_streams_keep_their_bits_through_500_delays(worker, ranks):
-    assert worker.call(race, replace(USUAL, is_ragged=ranks == 4), ranks, 500, 3, CARD) is None
+    assert worker.call(race, replace(USUAL, is_ragged=ranks == 4), ranks, 500, 3, GPU) is None
 
 
 @pytest.mark.parametrize(
@@ -48,12 +48,12 @@ def test_ranks_as_streams_keep_their_bits_through_500_delays(worker, ranks):
     ids=["one-rank", "one-wave", "float32", "float16", "few-rows"],
 )
 def test_other_layers_as_streams(worker, ranks, waves, scenario):
-    assert worker.call(race, scenario, ranks, 10, waves, CARD) is None
+    assert worker.call(race, scenario, ranks, 10, waves, GPU) is None
 
 
 @pytest.mark.parametrize("kernel", ["fetch", "collect"])
 def test_a_missing_wait_is_caught(worker, kernel, tmp_path):
-    assert worker.call(experts_ranks.race_without_a_wait, kernel, tmp_path / "kernels", USUAL, CARD) is not None
+    assert worker.call(experts_ranks.race_without_a_wait, kernel, tmp_path / "kernels", USUAL, GPU) is not None
 
 
 def told(body, ranks):

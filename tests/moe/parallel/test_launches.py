@@ -4,9 +4,10 @@ import pytest
 import torch
 from symmetric_on_cpu import LateStreams
 
-from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.core.backends import why_missing
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.hopper import launch
-from sparsemesh.hopper.compiler import compile_source, why_missing
+from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.moe.configs import to_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.parallel.call import Call, Needed
@@ -25,7 +26,7 @@ def planned(monkeypatch):
     """From the ranks and the waves, rank 0's launches in forward and in backward."""
     found = []
     for module in (operators, pool):
-        monkeypatch.setattr(module, "card_of", lambda device: TYPICAL_CARDS["sm_90"])
+        monkeypatch.setattr(module, "gpu_of", lambda device: TYPICAL_GPUS["sm_90"])
     monkeypatch.setattr(operators, "kernels_run", lambda *_: True)
     monkeypatch.setattr(passes, "share_sort", operators.new_routing)
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.extend(plan(*arguments)))
@@ -71,7 +72,7 @@ def test_products_leave_room_for_the_transfers_and_take_their_own_wave(planned):
         assert (compile_source(source).spilled, compile_source(source).serialized) == (0, False), source.path.stem
 
 
-def test_a_group_of_one_gives_the_products_the_whole_card(planned):
+def test_a_group_of_one_gives_the_products_the_whole_gpu(planned):
     forward, backward, _ = planned(1, 3)
     assert "settle" not in outline(backward)
     assert outline(forward) == "announce:2 meet:1 admit:2 up:132 project:132 collect:132"

@@ -10,8 +10,8 @@ import torch
 from typer.testing import CliRunner
 
 from sparsemesh import cli
-from sparsemesh.checks.gate import Outcome, Planted
-from sparsemesh.launch import plan_job, run_ranks
+from sparsemesh.core.launch import plan_job, run_ranks
+from sparsemesh.tools.check.gate import Outcome, Planted
 
 pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")]
 emulated = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))

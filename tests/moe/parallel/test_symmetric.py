@@ -14,13 +14,13 @@ import torch
 from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
-from sparsemesh.bench import workloads
-from sparsemesh.checks.shared_card import race
-from sparsemesh.checks.spread import Scenario
 from sparsemesh.moe.operators import moe_forward
 from sparsemesh.moe.parallel.call import Call, Needed
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
+from sparsemesh.tools.moe import workloads
+from sparsemesh.tools.moe.parallel.shared_gpu import race
+from sparsemesh.tools.moe.parallel.spread import Scenario
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))
 
@@ -36,12 +36,12 @@ class Unrehearsed(Threads):
 
 
 def pair(**options):
-    card, spread = Threads(2, LAYER, 20, CPU, waves=2, **options), SMALL.spread(2, CPU)
-    return card, [spread.share(rank) for rank in range(2)]
+    gpu, spread = Threads(2, LAYER, 20, CPU, waves=2, **options), SMALL.spread(2, CPU)
+    return gpu, [spread.share(rank) for rank in range(2)]
 
 
-def assert_all_raise(card, message):
-    for pool in card.pools:
+def assert_all_raise(gpu, message):
+    for pool in gpu.pools:
         assert pool.alarm.any(), "the next call would not know"
         with pytest.raises(RuntimeError, match=message):
             pool.check()
@@ -68,11 +68,11 @@ def test_a_missing_wait_is_caught(kernel, monkeypatch, tmp_path):
 
 
 def test_layers_in_flight_in_any_order_with_checkpointing_leak_nothing():
-    card, shares = pair()
-    expected = card.each(lambda rank: shares[rank].run(card.layer(rank)))
+    gpu, shares = pair()
+    expected = gpu.each(lambda rank: shares[rank].run(gpu.layer(rank)))
 
     def tangled(rank):
-        share, layer, kept = shares[rank], card.layer(rank), []
+        share, layer, kept = shares[rank], gpu.layer(rank), []
         recomputed = partial(checkpoint, layer, use_reentrant=False)
         first, second = share.leaves(), share.leaves(frozen=["x", "gate_up"])
         outs = [share.call(layer, first), share.call(recomputed, second)]
@@ -85,39 +85,39 @@ def test_layers_in_flight_in_any_order_with_checkpointing_leak_nothing():
                 assert torch.equal(leaves[name].grad, expected[rank][name]), name
         return kept
 
-    kept = [reference for references in card.each(tangled) for reference in references]
-    card.check()
+    kept = [reference for references in gpu.each(tangled) for reference in references]
+    gpu.check()
     gc.collect()
     assert len(kept) > 10
     assert not any(reference() is not None for reference in kept)
 
 
 def test_an_overflow_spoils_every_ranks_results_and_names_the_cure():
-    card, spread = Threads(3, LAYER, 20, CPU, capacity_factor=2), replace(SMALL, hosts="the last").spread(3, CPU)
-    for results in card.each(lambda rank: spread.share(rank).run(card.layer(rank))):
+    gpu, spread = Threads(3, LAYER, 20, CPU, capacity_factor=2), replace(SMALL, hosts="the last").spread(3, CPU)
+    for results in gpu.each(lambda rank: spread.share(rank).run(gpu.layer(rank))):
         assert all(results[name].isnan().all() for name in ("out", "x", "weights"))
         assert all(results[name].isnan().any() for name in ("gate_up", "down"))
-    assert_all_raise(card, "rank 2 of the group got 180 rows.* raise capacity_factor above 3.00")
+    assert_all_raise(gpu, "rank 2 of the group got 180 rows.* raise capacity_factor above 3.00")
 
 
 @pytest.mark.parametrize("absent_from", ["forward", "backward"])
 def test_a_dead_peer_ends_in_an_error(absent_from):
-    card, shares = pair()
-    card.each(lambda rank: shares[rank].run(card.layer(rank)))  # No kernel is built while a short timeout runs.
-    card = pair(seconds=0.3 if absent_from == "forward" else 3)[0]
+    gpu, shares = pair()
+    gpu.each(lambda rank: shares[rank].run(gpu.layer(rank)))  # No kernel is built while a short timeout runs.
+    gpu = pair(seconds=0.3 if absent_from == "forward" else 3)[0]
     if absent_from == "forward":
-        assert shares[0].run(card.layer(0))["out"].isnan().all()
+        assert shares[0].run(gpu.layer(0))["out"].isnan().all()
     else:
         leaves = [share.leaves() for share in shares]
-        card.each(lambda rank: shares[rank].call(card.layer(rank), leaves[rank]))[0].backward(shares[0].upstream)
+        gpu.each(lambda rank: shares[rank].call(gpu.layer(rank), leaves[rank]))[0].backward(shares[0].upstream)
         assert leaves[0]["x"].grad.isnan().all()
-    shares[1].run(card.layer(1))  # It was only late.
-    assert_all_raise(card, "rank 1 of the group did not answer .* raise timeout")
+    shares[1].run(gpu.layer(1))  # It was only late.
+    assert_all_raise(gpu, "rank 1 of the group did not answer .* raise timeout")
 
 
 @pytest.mark.parametrize(("step", "spoilt"), [("forward", "out"), ("backward", "x")])
 def test_a_rank_that_raises_in_a_pass_releases_the_others_and_joins_its_side_stream(step, spoilt, monkeypatch):
-    (card, shares), compute = pair(), getattr(plain, step)
+    (gpu, shares), compute = pair(), getattr(plain, step)
 
     def short_of_memory(*operands):
         if operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr():
@@ -126,53 +126,53 @@ def test_a_rank_that_raises_in_a_pass_releases_the_others_and_joins_its_side_str
 
     def call(rank):
         with pytest.raises(torch.OutOfMemoryError) if rank else nullcontext():
-            return shares[rank].run(card.layer(rank))
+            return shares[rank].run(gpu.layer(rank))
 
     monkeypatch.setattr(plain, step, short_of_memory)
-    assert card.each(call)[0][spoilt].isnan().all()
-    for pool in card.pools:
+    assert gpu.each(call)[0][spoilt].isnan().all()
+    for pool in gpu.pools:
         assert not pool.side.queue
         with pytest.raises(RuntimeError, match="rank 1 of the group raised in the middle of a call"):
             pool.check()
 
 
 def test_ranks_that_disagree():
-    card, shares = pair()
+    gpu, shares = pair()
     shares[1] = Scenario(replace(LAYER, model_width=32), 20).spread(2, CPU).share(1)
-    assert all(found["out"].isnan().all() for found in card.each(lambda rank: shares[rank].run(card.layer(rank))))
-    assert_all_raise(card, "the ranks disagree")
+    assert all(found["out"].isnan().all() for found in gpu.each(lambda rank: shares[rank].run(gpu.layer(rank))))
+    assert_all_raise(gpu, "the ranks disagree")
 
 
 def test_backwards_in_different_orders():
-    card, shares = pair()
+    gpu, shares = pair()
 
     def crossed(rank):
         leaves = shares[rank].leaves()
-        [shares[rank].call(card.layer(rank), leaves) for _ in range(2)][rank].backward(shares[rank].upstream)
+        [shares[rank].call(gpu.layer(rank), leaves) for _ in range(2)][rank].backward(shares[rank].upstream)
         return leaves["x"].grad
 
-    assert all(grad.isnan().all() for grad in card.each(crossed))
-    assert_all_raise(card, "was in another call")
+    assert all(grad.isnan().all() for grad in gpu.each(crossed))
+    assert_all_raise(gpu, "was in another call")
 
 
 @pytest.mark.parametrize("culprits", [[1], [0, 1]])
 def test_too_many_tokens(culprits):
-    card, shares = pair()
+    gpu, shares = pair()
     large = replace(SMALL, most_tokens=21).spread(2, CPU)
 
     def call(rank):
         if rank in culprits:
             with pytest.raises(ValueError, match="21 tokens, and max_tokens is 20"):
-                large.share(rank).run(card.layer(rank))
-        return shares[rank].run(card.layer(rank))["out"]
+                large.share(rank).run(gpu.layer(rank))
+        return shares[rank].run(gpu.layer(rank))["out"]
 
-    outs = card.each(call)
+    outs = gpu.each(call)
     if culprits == [1]:
         assert all(out.isnan().all() for out in outs)
-        assert_all_raise(card, "rank 1 of the group had more tokens than max_tokens")
+        assert_all_raise(gpu, "rank 1 of the group had more tokens than max_tokens")
     else:  # All have raised, so all can go on.
         assert all(out.isfinite().all() for out in outs)
-        card.check()
+        gpu.check()
 
 
 def test_the_default_capacity_holds_real_routing():

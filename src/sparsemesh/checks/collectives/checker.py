@@ -11,7 +11,7 @@ import torch.distributed as dist
 from sparsemesh.checks.collectives.contracts import CONTRACTS, Contract
 from sparsemesh.checks.collectives.rows import Finding, Report, Row, Status, digest, show
 from sparsemesh.checks.collectives.stage import Buffers, Stage
-from sparsemesh.groups import Group, process_group
+from sparsemesh.core.groups import Group, process_group
 
 _REFUSAL = re.compile(
     r"not support|unsupported|not (yet )?implemented|cannot use reduceop|invalid scalar type|no backend type"

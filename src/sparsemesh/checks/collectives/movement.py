@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from sparsemesh.checks.collectives.rows import Finding
 from sparsemesh.checks.collectives.stage import Stage
-from sparsemesh.groups import all_gather_single
+from sparsemesh.core.groups import all_gather_single
 
 Splits = Callable[[int, int, int], int]
 """How many rows one place sends to another, in a group of some size."""

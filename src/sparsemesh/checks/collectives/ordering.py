@@ -57,7 +57,7 @@ def barrier(stage: Stage, late: str) -> Finding:
     Each rank starts a stopwatch and then says so. The late rank hears from all, and then lets a known time pass. So a
     rank whose own stopwatch shows less has left too soon: no clocks are compared, and no delay fails a sound barrier.
     """
-    # NCCL guesses a card for a barrier unless it is told.
+    # NCCL guesses a GPU for a barrier unless it is told.
     options = {"device_ids": [stage.buffers.device.index]} if dist.get_backend(stage.group) == "nccl" else {}
     stage.meet()  # Waiting for a straggler of the last contract must not count on the stopwatch.
     started = time.monotonic()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from sparsemesh.checks.collectives.rows import Finding, Status
 from sparsemesh.checks.collectives.stage import Stage
 from sparsemesh.checks.collectives.values import Op
-from sparsemesh.groups import reduce_scatter_single
+from sparsemesh.core.groups import reduce_scatter_single
 
 
 def reduce_op(op: Op) -> dist.ReduceOp:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from sparsemesh.checks.collectives.checker import check_collectives
 from sparsemesh.checks.collectives.files import row_writer
 from sparsemesh.checks.collectives.rows import Report, Row
-from sparsemesh.launch import Outcome, Rank, RankError
+from sparsemesh.core.launch import Outcome, Rank, RankError
 
 
 def watched_check(folder: Path, rank: Rank) -> None:

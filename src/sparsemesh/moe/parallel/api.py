@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from sparsemesh.agreement import Terms
-from sparsemesh.arguments import check_flag, positive_number, whole_number
-from sparsemesh.groups import Group, meeting_place, process_group
+from sparsemesh.core.agreement import Terms
+from sparsemesh.core.arguments import check_flag, positive_number, whole_number
+from sparsemesh.core.groups import Group, meeting_place, process_group
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import MAX_SLOTS, check_call
 from sparsemesh.moe.configs import MoEConfig
@@ -37,7 +37,7 @@ class ExpertParallel:
         num_experts: E, on all ranks together. P must divide it.
         group: A process group or a 1-D `DeviceMesh`. None is the default group.
         transport: "collectives" works on any backend, and waits for the device once a forward. "symmetric" works on
-            sm_90 cards that can map each other's memory, and its forward never waits. "auto" takes it where it works,
+            sm_90 GPUs that can map each other's memory, and its forward never waits. "auto" takes it where it works,
             if `max_tokens` is given.
         max_tokens: The most tokens that any rank has in one call. Only symmetric memory reads this and the next two.
         capacity_factor: A rank's experts have room for this many times `max_tokens * K` rows. P can never overflow.

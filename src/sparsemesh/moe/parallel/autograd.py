@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sparsemesh.arguments import refuse_create_graph
-from sparsemesh.autograd_state import refuse_batched, refuse_transforms
+from sparsemesh.core.arguments import refuse_create_graph
+from sparsemesh.core.autograd_state import refuse_batched, refuse_transforms
 from sparsemesh.moe.api import flattened, shaped_like
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.operators import spread_out

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.autograd_state import refuse_export
-from sparsemesh.card import card_of
-from sparsemesh.graphs import is_capturing
+from sparsemesh.core.autograd_state import refuse_export
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.graphs import is_capturing
+from sparsemesh.core.order import Ticket
 from sparsemesh.moe.parallel import itinerary
 from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.itinerary import Chunk, Places, Timetable, transfer
@@ -21,7 +22,6 @@ from sparsemesh.moe.parallel.share.operators import share_sort, share_sum
 from sparsemesh.moe.parallel.share.passes import Backward, Forward
 from sparsemesh.moe.parallel.share.problem import Seats
 from sparsemesh.moe.parallel.terms import REFUSED, terms_of
-from sparsemesh.order import Ticket
 
 Note = tuple[Timetable, Ticket]
 
@@ -43,7 +43,7 @@ class _RoundTrip:
         torch.index_select(values, 0, places.token_of_visit[own.outbound], out=self.inbound[own.inbound])
         self._returning: list[tuple[Chunk, Any, Tensor]] = []
         # How many the backend takes is not known, so none are left for it. Blocks that start late find fewer tiles.
-        count = card_of(values.device).multiprocessors
+        count = gpu_of(values.device).sms
         self.seats = Seats(count, count) if others else Seats()
 
     def serve(

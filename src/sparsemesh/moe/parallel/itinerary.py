@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparsemesh.agreement import Terms
+from sparsemesh.core.agreement import Terms
 from sparsemesh.moe.parallel.share.passes import count_waves
 from sparsemesh.moe.parallel.terms import Table, agree, upload
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.agreement import Terms, as_words, check_agreement
+from sparsemesh.core.agreement import Terms, as_words, check_agreement
 from sparsemesh.moe.parallel.call import Call
 
 Table = list[list[int]]

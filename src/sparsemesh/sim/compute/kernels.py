@@ -21,7 +21,7 @@ _SELECTED = 160
 """In topk, which gives each short row a block of its own."""
 
 _MANY_TENSORS = 0.3
-"""As a share of its bytes. An op on a list of tensors launches too few blocks at a time to keep the card full."""
+"""As a share of its bytes. An op on a list of tensors launches too few blocks at a time to keep the GPU full."""
 _UNALIGNED = {1: 0.18, 2: 0.4, 4: 0.4}
 """The share of its rate that a 16-bit product keeps, by what its rows' lengths are multiples of, if not of 8."""
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparsemesh.card import TYPICAL_CARDS
+from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.sim.compute.roofline import Call, Charge, Note
@@ -52,7 +52,7 @@ def _whole_pass(shape: MoEShape, backward: bool) -> Work:
 def seconds_of(work: Work, counts: Counts, backward: bool, device: Device, note: Note) -> float:
     """Its roofline, times what the nearest row of the table takes over its own."""
     op: Op[Any, Any] = BACKWARD if backward else FORWARD
-    row = op.choose(work.shape, TYPICAL_CARDS[device.tables]).row if device.tables and work.shape.rows else None
+    row = op.choose(work.shape, TYPICAL_GPUS[device.tables]).row if device.tables and work.shape.rows else None
     seconds = work.roofline(counts, device)[0]
     if row is None or "even" not in row["ms"]:
         note(f"no tuning table times this fused_moe on {device.name}, so it is costed by its roofline")

@@ -2,7 +2,7 @@
 
 import math
 
-from sparsemesh.card import TYPICAL_CARDS, Card
+from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sim.compute import roofline
@@ -10,9 +10,9 @@ from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Note
 from sparsemesh.sim.mesh.topology import Device
 
 
-def _nearest(shape: SelectShape, card: Card) -> tuple[int, float] | None:
+def _nearest(shape: SelectShape, gpu: GPU) -> tuple[int, float] | None:
     """The rows that the table's nearest entry timed, and its seconds, stretched if it is for shorter rows."""
-    row = SELECT.choose(shape, card).row
+    row = SELECT.choose(shape, gpu).row
     if row is None or "levels" not in row["ms"]:
         return None
     return row["shape"]["rows"], row["ms"]["levels"] / 1e3 * max(1, shape.scores / row["shape"]["scores"])
@@ -20,8 +20,8 @@ def _nearest(shape: SelectShape, card: Card) -> tuple[int, float] | None:
 
 def seconds(shape: SelectShape, floor: float, device: Device, note: Note) -> float:
     """The time is on the line from one row's to that of the nearest number of rows. `floor` is the roofline's."""
-    card = TYPICAL_CARDS[device.tables] if device.tables else None
-    one, near = (card and _nearest(each, card) for each in (shape._replace(rows=1), shape))
+    gpu = TYPICAL_GPUS[device.tables] if device.tables else None
+    one, near = (gpu and _nearest(each, gpu) for each in (shape._replace(rows=1), shape))
     if not one or not near:
         note(f"no tuning table times selection on {device.name}, so it is costed by its roofline, which is too fast")
         return floor

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from sparsemesh.card import TYPICAL_CARDS, Card
+from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.sim.compute import selection
 from sparsemesh.sim.compute.meter import unmetered
@@ -22,8 +22,8 @@ _BACKWARD_FLOPS = 2.5
 _HOPPER_HEADS = 64
 
 
-def _card(device: Device) -> Card:
-    return TYPICAL_CARDS[device.tables or "portable"]
+def _gpu(device: Device) -> GPU:
+    return TYPICAL_GPUS[device.tables or "portable"]
 
 
 def _flops(op: Op[Any, Any], shape: Any) -> float:
@@ -36,7 +36,7 @@ def _flops(op: Op[Any, Any], shape: Any) -> float:
 
 def _seconds(op: Op[Any, Any], shape: Any, flops: float, rate: float, moved: int, device: Device, note: Note) -> float:
     """A row's launch is not scaled."""
-    row = op.choose(shape, _card(device)).row if device.tables else None
+    row = op.choose(shape, _gpu(device)).row if device.tables else None
     if row is None or "random" not in row["ms"]:
         note(f"no tuning table times this {op.name} on {device.name}, so it is costed by its roofline")
         return device.launch + max(flops / rate, moved / device.memory_bandwidth)
@@ -94,9 +94,9 @@ def _select_keys(call: Call, device: Device, note: Note) -> Charge:
 
 def _split_lists(queries: int, shape: AttendShape, device: Device) -> int:
     """About the bytes of the parts' results."""
-    config = ATTEND.choose(shape, card := _card(device)).config
+    config = ATTEND.choose(shape, gpu := _gpu(device)).config
     heads = _HOPPER_HEADS if config.hopper else config.heads
-    blocks, slots = queries * -(-shape.heads // heads), config.resident * card.multiprocessors
+    blocks, slots = queries * -(-shape.heads // heads), config.resident * gpu.sms
     parts = count_splits(blocks, -(-shape.k // config.keys), slots, MOST_PARTS)
     return 0 if parts == 1 else 4 * parts * queries * shape.heads * (shape.value_dim + 1)
 

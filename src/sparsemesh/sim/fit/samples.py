@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from sparsemesh.notices import warn_once
+from sparsemesh.core.notices import warn_once
+from sparsemesh.core.textfile import parse_json, read_text
 from sparsemesh.sim.fit.nccl_log import is_log, read_log
-from sparsemesh.textfile import parse_json, read_text
 
 OPS = (
     "all_reduce",

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from sparsemesh.core.textfile import read_text
 from sparsemesh.sim.mesh import topology as schema
 from sparsemesh.sim.mesh.topology import FORMAT, Topology
-from sparsemesh.textfile import read_text
 
 BUILT_IN = Path(__file__).parent / "topologies"
 MOST_BYTES = 2**20

@@ -40,8 +40,8 @@ def _refuse() -> NoReturn:
 
 def _questions(patches: Patches) -> None:
     def properties(device: object = None) -> SimpleNamespace:
-        card = this_rank().job.topology.device
-        return SimpleNamespace(name=card.name, total_memory=int(card.memory))
+        gpu = this_rank().job.topology.device
+        return SimpleNamespace(name=gpu.name, total_memory=int(gpu.memory))
 
     answers: dict[str, tuple[Callable[[], object], object]] = {
         "is_available": (lambda: True, False),

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from sparsemesh.autograd_state import NO_BACKWARD, running_backward
+from sparsemesh.core.autograd_state import NO_BACKWARD, running_backward
 from sparsemesh.sim.ranks.channel import Channel
 from sparsemesh.sim.ranks.post import Post
 

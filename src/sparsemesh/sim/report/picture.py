@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sparsemesh import extras
-from sparsemesh.atomic import replacing
+from sparsemesh.core import extras
+from sparsemesh.core.atomic import replacing
 from sparsemesh.sim.mesh.units import TIME
 from sparsemesh.sim.report.layout import lay_out
 from sparsemesh.sim.result import Result

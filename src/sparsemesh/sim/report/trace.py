@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from sparsemesh.atomic import replacing
+from sparsemesh.core.atomic import replacing
 from sparsemesh.sim.result import Result
 
 

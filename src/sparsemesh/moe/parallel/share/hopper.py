@@ -5,15 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.card import Card
+from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
 from sparsemesh.hopper.launch import Launch, View, view, views
+from sparsemesh.moe.backends.hopper import products
+from sparsemesh.moe.backends.hopper.passes import gathered, new_counters, readable_rows, viewed
+from sparsemesh.moe.backends.hopper.products import Differentiated, Parameters, Rows
+from sparsemesh.moe.backends.triton.passes import in_expert_order
+from sparsemesh.moe.backends.triton.reductions import bias_gradients
 from sparsemesh.moe.configs import HopperConfig
-from sparsemesh.moe.hopper import products
-from sparsemesh.moe.hopper.passes import gathered, new_counters, readable_rows, viewed
-from sparsemesh.moe.hopper.products import Differentiated, Parameters, Rows
-from sparsemesh.moe.kernels.passes import in_expert_order
-from sparsemesh.moe.kernels.reductions import bias_gradients
 from sparsemesh.moe.parallel.share.portable import weight_gradients
 from sparsemesh.moe.parallel.share.problem import RowGradients, Seats, Stint
 from sparsemesh.moe.problem import Gradients, Wave
@@ -27,19 +27,19 @@ class _Grid(NamedTuple):
     wave: Wave
     seats: Seats
     config: HopperConfig
-    card: Card
+    gpu: GPU
 
     def launches(self, work: list[pipeline.Product], is_last: bool = False) -> list[Launch]:
-        """Beside transfers no product starts early: it would sit on the multiprocessors that were left for them."""
+        """Beside transfers no product starts early: it would sit on the SMs that were left for them."""
         cluster, count = self.config.cluster, self.seats.afterwards if is_last else self.seats.beside_transfers
-        card = self.card._replace(multiprocessors=max(count, cluster)) if count else self.card
-        planned = pipeline.launches(work, self.offsets, self.counters, cluster, card, overlap=False, wave=self.wave)
+        gpu = self.gpu._replace(sms=max(count, cluster)) if count else self.gpu
+        planned = pipeline.launches(work, self.offsets, self.counters, cluster, gpu, overlap=False, wave=self.wave)
         return [each._replace(early=not count) for each in planned]
 
 
-def _run(plan: launch.Plan, stint: Stint, config: HopperConfig, card: Card, *arguments: object) -> None:
+def _run(plan: launch.Plan, stint: Stint, config: HopperConfig, gpu: GPU, *arguments: object) -> None:
     offsets, counters = stint.routing.offsets, new_counters(stint.routing, config)
-    grid = _Grid(view(offsets), views(counters)[0], stint.wave, stint.seats, config, card)
+    grid = _Grid(view(offsets), views(counters)[0], stint.wave, stint.seats, config, gpu)
     launch.run(plan, offsets.device, grid, viewed(stint.experts), *arguments)
 
 
@@ -52,12 +52,10 @@ def _plan_forward(
     )
 
 
-def forward(
-    tokens: Tensor, pre: Tensor | None, results: Tensor, stint: Stint, config: HopperConfig, card: Card
-) -> None:
+def forward(tokens: Tensor, pre: Tensor | None, results: Tensor, stint: Stint, config: HopperConfig, gpu: GPU) -> None:
     """Fill the wave's rows of `results [R, H]`, and of `pre [R, 2I]` if it is given."""
     hidden = tokens.new_empty(results.shape[0], stint.experts.down.shape[2])
-    _run(_plan_forward, stint, config, card, gathered(tokens, stint.routing), *views(pre, hidden, results))
+    _run(_plan_forward, stint, config, gpu, gathered(tokens, stint.routing), *views(pre, hidden, results))
 
 
 def _plan_backward(
@@ -71,13 +69,13 @@ def _plan_backward(
 
 
 def backward(
-    upstream: Tensor, weights: Tensor, pre: Tensor, out: RowGradients, stint: Stint, config: HopperConfig, card: Card
+    upstream: Tensor, weights: Tensor, pre: Tensor, out: RowGradients, stint: Stint, config: HopperConfig, gpu: GPU
 ) -> Tensor:
     """Fill the wave's rows of `out`. Return the routing weights' gradients `[R]`, of which only those rows count."""
     pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
     parts = pre.new_empty(pre.shape[0], -(-stint.experts.down.shape[2] // products.COLUMNS), dtype=torch.float32)
     inner = Differentiated(*views(out.pre, out.hidden, parts))
-    _run(_plan_backward, stint, config, card, gathered(upstream, stint.routing), inner, *views(weights, pre, out.x))
+    _run(_plan_backward, stint, config, gpu, gathered(upstream, stint.routing), inner, *views(weights, pre, out.x))
     return weight_gradients(parts, upstream, stint)
 
 
@@ -90,12 +88,12 @@ def _plan_matrices(
 
 def parameters(
     upstream: Tensor, tokens: Tensor | None, weights: Tensor, inner: RowGradients, grads: Gradients, stint: Stint,
-    config: HopperConfig, card: Card,
+    config: HopperConfig, gpu: GPU,
 ) -> None:  # fmt: skip
     """Fill the gradients of the matrices and the biases, from all the rows."""
     routing, tokens = stint.routing, None if tokens is None else readable_rows(tokens)
     _run(
-        _plan_matrices, stint, config, card,
+        _plan_matrices, stint, config, gpu,
         gathered(upstream, routing), None if tokens is None else gathered(tokens, routing),
         Differentiated(*views(inner.pre, inner.hidden, None)), *views(grads.gate_up, grads.up, grads.down),
     )  # fmt: skip

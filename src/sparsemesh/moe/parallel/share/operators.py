@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.card import card_of
+from sparsemesh.core.backends import kernels_run, launching, without_autocast
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.operators import define_operator
+from sparsemesh.moe.backends.torch import sort_slots
 from sparsemesh.moe.configs import MoEShape, from_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.operators import OPTIONS, activation_of, spread_out
 from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.share.problem import RowGradients, Seats, Stint
-from sparsemesh.moe.plain import sort_slots
 from sparsemesh.moe.problem import WHOLE, Experts, Routing, Wave
-from sparsemesh.paths import kernels_run, launching, without_autocast
-from sparsemesh.registry import define_operator
 from sparsemesh.tuning.lookup import Op
 
 _STINT = f"Tensor[] routing, Tensor?[] parameters, {OPTIONS}, int[] setting"
@@ -44,10 +44,10 @@ def _run(step: str, operands: Sequence[Any], stint: Stint, config: Sequence[int]
             return getattr(plain, step)(*operands, stint)
     from sparsemesh.moe.parallel.share import dispatch
 
-    card, shape = card_of(down.device), MoEShape._make([max(usual_rows, 1), *down.shape, down.element_size()])
+    gpu, shape = gpu_of(down.device), MoEShape._make([max(usual_rows, 1), *down.shape, down.element_size()])
     with launching(down.device):
-        launch = partial(dispatch.run, step, operands, stint, card)
-        return op.run(launch, shape, card, from_numbers(op.config_type, config), multi_rank=True)
+        launch = partial(dispatch.run, step, operands, stint, gpu)
+        return op.run(launch, shape, gpu, from_numbers(op.config_type, config), multi_rank=True)
 
 
 def new_routing(indices: Tensor, groups: int, rows: int) -> list[Tensor]:
@@ -62,7 +62,7 @@ def _sort(indices: Tensor, groups: int, rows: int) -> list[Tensor]:
     if not kernels_run("ExpertParallel", indices.device):
         offsets, slot_of_row, row_of_slot = sort_slots(indices, groups)
         return [offsets, torch.nn.functional.pad(slot_of_row, (0, rows - len(slot_of_row))).clone(), row_of_slot]
-    from sparsemesh.moe.kernels import routing
+    from sparsemesh.moe.backends.triton import routing
 
     with launching(indices.device):
         return list(routing.sort_slots(indices, groups, rows))
@@ -72,7 +72,7 @@ def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor)
     if rows.numel() == 0 or row_of_slot.numel() == 0:
         out.zero_()
     elif kernels_run("ExpertParallel", rows.device, rows.dtype):
-        from sparsemesh.moe.kernels.permute import combine
+        from sparsemesh.moe.backends.triton.permute import combine
 
         with launching(rows.device):
             combine(rows, row_of_slot, weights, out)

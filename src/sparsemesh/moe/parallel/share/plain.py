@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsemesh.moe import plain
+from sparsemesh.moe.backends import torch as plain
 from sparsemesh.moe.parallel.share.problem import RowGradients, Stint
 from sparsemesh.moe.problem import Gradients
 

@@ -8,7 +8,7 @@ from sparsemesh.moe.problem import Experts, Routing, Wave
 
 
 class Seats(NamedTuple):
-    """The multiprocessors of a rank's products. By default all, of a card that runs nothing else."""
+    """The SMs of a rank's products. By default all, of a GPU that runs nothing else."""
 
     beside_transfers: int = 0
     """For the waves, and for the first matrix's gradient, which covers backward's last return."""

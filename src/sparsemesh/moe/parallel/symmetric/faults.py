@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
 
-from sparsemesh.agreement import Terms, as_text, refusal
+from sparsemesh.core.agreement import Terms, as_text, refusal
 
 
 class Fault(IntEnum):

@@ -11,7 +11,7 @@ from sparsemesh.moe.parallel.symmetric.pool import TILE
 
 FOLDER = Path(__file__).parent
 WARPS = 32
-"""Of a block that moves rows. It fills a multiprocessor, so a grid of N blocks takes N and no more."""
+"""Of a block that moves rows. It fills an SM, so a grid of N blocks takes N and no more."""
 _INDICES = {torch.int32: "int", torch.int64: "i64"}
 _MOST_GRADIENTS = 5
 
@@ -39,7 +39,7 @@ class Results(NamedTuple):
 
 
 def _launch(name: str, blocks: int, warps: int, words: Words, **types: Constant) -> list[Launch]:
-    """None starts early: it could take a multiprocessor that the kernel which it waits for needs."""
+    """None starts early: it could take an SM that the kernel which it waits for needs."""
     source = source_of(FOLDER / f"{name}.cu", types | {"WARPS": warps, "ARGUMENT_WORDS": len(words)})
     return [Launch(source, blocks, 32 * warps, 0, (), words, early=False)]
 

@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.card import card_of
-from sparsemesh.groups import meeting_place, own_gpu
-from sparsemesh.hopper.compiler import why_missing
+from sparsemesh.core.backends import launching, path_on, why_missing
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.groups import meeting_place, own_gpu
 from sparsemesh.moe.parallel.terms import agree, upload
-from sparsemesh.paths import launching, path_on
 
 MOST_RANKS = 32
 _TRIAL_BYTES = 1024
@@ -54,7 +53,7 @@ def why_unfit(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "there is no GPU, and the simulator models only collectives"
     if not (path := path_on(device)).hopper:
-        return f"its kernels are for sm_90, and {card_of(device).name} runs {path}"
+        return f"its kernels are for sm_90, and {gpu_of(device).name} runs {path}"
     return why_missing()
 
 
@@ -69,7 +68,7 @@ def why_unmappable(group: dist.ProcessGroup) -> str | None:
     """Why the group cannot use the transport. All ranks call this together, and all get a reason or none does."""
     device = own_device(group)
     reason = why_unfit(device)
-    unfit, hosts, cards = _everyones(group, bool(reason), zlib.crc32(socket.gethostname().encode()), device.index or 0)
+    unfit, hosts, gpus = _everyones(group, bool(reason), zlib.crc32(socket.gethostname().encode()), device.index or 0)
     if any(unfit):
         return reason or f"rank {unfit.index(1)} cannot run its kernels"
     if group.size() > MOST_RANKS:
@@ -77,8 +76,8 @@ def why_unmappable(group: dist.ProcessGroup) -> str | None:
     if len(set(hosts)) > 1:
         return "the ranks are on several machines"
     # Asked first, since a rendezvous that fails on some ranks only leaves the others waiting.
-    others = {card for card in cards if card != (device.index or 0) and card < torch.cuda.device_count()}
-    if any(*_everyones(group, not all(torch.cuda.can_device_access_peer(device, card) for card in others))):
+    others = {gpu for gpu in gpus if gpu != (device.index or 0) and gpu < torch.cuda.device_count()}
+    if any(*_everyones(group, not all(torch.cuda.can_device_access_peer(device, gpu) for gpu in others))):
         return "some of the GPUs have no access to each other's memory"
     trial = []  # It lives until all ranks are done with it.
     try:

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from sparsemesh.graphs import is_capturing
+from sparsemesh.core.graphs import is_capturing
 from sparsemesh.moe.parallel.symmetric.pool import Pool
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.graphs import is_capturing
+from sparsemesh.core.graphs import is_capturing
 from sparsemesh.hopper.launch import view
 from sparsemesh.moe.parallel.call import Call
 from sparsemesh.moe.parallel.share.operators import share_sort
@@ -60,16 +60,16 @@ def new_manifest(x: Tensor, room: Room) -> Manifest:
     )
 
 
-def _for_transfers(multiprocessors: int) -> int:
+def _for_transfers(sms: int) -> int:
     """While products run on the rest."""
-    return max(multiprocessors // 8, 1)
+    return max(sms // 8, 1)
 
 
 def _seats(pool: Pool, overlaps: bool) -> Seats:
     count = pool.for_products
     if overlaps:
         return Seats(max(count - _for_transfers(count), 1), count)
-    return Seats() if pool.has_card else Seats(count, count)
+    return Seats() if pool.has_gpu else Seats(count, count)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -104,12 +104,12 @@ class _RoundTrip:
         """For launches that follow all that the main stream has so far. It gives the blocks that they may have."""
         pool = self._pool
         if not (aside and self._uses_side):
-            yield pool.multiprocessors
+            yield pool.sms
             return
         pool.side.wait_stream(self._main)
         pool.streams.set_stream(pool.side)  # torch's context for this takes the host as long as two launches.
         try:
-            yield _for_transfers(pool.multiprocessors)
+            yield _for_transfers(pool.sms)
         finally:
             pool.streams.set_stream(self._main)
 
@@ -156,7 +156,7 @@ class _RoundTrip:
         dtypes = (dtype, *(dtype if each is None else each.dtype for each in (out, by_slot)))
         pool.run(
             launches.collect, results, view(self._manifest.reaches), (_address(out), _address(by_slot)), dtypes,
-            _address(ticket), tuple(map(_address, grads)), pool.multiprocessors,
+            _address(ticket), tuple(map(_address, grads)), pool.sms,
         )  # fmt: skip
 
 

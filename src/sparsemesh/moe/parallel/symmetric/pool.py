@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.agreement import Terms, as_words
-from sparsemesh.card import card_of
-from sparsemesh.graphs import is_capturing, keep_for_graphs
+from sparsemesh.core.agreement import Terms, as_words
+from sparsemesh.core.backends import launching
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.graphs import is_capturing, keep_for_graphs
+from sparsemesh.core.order import CallLog
 from sparsemesh.hopper import launch
 from sparsemesh.moe.parallel.symmetric import faults
 from sparsemesh.moe.parallel.symmetric.memory import MOST_RANKS, Mapping
-from sparsemesh.order import CallLog
-from sparsemesh.paths import launching
 
 TILE = 128
 """The tokens that one signal stands for."""
@@ -54,11 +54,11 @@ class Pool:
     """It must be cleared on every rank before any rank uses it."""
 
     def __init__(
-        self, mapping: Mapping, layout: Layout, rank: int, seconds: float, found_inf: Tensor, multiprocessors: int = 0
+        self, mapping: Mapping, layout: Layout, rank: int, seconds: float, found_inf: Tensor, sms: int = 0
     ) -> None:
         """A wait may last `seconds`, and a failure sets the float32 `found_inf` to 1.
 
-        Ranks that share a card are each given their `multiprocessors`.
+        Ranks that share a GPU are each given their `sms`.
         """
         self.layout, self.rank, self.device = layout, rank, mapping.own.device
         self._mapping, self._seconds, self.found_inf = mapping, seconds, found_inf
@@ -73,10 +73,10 @@ class Pool:
         failing = round(seconds * 1e9), self.alarm.data_ptr(), found_inf.data_ptr()
         self._peers = (*addresses, *failing, *layout.places[:-1], rank, layout.ranks, layout.tiles)
         """The words of peers.cuh's `Peers`."""
-        self.has_card = not multiprocessors
-        self.multiprocessors = multiprocessors or card_of(self.device).multiprocessors
-        self.for_products = self.multiprocessors
-        """More than `multiprocessors` only if the products of ranks that share a card take turns on it."""
+        self.has_gpu = not sms
+        self.sms = sms or gpu_of(self.device).sms
+        self.for_products = self.sms
+        """More than `sms` only if the products of ranks that share a GPU take turns on it."""
         self._calls: dict[int, Terms] = {}
         self._log, self._is_in_a_graph = CallLog(), False
 

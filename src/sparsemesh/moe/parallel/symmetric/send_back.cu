@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) send_back(const __gr
     for (int visit = job.starts[parcel] + warp(); visit < end; visit += WARPS) {
       int token = job.token_of_visit[visit], row = results.row_of(visit);
       float weight = results.weight_of(visit);
-      // On a few multiprocessors this kernel waits for memory, and would do so for each row and span in turn.
+      // On a few SMs this kernel waits for memory, and would do so for each row and span in turn.
       if (results.rows && row >= 0) prefetch(results.rows + (u64)row * results.width, results.width * sizeof(Element));
       if (results.weight_gradients && row >= 0) {
         peers.weight_gradients(source)[token * results.top_k + lane()] = results.weight_gradients[row];

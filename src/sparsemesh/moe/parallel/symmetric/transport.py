@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.agreement import Terms
-from sparsemesh.autograd_state import refuse_export
-from sparsemesh.graphs import is_capturing
-from sparsemesh.groups import meeting_place
+from sparsemesh.core.agreement import Terms
+from sparsemesh.core.autograd_state import refuse_export
+from sparsemesh.core.backends import launching
+from sparsemesh.core.graphs import is_capturing
+from sparsemesh.core.groups import meeting_place
+from sparsemesh.core.operators import define_operator
 from sparsemesh.moe.api import MAX_SLOTS
 from sparsemesh.moe.operators import OPTIONS
 from sparsemesh.moe.parallel import itinerary
@@ -28,8 +30,6 @@ from sparsemesh.moe.parallel.symmetric.passes import Room, new_manifest
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
 from sparsemesh.moe.parallel.symmetric.watch import Watch
 from sparsemesh.moe.parallel.terms import REFUSED, agree, terms_of
-from sparsemesh.paths import launching
-from sparsemesh.registry import define_operator
 
 MOST_CHOICES = 32
 _LEAST_ROWS = 4096

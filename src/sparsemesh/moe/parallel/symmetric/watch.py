@@ -8,7 +8,7 @@ which wait for that in their reduction, reach no optimizer either. The second, a
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sparsemesh.autograd_state import NO_BACKWARD, at_end_of_backward, running_backward
+from sparsemesh.core.autograd_state import NO_BACKWARD, at_end_of_backward, running_backward
 from sparsemesh.moe.parallel.symmetric.pool import Pool
 
 

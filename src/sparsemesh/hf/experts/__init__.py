@@ -1,0 +1,1 @@
+"""`fused_moe` as transformers' experts implementation."""

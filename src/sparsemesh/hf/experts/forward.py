@@ -1,0 +1,70 @@
+"""The forward function that transformers' experts modules call."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import grouped_mm_experts_forward
+
+from sparsemesh.core.arguments import is_autocasting
+from sparsemesh.hf.experts.gates import apply_gate, find_gate, other_option
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.reference import mix_experts
+
+
+def experts_of(model: torch.nn.Module) -> list[Any]:
+    """The modules whose implementation transformers lets us replace."""
+    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
+
+
+def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The module's matrices and biases, as views in `fused_moe`'s layout."""
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    first, down = getattr(module, name), module.down_proj
+    if module.is_transposed:
+        first, down = first.mT, down.mT
+    if module.has_bias:
+        return first, down, getattr(module, f"{name}_bias"), module.down_proj_bias
+    return first, down, None, None
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
+    gate = find_gate(module)
+    parallel = getattr(module, "expert_parallel", None)
+    if gate is None and parallel is not None:
+        raise ValueError("these experts are spread over ranks, and their activation no longer matches a fused one")
+    if gate is None:
+        return _unfused(module, hidden_states, top_k_index, top_k_weights)
+    kind, limit, alpha, interleaved = gate
+    first, down, first_bias, down_bias = _parameters(module)
+    # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
+    autocast = is_autocasting(hidden_states.device)
+    experts = fused_moe if parallel is None else partial(parallel, average=True)
+    out = experts(
+        hidden_states if autocast else hidden_states.to(down.dtype),
+        top_k_index,
+        top_k_weights if top_k_weights.dtype == down.dtype else top_k_weights.float(),
+        first,
+        down,
+        activation=Activation(kind, limit, alpha),
+        interleaved=interleaved,
+        gate_up_bias=first_bias,
+        down_bias=down_bias,
+    )
+    return out.to(hidden_states.dtype)
+
+
+def _unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """Call the module's own activation: in transformers' default where its `grouped_mm` runs, else expert by expert."""
+    first, down, first_bias, down_bias = _parameters(module)
+    if down.dtype != torch.float64 and all(size % 8 == 0 for size in down.shape[1:]):
+        out: Tensor = grouped_mm_experts_forward(module, x, indices, weights)
+        return out
+    if other_option(module):
+        eager: Tensor = type(module).forward.__wrapped__(module, x, indices, weights)
+        return eager
+    function = partial(apply_gate, module)
+    return mix_experts(x.to(down.dtype), indices, weights, first, down, first_bias, down_bias, function).to(x.dtype)

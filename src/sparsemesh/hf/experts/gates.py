@@ -1,0 +1,105 @@
+"""Finding out which `Activation` an experts module computes.
+
+Names cannot be trusted: gpt-oss's config says "silu", and its `_apply_gate` does something else. So the module's own
+function is run on probe values, and an activation is accepted only if it gives the same numbers.
+"""
+
+import inspect
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import use_experts_implementation
+
+from sparsemesh.core.notices import warn_once
+from sparsemesh.hf.experts.stand_in import ALPHA_NAMES, LIMIT_NAMES, Recipe, StandIn, recipe_of
+from sparsemesh.moe.activation import KINDS, Activation
+from sparsemesh.moe.reference import activate
+
+Gate = tuple[str, float | None, float | None, bool]
+"""An activation's kind, limit and alpha, and whether gate and up are interleaved."""
+
+_HONOURED = ("experts_class", "experts_interface", "is_concatenated", "is_transposed", "has_bias", "has_gate")
+_OTHER_OPTIONS = tuple(
+    (name, option.default)
+    for name, option in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in _HONOURED
+)
+"""What later releases let an experts module declare, such as a norm on each expert's output, with the defaults."""
+
+
+def other_option(module: nn.Module) -> str | None:
+    """The name of something that the module asks for and `fused_moe` does not do, if there is any."""
+    for name, default in _OTHER_OPTIONS:
+        if getattr(module, name, default) != default:
+            return name
+    return None
+
+
+def apply_gate(module: Any, pre: Tensor) -> Tensor:
+    """The module's own activation, as transformers' implementations call it."""
+    hidden: Tensor = module._apply_gate(pre) if module.has_gate else module.act_fn(pre)
+    return hidden
+
+
+def find_gate(module: nn.Module) -> Gate | None:
+    """What the module computes, or None (with one warning) if the fused experts cannot."""
+    gate: Gate | None = _find_gate(recipe_of(module), type(module).__name__, other_option(module))
+    return gate
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _find_gate(recipe: Recipe, name: str, option: str | None) -> Gate | None:
+    if option:
+        warn_once(f"{name} sets {option}, which the fused experts lack, so it takes a slower, unfused path")
+        return None
+    gate = _probe(recipe)
+    if gate is None:
+        warn_once(f"no fused activation matches the one in {name}, so it takes a slower, unfused path")
+    return gate
+
+
+@lru_cache(maxsize=256)
+def _probe(recipe: Recipe) -> Gate | None:
+    # Autocast, the default device and torch.export's fake tensors are all per thread, so a new one has none of them.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_match, StandIn(recipe)).result()
+
+
+def _match(module: StandIn) -> Gate | None:
+    # Every pair of these, as gate and up: dense where the curves differ, and far enough out to meet any clamp.
+    sizes = torch.tensor([0.0, 0.01, 0.3, 0.7, 1.1, 1.9, 2.7, 4.3, 6.1, 9.7, 23.0, 1e2, 1e4, 1e9], dtype=torch.float64)
+    values = torch.cat((sizes, -sizes))
+    pairs = torch.cartesian_prod(values, values).view(len(values), len(values), 2)
+    pre = torch.cat((pairs.flatten(1), pairs.mT.flatten(1)))  # Laid out both ways: interleaved, and in halves.
+    try:
+        expected = apply_gate(module, pre.clone())
+    except Exception:  # It needs more than the recipe, or its own width or dtype. The slow path gives it those.
+        return None
+    for activation in _candidates(module):
+        for interleaved in (False, True):
+            found = activate(pre, activation, interleaved)
+            if found.shape == expected.shape and torch.allclose(found, expected.double(), rtol=1e-6, atol=1e-6):
+                return activation.kind, activation.limit, activation.alpha, interleaved
+    return None
+
+
+def _number(module: StandIn, names: tuple[str, ...]) -> float | None:
+    values = (vars(module).get(name) for name in names)
+    return next((float(value) for value in values if isinstance(value, (int, float)) and value > 0), None)
+
+
+def _candidates(module: StandIn) -> Iterator[Activation]:
+    gated = module.has_gate
+    limit, alpha = _number(module, LIMIT_NAMES), _number(module, ALPHA_NAMES)
+    for kind in KINDS:
+        plain = Activation(kind)
+        if plain.gated == gated:
+            yield plain
+            for some_limit in (limit, math.inf) if gated else (None,):
+                for some_alpha in (None, alpha) if plain.curve == "silu" and alpha != math.inf else (None,):
+                    yield Activation(kind, some_limit, some_alpha)

@@ -1,0 +1,1 @@
+"""Spreading a model over a mesh, and loading, clipping and saving it there."""

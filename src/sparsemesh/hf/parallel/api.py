@@ -1,0 +1,87 @@
+"""`parallelize`: spreading a transformers model over the named dimensions of a mesh."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
+
+from sparsemesh.core.groups import check_mesh, process_group
+from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.gates import find_gate
+from sparsemesh.hf.parallel.context.hooks import is_split, split_context
+from sparsemesh.hf.parallel.context.models import check_context
+from sparsemesh.hf.parallel.misuse import replacing_parameters
+from sparsemesh.hf.parallel.saving import guard_saving
+from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.moe.parallel.sharded import as_sharded, is_sharded
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+
+
+def count_experts(modules: list[Any]) -> int:
+    """Refuse experts that cannot be spread, before anything is changed."""
+    if not modules:
+        raise ValueError("model has no experts that transformers lets us replace; give a mesh without 'ep'")
+    if any(is_sharded(parameter) for module in modules for parameter in module.parameters()):
+        raise ValueError("model's experts are sharded already; call parallelize once, and before fully_shard")
+    if any(find_gate(module) is None for module in modules):
+        raise ValueError("model's experts have an activation or a step that the fused ones lack, so cannot be spread")
+    if len(counts := {int(module.down_proj.shape[0]) for module in modules}) > 1:
+        raise ValueError(f"model's layers must all have one number of experts, and have {sorted(counts)}")
+    return counts.pop()
+
+
+def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
+    modules = experts_of(model)
+    parallel = ExpertParallel(count_experts(modules), group=mesh, **options)
+    model.set_experts_implementation("sparsemesh")
+    if any(module.config._experts_implementation != "sparsemesh" for module in modules):
+        raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
+    held, shares = parallel.local_experts, dict[torch.Tensor, torch.Tensor]()
+    for module in modules:
+        for name, whole in list(module.named_parameters(recurse=False)):
+            if whole not in shares:  # Tied experts stay tied.
+                share = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
+                shares[whole] = as_sharded(share, mesh, whole.requires_grad)
+            setattr(module, name, shares[whole])
+        module.expert_parallel = parallel
+    model.expert_parallel = parallel
+
+
+def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
+    """Spread a transformers model over a mesh, in place, and return it. Every rank of the mesh calls this together.
+
+    Over the dimension named "ep", each rank keeps its share of every layer's experts, as DTensors, and takes batches
+    of its own. The experts' gradients are averaged over those ranks. Averaging the other parameters' is left to
+    `fully_shard`, which comes afterwards. Over the dimension named "cp", each sequence is split for ring attention,
+    and the model then takes batches from `shard_batch`.
+
+    Args:
+        model: On any device. On the meta device nothing is allocated, and `load` then reads only this rank's share.
+        mesh: With a dimension named "ep", or "cp", or both. Others are left alone.
+        **options: For the `ExpertParallel` that all layers share, which becomes `model.expert_parallel`.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: The mesh has neither dimension, or the model cannot be spread over it. It is then left as it was.
+    """
+    check_mesh(mesh)
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}; wrap it only afterwards")
+    names = mesh.mesh_dim_names or ()
+    if "ep" not in names and "cp" not in names:
+        raise ValueError(f"mesh needs a dimension named 'ep' or 'cp', and has {names}; give mesh_dim_names")
+    if options and "ep" not in names:
+        raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
+    if "cp" in names:
+        if is_split(model):
+            raise ValueError("model's context is split already; call parallelize once")
+        check_context(model)
+    if "ep" in names:
+        with replacing_parameters(model):
+            _spread_experts(model, mesh["ep"], options)
+    if "cp" in names:
+        split_context(model, process_group(mesh["cp"]))
+    guard_saving(model)
+    return model

@@ -1,0 +1,1 @@
+"""Context parallelism: splitting a model's sequences among ranks."""

@@ -1,0 +1,131 @@
+"""Which models can have their context split: those shown to be right, in the settings that are right."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from packaging.version import Version
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE
+from sparsemesh.hf.parallel.shards import class_before_fsdp
+
+_LAYERS = {"full_attention", "sliding_attention"}
+_ROPES = {"default", "linear", "yarn", "llama3", "proportional"}
+"""Those that turn each token by its own position alone."""
+_ROPES_BY_LENGTH = {"dynamic", "longrope"}
+_TOKENWISE = (
+    *(nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.GELU, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh),
+    *(nn.Module, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential),
+)
+_LIBRARIES = (
+    *("transformers.activations", "transformers.integrations.", "transformers.pytorch_utils"),
+    *("peft.", "liger_kernel.", "sparsemesh."),
+)
+"""Their modules stand in for projections, norms, activations, MLPs and experts, which take each token alone."""
+_WRAPPERS = ("torch.distributed.algorithms._checkpoint.", "torch._dynamo.")
+
+_proven: dict[type, set[type]] = {}
+"""For each class of model that `verify_context` has passed, the classes of the modules that it had."""
+
+
+def check_context(model: PreTrainedModel) -> None:
+    """Raise ValueError unless a split context is known to give this model one device's loss and gradients."""
+    check_settings(model)
+    if reason := _unknown_code(model):
+        raise ValueError(
+            f"{_refusal(model, reason)}, or first call sparsemesh.hf.verify_context on a small model of this class"
+        )
+
+
+def check_settings(model: PreTrainedModel) -> None:
+    """Raise ValueError if it has something that the ring cannot honour, whatever its class."""
+    if reason := next(_obstacles(model), ""):
+        raise ValueError(_refusal(model, reason))
+
+
+def admit(model: PreTrainedModel) -> None:
+    """From now on, accept models of this class that are made of the same classes of module."""
+    _proven.setdefault(class_before_fsdp(model), set()).update(map(class_before_fsdp, model.modules()))
+
+
+def _refusal(model: PreTrainedModel, reason: str) -> str:
+    return f"the context of {type(model).__name__} cannot be split, as {reason}: leave `cp` out of the mesh"
+
+
+def _obstacles(model: PreTrainedModel) -> Iterator[str]:
+    config, modules = model.config, list(model.modules())
+    if not model._can_set_attn_implementation():
+        yield "its attention does not go through AttentionInterface"
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        yield "it is more than a decoder of text"
+    if not (model.base_model is model or isinstance(model, GenerationMixin)):
+        yield "its head is not that of a causal language model"
+    if layers := set(getattr(config, "layer_types", None) or ()) - _LAYERS:
+        yield f"it has layers of {' and '.join(sorted(layers))}"
+    if any(isinstance(module, nn.Conv1d) for module in modules):
+        yield "it has convolutions over the tokens"
+    if any(getattr(module, "sinks", None) is not None for module in modules):
+        yield "it has attention sinks"
+    if getattr(config, "attn_logit_softcapping", None):
+        yield "its attention has capped scores (attn_logit_softcapping)"
+    # Cross-attention is not causal either, but runs only on tensors that `shard_batch` refuses.
+    own = (module for name, module in model.named_modules() if "cross" not in name)
+    if any(getattr(each, "is_causal", None) is False for each in (config, *own)):
+        yield "its attention is not causal"
+    if any(getattr(module, "layerdrop", 0) for module in modules):
+        yield "its layerdrop would have each rank skip other layers"
+    ropes = _rope_types(config)
+    # PhiMoE picks `long_mscale` or `short_mscale` by the last position, in every RoPE but the default.
+    if by_length := ropes - {"default"} if config.model_type == "phimoe" else ropes & _ROPES_BY_LENGTH:
+        yield f"its {' and '.join(sorted(by_length))} RoPE would go by each shard's own last position"
+    if unknown := ropes - _ROPES:
+        yield f"its {' and '.join(sorted(unknown))} RoPE has not been shown to go by each token's position alone"
+
+
+def _rope_types(config: Any) -> set[str]:
+    """There is one set of parameters, or one for each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return {each["rope_type"] for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each}
+
+
+def _unknown_code(model: PreTrainedModel) -> str:
+    kind, head = class_before_fsdp(model), _listed_head(model)
+    if head is None and kind not in _proven:
+        return f"{model.config.model_type or kind.__name__} models have not been shown to be right with a split context"
+    proven, home = _proven.get(kind, set()), head.__module__ if head else None
+    for name, module in model.base_model.named_modules():
+        is_head = head is not None and isinstance(module, head)  # A few heads are their own `base_model`.
+        if not (is_head or class_before_fsdp(module) in proven or _is_known(module, home)):
+            where, part = f"its {name}" if name else "its decoder", class_before_fsdp(module)
+            return f"{where} is a {part.__module__}.{part.__name__}, which has not been shown to be right"
+    return ""
+
+
+def _listed_head(model: PreTrainedModel) -> type | None:
+    """The head of a listed family that the model is an instance of, or whose bare decoder it is."""
+    stock = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)
+    if stock is None:
+        return None
+    release, home = Version(transformers.__version__), vars(sys.modules[stock.__module__])
+    for family in FAMILIES:
+        head: type[PreTrainedModel] | None = home.get(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""))
+        if head is None or release < Version(SINCE.get(family, "0")):
+            continue
+        if isinstance(model, head) or (model.base_model is model and type(model.config) is head.config_class):
+            return head
+    return None
+
+
+def _is_known(module: nn.Module, home: str | None) -> bool:
+    """Whether it is from the modeling file `home`, or leaves the meeting of tokens to what is."""
+    kind = class_before_fsdp(module)
+    if kind.__module__ == home or kind.__module__.startswith(_WRAPPERS):
+        return True
+    if kind in _TOKENWISE or isinstance(module, nn.Linear | nn.Embedding):  # Quantized ones are subclasses.
+        return True
+    attends = any(hasattr(part, "is_causal") or "Attention" in type(part).__name__ for part in module.modules())
+    return kind.__module__.startswith(_LIBRARIES) and not attends

@@ -1,0 +1,175 @@
+"""`load`: what `from_pretrained` gives, in a model whose parameters are DTensors."""
+
+import copy
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.quantizers.auto import AutoQuantizationConfig
+
+from sparsemesh.hf.parallel.shards import mesh_device, put, reshard, under_fsdp
+from sparsemesh.hf.parallel.streaming import Stream, lacking
+
+_SCALE = re.compile(r"(weight_\w+|\w*proj_(scale|block)\w*|q?scale(_weight)?)")
+_RECOMPUTED = re.compile(r"(inv_freq|position_ids)$")
+"""Buffers that old releases of transformers stored."""
+
+
+def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
+    """Give a spread model the weights and buffers of `from_pretrained`, bit for bit, in the model's dtype.
+
+    The model may be on the meta device, or have weights. Its parameters stay the same objects, so an optimizer may be
+    made before. A rank holds its own shards, and one whole tensor at a time on its host. FP8, MXFP4 and
+    compressed-tensors checkpoints are dequantized.
+
+    Raises:
+        TypeError: It is not a transformers model.
+        ValueError: The model is not spread, or the checkpoint does not fit it. Its weights are then as they were.
+        OSError: There is no such checkpoint, or it cannot be read.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}; load before you wrap it")
+    reshard(model)
+    sharded = next((each for each in model.parameters() if isinstance(each, DTensor)), None)
+    if sharded is None:
+        raise ValueError("model has no sharded parameter; call parallelize first, or use from_pretrained")
+    device, host, offloaded = mesh_device(sharded), torch.device("cpu"), under_fsdp(model)
+
+    def park(own: Tensor, part: Tensor) -> Tensor:
+        # A device that holds the old weights may have no room for the new ones beside them.
+        place = device if own.is_meta and not offloaded.get(own) else host
+        # FSDP2 needs one dtype for a layer, so there the model's own stands if it holds the same values.
+        if own in offloaded and own.dtype != part.dtype and part.to(own.dtype).to(part.dtype).equal(part):
+            part = part.to(own.dtype)
+        return part.to(place).contiguous()
+
+    stream, name = Stream(partial(_find, model), park), os.fspath(name_or_dir)
+    stored, _ = PreTrainedConfig.get_config_dict(name)
+    config = _config_for(model, stored)
+    # Without a config.json, transformers would fail as it looks for these settings.
+    settings = None if stored else getattr(model, "generation_config", None)
+    try:
+        twin, report = stream.read(model, name, config=config, generation_config=settings)
+    except SafetensorError as error:
+        raise OSError(f"a file of name_or_dir {name!r} cannot be read, so fetch or save it again: {error}") from error
+    if report["missing_keys"]:
+        raise lacking(list(report["missing_keys"]))
+    _check_unused(stream.unused, set(report["unexpected_keys"]))
+    for own, whole in _left_in(twin, model, is_dequantized=hasattr(config, "quantization_config")):
+        stream.take(own, whole)
+    _check_parts(model, stream.parts, offloaded)
+
+    while stream.parts:
+        own, part = stream.parts.popitem()
+        put(own, part, host if offloaded.get(own) else device)
+    _take_buffers(model, twin, device)
+    if offloaded:
+        model.load_state_dict({}, strict=False)  # FSDP2 looks at its parameters anew after this.
+    for each in _configs(model.config):
+        vars(each).pop("quantization_config", None)  # Or a saved copy would be read as quantized.
+    if model.can_generate():
+        vars(model)["generation_config"] = twin.generation_config
+
+
+def _find(model: nn.Module, name: str) -> Tensor | None:
+    """Wrappers, such as those of checkpointing and `torch.compile`, change the names but hand attributes on."""
+    path, _, leaf = name.rpartition(".")
+    try:
+        found = getattr(model.get_submodule(path), leaf)
+    except AttributeError:
+        return None
+    return found if isinstance(found, Tensor) else None
+
+
+def _configs(config: PreTrainedConfig) -> tuple[PreTrainedConfig, ...]:
+    return config, config.get_text_config(decoder=True)
+
+
+def _config_for(model: PreTrainedModel, stored: dict[str, Any]) -> PreTrainedConfig:
+    """The model's own, but for how the weights are stored, which only the checkpoint's config can say."""
+    config = copy.deepcopy(model.config)
+    for each in _configs(config):
+        for key in ("quantization_config", "transformers_weights"):
+            vars(each).pop(key, None)
+    if file := stored.get("transformers_weights"):
+        config.transformers_weights = file
+    if scheme := stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config"):
+        refusal = (
+            f"name_or_dir is quantized with {scheme.get('quant_method')}, which transformers cannot dequantize as it "
+            "loads; give a checkpoint in 16 or 32 bits, FP8, MXFP4 or compressed-tensors"
+        )
+        try:
+            settings = AutoQuantizationConfig.from_dict(copy.deepcopy(scheme))
+        except ValueError as error:
+            raise ValueError(refusal) from error
+        if not hasattr(settings, "dequantize"):
+            raise ValueError(refusal)
+        config.quantization_config = scheme | {"dequantize": True}
+    return config
+
+
+def _check_unused(unused: set[str], unexpected: set[str]) -> None:
+    """Spare heads and layers are common. A scale whose weight was read without it is a wrong weight."""
+    scales = {name for name in unused if _SCALE.fullmatch(name.rpartition(".")[2])}
+    skipped = {name.rpartition(".")[0] for name in unused - scales}
+    if orphans := sorted(name for name in scales & unexpected if name.rpartition(".")[0] not in skipped):
+        raise ValueError(
+            f"name_or_dir holds quantized weights, and transformers would not apply {orphans[0]} and "
+            f"{len(orphans) - 1} more; mend the quantization_config in its config.json, or give a 16-bit checkpoint"
+        )
+    if spare := sorted(name for name in unused if not _RECOMPUTED.search(name)):
+        warnings.warn(
+            f"sparsemesh: the model has no place for {len(spare)} of the checkpoint's tensors, so they are not loaded, "
+            f"and hf.save will not write them: {', '.join(spare[:3])}{', ...' * (len(spare) > 3)}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _left_in(twin: nn.Module, model: nn.Module, is_dequantized: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Our parameters, each with the twin's."""
+    seen: dict[Tensor, Tensor] = {}
+    for name, whole in twin.named_parameters(remove_duplicate=False):
+        own = _find(model, name)
+        if own is None and is_dequantized and _SCALE.fullmatch(name.rpartition(".")[2]):
+            continue
+        if own is None or own.shape != whole.shape:
+            raise ValueError(
+                f"from_pretrained gives {name} as {list(whole.shape)}, which the model does not have; "
+                "load before you change the model, and from a checkpoint without adapters"
+            )
+        if seen.setdefault(own, whole) is not whole:
+            raise ValueError(
+                f"the model ties {name} to another weight, and name_or_dir has different values for the two; "
+                "make the model with tie_word_embeddings=False"
+            )
+        yield own, whole
+
+
+def _check_parts(model: nn.Module, parts: dict[Tensor, Tensor], managed: dict[Tensor, bool]) -> None:
+    if missing := [name for name, own in model.named_parameters() if own not in parts]:
+        raise lacking(missing)
+    for name, own in model.named_parameters():
+        if parts[own].dtype != own.dtype and own in managed and (own.requires_grad or not own.is_meta):
+            raise ValueError(
+                f"from_pretrained keeps {name} in {parts[own].dtype}, and FSDP2 has it in {own.dtype}, which would "
+                "round it; make the model in float32 and give mp_policy, or freeze that parameter on the meta device"
+            )
+
+
+def _take_buffers(model: nn.Module, twin: nn.Module, device: torch.device) -> None:
+    for path, source in twin.named_modules():
+        buffers = dict(source.named_buffers(recurse=False, remove_duplicate=False))
+        for name, buffer in buffers.items():
+            setattr(model.get_submodule(path), name, buffer.to(device, copy=True))
+        # Dynamic RoPE notes for which length it has changed its buffer.
+        if buffers and hasattr(source, "max_seq_len_cached"):
+            model.get_submodule(path).max_seq_len_cached = source.max_seq_len_cached

@@ -1,0 +1,1 @@
+"""`patch`, for models with sparse attention."""

@@ -1,0 +1,1 @@
+"""The layer's arithmetic in plain PyTorch, Triton and CUDA C++ for Hopper."""

@@ -1,0 +1,1 @@
+"""The grouped products for Hopper GPUs, in CUDA C++."""

@@ -1,0 +1,145 @@
+"""Back through `down` and the activation in one product, so that forward keeps neither the activation nor its result.
+
+With g = (output gradient) @ down, not yet weighted, and a the activation recomputed from the pre-activation:
+the routing weight's gradient is sum(g * a), the pre-activation's is weight * g * a', and `down`'s needs weight * a.
+The rearrangement is SonicMoE's (Guo et al., 2025).
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.activation import activate, deinterleave
+from sparsemesh.moe.backends.triton.gemm import (
+    Schedule,
+    count_turns,
+    launch_options,
+    multiply,
+    new_total,
+    row_grid,
+    slice_columns,
+    take_tile,
+)
+from sparsemesh.moe.backends.triton.operands import (
+    Gathered,
+    find_rows,
+    load_rows,
+    matrix_operand,
+    row_operand,
+    row_pointers,
+    store_block,
+)
+from sparsemesh.moe.configs import Tile
+from sparsemesh.moe.problem import Experts, is_flipped, weights_upstream
+
+
+class ActivationGradients(NamedTuple):
+    """The kernel's results, by sorted row. None stands for one that nobody needs."""
+
+    pre: Tensor | None
+    """`[R, 2I]`: the gradient of the pre-activation."""
+    hidden: Tensor | None
+    """`[R, I]`: the activation, times the routing weight unless `weights_upstream`."""
+    weight_parts: Tensor | None
+    """float32 `[R, ceil(I / block_n)]`: each column block's share of the routing weight's gradient."""
+
+
+@triton.jit
+def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: tl.constexpr, TILE: tl.constexpr):
+    """The gate and the up values of one slice of units."""
+    UNITS: tl.constexpr = TILE.block_n // TILE.slices
+    span = find_rows(first, start, end, TILE.block_m)
+    if INTERLEAVED:
+        gate, up = deinterleave(load_rows(first, span, 2 * column, 2 * I, 2 * UNITS))
+    else:
+        gate = load_rows(first, span, column, I, UNITS)
+        up = (
+            gate if second is None else load_rows(second, find_rows(second, start, end, TILE.block_m), column, I, UNITS)
+        )
+    return gate, up
+
+
+@with_fma
+@triton.jit
+def _activation_backward_kernel(
+    table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
+    weight_parts, H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A tile is one block of an expert's rows and a range of the I units."""
+    COLUMN_BLOCKS: tl.constexpr = (I + TILE.block_n - 1) // TILE.block_n
+    UNITS: tl.constexpr = TILE.block_n // TILE.slices
+    row_blocks = tl.load(table)
+    if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
+        return
+    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent):
+        expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
+        left = column_block * TILE.block_n
+        total = new_total(TILE.block_m, TILE.block_n)
+        span = find_rows(grad_out, start, end, TILE.block_m)
+        total = multiply(total, grad_out, span, down, expert, left, (H, I), FLIPPED, TILE)
+
+        rows = start + tl.arange(0, TILE.block_m)
+        slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)
+        weight = tl.load(weights + slots, mask=rows < end, other=0.0).to(tl.float32)[:, None]
+        weight_grad = tl.zeros_like(rows).to(tl.float32)
+        parts = slice_columns(total.to(tl.bfloat16) if ROUND else total, TILE.slices)
+        ahead = _load_pre(first_pre, second_pre, start, end, left, I, INTERLEAVED, TILE)
+        for part in tl.static_range(len(parts)):
+            column = left + part * UNITS
+            gate, up = ahead
+            if part + 1 < len(parts):
+                ahead = _load_pre(first_pre, second_pre, start, end, column + UNITS, I, INTERLEAVED, TILE)
+            hidden, by_gate, by_up = activate(gate, up, ACT, gate.dtype == tl.float32)
+            weight_grad += tl.sum(parts[part] * hidden, axis=1)
+            store_block(hidden_out, start, end, column, I, hidden * weight if WEIGHTED else hidden)
+            grad = parts[part] * weight
+            if INTERLEAVED:
+                store_block(first_grad, start, end, 2 * column, 2 * I, tl.interleave(grad * by_gate, grad * by_up))
+            else:
+                store_block(first_grad, start, end, column, I, grad * by_gate)
+                store_block(second_grad, start, end, column, I, grad * by_up)
+        if weight_parts is not None:
+            tl.store(weight_parts + rows.to(tl.int64) * COLUMN_BLOCKS + column_block, weight_grad, mask=rows < end)
+
+
+def activation_backward(
+    grad_out: Tensor | Gathered,
+    pre: Tensor,
+    weights: Tensor,
+    slot_of_row: Tensor,
+    experts: Experts,
+    out: ActivationGradients,
+    schedule: Schedule,
+    tile: Tile,
+    gpu: GPU,
+) -> None:
+    """Fill `out` from the sorted rows of the output gradient, `pre [R, 2I]` and the routing `weights [T, K]`."""
+    _, model_width, expert_width = experts.down.shape
+    # An accumulator that takes half the registers is rounded, as PyTorch's would be, or clamped activations spill.
+    # Not to float16: before the routing weight shrinks it, a scaled loss's gradient may be out of its range.
+    crowded = 2 * tile.block_m * tile.block_n >= 32 * tile.warps * tile.registers
+    # The epilogue uses pointers: Triton waits for each TMA copy outside the main loop, and it makes five a slice.
+    _activation_backward_kernel[row_grid(schedule, triton.cdiv(expert_width, tile.block_n), tile, gpu)](
+        schedule.table,
+        row_operand(grad_out, (tile.block_m, tile.block_k), gpu),
+        matrix_operand(experts.down, (tile.block_k, tile.block_n), gpu),
+        weights,
+        slot_of_row,
+        *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(out.pre), out.hidden)),
+        out.weight_parts,
+        H=model_width,
+        I=expert_width,
+        FLIPPED=is_flipped(experts.down),
+        INTERLEAVED=experts.interleaved,
+        ACT=experts.activation,
+        ROUND=crowded and pre.dtype == torch.bfloat16,
+        WEIGHTED=not weights_upstream(pre.dtype),
+        TILE=tile,
+        **launch_options(tile),
+    )

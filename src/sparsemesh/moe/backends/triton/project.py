@@ -1,0 +1,76 @@
+"""Sorted rows times their expert's matrix: `down` in forward, and `gate_up` on the way back to x."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.gemm import (
+    Schedule,
+    add_bias,
+    bias_operand,
+    count_turns,
+    launch_options,
+    multiply,
+    new_total,
+    row_grid,
+    slice_columns,
+    take_tile,
+)
+from sparsemesh.moe.backends.triton.operands import find_rows, matrix_operand, row_operand, store_block
+from sparsemesh.moe.configs import Tile
+from sparsemesh.moe.problem import is_flipped
+
+
+@with_fma
+@triton.jit
+def _project_kernel(
+    table, rows, matrix, more_rows, more_matrix, bias, out,
+    K: tl.constexpr, N: tl.constexpr, FLIPPED: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A tile is one block of an expert's rows and a range of columns of `rows @ matrix + more_rows @ more_matrix`."""
+    COLUMN_BLOCKS: tl.constexpr = (N + TILE.block_n - 1) // TILE.block_n
+    row_blocks = tl.load(table)
+    if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
+        return
+    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent and more_rows is None):
+        expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
+        left = column_block * TILE.block_n
+        total = new_total(TILE.block_m, TILE.block_n)
+        span = find_rows(rows, start, end, TILE.block_m)
+        total = multiply(total, rows, span, matrix, expert, left, (K, N), FLIPPED[0], TILE)
+        if more_rows is not None:
+            more_span = find_rows(more_rows, start, end, TILE.block_m)
+            total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), FLIPPED[1], TILE)
+
+        parts = slice_columns(add_bias(total, bias, expert, left, N), TILE.slices)
+        for part in tl.static_range(len(parts)):
+            store_block(out, start, end, left + part * (TILE.block_n // TILE.slices), N, parts[part])
+
+
+def project(
+    terms: Sequence[tuple[Tensor, Tensor]], bias: Tensor | None, out: Tensor, schedule: Schedule, tile: Tile, gpu: GPU
+) -> None:
+    """Fill `out [R, N]` with the sum of one or two products of `(rows [R, K], matrices [E, K, N])`, plus the bias."""
+    operands = [
+        operand
+        for rows, matrices in terms
+        for operand in (
+            row_operand(rows, (tile.block_m, tile.block_k), gpu),
+            matrix_operand(matrices, (tile.block_k, tile.block_n), gpu),
+        )
+    ]
+    _project_kernel[row_grid(schedule, triton.cdiv(out.shape[1], tile.block_n), tile, gpu)](
+        schedule.table,
+        *(*operands, None, None)[:4],
+        bias_operand(bias),
+        row_operand(out, (tile.block_m, tile.block_n // tile.slices), gpu),
+        K=terms[0][0].shape[1],
+        N=out.shape[1],
+        FLIPPED=tuple(is_flipped(matrices) for _, matrices in terms),
+        TILE=tile,
+        **launch_options(tile),
+    )

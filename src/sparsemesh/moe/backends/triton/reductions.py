@@ -1,0 +1,98 @@
+"""The small gradients: of the routing weights and of the biases. Each is a sum in a fixed order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.gemm import add_bias, bias_operand, read_block, schedule_rows
+from sparsemesh.moe.backends.triton.operands import Gathered, find_rows, load_rows, row_pointers
+from sparsemesh.moe.problem import WHOLE, Gradients, Routing, Wave
+
+
+@with_fma
+@triton.jit(do_not_specialize=["slots"])
+def _weight_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    """One program adds up the parts of BLOCK slots. A slot with no expert gets zero."""
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1).to(tl.int64)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.range(PARTS, loop_unroll_factor=min(PARTS, 8)):
+        total += tl.load(parts + row * PARTS + part, mask=row >= 0, other=0.0)
+    if bias_terms is not None:
+        total += tl.load(bias_terms + row, mask=row >= 0, other=0.0)
+    tl.store(out + slot, total, mask=slot < slots)
+
+
+def weight_gradient(parts: Tensor, bias_terms: Tensor | None, routing: Routing, out: Tensor) -> None:
+    """Fill contiguous `out [T, K]` with the sums of float32 `parts [R, P]` and `bias_terms [R]`, in slot order."""
+    slots, block = out.numel(), 128
+    _weight_gradient_kernel[(triton.cdiv(slots, block),)](
+        parts, routing.row_of_slot, bias_terms, out, slots, parts.shape[1], block
+    )
+
+
+@with_fma
+@triton.jit
+def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """One program takes one block of an expert's rows, and the dot product of each with that expert's bias."""
+    if tl.program_id(0) >= tl.load(table):
+        return
+    expert, start, end = read_block(table, tl.program_id(0))
+    span = find_rows(grad_out, start, end, ROWS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for column in range(0, H, COLUMNS):
+        values = add_bias(tl.zeros((1, COLUMNS), tl.float32), bias, expert, column, H)
+        total += load_rows(grad_out, span, column, H, COLUMNS).to(tl.float32) * values
+    rows = start + tl.arange(0, ROWS)
+    tl.store(out + rows, tl.sum(total, axis=1), mask=rows < end)
+
+
+def bias_terms(grad_out: Tensor | Gathered, bias: Tensor, routing: Routing, wave: Wave = WHOLE) -> Tensor:
+    """What `down`'s bias `[E, H]` adds to each sorted row's routing-weight gradient: float32 `[R]`."""
+    rows, block = len(routing.slot_of_row), (16, 128)
+    schedule = schedule_rows(routing.offsets, rows, block[0], wave)
+    out = torch.empty(rows, dtype=torch.float32, device=bias.device)
+    _bias_term_kernel[(schedule.most_blocks,)](
+        schedule.table, row_pointers(grad_out), bias_operand(bias), out, bias.shape[1], *block
+    )
+    return out
+
+
+@with_fma
+@triton.jit
+def _bias_gradient_kernel(
+    offsets, grads, weights, slot_of_row, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """One program sums COLUMNS columns over all the rows of one expert."""
+    expert, column = tl.program_id(0), tl.program_id(1) * COLUMNS
+    end = tl.load(offsets + expert + 1)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(tl.load(offsets + expert), end, ROWS):
+        values = load_rows(grads, find_rows(grads, start, end, ROWS), column, WIDTH, COLUMNS).to(tl.float32)
+        if weights is not None:
+            rows = start + tl.arange(0, ROWS)
+            slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)
+            values *= tl.load(weights + slots, mask=rows < end, other=0.0).to(tl.float32)[:, None]
+        total += values
+    columns = column + tl.arange(0, COLUMNS)
+    tl.store(out + expert.to(tl.int64) * WIDTH + columns, tl.sum(total, axis=0), mask=columns < WIDTH)
+
+
+def bias_gradient(grads: Tensor | Gathered, weights: Tensor | None, routing: Routing, out: Tensor) -> None:
+    """Fill contiguous `out [E, C]` with the sum of each expert's sorted rows, times `weights [T, K]` if given."""
+    (experts, width), block = out.shape, (32, 64)
+    _bias_gradient_kernel[(experts, triton.cdiv(width, block[1]))](
+        routing.offsets, row_pointers(grads), weights, routing.slot_of_row, out, width, *block, num_warps=8
+    )
+
+
+def bias_gradients(
+    upstream: Tensor | Gathered, weights: Tensor, grad_pre: Tensor | None, routing: Routing, grads: Gradients
+) -> None:
+    """Fill those of the two biases' gradients that are asked for."""
+    if grads.down_bias is not None:
+        bias_gradient(upstream, weights, routing, grads.down_bias)
+    if grads.gate_up_bias is not None and grad_pre is not None:
+        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)

@@ -1,0 +1,128 @@
+"""The first product: tokens times `gate_up`, with the activation in the epilogue."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.activation import activate, deinterleave
+from sparsemesh.moe.backends.triton.gemm import (
+    Schedule,
+    accumulate,
+    add_bias,
+    bias_operand,
+    count_turns,
+    launch_options,
+    new_total,
+    row_grid,
+    slice_columns,
+    take_tile,
+)
+from sparsemesh.moe.backends.triton.operands import (
+    Gathered,
+    find_rows,
+    load_matrix,
+    load_rows,
+    load_stacked,
+    matrix_operand,
+    row_operand,
+    stacked_operand,
+    store_block,
+)
+from sparsemesh.moe.configs import Tile
+from sparsemesh.moe.problem import Experts, is_flipped
+
+
+@with_fma
+@triton.jit
+def _up_kernel(
+    table, x, first, second, first_bias, second_bias, first_pre, second_pre, hidden,
+    H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ACT: tl.constexpr, FLOAT32: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A tile is one block of an expert's rows and a range of the I units: their pre-activation and activation.
+
+    First and second are the gate and the up half, COLUMNS wide each. An interleaved or ungated matrix is all first.
+    If STACKED, `first` brings both halves in one load, for one wide MMA instead of two narrow ones.
+    """
+    WIDTH: tl.constexpr = 2 * I if INTERLEAVED else I
+    COLUMN_BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row_blocks = tl.load(table)
+    if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
+        return
+    # With two accumulators in a flattened loop, ptxas makes every MMA wait for the one before.
+    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent and second is None):
+        expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
+        left = column_block * COLUMNS
+        span = find_rows(x, start, end, TILE.block_m)
+        first_sum = new_total(TILE.block_m, 2 * COLUMNS if STACKED else COLUMNS)
+        second_sum = new_total(TILE.block_m, COLUMNS)
+        for k in range(0, H, TILE.block_k):
+            tokens = load_rows(x, span, k, H, TILE.block_k)
+            if STACKED:
+                matrix = load_stacked(first, expert, left, k).T
+            else:
+                matrix = load_matrix(first, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, FLIPPED[0])
+            first_sum = accumulate(first_sum, tokens, matrix)
+            if second is not None:
+                matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, FLIPPED[1])
+                second_sum = accumulate(second_sum, tokens, matrix)
+        if STACKED:
+            first_sum, second_sum = slice_columns(first_sum, 2)
+
+        firsts = slice_columns(add_bias(first_sum, first_bias, expert, left, WIDTH), SLICES)
+        seconds = slice_columns(add_bias(second_sum, second_bias, expert, left, WIDTH), SLICES)
+        for part in tl.static_range(SLICES):
+            column = left + part * (COLUMNS // SLICES)
+            store_block(first_pre, start, end, column, WIDTH, firsts[part])
+            store_block(second_pre, start, end, column, WIDTH, seconds[part])
+            if INTERLEAVED:
+                gate, up = deinterleave(firsts[part])
+                column //= 2
+            else:
+                gate, up = firsts[part], seconds[part]
+            values, _, _ = activate(gate, up, ACT, FLOAT32)
+            store_block(hidden, start, end, column, I, values)
+
+
+def project_up(
+    x: Tensor | Gathered,
+    experts: Experts,
+    pre: Tensor | None,
+    hidden: Tensor,
+    schedule: Schedule,
+    tile: Tile,
+    gpu: GPU,
+) -> None:
+    """From the sorted rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
+    _, model_width, expert_width = experts.down.shape
+    in_halves = experts.activation.gated and not experts.interleaved
+    columns = tile.block_n // 2 if in_halves else tile.block_n
+    # Halves are already a cut in two. Interleaved columns need a finer one: their stores have two shapes to stage.
+    slices = max(tile.slices // 2, 1) if in_halves else min(tile.slices * (1 + experts.interleaved), columns // 32)
+    units = columns // 2 if experts.interleaved else columns
+    pair = experts.halves(experts.gate_up) if experts.up is None else (experts.gate_up, experts.up)
+    matrices = [None if half is None else half.mT for half in pair]
+    stackable = in_halves and experts.up is None
+    stacked = stacked_operand(experts.gate_up, (columns, tile.block_k), gpu) if stackable else None
+    operands = [stacked, None] if stacked else [matrix_operand(half, (tile.block_k, columns), gpu) for half in matrices]
+    _up_kernel[row_grid(schedule, triton.cdiv(expert_width, units), tile, gpu)](
+        schedule.table,
+        row_operand(x, (tile.block_m, tile.block_k), gpu),
+        *operands,
+        *(bias_operand(half) for half in experts.halves(experts.gate_up_bias)),
+        *(row_operand(half, (tile.block_m, columns // slices), gpu) for half in experts.halves(pre)),
+        row_operand(hidden, (tile.block_m, units // slices), gpu),
+        H=model_width,
+        I=expert_width,
+        FLIPPED=tuple(is_flipped(half) for half in matrices),
+        STACKED=stacked is not None,
+        INTERLEAVED=experts.interleaved,
+        ACT=experts.activation,
+        FLOAT32=hidden.element_size() == 4,
+        COLUMNS=columns,
+        SLICES=slices,
+        TILE=tile,
+        **launch_options(tile),
+    )

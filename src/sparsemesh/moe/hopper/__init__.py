@@ -1,1 +1,0 @@
-"""The grouped products for Hopper cards, in CUDA C++."""

@@ -1,5 +1,0 @@
-"""The Triton kernels of the MoE layer, each beside its launcher. `passes` strings them together."""
-
-from sparsemesh.interpreter import mend_interpreter
-
-mend_interpreter()

@@ -1,0 +1,5 @@
+"""The Triton kernel that joins the results of blocks."""
+
+from sparsemesh.core.interpreter import mend_interpreter
+
+mend_interpreter()

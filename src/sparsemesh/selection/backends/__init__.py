@@ -1,0 +1,1 @@
+"""The selector's kernels, in Triton and in CUDA C++ for Hopper."""

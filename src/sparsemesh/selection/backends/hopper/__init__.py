@@ -1,0 +1,1 @@
+"""The selector for Hopper GPUs: one launch, with a cluster of thread blocks for each row."""

@@ -1,1 +1,0 @@
-"""The selector for Hopper cards: one launch, with a cluster of thread blocks for each row."""

@@ -1,0 +1,1 @@
+"""Sparse attention's arithmetic in plain PyTorch, Triton and CUDA C++ for Hopper."""

@@ -1,0 +1,135 @@
+"""Launching attend.cu, shares.cu and gradients.cu, and which calls they take."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.hopper import launch
+from sparsemesh.hopper.compiler import Constant, Constants, source_of
+from sparsemesh.hopper.launch import Launch, View, view, views
+from sparsemesh.hopper.pipeline import SHARED_BYTES
+from sparsemesh.sparse.backends.hopper.words import (
+    CHUNK,
+    NO_PAGES,
+    addresses,
+    float_word,
+    integer_type,
+    is_aligned,
+    outer_strides,
+)
+from sparsemesh.sparse.backends.triton.merging import in_parts
+from sparsemesh.sparse.configs import (
+    LARGE_LSE,
+    MOST_PARTS,
+    SCRATCH_BYTES,
+    AttendConfig,
+    attends_on_hopper,
+    count_splits,
+)
+from sparsemesh.sparse.problem import Attention, Gradients
+
+ATTEND_KERNEL, SHARES_KERNEL, GRADIENTS_KERNEL = (
+    Path(__file__).with_name(name) for name in ("attend.cu", "shares.cu", "gradients.cu")
+)
+_HEADS, _FORWARD_KEYS, _BACKWARD_KEYS = 64, 48, 64
+"""Of a tile."""
+
+
+class _Lists(NamedTuple):
+    """What lists.cuh is told."""
+
+    q: View
+    kv: View
+    indices: View
+    table: View | None
+
+    def launch(self, kernel: Path, blocks: int, warps: int, words: tuple[int, ...], **own: Constant) -> Launch:
+        """The kernel's own `words` follow those of `Lists`."""
+        q, kv, indices, table = self
+        (_, queries, heads, dim), (pages, page_size, _) = q.shape, kv.shape
+        words = (
+            *addresses(*self),
+            *(*q.strides[:2], *indices.strides[:2], table.strides[0] if table else 0),
+            *(stride // CHUNK for stride in (outer_strides(q)[2], *outer_strides(kv))),
+            *(pages, page_size * (table.shape[1] if table else 1), queries, indices.shape[2], *words),
+        )
+        constants: Constants = {
+            **{"Element": q.dtype, "Index": integer_type(indices), "Entry": integer_type(table)},
+            **{"DIM": dim, "HEADS": heads, "PAGE": page_size if table else NO_PAGES, "PAGED": bool(table)},
+            **{"WARPS": warps, "SHARED_BYTES": SHARED_BYTES, "ARGUMENT_WORDS": len(words), **own},
+        }
+        return Launch(source_of(kernel, constants), blocks, 32 * warps, SHARED_BYTES, (), words)
+
+
+def _lists(attention: Attention, table: Tensor | None) -> _Lists:
+    return _Lists._make(views(attention.q, attention.kv.pages, attention.indices, table))
+
+
+def _contiguous_table(attention: Attention) -> Tensor | None:
+    return None if attention.kv.table is None else attention.kv.table.contiguous()
+
+
+def can_attend(attention: Attention) -> bool:
+    """The kernels copy 16 bytes at a time, and count those, and the output's rows, in 32 bits."""
+    q, (kv, _), indices, value_dim, _ = attention
+    reach = sum((size - 1) * stride for size, stride in zip(kv.shape, kv.stride(), strict=True))
+    is_small = max(reach, q.shape[2] * outer_strides(q)[2]) < CHUNK * (2**32 - 2**10)
+    is_small = is_small and max(math.prod(q.shape[:3]), indices.shape[2]) <= 2**30 and q.shape[2] <= 2**20
+    return attends_on_hopper(q.shape[3], value_dim, q.element_size()) and is_aligned(q) and is_aligned(kv) and is_small
+
+
+def _plan_forward(lists: _Lists, out: View, lse: View, scale: float, parts: int, sms: int) -> list[Launch]:
+    queries = math.prod(lists.q.shape[:2])
+    items = parts * queries * -(-lists.q.shape[2] // _HEADS)
+    words = (out.address, lse.address, queries, parts, items, float_word(scale * math.log2(math.e)))
+    return [lists.launch(ATTEND_KERNEL, min(items, sms), 16, words, Result=out.dtype)]
+
+
+def attend(attention: Attention, out: Tensor, lse: Tensor, config: AttendConfig, gpu: GPU) -> None:
+    """Fill `out` and `lse`."""
+    q, table = attention.q, _contiguous_table(attention)
+    blocks, tiles = math.prod(q.shape[:2]) * -(-q.shape[2] // _HEADS), -(-attention.indices.shape[2] // _FORWARD_KEYS)
+    parts = count_splits(blocks, tiles, min(config.resident, 1) * gpu.sms, MOST_PARTS)
+    with in_parts(out, lse, parts) as results:
+        arguments = _lists(attention, table), *views(*results), attention.scale, parts, gpu.sms
+        launch.run(_plan_forward, out.device, *arguments)
+
+
+def can_differentiate(attention: Attention, gradients: Gradients) -> bool:
+    """The kernels always give both gradients."""
+    has_both = gradients.grad_q is not None and gradients.grad_kv is not None
+    return has_both and can_attend(attention) and is_aligned(gradients.out) and is_aligned(gradients.grad_out)
+
+
+def _plan_backward(lists: _Lists, tensors: tuple[int, ...], scratch: View, scale: float, sms: int) -> list[Launch]:
+    batch, queries, _, dim = lists.q.shape
+    at_once, _, head_tiles, *_ = scratch.shape
+    # The columns' panels must divide evenly, and three are as many as a thread has registers for.
+    own_tiles, own_panels = 2 - head_tiles % 2, 3 if dim == 576 else 2
+    lift = min(max(-math.frexp(scale)[1], 0), 14) if lists.q.dtype == torch.float16 else 0
+    launches = []
+    for first in range(0, batch * queries, at_once):
+        count = min(at_once, batch * queries - first)
+        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale), float_word(lift))
+        blocks = count * (head_tiles // own_tiles) * (dim // 64 // own_panels)
+        launches += [
+            lists.launch(SHARES_KERNEL, min(count * head_tiles, sms), 12, words, LARGE_LSE=LARGE_LSE[2]),
+            lists.launch(GRADIENTS_KERNEL, blocks, 16, words, OWN_TILES=own_tiles, OWN_PANELS=own_panels),
+        ]
+    return launches
+
+
+def attend_backward(attention: Attention, gradients: Gradients, gpu: GPU) -> None:
+    """Fill `grad_q` and `grad_kv`, a chunk of queries at a time. Chunks are whole waves of blocks where they can be."""
+    (q, _, indices, _, scale), table = attention, _contiguous_table(attention)
+    out, lse, grad_out, grad_lse, grad_q, grad_kv = gradients
+    assert grad_kv is not None
+    each = (-(-indices.shape[2] // _BACKWARD_KEYS), -(-q.shape[2] // _HEADS), 2, _HEADS, _BACKWARD_KEYS)
+    most = max(SCRATCH_BYTES // (q.element_size() * math.prod(each)), 1)
+    scratch = q.new_empty(min(most - most % gpu.sms or most, math.prod(q.shape[:2])), *each)
+    tensors = tuple(addresses(*views(out, grad_out, lse, grad_lse, grad_q, grad_kv.zero_())))
+    launch.run(_plan_backward, q.device, _lists(attention, table), tensors, view(scratch), scale, gpu.sms)

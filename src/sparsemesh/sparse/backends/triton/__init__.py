@@ -1,0 +1,5 @@
+"""Sparse attention for any GPU, in Triton."""
+
+from sparsemesh.core.interpreter import mend_interpreter
+
+mend_interpreter()

@@ -1,5 +1,0 @@
-"""Sparse attention for any card, in Triton."""
-
-from sparsemesh.interpreter import mend_interpreter
-
-mend_interpreter()

@@ -1,0 +1,1 @@
+"""`check`, `bench` and `tune`: one harness for each, and a folder for each op."""

@@ -1,0 +1,1 @@
+"""The harness of the gates: measures of whether an op keeps its promises."""

@@ -1,0 +1,109 @@
+"""Compiling the kernels that a function would launch, for any GPU and without one. Triton's internals stay here.
+
+The binaries land in Triton's cache under the keys that a real launch looks for.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.hopper import launch as hopper_launch
+from sparsemesh.hopper.compiler import compile_source
+
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+class Binary(NamedTuple):
+    """What a compiled kernel asks of the GPU."""
+
+    kernel: str
+    key: str
+    shared_memory: int
+    tensor_memory: int
+    spilled: int
+    """Bytes of stack a thread."""
+    tensor_cores: tuple[str, ...]
+    """The families of matrix instruction that it uses."""
+
+    def misfit(self, gpu: GPU) -> str | None:
+        """Why it cannot be launched, if it cannot."""
+        if self.shared_memory > gpu.shared_memory:
+            return (
+                f"does not fit: {self.kernel} needs {self.shared_memory} of {gpu.shared_memory} bytes of shared memory"
+            )
+        if self.tensor_memory > _TENSOR_MEMORY_COLUMNS:
+            return f"does not fit: {self.kernel} needs {self.tensor_memory} of {_TENSOR_MEMORY_COLUMNS} tensor columns"
+        return None
+
+
+class _Driver:
+    """As much of a driver as compiling asks for. Triton keeps kernels by device, so each architecture poses as one."""
+
+    def __init__(self, arch: int) -> None:
+        self.arch = arch
+
+    def get_current_device(self) -> int:
+        return self.arch
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def compile_only(work: Callable[[], object], gpu: GPU, launchers: bool = False) -> list[Binary]:
+    """Run `work`, compiling each kernel instead of launching it. The process is of no use for launches afterwards.
+
+    With `launchers`, which needs NVIDIA's driver, also build the C stub through which Triton 3.6 calls each kernel.
+    """
+    import triton
+    from triton.runtime.jit import JITFunction
+
+    kernels, planned = [], list[hopper_launch.Launch]()
+    launch, run = JITFunction.run, hopper_launch.run
+    hopper_launch.run = lambda plan, device, *arguments: planned.extend(plan(*arguments))
+    triton.runtime.driver.set_active(_Driver(gpu.arch))
+    JITFunction.run = lambda self, *args, **options: kernels.append(launch(self, *args, **options | {"warmup": True}))
+    try:
+        work()
+    finally:
+        JITFunction.run, hopper_launch.run = launch, run
+    if launchers and triton.__version__.startswith("3.6."):
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        for kernel in kernels:
+            CudaLauncher(kernel.src, kernel.metadata)
+    return [*map(_describe, dict.fromkeys(kernels)), *dict.fromkeys(map(_describe_hopper, planned))]
+
+
+def _describe_hopper(launch: hopper_launch.Launch) -> Binary:
+    """A kernel whose MMAs ptxas has serialised does not count as using the tensor cores."""
+    compiled = compile_source(launch.source)
+    instructions = ("wgmma.mma",) if launch.maps and not compiled.serialized else ()
+    return Binary(launch.source.path.stem, compiled.key, launch.shared_bytes, 0, compiled.spilled, instructions)
+
+
+@cache
+def _describe(kernel: Any) -> Binary:
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return Binary(
+        kernel=kernel.name,
+        key=kernel.hash,
+        shared_memory=kernel.metadata.shared,
+        tensor_memory=getattr(kernel.metadata, "tmem_size", None) or 0,
+        spilled=int(re.findall(r"STACK:(\d+)", usage)[0]),
+        tensor_cores=tuple(sorted(set(re.findall(r"\s(mma\.sync|wgmma\.mma|tcgen05\.mma)", kernel.asm["ptx"])))),
+    )

@@ -1,0 +1,1 @@
+"""The gate and the benchmark of `torch.distributed`'s collectives."""

@@ -1,0 +1,1 @@
+"""The MoE layer's gate, benchmark and tuning jobs."""

@@ -1,0 +1,150 @@
+"""Random MoE problems, for the gate, the tuner, the benchmarks and the tests."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.configs import BackwardConfig, MoEShape
+from sparsemesh.moe.problem import Experts, Gradients, new_gradient
+from sparsemesh.tools.check.accuracy import kept_bytes
+from sparsemesh.tools.check.findings import Tensors
+from sparsemesh.tools.check.sampling import sampler
+
+BY_TOKEN = ("out", "x", "weights")
+"""The tensors of a case, or of its results, that have a row for each token. The others have one for each expert."""
+
+
+@dataclass
+class Case:
+    """The arguments of one call, and a gradient for its output."""
+
+    tensors: Tensors
+    """Everything that can take a gradient."""
+    indices: Tensor
+    upstream: Tensor
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def call(self, function: Callable[..., Tensor], tensors: Tensors, **options: Any) -> Tensor:
+        """Call `fused_moe`, or anything with its signature."""
+        gate_up = (tensors["gate"], tensors["up"]) if "gate" in tensors else tensors["gate_up"]
+        biases = {name: tensor for name, tensor in tensors.items() if name.endswith("bias")}
+        arguments = (tensors["x"], self.indices, tensors["weights"], gate_up, tensors["down"])
+        return function(*arguments, **biases, **self.options, **options)
+
+    def leaves(self, frozen: Collection[str] = ()) -> Tensors:
+        """The tensors, fresh for each call: autograd ties a leaf to its first stream, which would break a capture."""
+        return {name: tensor.detach().requires_grad_(name not in frozen) for name, tensor in self.tensors.items()}
+
+    def run(self, function: Callable[..., Tensor] = fused_moe, frozen: Collection[str] = (), **options: Any) -> Tensors:
+        """The output and the gradients, by name."""
+        leaves = self.leaves(frozen)
+        out = self.call(function, leaves, **options)
+        learning = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        grads = torch.autograd.grad(out, list(learning.values()), self.upstream.to(out.dtype))
+        return {"out": out.detach(), **dict(zip(learning, grads, strict=True))}
+
+    def kept_bytes(self, function: Callable[..., Tensor]) -> int:
+        """What a call saves for backward, beyond its arguments."""
+        leaves = self.leaves()
+        return kept_bytes(lambda *_: self.call(function, leaves), [*leaves.values(), self.indices])
+
+    def double(self) -> Self:
+        """The same values in float64."""
+        return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()})
+
+    def bare_pass(self, backward: bool, gpu: GPU, training: bool = True) -> Callable[[Any], object]:
+        """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
+        from sparsemesh.moe import dispatch
+        from sparsemesh.moe.backends.triton import routing
+
+        found = {"gate_up": self.tensors.get("gate"), "up": None, "gate_up_bias": None, "down_bias": None}
+        named: dict[str, Any] = found | self.tensors
+        x, weights = named.pop("x"), named.pop("weights")
+        named.pop("gate", None)
+        experts = Experts(**named, **self.options)
+        pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
+        if not backward:
+            return partial(dispatch.forward, x, self.indices, weights, experts, pre if training else None, gpu=gpu)
+        sorted_slots = routing.sort_slots(self.indices, len(experts.down))
+
+        def launch(config: BackwardConfig) -> None:
+            learning = (x, weights, *(named[name] for name in Gradients._fields[2:]))
+            grads = Gradients(*(None if tensor is None else new_gradient(tensor) for tensor in learning))
+            dispatch.backward(self.upstream, x, weights, experts, pre, sorted_slots, grads, config, gpu)
+
+        return launch
+
+
+@dataclass(frozen=True)
+class Layer:
+    """All that the compiled kernels of one layer depend on: H, I, E, K and the layout."""
+
+    model_width: int
+    expert_width: int
+    experts: int
+    top_k: int
+    dtype: torch.dtype = torch.bfloat16
+    activation: Activation = field(default_factory=Activation)
+    interleaved: bool = False
+    transposed: bool = False
+    pair: bool = False
+    bias: bool = False
+
+    def __str__(self) -> str:
+        sizes = f"H={self.model_width} I={self.expert_width} E={self.experts} K={self.top_k}"
+        traits = [name for name in ("interleaved", "transposed", "pair", "bias") if getattr(self, name)]
+        if self.activation != Activation():
+            traits.insert(0, f"{'clamped ' if self.activation.limit else ''}{self.activation.kind}")
+        return " ".join([sizes, str(self.dtype).removeprefix("torch."), *traits])
+
+    def shape(self, tokens: int) -> MoEShape:
+        """What a config is chosen by."""
+        return MoEShape(tokens * self.top_k, self.experts, self.model_width, self.expert_width, self.dtype.itemsize)
+
+    def parameters(self, device: torch.device, seed: int = 0) -> Tensors:
+        """Matrices and biases that keep every intermediate at unit scale."""
+        normal = sampler(device, self.dtype, 2 * seed)
+
+        def matrices(rows: int, columns: int) -> Tensor:
+            if self.transposed:
+                return normal((self.experts, columns, rows), columns**-0.5).mT
+            return normal((self.experts, rows, columns), columns**-0.5)
+
+        width, inner = self.model_width, self.expert_width
+        both = inner * (2 if self.activation.gated else 1)
+        found = {"down": matrices(width, inner)}
+        if self.pair:
+            found |= {"gate": matrices(inner, width), "up": matrices(inner, width)}
+        else:
+            found["gate_up"] = matrices(both, width)
+        if self.bias:
+            found["gate_up_bias"] = normal((self.experts, both), 0.5)
+            found["down_bias"] = normal((self.experts, width), 0.5)
+        return found
+
+    def logits(self, tokens: int, skew: float, device: torch.device, seed: int = 0) -> Tensor:
+        """A router's, `[tokens, E]`: random, and each expert adds its own popularity."""
+        normal = sampler(device, torch.float32, seed + 1000)
+        return skew * normal((self.experts,), 1) + normal((tokens, self.experts), 1)
+
+    def route(self, tokens: int, skew: float, device: torch.device, seed: int = 0) -> Tensor:
+        """Each token's K best of those."""
+        if device.type == "meta":
+            return torch.empty(tokens, self.top_k, dtype=torch.int64, device=device)
+        return self.logits(tokens, skew, device, seed).topk(self.top_k).indices
+
+    def case(self, parameters: Tensors, indices: Tensor, seed: int = 0) -> Case:
+        """A call with these parameters and this routing."""
+        normal, shape = sampler(indices.device, self.dtype, 2 * seed + 1), (len(indices), self.model_width)
+        weights = normal(tuple(indices.shape), 1)
+        if not weights.is_meta:  # Not a softmax, which for K = 1 would hide a weight that is never applied.
+            weights = weights.sigmoid() * (1 / max(self.top_k, 1)) ** 0.5
+        options = {"activation": self.activation, "interleaved": self.interleaved}
+        return Case({"x": normal(shape, 1), "weights": weights, **parameters}, indices, normal(shape, 1), options)

@@ -1,0 +1,60 @@
+"""What `sparsemesh check moe` runs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from sparsemesh.core.devices import GPU, INTERPRETER
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.probe import RED_ARMS, MoEProbe, Problem
+
+_EVEN = Problem(Layer(2048, 768, 16, 1), tokens=256)
+# No size is a multiple of a tile, one expert is empty, and every persistent program takes several turns.
+_RAGGED = Problem(Layer(1032, 520, 13, 3), tokens=3001, busy=12)
+# The interpreter takes milliseconds for each step of each tile.
+_SMALL_EVEN = Problem(Layer(64, 32, 2, 1, torch.float16), tokens=32)
+_SMALL_RAGGED = Problem(Layer(136, 72, 3, 2, torch.float16), tokens=85, busy=2)
+
+
+def _problems(even: Problem, ragged: Problem) -> list[Problem]:
+    layer = ragged.layer
+    odd = replace(layer, model_width=layer.model_width - 5, expert_width=layer.expert_width - 3)
+    others = (
+        replace(layer, activation=Activation("gpt_oss"), interleaved=True, transposed=True, bias=True),
+        replace(layer, dtype=torch.float16, pair=True),
+        replace(odd, dtype=torch.float32),
+        replace(odd, activation=Activation("relu2")),
+    )
+    return [even, ragged, *(replace(ragged, layer=other) for other in others)]
+
+
+def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
+    """Every config of the GPU's menu, or `only` those so named, on each problem that it could be chosen for."""
+    menus = {backward: (BACKWARD if backward else FORWARD).menu(gpu) for backward in (False, True)}
+    known = list(dict.fromkeys(name for menu in menus.values() for name in menu))
+    check_names(only, known, "--config")
+    problems = _problems(_SMALL_EVEN, _SMALL_RAGGED) if gpu == INTERPRETER else _problems(_EVEN, _RAGGED)
+    checks = [
+        (MoEProbe(problem, backward), name)
+        for problem in problems
+        for shape in [problem.layer.shape(problem.tokens)]
+        for backward, menu in menus.items()
+        for name, option in menu.items()
+        if (name in only or not only) and (option.suits(shape) or not shape.is_awkward)
+    ]
+    usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), gpu)
+    red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
+
+    not_checked = ["other sizes, layouts and activations; `sparsemesh tune` checks each config on your own"]
+    if only and (rest := [name for name in known if name not in only]):
+        not_checked.append(f"the configs that were not named: {', '.join(rest)}")
+    if gpu == INTERPRETER:
+        not_checked += [
+            "bfloat16, which the interpreter computes wrongly: float16 ran instead",
+            f"the full sizes, which would take hours: {_EVEN}; {_RAGGED}",
+        ]
+    return Plan(red_arms, checks, not_checked + blind_spots(gpu))

@@ -1,0 +1,1 @@
+"""Expert parallelism's gate and benchmark."""

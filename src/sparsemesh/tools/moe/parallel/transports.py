@@ -1,0 +1,136 @@
+"""The part of `sparsemesh check moe` that holds `ExpertParallel`, on each transport, to one device's result."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparsemesh.core.launch import Rank
+from sparsemesh.moe import reference
+from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.tools.check.findings import (
+    INACCURATE,
+    NOT_REPEATED,
+    REPEATS,
+    Tensors,
+    change,
+    dirty_memory,
+    flaw,
+    flip_a_bit,
+)
+from sparsemesh.tools.check.gate import Outcome, Planted
+from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.moe.cases import Case, Layer
+from sparsemesh.tools.moe.parallel.spread import Scenario, Spread, joined
+
+OP = "ExpertParallel"
+_WAVES = 3
+Run = Callable[[Case, ExpertParallel, int], Tensors]
+"""From a rank's share, and the number of the repeat, to its results."""
+
+
+def scenarios(on_gpu: bool) -> list[Scenario]:
+    """No size is a multiple of a tile. The first layer is the widest, and has the most tokens."""
+    layer, tokens = (Layer(1032, 520, 3, 4), 1001) if on_gpu else (Layer(72, 40, 3, 4), 150)
+    other = replace(layer, activation=Activation("gpt_oss"), interleaved=True, transposed=True, bias=True)
+    return [
+        Scenario(layer, tokens),
+        Scenario(other, tokens, is_ragged=True),
+        Scenario(layer, tokens, hosts="the last"),
+        Scenario(layer, tokens, is_ragged=True, hosts="all but the first"),
+    ]
+
+
+def _honest(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
+    return share.run(parallel)
+
+
+def _lose_a_token(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
+    indices = share.indices.clone()
+    if parallel.rank == parallel.size - 1:
+        indices[-1] = -1
+    return replace(share, indices=indices).run(parallel)
+
+
+def _flip_a_bit(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
+    results = share.run(parallel)
+    if (parallel.rank, repeat) == (parallel.size - 1, REPEATS - 1):
+        flip_a_bit(results["x"][-1])
+    return results
+
+
+_FAULTS: dict[RedArm, Run] = {
+    RedArm("one token of the last rank never sets out", INACCURATE): _lose_a_token,
+    RedArm("one bit of x's gradient differs on the last rank, in the last repeat", NOT_REPEATED): _flip_a_bit,
+}
+
+
+def _gathered(value: Any) -> list[Any]:
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, value)
+    return everyones
+
+
+def examine(spread: Spread, parallel: ExpertParallel, run: Run = _honest, repeats: int = REPEATS) -> str | None:
+    """Whether the group's results are finite, accurate, and the same each time. Only rank 0 judges the accuracy."""
+    with dirty_memory():
+        first, *others = [run(spread.share(parallel.rank), parallel, repeat) for repeat in range(repeats)]
+    parallel.check()
+    changes = (change(name, own[name], first[name], n) for n, own in enumerate(others, start=1) for name in first)
+    shares, changed = zip(
+        *_gathered(({name: each.cpu() for name, each in first.items()}, next(filter(None, changes), None))), strict=True
+    )
+    if parallel.rank:
+        return None
+    plain, exact = (case.run(reference.fused_moe) for case in (spread.whole, spread.whole.double()))
+    flaws = (flaw(name, each.to(plain[name].device), plain[name], exact[name]) for name, each in joined(shares).items())
+    return next(filter(None, (*flaws, *changed)), None)
+
+
+def examine_overflow(spread: Spread, parallel: ExpertParallel) -> str | None:
+    """With half the room that even routing needs, every rank must get NaN, and the cure from its backward."""
+    parallel.clear(capacity_factor=0.5)
+    share = spread.share(parallel.rank)
+    out = share.call(parallel, share.leaves())
+    finding: str | None = "no error was raised"
+    try:
+        torch.autograd.backward(out, share.upstream)
+    except RuntimeError as error:
+        finding = None if "capacity_factor" in str(error) else str(error)
+    finding = finding if out.isnan().all() else "the output is not NaN"
+    parallel.clear(capacity_factor=parallel.size)
+    return next((f"rank {rank}: {found}" for rank, found in enumerate(_gathered(finding)) if found), None)
+
+
+def count_steps(on_gpu: bool) -> int:
+    """The most that `check_transports` begins."""
+    return 2 * (1 + len(_FAULTS) + len(scenarios(on_gpu))) + 1
+
+
+def check_transports(seconds: float, rank: Rank) -> None:
+    """A rank's body. Rank 0 tells a `Planted`, an `Outcome`, or in words what could not be checked."""
+    ranks, cases = dist.get_world_size(), scenarios(rank.device.type == "cuda")
+    spreads = [scenario.spread(ranks, rank.device) for scenario in cases]
+    tell = rank.tell if dist.get_rank() == 0 else lambda _: None
+    settings = {"max_tokens": cases[0].most_tokens, "capacity_factor": ranks, "timeout": seconds / 2, "waves": _WAVES}
+    for transport in ("collectives", "symmetric"):
+        rank.begin(f"{transport}: joining")
+        try:
+            parallel = ExpertParallel(cases[0].layer.experts * ranks, transport=transport, **settings)  # type: ignore[arg-type]
+        except ValueError as error:
+            tell(f"the transport on symmetric memory ({str(error).partition(': ')[2].rpartition(';')[0]})")
+            continue
+        for arm, run in _FAULTS.items():
+            rank.begin(f"{transport}: a planted fault")
+            finding = examine(spreads[0], parallel, run)
+            tell(Planted(f"{transport}: {arm.fault}", (finding or "").startswith(arm.finding), finding))
+        if transport == "symmetric":  # First, so that the others also show that it recovers.
+            rank.begin(f"{transport}: an overflow")
+            tell(Outcome(OP, transport, f"{ranks} ranks, with too little room", examine_overflow(spreads[0], parallel)))
+        for scenario, spread in zip(cases, spreads, strict=True):
+            rank.begin(f"{transport}: {scenario}")
+            tell(Outcome(OP, transport, f"{ranks} ranks, {scenario}", examine(spread, parallel)))
+        parallel.close()

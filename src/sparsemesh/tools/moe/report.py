@@ -1,0 +1,87 @@
+"""The benchmarks of the MoE layer and of a whole model as tables."""
+
+from collections.abc import Callable, Iterator
+from statistics import geometric_mean
+from typing import Any
+
+from sparsemesh.tools.bench.report import OURS, Record, Table, with_spread
+from sparsemesh.tools.moe.bench import LIMIT
+from sparsemesh.tools.moe.workloads import TRAINING_SET
+
+BEST = "best peer"
+TITLES = {"forward_backward": "Forward+backward", "forward": "Forward"}
+
+
+def _by_implementation(title: str, runs: dict[str, Record], key: str, show: Callable[[Any], str]) -> Table:
+    """One row a workload and one column an implementation. Those that have no figure say why."""
+    present = {name: run for name, run in runs.items() if any(key in record for record in run.values())}
+    names = [n for n in next(iter(runs.values())) if n != LIMIT or any(key in run[n] for run in runs.values())]
+    rows = [
+        [workload, *(show(run[name][key]) if key in run[name] else run[name]["status"] for name in names)]
+        for workload, run in present.items()
+    ]
+    return Table(title, [["workload", *names], *rows])
+
+
+def _speedups(runs: dict[str, Record], phase: str) -> Table:
+    peers = [name for name in next(iter(runs.values())) if name != OURS]
+    ratios = {
+        workload: {peer: run[peer][phase]["ms"] / run[OURS][phase]["ms"] for peer in peers if phase in run[peer]}
+        for workload, run in runs.items()
+        if phase in run[OURS]
+    }
+    for row in ratios.values():
+        if rivals := [ratio for peer, ratio in row.items() if peer != LIMIT]:
+            row[BEST] = min(rivals)
+    peers.insert(0, BEST)
+    if ratios.keys() >= TRAINING_SET.keys():
+        complete = [peer for peer in peers if all(peer in ratios[workload] for workload in TRAINING_SET)]
+        means = {peer: geometric_mean(ratios[workload][peer] for workload in TRAINING_SET) for peer in complete}
+        ratios["training set, geometric mean"] = means
+    rows = [[name, *(f"{row[peer]:.2f}" if peer in row else "" for peer in peers)] for name, row in ratios.items()]
+    return Table(f"{TITLES[phase]}, their time over ours (under 1, we lose)", [["workload", *peers], *rows])
+
+
+def _milliseconds(timing: Record) -> str:
+    return with_spread(timing, 3 if timing["ms"] < 1 else 2)
+
+
+def _worst(ratios: dict[str, list[float]]) -> str:
+    whole, row = zip(*ratios.values(), strict=True)
+    return f"{max(whole):.2f} / {max(row):.2f}"
+
+
+def _runs(result: Record) -> dict[str, Record]:
+    return {name: workload["implementations"] for name, workload in result["workloads"].items()}
+
+
+def _layer_tables(runs: dict[str, Record]) -> Iterator[Table]:
+    for phase, title in TITLES.items():
+        yield _by_implementation(f"{title}, median ms (spread)", runs, phase, _milliseconds)
+        yield _speedups(runs, phase)
+    yield _by_implementation("Kept for backward, MiB", runs, "kept_bytes", lambda size: f"{size / 2**20:.1f}")
+    title = "Largest error as a multiple of plain PyTorch's, whole tensor / worst row"
+    yield _by_implementation(title, runs, "error_ratios", _worst)
+
+
+def moe_tables(result: Record) -> list[Table]:
+    """The tables of what `sparsemesh bench moe` wrote."""
+    return [table for table in _layer_tables(_runs(result)) if len(table.rows) > 1]
+
+
+def model_tables(result: Record) -> list[Table]:
+    """The tables of what `sparsemesh bench model` wrote."""
+    tables = []
+    for model, run in _runs(result).items():
+        rows = [
+            [
+                name,
+                _milliseconds(record["forward_backward"]) if "forward_backward" in record else "not timed",
+                "" if record["peak_bytes"] is None else f"{record['peak_bytes'] / 2**30:.1f}",
+                f"{record['loss']:.4f}",
+            ]
+            for name, record in run.items()
+        ]
+        heading = ["experts", "median ms (spread)", "peak GiB", "loss"]
+        tables.append(Table(f"{model}, forward+backward", [heading, *rows]))
+    return tables

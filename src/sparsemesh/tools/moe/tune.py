@@ -1,0 +1,72 @@
+"""The MoE layer as the tuner sees it: one job for each layer and pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.moe.configs import ROUTINGS, MoEShape
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.probe import MoEProbe, Problem
+
+# The check's float64 reference holds the busy experts only: as many as have this many parameters, within limits.
+_CHECKED_PARAMETERS, _FEWEST_BUSY, _MOST_BUSY = 2**27, 2, 12
+CHECKED_ROWS = 6000
+"""Enough that persistent programs take several turns, and that chance hardly decides the accuracy rule."""
+
+
+@dataclass(frozen=True)
+class MoEJob:
+    """One pass of one layer, at several token counts."""
+
+    layer: Layer
+    backward: bool
+    tokens: tuple[int, ...]
+    checked_rows: int = CHECKED_ROWS
+    group_size: int = 1
+    """Above 1, `layer` has one rank's experts, and gets as many rows as that rank's tokens have slots."""
+
+    def __str__(self) -> str:
+        return f"{self.layer}, as one of {self.group_size} ranks, timed alone" if self.multi_rank else str(self.layer)
+
+    @property
+    def multi_rank(self) -> bool:
+        """Whether its rows are for an `ExpertParallel`."""
+        return self.group_size > 1
+
+    def in_group(self, size: int) -> Self:
+        """The job of one of `size` ranks that share this one's layer."""
+        if self.layer.experts % size:
+            raise ValueError(f"--group-size must divide the layer's experts, but it is {size} for {self.layer}")
+        return replace(self, layer=replace(self.layer, experts=self.layer.experts // size), group_size=size)
+
+    @property
+    def probe(self) -> MoEProbe:
+        """The token count is no part of a binary, so one ragged problem checks what all the shapes run."""
+        layer = self.layer
+        busy = max(_CHECKED_PARAMETERS // (3 * layer.model_width * layer.expert_width), _FEWEST_BUSY)
+        tokens = self.checked_rows // layer.top_k | 1
+        return MoEProbe(Problem(layer, tokens, min(busy, _MOST_BUSY, layer.experts)), self.backward)
+
+    @property
+    def shapes(self) -> list[MoEShape]:
+        """One for each token count."""
+        return [self.layer.shape(tokens) for tokens in self.tokens]
+
+    def calls(self, shape: MoEShape, device: torch.device) -> int:
+        """A pass is long enough to time alone."""
+        return 1
+
+    def launches(self, shape: MoEShape, device: torch.device) -> dict[str, Callable[[Any], object]]:
+        """The pass under even and under skewed routing."""
+        layer, tokens = self.layer, shape.rows // self.layer.top_k
+        # A rank's rows come from many more tokens than K each, so any number of them may have the same expert.
+        router, draws = (replace(layer, top_k=1), shape.rows) if self.multi_rank else (layer, tokens)
+        routings = {kind: router.route(draws, skew, device).view(tokens, -1) for kind, skew in ROUTINGS.items()}
+        case = layer.case(layer.parameters(device), routings["even"])
+        return {
+            kind: replace(case, indices=indices).bare_pass(self.backward, gpu_of(device))
+            for kind, indices in routings.items()
+        }

@@ -1,0 +1,1 @@
+"""Ring attention's gate and benchmark."""

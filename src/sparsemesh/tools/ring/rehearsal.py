@@ -1,0 +1,79 @@
+"""Every rank of a ring, played in turn on one device. Only the wire is not that of a real run."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from sparsemesh.core.agreement import Terms
+from sparsemesh.ring.autograd import attend
+from sparsemesh.ring.blocks import Reach
+from sparsemesh.ring.deal import zigzag
+from sparsemesh.ring.packing import packed
+from sparsemesh.ring.seat import Seat
+from sparsemesh.ring.wire import Arrival, Messages, Resume
+from sparsemesh.tools.ring.cases import Case
+
+Mail = dict[tuple[int, int, int], Tensor]
+"""By sender, receiver, and number between the two."""
+
+
+class _Recorded:
+    """A message is the one that its sender left when it was last played, or zeros before that. Nothing is copied."""
+
+    def __init__(self, rank: int, mail: Mail) -> None:
+        self.rank, self._mail, self.counts = rank, mail, Counter[tuple[int, int]]()
+        self.is_settled = False
+        """From then on the messages stay where they are, so that a CUDA graph can read them."""
+
+    def exchange(self, sends: Messages, receives: Messages) -> Arrival:
+        for peer, tensor in () if self.is_settled else sends:
+            self._mail[self._next(self.rank, peer)] = tensor.detach().contiguous()
+        found = [(self._mail.get(self._next(peer, self.rank)), room) for peer, room in receives]
+        return lambda: [room.zero_() if tensor is None else tensor for tensor, room in found]
+
+    def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
+        """One process cannot disagree with itself."""
+        return lambda: None
+
+    def _next(self, sender: int, receiver: int) -> tuple[int, int, int]:
+        self.counts[sender, receiver] += 1
+        return sender, receiver, self.counts[sender, receiver]
+
+
+class Rehearsal:
+    """A case that is split by sequence."""
+
+    def __init__(self, case: Case, inputs: list[Tensor], ranks: int) -> None:
+        deal = packed(case.cu_seqlens, ranks) if case.cu_seqlens else zigzag(case.length, ranks)
+        mail, reach = Mail(), Reach.of(case.causal, case.window, case.length)
+        self._wires, self._scale = [_Recorded(rank, mail) for rank in range(ranks)], case.dim**-0.5
+        self.steps = [Seat(deal, wire).steps(reach) for wire in self._wires]
+        tokens = [[token for span in spans for token in span] for spans in deal.spans]
+        self._tokens = [torch.tensor(own, dtype=torch.int64, device=inputs[0].device) for own in tokens]
+        self._shards = [[each[:, own].contiguous() for each in inputs] for own in self._tokens]
+
+    def forward(self, rank: int) -> Tensor:
+        """One rank's output."""
+        wire, (q, k, v, _) = self._wires[rank], self._shards[rank]
+        wire.counts.clear()
+        return attend(q, k, v, self.steps[rank], wire, self._scale, wire.begin("ring_attention", {}, q.device))
+
+    def forward_backward(self, rank: int) -> list[Tensor]:
+        """Its output, and its gradients of q, k and v."""
+        *leaves, grad_out = self._shards[rank]
+        with torch.enable_grad():
+            for leaf in leaves:
+                leaf.requires_grad_()
+            out = self.forward(rank)
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad_out)]
+
+    def results(self) -> list[Tensor]:
+        """Those of all ranks, whole. It takes a round for the tiles to be there, and one more for their gradients."""
+        ranks = range(len(self._wires))
+        for rank in [*ranks, *ranks]:
+            self.forward_backward(rank)
+        for wire in self._wires:
+            wire.is_settled = True
+        order = torch.cat(self._tokens).argsort()
+        return [torch.cat(shards, 1)[:, order] for shards in zip(*map(self.forward_backward, ranks), strict=True)]

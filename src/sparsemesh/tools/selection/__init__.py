@@ -1,0 +1,1 @@
+"""The selector's gate, benchmark and tuning jobs."""

@@ -1,0 +1,1 @@
+"""Sparse attention's gate, benchmark and tuning jobs."""

@@ -1,0 +1,44 @@
+"""The workloads of sparse attention, and what others have published for them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.sparse.bench_ops import run_backward, run_forward, run_scores
+from sparsemesh.tools.sparse.bench_step import Step, run_step
+from sparsemesh.tools.sparse.bench_stock import Race, run_layer
+from sparsemesh.tools.sparse.cases import AttendProblem, ScoreProblem
+
+Workload = Callable[[torch.device], Record]
+
+_PREFILL = AttendProblem(1, 4096, 32768, 2048, 128, hard=False)
+WORKLOADS: dict[str, Workload] = {
+    "prefill": partial(run_forward, _PREFILL),
+    "backward": partial(run_backward, _PREFILL),
+    "decode": partial(run_forward, AttendProblem(128, 2, 32768, 2048, 128, page=64, hard=False)),
+    "scores": partial(run_scores, ScoreProblem(1, 4096, 32768, 64, first_pos=32768 - 4096, hard=False)),
+    "step": partial(run_step, Step(tokens=2**20, pool=4, select_k=512, index_heads=32, heads=64)),
+    "layer": partial(run_layer, Race(top_k=2048, step=1024, longest=131072)),
+    "training-layer": partial(run_layer, Race(top_k=2048, step=1024, longest=65536, backward=True)),
+}
+
+_SMALL = partial(AttendProblem, tokens=64, k=16, heads=4, dim=48, value_dim=32, dtype=torch.float16, hard=False)
+TINY: dict[str, Workload] = {
+    "tiny-prefill": partial(run_forward, _SMALL(1, 40)),
+    "tiny-backward": partial(run_backward, _SMALL(1, 40)),
+    "tiny-decode": partial(run_forward, _SMALL(3, 2, page=16)),
+    "tiny-scores": partial(run_scores, ScoreProblem(1, 40, 64, 8, 24, dim=32, dtype=torch.float16, hard=False)),
+    "tiny-step": partial(run_step, Step(256, 4, 8, 8, 4, index_dim=32, dim=48, value_dim=32, dtype=torch.float16)),
+    "tiny-layer": partial(run_layer, Race(top_k=16, step=16, longest=64, tiny=True)),
+    "tiny-training-layer": partial(run_layer, Race(top_k=16, step=16, longest=32, backward=True, tiny=True)),
+}
+"""The same at sizes for a CPU, to try the benchmark itself."""
+
+PUBLISHED = {
+    "prefill": "FlashMLA: up to 640, on an H800",
+    "backward": "TileLang: about 100",
+    "decode": "FlashMLA: 410, on an H800",
+}
+"""In TFLOP/s, by their authors, at sizes of their own."""

@@ -1,0 +1,145 @@
+"""Holding one config of sparse attention to its promises, and the planted faults that show that this can fail."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from sparsemesh.core.backends import path_on
+from sparsemesh.core.devices import GPU, gpu_of
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
+from sparsemesh.sparse.problem import Attention, Scoring
+from sparsemesh.tools.check.findings import (
+    INACCURATE,
+    NOT_FINITE,
+    NOT_REPEATED,
+    REPEATS,
+    Tensors,
+    change,
+    dirty_memory,
+    flip_a_bit,
+)
+from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.check.worker import hold
+from sparsemesh.tools.sparse.cases import Backward, Problem
+from sparsemesh.tools.sparse.truth import Truth
+from sparsemesh.tuning.lookup import Op
+
+Run = Callable[[Any], Tensors]
+Fault = Callable[[Run, Any, int], Tensors]
+"""From an honest way to run some inputs, the inputs, and the number of the repeat, to results."""
+
+
+def _lose_a_bias(run: Run, inputs: Any, repeat: int) -> Tensors:
+    keys, gate, bias = inputs
+    return run((keys, gate, torch.cat([bias[:-1], bias[:1]])))
+
+
+def _lose_a_head(run: Run, call: Scoring, repeat: int) -> Tensors:
+    weights = call.weights.clone()
+    weights[0, -1, -1] = 0
+    return run(call._replace(weights=weights))
+
+
+def _see_ahead(run: Run, call: Scoring, repeat: int) -> Tensors:
+    return run(call._replace(first_pos=call.first_pos + 1))
+
+
+def _lose_slots(run: Run, call: Attention, repeat: int) -> Tensors:
+    indices = call.indices.clone()
+    indices[..., -4:] = -1
+    return run(call._replace(indices=indices))
+
+
+def _vary(run: Run, call: Attention, repeat: int) -> Tensors:
+    results = run(call)
+    if repeat == REPEATS - 1:
+        flip_a_bit(results["out"][0, 0, 0])
+    return results
+
+
+def _lose_slots_in_dkv(run: Run, inputs: Backward, repeat: int) -> Tensors:
+    return run(inputs) | {"dkv": _lose_slots(lambda call: run(inputs._replace(call=call)), inputs.call, repeat)["dkv"]}
+
+
+def _leave_unwritten(run: Run, inputs: Backward, repeat: int) -> Tensors:
+    results = run(inputs)
+    if not torch.are_deterministic_algorithms_enabled():
+        results["dq"][-1, -1, -1] = torch.empty_like(results["dq"][-1, -1, -1])
+    return results
+
+
+_FAULTS: dict[RedArm, tuple[Op[Any, Any], Fault]] = {
+    RedArm("pool_keys gives a pool's last member the first one's bias", INACCURATE): (POOL, _lose_a_bias),
+    RedArm("index_scores loses one head of one query", INACCURATE): (SCORE, _lose_a_head),
+    RedArm("index_scores sees one token ahead", INACCURATE): (SCORE, _see_ahead),
+    RedArm("forward loses the last 4 slots of each list", INACCURATE): (ATTEND, _lose_slots),
+    RedArm("one bit of the output differs in the last repeat", NOT_REPEATED): (ATTEND, _vary),
+    RedArm("dkv loses the last 4 slots of each list", INACCURATE): (GRADIENT, _lose_slots_in_dkv),
+    RedArm("with atomics, one row of dq is left unwritten", NOT_FINITE): (GRADIENT, _leave_unwritten),
+}
+
+
+def red_arms_of(op: Op[Any, Any]) -> list[RedArm]:
+    """The faults that can be planted in an op."""
+    return [arm for arm, (owner, _) in _FAULTS.items() if owner is op]
+
+
+def _find_truths(problems: tuple[Problem, ...], device: torch.device) -> list[tuple[Any, Truth]]:
+    made: list[Any] = [problem.inputs(device) for problem in problems]
+    return [(inputs, problem.truth(inputs)) for problem, inputs in zip(problems, made, strict=True)]
+
+
+@dataclass(frozen=True)
+class SparseProbe:
+    """The configs of one op, on one or more of its problems."""
+
+    problems: tuple[Problem, ...]
+    red_arm: RedArm | None = None
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.problems))
+
+    @property
+    def op(self) -> Op[Any, Any]:
+        """Whose problems they are."""
+        return self.problems[0].op
+
+    @property
+    def _modes(self) -> tuple[bool, ...]:
+        """Whether algorithms are deterministic. Backward has other kernels where they are."""
+        return (False, True) if self.op is GRADIENT else (False,)
+
+    def trace(self, name: str, gpu: GPU) -> None:
+        """Launch the kernels of the named config on meta tensors."""
+        for problem in self.problems:
+            inputs: Any = problem.inputs(torch.device("meta"))
+            for deterministic in self._modes:
+                with dirty_memory(deterministic):
+                    problem.launch(inputs, self.op.configs[name], gpu)
+
+    def check(self, name: str, device: torch.device) -> str | None:
+        """Whether every result is finite, accurate, and the same each time. With atomics, dkv may vary."""
+        if not (path := path_on(device)).kernels:
+            return f"the kernels did not run: {path}"
+        for problem, (inputs, truth) in zip(self.problems, hold(_find_truths, self.problems, device), strict=True):
+            run = partial(problem.launch, config=self.op.configs[name], gpu=gpu_of(device))
+            for deterministic in self._modes:
+                if finding := self._repeat(run, inputs, truth, deterministic, device):
+                    return finding + (", under deterministic algorithms" if deterministic else "")
+        return None
+
+    def _repeat(self, run: Run, inputs: Any, truth: Truth, deterministic: bool, device: torch.device) -> str | None:
+        first: Tensors = {}
+        # The interpreter is slow, and runs one program at a time, so it has no races to find.
+        for repeat in range(REPEATS if device.type == "cuda" or self.red_arm else 1):
+            with dirty_memory(deterministic):
+                results = _FAULTS[self.red_arm][1](run, inputs, repeat) if self.red_arm else run(inputs)
+            first = first or results
+            steady = (key for key in results if deterministic or key != "dkv")
+            changes = (change(key, results[key], first[key], repeat) for key in steady)
+            if finding := truth.objection(results) or next(filter(None, changes), None):
+                return finding
+        return None

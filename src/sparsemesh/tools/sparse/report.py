@@ -1,0 +1,67 @@
+"""The benchmark of sparse attention as tables."""
+
+from collections.abc import Iterator
+
+from sparsemesh.tools.bench.report import OURS, Record, Table, with_spread
+from sparsemesh.tools.sparse.bench import PUBLISHED
+from sparsemesh.tools.sparse.bench_layer import STOCK
+
+
+def _time(record: Record, digits: int, scale: float = 1) -> str:
+    if "time" in record:
+        return with_spread(record["time"], digits, scale)
+    return "not timed" if record["status"] == "ok" else str(record["status"])
+
+
+def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
+    ours = workload["implementations"][OURS]
+    rate = f"{ours['tflops']:.0f}" if "tflops" in ours else ""
+    yield [name, workload["config"] or "", _time(ours, 3), rate, PUBLISHED.get(name, "")]
+
+
+def _step_rows(name: str, workload: Record) -> Iterator[list[str]]:
+    ours = workload["implementations"][OURS]
+    yield [name, "", _time(ours, 1, 1e3)]
+    for part, timing in ours.get("parts", {}).items():
+        yield [f"{part} alone", workload["configs"][part] or "", with_spread(timing, 1, 1e3)]
+
+
+def _layer_rows(name: str, workload: Record) -> Iterator[list[str]]:
+    def row(who: str, tokens: int, record: Record, ratio: str = "") -> list[str]:
+        peak = record.get("peak_bytes")
+        return [f"{name}, {who}", f"{tokens:,}", _time(record, 1), f"{peak / 2**30:.1f}" if peak else "", ratio]
+
+    stock, ours = (workload["implementations"][who] for who in (STOCK, OURS))
+    ratio = f"{stock['time']['ms'] / ours['time']['ms']:.2f}" if "time" in ours else ""
+    yield row(STOCK, workload["shape"]["tokens"], stock)
+    yield row(OURS, workload["shape"]["tokens"], ours, ratio)
+    yield row(OURS, workload["longest"]["tokens"], workload["longest"])
+
+
+# By a field that only that kind of workload has.
+_KINDS = {
+    "flops": (
+        "One op",
+        ["workload", "config", "median ms (spread)", "TFLOP/s", "published TFLOP/s, not measured here"],
+        _op_rows,
+    ),
+    "configs": (
+        "One decode step. Each line is a graph of its own, and pays for its launch",
+        ["workload", "config", "median microseconds (spread)"],
+        _step_rows,
+    ),
+    "longest": (
+        "One DeepSeek-V3.2 attention layer, at the longest length that stock fits and beyond",
+        ["workload", "tokens", "median ms (spread)", "peak GiB", "stock's time over ours"],
+        _layer_rows,
+    ),
+}
+
+
+def sparse_tables(result: Record) -> list[Table]:
+    """The tables of what `sparsemesh bench sparse` wrote."""
+    tables = []
+    for field, (title, heading, rows_of) in _KINDS.items():
+        if rows := [row for name, each in result["workloads"].items() if field in each for row in rows_of(name, each)]:
+            tables.append(Table(title, [heading, *rows]))
+    return tables

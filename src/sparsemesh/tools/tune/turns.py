@@ -1,0 +1,76 @@
+"""What the tuner asks of an op, and the timing that runs inside its worker."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from statistics import median
+from typing import Any, Protocol
+
+import torch
+
+from sparsemesh.tools.bench.timing import Work, flush_buffer, time_calls
+from sparsemesh.tools.check.vetting import Probe
+from sparsemesh.tools.check.worker import hold
+from sparsemesh.tools.tune.race import Times
+
+_TURN_MS, _MOST_CALLS = 1.0, 5
+
+
+class Job(Protocol):
+    """One op at shapes that one probe stands for. It is sent to other processes: make it a frozen dataclass."""
+
+    @property
+    def probe(self) -> Probe:
+        """Where its configs are compiled and checked."""
+
+    @property
+    def shapes(self) -> Sequence[Any]:
+        """One for each row to write, with neighbours together."""
+
+    @property
+    def multi_rank(self) -> bool:
+        """Whether the shapes are one rank's share of an op that spans several."""
+
+    def calls(self, shape: Any, device: torch.device) -> int:
+        """How many calls of the op each of `launches` makes."""
+
+    def launches(self, shape: Any, device: torch.device) -> Mapping[str, Callable[[Any], object]]:
+        """For each kind of input, the op on such inputs as a function of its config."""
+
+
+class _Track:
+    """The inputs of one shape, and each config's CUDA graphs on them."""
+
+    def __init__(self, job: Job, shape: Any, device: torch.device) -> None:
+        self.launches, self.flush = job.launches(shape, device), flush_buffer(device)
+        self.works: dict[tuple[str, str], Work] = {}
+        # No two graphs run at once, so all can keep their temporaries in the same memory.
+        self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def capture(self, work: Work) -> Work:
+        if self.pool is None:
+            return work
+        work()  # Nothing may be compiled or loaded during a capture, and any shape may be the first to need a kernel.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self.pool):
+            work()
+        return graph.replay
+
+
+def prepare(job: Job, shape: Any, device: torch.device) -> None:
+    """Make a shape's inputs. A failure here is no config's fault."""
+    hold(_Track, job, shape, device)
+
+
+def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
+    """Time a few calls of one config on each kind of input, from a cold L2."""
+    track, times = hold(_Track, job, shape, device), {}
+    for kind, launch in track.launches.items():
+        if (name, kind) not in track.works:
+            track.works[name, kind] = track.capture(partial(launch, job.probe.op.configs[name]))
+    for kind in track.launches:
+        calls = time_calls(track.works[name, kind], 1, track.flush)
+        if more := min(math.floor(_TURN_MS / calls[0]), _MOST_CALLS - 1):
+            calls += time_calls(track.works[name, kind], more, track.flush)
+        times[kind] = median(calls) / job.calls(shape, device)
+    return times

@@ -1,0 +1,176 @@
+"""Every causal family of transformers is refused a split context, or gets one device's loss and gradients.
+
+The ranks are processes on gloo, since the simulator, which times every op, takes several times as long.
+"""
+
+import re
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from families import CannotBuild, causal_families, skeleton, tiny
+from forked import needs_fork, torchrun
+from packaging.version import Version
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.utils.rnn import pad_sequence
+
+from sparsemesh.hf import parallelize, shard_batch
+from sparsemesh.hf.parallel.context import models as context_models
+from sparsemesh.hf.parallel.context.families import FAMILIES
+
+pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu")]
+IS_OLD = Version(transformers.__version__) < Version("5.27")
+RANKS, DOCUMENTS, TOLERANCE = 2, (4, 17, 9), 2e-4
+SETTINGS = {
+    **{family: {"is_decoder": True} for family in ("bert", "bert-generation", "electra", "ernie", "roc_bert")},
+    **{family: {"attn_logit_softcapping": None} for family in ("gemma2", "vaultgemma")},
+    "granitemoehybrid": {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"},
+    "dory": {"initializer_range": 1.0},  # It divides scales by this, and at 0.02 float32 is too coarse.
+}
+"""For listed families whose default config is refused, or ill-conditioned."""
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **parameters}}
+
+
+WINDOW = {"sliding_window": 5}
+SOME_WINDOWS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+SHORT = {"original_max_position_embeddings": 16}
+SWITCHES = [
+    ("llama", _rope("linear")),
+    ("llama", _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
+    ("deepseek_v3", _rope("yarn", mscale=1.0, mscale_all_dim=0.5, **SHORT)),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "add_cross_attention": True}),
+    ("gemma4_text", {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "attention_k_eq_v": True}),
+    ("ergo", {"global_attention_scale": 0.5}),
+    *((family, WINDOW) for family in ("ministral3", "mixtral", "phi3", "phimoe", "starcoder2")),
+    *((family, SOME_WINDOWS) for family in ("dots1", "laguna", "mellum")),
+    *((family, SOME_WINDOWS | {"use_sliding_window": True}) for family in ("qwen2", "qwen2_moe", "qwen3", "smollm3")),
+    ("qwen3_moe", WINDOW | {"use_sliding_window": True}),
+]
+"""What bears on positions or on attention, and is off by default."""
+
+
+def _batches():
+    """Each kind of batch, and what one device is given for it.
+
+    Packed documents must act as they do in a row each. That is what flash attention gives, and also eager attention in
+    all but a few families of transformers 5.17, which let one document see the last.
+    """
+    ids = torch.randint(3, 48, (2, sum(DOCUMENTS)), generator=torch.Generator().manual_seed(1))
+    positions = torch.cat([torch.arange(size) for size in DOCUMENTS])[None]
+    packed = {"input_ids": ids[:1], "labels": ids[:1].masked_fill(positions == 0, -100), "position_ids": positions}
+    plain, padded = {"input_ids": ids, "labels": ids}, _padded([ids[0], ids[1, :11]])
+    return {"plain": (plain, plain), "packed": (packed, _padded(ids[0].split(DOCUMENTS))), "padded": (padded, padded)}
+
+
+def _padded(rows):
+    ids = pad_sequence(rows, batch_first=True)
+    return {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100), "attention_mask": (ids != 0).long()}
+
+
+def _for_training(model):
+    """Training mode, where a model may drop tokens, but with nothing random, and a router's loss that counts."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and re.search("^p$|dropout|jitter", name):
+                setattr(module, name, 0.0)
+            elif name.endswith("aux_loss_coef"):
+                setattr(module, name, 1.0)
+    return model.train(model.config.model_type != "phimoe")  # Its router always samples in training.
+
+
+def _step(model, batch):
+    # Under transformers 5.17, these raise if they are asked for their routers' logits.
+    is_broken = IS_OLD and model.config.model_type.startswith(("dbrx", "granitemoe"))
+    routers = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") and not is_broken else {}
+    model.zero_grad()
+    (loss := model(**batch, **routers, use_cache=False).loss).backward()
+    gradients = {
+        name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in model.named_parameters()
+    }
+    return {"loss": loss.detach()} | gradients
+
+
+def _prepare(family, settings):
+    """The model and one device's results. One that will be refused needs no weights."""
+    model = skeleton(family, causal=True, **settings)
+    try:
+        context_models.check_context(model)
+    except ValueError:
+        return model, None
+    model = _for_training(tiny(family, causal=True, **settings))
+    return model, {kind: _step(model, alike) for kind, (_, alike) in _batches().items()}
+
+
+def _judge(model, expected, mesh):
+    try:
+        parallelize(model, mesh)
+    except ValueError as error:
+        return f"refused: {error}"
+    for kind, (batch, _) in _batches().items():
+        try:
+            found = _step(model, shard_batch(batch, mesh))
+        except Exception as error:
+            return f"failed on a {kind} batch: {error!r}"
+        dist.all_reduce(total := torch.cat([each.flatten() for each in found.values()]))
+        means = (total / RANKS).split([each.numel() for each in found.values()])
+        # Some gradients, such as that of the keys' bias, are nothing but rounding.
+        floor = 1e-3 * max(each.norm() for name, each in expected[kind].items() if name != "loss")
+        for mean, (name, each) in zip(means, expected[kind].items(), strict=True):
+            if not (error := (mean - each.flatten()).norm() / (each.norm() + floor)) <= TOLERANCE:
+                return f"wrong on a {kind} batch: {name} is off by {error:.2g}"
+    return "right"
+
+
+def _sweep(cases):
+    """From each case's family and settings to its verdict."""
+    verdicts, prepared = {}, {}
+    for name, case in cases.items():
+        try:
+            prepared[name] = _prepare(*case)
+        except CannotBuild as error:
+            verdicts[name] = f"unbuilt: {error}"
+
+    def program():
+        dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+        mesh = init_device_mesh("cpu", (RANKS,), mesh_dim_names=("cp",))
+        found = {name: _judge(*each, mesh) for name, each in prepared.items()}
+        dist.destroy_process_group()
+        return found
+
+    ranks = torchrun(RANKS, program)
+    assert ranks[0] == ranks[1]
+    return verdicts | ranks[0]
+
+
+def _faults(verdicts, listed):
+    """A listed family must be right, and any other right or kept out."""
+    allowed = {name: ("right",) if name in listed else ("right", "refused", "unbuilt") for name in verdicts}
+    return {name: verdict for name, verdict in verdicts.items() if not verdict.startswith(allowed[name])}
+
+
+def test_every_causal_family_is_right_or_refused():
+    verdicts = _sweep({family: (family, SETTINGS.get(family, {})) for family in causal_families()})
+    for outcome in ("right", "refused", "unbuilt"):
+        names = [name for name, verdict in verdicts.items() if verdict.startswith(outcome)]
+        print(f"{len(names)} {outcome}:", *names)
+    assert not _faults(verdicts, FAMILIES - {"codegen", "gptj", "moshi"} if IS_OLD else FAMILIES)
+    assert IS_OLD or verdicts.keys() >= FAMILIES
+
+
+def test_the_switches_that_are_off_by_default_are_right():
+    cases = {f"{family} {settings}": (family, settings) for family, settings in SWITCHES if family in causal_families()}
+    assert not _faults(_sweep(cases), cases)
+
+
+def test_the_sweep_fails_on_a_wrong_entry(monkeypatch):
+    """One is recurrent, one counts positions from 2, one keeps the plan from its attention, and one has sinks."""
+    cases = {"xlstm": {}, "roberta": {"is_decoder": True}, "stablelm": {}, "gpt_oss": {}, "llama": {}}
+    monkeypatch.setattr(context_models, "FAMILIES", frozenset(cases))
+    faults = _faults(_sweep({family: (family, settings) for family, settings in cases.items()}), cases)
+    outcomes = {family: re.match(r"\w+", verdict)[0] for family, verdict in faults.items()}
+    assert outcomes == {"xlstm": "wrong", "roberta": "wrong", "stablelm": "failed", "gpt_oss": "refused"}

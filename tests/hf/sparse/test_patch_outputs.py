@@ -1,0 +1,166 @@
+"""A patched model's logits and gradients, against stock transformers."""
+
+import copy
+
+import pytest
+import torch
+from sparse_models import MODELS, assert_close, batch, pair, same_choices, shared_pair
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sparsemesh.hf.experts import forward as experts
+from sparsemesh.hf.sparse import attention
+from sparsemesh.hf.sparse.releases import index_rows
+from sparsemesh.tools.sparse.bench_layer import layer_works
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+every_model = pytest.mark.parametrize("kind", MODELS)
+PADDED = {"left": (0, 3, 0, 6, 35), "right": (0, 0, 7, 9, 0)}
+
+
+def outputs(model, ids, mask):
+    """The real tokens' logits, and the gradients of a random mix of them."""
+    model.zero_grad()
+    logits = model(ids, attention_mask=None if mask.all() else mask, use_cache=False).logits[mask.bool()]
+    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits))
+    gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    # These are three sums that nearly cancel, so their rounding is on the scale of the sums beside them.
+    for name in [name for name in gradients if name.endswith("_hc.scale")]:
+        gradients[name] = torch.cat((gradients[name], gradients[name.replace(".scale", ".base")]))
+    return {"logits": logits.detach()} | gradients
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    assert any("kv_b_proj" in name for name in found)
+    for name in expected:
+        assert_close(found[name], expected[name], name)
+
+
+def compare(stock, ours, ids, mask):
+    with same_choices(stock, ours, mask) as ties:
+        assert_same(outputs(ours, ids, mask), outputs(stock, ids, mask))
+    return sum(ties)
+
+
+@every_model
+@pytest.mark.parametrize("padding", [{}, PADDED, {"right": (0, 5)}], ids=["unpadded", "both sides", "right"])
+def test_logits_and_gradients_match(kind, padding):
+    assert compare(*shared_pair(kind), *batch(**padding)) == 0
+
+
+@every_model
+def test_only_ties_are_broken_differently(kind):
+    assert compare(*pair(kind, index_n_heads=1), *batch(**PADDED)) > 0
+
+
+@pytest.mark.parametrize(("pool", "tail"), [(4, False), (1, True), (3, True)])
+def test_other_pools(pool, tail):
+    models = pair("glm5_next", index_kpool=pool, index_topk=12, index_kpool_always_select_tail=tail)
+    compare(*models, *batch(**PADDED))
+
+
+@every_model
+def test_fewer_tokens_than_a_pool_or_top_k(kind):
+    compare(*shared_pair(kind), *batch(left=(0, 1), length=3))
+
+
+def test_queries_in_chunks(monkeypatch):
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 20)
+    compare(*shared_pair("deepseek_v32"), *batch(left=(0, 3)))
+
+
+@pytest.mark.parametrize(("kind", "settings", "expected"), [
+    ("deepseek_v32", {}, ("swiglu", None)),
+    ("glm_moe_dsa", {"hidden_act": "gelu"}, ("geglu", None)),
+    ("glm5_next", {}, ("swiglu", 0.5)),
+])  # fmt: skip
+def test_the_experts_are_fused_with_the_models_own_activation(kind, settings, expected, monkeypatch):
+    used, fused_moe = [], experts.fused_moe
+    monkeypatch.setattr(experts, "fused_moe", lambda *a, **k: used.append(k["activation"]) or fused_moe(*a, **k))
+    compare(*shared_pair(kind, **settings), *batch())
+    assert [(each.kind, each.limit) for each in used] == [expected]
+
+
+@every_model
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(kind, reentrant):
+    ours, inputs = shared_pair(kind)[1], batch(left=(0, 3))
+    checkpointed = copy.deepcopy(ours).train()
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(outputs(checkpointed, *inputs), outputs(ours, *inputs))
+
+
+@every_model
+def test_autocast_is_as_accurate_as_stocks_and_caches_its_dtype(kind):
+    # Every token and expert is chosen, or a rounded score that flips a choice would drown the error.
+    (stock, ours), inputs = pair(kind, index_topk=40, num_experts_per_tok=4), batch(left=(0, 3))
+    exact = outputs(stock, *inputs)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, plain = outputs(ours, *inputs), outputs(stock, *inputs)
+        layers = ours(*inputs).past_key_values.layers
+    for name in (name for name in exact if name == "logits" or "kv_b_proj" in name):
+        assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
+    held = [each for layer in layers if hasattr(layer, "keys") for each in (layer.keys, index_rows(layer))]
+    assert {each.dtype for each in held if each is not None} == {torch.bfloat16}
+
+
+@pytest.mark.gpu
+@every_model
+def test_on_a_gpu_past_top_k(kind):
+    (stock, ours), (ids, mask) = (model.cuda() for model in pair(kind)), (each.cuda() for each in batch(left=(0, 3)))
+    compare(stock, ours, ids, mask)
+    options = {"attention_mask": mask, "max_new_tokens": 8, "do_sample": False}
+    assert torch.equal(ours.generate(ids, **options), stock.generate(ids, **options))
+
+
+@pytest.mark.gpu
+@every_model
+def test_on_a_gpu_at_the_real_widths_it_is_as_accurate_as_stock(kind):
+    widths = {"kv_lora_rank": 512, "index_head_dim": 128} | ({} if kind == "glm5_next" else {"qk_rope_head_dim": 64})
+    models = pair(kind, index_topk=152, num_experts_per_tok=4, initializer_range=0.05, **widths)
+    (stock, ours), inputs = (model.cuda() for model in models), [each.cuda() for each in batch((0, 3), length=150)]
+    exact = outputs(stock, *inputs)
+    with torch.autocast("cuda", torch.bfloat16):
+        found, plain = outputs(ours, *inputs), outputs(stock, *inputs)
+    for name in (name for name in exact if name == "logits" or "kv_" in name or "q_b_proj" in name):
+        assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
+
+
+class Squares(TorchDispatchMode):
+    """Collects the shapes with two sides that grow with the length. Our ops, which work in chunks, are opaque to it."""
+
+    def __init__(self, least):
+        super().__init__()
+        self.least, self.shapes = least, []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        shapes = (each.shape for each in tree_leaves(out) if isinstance(each, torch.Tensor))
+        self.shapes += [shape for shape in shapes if sum(side >= self.least for side in shape) > 1]
+        return out
+
+
+@every_model
+def test_no_tensor_is_quadratic(kind):
+    ids, mask = batch(left=(3,), length=500)
+    models = pair(kind, index_n_heads=2)
+    for model, is_quadratic in zip(models, (True, False), strict=True):
+        with Squares(120) as training:
+            outputs(model, ids, mask)
+        with Squares(120) as generating:
+            model.generate(ids, attention_mask=mask, max_new_tokens=1, cache_implementation="static")
+        assert bool(training.shapes) == bool(generating.shapes) == is_quadratic
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_benchmarks_layers_agree_and_only_stock_makes_a_mask(backward):
+    with Squares(600) as ours:
+        works = layer_works(600, torch.device("cpu"), backward=backward, tiny=True)
+        found = works["sparsemesh"]().float()
+    with Squares(600) as stock:
+        expected = works["stock"]().float()
+    assert stock.shapes
+    assert not ours.shapes
+    errors = (found - expected).norm(dim=2) / expected.norm(dim=2)
+    assert (errors < 0.02).float().mean() > 0.97  # In the other rows, rounding to bfloat16 may flip a near tie.

@@ -1,0 +1,216 @@
+// What the kernels take from CUDA and from the real ptx.cuh, for g++. Memory is sequentially consistent here, so this
+// shows that the barriers are in the right places, and not that their fences are strong enough.
+#pragma once
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "fibers.h"
+
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define threadIdx (Coordinate{current->thread})
+#define blockIdx (Coordinate{first_block + current->block})
+#define blockDim (Coordinate{32 * WARPS})
+#define gridDim (Coordinate{grid_size})
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using std::max, std::min;
+
+struct Coordinate {
+  u32 x;
+};
+
+struct uint4 {
+  u32 x, y, z, w;
+};
+
+struct int2 {
+  int x, y;
+};
+
+struct float2 {
+  float x, y;
+};
+
+struct Warp {
+  Meeting barrier{32};
+  u32 values[2][32];
+};
+
+struct Phases {
+  int expected, pending, bytes = 0, ended = 0;
+  std::vector<Fiber*> waiting;
+};
+
+struct SM {
+  Meeting barrier{32 * WARPS}, warpgroup{128};
+  std::deque<Phases> mbarriers;
+  Warp warps[WARPS];
+  u32 started = 0, exited = 0;
+  std::vector<u32> shared;
+};
+
+static std::vector<SM> blocks;
+static Meeting cluster;
+static u32 first_block, grid_size;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+inline int lane() { return current->thread % 32; }
+inline SM& own_block() { return blocks[current->block]; }
+
+// Every lane's value. No lane can be two exchanges ahead of another, so two sets of values are enough.
+inline const u32* exchange(u32 value) {
+  Warp& warp = own_block().warps[current->thread / 32];
+  u32* values = warp.values[warp.barrier.phase % 2];
+  values[lane()] = value;
+  warp.barrier.wait(warp.barrier.arrive());
+  return values;
+}
+
+template <class Value>
+Value from_lane(Value value, int source) { return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[source]); }
+inline u32 __shfl_sync(u32, u32 value, int source, int width) {
+  return exchange(value)[lane() / width * width + source];
+}
+inline u32 __shfl_up_sync(u32, u32 value, int by) { return exchange(value)[lane() < by ? lane() : lane() - by]; }
+template <class Value>
+Value __shfl_xor_sync(u32, Value value, int by) {
+  return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[lane() ^ by]);
+}
+inline u32 __reduce_add_sync(u32, u32 value) {
+  const u32* values = exchange(value);
+  return std::accumulate(values, values + 32, 0u);
+}
+inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(ALL_LANES, u32(vote) << lane()); }
+inline bool __any_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) != 0; }
+inline bool __all_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) == ALL_LANES; }
+inline void __syncwarp() { exchange(0); }
+inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arrive()); }
+
+inline void sync_warpgroup() { own_block().warpgroup.wait(own_block().warpgroup.arrive()); }
+inline bool elected() { return __syncwarp(), lane() == 0; }
+
+inline int __popc(u32 bits) { return std::popcount(bits); }
+inline int __popcll(u64 bits) { return std::popcount(bits); }
+inline int __ffs(u32 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
+inline int __clz(u32 bits) { return std::countl_zero(bits); }
+inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by % 32 >> 32; }
+inline u32 append_if_above(u32 bits, u32 value, u32 bound) { return 2 * bits + (value > bound); }
+
+inline u32 negated_if_finite(u32 bits) {
+  float value = std::bit_cast<float>(bits);
+  return !std::isfinite(value) ? 0x7fffffff : 2 * bits == 0 ? 0 : bits ^ 0x80000000;
+}
+
+inline u32 from_float16(unsigned short half) {
+  int exponent = half >> 10 & 31, fraction = half & 1023;
+  float size = exponent == 31 ? INFINITY : std::ldexp(fraction + 1024 * (exponent > 0), max(exponent, 1) - 25);
+  return std::bit_cast<u32>(half >> 15 ? -size : size);
+}
+
+inline void prefetch(const void* from, int bytes) {
+  if ((u64(from) | bytes) % 16) fail("a misaligned prefetch");
+}
+
+inline void __nanosleep(u32) {}
+template <int>
+void grow_registers() {}
+template <int>
+void shrink_registers() {}
+inline void fence_async() {}
+inline void admit_next_kernel() {}
+inline void wait_for_earlier_kernel() {}
+inline void arrive_at_cluster() { current->cluster_phase = cluster.arrive(); }
+inline void wait_for_cluster() { cluster.wait(current->cluster_phase); }
+inline void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
+inline void sync_cluster() { meet_cluster(); }
+inline void publish_to_cluster() { meet_cluster(); }
+
+template <class Layout>
+Layout& dynamic_shared() { return *reinterpret_cast<Layout*>(own_block().shared.data()); }
+template <class Layout>
+Layout& aligned_shared() { return dynamic_shared<Layout>(); }
+
+inline u32 shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - reinterpret_cast<char*>(own_block().shared.data());
+}
+
+template <class Value>
+Value* in_shared(u32 address, u32 bytes = sizeof(Value)) {
+  if (address + u64(bytes) > 4 * own_block().shared.size()) fail("an access outside shared memory");
+  if (address % min(bytes, 16u)) fail("a misaligned access to shared memory");
+  return reinterpret_cast<Value*>(reinterpret_cast<char*>(own_block().shared.data()) + address);
+}
+
+// The 128-byte swizzle: the address's bits 7 to 9 flip its bits 4 to 6.
+inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
+
+inline size_t place_in_shared(const u32* pointer) {
+  size_t place = pointer - own_block().shared.data();
+  if (place >= own_block().shared.size()) fail("an access outside shared memory");
+  return place;
+}
+
+inline void __stcs(uint4* place, uint4 value) {
+  if (u64(place) % 16) fail("a misaligned store");
+  *place = value;
+}
+
+inline void atomicAdd(u32* pointer, u32 value) { own_block().shared[place_in_shared(pointer)] += value; }
+
+inline int atomicAdd(int* in_global, int value) { return (*in_global += value) - value; }
+
+// The same place in another block of the cluster.
+template <class Value>
+Value* in_block(Value* pointer, int rank) {
+  if (blocks[rank].started == 0) fail("an access to a block that has not started");
+  if (blocks[rank].exited == 32 * WARPS) fail("an access to a block that has exited");
+  return (Value*)&blocks[rank].shared[place_in_shared((const u32*)pointer)];
+}
+
+inline u32 load_from_block(const u32* pointer, int rank) { return *in_block(pointer, rank); }
+inline void store_in_block(int* pointer, int rank, int value) { *in_block(pointer, rank) = value; }
+
+// Runs a grid, a cluster at a time, on shared memory full of noise. Returns what went wrong, if anything.
+template <auto KERNEL, class Argument>
+const char* run_grid(void (*)(Argument), const char* given, u32 block_count, u32 shared_bytes, u32 seed) {
+  static Argument argument;
+  std::memcpy(&argument, given, sizeof(argument));
+  grid_size = block_count, fault = nullptr;
+  std::mt19937 random(seed);
+  for (first_block = 0; first_block < block_count && !fault; first_block += CLUSTER) {
+    blocks.assign(CLUSTER, {});
+    cluster = {32 * WARPS * CLUSTER};
+    std::vector<Fiber> fibers;
+    for (u32 block = 0; block < CLUSTER; ++block) {
+      std::generate_n(std::back_inserter(blocks[block].shared), shared_bytes / 4, std::ref(random));
+      u64 block_rank = random() % 0x10000, warp_rank = 0;
+      for (u32 thread = 0; thread < 32 * WARPS; ++thread) {
+        if (thread % 32 == 0) warp_rank = random() % 0x10000;
+        fibers.push_back({.rank = block_rank << 48 | warp_rank << 32 | random(), .block = block, .thread = thread});
+      }
+    }
+    run_fibers(fibers, [] {
+      ++own_block().started;
+      KERNEL(argument);
+      ++own_block().exited;
+      suspend();
+    });
+    for (auto& block : blocks) {
+      if (!fault && block.exited < 32 * WARPS) fault = "a deadlock";
+    }
+  }
+  return fault;
+}

@@ -1,0 +1,61 @@
+"""Small MoE problems, and the accuracy rule as assertions."""
+
+import torch
+
+from sparsemesh.moe import reference
+from sparsemesh.moe.activation import as_activation
+from sparsemesh.moe.configs import SKEW
+from sparsemesh.tools.check.accuracy import inaccuracy
+from sparsemesh.tools.moe.cases import Layer
+
+KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter's bfloat16 is silently wrong.
+HALF = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+# Activation times routing weight underflows in the first, and overflows in the second.
+FLOAT16_SCALES = [
+    {"x": 0.01, "weights": 0.01, "upstream": 1024},
+    {"x": 30, "weights": 100, "down": 1e-3, "upstream": 1e-3},
+]
+
+
+def make_case(
+    tokens=70, width=64, inner=48, experts=5, top_k=2, *, dtype=HALF, device=KERNEL_DEVICE, seed=0,
+    activation="swiglu", config=None, **layout,
+):  # fmt: skip
+    """Unit-scale inputs, with skewed routing."""
+    layer = Layer(width, inner, experts, top_k, dtype, as_activation(activation), **layout)
+    device = torch.device(device)
+    case = layer.case(layer.parameters(device, seed), layer.route(tokens, SKEW, device, seed), seed)
+    case.options |= {"config": config} if config else {}
+    return case
+
+
+def rescaled(case, **factors):
+    for name, factor in factors.items():
+        (case.upstream if name == "upstream" else case.tensors[name]).mul_(factor)
+    return case
+
+
+def assert_accurate(ours, plain, truth, row_slack=0):
+    """Against float64, our error is at most twice plain PyTorch's.
+
+    One token, or a tensor of a few numbers, is no sample: PyTorch may be exact by luck, so we get one more ulp.
+    """
+    one_token = truth["out"].shape[:-1].numel() == 1
+    for name, result in ours.items():
+        assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
+        few = one_token or truth[name].count_nonzero() < 128
+        assert (fault := inaccuracy(name, result, plain[name], truth[name], int(few), row_slack)) is None, fault
+
+
+def check(case, **options):
+    """Hold `fused_moe` to the accuracy rule on a case, and return its results."""
+    ours = case.run(**options)
+    assert_accurate(ours, case.run(reference.fused_moe), case.double().run(reference.fused_moe))
+    return ours
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name

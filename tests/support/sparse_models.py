@@ -1,0 +1,177 @@
+"""Small random models with sparse attention, stock and patched, and a fair way to compare them."""
+
+import copy
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Glm5NextConfig,
+    Glm5NextForConditionalGeneration,
+    masking_utils,
+)
+
+from sparsemesh.hf import patch
+from sparsemesh.hf.sparse.releases import SPARSE
+
+TOP_K, LATENT, LENGTH = 8, 12, 37
+# A score is exactly 0 where every head's relu is. With 32 heads such ties do not happen.
+COMMON = {
+    "vocab_size": 96, "hidden_size": 32, "intermediate_size": 24, "moe_intermediate_size": 16,
+    "num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 20, "kv_lora_rank": LATENT,
+    "qk_nope_head_dim": 10, "v_head_dim": 6, "index_topk": TOP_K, "index_n_heads": 32, "index_head_dim": 14,
+    "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "initializer_range": 0.2,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
+}  # fmt: skip
+YARN = {
+    "rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 16,
+}  # fmt: skip
+SKIPS_PADDING = hasattr(masking_utils, "create_compression_mask")
+"""Whether stock scores single tokens from each sequence's first, as it does pools."""
+MODELS = {
+    "deepseek_v32": {
+        "num_hidden_layers": 2, "first_k_dense_replace": 1, "qk_rope_head_dim": 8, "attention_bias": True,
+        "rope_parameters": YARN, "max_position_embeddings": 64,
+    },
+    "glm_moe_dsa": {
+        "num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"], "qk_rope_head_dim": 8,
+        "indexer_types": ["full", "shared", "full"],
+    },
+    "glm5_next": {
+        "num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"], "index_kpool": 4,
+        "layer_types": ["linear_attention", SPARSE, SPARSE], "indexer_types": ["full", "full", "shared"],
+        "linear_head_dim": 4, "linear_num_heads": 2, "hc_mult": 2, "hc_sinkhorn_iters": 2,
+        "swiglu_limit": 0.5,  # Low enough to be reached.
+    },
+}  # fmt: skip
+VISION = {
+    "depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32,
+    "projection_intermediate_size": 8, "patch_size": 2,
+}  # fmt: skip
+
+
+def build(kind, **overrides):
+    torch.manual_seed(0)
+    settings = copy.deepcopy(COMMON | MODELS[kind] | overrides)
+    if kind == "glm5_next":
+        model = Glm5NextForConditionalGeneration(Glm5NextConfig(text_config=settings, vision_config=VISION))
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    model.set_experts_implementation("eager")
+    for name, parameter in model.named_parameters():
+        if "kpool" in name or name.endswith("bias"):  # They start as constants, which would hide their misuse.
+            torch.nn.init.normal_(parameter, std=0.5)
+    return model.eval()
+
+
+def pair(kind, **overrides):
+    """A stock model and its patched twin."""
+    stock = build(kind, **overrides)
+    return stock, patch(copy.deepcopy(stock))
+
+
+shared_pair = cache(pair)
+"""For the tests that leave the models as they are."""
+
+
+def batch(left=(0, 0), right=None, length=LENGTH):
+    """Tokens and their mask, with this much padding in each row."""
+    ids = torch.randint(2, 96, (len(left), length), generator=torch.Generator().manual_seed(1))
+    columns, right = torch.arange(length), torch.tensor(right or [0])
+    mask = (columns >= torch.tensor(left)[:, None]) & (columns < length - right[:, None])
+    return ids * mask, mask.long()
+
+
+def assert_close(ours, theirs, name=None):
+    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() + 1e-7, name
+
+
+def indexers(model):
+    return [module for name, module in model.named_modules() if name.endswith(".indexer")]
+
+
+class _Planes(TorchFunctionMode):
+    """Keeps the scores from which a stock indexer chooses."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.topk:
+            self.scores = args[0]
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def _replacing(stock, forward):
+    for indexer in indexers(stock):
+        indexer.forward = partial(forward, indexer)
+    try:
+        yield
+    finally:
+        for indexer in indexers(stock):
+            del indexer.forward
+
+
+def _choose(indexer, *args, **kwargs):
+    with _Planes() as planes:
+        chosen = type(indexer).forward(indexer, *args, **kwargs)
+    return chosen, planes.scores
+
+
+@contextmanager
+def closest_call(stock):
+    """Yields, for each call of an indexer, the least lead of a chosen score over one that is visible and left out."""
+    gaps = []
+
+    def forward(indexer, *args, **kwargs):
+        chosen, scores = _choose(indexer, *args, **kwargs)
+        k = indexer.index_topk // getattr(indexer, "index_kpool", 1)
+        last, next_best = scores.topk(k + 1).values[..., -2:].unbind(-1)
+        gaps.append((last - next_best)[next_best > -1e30].min())
+        return chosen
+
+    with _replacing(stock, forward):
+        yield gaps
+
+
+@contextmanager
+def same_choices(stock, ours, mask):
+    """Run `ours` and then `stock` in this. Stock checks our choices against its own scores, and then uses them.
+
+    So the two may differ only in how they break a tie, and all that follows can be compared tightly. It yields, for
+    each indexer, the number of queries at which they did.
+    """
+    choices, ties = [], []
+
+    def check_and_adopt(indexer, *args, **kwargs):
+        theirs, plane = _choose(indexer, *args, **kwargs)
+        chosen, pool = choices.pop(0), getattr(indexer, "index_kpool", 1)
+        ties.append(0)
+        for row, query in mask.nonzero().tolist():
+            start, scores = int(mask[row].argmax()), plane[row, query]
+            mine = [token for token in chosen[row, query].tolist() if token != -1]
+            wanted = [token for token in theirs[row, query].tolist() if start <= token <= query]
+            assert len(mine) == len(set(mine)) == len(wanted)
+            assert all(start <= token <= query for token in mine)
+            if set(mine) != set(wanted):
+                ties[-1] += 1
+                origin = start if hasattr(indexer, "index_kpool") or SKIPS_PADDING else 0
+                gained, lost = (
+                    scores[[(token - origin) // pool for token in set(one) - set(other)]].sort().values
+                    for one, other in ((mine, wanted), (wanted, mine))
+                )
+                torch.testing.assert_close(gained, lost, rtol=0, atol=1e-5)
+        if hasattr(indexer, "index_kpool"):
+            return chosen
+        return torch.where(chosen < 0, chosen[..., :1].clamp(min=0), chosen)  # Stock takes a repeat, but no -1.
+
+    hooks = [each.register_forward_hook(lambda _, __, out: choices.append(out)) for each in indexers(ours)]
+    try:
+        with _replacing(stock, check_and_adopt):
+            yield ties
+    finally:
+        for hook in hooks:
+            hook.remove()
+    assert len(ties) == len(hooks)
