@@ -50,7 +50,7 @@ RECIPES = {
     "kernels-h100": Recipe(_script("kernels"), _with_peers(*WORKLOADS), ["sonic-moe"]),
     "scaling-h100": Recipe(_script("scaling")),
     "model-h100": Recipe(_bench("model")),
-    "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/trial.png --json"),
+    "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),
     "ring-h100": Recipe(_bench("ring")),

@@ -1,4 +1,4 @@
-"""Rewrite the tables and the chart in docs/ from benchmarks/results/.
+"""Rewrite the tables and the charts in docs/ from benchmarks/results/.
 
 Tables go between `<!-- NAME.json -->`, or `<!-- NAME.json against OTHER.json -->`, and `<!-- end -->`. With `--check`,
 only report whether they are current.
@@ -53,7 +53,7 @@ def _draw_chart(result: Record, phase: str) -> None:
     axes.set(ylabel="time / bare cuBLAS products")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    with replacing(DOCS / f"moe-{phase.replace('_', '-')}.png") as file:
+    with replacing(DOCS / "images" / f"moe-{phase.replace('_', '-')}.png") as file:
         figure.savefig(file, format="png")
 
 
@@ -75,13 +75,13 @@ def _section(marker: re.Match[str]) -> str:
 
 
 if __name__ == "__main__":
-    for path in sorted(DOCS.glob("*.md")):
+    for path in sorted(DOCS.rglob("*.md")):
         page = path.read_text(encoding="utf-8")
         current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
         if "--check" not in sys.argv:
             write_file(path, current)
         elif current != page:
-            sys.exit(f"docs/{path.name} does not match benchmarks/results/: run `make docs`")
+            sys.exit(f"docs/{path.relative_to(DOCS)} does not match benchmarks/results/: run `make docs`")
     if "--check" not in sys.argv:
         for phase in TITLES:
             _draw_chart(json.loads((RESULTS / "moe-h100.json").read_text()), phase)

@@ -20,17 +20,19 @@ from sparsemesh.trial.models import TINY, outline
 
 PAGES = {
     page: MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
-    for folder in (ROOT, ROOT / "docs", ROOT / "examples")
-    for page in sorted(folder.glob("*.md"))
+    for pattern in ("*.md", "docs/**/*.md", "examples/*.md")
+    for page in sorted(ROOT.glob(pattern))
 }
 BLOCKS = {
-    f"{page.name}:{token.map[0] + 1}": (token.info, token.content)
+    f"{page.relative_to(ROOT)}:{token.map[0] + 1}": (token.info, token.content)
     for page, tokens in PAGES.items()
     for token in tokens
     if token.type in ("fence", "code_block")
 }
 CHECKED = ("python", "sh", "yaml", "json", "cpp", "mermaid")
 OUTPUT = "text"
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(language):
@@ -140,14 +142,14 @@ def test_a_diagram_draws_only_imports_that_there_are(code):
         assert {name for end in ends.split(" & ") for name in members.get(end, [end])} <= imported, start
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@every_page
 def test_commands_in_the_text_exist(page):
     for span in inline(page, "code_inline"):
         if found := re.search(r"(?:^|-m )sparsemesh (.*)", span.content):
             check_names(found[1].split())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@every_page
 def test_links_lead_somewhere(page):
     for link in inline(page, "link_open", "image"):
         name, _, anchor = (address := link.attrs.get("href") or link.attrs["src"]).partition("#")

@@ -1,4 +1,4 @@
-"""The mesh simulator: real rank programs, with values, predicted time and an op log. See docs/simulator.md."""
+"""The mesh simulator: real rank programs, with values, predicted time and an op log (docs/reference/simulator.md)."""
 
 from sparsemesh.sim.api import simulate
 from sparsemesh.sim.chip.chip import Chip, KernelResult

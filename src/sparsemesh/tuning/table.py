@@ -1,6 +1,6 @@
 """The tuning table's file: reading it, checking it, and adding to it without losing anything.
 
-docs/tuning.md describes the format. Fields that we do not know, such as a user's comment, are kept.
+docs/reference/tuning.md describes the format. Fields that we do not know, such as a user's comment, are kept.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""Kernels that run on the processing elements of a chiplet accelerator. See docs/chips.md."""
+"""Kernels that run on the processing elements of a chiplet accelerator. See docs/reference/chips.md."""

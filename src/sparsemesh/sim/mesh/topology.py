@@ -1,4 +1,4 @@
-"""What a topology says. docs/topologies.md describes each field."""
+"""What a topology says. docs/reference/topologies.md describes each field."""
 
 import math
 import re

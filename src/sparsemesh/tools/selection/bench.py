@@ -53,7 +53,7 @@ WORKLOADS = TOP_K | {
 
 
 def load_cub(library: Path) -> Selector:
-    """A user's build of CUB's batched top-k, with the entry point that docs/selection.md gives."""
+    """A user's build of CUB's batched top-k, with the entry point that docs/reference/bench.md gives."""
     try:
         entry = ctypes.CDLL(str(library.resolve())).cub_topk
     except (OSError, AttributeError) as error:

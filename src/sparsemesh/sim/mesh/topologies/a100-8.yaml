@@ -1,4 +1,4 @@
-# The links and the library are fitted to published times: see docs/simulator.md, which credits them.
+# The links and the library are fitted to published times: see docs/benchmarks.md, which credits them.
 format: 1
 name: a100-8
 note: The A100's rates are estimates from its data sheet, and InfiniBand is the H100's at half the bandwidth.

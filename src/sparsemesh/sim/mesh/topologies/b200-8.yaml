@@ -1,4 +1,4 @@
-# The links and the library are fitted to published times: see docs/simulator.md, which credits them.
+# The links and the library are fitted to published times: see docs/benchmarks.md, which credits them.
 format: 1
 name: b200-8
 note: The B200's rates are estimates from its data sheet, and InfiniBand is the H100's.

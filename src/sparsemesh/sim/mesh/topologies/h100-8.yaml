@@ -1,4 +1,4 @@
-# The links and the library are fitted to published times: see docs/simulator.md, which credits them.
+# The links and the library are fitted to published times: see docs/benchmarks.md, which credits them.
 format: 1
 name: h100-8
 device:
