@@ -44,10 +44,18 @@ class Charge(NamedTuple):
     """The bytes that it holds while it runs, beside its outputs."""
 
 
-Note = Callable[[str], None]
-"""Tells the user what had to be assumed."""
-Charges = dict[str, Callable[[Call, Device, Note], Charge | None]]
-"""How some of our own operators are costed, by name."""
+class Context(NamedTuple):
+    """What a cost knows of the rank that makes the call."""
+
+    device: Device
+    note: Callable[[str], None]
+    """Tells the user what had to be assumed."""
+    draw: Callable[[int, int, int], Tensor]
+    """The routing that the rank assumes where indices have no values: (tokens, experts, top_k) to `[tokens, top_k]`."""
+
+
+Charges = dict[str, Callable[[Call, Context], Charge | None]]
+"""How an op's operators are costed, by name. One that is not listed costs one pass over its tensors."""
 
 
 def size_of(tensor: Tensor) -> int:

@@ -1,22 +1,21 @@
 """One rank, and the job that all of them belong to."""
 
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.sim.compute import moe, ring, selection, share, sparse
+from sparsemesh.core import registry
 from sparsemesh.sim.compute.memory import Memory
 from sparsemesh.sim.compute.meter import Meter, is_wrapper, unmetered
-from sparsemesh.sim.compute.roofline import Call, Charge
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context
 from sparsemesh.sim.compute.routing import Assumption
-from sparsemesh.sim.compute.shapes import MOST_KEPT, Shapes, has_values, written_by
+from sparsemesh.sim.compute.shapes import MOST_KEPT, Shapes, written_by
 from sparsemesh.sim.engine import Engine, Task, running_task
 from sparsemesh.sim.mesh.fabric import Fabric
 from sparsemesh.sim.mesh.topology import Topology
@@ -29,7 +28,6 @@ from sparsemesh.sim.ranks.sharing import Sharing
 from sparsemesh.sim.ranks.state import Slot, process_slots, swapped_in
 from sparsemesh.sim.ranks.store import Store
 
-_CHARGES = selection.CHARGES | sparse.CHARGES | ring.CHARGES | share.CHARGES
 _CUDA_GRANULE = 512
 _serials = itertools.count()
 """No two ranks of any two runs have the same."""
@@ -58,6 +56,7 @@ class Job:
         self.engine, self.fabric = Engine(), Fabric(topology)
         self.per_node = min(topology.spans[1], size)
         self.slots = [*process_slots(size, self.per_node), *slots]
+        self.charges: Charges = dict(ChainMap(*registry.collect("costs", "CHARGES")))
         self.notes: dict[str, None] = {}
         self.ranks = [Rank(self, number) for number in range(size)]
         self.store = Store(self.ranks)
@@ -172,7 +171,7 @@ class _RankMeter(Meter):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank, rank.number, rank.job.topology.device, rank.memory)
-        self._rank = rank
+        self._rank, self._context = rank, Context(self.device, rank.job.note, rank.draw)
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if not func.is_view:
@@ -183,23 +182,5 @@ class _RankMeter(Meter):
         return shapes.run(func, args, kwargs, inputs) if shapes else func(*args, **kwargs)
 
     def charge(self, call: Call) -> Charge | None:
-        if call.name in _CHARGES:
-            return _CHARGES[call.name](call, self.device, self._rank.job.note)
-        if call.name not in moe.OPS:
-            return super().charge(call)
-        # Forward's counts travel to backward on the storage of `offsets`, which may have no values.
-        offsets: Any = (call.outputs if call.name == "moe_forward" else call.args)[2].untyped_storage()
-        if not hasattr(offsets, "counts"):
-            offsets.counts = self._count_rows(call)
-        return moe.charge(call, offsets.counts, self.device, self._rank.job.note)
-
-    def _count_rows(self, call: Call) -> moe.Counts:
-        is_forward = call.name == "moe_forward"
-        indices, experts = (
-            (call.args[1], call.args[5].shape[0]) if is_forward else (call.args[4], call.args[9].shape[0])
-        )
-        draw = partial(self._rank.draw, indices.shape[0], experts, min(indices.shape[1], experts))
-        is_known = is_forward and has_values(indices)
-        with unmetered():
-            chosen = (indices if is_known else draw()).numpy().ravel()
-        return np.bincount(chosen[(chosen >= 0) & (chosen < experts)], minlength=experts)
+        cost = self._rank.job.charges.get(call.name)
+        return cost(call, self._context) if cost else super().charge(call)

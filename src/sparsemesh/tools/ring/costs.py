@@ -2,8 +2,15 @@
 
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.ring.problem import Problem
-from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD, Call, Charge, Charges, Note, attention_seconds, size_of
-from sparsemesh.sim.mesh.topology import Device
+from sparsemesh.sim.compute.roofline import (
+    ATTENTION_BACKWARD,
+    Call,
+    Charge,
+    Charges,
+    Context,
+    attention_seconds,
+    size_of,
+)
 
 FLASH_SHARE = 0.57
 """The rate of torch's flash op, as a share of cuDNN's. Measured on the H100."""
@@ -15,7 +22,8 @@ def _pairs(rows: int, keys: int, left: int, right: int) -> int:
     return rows * keys - sum(corner * (corner + 1) // 2 for corner in corners)
 
 
-def _block(call: Call, device: Device, note: Note) -> Charge:
+def _block(call: Call, context: Context) -> Charge:
+    device = context.device
     problem, is_backward = Problem(*call.args[-len(Problem._fields) :]), call.name.endswith("backward")
     (batch, queries, heads, dim), value_dim = problem.q.shape, problem.v.shape[3]
     is_flash = problem.q.element_size() <= 2 and not problem.suits_cudnn
@@ -28,11 +36,11 @@ def _block(call: Call, device: Device, note: Note) -> Charge:
     return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved, held)
 
 
-def _fold(call: Call, device: Device, note: Note) -> Charge:
+def _fold(call: Call, context: Context) -> Charge:
     """Only some rows of each tensor are touched."""
     rows = call.args[-1]
     moved = sum(size_of(each) * rows // each.shape[1 if each.dim() == 4 else 2] for each in call.inputs)
-    return Charge(device.launch + moved / device.memory_bandwidth, moved)
+    return Charge(context.device.launch + moved / context.device.memory_bandwidth, moved)
 
 
 CHARGES: Charges = {

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.selection.configs import SelectShape, bucket_of
-from sparsemesh.sim.compute import selection
 from sparsemesh.sim.compute.meter import unmetered
-from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Note, matmul_rate, size_of
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, matmul_rate, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
 from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import Cache, chunks
+from sparsemesh.tools.selection.costs import selection_seconds
 from sparsemesh.tuning.lookup import Op
 
 _BACKWARD_FLOPS = 2.5
@@ -34,27 +34,30 @@ def _flops(op: Op[Any, Any], shape: Any) -> float:
     return float(forward * (_BACKWARD_FLOPS if op is GRADIENT else 1))
 
 
-def _seconds(op: Op[Any, Any], shape: Any, flops: float, rate: float, moved: int, device: Device, note: Note) -> float:
+def _seconds(op: Op[Any, Any], shape: Any, flops: float, rate: float, moved: int, context: Context) -> float:
     """A row's launch is not scaled."""
+    device = context.device
     row = op.choose(shape, _gpu(device)).row if device.tables else None
     if row is None or "random" not in row["ms"]:
-        note(f"no tuning table times this {op.name} on {device.name}, so it is costed by its roofline")
+        context.note(f"no tuning table times this {op.name} on {device.name}, so it is costed by its roofline")
         return device.launch + max(flops / rate, moved / device.memory_bandwidth)
     work = max(row["ms"]["random"] / 1e3 - device.launch, 0)
     return float(device.launch + work * flops / _flops(op, op.shape_type(**row["shape"])))
 
 
-def _first_positions(q: Tensor, length: int, positions: Tensor | None, first_pos: int, pool: int, note: Note) -> Any:
+def _first_positions(
+    q: Tensor, length: int, positions: Tensor | None, first_pos: int, pool: int, context: Context
+) -> Any:
     if positions is None:
         return np.full(len(q), first_pos)
     if not has_values(positions):
-        note("first_pos has no values, so it assumed that the queries are the last of a full cache")
+        context.note("first_pos has no values, so it assumed that the queries are the last of a full cache")
         return np.full(len(q), length * pool - q.shape[1])
     with unmetered():
         return np.broadcast_to(positions.numpy().astype(np.int64), len(q)) + first_pos
 
 
-def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, device: Device, note: Note) -> Charge:
+def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, context: Context) -> Charge:
     """Of `queries` queries like q's from each first position. Only the visible pairs are work."""
     (heads, dim), size = q.shape[2:], q.element_size()
     if not (seen := np.clip((firsts[:, None] + np.arange(1, queries + 1)) // pool, 0, length)).size or not length:
@@ -62,31 +65,31 @@ def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, devic
     moved = (seen.size * heads + int(seen[:, -1].sum())) * dim * size + 4 * seen.size * (heads + length)
     shape = ScoreShape(len(firsts), bucket_of(queries), bucket_of(length), heads, dim, size)
     flops = 2 * int(seen.sum()) * heads * dim
-    return Charge(_seconds(SCORE, shape, flops, matmul_rate(device, q.dtype), moved, device, note), moved)
+    return Charge(_seconds(SCORE, shape, flops, matmul_rate(context.device, q.dtype), moved, context), moved)
 
 
-def _index_scores(call: Call, device: Device, note: Note) -> Charge:
+def _index_scores(call: Call, context: Context) -> Charge:
     q, keys, table, _, positions, first_pos, pool, _ = call.args
     length = Cache(keys, table).length
-    firsts = _first_positions(q, length, positions, first_pos, pool, note)
-    return _scoring(q, firsts, q.shape[1], length, pool, device, note)
+    firsts = _first_positions(q, length, positions, first_pos, pool, context)
+    return _scoring(q, firsts, q.shape[1], length, pool, context)
 
 
-def _select_keys(call: Call, device: Device, note: Note) -> Charge:
+def _select_keys(call: Call, context: Context) -> Charge:
     """Scoring and selection for each of the operator's chunks. It holds one chunk's scores at a time."""
     select_k, width, q, keys, table, _, positions, first_pos, pool, _ = call.args
     whole, page = Cache(keys, table).length, 1 if table is None else max(keys.shape[1], 1)
-    all_firsts = _first_positions(q, whole, positions, first_pos, pool, note)
+    all_firsts = _first_positions(q, whole, positions, first_pos, pool, context)
     parts, seconds, moved, held = list(chunks(q, 4 * whole, SCORES_AT_ONCE)), 0.0, 0, 0
     for sequences, stretch in parts:
         firsts, queries = all_firsts[sequences] + stretch.start, len(range(q.shape[1])[stretch])
         visible = (first_pos + stretch.start + queries) // pool
         length = whole if positions is not None else min(-(-visible // page) * page, whole)
-        rows, scoring = len(firsts) * queries, _scoring(q, firsts, queries, length, pool, device, note)
+        rows, scoring = len(firsts) * queries, _scoring(q, firsts, queries, length, pool, context)
         passed = 4 * rows * (length + width)
-        selecting = device.launch + passed / device.memory_bandwidth
+        selecting = context.device.launch + passed / context.device.memory_bandwidth
         if rows and length and select_k:
-            selecting = selection.seconds(SelectShape(rows, bucket_of(length), select_k), selecting, device, note)
+            selecting = selection_seconds(SelectShape(rows, bucket_of(length), select_k), selecting, context)
         seconds, moved = seconds + scoring.seconds + selecting, moved + scoring.bytes + passed
         held = max(held, 4 * rows * (length + width * (len(parts) > 1)))
     return Charge(seconds, moved, held)
@@ -101,8 +104,9 @@ def _split_lists(queries: int, shape: AttendShape, device: Device) -> int:
     return 0 if parts == 1 else 4 * parts * queries * shape.heads * (shape.value_dim + 1)
 
 
-def _attention(call: Call, device: Device, note: Note) -> Charge:
+def _attention(call: Call, context: Context) -> Charge:
     """Every index is taken to be valid, and its row to come from memory."""
+    device = context.device
     backward = call.name == GRADIENT.name
     q, kv, _, indices, value_dim, _ = call.args[-6:]
     (batch, length, heads, dim), k, size = q.shape, indices.shape[2], q.element_size()
@@ -120,7 +124,7 @@ def _attention(call: Call, device: Device, note: Note) -> Charge:
     else:
         held = _split_lists(queries, shape, device)
     rate = device.attention if size <= 2 else device.matmul_32bit
-    return Charge(_seconds(op, shape, _flops(op, exact), rate, moved, device, note), moved, held)
+    return Charge(_seconds(op, shape, _flops(op, exact), rate, moved, context), moved, held)
 
 
 CHARGES: Charges = {
