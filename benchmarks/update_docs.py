@@ -50,7 +50,7 @@ def _draw_chart(result: Record, phase: str) -> None:
     axes.axhline(1, color="black", linewidth=0.7, linestyle="--")
     axes.set_xticks(range(len(runs)), TRAINING_SET)
     axes.set(title=f"{TITLES[phase]} of one MoE layer, measured on an H100 (lower is faster)")
-    axes.set(ylabel="time / bare cuBLAS products")
+    axes.set(ylabel="time / bare cuBLAS GEMMs")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     with replacing(DOCS / "images" / f"moe-{phase.replace('_', '-')}.png") as file:
