@@ -41,7 +41,7 @@ def test_a_write_that_fails_leaves_the_old_table(tmp_path, monkeypatch):
 
 def test_a_row_that_could_not_be_read_back_is_not_written(tmp_path):
     file = write(tmp_path, row(shape(8), "16x64"))
-    with pytest.raises(ValueError, match="positive whole numbers"):
+    with pytest.raises(ValueError, match="a positive whole number"):
         write(tmp_path, row(shape(0), "16x64"))
     assert len(file.read().rows()) == 1
 
@@ -83,9 +83,9 @@ def test_a_table_that_went_through_another_tool_reads_the_same(tmp_path):
         ('"moe_forward"', '"moe_backward"', "not 'moe_forward'"),
         ('"sm_90"', '"sm_80"', "not 'sm_90'"),
         ('"multi_rank": []', '"multi_rank": [3]', 'entry 1 of "multi_rank" must be an object'),
-        ('"rows": 8', '"rows": 0', "positive whole numbers"),
-        ('"rows": 8', '"rows": "8"', "positive whole numbers"),
-        ('"rows": 8', '"tokens": 8', "must give rows, experts"),
+        ('"rows": 8', '"rows": 0', 'needs "rows" as a positive whole number'),
+        ('"rows": 8', '"rows": "8"', 'needs "rows" as a positive whole number'),
+        ('"rows": 8', '"tokens": 8', 'needs "rows"'),
         ('"machine": 0', '"machine": 1', "names machine 1"),
         ('"card"', '"gpu"', 'machine 0 needs "card"'),
         ("1.5", "NaN", "positive numbers"),

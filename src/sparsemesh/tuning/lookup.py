@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.notices import warn_once
@@ -17,7 +17,15 @@ ARGUMENT, HEURISTIC = "config", "heuristic"
 
 
 class Sizes(Protocol):
-    """A NamedTuple of the positive integers that an op's choice depends on."""
+    """A NamedTuple of the positive integers that an op's choice depends on.
+
+    A field that is added after a release needs a default, which stored rows read as, and which must never change. It
+    may be a string, a boolean, or an integer that defaults to 0. A row answers only for its own string or boolean,
+    and one with an integer at its default only for calls that have it so too, whatever `kind` says.
+    """
+
+    _fields: ClassVar[tuple[str, ...]]
+    _field_defaults: ClassVar[dict[str, Any]]
 
     def __hash__(self) -> int: ...
 
@@ -84,7 +92,7 @@ class Op(Generic[Shape, Config]):
 
     def table_file(self, folder: Path, gpu: GPU) -> TableFile:
         """This op's table for a GPU."""
-        return TableFile(folder, self.name, gpu.target, tuple(self.shape_type.__annotations__))
+        return TableFile(folder, self.name, gpu.target, self.shape_type)
 
     def from_environment(self) -> Choice[Config] | None:
         """What the environment variable forces, if anything. Raise ValueError if it is malformed."""
@@ -158,7 +166,13 @@ def _from_text(op: Op[Any, Config], text: str) -> Choice[Config]:
 
 
 def _place(shape: Sizes) -> list[float]:
-    return [math.log2(size) for size in shape.coordinates]
+    return [math.log2(size or 1) for size in shape.coordinates]
+
+
+def _kind(shape: Sizes) -> list[object]:
+    """What a row must share with a call: the shape's own `kind`, and what its fields with defaults say."""
+    added = ((getattr(shape, name), default) for name, default in shape._field_defaults.items())
+    return [shape.kind, *(value == default if type(default) is int else value for value, default in added)]
 
 
 class _Row(NamedTuple):
@@ -185,6 +199,9 @@ def _read_tables(
             continue
         if unknown := sorted({row["config"] for row in table.rows(multi_rank)} - op.menu(gpu).keys()):
             warn_once(f"rows of {file.path} are passed over: this GPU has no config named {', '.join(unknown)}")
+        newer = {name for rows in table.newer.values() for row in rows for name in row["shape"]}
+        if fields := ", ".join(sorted(newer - set(op.shape_type._fields))):
+            warn_once(f"rows of {file.path} are passed over: only a newer sparsemesh knows {fields} in a shape")
         for skip in table.skipped:
             if skip["reason"].startswith(WRONG) and skip["machine"]["card"] == gpu.name:
                 warn_once(
@@ -196,14 +213,14 @@ def _read_tables(
         rows = sorted(table.rows(multi_rank), key=lambda row: row["machine"]["card"] == gpu.name)[::-1]
         for row in rows:
             shape = op.shape_type(**row["shape"])
-            found.append(_Row(row["config"], shape.kind, _place(shape), row, str(file.path)))
+            found.append(_Row(row["config"], _kind(shape), _place(shape), row, str(file.path)))
     return found, wrong
 
 
 @lru_cache(maxsize=4096)
 def _look_up(op: Op[Shape, Config], shape: Shape, gpu: GPU, multi_rank: bool, folder: str | None) -> Choice[Config]:
     rows, wrong = _read_tables(op, gpu, multi_rank, folder)
-    menu, kind, place = op.menu(gpu), shape.kind, _place(shape)
+    menu, kind, place = op.menu(gpu), _kind(shape), _place(shape)
     suited = (name for name, option in menu.items() if option.suits(shape))
     valid = [name for name in suited if name not in wrong and (name, shape, gpu) not in op._too_large]
     if usable := [row for row in rows if row.name in valid and row.kind == kind]:

@@ -1,13 +1,16 @@
 """The tuning table's file: reading it, checking it, and adding to it without losing anything.
 
 docs/reference/tuning.md describes the format. Fields that we do not know, such as a user's comment, are kept.
+
+An op's shape can gain fields within one format. A row leaves out those that are at their defaults, and a row whose
+shape has a field that we lack is kept, but never used.
 """
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +24,12 @@ WRONG = "wrong"
 """How the reason begins for a config that was skipped because of its results."""
 
 Entry = dict[str, Any]
-"""A row, or the record of a skipped config. In memory its "machine" is the description, not the number."""
+"""A row, or the record of a skipped config. In memory "machine" is the description, and "shape" has every field."""
 
 _ROW = {"problem": str, "shape": dict, "config": str, "ms": dict, "machine": int}
 _SKIP = {"problem": str, "config": str, "reason": str, "machine": int}
 _SECTIONS = {"single_rank": _ROW, "multi_rank": _ROW, "skipped": _SKIP}
-_KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
+_KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number", bool: "true or false"}
 
 
 class TableError(ValueError):
@@ -46,9 +49,11 @@ class Table:
 
     header: dict[str, Any]
     sections: dict[str, list[Entry]]
+    newer: dict[str, list[Entry]] = field(default_factory=dict)
+    """By section, the rows whose shape has a field that only a newer release knows."""
 
     def rows(self, multi_rank: bool = False) -> list[Entry]:
-        """The rows for an op that runs on one device, or for one rank's share of an op that spans several."""
+        """The rows for an op that runs on one device, or for one rank's part of an op that spans several."""
         return self.sections["multi_rank" if multi_rank else "single_rank"]
 
     @property
@@ -82,8 +87,8 @@ class TableFile:
     folder: Path
     op: str
     target: str
-    sizes: tuple[str, ...]
-    """The fields of a row's shape."""
+    shape_type: Any
+    """The NamedTuple of a row's shape."""
 
     @property
     def path(self) -> Path:
@@ -117,7 +122,7 @@ class TableFile:
         with self._locked() as path:
             table = self.read()
             change(table)
-            text = _to_text(table)
+            text = _to_text(table, self.shape_type._field_defaults)
             self._parse(json.loads(text))  # Never write what could not be read.
             write_file(path, text)
 
@@ -138,59 +143,73 @@ class TableFile:
 
     def _parse(self, document: Any) -> Table:
         _expect(document, {"format": int, "op": str, "arch": str, "machines": list}, "the file")
-        for field, expected in {"format": FORMAT, "op": self.op, "arch": self.target}.items():
-            if document[field] != expected:
-                raise ValueError(f'its "{field}" is {document[field]!r}, not {expected!r}')
+        for name, expected in {"format": FORMAT, "op": self.op, "arch": self.target}.items():
+            if document[name] != expected:
+                raise ValueError(f'its "{name}" is {document[name]!r}, not {expected!r}')
         machines = document.pop("machines")
         for number, machine in enumerate(machines):
             _expect(machine, {"card": str}, f"machine {number}")
         _expect(document, dict.fromkeys(_SECTIONS, list), "the file")
-        sections = {name: document.pop(name) for name in _SECTIONS}
-        for name, entries in sections.items():
-            for number, entry in enumerate(entries, start=1):
+        table = Table(document, {name: [] for name in _SECTIONS})
+        for name, fields in _SECTIONS.items():
+            for number, entry in enumerate(document.pop(name), start=1):
                 where = f'entry {number} of "{name}"'
-                _expect(entry, _SECTIONS[name], where)
+                _expect(entry, fields, where)
                 if entry["machine"] not in range(len(machines)):
                     raise ValueError(f'{where} names machine {entry["machine"]}, which is not in "machines"')
                 entry["machine"] = machines[entry["machine"]]
-                if _SECTIONS[name] is _ROW:
-                    self._check_row(entry, where)
-        return Table(document, sections)
+                if fields is _ROW:
+                    self._complete_row(entry, where)
+                is_newer = fields is _ROW and len(entry["shape"]) > len(self.shape_type._fields)
+                (table.newer if is_newer else table.sections).setdefault(name, []).append(entry)
+        return table
 
-    def _check_row(self, row: Entry, where: str) -> None:
-        if sorted(row["shape"]) != sorted(self.sizes) or not _are_positive(row["shape"].values(), int):
-            raise ValueError(f'the "shape" of {where} must give {", ".join(self.sizes)} as positive whole numbers')
-        row["shape"] = {size: row["shape"][size] for size in self.sizes}
-        if not _are_positive(row["ms"].values(), int, float):
+    def _complete_row(self, row: Entry, where: str) -> None:
+        """Check its values, and fill in the defaults of its shape."""
+        defaults = self.shape_type._field_defaults
+        shape = dict.fromkeys(self.shape_type._fields) | defaults | row["shape"]
+        for name in self.shape_type._fields:
+            kind, value = type(defaults.get(name, 1)), shape[name]
+            if type(value) is not kind or (kind is int and not _is_positive(value) and value != defaults.get(name)):
+                wanted = "a positive whole number" if kind is int else _KINDS[kind]
+                raise ValueError(f'the "shape" of {where} needs "{name}" as {wanted}')
+        if not all(map(_is_positive, row["ms"].values())):
             raise ValueError(f'the "ms" of {where} must hold positive numbers')
+        row["shape"] = shape
 
 
 def _is_newer(document: Any) -> bool:
     return isinstance(document, dict) and type(document.get("format")) is int and document["format"] > FORMAT
 
 
-def _are_positive(values: Iterable[Any], *kinds: type) -> bool:
-    return all(type(value) in kinds and 0 < value < 2**63 for value in values)
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 2**63
 
 
 def _expect(found: Any, fields: Mapping[str, type], where: str) -> None:
     if not isinstance(found, dict):
         raise ValueError(f"{where} must be an object")
-    for field, kind in fields.items():
-        if type(found.get(field)) is not kind:
-            raise ValueError(f'{where} needs "{field}" as {_KINDS[kind]}')
+    for name, kind in fields.items():
+        if type(found.get(name)) is not kind:
+            raise ValueError(f'{where} needs "{name}" as {_KINDS[kind]}')
 
 
-def _to_text(table: Table) -> str:
+def _to_text(table: Table, defaults: Mapping[str, object]) -> str:
     """JSON with one entry a line, so that it reads and diffs as a table."""
     machines: list[Entry] = []
 
-    def numbered(entry: Entry) -> Entry:
+    def stored(entry: Entry, is_row: bool) -> Entry:
         if entry["machine"] not in machines:
             machines.append(entry["machine"])
-        return entry | {"machine": machines.index(entry["machine"])}
+        entry = entry | {"machine": machines.index(entry["machine"])}
+        if is_row:
+            entry["shape"] = dict(item for item in entry["shape"].items() if item not in defaults.items())
+        return entry
 
-    sections = {name: list(map(numbered, entries)) for name, entries in table.sections.items()}
+    sections = {
+        name: [stored(entry, _SECTIONS[name] is _ROW) for entry in entries + table.newer.get(name, [])]
+        for name, entries in table.sections.items()
+    }
     fields = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in table.header.items()]
     for name, entries in {"machines": machines, **sections}.items():
         lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
