@@ -2,14 +2,13 @@
 
 import json
 import math
-import multiprocessing
 import os
+import signal
 from dataclasses import replace
-from functools import partial
-from unittest.mock import Mock
 
 import pytest
 import torch
+from forked import fork_children, needs_fork
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -47,17 +46,13 @@ def test_the_tiny_model_learns_and_both_runs_agree(tmp_path):
 
 
 @pytest.fixture
-def in_this_process(monkeypatch):
-    """A run's own process takes seconds to import transformers, and the test above has started it."""
-
-    def process(target, args):
-        return Mock(start=partial(target, *args), exitcode=0)
-
-    monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", process)
-    monkeypatch.setattr(train, "signal", Mock())
+def forked_runs(monkeypatch):
+    """A fresh process takes seconds to import transformers, and the test above has started one."""
+    if not torch.cuda.is_available():
+        fork_children(monkeypatch)
 
 
-@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.usefixtures("forked_runs")
 def test_a_saved_model_on_a_very_short_utf16_file(tmp_path):
     folder = save_model(tmp_path / "[red] $model$", "mixtral")
     (tmp_path / "short.txt").write_text("Hi\r\n", encoding="utf-16", newline="")
@@ -88,12 +83,25 @@ def test_mistakes_get_a_message_and_no_traceback(tmp_path):
         assert (result.exit_code, message in result.stderr) == (2, True), result.output
 
 
-@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.usefixtures("forked_runs")
 def test_a_run_that_fails_says_why(tmp_path):
     folder = save_model(tmp_path, "mixtral")
     plan, tokens = make_plan(str(folder), None, torch.device("cpu"))
     (folder / "model.safetensors").unlink()
     assert "--model: cannot load" in train.train(plan, tokens, None, lambda run: None).failure
+
+
+@needs_fork
+@pytest.mark.parametrize(("number", "failure"), [(signal.SIGKILL, "ran out of memory"), (signal.SIGUSR1, "died")])
+def test_a_run_that_is_killed_keeps_its_steps(monkeypatch, number, failure):
+    def one_step(*_):
+        yield 5.0, 0.1
+        signal.raise_signal(number)
+
+    fork_children(monkeypatch)
+    monkeypatch.setattr(train, "steps", one_step)
+    run = train.train(*make_plan("tiny", None, torch.device("cpu")), None, lambda run: None)
+    assert (run.losses, failure in run.failure) == ([5.0], True)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def _draw(picture: Path | None, title: str, runs: "dict[str, Run]") -> None:
 def _train(plan: "Plan", tokens: list[int], name: str, experts: str | None) -> "Run":
     from sparsemesh.trial.train import train
 
-    with progress_bar() as bar:
+    with user_errors(), progress_bar() as bar:
         task = bar.add_task(name, total=plan.steps)
         return train(plan, tokens, experts, lambda run: bar.update(task, completed=len(run.losses)))
 

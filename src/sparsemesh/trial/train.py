@@ -1,6 +1,5 @@
 """One run of a trial, in a process of its own, so that its peak memory is its own too."""
 
-import multiprocessing
 import resource
 import signal
 import statistics
@@ -8,18 +7,22 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from sparsemesh.core.children import cause_of_death
+from sparsemesh.core.launch import Job, Rank, run_ranks
 from sparsemesh.trial.models import code_path, load_model
 from sparsemesh.trial.plan import Plan
 from sparsemesh.trial.step import Learner, make_optimizer
 
 OUT_OF_MEMORY = "ran out of memory; lower --batch-size or --seq-len"
+# One rank waits for no other, so it gets as long as a large download or a slow CPU may need.
+_ALONE = Job("gloo", size=1, timeout=7 * 86400, local_size=1)
 
 
 @dataclass
@@ -75,38 +78,26 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
-def _train(plan: Plan, tokens: list[int], experts: str | None, parent: Connection) -> None:
-    """Send the run so far after every step, so that the parent has it even if this process is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
+def _train(plan: Plan, tokens: list[int], experts: str | None, rank: Rank) -> None:
+    """Tell the run so far after every step, so that the parent has it even if this process is killed."""
+    rank.begin("training")
     run, device = Run(), torch.device(plan.device)
     try:
         model = load_model(plan.model, device, getattr(torch, plan.dtype), experts)
         run.code_path = code_path(model)
         for loss, seconds in steps(plan, model, torch.tensor(tokens), device):
             record_step(run, plan, device, loss, seconds)
-            parent.send(run)
+            rank.tell(run)
     except Exception as error:
         run.failure = OUT_OF_MEMORY if is_out_of_memory(error) else f"failed: {error}"
-        parent.send(run)
+        rank.tell(run)
 
 
 def train(plan: Plan, tokens: list[int], experts: str | None, on_step: Callable[[Run], None]) -> Run:
     """Train on one experts implementation (None is transformers' default). A failure is recorded, not raised."""
-    context = multiprocessing.get_context("spawn")
-    inbox, outbox = context.Pipe(duplex=False)
-    child = context.Process(target=_train, args=(plan, tokens, experts, outbox))
-    child.start()
-    outbox.close()
-    run = Run()
-    try:
-        while True:
-            run = inbox.recv()
-            on_step(run)
-    except EOFError:
-        child.join()
-    finally:
-        child.kill()
-    if run.failure is None and len(run.losses) < plan.steps:
-        killed = child.exitcode == -signal.SIGKILL
-        run.failure = f"was killed; most likely it {OUT_OF_MEMORY}" if killed else f"died with status {child.exitcode}"
+    with run_ranks(_ALONE, partial(_train, plan, tokens, experts), on_told=lambda _, run: on_step(run)) as outcome:
+        run: Run = outcome.told[0][-1] if outcome.told[0] else Run()
+    if outcome.fault and run.failure is None and len(run.losses) < plan.steps:
+        is_killed = cause_of_death(-signal.SIGKILL) in outcome.fault.message
+        run.failure = f"was killed; most likely it {OUT_OF_MEMORY}" if is_killed else f"ended: {outcome.fault.message}"
     return run
