@@ -56,7 +56,7 @@ def test_every_format_gives_the_same_samples(content, tmp_path):
     [
         (LOG, "name the collective with --op"),
         (json.dumps(BENCH).replace("21.5", "null"), "rows.0.time_us: input should be a valid number"),
-        (json.dumps(BENCH)[:-9], "cut short"),
+        (json.dumps(BENCH)[:-9], "it is not JSON"),
         (json.dumps(BENCH | {"shared_gpus": True}), "shared a GPU"),
         (CSV.replace("21.5", "n/a"), "line 2, time_us: cannot read 'n/a'"),
         (CSV.replace("21.5", "-1"), "the time must be above zero"),

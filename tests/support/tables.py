@@ -1,10 +1,15 @@
 """Tuning tables, made up."""
 
 from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.moe import menu as moe
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import FORWARD
+from sparsemesh.selection import menu as selection
+from sparsemesh.sparse import menu as sparse
+from sparsemesh.tuning.lookup import Op
 
 H100 = TYPICAL_GPUS["sm_90"]
+OPS = [each for menu in (moe, selection, sparse) for each in vars(menu).values() if isinstance(each, Op)]
 
 
 def shape(rows, experts=16, model_width=2048, expert_width=768, element_size=2):

@@ -63,6 +63,21 @@ def test_what_cannot_be_read_names_the_cause(tmp_path, data, cause):
         read(tmp_path, data)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["一个人在东京, 今天天气很好。", "Привет, мир.", "\u201cWell,\u201d she said."])
+def test_utf16_without_its_mark_may_begin_in_any_script(tmp_path, line, encoding):
+    lines = "\n".join([line] * 20)
+    assert read(tmp_path, lines.encode(encoding)) == lines
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"), [("Café au lait.\n", "cp1252"), ("Привет, мир.\n", "cp1251"), ("今天天气很好。\n", "gbk")]
+)
+def test_a_legacy_encoding_is_never_guessed(tmp_path, line, encoding):
+    with pytest.raises(ValueError, match=r"not UTF-8 .* on line 1"):
+        read(tmp_path, (line * 20).encode(encoding))
+
+
 def test_a_long_file_is_cut_between_characters(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MOST_BYTES", 7)
     assert read(tmp_path, "東京東京".encode()) == "東京"

@@ -2,13 +2,16 @@
 
 import json
 import re
+import subprocess
+import sys
 import timeit
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import torch
 from moe_cases import KERNEL_DEVICE, make_case
-from tables import H100, row, shape, write
+from tables import H100, OPS, row, shape, write
 from triton import OutOfResources
 
 from sparsemesh import ForwardConfig, MoEConfig, Tile
@@ -155,20 +158,38 @@ def test_the_argument_beats_the_environment_which_beats_a_table(tuning_dir, monk
     ("value", "reason"),
     [
         ("fast", "no config is named 'fast'.*hopper-16"),
-        ("{up: 1}", "not JSON"),
-        ({"up": TILE}, "needs the field 'down'"),
-        ({"up": TILE, "down": 64}, "'down' must be an object"),
-        ({"up": TILE | {"block": 1}, "down": TILE}, "'up' has no field 'block'"),
-        ({"up": TILE | {"block_m": 48}, "down": TILE}, "in 'up', Tile.block_m must be one of"),
+        ("{up: 1}", "Invalid JSON.*column 2"),
+        ({"up": TILE}, "down: Field required"),
+        ({"up": TILE, "down": 64}, "down: Input should be an object"),
+        ({"up": TILE | {"block": 1}, "down": TILE}, "up.block: Unexpected"),
+        ({"up": TILE | {"block_m": 48}, "down": TILE}, "up: .*Tile.block_m must be one of"),
+        ({"up": TILE | {"stages": True}, "down": TILE}, "up.stages: Input should be a valid integer"),
         ({"up": TILE | {"block_m": 256, "block_n": 256}, "down": TILE}, "does not fit in registers"),
-        ({"up": TILE, "down": TILE, "gather_once": "yes"}, "gather_once must be a bool"),
-        (asdict(BACKWARD.configs["generic"]), "has no field 'activation'"),
+        ({"up": TILE, "down": TILE, "gather_once": "yes"}, "gather_once: Input should be a valid boolean"),
+        (asdict(BACKWARD.configs["generic"]), "activation: Unexpected.*with the fields up, down"),
     ],
 )
 def test_a_malformed_variable_is_refused_on_either_path(device, monkeypatch, value, reason):
     monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", value if isinstance(value, str) else json.dumps(value))
     with pytest.raises(ValueError, match=f"SPARSEMESH_MOE_FWD_CONFIG is malformed.*{reason}"):
         make_case(device=device).run()
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_every_config_can_be_forced_as_json(op, monkeypatch):
+    for config in op.configs.values():
+        monkeypatch.setenv(op.variable, json.dumps(asdict(config)))
+        assert op.from_environment().config == config
+
+
+def test_a_choice_from_the_shipped_tables_needs_only_torch():
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["pydantic", "chardet", "yaml"]))
+from tables import FORWARD, H100, shape
+assert FORWARD.choose(shape(8), H100).row
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1] / "support", check=True)
 
 
 def test_an_impossible_variable_is_refused(monkeypatch):

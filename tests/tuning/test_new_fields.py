@@ -7,17 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tables import H100, row, shape, write
+from tables import H100, OPS, row, shape, write
 
-from sparsemesh.moe import menu as moe
 from sparsemesh.moe.menu import FORWARD
-from sparsemesh.selection import menu as selection
-from sparsemesh.sparse import menu as sparse
-from sparsemesh.tuning.lookup import HEURISTIC, Op
+from sparsemesh.tuning.lookup import HEURISTIC
 from sparsemesh.tuning.table import SHIPPED, TableError, put
 
 KEPT = Path(__file__).parents[1] / "kept" / "format-1"
-OPS = [each for menu in (moe, selection, sparse) for each in vars(menu).values() if isinstance(each, Op)]
 ADDED = {"packing": "none", "rank": 0, "rounded": False}
 
 

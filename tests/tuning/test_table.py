@@ -73,11 +73,8 @@ def test_a_table_that_went_through_another_tool_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"skipped": []\n}', '"skip', "is damaged .*cut short at line"),
-        ('"skipped": []', '"skipped": [],', "line .* a comma too many"),
-        ('"skipped"', '// ours\n"skipped"', "no comments"),
-        ('"skipped"', "\u201cskipped\u201d", "straight double quotes"),
-        (' "skipped"', '<<<<<<< HEAD\n "skipped"', "merge conflict"),
+        ('"skipped": []\n}', '"skip', "is damaged .*not JSON.*line 12"),
+        ('"skipped"', '// ours\n"skipped"', "not JSON.*line 12 column 2"),
         ('"format": 1', '"format": 2', "has format 2.*upgrade sparsemesh"),
         ('"format": 1', '"format": "1"', 'needs "format" as a whole number'),
         ('"moe_forward"', '"moe_backward"', "not 'moe_forward'"),

@@ -3,14 +3,13 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.notices import warn_once
-from sparsemesh.tuning.forcing import parse_config
 from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED, WRONG, Entry, TableError, TableFile, user_folder
 
 ARGUMENT, HEURISTIC = "config", "heuristic"
@@ -154,15 +153,19 @@ def _refusal(choice: Choice[Any], reason: str) -> ValueError:
 def _from_text(op: Op[Any, Config], text: str) -> Choice[Config]:
     if text in op.configs:
         return Choice(op.configs[text], text, op.variable)
-    try:
-        if not text.startswith("{"):
-            raise ValueError(f"no config is named {text!r}")
-        return Choice(parse_config(op.config_type, text), None, op.variable)
-    except ValueError as error:
-        raise ValueError(
-            f"{op.variable} is malformed ({error}); unset it, or give a {op.config_type.__name__} as JSON, "
-            f"or one of {', '.join(op.configs)}"
-        ) from error
+    reason = f"no config is named {text!r}"
+    if text.startswith("{"):
+        from pydantic import TypeAdapter, ValidationError  # Here, so that other calls need only torch.
+
+        try:
+            config = TypeAdapter(op.config_type).validate_json(text, strict=True, extra="forbid")
+            return Choice(config, None, op.variable)
+        except ValidationError as error:
+            reason = "; ".join(f"{'.'.join(map(str, each['loc'])) or 'it'}: {each['msg']}" for each in error.errors())
+    raise ValueError(
+        f"{op.variable} is malformed ({reason}); unset it, or give a {op.config_type.__name__} as JSON, "
+        f"with the fields {', '.join(each.name for each in fields(op.config_type))}, or one of {', '.join(op.configs)}"
+    )
 
 
 def _place(shape: Sizes) -> list[float]:
@@ -200,8 +203,8 @@ def _read_tables(
         if unknown := sorted({row["config"] for row in table.rows(multi_rank)} - op.menu(gpu).keys()):
             warn_once(f"rows of {file.path} are passed over: this GPU has no config named {', '.join(unknown)}")
         newer = {name for rows in table.newer.values() for row in rows for name in row["shape"]}
-        if fields := ", ".join(sorted(newer - set(op.shape_type._fields))):
-            warn_once(f"rows of {file.path} are passed over: only a newer sparsemesh knows {fields} in a shape")
+        if added := ", ".join(sorted(newer - set(op.shape_type._fields))):
+            warn_once(f"rows of {file.path} are passed over: only a newer sparsemesh knows {added} in a shape")
         for skip in table.skipped:
             if skip["reason"].startswith(WRONG) and skip["machine"]["card"] == gpu.name:
                 warn_once(

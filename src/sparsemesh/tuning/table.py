@@ -4,6 +4,8 @@ docs/reference/tuning.md describes the format. Fields that we do not know, such 
 
 An op's shape can gain fields within one format. A row leaves out those that are at their defaults, and a row whose
 shape has a field that we lack is kept, but never used.
+
+The checks use no pydantic: an op's first call reads the shipped tables, and must need only torch.
 """
 
 import json
@@ -15,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from sparsemesh.core.atomic import write_file
-from sparsemesh.core.textfile import parse_json
 
 FORMAT = 1
 FOLDER_VARIABLE = "SPARSEMESH_TUNING_DIR"
@@ -98,7 +99,7 @@ class TableFile:
     def read(self) -> Table:
         """Raise TableError if the file is there but cannot be used."""
         try:
-            document = parse_json(self.path.read_bytes())
+            document = json.loads(self.path.read_bytes(), parse_float=_number)
             if not _is_newer(document):
                 return self._parse(document)
         except FileNotFoundError:
@@ -106,7 +107,8 @@ class TableFile:
         except OSError as error:
             raise TableError(f"cannot read the tuning table {self.path}: {error.strerror}") from error
         except (ValueError, RecursionError) as error:
-            raise TableError(f"the tuning table {self.path} is damaged ({error}); mend it, or move it away") from error
+            cause = f"it is not JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
+            raise TableError(f"the tuning table {self.path} is damaged ({cause}); mend it, or move it away") from error
         raise TableError(
             f"the tuning table {self.path} has format {document['format']}, and this sparsemesh reads up to {FORMAT}; "
             "upgrade sparsemesh, or move the file away"
@@ -176,6 +178,11 @@ class TableFile:
         if not all(map(_is_positive, row["ms"].values())):
             raise ValueError(f'the "ms" of {where} must hold positive numbers')
         row["shape"] = shape
+
+
+def _number(typed: str) -> float:
+    """Tools that know only floats write a count back as 8.0."""
+    return int(number) if (number := float(typed)).is_integer() else number
 
 
 def _is_newer(document: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from sparsemesh.core.notices import warn_once
-from sparsemesh.core.textfile import parse_json, read_text
+from sparsemesh.core.textfile import read_text
 from sparsemesh.sim.fit.nccl_log import is_log, read_log
 
 OPS = (
@@ -111,10 +112,13 @@ def _sample(where: str, op: str, size: float, microseconds: float, ranks: float,
 
 
 def _from_json(text: str, warn: Callable[[str], None]) -> Iterator[Sample]:
-    document = parse_json(text)
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error}); give the file as the benchmark wrote it") from None
     if not isinstance(document, dict) or document.get("benchmark") != "collectives":
         raise ValueError("this JSON is not from `sparsemesh bench collectives --output FILE`; give one that is")
-    if str(document.get("format")) != "1":
+    if document.get("format") not in (1, "1"):
         raise ValueError(f"its format is {document.get('format')!r}, and this sparsemesh reads 1; upgrade it")
     try:
         result = _Benchmark.model_validate(document)
