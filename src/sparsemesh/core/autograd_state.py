@@ -46,15 +46,26 @@ def outside_recomputation() -> AbstractContextManager[object]:
     return hidden
 
 
+def under_transforms() -> bool:
+    """Whether the caller is inside one of torch.func's transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_tangent(arguments: Iterable[object]) -> bool:
+    """Whether any is a dual tensor of forward-mode AD."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(each, torch.Tensor) and each.is_floating_point() and forward_ad.unpack_dual(each).tangent is not None
+        for each in arguments
+    )
+
+
 def refuse_transforms(op: str, tensors: Iterable[object]) -> None:
     """For an op that talks to other ranks. Without this, a call that needs no gradient would drop its tangents."""
-    if torch._C._are_functorch_transforms_active():
+    if under_transforms():
         raise NotImplementedError(
             f"{op} cannot run under torch.func's vmap, grad or jvp; call it in a loop, and use backward()"
         )
-    if forward_ad._current_level >= 0 and any(
-        isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in tensors
-    ):
+    if has_tangent(tensors):
         raise NotImplementedError(f"{op} has no forward-mode derivative; pass no dual tensors, and use backward()")
 
 
@@ -62,7 +73,7 @@ def refuse_batched(op: str, grad: torch.Tensor) -> None:
     """For such an op's backward, which would otherwise raise with its messages under way."""
     if torch.compiler.is_compiling():
         return
-    if torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active():
+    if torch._C._functorch.is_legacy_batchedtensor(grad) or under_transforms():
         raise NotImplementedError(f"{op} takes no batch of gradients, as with is_grads_batched; give one at a time")
 
 

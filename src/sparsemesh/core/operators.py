@@ -1,11 +1,11 @@
 """Making a function a torch operator, at less cost a call than `torch.library.custom_op` has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+
+from sparsemesh.core.autograd_state import has_tangent, under_transforms
 
 _library = torch.library.Library("sparsemesh", "FRAGMENT")
 _runs: dict[Any, Callable[..., Any]] = {}
@@ -40,11 +40,11 @@ def define_derivative(operator: Any, op: str, reference: str, record: Callable[.
     def rule(keys: Any, *arguments: Any) -> Any:
         if (compute := below_autograd.get(keys.raw_repr())) is None:
             compute = below_autograd[keys.raw_repr()] = _without_autograd(operator, keys)
-        if forward_ad._current_level >= 0 and _has_tangent(arguments):
+        if has_tangent(arguments):
             raise NotImplementedError(f"{op} has no forward-mode derivative (torch.func.jvp, dual numbers); {cure}")
         if not (torch.is_grad_enabled() and _torch._any_requires_grad(*arguments)):
             return compute(*arguments)
-        if _torch._are_functorch_transforms_active():
+        if under_transforms():
             raise NotImplementedError(f"{op} has no derivative under torch.func.grad, vjp or jacrev; {cure}")
         if record:
             return record(compute, *arguments)
@@ -52,11 +52,6 @@ def define_derivative(operator: Any, op: str, reference: str, record: Callable[.
             return compute(*arguments)
 
     _library.impl(operator, rule, "Autograd", with_keyset=True)
-
-
-def _has_tangent(arguments: Sequence[Any]) -> bool:
-    tensors = (each for each in arguments if isinstance(each, Tensor) and each.is_floating_point())
-    return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
 
 
 def _without_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
