@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.notices import warn_once
@@ -22,9 +22,6 @@ class Sizes(Protocol):
     may be a string, a boolean, or an integer that defaults to 0. A row answers only for its own string or boolean,
     and one with an integer at its default only for calls that have it so too, whatever `kind` says.
     """
-
-    _fields: ClassVar[tuple[str, ...]]
-    _field_defaults: ClassVar[dict[str, Any]]
 
     def __hash__(self) -> int: ...
 
@@ -150,7 +147,7 @@ def _refusal(choice: Choice[Any], reason: str) -> ValueError:
 
 
 @lru_cache(maxsize=64)
-def _from_text(op: Op[Any, Config], text: str) -> Choice[Config]:
+def _from_text(op: Op[Any, Any], text: str) -> Choice[Any]:
     if text in op.configs:
         return Choice(op.configs[text], text, op.variable)
     reason = f"no config is named {text!r}"
@@ -172,7 +169,7 @@ def _place(shape: Sizes) -> list[float]:
     return [math.log2(size or 1) for size in shape.coordinates]
 
 
-def _kind(shape: Sizes) -> list[object]:
+def _kind(shape: Any) -> list[object]:
     """What a row must share with a call: the shape's own `kind`, and what its fields with defaults say."""
     added = ((getattr(shape, name), default) for name, default in shape._field_defaults.items())
     return [shape.kind, *(value == default if type(default) is int else value for value, default in added)]
