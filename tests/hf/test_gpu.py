@@ -11,7 +11,7 @@ from spread_models import assert_same_bits, tensors_of
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 from sparsemesh.core.launch import plan_job, run_ranks
-from sparsemesh.hf.experts import forward as experts
+from sparsemesh.hf.experts import forward
 
 pytestmark = pytest.mark.gpu
 ONE_LINE = {"experts_implementation": "sparsemesh", "device_map": "cuda"}
@@ -25,8 +25,8 @@ def told(body, ranks):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, fused_moe = [], experts.fused_moe
-    monkeypatch.setattr(experts, "fused_moe", lambda *a, **k: calls.append(k) or fused_moe(*a, **k))
+    calls, fused_moe = [], forward.fused_moe
+    monkeypatch.setattr(forward, "fused_moe", lambda *a, **k: calls.append(k) or fused_moe(*a, **k))
     return calls
 
 
@@ -50,7 +50,7 @@ def test_a_model_that_is_loaded_onto_the_gpu_stays_fused(tmp_path, fused_calls, 
         monkeypatch.setattr("kernels._internals.layer.layer._get_layer_memoize", download)
     stock.save_pretrained(tmp_path)
     model, tokens = AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE), hf_gpu_ranks.TOKENS
-    modules = experts.experts_of(model)
+    modules = forward.experts_of(model)
     assert (modules[0].act_fn.forward.__func__ is Silu.forward) == is_kernelized
     for is_training in (False, True):
         logits = model.train(is_training)(tokens.cuda()).logits
@@ -83,9 +83,11 @@ def test_loading_training_and_saving_on_the_gpu_and_offloaded(tmp_path):
         torch.testing.assert_close(tensors_of(trained), tensors_of(stock), rtol=1e-3, atol=1e-3)
 
 
-def test_a_split_context_checks_each_batch_and_never_drains_the_device(tmp_path):
+def test_context_parallelism_checks_each_batch_and_never_drains_the_device(tmp_path):
     (stock := tiny("qwen3")).save_pretrained(tmp_path)
-    losses, refusals = zip(*(each[0] for each in told(partial(hf_gpu_ranks.split_steps, tmp_path), 2)), strict=True)
+    losses, refusals = zip(
+        *(each[0] for each in told(partial(hf_gpu_ranks.context_parallel_steps, tmp_path), 2)), strict=True
+    )
     assert sum(losses) / 2 == pytest.approx(stock(**hf_gpu_ranks.padded("cpu")).loss.item(), rel=1e-4)
     for different, holed in refusals:
         assert "different batches" in different

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparsemesh import hf
-from sparsemesh.hf.experts import forward as experts
+from sparsemesh.hf.experts import forward
 from sparsemesh.moe.parallel.sharded import is_sharded
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -52,7 +52,7 @@ def train(main, *arguments, bf16=False):
         stack.enter_context(register_optimizer_step_pre_hook(keep))
         stack.enter_context(patch.dict(os.environ))  # Trainer leaves its settings there.
         stack.enter_context(patch("torch.cuda.is_bf16_supported", lambda *_, **__: bf16))
-        fused = stack.enter_context(patch.object(experts, "fused_moe", wraps=experts.fused_moe))
+        fused = stack.enter_context(patch.object(forward, "fused_moe", wraps=forward.fused_moe))
         balance = patch.object(qwen, "load_balancing_loss_func", wraps=qwen.load_balancing_loss_func)
         router = stack.enter_context(balance)
         trainer = main([*map(str, ("--steps", STEPS, "--seq-len", 16, *arguments))])

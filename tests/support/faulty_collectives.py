@@ -46,7 +46,7 @@ def swap_the_splits(real, output, input, output_split_sizes=None, input_split_si
     return real(output, input, input_split_sizes, output_split_sizes, **options)
 
 
-def drop_a_share(real, tensor, op=dist.ReduceOp.SUM, **options):
+def drop_a_term(real, tensor, op=dist.ReduceOp.SUM, **options):
     """Rank 1 adds nothing to a sum."""
     if dist.get_rank() == 1 and op == dist.ReduceOp.SUM:
         tensor.zero_()
@@ -125,7 +125,7 @@ def explode(real, *arguments, **options):
 ARMS = {
     "swapped chunks": (["all_to_all", "all_gather"], {"all_to_all_single": swap_two_chunks}),
     "swapped splits": (["all_to_all", "all_gather"], {"all_to_all_single": swap_the_splits}),
-    "dropped share": (["all_reduce", "reduce_scatter"], {"all_reduce": drop_a_share}),
+    "dropped term": (["all_reduce", "reduce_scatter"], {"all_reduce": drop_a_term}),
     "stale data": (["all_gather", "broadcast"], {GATHER: stale()}),
     "strided chunks": (["reduce_scatter"], {SCATTER: strided_chunks}),
     "overrun": (["scatter"], {"scatter": overrun}),
@@ -174,7 +174,7 @@ def every_arm(rank):
 
     rank.begin("bench")
     try:
-        with wrapped(all_reduce=drop_a_share):
+        with wrapped(all_reduce=drop_a_term):
             run_sweep({"all_reduce": [1024]}, rank)
     except Exception as error:
         rank.tell(("wrong bench", str(error)))

@@ -37,7 +37,7 @@ def padded(device):
     return {name: each.to(device) for name, each in batch.items()}
 
 
-def split_steps(folder, rank):
+def context_parallel_steps(folder, rank):
     mesh, batch = mesh_of(rank.device.type, cp=2), padded(rank.device)
     model = hf.fully_shard(hf.parallelize(AutoModelForCausalLM.from_pretrained(folder), mesh), mesh)
     for _ in range(2):
@@ -51,7 +51,7 @@ def split_steps(folder, rank):
         "input_ids": batch["input_ids"] + dist.get_rank(),
         "attention_mask": 1 - batch["attention_mask"],
     }.items():
-        with pytest.raises(ValueError, match=r"`cp`|split context") as refusal:
+        with pytest.raises(ValueError, match=r"`cp`|context parallelism") as refusal:
             model(**hf.shard_batch(batch | {name: changed}, mesh))
         refusals.append(str(refusal.value))
     rank.tell((loss.item(), refusals))

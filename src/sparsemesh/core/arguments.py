@@ -101,7 +101,7 @@ def in_one_dtype(q: Tensor, **others: Tensor) -> list[Tensor]:
 
 
 def refuse_create_graph(op: str, reference: str | None = None) -> None:
-    """For a backward. `once_differentiable` would let a gradient penalty through, with the op's share missing."""
+    """For a backward. `once_differentiable` would let a gradient penalty through, with the op's term missing."""
     if torch.is_grad_enabled():
         cure = "" if reference is None else f", or use {reference}"
         raise RuntimeError(f"{op} has no second derivative; drop create_graph=True{cure}")

@@ -23,7 +23,6 @@ watch_models()
 
 __all__ = [
     "clip_grad_norm_",
-    "experts_forward",
     "fully_shard",
     "load",
     "parallelize",

@@ -23,7 +23,7 @@ class Report(NamedTuple):
     alone: Run
     together: Run
     gradient_gaps: dict[str, float]
-    """For each parameter, how far its first gradient is from one device's, as a share of that one's norm."""
+    """For each parameter, how far its first gradient is from one device's, as a fraction of that one's norm."""
 
 
 def count_steps(plan: Plan) -> int:

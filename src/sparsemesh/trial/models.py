@@ -27,7 +27,7 @@ from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.streaming import check_files
 
 SAME_LOSS = 0.01
-"""On the same weights, losses further apart than this share are not explained by rounding."""
+"""On the same weights, losses further apart than this fraction are not explained by rounding."""
 
 TINY, GRANITE, TINY_QWEN, QWEN = "tiny", "granite-1b-shape", "qwen3-tiny", "qwen3-30b-shape"
 _BUILT_IN: dict[str, dict[str, Any]] = {

@@ -65,10 +65,10 @@ class Split(NamedTuple):
             raise ValueError(f"ep {self.ep} does not divide the model's {experts} experts; give an --ep that does")
         replicas = self.dp * self.cp
         for parameter in (each for module in modules for each in module.parameters(recurse=False)):
-            share = [experts // self.ep, *parameter.shape[1:]]
-            if even_cut(share, replicas) is None:
+            local = [experts // self.ep, *parameter.shape[1:]]
+            if even_cut(local, replicas) is None:
                 raise ValueError(
-                    f"ep {self.ep} leaves {replicas} ranks to shard experts of shape {share}, and that divides no "
+                    f"ep {self.ep} leaves {replicas} ranks to shard experts of shape {local}, and that divides no "
                     "dimension; give another --ep, or another number of ranks"
                 )
 

@@ -7,10 +7,10 @@ from sparsemesh.trial.models import SAME_LOSS
 from sparsemesh.trial.train import Run
 
 DRIFT = 0.05
-"""Training amplifies rounding, so the curves part a little. A mean gap above this share of the first loss is more."""
+"""Training amplifies rounding, so the curves may part, on average, by this fraction of the first loss."""
 
 ROUNDING = {"float32": (1e-3, 1e-2), "bfloat16": (1e-2, 0.3)}
-"""What rounding may explain on a mesh: a share of the first loss, at any step, and a share of a first gradient."""
+"""What rounding may explain on a mesh: a fraction of the first loss, at any step, and one of a first gradient."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Verdict:
     largest_gap: float
     speedup: float
     memory_saved: float
-    """As a share of stock's peak."""
+    """As a fraction of stock's peak."""
 
 
 def judge(stock: Run, ours: Run) -> Verdict | None:

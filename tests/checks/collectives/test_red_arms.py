@@ -57,12 +57,12 @@ def swapped_splits(arms):
     assert "all_to_all (uneven splits, a rank receives nothing, int64)" in failed
 
 
-def dropped_share(arms):
-    failed = failures(arms["dropped share"])
+def dropped_term(arms):
+    failed = failures(arms["dropped term"])
     assert all(contract.startswith("all_reduce (") for contract in failed)
     for dtype in ("bfloat16", "float16", "float32", "int32", "int64", "uint8"):
         for rank in range(4):
-            assert f"rank {rank} got the sum without rank 1's share;" in failed[f"all_reduce (sum, {dtype})"][rank]
+            assert f"rank {rank} got the sum without rank 1's term;" in failed[f"all_reduce (sum, {dtype})"][rank]
 
 
 def stale_data(arms):
@@ -113,7 +113,7 @@ def groups_that_are_not_the_world(arms):
 PARTS = (
     swapped_chunks,
     swapped_splits,
-    dropped_share,
+    dropped_term,
     stale_data,
     subtler_faults,
     barriers,

@@ -32,20 +32,20 @@ def test_no_two_chunks_are_alike(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", Op)
-def test_a_reduction_is_exact_in_any_order_and_needs_every_share(op, dtype):
+def test_a_reduction_is_exact_in_any_order_and_needs_every_term(op, dtype):
     if op == Op.avg and not dtype.is_floating_point:
         dtype = torch.float32
     for ranks in (2, 3, 5, 6, 7, 8, 24, 72, 256):
         due = promise(op, dtype, ranks)
-        shares = [due.share(member) for member in due.members]
-        for order in (shares, shares[::-1]):
+        terms = [due.term(member) for member in due.members]
+        for order in (terms, terms[::-1]):
             total = reduce(STEPS[op], order)
             assert due.judge(total / ranks if op == Op.avg else total).status == Status.passed, ranks
         if op == Op.avg:  # As NCCL does it.
-            scaled = (share * torch.tensor(1 / ranks, dtype=dtype) for share in shares)
+            scaled = (term * torch.tensor(1 / ranks, dtype=dtype) for term in terms)
             assert due.judge(reduce(torch.add, scaled)).status == Status.passed, ranks
         for missing in {0, ranks // 2, ranks - 1}:
-            assert not torch.equal(reduce(STEPS[op], shares[:missing] + shares[missing + 1 :]), total), ranks
+            assert not torch.equal(reduce(STEPS[op], terms[:missing] + terms[missing + 1 :]), total), ranks
 
 
 def test_an_average_may_be_off_by_one_ulp_and_a_sum_by_none():
@@ -58,8 +58,8 @@ def test_an_average_may_be_off_by_one_ulp_and_a_sum_by_none():
 
 def test_a_wrong_reduction_is_decoded():
     due = promise(Op.sum, torch.int32, 4, destination=0)
-    assert "with rank 2's share twice" in due.judge(due.expected() + due.share(2)).note
-    assert "rank 0's share alone" in due.judge(due.share(0)).note
+    assert "with rank 2's term twice" in due.judge(due.expected() + due.term(2)).note
+    assert "rank 0's term alone" in due.judge(due.term(0)).note
     assert "the sum of the chunks for rank 3" in due.judge(promise(Op.sum, torch.int32, 4, 3).expected()).note
     assert f"got 0 where {due.expected()[0]} belongs" in due.judge(torch.zeros(7, dtype=torch.int32)).note
 

@@ -14,8 +14,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter import OpenAIPrivacyFilterExperts
 from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 
-from sparsemesh.hf import experts_forward
 from sparsemesh.hf.experts import gates
+from sparsemesh.hf.experts.forward import experts_forward
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.tools.check.accuracy import kept_bytes
 

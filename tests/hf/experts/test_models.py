@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import sparsemesh.hf  # noqa: F401
 from sparsemesh.core.notices import warn_once
-from sparsemesh.hf.experts import forward as experts
+from sparsemesh.hf.experts import forward
 
 COMMON = {
     "vocab_size": 96, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2,
@@ -70,8 +70,8 @@ def assert_match(ours, theirs, tolerance=1e-4):
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The arguments of each call that reaches `fused_moe`."""
-    calls, fused_moe = [], experts.fused_moe
-    monkeypatch.setattr(experts, "fused_moe", lambda *a, **k: calls.append((a, k)) or fused_moe(*a, **k))
+    calls, fused_moe = [], forward.fused_moe
+    monkeypatch.setattr(forward, "fused_moe", lambda *a, **k: calls.append((a, k)) or fused_moe(*a, **k))
     return calls
 
 

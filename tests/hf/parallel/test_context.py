@@ -1,4 +1,4 @@
-"""Models whose context is split, on the simulator, against the same models on one device."""
+"""Context-parallel models, on the simulator, against the same models on one device."""
 
 import copy
 
@@ -126,7 +126,7 @@ REFUSALS = {
     "labels has targets on tokens": lambda mesh: shard_batch(_batch() | {"attention_mask": REAL}, mesh),
     r"must be a tensor of \[2, 29\]": lambda mesh: shard_batch(_batch() | {"attention_mask": REAL[:, None]}, mesh),
     "no dimension named 'cp'": lambda _: shard_batch(_batch(), init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))),
-    "only a model whose context is split": lambda mesh: _model()(**shard_batch(_batch(), mesh)),
+    "only a context-parallel model": lambda mesh: _model()(**shard_batch(_batch(), mesh)),
     "attention was then changed to 'sdpa'": _switch_attention,
     "give it to shard_batch": lambda mesh: _run(_model(), mesh, attention_mask=torch.zeros(2, 1, 15, 15)),
     "more than causal with a window": _custom_mask,
@@ -137,11 +137,11 @@ REFUSALS = {
     "dynamic RoPE": lambda mesh: parallelize(_model(**DYNAMIC), mesh),
     "layers of conv": lambda mesh: parallelize(_model("Lfm2", full_attn_idxs=[1]), mesh),
     "its head is not": lambda mesh: parallelize(_model(head="ForSequenceClassification"), mesh),
-    "split already": lambda mesh: parallelize(parallelize(_model(), mesh), mesh),
-    "keeps no cache": lambda mesh: _run(_model(), mesh, use_cache=True),
+    "context-parallel already": lambda mesh: parallelize(parallelize(_model(), mesh), mesh),
+    "keeps no KV cache": lambda mesh: _run(_model(), mesh, use_cache=True),
     "labels cannot be shifted": lambda mesh: parallelize(_model(), mesh)(**_batch()),
     "needs sequence_plan": lambda mesh: parallelize(_model(), mesh)(_batch()["input_ids"]),
-    "how to split token_type_ids": lambda mesh: shard_batch(_batch() | {"token_type_ids": HOLED}, mesh),
+    "how to shard token_type_ids": lambda mesh: shard_batch(_batch() | {"token_type_ids": HOLED}, mesh),
     "each row differently": lambda mesh: shard_batch(_batch() | {"position_ids": _batch()["input_ids"] % 2}, mesh),
     "each needs one": lambda mesh: shard_batch({"input_ids": torch.ones(1, 1, dtype=torch.int64)}, mesh),
 }

@@ -1,4 +1,4 @@
-"""Which settings and whose classes get a split context, and how `verify_context` admits another."""
+"""Which settings and whose classes get context parallelism, and how `verify_context` admits another."""
 
 import copy
 
@@ -14,7 +14,6 @@ from transformers.models.llama import modeling_llama as llama
 
 import sparsemesh
 from sparsemesh.hf import parallelize
-from sparsemesh.hf.parallel.context import models as context_models
 from sparsemesh.hf.parallel.context.models import check_context
 from sparsemesh.hf.parallel.context.proof import verify_context
 
@@ -25,7 +24,7 @@ DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 
 @pytest.fixture(autouse=True)
 def _nothing_is_proven(monkeypatch):
-    monkeypatch.setattr(context_models, "_proven", {})
+    monkeypatch.setattr("sparsemesh.hf.parallel.context.models._proven", {})
 
 
 def _on_ranks(program, ranks=2, name="cp"):
@@ -90,7 +89,7 @@ def _llama(build=skeleton, **classes):
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused_with_the_cause(family, settings, reason):
-    with pytest.raises(ValueError, match=f"cannot be split, as .*{reason}"):
+    with pytest.raises(ValueError, match=f"cannot use context parallelism, as .*{reason}"):
         check_context(skeleton(family, causal=True, **settings))
 
 
@@ -123,7 +122,7 @@ def test_remote_code_is_not_taken_for_the_class_of_the_same_name():
         check_context(_llama(decoder=remote))
 
 
-def test_a_subclass_of_the_head_a_bare_decoder_and_wrapped_parts_are_split():
+def test_a_subclass_of_the_head_a_bare_decoder_and_wrapped_parts_are_accepted():
     peft = pytest.importorskip("peft")
     adapted = _llama(tiny)
     peft.get_peft_model(adapted, peft.LoraConfig(target_modules="all-linear", modules_to_save=["norm"]))
@@ -134,7 +133,7 @@ def test_a_subclass_of_the_head_a_bare_decoder_and_wrapped_parts_are_split():
     assert found == ["sparsemesh_ring"] * 4
 
 
-def test_ligers_norms_and_mlps_are_split():
+def test_ligers_norms_and_mlps_are_accepted():
     liger = pytest.importorskip("liger_kernel.transformers")
     model = _llama()
     model.model.norm, model.model.layers[0].mlp = liger.LigerRMSNorm(32), liger.LigerSwiGLUMLP(model.config)
@@ -203,7 +202,7 @@ def test_a_miniature_that_is_wrong_gives_every_rank_the_figure_and_stays_refused
     miniature = build()
 
     def program(mesh):
-        with pytest.raises(ValueError, match=r"is wrong with a split context: .* a relative error of \d") as caught:
+        with pytest.raises(ValueError, match=r"wrong under context parallelism: .* a relative error of \d") as caught:
             verify_context(miniature, mesh, tokens=16)
         return str(caught.value)
 
@@ -230,10 +229,10 @@ def test_what_would_prove_nothing_is_refused():
         with pytest.raises(TypeError, match="must be a transformers model"):
             verify_context(nn.Linear(1, 1), mesh)
 
-    def without_a_split(mesh):
+    def without_cp_ranks(mesh):
         with pytest.raises(ValueError, match="'cp' of two ranks or more"):
             verify_context(small, mesh)
 
     _on_ranks(program)
-    _on_ranks(without_a_split, 1)
-    _on_ranks(without_a_split, 2, "dp")
+    _on_ranks(without_cp_ranks, 1)
+    _on_ranks(without_cp_ranks, 2, "dp")

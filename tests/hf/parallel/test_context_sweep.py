@@ -1,4 +1,4 @@
-"""Every causal family of transformers is refused a split context, or gets one device's loss and gradients.
+"""Every causal family of transformers is refused context parallelism, or gets one device's loss and gradients.
 
 The ranks are processes on gloo, since the simulator, which times every op, takes several times as long.
 """
@@ -17,8 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.utils.rnn import pad_sequence
 
 from sparsemesh.hf import parallelize, shard_batch
-from sparsemesh.hf.parallel.context import models as context_models
 from sparsemesh.hf.parallel.context.families import FAMILIES
+from sparsemesh.hf.parallel.context.models import check_context
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu")]
 IS_OLD = Version(transformers.__version__) < Version("5.27")
@@ -99,7 +99,7 @@ def _prepare(family, settings):
     """The model and one device's results. One that will be refused needs no weights."""
     model = skeleton(family, causal=True, **settings)
     try:
-        context_models.check_context(model)
+        check_context(model)
     except ValueError:
         return model, None
     model = _for_training(tiny(family, causal=True, **settings))
@@ -170,7 +170,7 @@ def test_the_switches_that_are_off_by_default_are_right():
 def test_the_sweep_fails_on_a_wrong_entry(monkeypatch):
     """One is recurrent, one counts positions from 2, one keeps the plan from its attention, and one has sinks."""
     cases = {"xlstm": {}, "roberta": {"is_decoder": True}, "stablelm": {}, "gpt_oss": {}, "llama": {}}
-    monkeypatch.setattr(context_models, "FAMILIES", frozenset(cases))
+    monkeypatch.setattr("sparsemesh.hf.parallel.context.models.FAMILIES", frozenset(cases))
     faults = _faults(_sweep({family: (family, settings) for family, settings in cases.items()}), cases)
     outcomes = {family: re.match(r"\w+", verdict)[0] for family, verdict in faults.items()}
     assert outcomes == {"xlstm": "wrong", "roberta": "wrong", "stablelm": "failed", "gpt_oss": "refused"}

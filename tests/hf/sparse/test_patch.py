@@ -165,7 +165,7 @@ def test_stocks_cache_is_refused(kind):
 
 def test_a_cache_that_does_not_fit_the_call_is_refused():
     ours = shared_pair("deepseek_v32")[1]
-    with pytest.raises(ValueError, match="the cache holds padding"):
+    with pytest.raises(ValueError, match="the KV cache holds padding"):
         ours(IDS, past_key_values=ours(IDS, MASK).past_key_values)
     with pytest.raises(ValueError, match="as it did before"):
         ours(IDS[:, -1:], MASK, past_key_values=ours(IDS[:, :-1]).past_key_values)

@@ -9,8 +9,8 @@ from sparse_models import LATENT, LENGTH, MODELS, assert_close, batch, closest_c
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, StaticCache
 
-from sparsemesh.hf.sparse import cache as caching
 from sparsemesh.hf.sparse import indexer, padding
+from sparsemesh.hf.sparse.cache import pooled_keys
 from sparsemesh.hf.sparse.releases import index_rows
 
 every_model = pytest.mark.parametrize("kind", MODELS)
@@ -57,7 +57,7 @@ def test_generate_matches(kind, left, options):
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @pytest.mark.parametrize("left", [(0, 0), (0, 3, 14)], ids=["unpadded", "padded"])
 def test_a_sequence_in_pieces_matches_stock_on_the_whole(kind, static, left, monkeypatch):
-    monkeypatch.setattr(caching, "GROWTH", 8)
+    monkeypatch.setattr("sparsemesh.hf.sparse.cache.GROWTH", 8)
     (stock, ours), (ids, mask) = shared_pair(kind), batch(left)
     found = in_pieces(ours, ids, mask, new_cache(ours, static), (0, 1, 2, 11, 22, 23, 24, 25, 35, LENGTH))
     assert_close(found[mask.bool()], stock(ids, mask).logits[mask.bool()])
@@ -80,7 +80,7 @@ def test_the_cache_holds_the_latent(kind):
     elif index_rows(theirs).shape[1] == LENGTH:
         assert_close(index_rows(layer), index_rows(theirs)[..., :28])
     else:  # Later releases keep only the pools.
-        assert_close(caching.pooled_keys(layer, 4, 14), index_rows(theirs)[:, : LENGTH // 4])
+        assert_close(pooled_keys(layer, 4, 14), index_rows(theirs)[:, : LENGTH // 4])
 
 
 def test_a_cache_can_be_cropped_forked_and_thinned():

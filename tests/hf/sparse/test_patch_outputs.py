@@ -8,7 +8,7 @@ from sparse_models import MODELS, assert_close, batch, pair, same_choices, share
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sparsemesh.hf.experts import forward as experts
+from sparsemesh.hf.experts import forward
 from sparsemesh.hf.sparse import attention
 from sparsemesh.hf.sparse.releases import index_rows
 from sparsemesh.tools.sparse.bench_layer import layer_works
@@ -76,8 +76,8 @@ def test_queries_in_chunks(monkeypatch):
     ("glm5_next", {}, ("swiglu", 0.5)),
 ])  # fmt: skip
 def test_the_experts_are_fused_with_the_models_own_activation(kind, settings, expected, monkeypatch):
-    used, fused_moe = [], experts.fused_moe
-    monkeypatch.setattr(experts, "fused_moe", lambda *a, **k: used.append(k["activation"]) or fused_moe(*a, **k))
+    used, fused_moe = [], forward.fused_moe
+    monkeypatch.setattr(forward, "fused_moe", lambda *a, **k: used.append(k["activation"]) or fused_moe(*a, **k))
     compare(*shared_pair(kind, **settings), *batch())
     assert [(each.kind, each.limit) for each in used] == [expected]
 

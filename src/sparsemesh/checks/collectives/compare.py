@@ -92,23 +92,23 @@ class Moved(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    """The promise that a rank receives the reduction of every member's share."""
+    """The promise that a rank receives the reduction of every member's term."""
 
     rank: int
     members: Sequence[int]
     dtype: torch.dtype
     op: Op
     chunk: Chunk
-    """Each share is this chunk, with a member as its source."""
+    """Each term is this chunk, with a member as its source."""
 
-    def share(self, member: int) -> torch.Tensor:
+    def term(self, member: int) -> torch.Tensor:
         """What one member puts in."""
         place = self.members.index(member)
         return operands(self.chunk._replace(source=member), self.dtype, self.op, place, len(self.members))
 
     def expected(self) -> torch.Tensor:
         """What comes out."""
-        return self._reduce(map(self.share, self.members))
+        return self._reduce(map(self.term, self.members))
 
     def judge(self, actual: torch.Tensor) -> Finding:
         """Compare bit for bit, or an average to within one ulp."""
@@ -128,19 +128,19 @@ class Reduced(NamedTuple):
     def _over(self, **changes: int) -> "Reduced":
         return self._replace(chunk=self.chunk._replace(**changes))
 
-    def _reduce(self, shares: Iterable[torch.Tensor]) -> torch.Tensor:
-        total = reduce(partial(combine, self.op), shares)
+    def _reduce(self, terms: Iterable[torch.Tensor]) -> torch.Tensor:
+        total = reduce(partial(combine, self.op), terms)
         return (total / len(self.members) if self.op == Op.avg else total).to(self.dtype)
 
     def _mistakes(self) -> Iterator[tuple[str, torch.Tensor]]:
         """What a faulty backend might do, and the values that each fault would give."""
-        shares = {member: self.share(member) for member in self.members}
+        terms = {member: self.term(member) for member in self.members}
         yield _UNWRITTEN, pattern(self.chunk._replace(source=NOBODY, destination=NOBODY), self.dtype)
-        for member, share in shares.items():
-            if others := [values for other, values in shares.items() if other != member]:
-                yield f"got the {self.op} without rank {member}'s share", self._reduce(others)
-            yield f"got the {self.op} with rank {member}'s share twice", self._reduce([*shares.values(), share])
-            yield f"got rank {member}'s share alone, not the {self.op}", share
+        for member, term in terms.items():
+            if others := [values for other, values in terms.items() if other != member]:
+                yield f"got the {self.op} without rank {member}'s term", self._reduce(others)
+            yield f"got the {self.op} with rank {member}'s term twice", self._reduce([*terms.values(), term])
+            yield f"got rank {member}'s term alone, not the {self.op}", term
         if self.chunk.destination != EVERYONE:
             for member in self.members:
                 yield f"got the {self.op} of the chunks for rank {member}", self._over(destination=member).expected()

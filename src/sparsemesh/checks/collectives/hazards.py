@@ -15,7 +15,7 @@ def _in_a_column(stage: Stage, values: torch.Tensor, due: torch.Tensor) -> tuple
 
     A backend that takes the column for contiguous memory stays within the matrix.
     """
-    neighbours = stage.reduced(Op.sum, destination=stage.rank).share(stage.rank)[: len(values)]
+    neighbours = stage.reduced(Op.sum, destination=stage.rank).term(stage.rank)[: len(values)]
     before, after = (torch.stack([column, neighbours], dim=1) for column in (values, due))
     return stage.buffers.put(before.flatten()).view(-1, 2), after
 
@@ -35,7 +35,7 @@ def _judge_column(stage: Stage, actual: torch.Tensor, expected: torch.Tensor) ->
 def strided_all_reduce(stage: Stage) -> Finding:
     """A column of a matrix is summed, and the next column is left alone."""
     promise = stage.reduced(Op.sum)
-    matrix, expected = _in_a_column(stage, promise.share(stage.rank), promise.expected())
+    matrix, expected = _in_a_column(stage, promise.term(stage.rank), promise.expected())
     stage.call(dist.all_reduce, matrix[:, 0])
     return _judge_column(stage, matrix.cpu(), expected)
 
@@ -54,10 +54,10 @@ def nan_in(stage: Stage, op: Op) -> Finding:
     holders = list(dict.fromkeys(map(stage.member, ("first", "middle", "last"))))
     promise, results = stage.reduced(op), []
     for holder in holders:
-        share = promise.share(stage.rank)
+        term = promise.term(stage.rank)
         if stage.rank == holder:
-            share[0] = torch.nan
-        buffer = stage.buffers.put(share)
+            term[0] = torch.nan
+        buffer = stage.buffers.put(term)
         stage.call(dist.all_reduce, buffer, op=reduce_op(op))
         results.append(buffer.cpu())
     actual, expected = torch.stack(results), promise.expected().repeat(len(holders), 1)

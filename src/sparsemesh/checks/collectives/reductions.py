@@ -18,7 +18,7 @@ def reduce_op(op: Op) -> dist.ReduceOp:
 def all_reduce(stage: Stage, op: Op = Op.sum) -> Finding:
     """Every rank's buffer is replaced by the reduction of them all."""
     promise = stage.reduced(op)
-    buffer = stage.buffers.put(promise.share(stage.rank))
+    buffer = stage.buffers.put(promise.term(stage.rank))
     stage.call(dist.all_reduce, buffer, op=reduce_op(op))
     return promise.judge(buffer.cpu())
 
@@ -37,7 +37,7 @@ def overlapping_all_reduces(stage: Stage) -> Finding:
     whole = stage.reduced(Op.sum).chunk
     chunks = [whole._replace(start=number * whole.length) for number in range(3)]
     promise = stage.reduced(Op.sum)._replace(chunk=whole._replace(length=len(chunks) * whole.length))
-    buffers = [stage.buffers.put(promise._replace(chunk=chunk).share(stage.rank)) for chunk in chunks]
+    buffers = [stage.buffers.put(promise._replace(chunk=chunk).term(stage.rank)) for chunk in chunks]
     handles = [dist.all_reduce(buffer, group=stage.group, async_op=True) for buffer in buffers]
     results: list[torch.Tensor] = []
     while handles:
@@ -50,7 +50,7 @@ def reduce(stage: Stage, root: str = "last", op: Op = Op.sum) -> Finding:
     """The root's buffer is replaced by the reduction. A backend may use the others' as scratch."""
     destination = stage.member(root)
     promise = stage.reduced(op, destination)
-    buffer = stage.buffers.put(promise.share(stage.rank))
+    buffer = stage.buffers.put(promise.term(stage.rank))
     stage.call(dist.reduce, buffer, dst=stage.everyone[destination], op=reduce_op(op))
     if stage.rank != destination:
         return Finding(Status.undefined, f"only the root, rank {destination}, is promised a result", buffer.cpu())
@@ -60,10 +60,10 @@ def reduce(stage: Stage, root: str = "last", op: Op = Op.sum) -> Finding:
 def reduce_scatter(stage: Stage, op: Op = Op.sum, as_list: bool = False) -> Finding:
     """The input is cut into contiguous chunks, and the nth rank ends with the reduction of the nth chunks."""
     promises = [stage.reduced(op, destination, len(stage.members)) for destination in stage.members]
-    shares = [promise.share(stage.rank) for promise in promises]
-    output = stage.blank(len(shares[0]))
+    terms = [promise.term(stage.rank) for promise in promises]
+    output = stage.blank(len(terms[0]))
     if as_list:
-        stage.call(dist.reduce_scatter, output, [stage.buffers.put(share) for share in shares], op=reduce_op(op))
+        stage.call(dist.reduce_scatter, output, [stage.buffers.put(term) for term in terms], op=reduce_op(op))
     else:
-        stage.call(reduce_scatter_single, output, stage.buffers.put(torch.cat(shares)), op=reduce_op(op))
+        stage.call(reduce_scatter_single, output, stage.buffers.put(torch.cat(terms)), op=reduce_op(op))
     return promises[stage.place].judge(output.cpu())

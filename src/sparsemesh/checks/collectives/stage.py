@@ -97,7 +97,7 @@ class Stage:
         return Moved(self.rank, range(len(self.everyone)), self.dtype, chunks)
 
     def reduced(self, op: Op, destination: int = EVERYONE, parts: int = 1) -> Reduced:
-        """The promise of a reduction that is long enough for each rank's share to matter."""
+        """The promise of a reduction that is long enough for each rank's term to matter."""
         chunk = Chunk(self.serial, self.rank, destination, max(self.length(parts), len(self.members) | 1))
         return Reduced(self.rank, self.members, self.dtype, op, chunk)
 

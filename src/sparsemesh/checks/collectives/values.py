@@ -85,7 +85,7 @@ def pattern(chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
 
 
 def operands(chunk: Chunk, dtype: torch.dtype, op: Op, place: int, ranks: int) -> torch.Tensor:
-    """The share of the rank at `place` in a reduction over `ranks`. Within `ranks` positions, every share matters."""
+    """The term of the rank at `place` in a reduction over `ranks`. Within `ranks` positions, every term matters."""
     limit, bits = _EXACT_UP_TO[dtype], chunk.hashes()
     draw = (bits >> np.uint64(1)).view(np.int64)
     sign = 1 - 2 * (bits.view(np.int64) & 1) if dtype.is_signed else 1

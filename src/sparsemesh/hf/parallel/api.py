@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from sparsemesh.core.groups import check_mesh, process_group
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.experts.gates import find_gate
-from sparsemesh.hf.parallel.context.hooks import is_split, split_context
+from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
 from sparsemesh.hf.parallel.context.models import check_context
 from sparsemesh.hf.parallel.misuse import replacing_parameters
 from sparsemesh.hf.parallel.saving import guard_saving
@@ -38,13 +38,13 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
     model.set_experts_implementation("sparsemesh")
     if any(module.config._experts_implementation != "sparsemesh" for module in modules):
         raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
-    held, shares = parallel.local_experts, dict[torch.Tensor, torch.Tensor]()
+    held, shards = parallel.local_experts, dict[torch.Tensor, torch.Tensor]()
     for module in modules:
         for name, whole in list(module.named_parameters(recurse=False)):
-            if whole not in shares:  # Tied experts stay tied.
-                share = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
-                shares[whole] = as_sharded(share, mesh, whole.requires_grad)
-            setattr(module, name, shares[whole])
+            if whole not in shards:  # Tied experts stay tied.
+                local = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
+                shards[whole] = as_sharded(local, mesh, whole.requires_grad)
+            setattr(module, name, shards[whole])
         module.expert_parallel = parallel
     model.expert_parallel = parallel
 
@@ -52,13 +52,13 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
 def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     """Spread a transformers model over a mesh, in place, and return it. Every rank of the mesh calls this together.
 
-    Over the dimension named "ep", each rank keeps its share of every layer's experts, as DTensors, and takes batches
+    Over the dimension named "ep", each rank keeps its local experts of every layer, as DTensors, and takes batches
     of its own. The experts' gradients are averaged over those ranks. Averaging the other parameters' is left to
-    `fully_shard`, which comes afterwards. Over the dimension named "cp", each sequence is split for ring attention,
+    `fully_shard`, which comes afterwards. Over the dimension named "cp", each sequence is sharded for ring attention,
     and the model then takes batches from `shard_batch`.
 
     Args:
-        model: On any device. On the meta device nothing is allocated, and `load` then reads only this rank's share.
+        model: On any device. On the meta device nothing is allocated, and `load` then reads only this rank's shards.
         mesh: With a dimension named "ep", or "cp", or both. Others are left alone.
         **options: For the `ExpertParallel` that all layers share, which becomes `model.expert_parallel`.
 
@@ -75,13 +75,13 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     if options and "ep" not in names:
         raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
     if "cp" in names:
-        if is_split(model):
-            raise ValueError("model's context is split already; call parallelize once")
+        if is_context_parallel(model):
+            raise ValueError("model is context-parallel already; call parallelize once")
         check_context(model)
     if "ep" in names:
         with replacing_parameters(model):
             _spread_experts(model, mesh["ep"], options)
     if "cp" in names:
-        split_context(model, process_group(mesh["cp"]))
+        parallelize_context(model, process_group(mesh["cp"]))
     guard_saving(model)
     return model

@@ -25,7 +25,7 @@ def attend(
     q_latent = module.q_a_layernorm(module.q_a_proj(hidden))
     q = module.q_b_proj(q_latent).unflatten(2, (module.num_heads, module.qk_head_dim))
     compressed = module.kv_a_proj_with_mqa(hidden)
-    # Autocast leaves the norm in float32, and a cache in float32 would be cast whole at every step.
+    # Autocast leaves the norm in float32, and a KV cache in float32 would be cast whole at every step.
     latent = module.kv_a_layernorm(compressed[..., :rank]).to(q.dtype)
     q, q_rope = q.split((module.qk_nope_head_dim, module.qk_rope_head_dim), 3)
     if angles is not None:
@@ -91,5 +91,5 @@ def check_absorbable(projection: Any) -> None:
         return
     raise ValueError(
         f"kv_b_proj {cause}, but sparse attention reads its weight and never calls it: keep it a plain nn.Linear, "
-        "by merging the adapter or leaving kv_b_proj out of what is adapted, quantized or split"
+        "by merging the adapter or leaving kv_b_proj out of what is adapted, quantized or sharded"
     )

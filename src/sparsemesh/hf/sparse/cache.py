@@ -4,7 +4,7 @@ Everything lies in their three tensors, a row for each token, so their reorderin
 
 - `keys [batch, 1, tokens, latent + rope]`: the latent. In the first layer, that of padding is a mark.
 - `index_rows [batch, tokens, dim]`: the indexer's keys, or where it pools them, the keys and their gates.
-- `values [batch, 1, tokens, spare]`: empty, or the pooled keys end to end, each token lending its share of the room.
+- `values [batch, 1, tokens, spare]`: empty, or the pooled keys end to end, each token lending its part of the room.
 """
 
 from typing import Any
@@ -33,11 +33,11 @@ def check_cache(cache: Any) -> None:
 
 
 def layer_of(cache: Any, index: int, width: int, spare: int) -> Any:
-    """The cache's layer, if it can hold latents of this width, and `spare` columns of `values`."""
+    """The KV cache's layer, if it can hold latents of this width, and `spare` columns of `values`."""
     layer = cache.layers[index]
     is_laid_out = layer.is_initialized and layer.keys.dim() == 4
     if is_laid_out and (layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3]) != (1, width, spare):
-        raise ValueError("the cache was set up for an unpatched model, which lays it out otherwise: start a new one")
+        raise ValueError("the KV cache was set up for an unpatched model, which lays it out otherwise: start a new one")
     return layer
 
 
@@ -53,7 +53,7 @@ def mark_padding(cache: Any, layer: Any, latent: Tensor, real: Tensor | None) ->
 
 
 def cached_padding(cache: Any) -> Tensor:
-    """`[batch, rows of the cache]`: which were written as padding."""
+    """`[batch, rows of the KV cache]`: which were written as padding."""
     is_marked: Tensor = (_first_layer(cache).keys[:, 0, :, :_MARKED_COLUMNS] == _MARK).all(2)
     return is_marked
 

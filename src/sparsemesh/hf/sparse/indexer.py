@@ -1,7 +1,7 @@
 """The indexers: which cached tokens each query attends to.
 
 Keys are scored in each sequence's own positions, from its first real token. So left padding needs no mask, and pools
-begin where they should. The chosen positions are then moved back to the cache's rows.
+begin where they should. The chosen positions are then moved back to the KV cache's rows.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from sparsemesh.sparse.api import pool_keys, select_keys
 def choose_tokens(
     indexer: Any, hidden: Tensor, q_latent: Tensor, angles: Angles, padding: Padding, layer: Any, seen: int | Tensor
 ) -> Tensor:
-    """`[batch, t, index_topk]` rows of the cache `layer`, which held `seen` tokens before these."""
+    """`[batch, t, index_topk]` rows of the KV cache's `layer`, which held `seen` tokens before these."""
     q, new = _project(indexer, hidden, q_latent)
     rope, interleaved = indexer.qk_rope_head_dim, indexer.interleaved
     q, new = (

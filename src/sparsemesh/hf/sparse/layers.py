@@ -47,7 +47,7 @@ class SparseGlm5NextIndexer(glm5.Glm5NextTextIndexer):
 
     @torch.no_grad()
     def forward(self, hidden: Tensor, q_latent: Tensor, angles: None, *rest: Any) -> Tensor:
-        """The rows of the cache that each query attends to."""
+        """The rows of the KV cache that each query attends to."""
         return choose_pools(self, hidden, q_latent, *rest)
 
 

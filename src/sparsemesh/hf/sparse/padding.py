@@ -56,7 +56,7 @@ def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:
     was_left, was_right = getattr(cache, _RECORD, (False, False))
     if mask is None:
         if was_left or was_right:
-            require(torch.as_tensor(seen == 0), "the cache holds padding: pass attention_mask with every call")
+            require(torch.as_tensor(seen == 0), "the KV cache holds padding: pass attention_mask with every call")
         return Padding()
     batch, tokens = new.shape[:2]
     _check_shape(mask, batch, seen + tokens)

@@ -11,7 +11,7 @@ from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, STATIC_LAYER_TY
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
 CACHE = "cache" if "cache" in inspect.signature(deepseek.DeepseekV32Model.forward).parameters else "past_key_values"
-"""The keyword of the cache."""
+"""The keyword of the KV cache."""
 (SPARSE,) = set(DeepseekV32Config().layer_types or ())
 """The layer type, which is also the key of those layers' mask."""
 DYNAMIC_LAYER: Any = DYNAMIC_LAYER_TYPE_MAPPING[SPARSE]
@@ -23,7 +23,7 @@ _STREAM = "indexer"
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
-    """The cache among a call's keywords, or None. Releases that renamed it still take the old name."""
+    """The KV cache among a call's keywords, or None. Releases that renamed it still take the old name."""
     return arguments.get(CACHE, arguments.get("past_key_values"))
 
 

@@ -1,1 +1,1 @@
-"""Context parallelism: splitting a model's sequences among ranks."""
+"""Context parallelism: each rank holds a shard of every sequence."""

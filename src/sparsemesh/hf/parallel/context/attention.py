@@ -1,4 +1,4 @@
-"""The mask and attention functions of a model whose context is split. What they cannot honour, they refuse."""
+"""The mask and attention functions of a context-parallel model. What they cannot honour, they refuse."""
 
 from collections.abc import Callable
 from types import FunctionType

@@ -31,7 +31,7 @@ class _Count:
 
 
 def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
-    """This rank's share of a batch, to call a model with whose context is split. Each rank passes the same batch.
+    """This rank's shard of a batch, for a context-parallel model. Each rank passes the same batch.
 
     The loss is weighted so that its **mean** over the ranks is one device's loss, and so is the mean of the gradients.
     DDP and FSDP2 take that mean if their mesh includes these ranks. The model checks that the batches were the same.
@@ -61,7 +61,7 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
     )
     bounds, *_ = [rest.pop(name, None) for name in _FOR_FLASH]
     if unknown := [name for name, given in rest.items() if isinstance(given, Tensor)]:
-        raise ValueError(f"shard_batch does not know how to split {', '.join(unknown)}: take it out of the batch")
+        raise ValueError(f"shard_batch does not know how to shard {', '.join(unknown)}: take it out of the batch")
     if targets is not None or labels is not None:
         whole["shift_labels"] = pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets
     length = tokens.shape[1]

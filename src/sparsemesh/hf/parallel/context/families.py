@@ -1,4 +1,4 @@
-"""The families whose split context has been shown to give one device's loss and gradients."""
+"""The families that are shown to give one device's loss and gradients under context parallelism."""
 
 _NAMES = """
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet codegen cohere

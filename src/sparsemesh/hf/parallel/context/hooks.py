@@ -1,4 +1,4 @@
-"""Splitting a model's sequences among ranks: what is done around each forward."""
+"""What a context-parallel model does before and after each forward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ from sparsemesh.ring.plan import SequencePlan
 NAME = "sparsemesh_ring"
 _SHARD = "sequence_shard"
 """The keyword that takes the `ShardMask` past the head, whose `attention_mask` goes into the load-balancing loss."""
-_SPLIT = "_sparsemesh_split"
+_APPLIED = "_sparsemesh_context_parallel"
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, describe_mask)
@@ -28,12 +28,12 @@ AttentionMaskInterface.register(NAME, describe_mask)
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def is_split(model: PreTrainedModel) -> bool:
-    """Whether `split_context` has been applied."""
-    return hasattr(model.base_model, _SPLIT)
+def is_context_parallel(model: PreTrainedModel) -> bool:
+    """Whether `parallelize_context` has been applied."""
+    return hasattr(model.base_model, _APPLIED)
 
 
-def split_context(model: PreTrainedModel, members: dist.ProcessGroup) -> None:
+def parallelize_context(model: PreTrainedModel, members: dist.ProcessGroup) -> None:
     """Switch a decoder that `check_context` accepted to ring attention, in place."""
     copy_configs(list(model.modules()))
     model.set_attn_implementation(NAME)
@@ -41,7 +41,7 @@ def split_context(model: PreTrainedModel, members: dist.ProcessGroup) -> None:
     decoder = getattr(model.base_model, "decoder", model.base_model)  # OPT's head skips its base model.
     decoder.register_forward_pre_hook(hooks.before, with_kwargs=True)
     decoder.register_forward_hook(hooks.after, with_kwargs=True)
-    setattr(model.base_model, _SPLIT, True)
+    setattr(model.base_model, _APPLIED, True)
     # Before that of `pool_router_loss`, which reads the mask.
     model.register_forward_pre_hook(_before_head, with_kwargs=True, prepend=True)
 
@@ -71,18 +71,18 @@ class _DecoderHooks:
         plan, positions = kwargs.get(PLAN), kwargs.get("position_ids")
         if not isinstance(plan, SequencePlan) or positions is None:
             raise ValueError(
-                f"a model whose context is split needs {PLAN} and position_ids, and cannot generate: "
+                f"a context-parallel model needs {PLAN} and position_ids, and cannot generate: "
                 "call it as model(**sparsemesh.hf.shard_batch(batch, mesh))"
             )
         if dist.get_process_group_ranks(plan.group) != self._ranks:
             raise ValueError(f"{PLAN} is for other ranks than the model's {self._ranks}: give shard_batch its mesh")
         if (attention := decoder.config._attn_implementation) != NAME:
             raise ValueError(
-                f"this model's context is split, and its attention was then changed to {attention!r}, "
+                f"this model is context-parallel, and its attention was then changed to {attention!r}, "
                 f"which would see only this rank's tokens: call model.set_attn_implementation({NAME!r})"
             )
         if kwargs.get("use_cache") or any(isinstance(given, Cache) for given in kwargs.values()):
-            raise ValueError("a model whose context is split keeps no cache: pass none, and leave use_cache off")
+            raise ValueError("a context-parallel model keeps no KV cache: pass none, and leave use_cache off")
         kwargs, mask = dict(kwargs), kwargs.get("attention_mask")
         if isinstance(shard := kwargs.pop(_SHARD, mask), ShardMask):
             plan = self._compare(shard, plan)

@@ -1,4 +1,4 @@
-"""Which models can have their context split: those shown to be right, in the settings that are right."""
+"""Which models can be context-parallel: those shown to be right, in the settings that are right."""
 
 import sys
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _proven: dict[type, set[type]] = {}
 
 
 def check_context(model: PreTrainedModel) -> None:
-    """Raise ValueError unless a split context is known to give this model one device's loss and gradients."""
+    """Raise ValueError unless context parallelism is known to give this model one device's loss and gradients."""
     check_settings(model)
     if reason := _unknown_code(model):
         raise ValueError(
@@ -53,7 +53,7 @@ def admit(model: PreTrainedModel) -> None:
 
 
 def _refusal(model: PreTrainedModel, reason: str) -> str:
-    return f"the context of {type(model).__name__} cannot be split, as {reason}: leave `cp` out of the mesh"
+    return f"{type(model).__name__} cannot use context parallelism, as {reason}: leave `cp` out of the mesh"
 
 
 def _obstacles(model: PreTrainedModel) -> Iterator[str]:
@@ -95,7 +95,7 @@ def _rope_types(config: Any) -> set[str]:
 def _unknown_code(model: PreTrainedModel) -> str:
     kind, head = class_before_fsdp(model), _listed_head(model)
     if head is None and kind not in _proven:
-        return f"{model.config.model_type or kind.__name__} models have not been shown to be right with a split context"
+        return f"{model.config.model_type or kind.__name__} models have not been shown to be right with it"
     proven, home = _proven.get(kind, set()), head.__module__ if head else None
     for name, module in model.base_model.named_modules():
         is_head = head is not None and isinstance(module, head)  # A few heads are their own `base_model`.

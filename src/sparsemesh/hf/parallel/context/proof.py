@@ -1,4 +1,4 @@
-"""`verify_context`: showing that a model which is not on our list is right with a split context."""
+"""`verify_context`: showing that a model which is not on our list is right under context parallelism."""
 
 import copy
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from sparsemesh.core.groups import check_mesh, meeting_place, process_group
 from sparsemesh.hf.parallel.context.batch import shard_batch
-from sparsemesh.hf.parallel.context.hooks import is_split, split_context
+from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
 from sparsemesh.hf.parallel.context.models import admit, check_settings
 from sparsemesh.hf.parallel.context.shard import IGNORED
 from sparsemesh.hf.parallel.router_loss import has_router_loss
@@ -28,9 +28,9 @@ Batch = dict[str, Tensor]
 
 
 def verify_context(miniature: PreTrainedModel, mesh: DeviceMesh, *, tokens: int = 64) -> float:
-    """Test a class of model with a split context, so that `parallelize` accepts it. All `cp` ranks call this together.
+    """Test a model class under context parallelism, so that `parallelize` accepts it. All `cp` ranks call this.
 
-    Copies of the miniature, with random float32 weights, take a training step on one device and split over `cp`: on a
+    Copies of the miniature, with random float32 weights, take a training step on one device and across `cp`: on a
     plain batch, a padded one and a packed one. If the loss and every gradient agree, then in this process `parallelize`
     accepts models of this class that are made of the same classes of module.
 
@@ -47,14 +47,14 @@ def verify_context(miniature: PreTrainedModel, mesh: DeviceMesh, *, tokens: int 
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The split model is wrong, which gives the error; or it has something that no split can honour.
+        ValueError: The model is wrong across `cp`, which gives the error; or it has a feature that rules `cp` out.
     """
     group = _check_arguments(miniature, mesh, tokens)
     check_settings(miniature)
     device, worst = meeting_place(group), 0.0
     whole = _randomized(miniature, device)
-    split = copy.deepcopy(whole)
-    split_context(split, group)
+    sharded = copy.deepcopy(whole)
+    parallelize_context(sharded, group)
     extra = {"use_cache": False} | ({"output_router_logits": True} if has_router_loss(whole) else {})
     for kind, batch, alike in _batches(min(whole.get_input_embeddings().weight.shape), tokens, device):
         expected = _step(whole, alike | extra)
@@ -64,15 +64,15 @@ def verify_context(miniature: PreTrainedModel, mesh: DeviceMesh, *, tokens: int 
                 f"two steps of the miniature on one device differ by {error:.2g} in {name}, so nothing can be "
                 "compared with it: set its dropout and its routers' noise to 0"
             )
-        found = _step(split, shard_batch(batch | extra, group))
+        found = _step(sharded, shard_batch(batch | extra, group))
         for each in found.values():
             dist.all_reduce(each.div_(group.size()), group=group)
         error, name = _largest_error(found, expected, group)
         if not error <= _TOLERANCE:
             raise ValueError(
-                f"{type(miniature).__name__} is wrong with a split context: on a {kind} batch, {name} has a relative "
-                f"error of {error:.2g}, where {_TOLERANCE:g} is allowed. Its tokens must meet only in attention, and "
-                "take their positions from position_ids; otherwise leave `cp` out of the mesh"
+                f"{type(miniature).__name__} is wrong under context parallelism: on a {kind} batch, {name} has a "
+                f"relative error of {error:.2g}, where {_TOLERANCE:g} is allowed. Its tokens must meet only in "
+                "attention, and take their positions from position_ids; otherwise leave `cp` out of the mesh"
             )
         worst = max(worst, error)
     admit(miniature)
@@ -84,11 +84,11 @@ def _check_arguments(miniature: PreTrainedModel, mesh: DeviceMesh, tokens: int) 
     if not isinstance(miniature, PreTrainedModel):
         raise TypeError(f"miniature must be a transformers model, got {type(miniature).__name__}; give it unwrapped")
     if "cp" not in (mesh.mesh_dim_names or ()) or mesh["cp"].size() < 2:
-        raise ValueError("mesh needs a dimension named 'cp' of two ranks or more, as on one rank nothing is split")
+        raise ValueError("mesh needs a dimension named 'cp' of two ranks or more, as on one rank nothing is sharded")
     if not isinstance(tokens, int) or tokens < 4 * mesh["cp"].size():
         raise ValueError(f"tokens must be at least {4 * mesh['cp'].size()}, four for each rank of 'cp'; got {tokens!r}")
     weights = list(miniature.parameters())
-    if is_split(miniature) or any(each.is_meta or isinstance(each, DTensor) for each in weights):
+    if is_context_parallel(miniature) or any(each.is_meta or isinstance(each, DTensor) for each in weights):
         raise ValueError("miniature is parallelized, sharded or on the meta device; build a new one on the CPU")
     if (count := sum(each.numel() for each in weights)) > _MOST_PARAMETERS:
         raise ValueError(

@@ -11,7 +11,7 @@ from sparsemesh.ring.plan import SequencePlan
 
 IGNORED = -100
 _FAULTS = (
-    "attention_mask hides tokens that come before real ones, which a split context cannot honour: "
+    "attention_mask hides tokens that come before real ones, which context parallelism cannot honour: "
     "pad on the right, or pack the documents",
     f"labels has targets on tokens that attention_mask hides: set them to {IGNORED}",
 )
@@ -26,7 +26,7 @@ def without_waiting(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class ShardMask:
-    """A shard's `attention_mask`. A model whose context is split takes it apart, and any other model fails on it.
+    """A shard's `attention_mask`. A context-parallel model takes it apart, and any other model fails on it.
 
     Attributes:
         whole: The batch's mask, or None.
@@ -79,7 +79,7 @@ class ShardMask:
 
     def __getitem__(self, _: object) -> NoReturn:
         raise ValueError(
-            "this batch is from shard_batch, and only a model whose context is split can take it: call "
+            "this batch is from shard_batch, and only a context-parallel model can take it: call "
             "sparsemesh.hf.parallelize with a mesh that has 'cp', and then the model itself, not its forward"
         )
 
