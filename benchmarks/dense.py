@@ -9,7 +9,7 @@ import typer
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from sparsemesh.cli.bench import new_result, save
+from sparsemesh.tools.bench.command import new_result, save
 from sparsemesh.tools.bench.timing import Work, captured, measure
 
 

@@ -15,7 +15,7 @@ import typer
 from torch.profiler import ProfilerActivity, profile
 
 from sparsemesh import fused_moe
-from sparsemesh.cli.bench import new_result, save
+from sparsemesh.tools.bench.command import new_result, save
 from sparsemesh.tools.bench.report import OURS
 from sparsemesh.tools.bench.timing import LEAST_TURNS, calls_a_turn, captured, flush_buffer, measure, time_calls
 from sparsemesh.tools.machine import version_of
@@ -23,10 +23,10 @@ from sparsemesh.tools.moe.peers import PEERS
 from sparsemesh.tools.moe.workloads import TRAINING_SET, Workload
 
 GPU = torch.device("cuda", 0)
-PRODUCT = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
+GEMM = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
 COMBINE = re.compile(r"^combine$|token_gather_sum")
 FLUSH = re.compile(r"FillFunctor<unsigned char>")
-# The products, in the order in which each launches them.
+# The GEMMs, in the order in which each launches them.
 ORDER = {
     OURS: ("up", "down", "activation", "d down", "d gate_up", "d x"),
     "sonicmoe": ("up", "down", "activation", "d down", "d x", "d gate_up"),
@@ -34,7 +34,7 @@ ORDER = {
 
 
 def ceilings() -> dict[str, float]:
-    """FLOPs a microsecond in a large cuBLAS product, and bytes in a large copy. The copy's turns let the GPU cool."""
+    """FLOPs a microsecond in a large cuBLAS GEMM, and bytes in a large copy. The copy's turns let the GPU cool."""
     square, rows = (torch.randn(size, 8192, device=GPU, dtype=torch.bfloat16) for size in (8192, 65536))
     out = torch.empty_like(rows)
     found = measure({"flops": lambda: square @ square, "bytes": partial(out.copy_, rows)}, GPU)
@@ -46,7 +46,7 @@ def floors(workload: Workload, rates: Mapping[str, float]) -> dict[str, float]:
     rows, width, inner = workload.tokens * workload.top_k, workload.model_width, workload.expert_width
     tokens, matrix = workload.tokens * width, workload.experts * width * inner
     hidden, results = rows * inner, rows * width
-    needs = {  # products of rows x H x I, and 16-bit values
+    needs = {  # GEMMs of rows x H x I, and 16-bit values
         "up": (2, tokens + 2 * matrix + 3 * hidden),
         "down": (1, hidden + matrix + results),
         "activation": (1, tokens + matrix + 5 * hidden),
@@ -56,8 +56,8 @@ def floors(workload: Workload, rates: Mapping[str, float]) -> dict[str, float]:
         "combine": (0, 2 * (results + tokens)),
     }
     return {
-        name: max(products * 2 * rows * width * inner / rates["flops"], 2 * values / rates["bytes"])
-        for name, (products, values) in needs.items()
+        name: max(gemms * 2 * rows * width * inner / rates["flops"], 2 * values / rates["bytes"])
+        for name, (gemms, values) in needs.items()
     }
 
 
@@ -65,9 +65,9 @@ def split(kernels: list[tuple[float, str]], turns: list[str]) -> Iterator[tuple[
     """Whose each call was, and the microseconds of its steps, from kernels' ends and names. A flush comes first."""
     starts = [at for at, (_, name) in enumerate(kernels) if FLUSH.search(name)]
     for who, (first, last) in zip(turns, pairwise([*starts, len(kernels)]), strict=True):
-        steps, products = dict.fromkeys((*ORDER[who], "combine", "rest"), 0.0), iter(ORDER[who])
+        steps, gemms = dict.fromkeys((*ORDER[who], "combine", "rest"), 0.0), iter(ORDER[who])
         for (began, _), (end, name) in pairwise(kernels[first:last]):
-            step = next(products) if PRODUCT.search(name) else "combine" if COMBINE.search(name) else "rest"
+            step = next(gemms) if GEMM.search(name) else "combine" if COMBINE.search(name) else "rest"
             steps[step] += end - began
         assert all(steps.values()), kernels[first:last]
         yield who, steps

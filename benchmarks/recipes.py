@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sparsemesh.tools.moe.peers import SONIC_TILES
 from sparsemesh.tools.moe.workloads import WORKLOADS
-from sparsemesh.tools.ring import bench as ring
+from sparsemesh.tools.ring import bench
 
 _COMPILE = "benchmarks/compile_moe.py"
 
@@ -31,14 +31,14 @@ def _script(name: str) -> str:
 
 
 def _with_peers(*workloads: str) -> list[str]:
-    """SonicMoE's products are the same binaries at any size. It comes last, when its first tile's are likely there."""
+    """SonicMoE's GEMMs are the same binaries at any size. It comes last, when its first tile's are likely there."""
     tiles = [f"{_COMPILE} small decode --peer sonicmoe --sonic-tile {tile}" for tile in range(len(SONIC_TILES))]
     return [*tiles, *(f"{_COMPILE} {name} --peer compiled --peer liger --peer sonicmoe" for name in workloads)]
 
 
 _OURS = [f"{_COMPILE} {name}" for name in WORKLOADS]
 _PEERS = ("sonic-moe", "liger-kernel")
-_RING_SPEEDS = " ".join(f"--workload {name}" for name in ring.WORKLOADS if name != "error")
+_RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name != "error")
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
     "-m sparsemesh bench sparse --workload step --workload scores --workload decode",

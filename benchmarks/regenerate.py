@@ -16,9 +16,9 @@ from typing import Annotated
 import typer
 from recipes import RECIPES
 
-from sparsemesh.cli.output import fail, warn
 from sparsemesh.tools.check.worker import usable_cores
 from sparsemesh.tools.machine import default_device, describe, version_of
+from sparsemesh.tools.output import fail, warn
 
 ROOT = Path(__file__).resolve().parents[1]
 INDUCTOR_CACHE = ROOT / "build" / "inductor"

@@ -13,10 +13,10 @@ import torch.distributed as dist
 import typer
 
 import sparsemesh
-from sparsemesh.cli.bench import new_result, save
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.sim import Result, load_topology
 from sparsemesh.sim.compute.roofline import ATTENTION_BACKWARD
+from sparsemesh.tools.bench.command import new_result, save
 from sparsemesh.tools.bench.report import Record
 from sparsemesh.tools.ring.bench import LAYER, error_ratios
 from sparsemesh.tools.ring.cases import Case, on_the_ring

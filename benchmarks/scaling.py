@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import typer
 
-from sparsemesh.cli.bench import new_result, save
+from sparsemesh.tools.bench.command import new_result, save
 from sparsemesh.tools.bench.timing import Work, captured, measure
 from sparsemesh.tools.moe.cases import Case
 from sparsemesh.tools.moe.workloads import WORKLOADS

@@ -19,7 +19,6 @@ import torch
 from simulator_plan import by_shortcut
 
 import sparsemesh
-from sparsemesh.cli.output import to_json
 from sparsemesh.core.atomic import write_file
 from sparsemesh.sim import load_topology
 from sparsemesh.sim.planner.step import Recipe, simulate_step
@@ -28,6 +27,7 @@ from sparsemesh.tools.bench.timing import Work
 from sparsemesh.tools.machine import describe
 from sparsemesh.tools.moe.bench import step
 from sparsemesh.tools.moe.workloads import WORKLOADS
+from sparsemesh.tools.output import to_json
 from sparsemesh.trial.models import load_model
 from sparsemesh.trial.split import Split
 

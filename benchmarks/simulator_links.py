@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from sparsemesh.cli.output import to_json
 from sparsemesh.core.atomic import write_file
 from sparsemesh.sim.fit.cluster import choose_hardware, error_table, fit_cluster
 from sparsemesh.sim.fit.samples import read_samples
 from sparsemesh.sim.mesh.files import load_topology, resized, to_yaml
 from sparsemesh.tools.bench.report import FORMAT_VERSION
 from sparsemesh.tools.machine import describe
+from sparsemesh.tools.output import to_json
 
 HELD_OUT = 4
 

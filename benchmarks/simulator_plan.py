@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from sparsemesh.cli.output import to_json
 from sparsemesh.core.atomic import write_file
 from sparsemesh.sim import Topology, load_topology
 from sparsemesh.sim.api import run_job
@@ -23,6 +22,7 @@ from sparsemesh.sim.planner.stretches import busy_between
 from sparsemesh.sim.ranks.rank import Terms
 from sparsemesh.tools.bench.report import FORMAT_VERSION
 from sparsemesh.tools.machine import describe
+from sparsemesh.tools.output import to_json
 from sparsemesh.trial.models import QWEN, config_of
 from sparsemesh.trial.split import Split
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 import sparsemesh
-from sparsemesh.cli.output import to_json
 from sparsemesh.core.atomic import write_file
 from sparsemesh.tools.bench.report import FORMAT_VERSION
 from sparsemesh.tools.machine import describe
+from sparsemesh.tools.output import to_json
 
 
 def small() -> None:

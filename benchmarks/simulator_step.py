@@ -20,12 +20,12 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
-from sparsemesh.cli.output import to_json
 from sparsemesh.core.atomic import write_file
 from sparsemesh.sim.planner.step import Recipe, make_learner
 from sparsemesh.tools.bench.report import FORMAT_VERSION, Record
 from sparsemesh.tools.bench.timing import flush_buffer, time_calls
 from sparsemesh.tools.machine import describe
+from sparsemesh.tools.output import to_json
 from sparsemesh.trial.models import GRANITE, QWEN, config_of
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.step import Learner

@@ -12,11 +12,11 @@ import torch
 import typer
 
 from sparsemesh import MoEConfig
-from sparsemesh.cli.bench import new_result, save
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.hopper.compiler import CACHE_VARIABLE
 from sparsemesh.moe.configs import SKEW
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tools.bench.command import new_result, save
 from sparsemesh.tools.bench.report import Record
 from sparsemesh.tools.bench.timing import captured, measure
 from sparsemesh.tools.check.worker import usable_cores

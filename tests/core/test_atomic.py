@@ -11,8 +11,9 @@ import typer
 from typer.testing import CliRunner
 
 from sparsemesh import sim
-from sparsemesh.cli import app, bench
+from sparsemesh.cli import app
 from sparsemesh.core.atomic import replacing, write_file
+from sparsemesh.tools.bench.command import save
 from sparsemesh.trial.plot import plot_losses
 
 
@@ -35,7 +36,7 @@ WRITERS = {
     "trace.json": lambda path: sim.write_trace(_result(), path),
     "mesh.svg": lambda path: sim.plot(_result(), path),
     "losses.png": lambda path: plot_losses({"stock": [2, 1], "ours": [2, 1]}, "", path),
-    "bench.json": lambda path: bench.save({"rows": [1, 2, 3]}, path),
+    "bench.json": lambda path: save({"rows": [1, 2, 3]}, path),
 }
 
 

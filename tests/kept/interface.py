@@ -14,8 +14,8 @@ from typer.main import get_command
 
 import sparsemesh
 from sparsemesh.cli import app
-from sparsemesh.cli.info import _OPS
 from sparsemesh.sim.mesh.files import built_in_names
+from sparsemesh.tools.op import tunables
 
 RECORD = Path(__file__).with_suffix(".json")
 _PACKAGES = ("sparsemesh", "sparsemesh.hf", "sparsemesh.sim", "sparsemesh.checks.collectives")
@@ -66,7 +66,7 @@ def current():
     source = "".join(path.read_text() for path in Path(sparsemesh.__file__).parent.rglob("*.py"))
     found["variables"] = sorted(set(re.findall(r"SPARSEMESH_[A-Z_]+", source)))
     found["topologies"] = built_in_names()
-    found |= {f"configs of {op.name}": list(op.configs) for op in _OPS}
+    found |= {f"configs of {op.name}": list(op.configs) for op in tunables()}
     return found | dict(_commands("$ sparsemesh", get_command(app)))
 
 

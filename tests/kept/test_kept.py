@@ -9,9 +9,9 @@ import yaml
 from kept import interface
 
 from sparsemesh import MoE, sim
-from sparsemesh.cli.info import _OPS
 from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.sim.mesh.files import to_document
+from sparsemesh.tools.op import tunables
 
 STORED = Path(__file__).parent / "format-1"
 H100 = TYPICAL_GPUS["sm_90"]
@@ -31,7 +31,7 @@ def test_a_moved_argument_and_a_changed_default_would_show(monkeypatch):
     assert gone == [f"sparsemesh.select_topk {part}" for part in ("0:scores", "1:k", "lengths=None")]
 
 
-@pytest.mark.parametrize("op", _OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", tunables(), ids=lambda op: op.name)
 def test_a_stored_table_opens_whole_and_answers(op, tuning_dir):
     (file := op.table_file(tuning_dir, H100)).path.write_bytes((STORED / file.path.name).read_bytes())
     stored = json.loads(file.path.read_text())

@@ -90,6 +90,10 @@ class ToyJob:
     def shapes(self):
         return [Length(length) for length in self.lengths]
 
+    @property
+    def tokens(self):
+        return self.lengths
+
     def trace(self, name, gpu):
         """It has no Triton kernels."""
 

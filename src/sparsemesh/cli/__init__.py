@@ -5,19 +5,8 @@ from io import TextIOWrapper
 
 import typer
 
-from sparsemesh.cli import (
-    bench,
-    bench_collectives,
-    bench_experts,
-    bench_ring,
-    bench_select,
-    bench_sparse,
-    check,
-    info,
-    simulate,
-    trial,
-    tune,
-)
+from sparsemesh.cli import check, info, simulate, trial, tune
+from sparsemesh.tools.op import registered
 
 app = typer.Typer(
     help="GPU kernels for sparse, long-context language models. Start with: sparsemesh trial",
@@ -26,14 +15,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-bench.app.command()(bench_select.select)
-bench.app.command()(bench_sparse.sparse)
-bench.app.command()(bench_ring.ring)
-bench.app.command()(bench_experts.experts)
-bench.app.command()(bench_collectives.collectives)
+bench = typer.Typer(
+    help="Time our kernels beside their peers, or collectives. Example: sparsemesh bench moe", no_args_is_help=True
+)
+for tools in registered():
+    for name, benchmark in tools.benchmarks.items():
+        bench.command(name)(benchmark)
 app.command()(trial.trial)
-app.add_typer(bench.app, name="bench")
-app.command()(tune.tune)
+app.add_typer(bench, name="bench")
+app.command(help=tune.HELP)(tune.tune)
 app.add_typer(check.app, name="check")
 app.add_typer(simulate.app, name="simulate")
 app.command()(info.info)

@@ -6,24 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
 from functools import partial
+from inspect import signature
 from typing import Annotated, Any, NamedTuple, NoReturn
 
 import typer
 
-from sparsemesh.cli import check_collectives, check_moe, check_ring, check_select, check_sparse
-from sparsemesh.cli.check_configs import CONFIG_SECONDS, DeviceOption, check_device
-from sparsemesh.cli.check_group import GroupOption, plan_group
-from sparsemesh.cli.check_moe import Half
-from sparsemesh.cli.check_verdict import CannotRunError, Gate
-from sparsemesh.cli.interruption import INTERRUPTED, interruptible
-from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors
-from sparsemesh.cli.ranks import BackendOption
+from sparsemesh.cli.options import add_options
 from sparsemesh.core.launch.job import is_under_torchrun
+from sparsemesh.tools.check.configs import CONFIG_SECONDS, DeviceOption, check_device
+from sparsemesh.tools.check.group import GroupOption, plan_group
+from sparsemesh.tools.check.interruption import INTERRUPTED, interruptible
+from sparsemesh.tools.check.verdict import CannotRunError, Gate, conclude
+from sparsemesh.tools.op import registered
+from sparsemesh.tools.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors
+from sparsemesh.tools.ranks import BackendOption
 
 app = typer.Typer()
-for command in check_moe.moe, check_select.select, check_sparse.sparse, check_ring.ring, check_collectives.collectives:
-    app.command()(command)
-
 _MOST_FAILURES = 3
 
 
@@ -53,17 +51,15 @@ def _needs_one_process() -> NoReturn:
 
 
 def gates(device: int | None, backend: str | None, ranks: int | None, timeout: float) -> dict[str, Callable[[], Gate]]:
-    """The halves of `check moe` stand apart, since one needs Triton and the other does not."""
-    alone: dict[str, Callable[[], Gate]] = {
-        "moe --only configs": partial(check_moe.gate, Half.configs, device=device, timeout=timeout),
-        "select": partial(check_select.gate, device=device, timeout=timeout),
-        "sparse": partial(check_sparse.gate, device=device, timeout=timeout),
-    }
-    return (dict.fromkeys(alone, _needs_one_process) if is_under_torchrun() else alone) | {
-        "moe --only parallel": partial(check_moe.gate, Half.parallel, backend=backend, ranks=ranks, timeout=timeout),
-        "ring": partial(check_ring.gate, backend, ranks, timeout=timeout),
-        "collectives": partial(check_collectives.gate, backend, ranks, timeout=timeout),
-    }
+    """Those on one device, and then those on a group."""
+    alone: dict[str, Callable[[], Gate]] = {}
+    on_group: dict[str, Callable[[], Gate]] = {}
+    for tools in registered():
+        for name, gate in tools.device_gates.items():
+            alone[name] = _needs_one_process if is_under_torchrun() else partial(gate, device=device, timeout=timeout)
+        for name, gate in tools.group_gates.items():
+            on_group[name] = partial(gate, backend=backend, ranks=ranks, timeout=timeout)
+    return alone | on_group
 
 
 def _run(name: str, gate: Callable[[], Gate], held: ExitStack) -> Row:
@@ -155,3 +151,16 @@ def check(
             _print(rows)
         if objection:
             fail(objection)
+
+
+def _add_command(name: str, gate: Callable[..., Gate]) -> None:
+    def command(json: JsonOption = False, **options: Any) -> None:
+        conclude(gate(**options), json)
+
+    add_options(command, signature(gate).parameters.values())
+    app.command(name, help=gate.__doc__)(command)
+
+
+for tools in registered():
+    for name, gate in tools.checks.items():
+        _add_command(name, gate)

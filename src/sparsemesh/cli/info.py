@@ -8,22 +8,18 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors, warn
 from sparsemesh.core.backends import path_for, path_on
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS, gpu_of
-from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.selection.menu import SELECT
-from sparsemesh.sparse.menu import OPS as SPARSE_OPS
+from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.machine import default_device, describe, version_of
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, named_layer
-from sparsemesh.tools.moe.peers import PEERS
-from sparsemesh.tools.moe.workloads import WORKLOADS
-from sparsemesh.tuning.lookup import Op
+from sparsemesh.tools.op import registered, tunables
+from sparsemesh.tools.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors, warn
 from sparsemesh.tuning.table import SHIPPED, user_folder
 
-_PASSES: tuple[Op[Any, Any], ...] = (FORWARD, BACKWARD)
-_OPS = (*_PASSES, SELECT, *SPARSE_OPS)
+_OPS = tunables()
+_PROBLEMS = {name: (problem, tools.tunables) for tools in registered() for name, problem in tools.problems.items()}
 _USUAL_TOKENS = 8192
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def _tables(gpus: list[GPU]) -> dict[str, int]:
@@ -41,17 +37,37 @@ def _warn_of_misnamed_tables() -> None:
             warn(f"{path} is never read; a table's name is its op and its arch, as in moe_forward-sm_90.json")
 
 
+def _backends(devices: list[torch.device]) -> dict[str, dict[str, Any]]:
+    """By op and device, and by dtype too for an op whose backend depends on it."""
+    plain = {str(device): str(path_on(device)) for device in devices}
+    typed = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in _DTYPES} for device in devices}
+    return {
+        tools.backend_key: typed if tools.backend_by_dtype else plain for tools in registered() if tools.backend_key
+    }
+
+
+def _print_backends(backends: dict[str, dict[str, Any]]) -> None:
+    """The ops whose backend depends only on the device have one table between them."""
+    typed = [tools.backend_key for tools in registered() if tools.backend_key and tools.backend_by_dtype]
+    for key in typed:
+        rows = [[device, *each] for device, by_dtype in backends[key].items() for each in by_dtype.items()]
+        print_table([["device", "dtype", f"{key} runs on"], *rows], justify_right=False)
+    if rest := [key for key in backends if key not in typed]:
+        heading = f"{' and '.join(rest).replace('_', ' ')} run on"
+        print_table([["device", heading], *map(list, backends[rest[0]].items())], justify_right=False)
+
+
 def _choices(workload: str, tokens: int | None, gpus: list[GPU]) -> dict[str, Any]:
-    layer = named_layer(workload)
-    tokens = tokens or (WORKLOADS[workload].tokens if workload in WORKLOADS else _USUAL_TOKENS)
-    check_tunable(layer, (tokens,))
+    check_names([workload], _PROBLEMS, "--workload")
+    problem, ops = _PROBLEMS[workload]
+    tokens = tokens or problem.tokens or _USUAL_TOKENS
     choices = [
         {"card": gpu.name, "op": op.name, **choice._asdict(), "config": asdict(choice.config)}
         for gpu in gpus
-        for op in _PASSES
-        for choice in [op.choose(layer.shape(tokens), gpu)]
+        for op in ops
+        for choice in [op.choose(problem.shape(tokens), gpu)]
     ]
-    return {"name": workload, "layer": str(layer), "tokens": tokens, "choices": choices}
+    return {"name": workload, "layer": problem.description, "tokens": tokens, "choices": choices}
 
 
 def _print_choices(workload: dict[str, Any]) -> None:
@@ -71,7 +87,7 @@ def _print_choices(workload: dict[str, Any]) -> None:
 def info(
     workload: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"Show its configs, and where they come from: {', '.join(NAMED)}."),
+        typer.Option(metavar="NAME", help=f"Show its configs, and where they come from: {', '.join(_PROBLEMS)}."),
     ] = None,
     tokens: Annotated[int | None, typer.Option(min=1, help="With --workload. Default: its own, or 8192.")] = None,
     json: JsonOption = False,
@@ -85,14 +101,10 @@ def info(
     found = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     own_gpus = list(dict.fromkeys(gpu_of(each) for each in found if path_for(each, torch.bfloat16).kernels))
     gpus = own_gpus or list(TYPICAL_GPUS.values())
-    dtypes = ("bfloat16", "float16", "float32", "float64")
     machine = describe(default_device())
-    optional = {
-        name: version_of(name) for name in ("matplotlib", *(p.package for p in PEERS.values())) if name != "torch"
-    }
-    devices = (*found, torch.device("cpu"))
-    paths = {str(device): {name: str(path_for(device, getattr(torch, name))) for name in dtypes} for device in devices}
-    selection = {str(device): str(path_on(device)) for device in devices}
+    peers = [package for tools in registered() for package in tools.peers]
+    optional = {name: version_of(name) for name in ("matplotlib", *peers) if name not in machine}
+    backends = _backends([*found, torch.device("cpu")])
     _warn_of_misnamed_tables()
     with user_errors():
         tuning: dict[str, Any] = {"folder": str(user_folder()), "tables": (tables := _tables(gpus))}
@@ -102,21 +114,16 @@ def info(
         tuning["variables"] = {op.variable: forced.get(op.variable) for op in _OPS}
         chosen = {} if workload is None else {"workload": _choices(workload, tokens, gpus)}
     if json:
-        ops = {"fused_moe": paths, "selection": selection, "sparse_attention": selection}
         result = {"format": FORMAT_VERSION, "machine": machine, "optional": optional}
-        typer.echo(to_json(result | ops | {"tuning": tuning} | chosen))
+        typer.echo(to_json(result | backends | {"tuning": tuning} | chosen))
     elif chosen:
         if not own_gpus:
             typer.echo("No GPU here runs the kernels, so no config is used. This is what these GPUs would choose.")
         _print_choices(chosen["workload"])
     else:
-        found = {name: value or "absent" for name, value in (machine | optional).items() if value or name != "commit"}
-        print_table([["this machine", ""], *map(list, found.items())], justify_right=False)
-        rows = [[device, dtype, path] for device, by_dtype in paths.items() for dtype, path in by_dtype.items()]
-        print_table([["device", "dtype", "fused_moe runs on"], *rows], justify_right=False)
-        print_table(
-            [["device", "selection and sparse attention run on"], *map(list, selection.items())], justify_right=False
-        )
+        facts = {name: value or "absent" for name, value in (machine | optional).items() if value or name != "commit"}
+        print_table([["this machine", ""], *map(list, facts.items())], justify_right=False)
+        _print_backends(backends)
         print_table([["tuning table", "rows"], *([path, str(count)] for path, count in tables.items())])
         settings = ([op.variable, forced.get(op.variable, "not set")] for op in _OPS)
         print_table([["variable", "forces"], *settings], justify_right=False)

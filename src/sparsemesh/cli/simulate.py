@@ -10,7 +10,8 @@ import typer
 from typer.core import TyperGroup
 
 from sparsemesh.cli import simulate_fit
-from sparsemesh.cli.output import (
+from sparsemesh.cli.simulate_plan import TOPOLOGY_HELP, plan
+from sparsemesh.tools.output import (
     FORMAT_VERSION,
     JsonOption,
     check_picture,
@@ -22,7 +23,6 @@ from sparsemesh.cli.output import (
     user_errors,
     writing,
 )
-from sparsemesh.cli.simulate_plan import TOPOLOGY_HELP, plan
 
 
 class _RunsByDefault(TyperGroup):

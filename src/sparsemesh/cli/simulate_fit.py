@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from sparsemesh.cli.output import (
+from sparsemesh.core.atomic import write_file
+from sparsemesh.tools.output import (
     FORMAT_VERSION,
     JsonOption,
     check_writable,
@@ -18,7 +19,6 @@ from sparsemesh.cli.output import (
     warn,
     writing,
 )
-from sparsemesh.core.atomic import write_file
 
 _POOR = 0.25
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sparsemesh.cli.output import FORMAT_VERSION, JsonOption, fail, print_table, progress_bar, to_json, user_errors
 from sparsemesh.core.extras import require
+from sparsemesh.tools.output import FORMAT_VERSION, JsonOption, fail, print_table, progress_bar, to_json, user_errors
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from sparsemesh.sim.planner.search import Candidate

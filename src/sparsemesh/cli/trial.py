@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sparsemesh.cli.output import (
+from sparsemesh.cli.trial_mesh import as_record, run_across
+from sparsemesh.core.extras import require
+from sparsemesh.core.launch import plan_job
+from sparsemesh.core.launch.job import is_under_torchrun
+from sparsemesh.tools.machine import default_device, describe
+from sparsemesh.tools.output import (
     FORMAT_VERSION,
     JsonOption,
     check_picture,
@@ -18,12 +23,7 @@ from sparsemesh.cli.output import (
     user_errors,
     writing,
 )
-from sparsemesh.cli.ranks import BackendOption
-from sparsemesh.cli.trial_mesh import as_record, run_across
-from sparsemesh.core.extras import require
-from sparsemesh.core.launch import plan_job
-from sparsemesh.core.launch.job import is_under_torchrun
-from sparsemesh.tools.machine import default_device, describe
+from sparsemesh.tools.ranks import BackendOption
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from sparsemesh.trial.plan import Plan

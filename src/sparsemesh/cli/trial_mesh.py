@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from sparsemesh.cli.output import FORMAT_VERSION, fail, print_table, to_json
-from sparsemesh.cli.ranks import describe_job, running, where
 from sparsemesh.core.launch import Job
+from sparsemesh.tools.output import FORMAT_VERSION, fail, print_table, to_json
+from sparsemesh.tools.ranks import describe_job, running, where
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from collections.abc import Callable

@@ -2,40 +2,36 @@
 
 import os
 import time
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import torch
 import typer
 
-from sparsemesh.cli.output import (
+from sparsemesh.cli.options import add_options
+from sparsemesh.core.backends import path_on
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.tools.machine import describe
+from sparsemesh.tools.op import registered
+from sparsemesh.tools.output import (
     FORMAT_VERSION,
     JsonOption,
     TimeoutOption,
     fail,
+    print_result,
     print_table,
     progress,
-    to_json,
     user_errors,
 )
-from sparsemesh.core.backends import path_on
-from sparsemesh.core.devices import gpu_of
-from sparsemesh.tools.machine import describe
-from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, named_layer, parse_counts, parse_shape
-from sparsemesh.tools.moe.tune import MoEJob
-from sparsemesh.tools.selection.tune import SelectJob, select_jobs
-from sparsemesh.tools.sparse.tune import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
 from sparsemesh.tools.tune.race import Times
 from sparsemesh.tools.tune.ranks import Ranks, join
 from sparsemesh.tools.tune.search import Search, Tuned
+from sparsemesh.tools.tune.sweep import Sweep, parse_counts
 from sparsemesh.tools.tune.turns import Job
 from sparsemesh.tuning.table import FOLDER_VARIABLE, WRONG, user_folder
-
-_LENGTHS, _KEYS = "1024..1048576", "4096,32768,262144"
-_GATES: dict[type, str] = {MoEJob: "moe", SelectJob: "select", SparseJob: "sparse"}
 
 
 class Pass(StrEnum):
@@ -45,10 +41,56 @@ class Pass(StrEnum):
     backward = "backward"
 
 
-def _layers(workloads: list[str], shapes: list[str], models: list[str]) -> list[Layer]:
-    layers = [layer for name in workloads for layer in (NAMED.values() if name == "all" else [named_layer(name)])]
-    layers += [*map(parse_shape, shapes), *(layer for name in models for layer in model_layers(name))]
-    return list(dict.fromkeys(layers))
+def _options(make_jobs: Callable[..., Any]) -> list[Parameter]:
+    """Those that follow the `Sweep`."""
+    return list(signature(make_jobs).parameters.values())[1:]
+
+
+def _targets(make_jobs: Callable[..., Any]) -> list[Parameter]:
+    """The options that say what to tune. The others only qualify these."""
+    return [option for option in _options(make_jobs) if option.kind != Parameter.KEYWORD_ONLY]
+
+
+def _flag(option: Parameter) -> str:
+    return "--" + option.name.replace("_", "-")
+
+
+def _listed(words: Sequence[str], last: str) -> str:
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if words[1:] else words[0]
+
+
+_MAKERS = [tools.tuning_jobs for tools in registered() if tools.tuning_jobs]
+_TARGETS = [option for make in _MAKERS for option in _targets(make)]
+_QUALIFIERS = {option.name: option for make in _MAKERS for option in _options(make) if option not in _TARGETS}
+HELP = f"""Find the fastest configs for your layers on this GPU, and add them to your tuning tables.
+
+{_listed([*map(_flag, _TARGETS)], "and")} can be repeated and mixed.
+If it is stopped, run it again and it goes on.
+
+Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
+"""
+
+
+def _jobs(sweep: Sweep, given: dict[str, Any]) -> list[Job]:
+    """Of each op that the options ask for."""
+    for name, option in _QUALIFIERS.items():
+        targets = [target for make in _MAKERS if option in _options(make) for target in _targets(make)]
+        if given[name] != option.default and not any(given[target.name] for target in targets):
+            raise ValueError(f"{_flag(option)} needs {_listed([f'a {_flag(target)}' for target in targets], 'or')}")
+    jobs: list[Job] = []
+    for make in _MAKERS:
+        if any(given[target.name] for target in _targets(make)):
+            jobs += make(sweep, **{option.name: given[option.name] for option in _options(make)})
+    if not jobs:
+        ways = [f"{_flag(target)} {get_args(target.annotation)[1].metavar}" for target in _TARGETS]
+        raise ValueError(f"say what to tune: {_listed(ways, 'or')}")
+    return jobs
+
+
+def _gate_of(job: Job) -> str:
+    """The command that checks the job's op."""
+    owner = next(tools for tools in registered() if job.probe.op in tools.tunables)
+    return " ".join(["sparsemesh check", *list(owner.checks)[:1]])
 
 
 def _device(ranks: Ranks) -> torch.device:
@@ -63,15 +105,7 @@ def _device(ranks: Ranks) -> torch.device:
     return device
 
 
-def _runnable(jobs: list[MoEJob], device: torch.device) -> list[MoEJob]:
-    if device.type == "cuda":
-        return jobs
-    # The interpreter is slow, and its bfloat16 is wrong.
-    return [replace(job, layer=replace(job.layer, dtype=torch.float16), checked_rows=64) for job in jobs]
-
-
 def _row(found: Tuned) -> dict[str, Any]:
-    assert isinstance(found.job, (MoEJob, SelectJob, SparseJob))
     return {
         "op": found.job.probe.op.name,
         "problem": str(found.job),
@@ -103,25 +137,7 @@ def _print(result: dict[str, Any]) -> None:
 
 
 def tune(
-    model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME_OR_DIR", help="A transformers model. Only its config is read.")
-    ] = None,
-    shape: Annotated[list[str] | None, typer.Option(metavar="H,I,E,K", help="A SwiGLU layer of these sizes.")] = None,
-    workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(NAMED)}, or all.")] = None,
-    select: Annotated[list[int] | None, typer.Option(metavar="K", help="The selector, choosing this many.")] = None,
-    sparse: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME_OR_SIZES", help=f"Sparse attention: {', '.join(MODELS)}, or {SIZES}."),
-    ] = None,
-    scores: Annotated[
-        str | None,
-        typer.Option(metavar="COUNTS", help=f"A row's length. Default: {_LENGTHS} for --select, {_KEYS} for --sparse."),
-    ] = None,
     tokens: Annotated[str, typer.Option(metavar="COUNTS", help="Tokens in one call. A..B doubles.")] = "1..32768",
-    group_size: Annotated[
-        list[int] | None,
-        typer.Option(min=1, metavar="P", help="Repeatable. Tune one rank's share of an ExpertParallel on P ranks."),
-    ] = None,
     only: Annotated[Pass | None, typer.Option(help="Tune one pass of a layer. Default: both.")] = None,
     output_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"Default: {FOLDER_VARIABLE}, or your config folder.")
@@ -129,37 +145,15 @@ def tune(
     again: Annotated[bool, typer.Option("--again", help="Also redo the rows that the table has.")] = False,
     timeout: TimeoutOption = 120,
     json: JsonOption = False,
+    **options: Any,
 ) -> None:
-    """Find the fastest configs for your layers on this GPU, and add them to your tuning tables.
-
-    --model, --shape, --workload, --select and --sparse can be repeated and mixed.
-    If it is stopped, run it again and it goes on.
-
-    Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
-    """
+    """Search with the jobs that the ops make of `options`, and print what was found."""
     began, folder = time.monotonic(), output_dir or user_folder()
     with user_errors():
-        counts, layers = parse_counts(tokens, "--tokens"), _layers(workload or [], shape or [], model or [])
-        if scores is not None and not select and not sparse:
-            raise ValueError("--scores needs a --select or a --sparse")
-        selections = select_jobs(select or [], parse_counts(_LENGTHS if scores is None else scores, "--scores"), counts)
-        passes, models = [only] if only else list(Pass), list(map(parse_model, sparse or []))
-        keys, interpreting = parse_counts(scores or _KEYS, "--scores"), path_on(torch.device("cpu")).kernels
-        attentions = sparse_jobs(models, keys, counts, [each == Pass.backward for each in passes], interpreting)
-        if not layers and not selections and not attentions:
-            raise ValueError(
-                "say what to tune: --model NAME_OR_DIR, --shape H,I,E,K, --workload NAME, --select K "
-                "or --sparse NAME_OR_SIZES"
-            )
-        for layer in layers:
-            check_tunable(layer, counts)
-        if group_size and not layers:
-            raise ValueError("--group-size needs a --model, a --shape or a --workload")
-        whole = [MoEJob(layer, chosen == Pass.backward, counts) for layer in layers for chosen in passes]
-        shares = [job.in_group(size) for size in dict.fromkeys(group_size or [1]) for job in whole]
+        backward = tuple(each == Pass.backward for each in ([only] if only else Pass))
+        jobs = _jobs(Sweep(parse_counts(tokens, "--tokens"), backward, path_on(torch.device("cpu")).kernels), options)
         with join() as ranks, progress() as note:
             device = _device(ranks)
-            jobs: list[Job] = [*_runnable(shares, device), *selections, *attentions]
             search = Search(folder, device, timeout, note if ranks.rank == 0 else lambda *_: None, again, ranks)
             search.run(jobs)
     if ranks.rank > 0:
@@ -178,14 +172,14 @@ def tune(
             for job, config, reason in search.skipped
         ],
     }
-    if json:
-        typer.echo(to_json(result))
-    else:
-        _print(result)
+    print_result(result, json, _print)
     if os.path.realpath(folder) != os.path.realpath(user_folder()):
         typer.echo(f"To use these tables, set {FOLDER_VARIABLE} to {folder.resolve()}", err=True)
     if wrong := [skip for skip in search.skipped if skip.reason.startswith(WRONG)]:
-        names, gate = ", ".join(sorted({skip.config for skip in wrong})), _GATES[type(wrong[0].job)]
-        fail(f"wrong results on this GPU from {names}; run `sparsemesh check {gate}`, and please report it")
+        names, gate = ", ".join(sorted({skip.config for skip in wrong})), _gate_of(wrong[0].job)
+        fail(f"wrong results on this GPU from {names}; run `{gate}`, and please report it")
     if missing := [found for found in search.tuned if found.config is None]:
         fail(f"{len(missing)} shapes got no row ({missing[0].status}); the others are saved")
+
+
+add_options(tune, [*_TARGETS, *_QUALIFIERS.values()])

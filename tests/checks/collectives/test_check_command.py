@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from sparsemesh.checks.collectives import Row, Status
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.files import row_writer
-from sparsemesh.cli import app, check_collectives
+from sparsemesh.cli import app
+from sparsemesh.tools.collectives import commands
 
 COLUMNS = ["rank", "operation", "variant", "shape", "dtype", "actual", "expected", "correct", "note"]
 GLOO_IS_KNOWN = torch.__version__.startswith("2.13.")
@@ -65,7 +66,7 @@ def test_three_ranks_and_then_one_in_the_same_folder(tmp_path):
 
 
 def test_a_wrong_value_fails_the_command_and_is_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(check_collectives, "watched_check", check_with_swapped_chunks)
+    monkeypatch.setattr(commands, "watched_check", check_with_swapped_chunks)
     result = check(tmp_path, "--backend", "gloo", "--ranks", 4)
     assert (result.exit_code, "Passed" in result.stdout) == (1, False)
     assert "Failed: all_to_all (equal splits, int64) on ranks 1, 2" in result.stdout

@@ -23,8 +23,9 @@ CONTRACT = CONTRACTS[ROWS_BEFORE].name
 # The command itself, in the folder that is the first argument, with each of the others as its ranks' body in turn.
 COMMAND = """
 import sys, faulty_collectives, sparsemesh.cli as cli
+from sparsemesh.tools.collectives import commands
 for body in sys.argv[2:]:
-    cli.check_collectives.watched_check = getattr(faulty_collectives, body)
+    commands.watched_check = getattr(faulty_collectives, body)
     arguments = "check collectives --backend gloo --ranks 2 --json --output-dir".split()
     if status := cli.app([*arguments, sys.argv[1]], standalone_mode=False):
         sys.exit(status)

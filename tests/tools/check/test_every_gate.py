@@ -14,25 +14,17 @@ from rich.progress import Progress
 from typer.testing import CliRunner
 
 from sparsemesh import cli
-from sparsemesh.cli import (
-    check_collectives,
-    check_configs,
-    check_group,
-    check_moe,
-    check_ring,
-    check_select,
-    check_sparse,
-    ranks,
-)
-from sparsemesh.cli.check_verdict import CannotRunError, Verdict
 from sparsemesh.core.launch.run import _alarm_on_sigterm
 from sparsemesh.core.launch.watchdog import Watchdog
-from sparsemesh.tools.check import gate
+from sparsemesh.tools import ranks
+from sparsemesh.tools.check import configs, gate, group
 from sparsemesh.tools.check.gate import Plan, run_gate
+from sparsemesh.tools.check.verdict import CannotRunError, Verdict
 from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.op import registered
 
 NAMES = ["moe --only configs", "select", "sparse", "moe --only parallel", "ring", "collectives"]
-COMMANDS = (check_moe, check_select, check_sparse, check_ring, check_collectives)
+COMMANDS = ("moe", "select", "sparse", "ring", "collectives")
 
 
 def check(*arguments):
@@ -55,8 +47,10 @@ def raises(error):
 
 
 def replace_gates(monkeypatch, gate, *commands):
-    for command in commands:
-        monkeypatch.setattr(command, "gate", gate)
+    for gates in (gates for tools in registered() for gates in (tools.device_gates, tools.group_gates)):
+        for name in gates:
+            if name.split()[0] in commands:
+                monkeypatch.setitem(gates, name, gate)
 
 
 def results(result):
@@ -64,15 +58,15 @@ def results(result):
 
 
 def test_every_command_is_among_the_gates():
-    commands = {command.callback.__name__ for command in cli.check.app.registered_commands}
+    commands = {command.name for command in cli.check.app.registered_commands}
     assert {name.split()[0] for name in cli.check.gates(None, None, None, 1)} == commands
 
 
 def test_a_crash_and_a_bug_lose_no_other_gate(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    replace_gates(monkeypatch, passes, check_moe, check_ring)
-    monkeypatch.setattr(check_select, "plan_select", lambda *_: toys("crashes", "right"))
-    monkeypatch.setattr(check_sparse, "plan_sparse", raises(KeyError("a bug")))
+    replace_gates(monkeypatch, passes, "moe", "ring")
+    monkeypatch.setattr("sparsemesh.tools.selection.commands.plan_select", lambda *_: toys("crashes", "right"))
+    monkeypatch.setattr("sparsemesh.tools.sparse.commands.plan_sparse", raises(KeyError("a bug")))
     result = check("--backend", "gloo", "--ranks", "1", "--json")
     assert (result.exit_code, results(result)) == (1, ["passed", "failed", "failed", "passed", "passed", "passed"])
     found = json.loads(result.stdout)
@@ -96,8 +90,8 @@ def test_a_gate_gives_up_where_everything_hangs_and_skips_the_rest(monkeypatch):
 
 
 def test_without_triton_the_table_says_what_was_skipped_and_why(monkeypatch):
-    monkeypatch.setattr(check_configs, "version_of", lambda _: None)
-    replace_gates(monkeypatch, passes, check_moe, check_ring, check_collectives)
+    monkeypatch.setattr(configs, "version_of", lambda _: None)
+    replace_gates(monkeypatch, passes, "moe", "ring", "collectives")
     result = check()
     rows = [re.split(r"\s{2,}", line.strip()) for line in result.stdout.splitlines()]
     assert result.exit_code == 0
@@ -115,7 +109,7 @@ def test_nothing_but_skips_is_no_pass(monkeypatch):
 
 def test_an_interruption_keeps_what_has_run(monkeypatch):
     replace_gates(monkeypatch, passes, *COMMANDS)
-    replace_gates(monkeypatch, raises(KeyboardInterrupt), check_sparse)
+    replace_gates(monkeypatch, raises(KeyboardInterrupt), "sparse")
     result = check("--json")
     assert (result.exit_code, results(result)) == (1, ["passed"] * 2 + ["skipped"] * 4)
 
@@ -131,7 +125,7 @@ def test_sigterm_keeps_what_has_run_and_starts_no_more(monkeypatch, request, is_
     before = signal.signal(signal.SIGTERM, outside := lambda *_: None)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
     replace_gates(monkeypatch, passes, *COMMANDS)
-    replace_gates(monkeypatch, terminated, check_sparse)
+    replace_gates(monkeypatch, terminated, "sparse")
     result = check("--json")
     assert results(result) == ["passed"] * 2 + ["failed" if is_joined else "skipped"] + ["skipped"] * 3
     assert (result.exit_code, signal.getsignal(signal.SIGTERM)) == (1, outside)
@@ -151,7 +145,7 @@ def test_sigterm_prints_the_rows_of_one_gate_so_far(monkeypatch, request, tmp_pa
 
     before = signal.signal(signal.SIGTERM, lambda *_: None)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
-    for module in check_group, ranks:
+    for module in group, ranks:
         monkeypatch.setattr(module, "progress_bar", progress_bar)
     result = check("collectives", "--backend", backend, "--ranks", "2", "--output-dir", str(tmp_path))
     assert (result.exit_code, "interrupted" in result.stderr) == (1, True)
@@ -159,9 +153,9 @@ def test_sigterm_prints_the_rows_of_one_gate_so_far(monkeypatch, request, tmp_pa
 
 
 def test_an_interrupted_gate_on_one_device_prints_its_table(monkeypatch):
-    monkeypatch.setattr(check_configs, "run_gate", raises(KeyboardInterrupt))
-    monkeypatch.setattr(check_sparse, "gate_device", lambda _: torch.device("cpu"))
-    monkeypatch.setattr(check_sparse, "plan_sparse", lambda *_: toys("right"))
+    monkeypatch.setattr(configs, "run_gate", raises(KeyboardInterrupt))
+    monkeypatch.setattr("sparsemesh.tools.sparse.commands.gate_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr("sparsemesh.tools.sparse.commands.plan_sparse", lambda *_: toys("right"))
     result = check("sparse")
     assert (result.exit_code, "interrupted" in result.stderr) == (1, True)
     assert re.search(r"right.*skipped", result.stdout)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from sparsemesh import fused_moe
 from sparsemesh.cli import app
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.bench.report import OURS
-from sparsemesh.tools.moe import bench as moe
 from sparsemesh.tools.moe import peers
 from sparsemesh.tools.moe.report import moe_tables
 from sparsemesh.tools.moe.workloads import TRAINING_SET, WORKLOADS, Workload
@@ -54,8 +54,7 @@ def test_a_run_records_times_errors_memory_and_missing_peers(tmp_path, monkeypat
 
 @pytest.mark.parametrize("factor", [1.03, torch.nan])
 def test_a_wrong_answer_of_ours_is_not_timed_and_fails_the_command(monkeypatch, factor):
-    right = moe.fused_moe
-    monkeypatch.setattr(moe, "fused_moe", lambda *arguments: factor * right(*arguments))
+    monkeypatch.setattr("sparsemesh.tools.moe.bench.fused_moe", lambda *arguments: factor * fused_moe(*arguments))
     result = CliRunner().invoke(app, [*COMMAND, "--json"])
     assert result.exit_code == 1
     assert "forward" not in json.loads(result.stdout)["workloads"]["toy"]["implementations"]["sparsemesh"]
@@ -85,8 +84,10 @@ def test_the_inputs_keep_every_intermediate_at_unit_scale():
 
 def test_a_workload_without_backward_runs_without_gradients(monkeypatch):
     monkeypatch.setitem(WORKLOADS, "toy", Workload(128, 64, 32, 4, 2, backward=False))
-    seen, right = set(), moe.fused_moe
-    monkeypatch.setattr(moe, "fused_moe", lambda *given: seen.add(given[0].requires_grad) or right(*given))
+    seen = set()
+    monkeypatch.setattr(
+        "sparsemesh.tools.moe.bench.fused_moe", lambda *given: seen.add(given[0].requires_grad) or fused_moe(*given)
+    )
     ours = json.loads(CliRunner().invoke(app, [*COMMAND, "--json"]).stdout)["workloads"]["toy"]["implementations"][OURS]
     assert (seen, list(ours["error_ratios"]), "forward" in ours, "kept_bytes" in ours) == (
         {False},

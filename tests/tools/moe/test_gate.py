@@ -15,6 +15,7 @@ from sparsemesh.moe.backends.triton import passes
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.gate import Plan, run_gate
 from sparsemesh.tools.check.vetting import RedArm, compile_all, objection
+from sparsemesh.tools.moe import commands
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
 from sparsemesh.tools.moe.probe import MoEProbe, Problem
@@ -57,7 +58,7 @@ def test_a_gpu_gets_its_whole_menu_at_the_even_and_at_a_ragged_shape(gpu):
 )
 def test_it_fails(monkeypatch, red, green, message):
     plan = Plan([(ARM, TOYS, red)], [(TOYS, green), (TOYS, "steady")], [])
-    monkeypatch.setattr(cli.check_moe, "plan_moe", lambda *_: plan)
+    monkeypatch.setattr(commands, "plan_moe", lambda *_: plan)
     result = check_moe()
     assert (result.exit_code, message in result.stderr, "Passed" in result.stdout) == (1, True, False)
 

@@ -1,4 +1,4 @@
-"""Tuning one rank's share of an `ExpertParallel`."""
+"""Tuning one rank's local experts in an `ExpertParallel`."""
 
 import json
 

@@ -9,13 +9,13 @@ from sparsemesh.cli import app
 from sparsemesh.ring import total
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.bench.report import OURS, PHASES
-from sparsemesh.tools.ring import bench as ring
+from sparsemesh.tools.ring.bench import TINY, WHOLE
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 
 
 def _bench(tmp_path):
-    workloads = [word for name in ring.TINY for word in ("--workload", name)]
+    workloads = [word for name in TINY for word in ("--workload", name)]
     result = CliRunner().invoke(app, ["bench", "ring", *workloads, "--output", str(tmp_path / "ring.json")])
     return result, json.loads((tmp_path / "ring.json").read_text())["workloads"]
 
@@ -25,7 +25,7 @@ def test_it_reports_the_slowest_rank_against_the_peers_share(tmp_path, monkeypat
     result, workloads = _bench(tmp_path)
     assert result.exit_code == 0, result.output
     for name, phase in ((name, phase) for name in ("tiny-causal", "tiny-packed") for phase in PHASES):
-        ours, whole = (workloads[name]["implementations"][who][phase] for who in (OURS, ring.WHOLE))
+        ours, whole = (workloads[name]["implementations"][who][phase] for who in (OURS, WHOLE))
         assert ours["ms"] == max(ours["ms_by_rank"])
         assert f"{whole['ms'] / 2 / ours['ms']:.1%}" in result.output
     assert "at 4 ranks" in result.output

@@ -10,9 +10,8 @@ from tables import H100
 from typer.testing import CliRunner
 
 from sparsemesh.cli import app
-from sparsemesh.selection import reference
+from sparsemesh.selection import api, reference
 from sparsemesh.tools.bench import timing
-from sparsemesh.tools.selection import bench as select
 from sparsemesh.tools.selection.bench import TOP_K
 from sparsemesh.tools.selection.report import select_tables
 
@@ -52,7 +51,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
 
 
 def test_a_wrong_result_of_ours_is_not_timed(monkeypatch):
-    monkeypatch.setattr(select.api, "select_topk", lambda scores, k: reference.select_topk(scores, k).flip(1))
+    monkeypatch.setattr(api, "select_topk", lambda scores, k: reference.select_topk(scores, k).flip(1))
     result = bench("1x4096", options=["--json"])
     assert result.exit_code == 1
     assert json.loads(result.stdout)["workloads"]["1x4096"]["implementations"]["sparsemesh"] == {"status": "wrong"}

@@ -16,6 +16,7 @@ from sparsemesh.selection import dispatch, reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
 from sparsemesh.tools.check.gate import Outcome, Plan, Planted, Report
+from sparsemesh.tools.selection import commands
 from sparsemesh.tools.selection.check import DECODE, plan_select
 from sparsemesh.tools.selection.planes import plane
 from sparsemesh.tools.selection.probe import DIFFERS, LOST_WINNER, SelectProbe
@@ -53,8 +54,8 @@ def test_a_cluster_that_the_gpu_has_no_room_for_is_skipped(monkeypatch):
     )
     monkeypatch.setattr("sparsemesh.tools.selection.check._RAGGED", [])
     monkeypatch.setattr("sparsemesh.tools.check.gate.usable_cores", lambda: 1)
-    monkeypatch.setattr(cli.check_select, "plan_select", lambda _: plan_select(TYPICAL_GPUS["sm_90"]))
-    monkeypatch.setattr(cli.check_select, "_duels", lambda *_: ([], []))
+    monkeypatch.setattr(commands, "plan_select", lambda _: plan_select(TYPICAL_GPUS["sm_90"]))
+    monkeypatch.setattr(commands, "_duels", lambda *_: ([], []))
     result = check_select()
     assert result.exit_code == 0, result.stderr
     rows = {words[1]: words[2:] for words in map(str.split, result.stdout.splitlines()) if words[:1] == ["select"]}
@@ -86,7 +87,7 @@ def test_the_planes_are_what_they_are_called():
 
 def test_a_red_arm_that_matches_fails_whatever_else_passed(monkeypatch):
     plan = Plan([(LOST_WINNER, replace(SMALL, red_arm=False), ONE_BLOCK)], [(SMALL, ONE_BLOCK)], [])
-    monkeypatch.setattr(cli.check_select, "plan_select", lambda gpu: plan)
+    monkeypatch.setattr(commands, "plan_select", lambda gpu: plan)
     result = check_select()
     assert (result.exit_code, "planted fault was not caught" in result.stderr) == (1, True)
 
@@ -106,10 +107,8 @@ def test_a_slot_that_is_left_unwritten_is_found(monkeypatch):
 @pytest.mark.parametrize(("microseconds", "tuned", "status"), [(10.6, True, 1), (10.4, True, 0), (99, False, 0)])
 def test_a_slow_multi_block_path_fails_only_on_a_gpu_with_a_table(monkeypatch, microseconds, tuned, status):
     report = Report([Planted("a fault", True, DIFFERS)], [Outcome("select", ONE_BLOCK, "small", None)])
-    monkeypatch.setattr(cli.check_select, "run_configs", lambda *_: report)
-    monkeypatch.setattr(
-        cli.check_select, "_duels", lambda *_: ([Duel("small", "spread-8", microseconds, 10, tuned)], [])
-    )
+    monkeypatch.setattr(commands, "run_configs", lambda *_: report)
+    monkeypatch.setattr(commands, "_duels", lambda *_: ([Duel("small", "spread-8", microseconds, 10, tuned)], []))
     result = check_select()
     assert (result.exit_code, "Passed" in result.stdout) == (status, status == 0)
     assert ("for information" in result.stdout) != tuned

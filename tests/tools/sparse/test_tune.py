@@ -12,6 +12,7 @@ from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse import operators
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.sparse.tune import MODELS, Model, sparse_jobs
+from sparsemesh.tools.tune.sweep import Sweep
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -39,13 +40,13 @@ def test_the_rows_are_for_the_shapes_that_the_operators_look_up(tuning_dir, monk
 
 
 def test_counts_are_bucketed_and_cut_and_models_share_their_jobs():
-    jobs = sparse_jobs([*MODELS.values()], [200_000, 262_144], [3, 4, 10**6], [False], small=False)
+    jobs = sparse_jobs([*MODELS.values()], [200_000, 262_144], Sweep((3, 4, 10**6), (False,), False))
     assert [(job.probe.op.name, job.tokens) for job in jobs] == [
         *[("index_scores", (4, 512)), ("sparse_forward", (4, 4096))] * 2,
         ("pool_keys", (16, 2**20)),
         ("sparse_forward", (4, 4096)),
     ]
-    (job,) = sparse_jobs([Model(8, 64, 64, 32, 8, 64, 4)], [64], [1], [True], small=False)
+    (job,) = sparse_jobs([Model(8, 64, 64, 32, 8, 64, 4)], [64], Sweep((1,), (True,), False))
     assert job.probe.op.name == "sparse_backward"
 
 

@@ -14,7 +14,8 @@ from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.layers import NAMED, model_layers, parse_counts
+from sparsemesh.tools.moe.layers import NAMED, model_layers
+from sparsemesh.tools.tune.sweep import parse_counts
 
 
 def tune(*arguments):

@@ -1,1 +1,1 @@
-"""Benchmarks: one harness, the workloads, the peers and the reports."""
+"""The harness of the benchmarks: timing, results and tables."""

@@ -1,6 +1,5 @@
-"""The layers and token counts that a user can name: workloads, explicit sizes, and transformers models."""
+"""The layers that a user can name: workloads, explicit sizes, and transformers models."""
 
-import re
 from typing import Any
 
 from sparsemesh.core.extras import require
@@ -9,6 +8,7 @@ from sparsemesh.moe.api import MAX_SLOTS
 from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.workloads import WORKLOADS
+from sparsemesh.tools.tune.sweep import parse_sizes
 
 NAMED = {
     **{name: workload.layer for name, workload in WORKLOADS.items()},
@@ -21,8 +21,6 @@ NAMED = {
 }
 """The benchmark's layers, and four more models'. The H100's shipped table has them all."""
 
-_NUMBER = r"\s*([1-9][0-9]{0,9})\s*"
-
 
 def named_layer(name: str) -> Layer:
     """The layer of a workload."""
@@ -32,22 +30,10 @@ def named_layer(name: str) -> Layer:
 
 def parse_shape(text: str) -> Layer:
     """A SwiGLU layer in the default layout, from "H,I,E,K"."""
-    if not (match := re.fullmatch(",".join([_NUMBER] * 4), text)):
+    if not (sizes := parse_sizes(text, 4)):
         raise ValueError(f"--shape must be four positive integers H,I,E,K, such as 2048,768,128,8; got {text!r}")
-    width, inner, experts, top_k = map(int, match.groups())
+    width, inner, experts, top_k = sizes
     return Layer(width, inner, experts, top_k)
-
-
-def parse_counts(text: str, option: str) -> tuple[int, ...]:
-    """Counts and ranges with commas between. "A..B" doubles from A, and ends at B."""
-    counts: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(rf"{_NUMBER}(?:\.\.{_NUMBER})?", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(f"{option} must be positive counts or rising ranges, such as 1..64,8192; got {text!r}")
-        first, last = int(match[1]), int(match[2] or match[1])
-        counts |= {min(first << doublings, last) for doublings in range(last.bit_length() + 1)}
-    return tuple(sorted(counts))
 
 
 def check_tunable(layer: Layer, tokens: tuple[int, ...]) -> None:

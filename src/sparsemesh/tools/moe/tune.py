@@ -1,6 +1,6 @@
 """The MoE layer as the tuner sees it: one job for each layer and pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ import torch
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.moe.configs import ROUTINGS, MoEShape
 from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.layers import check_tunable
 from sparsemesh.tools.moe.probe import MoEProbe, Problem
+from sparsemesh.tools.tune.sweep import Sweep
 
 # The check's float64 reference holds the busy experts only: as many as have this many parameters, within limits.
 _CHECKED_PARAMETERS, _FEWEST_BUSY, _MOST_BUSY = 2**27, 2, 12
@@ -70,3 +72,14 @@ class MoEJob:
             kind: replace(case, indices=indices).bare_pass(self.backward, gpu_of(device))
             for kind, indices in routings.items()
         }
+
+
+def moe_jobs(layers: Sequence[Layer], group_sizes: Sequence[int], sweep: Sweep) -> list[MoEJob]:
+    """Each pass of each layer, for one rank of a group of each size."""
+    for layer in layers:
+        check_tunable(layer, sweep.tokens)
+    whole = [MoEJob(layer, backward, sweep.tokens) for layer in dict.fromkeys(layers) for backward in sweep.backward]
+    jobs = [job.in_group(size) for size in dict.fromkeys(group_sizes) for job in whole]
+    if sweep.interpreted:
+        return [replace(job, layer=replace(job.layer, dtype=torch.float16), checked_rows=64) for job in jobs]
+    return jobs

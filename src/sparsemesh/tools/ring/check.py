@@ -78,7 +78,7 @@ def faults(ranks: int) -> dict[str, _Trial]:
     return planted
 
 
-def check_ring(rank: Rank) -> None:
+def check_on_ranks(rank: Rank) -> None:
     """A rank's body. The ranks take turns to judge, and each tells its own `Planted` and `Outcome` rows."""
     me, ranks = dist.get_rank(), dist.get_world_size()
     if rank.device.type == "cuda":  # One case is there to check that path.
@@ -95,7 +95,7 @@ def check_ring(rank: Rank) -> None:
 
 
 def count_steps(ranks: int) -> int:
-    """How many `check_ring` begins."""
+    """How many `check_on_ranks` begins."""
     return len(faults(ranks)) + len(cases(ranks, torch.device("cpu")))
 
 

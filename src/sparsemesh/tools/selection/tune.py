@@ -54,7 +54,7 @@ class SelectJob:
 def select_jobs(ks: Sequence[int], lengths: Sequence[int], tokens: Sequence[int]) -> list[SelectJob]:
     """Every k of every length, at the token counts that keep a call within `MOST_SCORES`."""
     lengths = list(dict.fromkeys(map(bucket_of, lengths)))
-    if ks and min(tokens) * max(lengths) > MOST_SCORES:
+    if min(tokens) * max(lengths) > MOST_SCORES:
         raise ValueError(f"{min(tokens)} rows of {max(lengths)} are over 2**28 scores; lower --scores or --tokens")
     if wrong := [k for k in ks if not 0 < k <= max(lengths)]:
         raise ValueError(f"--select must be from 1 to the largest of --scores, {max(lengths)}; got {wrong[0]}")

@@ -1,6 +1,5 @@
 """Sparse attention as the tuner sees it: one job for each op of a model, and for scoring each number of keys."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import WIDEST_INDEX_KEY, WIDEST_REST, WIDEST_VALUE
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, PoolProblem, Problem, ScoreProblem
 from sparsemesh.tools.sparse.probe import SparseProbe
+from sparsemesh.tools.tune.sweep import Sweep, parse_sizes
 
 SIZES = "HEADS,DIM,VALUE_DIM,K,INDEX_HEADS,INDEX_DIM,POOL"
 MOST_QUERIES, MOST_POOLS = 4096, 2**18
@@ -48,12 +48,12 @@ def parse_model(text: str) -> Model:
     """From a name, or from seven sizes."""
     if text in MODELS:
         return MODELS[text]
-    if not re.fullmatch(",".join([r"\s*[1-9][0-9]{0,9}\s*"] * len(Model._fields)), text):
+    if not (sizes := parse_sizes(text, len(Model._fields))):
         raise ValueError(
             f"--sparse must be one of {', '.join(MODELS)}, or the positive integers {SIZES}, "
             f"such as 64,576,512,2051,32,128,4; got {text!r}"
         )
-    model = Model(*map(int, text.split(",")))
+    model = Model(*sizes)
     limits = {
         "HEADS": (model.heads, 1, _MOST_HEADS),
         "VALUE_DIM": (model.value_dim, 1, WIDEST_VALUE),
@@ -143,19 +143,17 @@ def _attention_job(model: Model, backward: bool, tokens: Sequence[int], dtype: t
     return SparseJob(title, counts, tuple(replace(one, queries=count, hard=False) for count in counts), probe)
 
 
-def sparse_jobs(
-    models: Sequence[Model], lengths: Sequence[int], tokens: Sequence[int], backward: Sequence[bool], small: bool
-) -> list[SparseJob]:
-    """`backward` lists the passes. `small` is for the interpreter, which is slow, and whose bfloat16 is wrong."""
-    if models and max(lengths) > MOST_KEYS:
+def sparse_jobs(models: Sequence[Model], lengths: Sequence[int], sweep: Sweep) -> list[SparseJob]:
+    """Each op of each model, and scoring at each of `lengths`."""
+    if max(lengths) > MOST_KEYS:
         raise ValueError(f"with --sparse, --scores is at most {MOST_KEYS}; got {max(lengths)}")
-    rest = tokens, torch.float16 if small else torch.bfloat16, small
+    rest = sweep.tokens, torch.float16 if sweep.interpreted else torch.bfloat16, sweep.interpreted
 
     def jobs_of(model: Model) -> Iterator[SparseJob]:
-        if not all(backward):
+        if not all(sweep.backward):
             yield from [_pool_job(model, *rest)] if model.pool > 1 else []
             yield from (_score_job(model, keys, *rest) for keys in _buckets(lengths, MOST_KEYS))
-        yield from (_attention_job(model, is_backward, *rest) for is_backward in backward)
+        yield from (_attention_job(model, is_backward, *rest) for is_backward in sweep.backward)
 
     # Models that differ only in what an op's shape leaves out would write the same rows.
     return list({(job.probe.op, job.title): job for model in models for job in jobs_of(model)}.values())

@@ -1,1 +1,1 @@
-"""The offline tuner. `search`, `race`, `turns` and `ranks` serve any op, and the other modules make each op's jobs."""
+"""The harness of the offline tuner, which serves any op."""

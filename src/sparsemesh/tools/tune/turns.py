@@ -28,8 +28,12 @@ class Job(Protocol):
         """One for each row to write, with neighbours together."""
 
     @property
+    def tokens(self) -> Sequence[int]:
+        """The token count of each shape."""
+
+    @property
     def multi_rank(self) -> bool:
-        """Whether the shapes are one rank's share of an op that spans several."""
+        """Whether the shapes are one rank's part of an op that spans several."""
 
     def calls(self, shape: Any, device: torch.device) -> int:
         """How many calls of the op each of `launches` makes."""

@@ -1,4 +1,4 @@
-"""`sparsemesh bench`."""
+"""What the `bench` commands share: options, the result's file, and the loop over workloads."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -7,29 +7,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from sparsemesh.cli.output import (
-    JsonOption,
-    check_writable,
-    fail,
-    print_table,
-    progress_bar,
-    to_json,
-    user_errors,
-    writing,
-)
 from sparsemesh.core.atomic import write_file
-from sparsemesh.core.extras import require
+from sparsemesh.core.launch import Job
 from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, Record, Table
 from sparsemesh.tools.check.gate import check_names
-from sparsemesh.tools.machine import default_device, describe, version_of
-from sparsemesh.tools.moe.bench import run_workload
-from sparsemesh.tools.moe.peers import PEERS
-from sparsemesh.tools.moe.report import model_tables, moe_tables
-from sparsemesh.tools.moe.workloads import WORKLOADS
-
-app = typer.Typer(
-    help="Time our kernels beside their peers, or collectives. Example: sparsemesh bench moe", no_args_is_help=True
-)
+from sparsemesh.tools.machine import default_device, describe
+from sparsemesh.tools.output import check_writable, fail, print_table, progress_bar, to_json, user_errors, writing
+from sparsemesh.tools.ranks import describe_job
 
 OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
 EagerOption = Annotated[bool, typer.Option("--eager", help="No CUDA graphs, so that host overhead counts.")]
@@ -63,6 +47,11 @@ def new_result(benchmark: str, device: torch.device, output: Path | None) -> Rec
     return {"format": FORMAT_VERSION, "benchmark": benchmark, "machine": describe(device)}
 
 
+def new_group_result(benchmark: str, job: Job, output: Path | None) -> Record:
+    """The same for a group of ranks. Only the process that leads the job writes `output`."""
+    return new_result(benchmark, job.device(job.own_ranks[0]), output if job.leads else None) | describe_job(job)
+
+
 def save(result: Record, output: Path | None) -> None:
     """Write the result so far, if a file was asked for."""
     if output:
@@ -70,14 +59,20 @@ def save(result: Record, output: Path | None) -> None:
             write_file(output, to_json(result) + "\n")
 
 
-def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:
+def print_tables(tables: list[Table]) -> None:
+    """Each under its title."""
+    for table in tables:
+        typer.echo(table.title)
+        print_table(table.rows)
+
+
+def finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:
+    """Print the result, and fail if one of ours was wrong."""
     if json:
         typer.echo(to_json(result))
     else:
         typer.echo(f"Measured on {result['machine']['device']}\n")
-        for table in tables_of(result):
-            typer.echo(table.title)
-            print_table(table.rows)
+        print_tables(tables_of(result))
     runs = {name: workload["implementations"] for name, workload in result["workloads"].items()}
     for name, run in runs.items():
         for peer, record in run.items():
@@ -112,64 +107,6 @@ def run_all(
                 too_large.append(name)
             bar.advance(task)
     if result["workloads"]:
-        _finish(result, tables_of, json)
+        finish(result, tables_of, json)
     if too_large:
         fail(f"out of memory on {', '.join(too_large)}; choose smaller ones with --workload, or fewer peers")
-
-
-@app.command()
-def moe(
-    workload: Annotated[list[str] | None, names_option(WORKLOADS)] = None,
-    peer: Annotated[list[str] | None, names_option(PEERS)] = None,
-    narrow_peers: Annotated[
-        bool, typer.Option("--narrow-peers", help="Let SonicMoE and Liger tune among a few configs, to save minutes.")
-    ] = False,
-    eager: EagerOption = False,
-    output: OutputOption = None,
-    json: JsonOption = False,
-) -> None:
-    """Time the MoE layer beside its peers and the bmm limit, after checking each against float64.
-
-    Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
-    """
-    names, peers, device = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer"), default_device()
-    if device.type != "cuda" and not (workload and eager):
-        fail(f"{NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
-    result = new_result("moe", device, output)
-    result |= {"peers": {name: version_of(PEERS[name].package) for name in peers}, "narrow_peers": narrow_peers}
-
-    def run(name: str, note: Callable[[str], None]) -> Record:
-        return run_workload(WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note)
-
-    run_all(names, run, result, moe_tables, output, json)
-
-
-@app.command()
-def model(
-    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="As for `sparsemesh trial`.")] = "granite-1b-shape",
-    batch_size: Annotated[int, typer.Option(min=1)] = 4,
-    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
-    output: OutputOption = None,
-    json: JsonOption = False,
-) -> None:
-    """Time forward+backward of a whole transformers model, on its default experts and on ours.
-
-    Example: sparsemesh bench model --batch-size 2
-    """
-    device = default_device()
-    if device.type != "cuda" and model == "granite-1b-shape":
-        fail(f"{NEEDS_GPU}, and so does this with a smaller --model", status=2)
-    result = new_result("model", device, output)
-    with user_errors(), progress_bar() as bar:
-        require("hf")
-        from sparsemesh.tools.moe.model import run_model
-
-        bar.add_task(model, total=None)
-        try:
-            result["workloads"] = {model: run_model(model, batch_size, seq_len, device)}
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-                raise
-            fail("out of memory; lower --batch-size or --seq-len")
-    save(result, output)
-    _finish(result, model_tables, json)

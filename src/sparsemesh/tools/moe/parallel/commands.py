@@ -1,24 +1,24 @@
-"""`sparsemesh bench experts`."""
+"""`sparsemesh bench experts`. Expert parallelism's gate is a half of `check moe`."""
 
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
-from sparsemesh.cli.bench import OutputOption, chosen, save
-from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, progress, to_json, user_errors
-from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running
 from sparsemesh.core.launch import Job, plan_job
-from sparsemesh.tools.bench.report import FORMAT_VERSION
+from sparsemesh.tools.bench.command import OutputOption, chosen, new_group_result, print_tables, save
+from sparsemesh.tools.bench.report import Record
 from sparsemesh.tools.check.worker import WorkError
 from sparsemesh.tools.moe.parallel.bench import on_ranks, on_shared_gpu
-from sparsemesh.tools.moe.parallel.predicted import predict
 from sparsemesh.tools.moe.parallel.report import experts_tables
 from sparsemesh.tools.moe.parallel.shared_gpu import shared_gpu_worker
 from sparsemesh.tools.moe.workloads import TRAINING_SET, Workload
+from sparsemesh.tools.op import OpTools
+from sparsemesh.tools.output import JsonOption, fail, print_result, progress, user_errors
+from sparsemesh.tools.ranks import BackendOption, RanksOption, RankTimeoutOption, running
 
 PARTS = ("ranks", "shared", "predicted")
 WORKLOADS = TRAINING_SET | {"tiny": Workload(256, 64, 32, 16, 4)}
@@ -26,12 +26,10 @@ _TOPOLOGY, _GROUP, _STEPS = "h100-8", 8, 7
 _TAKING_TURNS = "Ranks took turns on a GPU, so their times mean nothing. Give each rank a GPU of its own."
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print(result: Record) -> None:
     if result.get("on_ranks") or result.get("on_shared_card"):
         typer.echo(f"Measured on {result['machine']['device']}\n")
-    for table in experts_tables(result):
-        typer.echo(table.title)
-        print_table(table.rows)
+    print_tables(experts_tables(result))
     if absence := result.get("no_symmetric_memory"):
         typer.echo(f"Symmetric memory is absent: {absence}.")
     if result.get("on_ranks") and result["shared_gpus"]:
@@ -51,7 +49,7 @@ def _parts(given: list[str] | None, job: Job, workload: Workload) -> list[str]:
     return parts
 
 
-def _share_a_gpu(result: dict[str, Any], workload: Workload, waves: int | None, seconds: float) -> list[str]:
+def _share_a_gpu(result: Record, workload: Workload, waves: int | None, seconds: float) -> list[str]:
     """Add a record to `result` for each way of sharing. Return what failed."""
     result["on_shared_card"], failures, device = [], [], torch.device("cuda", 0)
     ways = list(dict.fromkeys([(waves, True), (waves, False), (1, False)]))
@@ -65,8 +63,10 @@ def _share_a_gpu(result: dict[str, Any], workload: Workload, waves: int | None, 
     return failures
 
 
-def _predict(result: dict[str, Any], workload: Workload, waves: int | None) -> list[str]:
+def _predict(result: Record, workload: Workload, waves: int | None) -> list[str]:
     """Add the simulator's record to `result`. Return what failed."""
+    from sparsemesh.tools.moe.parallel.predicted import predict  # The simulator would slow every command's start.
+
     with progress() as note:
         note("simulating", 0, 1)
         try:
@@ -76,7 +76,7 @@ def _predict(result: dict[str, Any], workload: Workload, waves: int | None) -> l
     return []
 
 
-def experts(
+def bench_experts(
     workload: Annotated[str, typer.Option(metavar="NAME", help=f"{', '.join(WORKLOADS)}.")] = "qwen3-30b",
     part: Annotated[list[str] | None, typer.Option(metavar="|".join(PARTS), help="Repeatable.")] = None,
     tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="On each rank.")] = None,
@@ -97,14 +97,7 @@ def experts(
         job = plan_job(backend, ranks, timeout)
         parts = _parts(part, job, sizes)
     output = output if job.leads else None
-    if output:
-        check_writable(output, "--output")
-    result: dict[str, Any] = {
-        "format": FORMAT_VERSION,
-        "benchmark": "experts",
-        **describe_job(job),
-        "shape": asdict(sizes),
-    }
+    result = new_group_result("experts", job, output) | {"shape": asdict(sizes)}
     # Under torchrun the report comes before any process leaves, since one that fails ends the others.
     with ExitStack() as stack:
         failures = []
@@ -119,9 +112,10 @@ def experts(
         if "predicted" in parts:
             failures += _predict(result, sizes, waves)
             save(result, output)
-        if job.leads and json:
-            typer.echo(to_json(result))
-        elif job.leads:
-            _print(result)
+        if job.leads:
+            print_result(result, json, _print)
         if failures:
             fail("\n".join(failures))
+
+
+TOOLS = OpTools(benchmarks={"experts": bench_experts})

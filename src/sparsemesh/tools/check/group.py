@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 import typer
 
-from sparsemesh.cli.check_verdict import Verdict, judge
-from sparsemesh.cli.interruption import INTERRUPTED
-from sparsemesh.cli.output import progress_bar
-from sparsemesh.cli.ranks import describe_job, running, where
 from sparsemesh.core import launch
 from sparsemesh.core.launch import Fault, Job, Rank, plan_job
 from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.tools.check.gate import Outcome, Planted, Report
+from sparsemesh.tools.check.interruption import INTERRUPTED
+from sparsemesh.tools.check.verdict import Verdict, judge
+from sparsemesh.tools.output import progress_bar
+from sparsemesh.tools.ranks import describe_job, running, where
 
 GroupOption = Annotated[
     int | None, typer.Option("--ranks", metavar="N", help="Default: torchrun's, or one for each of several GPUs, or 4.")

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from sparsemesh.cli.output import progress_bar, user_errors
 from sparsemesh.core.launch import Job, Outcome, Rank, run_ranks
 from sparsemesh.tools.machine import describe
+from sparsemesh.tools.output import progress_bar, user_errors
 
 BackendOption = Annotated[
     str | None, typer.Option(metavar="nccl|gloo", help="Default: nccl if there is a GPU, and else gloo.")

@@ -119,6 +119,14 @@ def print_table(rows: Sequence[Sequence[str]], *, justify_right: bool = True) ->
     _console().print(table)
 
 
+def print_result(result: dict[str, Any], json: bool, in_words: Callable[[dict[str, Any]], None]) -> None:
+    """Print a result as JSON, or else for a reader."""
+    if json:
+        typer.echo(to_json(result))
+    else:
+        in_words(result)
+
+
 def to_json(result: Any) -> str:
     """Strict JSON, with null for NaN and the infinities."""
     return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1)

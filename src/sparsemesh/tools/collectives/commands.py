@@ -1,21 +1,57 @@
-"""`sparsemesh bench collectives`."""
+"""`sparsemesh check collectives` and `sparsemesh bench collectives`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Annotated, Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
 import typer
 
-from sparsemesh.cli.bench import OutputOption, chosen, names_option, save
-from sparsemesh.cli.output import JsonOption, check_writable, fail, print_table, to_json, user_errors
-from sparsemesh.cli.ranks import BackendOption, RanksOption, RankTimeoutOption, describe_job, running, where
+from sparsemesh.checks.collectives.contracts import CONTRACTS
+from sparsemesh.checks.collectives.files import left_over, prepare_folder
+from sparsemesh.checks.collectives.run import reports_of, watched_check
+from sparsemesh.checks.collectives.summary import summarize
 from sparsemesh.core.devices import host_memory
 from sparsemesh.core.launch import Job, plan_job
-from sparsemesh.tools.bench.report import FORMAT_VERSION
+from sparsemesh.tools.bench.command import OutputOption, chosen, names_option, new_group_result, save
+from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.check.group import AnyBackendOption, GroupOption, placed, plan_group, run_group
+from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.collectives.bench import OPS, parse_size, plan_sweep, run_sweep, show_size
+from sparsemesh.tools.collectives.check import judge_contracts
+from sparsemesh.tools.op import OpTools
+from sparsemesh.tools.output import JsonOption, fail, print_result, print_table, user_errors
+from sparsemesh.tools.ranks import BackendOption, RanksOption, RankTimeoutOption, running, where
 
 # The input, the output, what is expected, and the 64-bit positions from which they are made.
 _BUFFERS_A_RANK = 6
+_FOLDER = Path("collectives")
 _SHARED = "Ranks took turns on a GPU, so these times mean nothing. Give each rank a GPU of its own."
+
+
+@contextmanager
+def check_collectives(
+    backend: AnyBackendOption = None,
+    ranks: GroupOption = None,
+    output_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="For each rank's CSV file.")] = _FOLDER,
+    timeout: RankTimeoutOption = 60,
+) -> Iterator[Verdict]:
+    """Prove that collectives return the right values, on ranks that this starts, or on those of torchrun.
+
+    Hazards, and calls that the backend refuses, are reported but do not fail the check.
+
+    Example: sparsemesh check collectives --backend gloo --ranks 4
+    """
+    job = plan_group(backend, ranks, timeout, most_simulated=16)
+    with nullcontext(str(output_dir)) if output_dir else TemporaryDirectory() as name:
+        prepare_folder(Path(name), job.own_ranks)
+        if job.leads and (stale := left_over(Path(name), job.size)):
+            typer.echo(f"Not from this run, and left as they were: {', '.join(stale)}", err=True)
+        with run_group(job, partial(watched_check, Path(name).absolute()), len(CONTRACTS)) as outcome:
+            verdict = judge_contracts(summarize(reports_of(outcome)), not outcome.fault, output_dir, job.nodes)
+            yield placed(verdict, job, outcome)
 
 
 def _sweep(job: Job, ops: list[str], min_size: str, max_size: str | None, factor: int) -> dict[str, list[int]]:
@@ -30,7 +66,7 @@ def _sweep(job: Job, ops: list[str], min_size: str, max_size: str | None, factor
     return sweep
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print(result: Record) -> None:
     typer.echo(f"Measured on {where(result)}")
     rows = [
         [
@@ -46,7 +82,7 @@ def _print(result: dict[str, Any]) -> None:
         typer.echo(f"Skipped, for too few ranks or bytes: {', '.join(result['skipped'])}")
 
 
-def collectives(
+def bench_collectives(
     backend: BackendOption = None,
     ranks: RanksOption = None,
     op: Annotated[list[str] | None, names_option(OPS)] = None,
@@ -64,12 +100,10 @@ def collectives(
     with user_errors():
         job = plan_job(backend, ranks, timeout)
         sweep = _sweep(job, chosen(op, OPS, "--op"), min_size, max_size, factor)
-    if output and job.leads:
-        check_writable(output, "--output")
-    result: dict[str, Any] = {"format": FORMAT_VERSION, "benchmark": "collectives", **describe_job(job)}
+    result = new_group_result("collectives", job, output)
     result |= {"dtype": "float32", "complete": False, "skipped": [op for op in sweep if not sweep[op]], "rows": []}
 
-    def keep(_rank: int, row: dict[str, Any]) -> None:
+    def keep(_rank: int, row: Record) -> None:
         result["rows"].append(row)
         save(result, output)
 
@@ -77,11 +111,16 @@ def collectives(
         result |= {"shared_gpus": outcome.shared_gpus, "complete": outcome.fault is None}
         if result["rows"]:  # Only rank 0 has any.
             save(result, output)
-            if json:
-                typer.echo(to_json(result))
-            else:
-                _print(result)
+            print_result(result, json, _print)
             if outcome.shared_gpus:
                 typer.echo(_SHARED, err=json)
         if outcome.fault:
             fail(outcome.fault.message)
+
+
+TOOLS = OpTools(
+    checks={"collectives": check_collectives},
+    # Among the other gates, it keeps no files.
+    group_gates={"collectives": partial(check_collectives, output_dir=None)},
+    benchmarks={"collectives": bench_collectives},
+)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import typer
 
-from sparsemesh.cli.interruption import INTERRUPTED, interruptible
-from sparsemesh.cli.output import FORMAT_VERSION, fail, print_table, to_json, user_errors
 from sparsemesh.tools.check.gate import Report
+from sparsemesh.tools.check.interruption import INTERRUPTED, interruptible
+from sparsemesh.tools.output import FORMAT_VERSION, fail, print_table, to_json, user_errors
 
 
 class Verdict(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Annotated
 import torch
 import typer
 
-from sparsemesh.cli.check_verdict import CannotRunError, Verdict, judge
-from sparsemesh.cli.interruption import INTERRUPTED
-from sparsemesh.cli.output import progress
 from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.tools.check.gate import Outcome, Plan, Report, run_gate
+from sparsemesh.tools.check.interruption import INTERRUPTED
+from sparsemesh.tools.check.verdict import CannotRunError, Verdict, judge
 from sparsemesh.tools.machine import describe, version_of
+from sparsemesh.tools.output import progress
 
 CONFIG_SECONDS = 300
 ConfigOption = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: the whole menu.")]

@@ -1,0 +1,194 @@
+"""What the MoE layer gives to the commands."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from functools import partial
+from typing import Annotated
+
+import torch
+import typer
+
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.extras import require
+from sparsemesh.core.launch.job import is_under_torchrun
+from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tools.bench.command import (
+    NEEDS_GPU,
+    EagerOption,
+    OutputOption,
+    chosen,
+    finish,
+    names_option,
+    new_result,
+    run_all,
+    save,
+)
+from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.check.configs import (
+    CONFIG_SECONDS,
+    ConfigOption,
+    DeviceOption,
+    gate_device,
+    judge_configs,
+    run_configs,
+)
+from sparsemesh.tools.check.gate import Report
+from sparsemesh.tools.check.group import GroupOption, judge_group, plan_group, run_group
+from sparsemesh.tools.check.verdict import Verdict
+from sparsemesh.tools.machine import default_device, version_of
+from sparsemesh.tools.moe.bench import run_workload
+from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.check import plan_moe
+from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, named_layer, parse_shape
+from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
+from sparsemesh.tools.moe.peers import PEERS
+from sparsemesh.tools.moe.report import model_tables, moe_tables
+from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
+from sparsemesh.tools.moe.workloads import WORKLOADS
+from sparsemesh.tools.op import NamedProblem, OpTools
+from sparsemesh.tools.output import JsonOption, TimeoutOption, fail, progress_bar, user_errors
+from sparsemesh.tools.ranks import BackendOption
+from sparsemesh.tools.tune.sweep import Sweep
+
+
+class Half(StrEnum):
+    """Of `check moe`."""
+
+    configs = "configs"
+    parallel = "parallel"
+
+
+@contextmanager
+def check_moe(
+    config: ConfigOption = None,
+    only: Annotated[
+        Half | None, typer.Option(help="Default: both; parallel under torchrun, configs with --config.")
+    ] = None,
+    device: DeviceOption = None,
+    backend: BackendOption = None,
+    ranks: GroupOption = None,
+    timeout: TimeoutOption = CONFIG_SECONDS,
+) -> Iterator[Verdict]:
+    """Hold every config, and ExpertParallel on both transports, to the reference. Planted faults come first.
+
+    Without a GPU it runs in Triton's interpreter and on gloo, and says what that leaves out.
+
+    Example: sparsemesh check moe
+    """
+    only = only or (Half.configs if config else Half.parallel if is_under_torchrun() else None)
+    if only == Half.parallel and (config or device is not None):
+        raise ValueError("--config and --device are for the configs; leave them out, or give --only configs")
+    job = None if only == Half.configs else plan_group(backend, ranks, timeout)
+    report, first = Report([], []), ""
+    if only != Half.parallel:
+        on = gate_device(device)
+        report, first = run_configs(plan_moe(gpu_of(on), config or ()), on, timeout), gpu_of(on).name
+        if job and not report.passed:
+            left_out = "ExpertParallel: it runs the kernels that failed"
+            job, report = None, report._replace(not_checked=[*report.not_checked, left_out])
+    if job is None:
+        yield judge_configs(report, on)
+        return
+    with run_group(job, partial(check_transports, timeout), count_steps(job.gpus > 0)) as outcome:
+        verdict = judge_group(job, outcome, report)
+        yield verdict._replace(where=f"{first}, and on {verdict.where}") if first else verdict
+
+
+def bench_moe(
+    workload: Annotated[list[str] | None, names_option(WORKLOADS)] = None,
+    peer: Annotated[list[str] | None, names_option(PEERS)] = None,
+    narrow_peers: Annotated[
+        bool, typer.Option("--narrow-peers", help="Let SonicMoE and Liger tune among a few configs, to save minutes.")
+    ] = False,
+    eager: EagerOption = False,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time the MoE layer beside its peers and the bmm limit, after checking each against float64.
+
+    Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
+    """
+    names, peers, device = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer"), default_device()
+    if device.type != "cuda" and not (workload and eager):
+        fail(f"{NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
+    result = new_result("moe", device, output)
+    result |= {"peers": {name: version_of(PEERS[name].package) for name in peers}, "narrow_peers": narrow_peers}
+
+    def run(name: str, note: Callable[[str], None]) -> Record:
+        return run_workload(WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note)
+
+    run_all(names, run, result, moe_tables, output, json)
+
+
+def bench_model(
+    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="As for `sparsemesh trial`.")] = "granite-1b-shape",
+    batch_size: Annotated[int, typer.Option(min=1)] = 4,
+    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time forward+backward of a whole transformers model, on its default experts and on ours.
+
+    Example: sparsemesh bench model --batch-size 2
+    """
+    device = default_device()
+    if device.type != "cuda" and model == "granite-1b-shape":
+        fail(f"{NEEDS_GPU}, and so does this with a smaller --model", status=2)
+    result = new_result("model", device, output)
+    with user_errors(), progress_bar() as bar:
+        require("hf")
+        from sparsemesh.tools.moe.model import run_model
+
+        bar.add_task(model, total=None)
+        try:
+            result["workloads"] = {model: run_model(model, batch_size, seq_len, device)}
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
+            fail("out of memory; lower --batch-size or --seq-len")
+    save(result, output)
+    finish(result, model_tables, json)
+
+
+def tuning_jobs(
+    sweep: Sweep,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME_OR_DIR", help="A transformers model. Only its config is read.")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="H,I,E,K", help="A SwiGLU layer of these sizes.")] = None,
+    workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"{', '.join(NAMED)}, or all.")] = None,
+    *,
+    group_size: Annotated[
+        list[int] | None,
+        typer.Option(min=1, metavar="P", help="Repeatable. Tune one rank's experts in an ExpertParallel on P ranks."),
+    ] = None,
+) -> list[MoEJob]:
+    """Each distinct layer that the options name."""
+    layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [named_layer(name)])]
+    layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in model_layers(name))]
+    return moe_jobs(layers, group_size or [1], sweep)
+
+
+def _problem(name: str, layer: Layer) -> NamedProblem:
+    def shape(tokens: int) -> MoEShape:
+        check_tunable(layer, (tokens,))
+        return layer.shape(tokens)
+
+    return NamedProblem(str(layer), WORKLOADS[name].tokens if name in WORKLOADS else None, shape)
+
+
+TOOLS = OpTools(
+    checks={"moe": check_moe},
+    # The halves stand apart, since one needs Triton and the other does not.
+    device_gates={"moe --only configs": partial(check_moe, only=Half.configs)},
+    group_gates={"moe --only parallel": partial(check_moe, only=Half.parallel)},
+    benchmarks={"moe": bench_moe, "model": bench_model},
+    peers=[peer.package for peer in PEERS.values()],
+    tunables=[FORWARD, BACKWARD],
+    tuning_jobs=tuning_jobs,
+    problems={name: _problem(name, layer) for name, layer in NAMED.items()},
+    backend_key="fused_moe",
+    backend_by_dtype=True,
+)

@@ -1,0 +1,94 @@
+"""What sparse attention gives to the commands."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from sparsemesh.core.backends import path_on
+from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.extras import require
+from sparsemesh.selection.menu import SELECT
+from sparsemesh.sparse.menu import OPS
+from sparsemesh.tools.bench.command import OutputOption, names_option, new_result, run_all, runnable
+from sparsemesh.tools.check.configs import (
+    CONFIG_SECONDS,
+    ConfigOption,
+    DeviceOption,
+    gate_device,
+    judge_configs,
+    run_configs,
+)
+from sparsemesh.tools.check.verdict import Verdict
+from sparsemesh.tools.op import OpTools
+from sparsemesh.tools.output import JsonOption, TimeoutOption, user_errors
+from sparsemesh.tools.selection.commands import SCORED_KEYS, ScoresOption
+from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
+from sparsemesh.tools.sparse.check import plan_sparse
+from sparsemesh.tools.sparse.report import sparse_tables
+from sparsemesh.tools.sparse.tune import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
+from sparsemesh.tools.tune.sweep import Sweep, parse_counts
+
+_NAMES = ", ".join(op.name for op in OPS)
+
+
+@contextmanager
+def check_sparse(
+    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"Repeatable. Default: {_NAMES}.")] = None,
+    config: ConfigOption = None,
+    device: DeviceOption = None,
+    timeout: TimeoutOption = CONFIG_SECONDS,
+) -> Iterator[Verdict]:
+    """Hold every config of pooling, scoring and sparse attention to the reference. Planted faults come first.
+
+    Without a GPU it runs in Triton's interpreter, and says what that leaves out.
+
+    Example: sparsemesh check sparse --op sparse_forward
+    """
+    on = gate_device(device)
+    yield judge_configs(run_configs(plan_sparse(gpu_of(on), op or (), config or ()), on, timeout), on)
+
+
+def bench_sparse(
+    workload: Annotated[list[str] | None, names_option(WORKLOADS, "For a CPU, put tiny- before a name.")] = None,
+    output: OutputOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time sparse attention, its scores, a whole decode step, and a layer against stock, after checking each.
+
+    Example: sparsemesh bench sparse --workload prefill --workload step
+    """
+    known = WORKLOADS | TINY
+    names, device = runnable(workload, WORKLOADS, TINY)
+    with user_errors():
+        for op in (*OPS, SELECT):
+            op.from_environment()
+        if any(name.endswith("layer") for name in names):
+            require("hf")
+    result = new_result("sparse", device, output) | {"path": str(path_on(device))}
+    run_all(names, lambda name, note: known[name](device), result, sparse_tables, output, json)
+
+
+def tuning_jobs(
+    sweep: Sweep,
+    sparse: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME_OR_SIZES", help=f"Sparse attention: {', '.join(MODELS)}, or {SIZES}."),
+    ] = None,
+    *,
+    scores: ScoresOption = None,
+) -> list[SparseJob]:
+    """Pooling, scoring and attending, for each model."""
+    keys = parse_counts(SCORED_KEYS if scores is None else scores, "--scores")
+    return sparse_jobs([*map(parse_model, sparse or ())], keys, sweep)
+
+
+TOOLS = OpTools(
+    checks={"sparse": check_sparse},
+    device_gates={"sparse": check_sparse},
+    benchmarks={"sparse": bench_sparse},
+    tunables=OPS,
+    tuning_jobs=tuning_jobs,
+    backend_key="sparse_attention",
+)
