@@ -46,7 +46,7 @@ HALF, FULL = torch.bfloat16, torch.float32
 
 
 def _head(vocabulary: int) -> Work:
-    """The three products of a linear layer, forward and backward."""
+    """The three GEMMs of a linear layer, forward and backward."""
     x, weight, grad = _normal(HALF, 4096, 1024), _normal(HALF, vocabulary, 1024), _normal(HALF, 4096, vocabulary)
     return lambda: (x @ weight.T, grad @ weight, grad.T @ x)
 

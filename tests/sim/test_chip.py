@@ -95,8 +95,8 @@ def test_a_full_queue_blocks_the_sender():
     with pytest.raises(sim.DeadlockError, match=r"(?s)cube 0 -> cube 1 -> cube 0.*all 4 slots of the queue full"):
         chip.launch(all_send_first, 5)
     log = chip.launch(slow_receiver).op_log
-    (product_op,), copies = ([op for op in log if op.op == name] for name in ("mm", "ipcq_copy"))
-    assert copies[3].end < product_op.end / 10 < copies[4].start == pytest.approx(product_op.end)
+    (gemm,), copies = ([op for op in log if op.op == name] for name in ("mm", "ipcq_copy"))
+    assert copies[3].end < gemm.end / 10 < copies[4].start == pytest.approx(gemm.end)
 
 
 def test_a_transfer_hides_behind_compute_until_its_tile_is_used():
@@ -109,9 +109,9 @@ def test_a_transfer_hides_behind_compute_until_its_tile_is_used():
 
     chip = sim.Chip(cubes=(1, 1), elements=1)
     rows = chip.place(torch.zeros(2, 250, 250))
-    load, product_seconds = 100e-9 + 250_000 / 1e12, 20e-9 + 2 * 250**3 / 4e12
-    assert chip.launch(kernel, rows, True).seconds == pytest.approx(load + 2 * product_seconds)
-    assert chip.launch(kernel, rows, False).seconds == pytest.approx(2 * load + 2 * product_seconds)
+    load, gemm_seconds = 100e-9 + 250_000 / 1e12, 20e-9 + 2 * 250**3 / 4e12
+    assert chip.launch(kernel, rows, True).seconds == pytest.approx(load + 2 * gemm_seconds)
+    assert chip.launch(kernel, rows, False).seconds == pytest.approx(2 * load + 2 * gemm_seconds)
 
 
 def test_a_tile_that_is_leaving_cannot_be_overwritten_yet():

@@ -124,10 +124,10 @@ class Chip:
             with restored(launch.slots):
                 seconds = launch.engine.run(workers)
         for queue in launch.queues.values():
-            if queue.parcels:
+            if queue.messages:
                 raise MismatchError(
-                    f"mismatch: {queue.receiver.name} finished, and never received {len(queue.parcels)} of the tiles "
-                    f"that {queue.sender.name} sent\n  at {queue.parcels[0].line.quoted}"
+                    f"mismatch: {queue.receiver.name} finished, and never received {len(queue.messages)} of the tiles "
+                    f"that {queue.sender.name} sent\n  at {queue.messages[0].line.quoted}"
                 )
         held = {device: memory.used for device, memory in self._memories.items()}
         return KernelResult(

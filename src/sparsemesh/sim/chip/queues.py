@@ -11,7 +11,7 @@ from sparsemesh.sim.source import Line, calling_line
 from sparsemesh.sim.timeline import Moment
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     """A tile in a queue."""
 
     tile: Tensor
@@ -25,7 +25,7 @@ class Queue:
 
     def __init__(self, sender: Task, receiver: Task, depth: int) -> None:
         self.sender, self.receiver = sender, receiver
-        self.parcels: deque[Parcel] = deque()
+        self.messages: deque[Message] = deque()
         self.last_arrival = sender.engine.timeline.zero
         self._depth, self._unused = depth, depth
         self._freed: deque[Moment] = deque()
@@ -41,15 +41,15 @@ class Queue:
 
     def put(self, tile: Tensor, arrival: Moment, clock: Clock) -> None:
         """Fill the slot that was reserved."""
-        self.parcels.append(Parcel(tile, arrival, calling_line(), clock))
+        self.messages.append(Message(tile, arrival, calling_line(), clock))
         self.last_arrival = arrival
         self.receiver.wake()
 
-    def take(self, call: str) -> Parcel:
+    def take(self, call: str) -> Message:
         """Block the receiver until a tile has been sent. The slot is free when that tile has also arrived."""
-        while not self.parcels:
+        while not self.messages:
             self.receiver.block(call, lambda: [self.sender])
-        parcel, stream = self.parcels.popleft(), self.receiver.stream
-        self._freed.append(stream.timeline.latest(stream.tail, parcel.arrival))
+        message, stream = self.messages.popleft(), self.receiver.stream
+        self._freed.append(stream.timeline.latest(stream.tail, message.arrival))
         self.sender.wake()
-        return parcel
+        return message

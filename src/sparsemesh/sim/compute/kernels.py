@@ -23,7 +23,7 @@ _SELECTED = 160
 _MANY_TENSORS = 0.3
 """As a share of its bytes. An op on a list of tensors launches too few blocks at a time to keep the GPU full."""
 _UNALIGNED = {1: 0.18, 2: 0.4, 4: 0.4}
-"""The share of its rate that a 16-bit product keeps, by what its rows' lengths are multiples of, if not of 8."""
+"""The share of its rate that a 16-bit GEMM keeps, by what its rows' lengths are multiples of, if not of 8."""
 
 _COPIES = {"copy_", "_to_copy", "clone"}
 _HALVES = (torch.bfloat16, torch.float16)
@@ -121,8 +121,8 @@ def extra_bytes(call: Call, moved: int) -> float:
     return extra(call) if extra and call.inputs and call.outputs else 0
 
 
-def product_share(*matrices: Tensor) -> float:
-    """Of the device's rate. cuBLAS has fast kernels only for rows that start at multiples of 16 bytes."""
+def gemm_efficiency(*matrices: Tensor) -> float:
+    """As a fraction of the device's rate. cuBLAS has fast kernels only for rows that start at multiples of 16 bytes."""
     if matrices[0].element_size() != 2 or any(each.dim() < 2 for each in matrices):
         return 1
     return _UNALIGNED.get(math.gcd(8, *(max(each.stride()[-2:]) for each in matrices)), 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.sim.compute.kernels import Call as Call
-from sparsemesh.sim.compute.kernels import extra_bytes, product_share
+from sparsemesh.sim.compute.kernels import extra_bytes, gemm_efficiency
 from sparsemesh.sim.mesh.topology import Device
 
 ATTENTION_BACKWARD = 3.0
@@ -114,19 +114,19 @@ def _bytes_moved(call: Call) -> int:
     return sum(read) + written
 
 
-def _product(first: int) -> Callable[[Call, Device], float]:
+def _gemm(first: int) -> Callable[[Call, Device], float]:
     """`[..., M, K]` by `[..., K, N]`, from argument `first` on."""
 
     def seconds(call: Call, device: Device) -> float:
         left, right = call.args[first : first + 2]
         columns = right.shape[-1] if right.dim() > 1 else 1
-        rate = matmul_rate(device, left.dtype) * product_share(left, right, *call.outputs)
+        rate = matmul_rate(device, left.dtype) * gemm_efficiency(left, right, *call.outputs)
         return float(2 * left.numel() * columns / rate)
 
     return seconds
 
 
-def _grouped_product(call: Call, device: Device) -> float:
+def _grouped_gemm(call: Call, device: Device) -> float:
     """The groups divide whichever dimension is ragged, so they add no work."""
     left, right = call.args[:2]
     groups = left.shape[0] if left.dim() == right.dim() == 3 else 1
@@ -157,9 +157,9 @@ def _attention(call: Call, device: Device) -> float:
 
 
 _ARITHMETIC: dict[str, Callable[[Call, Device], float]] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "_int_mm", "_scaled_mm"), _product(0)),
-    **dict.fromkeys(("addmm", "addmm_", "addmv", "baddbmm", "baddbmm_", "addbmm", "_addmm_activation"), _product(1)),
-    "_grouped_mm": _grouped_product,
+    **dict.fromkeys(("mm", "bmm", "mv", "_int_mm", "_scaled_mm"), _gemm(0)),
+    **dict.fromkeys(("addmm", "addmm_", "addmv", "baddbmm", "baddbmm_", "addbmm", "_addmm_activation"), _gemm(1)),
+    "_grouped_mm": _grouped_gemm,
     **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention,

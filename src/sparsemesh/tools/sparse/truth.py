@@ -15,7 +15,7 @@ Parts = Sequence[tuple[slice, slice]]
 """Sequences and queries. The results of all parts are joined along one dimension of queries."""
 
 FLOAT32_ULPS = 16
-"""Slack for a result in float32. The reference's products round to nearest there, and the tensor cores' truncate."""
+"""Slack for a result in float32. The reference's GEMMs round to nearest there, and the tensor cores' truncate."""
 
 
 class Truth(NamedTuple):

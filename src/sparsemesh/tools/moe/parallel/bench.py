@@ -49,8 +49,8 @@ def _spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer
 
 def _alone(spread: Spread, rank: int) -> Case:
     """One rank's tokens, with all the experts."""
-    share = spread.share(rank)
-    return replace(share, tensors=spread.whole.tensors | {name: share.tensors[name] for name in ("x", "weights")})
+    local = spread.share(rank)
+    return replace(local, tensors=spread.whole.tensors | {name: local.tensors[name] for name in ("x", "weights")})
 
 
 def _wrongness(found: Tensors, expected: Tensors) -> str | None:
@@ -98,19 +98,19 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
     rank.begin("making the problem")
     ranks, own, device = dist.get_world_size(), dist.get_rank(), rank.device
     spread = _spread(workload, ranks, device)[1]
-    expected, share = spread.cut(spread.whole.run(), own), spread.share(own)
+    expected, local = spread.cut(spread.whole.run(), own), spread.share(own)
     make = partial(ExpertParallel, workload.experts, max_tokens=workload.tokens, timeout=seconds / 2, waves=waves)
     absence = why_unmappable(process_group(None))
     layers = {name: make(transport=name) for name in ("collectives", *([] if absence else ["symmetric"]))}
     for name, layer in layers.items():
         rank.begin(f"checking {name}")
-        found = share.run(layer)
+        found = local.run(layer)
         layer.check()
         if finding := _wrongness(found, expected):
             raise RankError(f"on {name}, {finding}")
 
     cases: dict[str, tuple[Case, Implementation]] = {ALONE: (_alone(spread, own), fused_moe)}
-    cases |= {name: (share, layer) for name, layer in layers.items()}
+    cases |= {name: (local, layer) for name, layer in layers.items()}
     # Apart, since a GPU that has waited for its host runs the next turn at higher clocks.
     capturable = {name: case for name, case in cases.items() if name != "collectives"}
     records = {"in graphs": _time_layers(capturable, True, rank)} if device.type == "cuda" else {}
@@ -135,13 +135,13 @@ def on_shared_gpu(
 ) -> dict[str, Any]:
     """For a worker: all ranks as streams, beside `fused_moe` on all their tokens. Forward and backward, in graphs."""
     layer, spread = _spread(workload, ranks, device)
-    gpu, shares = SharedGPU(ranks, layer, workload.tokens, device, waves=waves), list(map(spread.share, range(ranks)))
+    gpu, cases = SharedGPU(ranks, layer, workload.tokens, device, waves=waves), list(map(spread.share, range(ranks)))
     if in_turns:
         gpu.take_turns()
     expected, alone, found = spread.whole.run(), captured(spread.whole.run), dict[int, Tensors]()
 
     def play(rank: int) -> None:
-        found[rank] = shares[rank].run(gpu.layer(rank))
+        found[rank] = cases[rank].run(gpu.layer(rank))
 
     gpu.rehearse(lambda: gpu.each(play))
     together = _graphs(gpu, play)

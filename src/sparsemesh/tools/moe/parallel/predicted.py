@@ -21,9 +21,9 @@ def _program(workload: Workload, waves: int | None) -> dict[str, Any]:
     leaf = partial(torch.empty, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     x, weights, upstream = leaf(tokens, width), leaf(tokens, workload.top_k), leaf(tokens, width).detach()
     indices = leaf(tokens, workload.experts).topk(workload.top_k).indices
-    share = len(parallel.local_experts)
-    owners = (indices // share).sort().values
-    is_visit = (owners.diff(prepend=owners[:, :1] - 1) != 0) & (owners != parallel.rank)
+    local_experts = len(parallel.local_experts)
+    owners = (indices // local_experts).sort().values
+    is_dispatched = (owners.diff(prepend=owners[:, :1] - 1) != 0) & (owners != parallel.rank)
 
     def forward(layer: Callable[..., torch.Tensor], experts: int) -> tuple[torch.Tensor, int, list[float]]:
         matrices = leaf(experts, 2 * inner, width), leaf(experts, width, inner)
@@ -32,8 +32,8 @@ def _program(workload: Workload, waves: int | None) -> dict[str, Any]:
         out = layer(x, indices, weights, *matrices)
         return out, torch.cuda.memory_allocated() - before - out.nbytes, [began, time.perf_counter()]
 
-    found = {"visits": int(is_visit.sum()), "kept_alone": forward(fused_moe, workload.experts)[1]}
-    out, kept, (began, ended) = forward(parallel, share)
+    found = {"dispatched": int(is_dispatched.sum()), "kept_alone": forward(fused_moe, workload.experts)[1]}
+    out, kept, (began, ended) = forward(parallel, local_experts)
     dist.barrier()
     resumed = time.perf_counter()
     out.backward(upstream)
@@ -49,7 +49,7 @@ def _pass(result: Result, name: str, flops: float, row_bytes: int) -> dict[str, 
         overlap = overlap_of(ops)
         hidden.append(1 - overlap.exposed / overlap.communication)
     seconds = max(ended - began for began, ended in spans)
-    least = 2 * row_bytes * sum(found["visits"] for found in result.returns)
+    least = 2 * row_bytes * sum(found["dispatched"] for found in result.returns)
     return {
         "ms": 1e3 * seconds,
         "tflops": flops / seconds / 1e12,
@@ -60,7 +60,7 @@ def _pass(result: Result, name: str, flops: float, row_bytes: int) -> dict[str, 
 
 
 def predict(workload: Workload, topology: str, ranks: int | None = None, waves: int | None = None) -> dict[str, Any]:
-    """Each rank has the workload's tokens, evenly routed. `least_bytes` is one copy for each visit, each way."""
+    """Each rank has the workload's tokens, evenly routed. `least_bytes` sends each dispatched token once each way."""
     result = simulate(partial(_program, workload, waves), topology, ranks=ranks, values=False)
     flops = 6 * workload.tokens * workload.top_k * workload.model_width * workload.expert_width
     return {
