@@ -23,7 +23,7 @@ from sparsemesh.tools.moe.peers import PEERS
 from sparsemesh.tools.moe.workloads import TRAINING_SET, Workload
 
 GPU = torch.device("cuda", 0)
-GEMM = re.compile(r"^(up|project|activation_backward|matrix_gradient)$|gemm", re.IGNORECASE)
+GEMM = re.compile(r"^(up|project|activation_backward|weight_gradient)$|gemm", re.IGNORECASE)
 COMBINE = re.compile(r"^combine$|token_gather_sum")
 FLUSH = re.compile(r"FillFunctor<unsigned char>")
 # The GEMMs, in the order in which each launches them.

@@ -11,7 +11,7 @@ from sparsemesh.moe.backends.triton import passes
 
 SCRIPT = Path(__file__).parents[1] / "support" / "ahead_of_time.py"
 TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
-HOPPER_PRODUCTS = {"up", "project", "activation_backward", "matrix_gradient"}
+HOPPER_PRODUCTS = {"up", "project", "activation_backward", "weight_gradient"}
 
 
 def compiled(*arguments, triton=""):

@@ -25,7 +25,7 @@ from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.problem import Experts
 
 FORWARD_KERNELS = ["up", "project", "combine"]
-BACKWARD_KERNELS = ["activation_backward", "matrix_gradient", "matrix_gradient", "project", "combine"]
+BACKWARD_KERNELS = ["activation_backward", "weight_gradient", "weight_gradient", "project", "combine"]
 
 
 @pytest.fixture

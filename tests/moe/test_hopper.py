@@ -36,13 +36,13 @@ def test_layouts(name, layout, launched):
     case.indices[case.indices == 1] = -1
     results = check(case, config=forced(MENU[name]))
     assert not results["down"][1].any()
-    assert set(launched) == {"up", "project", "activation_backward", "matrix_gradient", "combine"}
+    assert set(launched) == {"up", "project", "activation_backward", "weight_gradient", "combine"}
 
 
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize("hopper", [*MENU.values(), HopperConfig(48, 2), HopperConfig(112, 2)], ids=str)
 def test_experts_of_every_size(hopper):
-    """That is every MMA width, every short first step of a matrix's gradient, and more than one band of tiles."""
+    """That is every MMA width, every short first K tile of a weight gradient, and more than one band of tiles."""
     check(with_counts([*range(300), 4500]), config=forced(hopper))
 
 

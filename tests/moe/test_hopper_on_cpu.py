@@ -15,7 +15,7 @@ from moe_cases import assert_same_bits, check
 from sparsemesh import fused_moe
 from sparsemesh.hopper import launch
 from sparsemesh.moe import dispatch
-from sparsemesh.moe.backends.hopper import products
+from sparsemesh.moe.backends.hopper import gemms
 from sparsemesh.moe.configs import to_numbers
 from sparsemesh.moe.parallel.call import Call, Needed
 from sparsemesh.moe.parallel.share.operators import share_sort
@@ -60,11 +60,11 @@ def test_layouts(layout, name):
 
 
 def test_experts_of_every_size():
-    """That is every MMA width, every short first step, more tiles than the queue holds, and two warps' experts."""
+    """That is every MMA width, every short first K tile, more tiles than the queue holds, and two warps' experts."""
     check(case_of([*range(1, 257, 15), *[0] * 15, 2, 1100], 72, 8), config=USUAL)
 
 
-def test_a_matrix_with_several_bands_of_tiles():
+def test_a_weight_gradient_with_several_bands_of_tiles():
     check(case_of([9, 20], 1288, 136), config=USUAL)
 
 
@@ -112,15 +112,15 @@ def test_a_wave_fills_its_own_rows_and_no_others():
 
 
 OMISSIONS = {
-    "the loader's wait for an empty stage": (
-        "block.empty[ring.stage].wait(ring.phase - 1);\n      block.full", "block.full",
+    "the TMA producer's wait for an empty stage": (
+        "shared.empty[state.stage].wait(state.phase - 1);\n      shared.full", "shared.full",
     ),
-    "the gatherers' wait for an empty stage": (
-        "block.empty[ring.stage].wait(ring.phase - 1);\n        gatherer", "gatherer",
+    "the gather producers' wait for an empty stage": (
+        "shared.empty[state.stage].wait(state.phase - 1);\n        gatherer", "gatherer",
     ),
-    "the wait for the finishers": ("    wait_for_staging();\n    release();", "release();"),
-    "the test whether they have done": ("else if (!staging_is_free()) return;", ""),
-    "the last meeting of the cluster": ("sync_cluster();  //", "//"),
+    "the wait for the epilogue": ("    wait_for_staging();\n    release();", "release();"),
+    "the test whether it has done": ("else if (!staging_is_free()) return;", ""),
+    "the last sync of the cluster": ("sync_cluster();  //", "//"),
 }  # fmt: skip
 
 
@@ -129,6 +129,6 @@ def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):
     case = case_of([260, 250], 328, 8)
     forward = partial(case.call, fused_moe, case.tensors, config=USUAL)
     expected = forward()
-    edited["up"] = cuda_on_cpu.edited_copy(products._FOLDER, tmp_path / "hopper", change)
+    edited["up"] = cuda_on_cpu.edited_copy(gemms._FOLDER, tmp_path / "hopper", change)
     with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"not equal|mbarrier|arrivals|deadlock|exited"):
         [torch.testing.assert_close(forward(), expected, rtol=0, atol=0) for _ in range(16)]

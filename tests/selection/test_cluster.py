@@ -23,7 +23,7 @@ DELAYS = (
     ("merge(histogram.groups,", f"{_SLEEP.format('round + 4')} merge(histogram.groups,"),
 )
 # The blocks still meet as they start and end, so that a GPU gives wrong indices and no fault.
-NO_ROUND_BARRIER = ((ROUND_BARRIER, "__syncthreads();"), ("wait_for_earlier_kernel();", "meet_cluster();"))
+NO_ROUND_BARRIER = ((ROUND_BARRIER, "__syncthreads();"), ("wait_for_earlier_kernel();", "sync_cluster_relaxed();"))
 
 
 def is_exact(name, rows, count, device):

@@ -185,10 +185,10 @@ def _score():
 OMISSIONS = {
     "the wait for an empty stage": ("ATTEND_KERNEL", _attend, "shared.emptied[stage].wait(ring.phase - 1);"),
     "the wait for a query's second half": (
-        "ATTEND_KERNEL", _attend, "shared.filled[second.stage].wait<WatchedByOthers>(second.phase);",
+        "ATTEND_KERNEL", _attend, "shared.filled[second.stage].wait<NoTimeout>(second.phase);",
     ),
     "rescaling": ("ATTEND_KERNEL", _attend, "rescale(), "),
-    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.has_factors.wait<WatchedByOthers>(0);"),
+    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.has_factors.wait<NoTimeout>(0);"),
     "the correction of dq": ("GRADIENTS_KERNEL", _differentiate, "Correction::apply(total[tile], tile, shared);"),
     "the wait for an empty stage of keys": ("KERNEL", _score, "shared.emptied[stage].wait(turn / STAGES - 1);"),
 }  # fmt: skip

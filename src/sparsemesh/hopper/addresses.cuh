@@ -11,9 +11,9 @@ Value* moved_on(Value* pointer, u32 count) {
   return (Value*)((const char*)pointer + (u64(__funnelshift_l(count, 0, SHIFT)) << 32 | count << SHIFT));
 }
 
-// A chunk is 16 bytes, so this reaches 64 GiB.
+// A vector is 16 bytes, so this reaches 64 GiB.
 template <class Value>
-Value* chunks_after(Value* pointer, u32 chunks) { return moved_on<4>(pointer, chunks); }
+Value* vectors_after(Value* pointer, u32 vectors) { return moved_on<4>(pointer, vectors); }
 
 constexpr int exponent_of(int power) { return power == 1 ? 0 : 1 + exponent_of(power / 2); }
 

@@ -4,10 +4,10 @@
 
 // Ends the kernel with a launch failure once a wait has lasted about a minute. It counts the changes of a slow clock,
 // not their size, so that neither a suspended process nor a clock that was set looks like a hang.
-struct Patience {
+struct Timeout {
   u32 tries = 0, last = 0, ticks = 0;
 
-  void spend() {
+  void poll() {
     if (++tries % 1024) return;
     u32 now;  // One tick is 4.3 seconds.
     asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
@@ -17,10 +17,10 @@ struct Patience {
   }
 };
 
-// For a wait that cannot last unless one with Patience lasts too. To a warp that can trap, ptxas gives no more
+// For a wait that cannot last unless one with a Timeout lasts too. To a warp that can trap, ptxas gives no more
 // registers than the kernel started with.
-struct WatchedByOthers {
-  void spend() {}
+struct NoTimeout {
+  void poll() {}
 };
 
 // An mbarrier. A phase ends when all arrivals, and all bytes that were announced, are in.
@@ -39,7 +39,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Arrives once this thread's `copy_16` so far have landed.
+  // Arrives once this thread's `cp_async_16` so far have landed.
   void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -55,10 +55,10 @@ struct Barrier {
   }
 
   // Waits for the end of the phase with this number, of which only the parity counts. Phase -1 ended at the start.
-  template <class Watch = Patience, bool PUBLISHED = false>
+  template <class Limit = Timeout, bool PUBLISHED = false>
   void wait(int phase) {
     if (has_ended<PUBLISHED>(phase)) return;
-    for (Watch watch; !has_ended<PUBLISHED>(phase);) watch.spend();
+    for (Limit limit; !has_ended<PUBLISHED>(phase);) limit.poll();
   }
 
   // Whether `wait` would return at once.
@@ -84,5 +84,5 @@ struct Barrier {
   }
 };
 
-// Makes this thread's `init` visible to all that pass the next `meet_cluster`.
+// Makes this thread's `init` visible to all that pass the next `sync_cluster_relaxed`.
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

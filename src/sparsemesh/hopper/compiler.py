@@ -61,8 +61,12 @@ def cache_folder() -> Path:
 
 
 def _declare(name: str, value: Constant) -> str:
-    if isinstance(value, (str, torch.dtype)):
-        return f"#define {name} {_TYPES[value] if isinstance(value, torch.dtype) else value}\n"
+    if isinstance(value, torch.dtype):
+        if value not in _TYPES:
+            raise TypeError(f"the Hopper kernels have no C++ type for {name} = {value}")
+        value = _TYPES[value]
+    if isinstance(value, str):
+        return f"#define {name} {value}\n"
     return f"[[maybe_unused]] constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
 
 
@@ -99,7 +103,7 @@ def compile_source(source: Source) -> Compiled:
     text = "".join(_declare(name, value) for name, value in source.constants)
     text += f"#line 1\n{source.path.read_text(encoding='utf-8')}"
     headers = {file.name: file.read_text(encoding="utf-8") for file in headers_for(source)}
-    headers["wgmma.cuh"] = wgmma.header("f16" if ("Element", torch.float16) in source.constants else "bf16")
+    headers["wgmma.cuh"] = wgmma.header()
     key = hashlib.sha256(repr((text, headers, _OPTIONS, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()[:32]
 
     file = cache_folder() / f"{source.path.stem}-{key}"

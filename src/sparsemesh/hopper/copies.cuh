@@ -2,11 +2,11 @@
 #pragma once
 #include "barrier.cuh"
 
-// How L2 treats what a copy reads. What is read once replaces its like, and leaves all else in the cache.
-enum Reuse : u64 { AGAIN = 0x1000000000000000, ONCE = 0x12f0000000000000 };
+// L2's eviction policy for what a copy reads. EVICT_FIRST suits what is read once, and leaves all else in the cache.
+enum CacheHint : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000 };
 
-// The host's description of a three-dimensional tensor and of the box that TMA copies. x is the contiguous dimension.
-// Whatever lies outside the tensor arrives as zeros, and counts as bytes.
+// TMA's descriptor of a three-dimensional tensor, its element type and its box. x is the contiguous dimension, and
+// counts elements. Whatever lies outside the tensor arrives as zeros, and counts as bytes.
 struct alignas(64) TensorMap {
   char opaque[128];
 
@@ -26,23 +26,23 @@ struct alignas(64) TensorMap {
     }
   }
 
-  void load(void* to, Barrier& barrier, int x, int y, int z, Reuse reuse) const {
+  void load(void* to, Barrier& barrier, int x, int y, int z, CacheHint hint) const {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 ::"r"(shared_address(to)), "l"(this), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "l"(u64(reuse))
+                 ::"r"(shared_address(to)), "l"(this), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "l"(u64(hint))
                  : "memory");
   }
 };
 
 // Starts a copy of a multiple of 16 bytes from global to shared memory.
-inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, Reuse reuse) {
+inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, CacheHint hint) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(barrier.address()), "l"(u64(reuse)) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(barrier.address()), "l"(u64(hint)) : "memory");
 }
 
 // Starts a copy of 16 bytes from global to shared memory, or of zeros without reading anything.
-inline void copy_16(u32 to, const void* from, bool read) {
+inline void cp_async_16(u32 to, const void* from, bool read) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                ::"r"(to), "l"(from), "r"((u32)read) : "memory");
 }

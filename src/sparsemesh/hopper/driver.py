@@ -12,10 +12,16 @@ import torch
 from cuda.bindings import driver as cuda
 
 from sparsemesh.hopper.compiler import Source, compile_source
-from sparsemesh.hopper.launch import Launch, TensorMap
+from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _PORTABLE_CLUSTER = 8
+_MAP_TYPES = {
+    1: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+}
+"""By the bytes of an element. A load copies bits and fills with zeros, so nothing else of a dtype matters to it."""
 _Attribute = cuda.CUfunction_attribute
 _loaded: dict[tuple[Source, int], Any] = {}
 _unplaced: set[tuple[Source, int]] = set()
@@ -38,13 +44,14 @@ def _enter(device: int) -> None:
 def _encode(tensor_map: TensorMap | None) -> bytes:
     if tensor_map is None:
         return bytes(_MAP_BYTES)
+    dtype = tensor_map.dtype
     made = cuda.cuTensorMapEncodeTiled(
-        cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        _MAP_TYPES[dtype.itemsize],
         3,
         tensor_map.address,
         [cuda.cuuint64_t(size) for size in tensor_map.sizes],
-        [cuda.cuuint64_t(2 * stride) for stride in tensor_map.strides],
-        [cuda.cuuint32_t(size) for size in (64, *tensor_map.box)],
+        [cuda.cuuint64_t(dtype.itemsize * stride) for stride in tensor_map.strides],
+        [cuda.cuuint32_t(size) for size in (box_width(dtype), *tensor_map.box)],
         [cuda.cuuint32_t(1)] * 3,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

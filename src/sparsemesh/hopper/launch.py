@@ -1,4 +1,4 @@
-"""Launches as plain data, planned from tensors' addresses and layouts.
+"""Running launches that are planned from tensors' addresses and layouts.
 
 torch's allocator hands out the same addresses at every step of a loop, so most calls find their plan ready.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.hopper.compiler import Source
+from sparsemesh.hopper.descriptors import Launch
 
 
 class View(NamedTuple):
@@ -32,37 +32,12 @@ def views(*tensors: Tensor | None) -> list[View | None]:
     return [None if tensor is None else view(tensor) for tensor in tensors]
 
 
-class TensorMap(NamedTuple):
-    """Three dimensions of 16-bit values, the contiguous one first, for TMA to copy in boxes 64 wide."""
-
-    address: int
-    sizes: tuple[int, int, int]
-    strides: tuple[int, int]
-    """Of the second and the third dimension, in values."""
-    box: tuple[int, int]
-    """Likewise."""
-
-
-class Launch(NamedTuple):
-    """A kernel of one argument: a struct of the maps, then the words. It must `wait_for_earlier_kernel`."""
-
-    source: Source
-    blocks: int
-    threads: int
-    shared_bytes: int
-    maps: tuple[TensorMap | None, ...]
-    words: tuple[int, ...]
-    """Each takes eight bytes, and is an address or a number."""
-    early: bool = True
-    """Whether its blocks may take free SMs while the kernel ahead still runs, and wait there."""
-
-
 Plan = Callable[..., Sequence[Launch]]
 
 
 @lru_cache(maxsize=2048)
 def _prepared(plan: Plan, device: int, *arguments: Hashable) -> Callable[[], None]:
-    from sparsemesh.hopper import driver
+    from sparsemesh.hopper import driver  # Only here, because it imports cuda-bindings.
 
     return driver.prepare(plan(*arguments), device)
 

@@ -9,7 +9,7 @@ constexpr bool IS_SAME<Type, Type> = true;
 
 #define INFINITE __int_as_float(0x7f800000)
 
-inline float power_of_two(float exponent) {
+inline float fast_exp2(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
 }

@@ -1,122 +1,123 @@
-// A persistent, warp-specialised kernel for grouped matrix products.
+// A persistent, warp-specialised grouped GEMM: D = A B for each group, summed in float32.
 //
-// A block computes tiles of OWN x COMMON. The blocks of a cluster work on the same COMMON side, so each loads its share
-// of that operand for all. Each of a block's 16 warps has one role:
+// A block computes tiles of BLOCK_M x BLOCK_N. The blocks of a cluster have the same tile of A, so each loads a part of
+// it and multicasts that. Each of a block's 16 warps has one role:
 //
-//   1 scheduler    claims tiles, and posts them to all blocks of the cluster
-//   1 loader       starts the TMA copies into the stages
-//   2 gatherers    copy the own side row by row instead, if it is GATHERED
-//   8 multipliers  run the MMAs, round the result into the staging tile, and go straight on to the next
-//   4 finishers    meanwhile apply the epilogue to the staging tile, and write it out
+//   1 tile scheduler    claims tiles, and posts them to all blocks of the cluster
+//   1 TMA producer      starts the TMA copies into the stages
+//   2 gather producers  copy B row by row with cp.async instead, if it is GATHERED
+//   8 consumers         run the MMAs, round the result into the staging tile, and go straight on to the next
+//   4 epilogue warps    meanwhile apply the epilogue to the staging tile, and write it out
 //
-// A Product is the kernel's one argument, and says what the tiles are:
+// ElementA, ElementB and ElementD are the types of A, of B and of the rounded result. A Gemm is the kernel's one
+// argument, and says what the tiles are:
 //
-//   OWN, OWN_ACROSS, COMMON_ACROSS    the own side's length, and how the operands lie
-//   PART, OWN_ON_ROWS                 the staging tile has PART rows, which go along the own side or the common one
-//   RAGGED_SUM                        whether a group's rows are the terms of the sum, or the own side
-//   groups, count_tiles, place        for the Scheduler
-//   count_slices                      a tile's terms, in SLICEs. Only a RAGGED_SUM may have a short step, its first
+//   BLOCK_N, A_MN_MAJOR, B_MN_MAJOR   a tile's extent along N, and how the operands lie
+//   SUBTILE_ROWS, N_ON_ROWS           the rows of the staging tile, and whether they go along N or M
+//   K_GROUPED                         whether a group's rows lie along K, or along N
+//   groups, count_tiles, place        for the TileScheduler
+//   count_k_steps                     a tile's K, in MMA_K. Only a K_GROUPED one may have a short K tile, its first
 //   count_bytes, load, Gatherer       how a stage is filled
 //   bias_at, finish                   what is added before rounding, and the epilogue
 #pragma once
 #include "copies.cuh"
-#include "multiply.cuh"
+#include "mainloop.cuh"
 
-template <class Product>
-__forceinline__ void schedule(const Product& product, Block<Product>& block) {
-  Scheduler<Product> scheduler{product};
-  for (u32 turn = 0;; ++turn) {
-    Tile tile = scheduler.find(scheduler.claim(turn), lane() % CLUSTER);
-    if (lane() < CLUSTER) block.post(tile, turn, lane());
+template <class Gemm>
+__forceinline__ void schedule(const Gemm& gemm, SharedStorage<Gemm>& shared) {
+  TileScheduler<Gemm> scheduler{gemm};
+  for (u32 iteration = 0;; ++iteration) {
+    Tile tile = scheduler.find(scheduler.claim(iteration), lane() % CLUSTER);
+    if (lane() < CLUSTER) shared.post(tile, iteration, lane());
     if (tile.group < 0) return;
-    block.wanted.wait(turn);
+    shared.wanted.wait(iteration);
   }
 }
 
-template <class Product>
-__forceinline__ void load(const Product& product, Block<Product>& block) {
-  // The next tile is claimed this many steps ahead: no sooner than it must be, so that clusters finish together.
-  constexpr int NOTICE = 8;
-  typename Block<Product>::Ring ring;
-  block.for_each_tile([&](Tile tile) {
-    int steps = count_steps(product, tile), bytes = product.count_bytes(tile);
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      block.empty[ring.stage].wait(ring.phase - 1);
-      block.full[ring.stage].arrive_expecting(bytes);
-      product.load(tile, step, block.stages[ring.stage], block.full[ring.stage]);
-      if (step == max(steps - NOTICE, 0)) block.wanted.arrive();
+template <class Gemm>
+__forceinline__ void load(const Gemm& gemm, SharedStorage<Gemm>& shared) {
+  // The next tile is claimed this many K tiles ahead: no sooner than it must be, so that clusters finish together.
+  constexpr int LOOKAHEAD = 8;
+  typename SharedStorage<Gemm>::State state;
+  shared.for_each_tile([&](Tile tile) {
+    int k_tiles = count_k_tiles(gemm, tile), bytes = gemm.count_bytes(tile);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
+      shared.empty[state.stage].wait(state.phase - 1);
+      shared.full[state.stage].arrive_expecting(bytes);
+      gemm.load(tile, k_tile, shared.stages[state.stage], shared.full[state.stage]);
+      if (k_tile == max(k_tiles - LOOKAHEAD, 0)) shared.wanted.arrive();
     }
   });
 }
 
-// Beside the MMAs every instruction is slow, and these warps can set the pace. So they go in unrolled rounds of steps,
-// and work out their addresses before they wait for a stage.
+// Beside the MMAs every instruction is slow, and these warps can set the pace. So they go in unrolled rounds of K
+// tiles, and work out their addresses before they wait for a stage.
 constexpr int ROUND = 4;
 
-template <class Product>
-__forceinline__ void gather(const Product& product, Block<Product>& block, int warp) {
-  typename Block<Product>::Ring ring;
-  block.for_each_tile([&](Tile tile) {
-    typename Product::Gatherer gatherer(product, tile, warp);
+template <class Gemm>
+__forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int warp) {
+  typename SharedStorage<Gemm>::State state;
+  shared.for_each_tile([&](Tile tile) {
+    typename Gemm::Gatherer gatherer(gemm, tile, warp);
 #pragma unroll 1
-    for (int left = count_steps(product, tile); left > 0; left -= ROUND, gatherer.next_round()) {
+    for (int left = count_k_tiles(gemm, tile); left > 0; left -= ROUND, gatherer.next_round()) {
 #pragma unroll
-      for (int step = 0; step < ROUND && step < left; ++step, ring.advance()) {
-        gatherer.prepare(step);
-        block.empty[ring.stage].wait(ring.phase - 1);
-        gatherer.copy(step, shared_address(block.stages[ring.stage].own));
-        block.full[ring.stage].arrive_after_copies();
+      for (int k_tile = 0; k_tile < ROUND && k_tile < left; ++k_tile, state.advance()) {
+        gatherer.prepare(k_tile);
+        shared.empty[state.stage].wait(state.phase - 1);
+        gatherer.copy(k_tile, shared_address(shared.stages[state.stage].b));
+        shared.full[state.stage].arrive_after_copies();
       }
     }
   });
 }
 
-// The epilogue takes a tile's part from row `first` on. It may load what it needs before it calls its last argument,
-// once, to wait for that part. One that reads the part with `store_bulk` must `fence_async` first.
-template <class Product>
-__forceinline__ void finish(const Product& product, Block<Product>& block, int thread) {
-  u32 parts = 0;
-  block.for_each_tile([&](Tile tile) {
-    int rows = Product::OWN_ON_ROWS ? max(count_own<Product>(tile), 1) : COMMON;
+// The epilogue takes a tile's subtile from row `first` on. It may load what it needs before it calls its last argument,
+// once, to wait for that subtile. One that reads the subtile with `store_bulk` must `fence_proxy_async` first.
+template <class Gemm>
+__forceinline__ void run_epilogue(const Gemm& gemm, SharedStorage<Gemm>& shared, int thread) {
+  u32 subtiles = 0;
+  shared.for_each_tile([&](Tile tile) {
+    int rows = Gemm::N_ON_ROWS ? max(extent_n<Gemm>(tile), 1) : BLOCK_M;
 #pragma unroll 1
-    for (int first = 0; first < rows; first += Product::PART, ++parts) {
-      product.finish(tile, first, block.staging, thread, [&] { block.staged.wait(parts); });
+    for (int first = 0; first < rows; first += Gemm::SUBTILE_ROWS, ++subtiles) {
+      gemm.finish(tile, first, shared.staging, thread, [&] { shared.staged.wait(subtiles); });
       __syncwarp();
-      if (lane() == 0) block.drained.arrive();
+      if (lane() == 0) shared.drained.arrive();
     }
   });
 }
 
-// An `independent` product shares no memory with the kernel ahead of it, which must be one of these too. It starts in
+// An `independent` GEMM shares no memory with the kernel ahead of it, which must be one of these too. It starts in
 // the gaps that that one leaves at its end.
-template <class Product>
-__forceinline__ void run(const Product& product) {
-  static_assert(sizeof(Block<Product>) <= SHARED_BYTES && sizeof(Product) == ceil_div(ARGUMENT_WORDS, 8) * 64);
-  auto& block = aligned_shared<Block<Product>>();
-  if (threadIdx.x == 0) block.init();
-  meet_cluster();
-  if (!product.independent) wait_for_earlier_kernel();
+template <class Gemm>
+__forceinline__ void run(const Gemm& gemm) {
+  static_assert(sizeof(SharedStorage<Gemm>) <= SHARED_BYTES && sizeof(Gemm) == ceil_div(ARGUMENT_WORDS, 8) * 64);
+  auto& shared = aligned_shared<SharedStorage<Gemm>>();
+  if (threadIdx.x == 0) shared.init();
+  sync_cluster_relaxed();
+  if (!gemm.independent) wait_for_earlier_kernel();
   admit_next_kernel();
 
   int warp = from_lane(threadIdx.x / 32, 0);
   // The 512 registers of a thread's place in the four warpgroups. Holding half a tile takes 16 more, and a bias 8.
-  constexpr bool HOLDS = Multiplier<Product>::HELD_PAIRS > 0;
-  constexpr int MULTIPLYING = !HOLDS ? 160 : BIASED ? 184 : 176, LOADING = HOLDS ? 56 : 64;
+  constexpr bool HOLDS = Consumer<Gemm>::HELD_PAIRS > 0;
+  constexpr int CONSUMER = !HOLDS ? 160 : BIASED ? 184 : 176, PRODUCER = HOLDS ? 56 : 64;
   if (warp < 4) {
-    shrink_registers<LOADING>();
+    shrink_registers<PRODUCER>();
     if (warp == 0) {
-      if (block_rank() == 0) schedule(product, block);
+      if (block_rank() == 0) schedule(gemm, shared);
     } else if (warp == 1) {
-      if (elected()) load(product, block);
+      if (elect_one()) load(gemm, shared);
     } else if constexpr (GATHERED) {
-      gather(product, block, warp - 2);
+      gather(gemm, shared, warp - 2);
     }
   } else if (warp < 8) {
-    shrink_registers<512 - LOADING - 2 * MULTIPLYING>();
-    finish(product, block, threadIdx.x - 128);
+    shrink_registers<512 - PRODUCER - 2 * CONSUMER>();
+    run_epilogue(gemm, shared, threadIdx.x - 128);
   } else {
-    grow_registers<MULTIPLYING>();
-    Multiplier<Product>{product, block, warp / 4 % 2}.run();
+    grow_registers<CONSUMER>();
+    Consumer<Gemm>{gemm, shared, warp / 4 % 2}.run();
   }
   __syncwarp();
   sync_cluster();  // No block may leave while another can still signal it.
@@ -124,8 +125,8 @@ __forceinline__ void run(const Product& product) {
   if (blockIdx.x == 0) wait_for_earlier_kernel();
 }
 
-#define KERNEL(NAME, PRODUCT)                                                          \
+#define KERNEL(NAME, GEMM)                                                             \
   extern "C" __global__ void __launch_bounds__(512, 1) __cluster_dims__(CLUSTER, 1, 1) \
-      NAME(const __grid_constant__ PRODUCT product) {                                  \
-    run(product);                                                                      \
+      NAME(const __grid_constant__ GEMM gemm) {                                        \
+    run(gemm);                                                                         \
   }

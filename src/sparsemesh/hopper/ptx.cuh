@@ -34,7 +34,7 @@ inline u32 from_float16(unsigned short half) {
 }
 
 // True in one lane. Unlike a test of the lane's number, it lets ptxas keep what follows in uniform registers.
-inline bool elected() {
+inline bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
@@ -46,7 +46,8 @@ void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"
 template <int COUNT>
 void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// A kernel may start before the one ahead of it in the stream has ended. This waits for that end, and its writes.
+// With programmatic dependent launch, a kernel may start before the one ahead of it in the stream has ended. This waits
+// for that end, and its writes.
 inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Once all blocks have called this, the next kernel may take each SM that falls free.
@@ -97,9 +98,11 @@ inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Quicker, since it waits for no earlier access to memory.
-inline void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+inline void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
-// The two halves of `meet_cluster`, for work in between.
+// The two halves of `sync_cluster_relaxed`, for work in between.
 inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
@@ -107,11 +110,11 @@ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memor
 inline void publish_to_cluster() {
 #if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  meet_cluster();  // Its wait acquires.
+  sync_cluster_relaxed();  // Its wait acquires.
 #else
   sync_cluster();
 #endif
 }
 
 // Orders ordinary accesses to shared memory with those of TMA and the tensor cores.
-inline void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -2,21 +2,21 @@
 #pragma once
 #include "layouts.cuh"
 
-inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Keeps the compiler from reading an accumulator before the wait that comes ahead of this.
 template <int COUNT>
-void pin(float (&values)[COUNT]) {
+void fence_accumulator(float (&values)[COUNT]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-// The reverse of `store_matrices`.
-inline void load_matrices(u32 (&to)[4], u32 row) {
+// The reverse of `stmatrix`.
+inline void ldmatrix(u32 (&to)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
 }
@@ -24,7 +24,7 @@ inline void load_matrices(u32 (&to)[4], u32 row) {
 // Writes four 8 x 8 matrices of 16-bit values that a warp holds as MMA fragments.
 // Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool TRANSPOSE>
-void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
+void stmatrix(u32 row, u32 a, u32 b, u32 c, u32 d) {
   if constexpr (TRANSPOSE) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");

@@ -1,53 +1,47 @@
 """The one header that is generated: wgmma names each accumulator register, so every width is another instruction."""
 
+from functools import cache
+
 # ptxas refuses an instruction with more registers than the kernel starts with. So with 512 threads, 128 is the widest.
 WIDTHS = range(8, 257, 8)
+_INSTRUCTIONS = {("Bfloat16", "Bfloat16"): "k16.f32.bf16.bf16", ("Float16", "Float16"): "k16.f32.f16.f16"}
+"""By the types of A and B, how the instruction's name ends."""
 
 
-def _accumulator(width: int) -> tuple[str, str]:
-    """Its registers, as the instruction names them and as its outputs."""
-    indices = range(width // 2)
-    return ", ".join(f"%{index}" for index in indices), ", ".join(f'"+f"(total[{index}])' for index in indices)
+def _overload(width: int, a_in_registers: bool) -> str:
+    count = width // 2
+    if a_in_registers:
+        majors, a_parameter, a_inputs = ["B_MN_MAJOR"], "const u32 (&a)[4]", [f'"r"(a[{at}])' for at in range(4)]
+    else:
+        majors, a_parameter, a_inputs = ["A_MN_MAJOR", "B_MN_MAJOR"], "u32 a", ['"l"(whole_descriptor(a))']
+    outputs = [f'"+f"(acc[{at}])' for at in range(count)]
+    inputs = [*a_inputs, '"l"(whole_descriptor(b))', '"r"((u32)accumulate)', *(f'"n"((int){each})' for each in majors)]
 
-
-def _instruction(width: int, kind: str) -> str:
-    count, (registers, outputs) = width // 2, _accumulator(width)
-    a, b, add, a_across, b_across = (f"%{count + index}" for index in range(5))
+    numbers = (f"%{at}" for at in range(count + len(inputs)))
+    acc, a = (", ".join(next(numbers) for _ in each) for each in (outputs, a_inputs))
+    b, accumulate, *transposes = numbers
+    operands = ", ".join([f"{{{acc}}}", f"{{{a}}}" if a_in_registers else a, b, "p, 1, 1", *transposes])
+    branches = "".join(
+        f"""if constexpr (IS_SAME<A, {a_type}> && IS_SAME<B, {b_type}>) {{
+    asm volatile("{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n{width}{ending} {operands}; }}"
+                 : {", ".join(outputs)} : {", ".join(inputs)});
+  }} else """
+        for (a_type, b_type), ending in _INSTRUCTIONS.items()
+    )
     return f"""
-template <bool A_ACROSS, bool B_ACROSS>
-__forceinline__ void wgmma(float (&total)[{count}], u32 a, u32 b, bool add) {{
-  asm volatile("{{ .reg .pred p; setp.ne.u32 p, {add}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
-               " {{{registers}}}, {a}, {b}, p, 1, 1, {a_across}, {b_across}; }}"
-               : {outputs}
-               : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"((u32)add),
-                 "n"((int)A_ACROSS), "n"((int)B_ACROSS));
+template <class A, class B, {", ".join(f"bool {each}" for each in majors)}>
+__forceinline__ void wgmma(float (&acc)[{count}], {a_parameter}, u32 b, bool accumulate) {{
+  {branches}static_assert(sizeof(A) == 0, "no wgmma for these operand types");
 }}"""
 
 
-def _from_registers(width: int, kind: str) -> str:
-    count, (registers, outputs) = width // 2, _accumulator(width)
-    *a, b, add, b_across = (f"%{count + index}" for index in range(7))
-    return f"""
-template <bool B_ACROSS>
-__forceinline__ void wgmma(float (&total)[{count}], const u32 (&a)[4], u32 b, bool add) {{
-  asm volatile("{{ .reg .pred p; setp.ne.u32 p, {add}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind}"
-               " {{{registers}}}, {{{", ".join(a)}}}, {b}, p, 1, 1, {b_across}; }}"
-               : {outputs}
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_descriptor(b)), "r"((u32)add),
-                 "n"((int)B_ACROSS));
-}}"""
+@cache
+def header() -> str:
+    """Overloads of `wgmma<A, B, ...>(acc, a, b, accumulate)`. The types choose the instruction, and `acc` its N.
 
-
-def header(kind: str) -> str:
-    """Overloads of `wgmma(total, a, b, add)` for 64 x N x 16 products of "bf16" or "f16", chosen by `total`'s size.
-
-    An operand lies across if its 64 or N side is the contiguous one, not the side that is summed over. For N = 48
-    and 64, `a` can also be the four registers that `load_matrices` fills.
+    An operand is MN-major if M or N is its contiguous side, and not K. For N = 48 and 64, `a` can also be the four
+    registers that `ldmatrix` fills.
     """
-    overloads = [
-        *(_instruction(width, kind) for width in WIDTHS),
-        *(_from_registers(width, kind) for width in (48, 64)),
-    ]
+    overloads = [*(_overload(width, False) for width in WIDTHS), *(_overload(width, True) for width in (48, 64))]
     return '#pragma once\n#include "tensor_cores.cuh"\n' + "".join(overloads)

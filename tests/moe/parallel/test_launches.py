@@ -59,10 +59,10 @@ def test_products_leave_room_for_the_transfers_and_take_their_own_wave(planned):
         "announce:2 meet:1 admit:16 stage:16 fetch:16 fetch:16 up:116 project:116 "
         "up:116 project:116 send_back:16 up:116 project:116 send_back:132 collect:132"
     )
-    assert outline(backward).endswith("send_back:16 settle:1 matrix_gradient:116 matrix_gradient:132 collect:132")
+    assert outline(backward).endswith("send_back:16 settle:1 weight_gradient:116 weight_gradient:132 collect:132")
     assert not any(each.early for each in forward + backward)
     products = [
-        (each.words[0] - offsets, each.words[2], dict(each.source.constants)["WAVES"]) for each in forward if each.maps
+        (each.words[0] - offsets, each.words[2], dict(each.source.constants)["CHUNKS"]) for each in forward if each.maps
     ]
     assert products == [(4 * wave, 5, 3) for wave in (0, 0, 1, 1, 2, 2)]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from cuda_on_cpu.building import entry_of, why_missing
 from sparsemesh.core import backends
 from sparsemesh.hopper import compiler, launch
+from sparsemesh.hopper.descriptors import box_width
 
 __all__ = ["PATH", "KernelError", "edit", "edited_copy", "run", "start", "why_missing"]
 
@@ -20,7 +21,10 @@ class KernelError(Exception):
 
 
 def _words_of(tensor_map):
-    words = () if tensor_map is None else (tensor_map.address, *tensor_map.sizes, *tensor_map.strides, *tensor_map.box)
+    if tensor_map is None:
+        return [0] * _MAP_WORDS
+    address, dtype, sizes, strides, box = tensor_map
+    words = (address, dtype.itemsize, *sizes, *strides, box_width(dtype), *box)
     return *words, *[0] * (_MAP_WORDS - len(words))
 
 

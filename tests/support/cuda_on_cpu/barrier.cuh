@@ -2,8 +2,8 @@
 #pragma once
 #include "ptx.cuh"
 
-struct Patience {};
-struct WatchedByOthers {};
+struct Timeout {};
+struct NoTimeout {};
 
 struct Barrier {
   u64 number;
@@ -38,7 +38,7 @@ struct Barrier {
 
   bool is_past(int phase) { return (phases(current->block).ended ^ phase) % 2; }
 
-  template <class Watch = Patience, bool PUBLISHED = false>
+  template <class Limit = Timeout, bool PUBLISHED = false>
   void wait(int phase) {
     while (!is_past(phase)) phases(current->block).waiting.push_back(current), suspend();
   }

@@ -32,7 +32,7 @@ struct Fiber {
   void* stack_pointer;
   uint64_t rank;
   unsigned block, thread, cluster_phase;
-  Pending products, stores;
+  Pending mmas, stores;
 };
 
 struct LowerRank {

@@ -100,7 +100,7 @@ inline void __syncwarp() { exchange(0); }
 inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arrive()); }
 
 inline void sync_warpgroup() { own_block().warpgroup.wait(own_block().warpgroup.arrive()); }
-inline bool elected() { return __syncwarp(), lane() == 0; }
+inline bool elect_one() { return __syncwarp(), lane() == 0; }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __popcll(u64 bits) { return std::popcount(bits); }
@@ -129,14 +129,14 @@ template <int>
 void grow_registers() {}
 template <int>
 void shrink_registers() {}
-inline void fence_async() {}
+inline void fence_proxy_async() {}
 inline void admit_next_kernel() {}
 inline void wait_for_earlier_kernel() {}
 inline void arrive_at_cluster() { current->cluster_phase = cluster.arrive(); }
 inline void wait_for_cluster() { cluster.wait(current->cluster_phase); }
-inline void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
-inline void sync_cluster() { meet_cluster(); }
-inline void publish_to_cluster() { meet_cluster(); }
+inline void sync_cluster_relaxed() { arrive_at_cluster(), wait_for_cluster(); }
+inline void sync_cluster() { sync_cluster_relaxed(); }
+inline void publish_to_cluster() { sync_cluster_relaxed(); }
 
 template <class Layout>
 Layout& dynamic_shared() { return *reinterpret_cast<Layout*>(own_block().shared.data()); }

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch as hopper_launch
 from sparsemesh.hopper.compiler import compile_source
+from sparsemesh.hopper.descriptors import Launch
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -66,7 +67,7 @@ def compile_only(work: Callable[[], object], gpu: GPU, launchers: bool = False) 
     import triton
     from triton.runtime.jit import JITFunction
 
-    kernels, planned = [], list[hopper_launch.Launch]()
+    kernels, planned = [], list[Launch]()
     launch, run = JITFunction.run, hopper_launch.run
     hopper_launch.run = lambda plan, device, *arguments: planned.extend(plan(*arguments))
     triton.runtime.driver.set_active(_Driver(gpu.arch))
@@ -83,7 +84,7 @@ def compile_only(work: Callable[[], object], gpu: GPU, launchers: bool = False) 
     return [*map(_describe, dict.fromkeys(kernels)), *dict.fromkeys(map(_describe_hopper, planned))]
 
 
-def _describe_hopper(launch: hopper_launch.Launch) -> Binary:
+def _describe_hopper(launch: Launch) -> Binary:
     """A kernel whose MMAs ptxas has serialised does not count as using the tensor cores."""
     compiled = compile_source(launch.source)
     instructions = ("wgmma.mma",) if launch.maps and not compiled.serialized else ()

@@ -1,8 +1,8 @@
-// The activations and their derivatives, in float32. The same formulas as in kernels/activation.py.
+// The activations and their derivatives, in float32. The same formulas as in triton/activation.py.
 #pragma once
 #include "addresses.cuh"
 
-inline float sigmoid(float x) { return reciprocal(1 + power_of_two(x * -1.4426950408889634f)); }
+inline float sigmoid(float x) { return reciprocal(1 + fast_exp2(x * -1.4426950408889634f)); }
 
 // A curve gives its value and its slope. The compiler drops the slope where nobody reads it.
 inline float2 silu(float x) {
@@ -45,7 +45,7 @@ inline Activated activate(float gate, float up) {
 
 // The pre-activation of eight units, as it lies in memory: in two vectors, of which an ungated kind has the first.
 struct Pre {
-  Eight<Element> first, second;
+  Eight<ElementD> first, second;
 
   // Where the vectors begin in a row of this many units.
   static int first_column(int unit) { return INTERLEAVED ? 2 * unit : unit; }
@@ -59,21 +59,21 @@ struct Pre {
 
   Activated activated(int unit) const { return activate((*this)[gate_at(unit)], GATED ? (*this)[up_at(unit)] : 0); }
 
-  static Pre staged(const Element* row, int unit, int units) {
-    return {Eight<Element>::at(row + first_column(unit)),
-            GATED ? Eight<Element>::at(row + second_column(unit, units)) : Eight<Element>{}};
+  static Pre staged(const ElementD* row, int unit, int units) {
+    return {Eight<ElementD>::at(row + first_column(unit)),
+            GATED ? Eight<ElementD>::at(row + second_column(unit, units)) : Eight<ElementD>{}};
   }
 
-  static Pre streamed(const Element* row, int unit, int units) {
-    return {Eight<Element>::streamed(after(row, first_column(unit))),
-            GATED ? Eight<Element>::streamed(after(row, second_column(unit, units))) : Eight<Element>{}};
+  static Pre streamed(const ElementD* row, int unit, int units) {
+    return {Eight<ElementD>::streamed(after(row, first_column(unit))),
+            GATED ? Eight<ElementD>::streamed(after(row, second_column(unit, units))) : Eight<ElementD>{}};
   }
 
   static Pre rounded(const float* values) {
-    return {Eight<Element>::rounded(values), Eight<Element>::rounded(values + 8)};
+    return {Eight<ElementD>::rounded(values), Eight<ElementD>::rounded(values + 8)};
   }
 
-  void store_if(Element* row, int unit, int units, bool wanted) const {
+  void store_if(ElementD* row, int unit, int units, bool wanted) const {
     first.store_if(after(row, first_column(unit)), wanted);
     if (GATED) second.store_if(after(row, second_column(unit, units)), wanted);
   }

@@ -1,6 +1,6 @@
-// Back through `down` and the activation. The product is g; kernels/activation_backward.py explains the rest.
+// Back through `down` and the activation. The GEMM's result is g; triton/activation_backward.py explains the rest.
 #include "activation.cuh"
-#include "row_product.cuh"
+#include "row_gemm.cuh"
 
 // Adds up each of four values over the warp. The lanes of the i-th quarter get the i-th sum.
 inline float sum_four(const float (&values)[4]) {
@@ -13,41 +13,41 @@ inline float sum_four(const float (&values)[4]) {
   return sum;
 }
 
-struct Differentiate {
-  static constexpr bool CROWDED = CLAMPED || CURVE == gelu;
+struct BackwardEpilogue {
+  static constexpr bool REGISTER_HEAVY = CLAMPED || CURVE == gelu;
   static constexpr int BATCH = 4;
 
-  const Weight* weights;
+  const RoutingWeight* weights;
   const int* slot_of_row;
-  Rows<const Element> pre;
-  Rows<Element> grad_pre, weighted_hidden;  // Each result is null if nobody needs it.
-  float* weight_parts;                      // [rows, column tiles]
+  Rows<const ElementD> pre;
+  Rows<ElementD> grad_pre, weighted_hidden;  // Each result is null if nobody needs it.
+  float* routing_partials;                   // [rows, column tiles]
 
-  // Eight units of one row. Returns their share of the routing weight's gradient.
-  float finish_units(Eight<Element> g, Pre values, float weight, int row, int unit, int units, bool live) const {
-    float hidden[8], grads[16], share = 0;
+  // Eight units of one row. Returns their part of the routing weight's gradient.
+  float finish_units(Eight<ElementD> g, Pre values, float weight, int row, int unit, int units, bool live) const {
+    float hidden[8], grads[16], partial = 0;
 #pragma unroll
     for (int at = 0; at < 8; ++at) {
       auto [value, by_gate, by_up] = values.activated(at);
-      share += g[at] * value;
+      partial += g[at] * value;
       hidden[at] = value * weight;
       grads[Pre::gate_at(at)] = g[at] * weight * by_gate;
       grads[Pre::up_at(at)] = g[at] * weight * by_up;
     }
     Pre::rounded(grads).store_if(grad_pre.at(row, 0), unit, units, live && grad_pre.base);
-    Eight<Element>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
-    return share;
+    Eight<ElementD>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
+    return partial;
   }
 
   // A warp takes every fourth row, a batch at a time, and loads the next batch's pre-activation meanwhile.
   template <class Staged, class Wait>
   void finish(Tile tile, Staged& staging, int units, int thread, Wait wait) const {
-    int warp = from_lane(thread / 32, 0), count = ceil_div(tile.end - tile.start - warp, FINISHERS);
+    int warp = from_lane(thread / 32, 0), count = ceil_div(tile.end - tile.start - warp, EPILOGUE_WARPS);
     if (count <= 0) return wait();
     // Past the end of the tile or of the units, any row or unit will do: nothing of it is written.
-    bool inside = tile.common + 8 * lane() < units;
-    int unit = inside ? tile.common + 8 * lane() : 0;
-    auto row = [&](int at) { return min(tile.start + warp + FINISHERS * at, tile.end - 1); };
+    bool inside = tile.m + 8 * lane() < units;
+    int unit = inside ? tile.m + 8 * lane() : 0;
+    auto row = [&](int at) { return min(tile.start + warp + EPILOGUE_WARPS * at, tile.end - 1); };
 
     Pre ahead[BATCH];
     auto fetch = [&](int base) {
@@ -65,22 +65,22 @@ struct Differentiate {
       for (int at = 0; at < BATCH; ++at) batch[at] = ahead[at];
       if (base + BATCH < count) fetch(base + BATCH);
 
-      float shares[BATCH] = {};
+      float partials[BATCH] = {};
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) {
         // A branch keeps ptxas from interleaving the rows, which would spill. The whole warp takes it alike.
-        if (CROWDED && base + at >= count) break;
-        auto g = Eight<Element>::at(&staging.rows[warp + FINISHERS * (base + at)][8 * lane()]);
+        if (REGISTER_HEAVY && base + at >= count) break;
+        auto g = Eight<ElementD>::at(&staging.rows[warp + EPILOGUE_WARPS * (base + at)][8 * lane()]);
         float weight = from_lane(weight_of_row, base + at);
-        float share = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
-        shares[at] = inside ? share : 0;
+        float partial = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
+        partials[at] = inside ? partial : 0;
       }
-      float sum = sum_four(shares);
+      float sum = sum_four(partials);
       int at = base + lane() / 8;
-      u32 part = row(at) * ceil_div(units, COMMON) + tile.common / COMMON;
-      if (weight_parts && lane() % 8 == 0 && at < count) nth(weight_parts, part) = sum;
+      u32 part = row(at) * ceil_div(units, BLOCK_M) + tile.m / BLOCK_M;
+      if (routing_partials && lane() % 8 == 0 && at < count) nth(routing_partials, part) = sum;
     }
   }
 };
 
-KERNEL(activation_backward, RowProduct<Differentiate>)
+KERNEL(activation_backward, RowGemm<BackwardEpilogue>)

@@ -1,5 +1,5 @@
 // Sums each token's rows in float32, always in the order of its choices. A thread takes eight columns of one token.
-// It is kernels/permute.py's combine again, since launching a Triton kernel takes the host as long as three of these.
+// It is triton/permute.py's combine again, since launching a Triton kernel takes the host as long as three of these.
 #include "numbers.cuh"
 
 constexpr int BATCH = TOP_K < 10 ? TOP_K : 10;  // rows in flight
@@ -9,10 +9,10 @@ struct Combine {
   const int* row_of_slot;
   Out* out;
   alignas(8) u32 width, blocks_each;
-  const Weight* weights;  // null for a plain sum
-  // If these are given, a token's first block also adds up the [rows, parts] shares of its routing weights' gradients.
-  const float* weight_parts;
-  Weight* weight_gradients;
+  const RoutingWeight* weights;  // null for a plain sum
+  // If these are given, a token's first block also sums its routing weights' gradient from [rows, parts] partial sums.
+  const float* routing_partials;
+  RoutingWeight* routing_gradients;
   alignas(8) u32 parts;
 };
 static_assert(sizeof(Combine) == 8 * ARGUMENT_WORDS);
@@ -45,13 +45,13 @@ extern "C" __global__ void __launch_bounds__(128, 6) combine(const __grid_consta
     store_eight(job.out + (u64)token * job.width + 8 * thread, total);
   }
 
-  if (!job.weight_gradients || thread >= blockDim.x) return;
+  if (!job.routing_gradients || thread >= blockDim.x) return;
   for (int slot = token * TOP_K + thread; slot < (token + 1) * TOP_K; slot += blockDim.x) {
     float total = 0;
     if (int row = job.row_of_slot[slot]; row >= 0) {
 #pragma unroll 4
-      for (int part = 0; part < job.parts; ++part) total += job.weight_parts[(u64)row * job.parts + part];
+      for (int part = 0; part < job.parts; ++part) total += job.routing_partials[(u64)row * job.parts + part];
     }
-    job.weight_gradients[slot] = rounded<Weight>(total);
+    job.routing_gradients[slot] = rounded<RoutingWeight>(total);
   }
 }

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
-from sparsemesh.hopper.launch import Launch, View, view, views
-from sparsemesh.moe.backends.hopper import products
-from sparsemesh.moe.backends.hopper.products import Differentiated, Parameters, Rows
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View, view, views
+from sparsemesh.moe.backends.hopper import gemms
+from sparsemesh.moe.backends.hopper.gemms import ActivationGrads, Parameters, Rows
 from sparsemesh.moe.backends.triton.operands import Gathered, is_aligned
 from sparsemesh.moe.backends.triton.reductions import bias_gradients, bias_terms, weight_gradient
 from sparsemesh.moe.backends.triton.routing import sort_slots
@@ -47,10 +48,10 @@ def can_take(experts: Experts, rows: int, backward: bool) -> bool:
 @lru_cache(maxsize=1024)
 def _can_read(gate_up: View, up: View | None, down: View) -> bool:
     def readable(matrices: View) -> bool:
-        address, _, strides, _ = products.matrix_map(matrices)
+        address, _, _, strides, _ = gemms.matrix_map(matrices)
         return 1 in matrices.strides[1:] and address % 16 == 0 and all(0 < n < 2**39 and n % 8 == 0 for n in strides)
 
-    pair_agrees = up is None or (readable(up) and products.is_flipped(up) == products.is_flipped(gate_up))
+    pair_agrees = up is None or (readable(up) and gemms.is_transposed(up) == gemms.is_transposed(gate_up))
     return down.shape[1] % 8 == down.shape[2] % 8 == 0 and readable(gate_up) and readable(down) and pair_agrees
 
 
@@ -74,10 +75,10 @@ def _plan_forward(
     x: Rows, weights: View, experts: Parameters, offsets: View, row_of_slot: View, counters: View | None,
     pre: View | None, hidden: View, results: View, out: View, config: HopperConfig, gpu: GPU,
 ) -> list[Launch]:  # fmt: skip
-    both = [products.up(x, experts, pre, hidden, config.rows), products.down(hidden, experts, results, config.rows)]
+    both = [gemms.up(x, experts, pre, hidden, config.rows), gemms.down(hidden, experts, results, config.rows)]
     return [
         *pipeline.launches(both, offsets, counters, config.cluster, gpu, overlap=False),
-        products.combine(results, row_of_slot, out, weights, weighted=True),
+        gemms.combine(results, row_of_slot, out, weights, weighted=True),
     ]
 
 
@@ -96,19 +97,19 @@ def forward(
 
 
 def _plan_backward(
-    upstream: Rows, x: Rows | None, experts: Parameters, inner: Differentiated, weights: View, pre: View,
+    upstream: Rows, x: Rows | None, experts: Parameters, inner: ActivationGrads, weights: View, pre: View,
     offsets: View, slot_of_row: View, row_of_slot: View, counters: View | None, grad_rows: View | None,
     grad_x: View | None, grad_weights: View | None, grad_gate_up: View | None, grad_up: View | None,
     grad_down: View | None, config: HopperConfig, gpu: GPU,
 ) -> list[Launch]:  # fmt: skip
     """The matrices' gradients go before x's, whose short, even tiles then fill the gaps that a busy expert's leave."""
-    work = [products.activation_backward(upstream, pre, weights, slot_of_row.address, experts, inner, config.rows)]
-    work += products.matrix_gradients(upstream, x, experts, inner, grad_gate_up, grad_up, grad_down)
+    work = [gemms.activation_backward(upstream, pre, weights, slot_of_row.address, experts, inner, config.rows)]
+    work += gemms.weight_gradients(upstream, x, experts, inner, grad_gate_up, grad_up, grad_down)
     last = []
     if grad_x and grad_rows and inner.pre:
-        work.append(products.input_gradient(inner.pre, experts, grad_rows, config.rows))
-        parts = grad_weights and inner.weight_parts
-        last.append(products.combine(grad_rows, row_of_slot, grad_x, grad_weights or weights, parts, weighted=False))
+        work.append(gemms.input_gradient(inner.pre, experts, grad_rows, config.rows))
+        parts = grad_weights and inner.routing_partials
+        last.append(gemms.combine(grad_rows, row_of_slot, grad_x, grad_weights or weights, parts, weighted=False))
     return [*pipeline.launches(work, offsets, counters, config.cluster, gpu, overlap=True), *last]
 
 
@@ -124,7 +125,7 @@ def backward(
     pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
     grad_pre = torch.empty_like(pre) if grads.need_pre else None
     weighted_hidden = None if grads.down is None else pre.new_empty(rows, expert_width)
-    column_tiles = -(-expert_width // products.COLUMNS)
+    column_tiles = -(-expert_width // pipeline.BLOCK_M)
     parts = None if grads.weights is None else pre.new_empty(rows, column_tiles, dtype=torch.float32)
     grad_rows = None if grads.x is None else pre.new_empty(rows, model_width)
 
@@ -132,7 +133,7 @@ def backward(
     results = (grads.x, grads.weights if combine_sums_parts else None, grads.gate_up, grads.up, grads.down)
     launch.run(
         _plan_backward, pre.device, gathered(grad_out, routing), None if x is None else gathered(x, routing),
-        viewed(experts), Differentiated(*views(grad_pre, weighted_hidden, parts)),
+        viewed(experts), ActivationGrads(*views(grad_pre, weighted_hidden, parts)),
         *views(weights, pre, *routing, counters, grad_rows, *results), config, gpu,
     )  # fmt: skip
 

@@ -1,16 +1,16 @@
-// Sorted rows times their expert's matrix, and nothing more: `down` in forward, and `gate_up` on the way back to x.
-#include "row_product.cuh"
+// Sorted rows times their expert's weights, and nothing more: `down` in forward, and `gate_up` on the way back to x.
+#include "row_gemm.cuh"
 
-struct Store {
-  static constexpr bool CROWDED = false;
+struct StoreEpilogue {
+  static constexpr bool REGISTER_HEAVY = false;
 
-  Rows<Element> out;
+  Rows<ElementD> out;
 
   template <class Staged, class Wait>
   void finish(Tile tile, Staged& staging, int width, int thread, Wait wait) const {
     wait();
-    store_staged(staging, thread, out.from(tile.start, tile.common), tile.end - tile.start, width - tile.common);
+    store_staged(staging, thread, out.from(tile.start, tile.m), tile.end - tile.start, width - tile.m);
   }
 };
 
-KERNEL(project, RowProduct<Store>)
+KERNEL(project, RowGemm<StoreEpilogue>)

@@ -6,36 +6,38 @@
 template <class Number>
 struct Rows {
   Number* base;
-  alignas(8) u32 stride;  // in chunks
+  alignas(8) u32 stride;  // in vectors of 16 bytes
 
-  Number* at(u32 row, u32 column) const { return chunks_after(after(base, column), row * stride); }
+  Number* at(u32 row, u32 column) const { return vectors_after(after(base, column), row * stride); }
   Rows from(u32 row, u32 column) const { return {at(row, column), stride}; }
 };
 
-// Tokens, seen in expert order.
+// Tokens, seen in expert order. They are operand B.
 struct Gathered {
-  Rows<const Element> tokens;
+  Rows<const ElementB> tokens;
   const int* slot_of_row;
 
   u32 slot(u32 row) const { return nth(slot_of_row, row); }
 
   // From one slot in each of the eight lanes of a row, pointers to the same column of all their tokens.
   template <int COUNT>
-  void locate(const Element** sources, u32 slot, int column) const {
-    u32 chunks = slot / TOP_K * tokens.stride;
+  void locate(const ElementB** sources, u32 slot, int column) const {
+    u32 vectors = slot / TOP_K * tokens.stride;
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      sources[at] = chunks_after(tokens.at(0, column), __shfl_sync(ALL_LANES, chunks, at, 8));
+      sources[at] = vectors_after(tokens.at(0, column), __shfl_sync(ALL_LANES, vectors, at, 8));
     }
   }
 };
 
-// Eight lanes copy one row of a panel, so the two gathering warps copy eight rows at once. A thread has every eighth
-// row from `row` on, and the same 16-byte `chunk` of each. `place` is where the first goes, after the swizzle.
-struct GatherShare {
-  int row, chunk, place;
+// Eight lanes copy one row of a panel, so the two gather warps copy eight rows at once. A thread has every eighth
+// row from `row` on, and the same 16-byte `vector` of each. `place` is where the first goes, after the swizzle.
+struct GatherLane {
+  static constexpr int VALUES = 16 / sizeof(ElementB), EIGHT_ROWS = 8 * SWIZZLE_BYTES;  // of a vector, and in bytes
+  int row, vector, place;
 
-  GatherShare(int warp) : row(4 * warp + lane() / 8), chunk(lane() % 8), place(128 * row + 16 * (chunk ^ row)) {}
+  GatherLane(int warp)
+      : row(4 * warp + lane() / 8), vector(lane() % 8), place(SWIZZLE_BYTES * row + 16 * (vector ^ row)) {}
 };
 
 // The plain epilogue: copies the first rows and columns of the staging tile to `out`, which autocast may make another
@@ -43,12 +45,12 @@ struct GatherShare {
 template <class Number, int HEIGHT, int WIDTH>
 void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out, int rows, int columns) {
   rows = min(rows, HEIGHT), columns = min(columns, WIDTH);
-  if constexpr (IS_SAME<Number, Element>) {
+  if constexpr (IS_SAME<Number, ElementD>) {
     if (columns <= 0) return;
-    fence_async();  // For the multipliers, who have no time for it.
+    fence_proxy_async();  // For the consumers, who have no time for it.
 #pragma unroll 1
-    for (int row = lane() * FINISHERS + thread / 32; row < rows; row += 32 * FINISHERS) {
-      store_bulk(out.at(row, 0), staging.rows[row], columns * sizeof(Element));
+    for (int row = lane() * EPILOGUE_WARPS + thread / 32; row < rows; row += 32 * EPILOGUE_WARPS) {
+      store_bulk(out.at(row, 0), staging.rows[row], columns * sizeof(ElementD));
     }
     wait_for_bulk_reads();
   } else {
@@ -56,8 +58,8 @@ void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out,
     int column = thread % LANES * 8;
     if (column >= columns) return;
 #pragma unroll 4
-    for (int row = thread / LANES; row < rows; row += 32 * FINISHERS / LANES) {
-      auto values = Eight<Element>::at(&staging.rows[row][column]);
+    for (int row = thread / LANES; row < rows; row += 32 * EPILOGUE_WARPS / LANES) {
+      auto values = Eight<ElementD>::at(&staging.rows[row][column]);
       float wide[8] = {values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]};
       store_eight(out.at(row, column), wide);
     }

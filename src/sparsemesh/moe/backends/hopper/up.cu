@@ -1,29 +1,29 @@
-// The first product: tokens times `gate_up`, then the activation.
+// The first GEMM: tokens times `gate_up`, then the activation.
 #include "activation.cuh"
-#include "row_product.cuh"
+#include "row_gemm.cuh"
 
-struct Activate {
-  static constexpr bool CROWDED = false;
+struct ActivationEpilogue {
+  static constexpr bool REGISTER_HEAVY = false;
 
-  Rows<Element> pre, hidden;  // `pre` is null if backward will not need it.
+  Rows<ElementD> pre, hidden;  // `pre` is null if backward will not need it.
 
   // A thread takes the same eight units of several rows.
   template <class Staged, class Wait>
   void finish(Tile tile, Staged& staging, int width, int thread, Wait wait) const {
-    constexpr int UNITS = GATED ? COMMON / 2 : COMMON, LANES = UNITS / 8, COLUMNS_EACH = INTERLEAVED ? 2 : 1;
-    int inside = thread % LANES * 8, unit = tile.common / COLUMNS_EACH + inside, units = width / COLUMNS_EACH;
+    constexpr int UNITS = GATED ? BLOCK_M / 2 : BLOCK_M, LANES = UNITS / 8, COLUMNS_EACH = INTERLEAVED ? 2 : 1;
+    int inside = thread % LANES * 8, unit = tile.m / COLUMNS_EACH + inside, units = width / COLUMNS_EACH;
     wait();
     if (unit >= units) return;
 #pragma unroll 2
-    for (int row = thread / LANES; row < tile.end - tile.start; row += 32 * FINISHERS / LANES) {
+    for (int row = thread / LANES; row < tile.end - tile.start; row += 32 * EPILOGUE_WARPS / LANES) {
       Pre values = Pre::staged(staging.rows[row], inside, UNITS);
       values.store_if(pre.at(tile.start + row, 0), unit, units, pre.base);
       float results[8];
 #pragma unroll
       for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
-      Eight<Element>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
+      Eight<ElementD>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
     }
   }
 };
 
-KERNEL(up, RowProduct<Activate>)
+KERNEL(up, RowGemm<ActivationEpilogue>)

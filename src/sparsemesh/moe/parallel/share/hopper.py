@@ -7,10 +7,11 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
-from sparsemesh.hopper.launch import Launch, View, view, views
-from sparsemesh.moe.backends.hopper import products
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View, view, views
+from sparsemesh.moe.backends.hopper import gemms
+from sparsemesh.moe.backends.hopper.gemms import ActivationGrads, Parameters, Rows
 from sparsemesh.moe.backends.hopper.passes import gathered, new_counters, readable_rows, viewed
-from sparsemesh.moe.backends.hopper.products import Differentiated, Parameters, Rows
 from sparsemesh.moe.backends.triton.passes import in_expert_order
 from sparsemesh.moe.backends.triton.reductions import bias_gradients
 from sparsemesh.moe.configs import HopperConfig
@@ -29,11 +30,11 @@ class _Grid(NamedTuple):
     config: HopperConfig
     gpu: GPU
 
-    def launches(self, work: list[pipeline.Product], is_last: bool = False) -> list[Launch]:
+    def launches(self, work: list[pipeline.GroupedGemm], is_last: bool = False) -> list[Launch]:
         """Beside transfers no product starts early: it would sit on the SMs that were left for them."""
         cluster, count = self.config.cluster, self.seats.afterwards if is_last else self.seats.beside_transfers
         gpu = self.gpu._replace(sms=max(count, cluster)) if count else self.gpu
-        planned = pipeline.launches(work, self.offsets, self.counters, cluster, gpu, overlap=False, wave=self.wave)
+        planned = pipeline.launches(work, self.offsets, self.counters, cluster, gpu, overlap=False, chunk=self.wave)
         return [each._replace(early=not count) for each in planned]
 
 
@@ -47,9 +48,7 @@ def _plan_forward(
     grid: _Grid, experts: Parameters, x: Rows, pre: View | None, hidden: View, results: View
 ) -> list[Launch]:
     height = grid.config.rows
-    return grid.launches(
-        [products.up(x, experts, pre, hidden, height), products.down(hidden, experts, results, height)]
-    )
+    return grid.launches([gemms.up(x, experts, pre, hidden, height), gemms.down(hidden, experts, results, height)])
 
 
 def forward(tokens: Tensor, pre: Tensor | None, results: Tensor, stint: Stint, config: HopperConfig, gpu: GPU) -> None:
@@ -59,12 +58,13 @@ def forward(tokens: Tensor, pre: Tensor | None, results: Tensor, stint: Stint, c
 
 
 def _plan_backward(
-    grid: _Grid, experts: Parameters, upstream: Rows, inner: Differentiated, weights: View, pre: View, rows: View | None
-) -> list[Launch]:
+    grid: _Grid, experts: Parameters, upstream: Rows, inner: ActivationGrads, weights: View, pre: View,
+    rows: View | None,
+) -> list[Launch]:  # fmt: skip
     height = grid.config.rows
-    work = [products.activation_backward(upstream, pre, weights, upstream.slot_of_row, experts, inner, height)]
+    work = [gemms.activation_backward(upstream, pre, weights, upstream.slot_of_row, experts, inner, height)]
     if rows and inner.pre:
-        work.append(products.input_gradient(inner.pre, experts, rows, height))
+        work.append(gemms.input_gradient(inner.pre, experts, rows, height))
     return grid.launches(work)
 
 
@@ -73,16 +73,16 @@ def backward(
 ) -> Tensor:
     """Fill the wave's rows of `out`. Return the routing weights' gradients `[R]`, of which only those rows count."""
     pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
-    parts = pre.new_empty(pre.shape[0], -(-stint.experts.down.shape[2] // products.COLUMNS), dtype=torch.float32)
-    inner = Differentiated(*views(out.pre, out.hidden, parts))
+    parts = pre.new_empty(pre.shape[0], -(-stint.experts.down.shape[2] // pipeline.BLOCK_M), dtype=torch.float32)
+    inner = ActivationGrads(*views(out.pre, out.hidden, parts))
     _run(_plan_backward, stint, config, gpu, gathered(upstream, stint.routing), inner, *views(weights, pre, out.x))
     return weight_gradients(parts, upstream, stint)
 
 
 def _plan_matrices(
-    grid: _Grid, experts: Parameters, upstream: Rows, x: Rows | None, inner: Differentiated, *grads: View | None
+    grid: _Grid, experts: Parameters, upstream: Rows, x: Rows | None, inner: ActivationGrads, *grads: View | None
 ) -> list[Launch]:
-    work = products.matrix_gradients(upstream, x, experts, inner, *grads)
+    work = gemms.weight_gradients(upstream, x, experts, inner, *grads)
     return grid.launches(work[:1]) + grid.launches(work, is_last=True)[1:]
 
 
@@ -95,6 +95,6 @@ def parameters(
     _run(
         _plan_matrices, stint, config, gpu,
         gathered(upstream, routing), None if tokens is None else gathered(tokens, routing),
-        Differentiated(*views(inner.pre, inner.hidden, None)), *views(grads.gate_up, grads.up, grads.down),
+        ActivationGrads(*views(inner.pre, inner.hidden, None)), *views(grads.gate_up, grads.up, grads.down),
     )  # fmt: skip
     bias_gradients(in_expert_order(upstream, routing, False), weights, inner.pre, routing, grads)

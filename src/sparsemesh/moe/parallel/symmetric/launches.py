@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from sparsemesh.hopper.compiler import Constant, source_of
-from sparsemesh.hopper.launch import Launch, View
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View
 from sparsemesh.moe.parallel.symmetric.pool import TILE
 
 FOLDER = Path(__file__).parent

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constants, source_of
-from sparsemesh.hopper.launch import Launch, View, view
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View, view
 from sparsemesh.selection.configs import SelectConfig
 from sparsemesh.selection.problem import Request
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constant, Constants, source_of
-from sparsemesh.hopper.launch import Launch, View, view, views
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View, view, views
 from sparsemesh.hopper.pipeline import SHARED_BYTES
 from sparsemesh.sparse.backends.hopper.words import (
     CHUNK,

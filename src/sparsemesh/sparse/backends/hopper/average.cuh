@@ -12,31 +12,31 @@ struct Averager {
   float total[STRIPS][STRIP / 2];
 
   void rescale() {
-    float factors[2] = {shared.factors[ring.stage][own_row()], shared.factors[ring.stage][own_row() + 8]};
+    float factors[2] = {shared.factors[ring.stage][accumulator_row()], shared.factors[ring.stage][accumulator_row() + 8]};
     if (__all_sync(ALL_LANES, factors[0] == 1 && factors[1] == 1)) return;
 #pragma unroll
     for (auto& strip : total) {
 #pragma unroll
       for (int at = 0; at < STRIP / 2; ++at) strip[at] *= factors[at / 2 % 2];
-      pin(strip);
+      fence_accumulator(strip);
     }
   }
 
   void add() {
     const Stage& stage = shared.stages[ring.stage];
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < KEYS / 16; ++slice) {
 #pragma unroll
       for (int strip = 0; strip < STRIPS; ++strip) {
         u32 values = stage.keys[first_column / 64].down(slice) + strip * STRIP / 64 * sizeof(Panel<KEYS>) / 16;
-        wgmma<false, true>(total[strip], stage.shares.along(slice), values, true);
+        wgmma<Element, Element, false, true>(total[strip], stage.shares.along(slice), values, true);
       }
     }
-    commit_products();
-    wait_for_products();
+    wgmma_commit();
+    wgmma_wait();
 #pragma unroll
-    for (auto& strip : total) pin(strip);
+    for (auto& strip : total) fence_accumulator(strip);
   }
 
   void write(Element* out, int heads) {
@@ -51,8 +51,8 @@ struct Averager {
   void write(float* out, int heads) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (own_row() + 8 * half >= heads) continue;
-      float* row = out + (own_row() + 8 * half) * VALUE_DIM + first_column + own_column();
+      if (accumulator_row() + 8 * half >= heads) continue;
+      float* row = out + (accumulator_row() + 8 * half) * VALUE_DIM + first_column + accumulator_column();
 #pragma unroll
       for (int column = 0; column < STRIPS * STRIP; column += 8) {
         const float* two = total[column / STRIP] + column % STRIP / 2 + 2 * half;
@@ -76,7 +76,7 @@ struct Averager {
   }
 
   const Note& next_note() {
-    shared.weighed[ring.stage].wait<WatchedByOthers>(ring.phase);
+    shared.weighed[ring.stage].wait<NoTimeout>(ring.phase);
     return shared.notes[ring.stage];
   }
 

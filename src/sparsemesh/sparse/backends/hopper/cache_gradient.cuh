@@ -28,32 +28,32 @@ __forceinline__ void load_factors(const Backward& job, const Item& item, Shared&
     panel.chunk(place, chunk) = {left.x, left.z, right.x, right.z};
     panel.chunk(place, chunk + 1) = {left.y, left.w, right.y, right.w};
   }
-  fence_async();
+  fence_proxy_async();
   shared.has_factors.arrive();
 }
 
 __forceinline__ void scatter(const Backward& job, const Item& item, Shared& shared, int own) {
   const Stage& stage = shared.stages[own];
-  shared.has_factors.wait<WatchedByOthers>(0);
+  shared.has_factors.wait<NoTimeout>(0);
   for (int phase = 0; take(shared, own, phase); ++phase) {
     float total[COLUMNS / 2];
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int at = 0; at < OWN_TILES * 2 * SLICES; ++at) {
       int tile = at / SLICES / 2, is_dout = at / SLICES % 2, slice = at % SLICES;
       const Panel<TILE_HEADS>& left = is_dout ? stage.shares[tile].shares : stage.shares[tile].grad_products;
-      wgmma<true, true>(total, left.down(slice), shared.factors[tile][is_dout][0].down(slice), at > 0);
+      wgmma<Element, Element, true, true>(total, left.down(slice), shared.factors[tile][is_dout][0].down(slice), at > 0);
     }
-    commit_products();
-    const u32* own_targets = shared.targets[own] + own_row() / 2 * 2;
+    wgmma_commit();
+    const u32* own_targets = shared.targets[own] + accumulator_row() / 2 * 2;
     u32 targets[2][2] = {{own_targets[0], own_targets[1]}, {own_targets[8], own_targets[9]}};
-    wait_for_products();
-    pin(total);
+    wgmma_wait();
+    fence_accumulator(total);
     give_back(shared, own);
     undo_lift(total, job);
 
     // The threads of two neighbouring rows trade half of what they have, so that each addition covers whole lines.
-    bool is_odd = own_row() % 2;
+    bool is_odd = accumulator_row() % 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* even = job.grad_kv + u64(targets[half][0]) * DIM + item.first_column + lane() % 8 * 4;

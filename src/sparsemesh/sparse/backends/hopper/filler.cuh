@@ -1,13 +1,13 @@
 // The gatherers' end of a ring of stages, each of which comes with a note on what it holds.
 #pragma once
-#include "ring.cuh"
+#include "pipeline_state.cuh"
 
 constexpr int FILLERS = 128 + 1;  // the arrivals that fill a stage: each gatherer's copies, and the note
 
 template <class Shared, class Note, int STAGES>
 struct Filler {
   Shared& shared;
-  StageRing<STAGES> ring;
+  PipelineState<STAGES> ring;
 
   template <class Copy>
   void fill(Note note, Copy copy) {
@@ -21,7 +21,7 @@ struct Filler {
 
   // Only the gatherers' waits have a time limit, so they stay until the others have taken the last note.
   void finish(Note note) {
-    StageRing<STAGES> last = ring;
+    PipelineState<STAGES> last = ring;
     fill(note, [](auto&) {});
     shared.emptied[last.stage].wait(last.phase);
   }

@@ -1,6 +1,6 @@
 // What the roles of gradients.cu share.
 #pragma once
-#include "ring.cuh"
+#include "pipeline_state.cuh"
 #include "scratch.cuh"
 
 constexpr int STAGES = 2, COLUMNS = 64 * OWN_PANELS;
@@ -22,7 +22,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-using Ring = StageRing<STAGES>;
+using Ring = PipelineState<STAGES>;
 
 struct Item {
   u32 query, head_tile, first_column;
@@ -37,7 +37,7 @@ struct Item {
 
 // False at the end of the list.
 inline bool take(Shared& shared, int stage, int phase) {
-  shared.filled[stage].wait<WatchedByOthers>(phase);
+  shared.filled[stage].wait<NoTimeout>(phase);
   return !shared.is_end[stage];
 }
 
@@ -49,7 +49,7 @@ inline void give_back(Shared& shared, int stage) {
 template <int COUNT>
 void undo_lift(float (&total)[COUNT], const Backward& job) {
   if (job.lift == 0) return;
-  float factor = power_of_two(-job.lift);
+  float factor = fast_exp2(-job.lift);
 #pragma unroll
   for (float& value : total) value *= factor;
 }

@@ -24,7 +24,7 @@ __forceinline__ void gather(const Backward& job, const Item& item, Shared& share
       shared.key_count += __popcll(tile.found);
       filled.arrive_expecting(sizeof(stage.shares));
       const Shares* shares = job.shares_of(item.query, tile.number) + item.head_tile;
-      load_bulk(stage.shares, shares, sizeof(stage.shares), filled, ONCE);
+      load_bulk(stage.shares, shares, sizeof(stage.shares), filled, EVICT_FIRST);
     }
     copy_keys(stage.keys, job.lists, tile, item.first_column);
     filled.arrive_after_copies();
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __gr
     for (bool& is_end : shared.is_end) is_end = false;
     shared.key_count = 0;
     shared.has_factors.init(3 * 128);
-    fence_async();
+    fence_proxy_async();
   }
   __syncthreads();
   admit_next_kernel();

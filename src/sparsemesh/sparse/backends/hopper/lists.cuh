@@ -78,10 +78,10 @@ void copy_rows(Panel<ROWS> (&to)[COUNT], const Element* base, u32 upper, u32 low
   for (int first = 0; first < rows; first += 16) {
     int row = first + threadIdx.x / 8, chunk = lane() % 8;
     u32 offset = from_lane(first < 32 ? upper : lower, row % 32);
-    const Element* from = chunks_after(base, offset == NO_ROW ? 0 : offset + chunk);
+    const Element* from = vectors_after(base, offset == NO_ROW ? 0 : offset + chunk);
 #pragma unroll
     for (int panel = 0; panel < COUNT; ++panel) {
-      copy_16(to[0].at(row, chunk) + panel * sizeof(to[0]), from + 64 * panel, offset != NO_ROW && panel < read);
+      cp_async_16(to[0].at(row, chunk) + panel * sizeof(to[0]), from + 64 * panel, offset != NO_ROW && panel < read);
     }
   }
 }

@@ -22,17 +22,17 @@ struct Panel {
 
   // For an MMA that sums along the rows. Slices go on into the panels behind this one.
   u32 along(int slice) const {
-    return matrix_descriptor(shared_address(this), 0) + (slice / SLICES * sizeof(Panel) + slice % SLICES * 32) / 16;
+    return smem_descriptor(shared_address(this), 0) + (slice / SLICES * sizeof(Panel) + slice % SLICES * 32) / 16;
   }
 
   // For one that sums down 16 rows, of this panel and those behind it.
-  u32 down(int slice) const { return matrix_descriptor(shared_address(this), sizeof(Panel)) + slice * 16 * 128 / 16; }
+  u32 down(int slice) const { return smem_descriptor(shared_address(this), sizeof(Panel)) + slice * 16 * 128 / 16; }
 };
 
 // Rounds one slice of a warp's accumulator, and stores it.
 inline void store_slice(u32 place, const float* eight) {
   auto pair = [&](int at) { return Element::pack(eight[2 * at], eight[2 * at + 1]); };
-  store_matrices<false>(place, pair(0), pair(1), pair(2), pair(3));
+  stmatrix<false>(place, pair(0), pair(1), pair(2), pair(3));
 }
 
 // Writes the first `rows` rows of an accumulator. They pass through the warp's own panel, so that stores fill lines.

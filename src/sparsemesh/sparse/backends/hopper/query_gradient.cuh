@@ -32,7 +32,7 @@ struct Correction {
     u32 head = item.head_tile * TILE_HEADS + thread(), count = shared.key_count;
     if (thread() < OWN_HEADS) {
       float due = head < HEADS && count ? job.grad_lse[item.query * HEADS + head] : 0;
-      shared.misses[thread()] = grads - due * job.scale * power_of_two(job.lift);
+      shared.misses[thread()] = grads - due * job.scale * fast_exp2(job.lift);
     }
     if (thread() < COLUMNS / 2) {
 #pragma unroll
@@ -42,10 +42,10 @@ struct Correction {
   }
 
   static void apply(float (&total)[COLUMNS / 2], int tile, const Shared& shared) {
-    const float* misses = shared.misses + tile * TILE_HEADS + own_row();
+    const float* misses = shared.misses + tile * TILE_HEADS + accumulator_row();
 #pragma unroll
     for (int at = 0; at < COLUMNS / 2; ++at) {
-      total[at] -= misses[at / 2 % 2 * 8] * shared.mean_key[at / 4 * 8 + own_column() + at % 2];
+      total[at] -= misses[at / 2 % 2 * 8] * shared.mean_key[at / 4 * 8 + accumulator_column() + at % 2];
     }
   }
 };
@@ -55,18 +55,18 @@ __forceinline__ void sum(const Backward& job, const Item& item, Shared& shared) 
   Correction correction;
   for (Ring ring; take(shared, ring.stage, ring.phase); ring.advance()) {
     Stage& stage = shared.stages[ring.stage];
-    fence_async();  // The gatherers never see their copies land, so they cannot fence them.
-    begin_products();
+    fence_proxy_async();  // The gatherers never see their copies land, so they cannot fence them.
+    wgmma_fence();
 #pragma unroll
     for (int at = 0; at < OWN_TILES * SLICES; ++at) {
       int tile = at % OWN_TILES, slice = at / OWN_TILES;
-      wgmma<false, true>(total[tile], stage.shares[tile].grad_products.along(slice), stage.keys[0].down(slice), true);
+      wgmma<Element, Element, false, true>(total[tile], stage.shares[tile].grad_products.along(slice), stage.keys[0].down(slice), true);
     }
-    commit_products();
+    wgmma_commit();
     correction.add(stage);
-    wait_for_products();
+    wgmma_wait();
 #pragma unroll
-    for (auto& part : total) pin(part);
+    for (auto& part : total) fence_accumulator(part);
     give_back(shared, ring.stage);
   }
   correction.share(job, item, shared);

@@ -4,7 +4,7 @@
 // shuffles, and a thread's weights never change. Two warpgroups take turns: one sums while the other multiplies.
 #include "addresses.cuh"
 #include "copies.cuh"
-#include "ring.cuh"
+#include "pipeline_state.cuh"
 #include "wgmma.cuh"
 
 constexpr int TILE = 64, STAGES = 8, PANELS = DIM / 64, COLUMNS = QUERIES * HEADS;
@@ -24,7 +24,7 @@ static_assert(sizeof(Scoring) == ceil_div(ARGUMENT_WORDS, 8) * 64);
 struct Shared {
   alignas(1024) Element q[PANELS][COLUMNS][64], keys[STAGES][PANELS][TILE][64];
   Barrier q_landed, filled[STAGES], emptied[STAGES];
-  Turns turns;
+  PingPong turns;
   bool is_missing[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -55,8 +55,8 @@ struct Share {
 // One warp's work. Its lanes look up the pages of 32 turns at once.
 inline void load(const Scoring& job, const Share& share, Shared& shared) {
   int turns = share.turns(), pages = share.sequence;
-  Reuse reuse = job.queries > QUERIES ? AGAIN : ONCE;
-  if (turns > 0 && elected()) {
+  CacheHint reuse = job.queries > QUERIES ? EVICT_NORMAL : EVICT_FIRST;
+  if (turns > 0 && elect_one()) {
     shared.q_landed.arrive_expecting(sizeof(shared.q));
     for (int panel = 0; panel < PANELS; ++panel) {
       job.q.load(shared.q[panel], shared.q_landed, 64 * panel, share.first_query * HEADS, share.sequence);
@@ -71,7 +71,7 @@ inline void load(const Scoring& job, const Share& share, Shared& shared) {
     }
     int stage = turn % STAGES, page = from_lane(pages, turn % 32), row = share.first_key(turn) % PAGE;
     shared.emptied[stage].wait(turn / STAGES - 1);
-    if (!elected()) continue;
+    if (!elect_one()) continue;
     shared.is_missing[stage] = page == job.pages;
     shared.filled[stage].arrive_expecting(sizeof(shared.keys[0]));
     for (int panel = 0; panel < PANELS; ++panel) {
@@ -92,13 +92,13 @@ inline void hide(const Scoring& job, const Share& share, int thread) {
 }
 
 inline void multiply(float (&products)[COLUMNS / 2], const Shared& shared, int stage) {
-  begin_products();
+  wgmma_fence();
 #pragma unroll
   for (int slice = 0; slice < DIM / 16; ++slice) {
-    auto at = [&](const void* panel) { return matrix_descriptor(shared_address(panel), 0) + slice % 4 * 32 / 16; };
-    wgmma<false, false>(products, at(shared.keys[stage][slice / 4]), at(shared.q[slice / 4]), slice > 0);
+    auto at = [&](const void* panel) { return smem_descriptor(shared_address(panel), 0) + slice % 4 * 32 / 16; };
+    wgmma<Element, Element, false, false>(products, at(shared.keys[stage][slice / 4]), at(shared.q[slice / 4]), slice > 0);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 // One warpgroup's work: every other turn, from `group` on.
@@ -106,20 +106,20 @@ __forceinline__ void sum_heads(const Scoring& job, const Share& share, Shared& s
   float weights[COLUMNS / 4], products[COLUMNS / 2];
 #pragma unroll
   for (int at = 0; at < COLUMNS / 4; ++at) {
-    int query = at / (HEADS / 4), head = at % (HEADS / 4) / 2 * 8 + own_column() + at % 2;
+    int query = at / (HEADS / 4), head = at % (HEADS / 4) / 2 * 8 + accumulator_column() + at % 2;
     i64 place = share.sequence * job.weight_sequence_stride + (share.first_query + query) * job.weight_query_stride;
     weights[at] = query < share.queries ? job.scale * float(job.weights[place + head]) : 0;
   }
   for (int turn = group, turns = share.turns(); turn < turns; turn += 2) {
     int stage = turn % STAGES;
-    if (turn == group) shared.q_landed.wait<WatchedByOthers>(0);
-    shared.filled[stage].wait<WatchedByOthers>(turn / STAGES);
+    if (turn == group) shared.q_landed.wait<NoTimeout>(0);
+    shared.filled[stage].wait<NoTimeout>(turn / STAGES);
     bool is_missing = shared.is_missing[stage];
     shared.turns.wait(group, turn / 2);
     multiply(products, shared, stage);
     shared.turns.pass(group);
-    wait_for_products();
-    pin(products);
+    wgmma_wait();
+    fence_accumulator(products);
     __syncwarp();
     if (lane() == 0) shared.emptied[stage].arrive();
 
@@ -138,7 +138,7 @@ __forceinline__ void sum_heads(const Scoring& job, const Share& share, Shared& s
       return sum;
     };
     auto of_query = [&](int query) { return trade(own_sum(query, 0), own_sum(query, 1), is_lower, 1); };
-    int key = share.first_key(turn) + own_row() + 8 * is_lower;
+    int key = share.first_key(turn) + accumulator_row() + 8 * is_lower;
 #pragma unroll
     for (int even = 0; even < QUERIES; even += 2) {
       int query = even + is_odd;
@@ -158,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) score(const __grid_c
     for (Barrier& barrier : shared.filled) barrier.init(1);
     for (Barrier& barrier : shared.emptied) barrier.init(4);
     shared.turns.init();
-    fence_async();
+    fence_proxy_async();
   }
   __syncthreads();
   admit_next_kernel();

@@ -8,7 +8,8 @@ from torch import Tensor
 from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constants, source_of
-from sparsemesh.hopper.launch import Launch, TensorMap, View, views
+from sparsemesh.hopper.descriptors import Launch, TensorMap
+from sparsemesh.hopper.launch import View, views
 from sparsemesh.sparse.backends.hopper.words import (
     NO_PAGES,
     addresses,
@@ -34,8 +35,8 @@ def _plan(
     parts = count_splits(blocks, -(-length // _TILE), sms, most=sms, merge=0)
     page_stride, row_stride = outer_strides(keys)
     maps = (
-        TensorMap(q.address, (dim, queries * heads, batch), (dim, queries * heads * dim), (held * heads, 1)),
-        TensorMap(keys.address, (dim, page_size, pages), (row_stride, page_stride), (_TILE, 1)),
+        TensorMap(q.address, q.dtype, (dim, queries * heads, batch), (dim, queries * heads * dim), (held * heads, 1)),
+        TensorMap(keys.address, keys.dtype, (dim, page_size, pages), (row_stride, page_stride), (_TILE, 1)),
     )
     words = (
         *addresses(weights, positions, table, out),

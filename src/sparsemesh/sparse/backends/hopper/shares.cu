@@ -20,7 +20,7 @@ struct Shared {
   Panel<KEYS> stages[STAGES][PANELS];
   Note notes[STAGES];
   Barrier filled[STAGES], emptied[STAGES];
-  Turns turns;
+  PingPong turns;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -70,14 +70,14 @@ struct Gatherer : Filler<Shared, Note, STAGES> {
 struct Multiplier {
   Shared& shared;
   int group;
-  StageRing<STAGES> ring;
+  PipelineState<STAGES> ring;
   u32 turn = 0, held[PANELS * SLICES][4];
   float products[KEYS / 2];  // for two of every eight rows: with q, and then with dout
 
   int own_head() const { return 32 * group + threadIdx.x / 32 % 4 * 8 + lane() / 4; }
 
   Note next_note() {
-    shared.filled[ring.stage].wait<WatchedByOthers>(ring.phase);
+    shared.filled[ring.stage].wait<NoTimeout>(ring.phase);
     return shared.notes[ring.stage];
   }
 
@@ -93,24 +93,24 @@ struct Multiplier {
 #pragma unroll
     for (int slice = 0; slice < PANELS * SLICES; ++slice) {
       u32 place = shared.stages[ring.stage][0].in_slice(slice % SLICES);
-      load_matrices(held[slice], place + slice / SLICES * sizeof(Panel<KEYS>));
+      ldmatrix(held[slice], place + slice / SLICES * sizeof(Panel<KEYS>));
     }
     pass_on();
     if (group == 0) next_note(), pass_on();
   }
 
   void multiply() {
-    fence_async();  // The gatherers never see their copies land, so they cannot fence them.
+    fence_proxy_async();  // The gatherers never see their copies land, so they cannot fence them.
     shared.turns.wait(group, turn++);
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < PANELS * SLICES; ++slice) {
-      wgmma<false>(products, held[slice], shared.stages[ring.stage][0].along(slice), slice > 0);
+      wgmma<Element, Element, false>(products, held[slice], shared.stages[ring.stage][0].along(slice), slice > 0);
     }
-    commit_products();
+    wgmma_commit();
     shared.turns.pass(group);
-    wait_for_products();
-    pin(products);
+    wgmma_wait();
+    fence_accumulator(products);
     pass_on();
   }
 
@@ -129,7 +129,7 @@ struct Multiplier {
 
   void hide_absent(u64 found) {
     if (!~found) return;
-    found >>= own_column();
+    found >>= accumulator_column();
 #pragma unroll
     for (int at = 0; at < KEYS / 4; ++at) {
       if (!(found >> (at / 2 * 8 + at % 2) & 1)) products[at / 2 * 4 + at % 2] = -INFINITE;
@@ -147,18 +147,18 @@ struct Multiplier {
       float before = top;
 #pragma unroll
       for (int at = 0; at < KEYS / 4; ++at) top = fmaxf(top, products[at / 2 * 4 + at % 2]);
-      top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
-      float kept = power_of_two((before - top) * (scale * LOG2_E));
+      top = reduce_row(top, [](float a, float b) { return fmaxf(a, b); });
+      float kept = fast_exp2((before - top) * (scale * LOG2_E));
       mass *= kept, excess *= kept;
 #pragma unroll
       for (int at = 0; at < KEYS / 4; ++at) {
-        float share = power_of_two((products[at / 2 * 4 + at % 2] - top) * (scale * LOG2_E));
+        float share = fast_exp2((products[at / 2 * 4 + at % 2] - top) * (scale * LOG2_E));
         mass += share, excess += share * (products[at / 2 * 4 + at % 2 + 2] - mean);
       }
     }
     auto add = [](float a, float b) { return a + b; };
-    mass = over_row(mass, add);
-    mean += __fdividef(over_row(excess, add), mass);
+    mass = reduce_row(mass, add);
+    mean += __fdividef(reduce_row(excess, add), mass);
     return __log2f(mass);
   }
 
@@ -170,14 +170,14 @@ struct Multiplier {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const float* four = products + 16 * half + 4 * pair;
-        float low = power_of_two(fmaf(four[0] - top, scale * LOG2_E, -level));
-        float high = power_of_two(fmaf(four[1] - top, scale * LOG2_E, -level));
+        float low = fast_exp2(fmaf(four[0] - top, scale * LOG2_E, -level));
+        float high = fast_exp2(fmaf(four[1] - top, scale * LOG2_E, -level));
         shares[pair] = Element::pack(low, high);
         grads[pair] = Element::pack(low * scale * (four[2] - baseline), high * scale * (four[3] - baseline));
       }
       u32 place = Panel<TILE_HEADS>::place(own_head(), 4 * half + lane() % 4);
-      __stcs(chunks_after(to.shares.chunks[0], place), uint4{shares[0], shares[1], shares[2], shares[3]});
-      __stcs(chunks_after(to.grad_products.chunks[0], place), uint4{grads[0], grads[1], grads[2], grads[3]});
+      __stcs(vectors_after(to.shares.chunks[0], place), uint4{shares[0], shares[1], shares[2], shares[3]});
+      __stcs(vectors_after(to.grad_products.chunks[0], place), uint4{grads[0], grads[1], grads[2], grads[3]});
     }
   }
 

@@ -1,7 +1,7 @@
 // What the three roles of attend.cu share: a ring of stages, each of which passes through all three in turn.
 #pragma once
 #include "lists.cuh"
-#include "ring.cuh"
+#include "pipeline_state.cuh"
 
 // A tile is 64 heads by KEYS keys.
 constexpr int KEYS = 48, STAGES = 3;
@@ -29,7 +29,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-using Ring = StageRing<STAGES>;
+using Ring = PipelineState<STAGES>;
 
 struct Attention {
   Lists lists;

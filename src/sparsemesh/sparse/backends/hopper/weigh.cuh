@@ -15,21 +15,21 @@ struct Weigher {
   void begin_item() {
     Ring second = ring;
     second.advance();
-    shared.filled[second.stage].wait<WatchedByOthers>(second.phase);
-    const Stage& stage = shared.stages[own_row() < 32 ? ring.stage : second.stage];
+    shared.filled[second.stage].wait<NoTimeout>(second.phase);
+    const Stage& stage = shared.stages[accumulator_row() < 32 ? ring.stage : second.stage];
     sync_warpgroup();  // All have done with the last query.
 #pragma unroll
     for (int panel = PANELS - 1; panel >= 0; --panel) {
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
         u32(&four)[4] = query[panel % HELD_PANELS][slice];
-        load_matrices(four, stage.keys[0].in_slice<32>(slice) + panel * sizeof(Panel<KEYS>));
+        ldmatrix(four, stage.keys[0].in_slice<32>(slice) + panel * sizeof(Panel<KEYS>));
         if (panel < HELD_PANELS) continue;
         u32 place = shared.query[0].in_slice(slice) + (panel - HELD_PANELS) * sizeof(shared.query[0]);
-        store_matrices<false>(place, four[0], four[1], four[2], four[3]);
+        stmatrix<false>(place, four[0], four[1], four[2], four[3]);
       }
     }
-    fence_async();
+    fence_proxy_async();
     sync_warpgroup();
     pass_on(), pass_on();
     level[0] = level[1] = -3.4028235e38f;  // Not -inf, from which nothing can be subtracted.
@@ -40,21 +40,21 @@ struct Weigher {
   // during the softmax. So they get the tile before only as this one nears its end.
   void multiply(float (&logits)[KEYS / 2]) {
     const Panel<KEYS>& keys = shared.stages[ring.stage].keys[0];
-    fence_async();  // For the last tile's shares, and for the gatherers, who never see their copies land.
+    fence_proxy_async();  // For the last tile's shares, and for the gatherers, who never see their copies land.
     __syncwarp();
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int at = 0; at < PANELS * SLICES; ++at) {
       if (at < HELD_PANELS * SLICES) {
-        wgmma<false>(logits, query[at / SLICES][at % SLICES], keys.along(at), at > 0);
+        wgmma<Element, Element, false>(logits, query[at / SLICES][at % SLICES], keys.along(at), at > 0);
       } else {
-        wgmma<false, false>(logits, shared.query[0].along(at - HELD_PANELS * SLICES), keys.along(at), true);
+        wgmma<Element, Element, false, false>(logits, shared.query[0].along(at - HELD_PANELS * SLICES), keys.along(at), true);
       }
       if (at == HELD_PANELS * SLICES && held_back >= 0 && lane() == 0) shared.weighed[held_back].arrive();
     }
-    commit_products();
-    wait_for_products();
-    pin(logits);
+    wgmma_commit();
+    wgmma_wait();
+    fence_accumulator(logits);
   }
 
   // Stores the shares, as measured from `level`, and sums this thread's.
@@ -66,7 +66,7 @@ struct Weigher {
 #pragma unroll
       for (int at = 0; at < 8; ++at) {
         int half = at / 2 % 2;
-        sums[half] += shares[at] = power_of_two((logits[8 * slice + at] - level[half]) * scale);
+        sums[half] += shares[at] = fast_exp2((logits[8 * slice + at] - level[half]) * scale);
       }
       store_slice(shared.stages[ring.stage].shares.in_slice(slice), shares);
     }
@@ -77,8 +77,8 @@ struct Weigher {
     float top = level[half];
 #pragma unroll
     for (int at = 0; at < KEYS / 4; ++at) top = fmaxf(top, logits[at / 2 * 4 + 2 * half + at % 2]);
-    top = over_row(top, [](float a, float b) { return fmaxf(a, b); });
-    float kept = power_of_two((level[half] - top) * scale);
+    top = reduce_row(top, [](float a, float b) { return fmaxf(a, b); });
+    float kept = fast_exp2((level[half] - top) * scale);
     level[half] = top;
     return kept;
   }
@@ -90,7 +90,7 @@ struct Weigher {
     u64 absent = shared.notes[ring.stage].found ^ ~0ull >> (64 - KEYS);
     multiply(logits);
     if (absent) {
-      absent >>= own_column();
+      absent >>= accumulator_column();
 #pragma unroll
       for (int at = 0; at < KEYS / 2; ++at) {
         if (absent >> (at / 4 * 8 + at % 2) & 1) logits[at] = -INFINITE;
@@ -104,14 +104,14 @@ struct Weigher {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       mass[half] = fmaf(mass[half], kept[half], sums[half]);
-      if (own_column() == 0) shared.factors[ring.stage][own_row() + 8 * half] = kept[half];
+      if (accumulator_column() == 0) shared.factors[ring.stage][accumulator_row() + 8 * half] = kept[half];
     }
     held_back = ring.stage;
     ring.advance();
   }
 
   void let_go() {
-    fence_async();
+    fence_proxy_async();
     __syncwarp();
     if (held_back >= 0 && lane() == 0) shared.weighed[held_back].arrive();
     held_back = -1;
@@ -123,9 +123,9 @@ struct Weigher {
     const Note& note = shared.notes[ring.stage];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float whole = over_row(mass[half], [](float a, float b) { return a + b; });
-      int head = own_row() + 8 * half;
-      if (own_column() != 0) continue;
+      float whole = reduce_row(mass[half], [](float a, float b) { return a + b; });
+      int head = accumulator_row() + 8 * half;
+      if (accumulator_column() != 0) continue;
       shared.factors[ring.stage][head] = whole == 0 ? 0 : __fdividef(1, whole);
       if (head < note.heads) lse[note.first_head + head] = (level[half] * scale + __log2f(whole)) * 0.6931471806f;
     }
@@ -140,7 +140,7 @@ struct Weigher {
   // While keys are late, the tile before does not wait for them.
   const Note& next_note() {
     Barrier& filled = shared.filled[ring.stage];
-    if (!__all_sync(ALL_LANES, filled.is_past(ring.phase))) let_go(), filled.wait<WatchedByOthers>(ring.phase);
+    if (!__all_sync(ALL_LANES, filled.is_past(ring.phase))) let_go(), filled.wait<NoTimeout>(ring.phase);
     return shared.notes[ring.stage];
   }
 

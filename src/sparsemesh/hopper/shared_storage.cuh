@@ -1,0 +1,98 @@
+// What the warps of one block share: the operand types, the sizes of a tile, and the layout of shared memory.
+#pragma once
+#include "barrier.cuh"
+#include "layouts.cuh"
+#include "pipeline_state.cuh"
+#include "tile_scheduler.cuh"
+
+static_assert(IS_SAME<ElementA, ElementB> && sizeof(ElementA) == 2,
+              "no mainloop for these operand types: A and B must both be bfloat16, or both float16");
+static_assert(sizeof(ElementD) == 2, "no mainloop for this output type: stmatrix stages only bfloat16 and float16");
+
+constexpr int BLOCK_M = 256;
+constexpr int BLOCK_K = SWIZZLE_BYTES / sizeof(ElementB);  // one stage holds a K tile of this length
+constexpr int MMA_K = MMA_K_BYTES / sizeof(ElementB);      // and one MMA takes a K step of this
+
+// Operands lie in swizzled panels of MMA_M x BLOCK_K.
+template <class Value>
+constexpr int PANEL_BYTES = MMA_M * BLOCK_K * sizeof(Value);
+
+constexpr int GATHER_WARPS = 2, EPILOGUE_WARPS = 4, MMA_WARPS = 8;
+
+// A rounded subtile on its way to the epilogue. The padding puts eight rows in eight different banks.
+template <int HEIGHT, int WIDTH>
+struct Staging {
+  alignas(16) ElementD rows[HEIGHT][WIDTH + 16 / sizeof(ElementD)];
+};
+
+template <class Gemm>
+struct SharedStorage {
+  struct alignas(1024) Stage {
+    ElementA a[BLOCK_M * BLOCK_K];
+    ElementB b[Gemm::BLOCK_N * BLOCK_K];
+  };
+  // A tile goes through staging as one or two subtiles. Halving it makes room for a stage.
+  static constexpr int SUBTILE_N = Gemm::N_ON_ROWS ? Gemm::SUBTILE_ROWS : Gemm::BLOCK_N;
+  static constexpr int SUBTILE_M = Gemm::N_ON_ROWS ? BLOCK_M : Gemm::SUBTILE_ROWS;
+  using Staged = Staging<Gemm::SUBTILE_ROWS, Gemm::N_ON_ROWS ? BLOCK_M : Gemm::BLOCK_N>;
+
+  static constexpr int STAGES = (SHARED_BYTES - 1024 - sizeof(Staged)) / sizeof(Stage);
+  // A tile is posted once the TMA producer has a stage for the one before. The consumers are then at most STAGES tiles
+  // further back, and the epilogue three behind them, so nobody has to say when a place in the queue is free.
+  static constexpr int QUEUE = 16;
+  static_assert(QUEUE >= STAGES + 5);
+
+  Stage stages[STAGES];
+  Staged staging;
+  Tile queue[QUEUE];
+  Barrier wanted, posted[QUEUE];        // from the TMA producer to the scheduler, and from it to everyone
+  Barrier full[STAGES], empty[STAGES];  // between the producers and the consumers of the whole cluster
+  Barrier staged, drained;              // between the consumers and the epilogue
+
+  using State = PipelineState<STAGES>;
+
+  void init() {
+    wanted.init(1);
+    for (Barrier& barrier : posted) barrier.init(1);
+    for (Barrier& barrier : full) barrier.init(1 + (GATHERED ? 32 * GATHER_WARPS : 0));
+    for (Barrier& barrier : empty) barrier.init(MMA_WARPS * CLUSTER);
+    staged.init(MMA_WARPS);
+    drained.init(EPILOGUE_WARPS);
+    fence_barrier_init();
+  }
+
+  void post(Tile tile, u32 iteration, int rank) {
+    for (int Tile::*field : {&Tile::group, &Tile::start, &Tile::end, &Tile::n, &Tile::m}) {
+      store_in_block(&(queue[iteration % QUEUE].*field), rank, tile.*field);
+    }
+    posted[iteration % QUEUE].publish_in_block(rank);
+  }
+
+  template <class Limit = Timeout>
+  Tile wait_for_tile(u32 iteration) {
+    posted[iteration % QUEUE].template wait<Limit, true>(iteration / QUEUE);
+    return queue[iteration % QUEUE];
+  }
+
+  template <class Work>
+  __forceinline__ void for_each_tile(Work work) {
+    for (u32 iteration = 0;; ++iteration) {
+      Tile tile = wait_for_tile(iteration);
+      if (tile.group < 0) return;
+      work(tile);
+    }
+  }
+};
+
+inline int block_rank() { return blockIdx.x % CLUSTER; }
+
+// How much of BLOCK_N the tile uses.
+template <class Gemm>
+int extent_n(Tile tile) {
+  return Gemm::K_GROUPED ? Gemm::BLOCK_N : from_lane(tile.end - tile.start, 0);
+}
+
+template <class Gemm>
+int count_k_tiles(const Gemm& gemm, Tile tile) {
+  return ceil_div(gemm.count_k_steps(tile), BLOCK_K / MMA_K);
+}

@@ -1,0 +1,102 @@
+// The grouped GEMM of sorted rows with their expert's weights. The weights are A, so M runs over the result's columns.
+// The rows are B, up to ROWS of them in a tile. What becomes of the result is up to the Epilogue.
+#pragma once
+#include "rows.cuh"
+
+template <class Epilogue>
+struct RowGemm {
+  // Up to 96 rows, four stages fit beside the whole staging tile. A REGISTER_HEAVY epilogue needs the registers more.
+  static constexpr int BLOCK_N = ROWS, SUBTILE_ROWS = ROWS > 96 && !Epilogue::REGISTER_HEAVY ? 64 : ROWS;
+  static constexpr bool B_MN_MAJOR = false, A_MN_MAJOR = M_MAJOR, N_ON_ROWS = true, K_GROUPED = false;
+  // With HALVES, a tile has the same columns of the gate and of the up half, side by side.
+  static constexpr int COLUMNS = HALVES ? BLOCK_M / 2 : BLOCK_M;
+
+  TensorMap sorted;       // the rows, BOX_ROWS at a time, unless they are GATHERED
+  TensorMap matrices[2];  // the two HALVES, or the two `terms` of a sum of GEMMs
+  Groups groups;
+  alignas(8) int independent, terms, size_k, size_m;  // Each matrix is K by M.
+  Gathered gathered;
+  const Bias* bias;
+  i64 bias_strides[2];
+  Epilogue epilogue;
+
+  int count_tiles(int rows) const { return ceil_div(rows, CLUSTER * ROWS) * ceil_div(size_m, COLUMNS); }
+
+  // An expert's rows are partitioned evenly, in eights. A short last tile would load as much of A as any.
+  Tile place(int expert, int start, int end, int number, int rank) const {
+    int blocks = ceil_div(end - start, CLUSTER * ROWS), units = ceil_div(end - start, CLUSTER * 8);
+    // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
+    int band = terms * size_k > 8192 ? min(BAND, 6) : BAND;
+    auto [block, column] = rasterize(number, blocks, ceil_div(size_m, COLUMNS), band);
+    int each = units / blocks, spare = units % blocks, rows = 8 * (each + (block < spare));
+    int first = start + CLUSTER * 8 * (block * each + min(block, spare)) + rank * rows;
+    return {expert, min(first, end), min(first + rows, end), 0, column * COLUMNS};
+  }
+
+  int count_k_steps(Tile) const { return terms * ceil_div(size_k, BLOCK_K) * (BLOCK_K / MMA_K); }
+
+  int count_boxes(Tile tile) const { return GATHERED ? 0 : ceil_div(tile.end - tile.start, BOX_ROWS); }
+
+  int count_bytes(Tile tile) const {
+    return (BLOCK_M * sizeof(ElementA) + count_boxes(tile) * BOX_ROWS * sizeof(ElementB)) * BLOCK_K;
+  }
+
+  // Rows past the tile's end may hold anything, since each row of the result depends on its own alone.
+  template <class Stage>
+  void load(Tile tile, int k_tile, Stage& stage, Barrier& full) const {
+    constexpr int PER_BLOCK = BLOCK_M / MMA_M / CLUSTER;
+    int term = k_tile * BLOCK_K >= size_k, k = (k_tile - term * ceil_div(size_k, BLOCK_K)) * BLOCK_K;
+#pragma unroll
+    for (int at = 0; at < PER_BLOCK; ++at) {
+      int panel = block_rank() * PER_BLOCK + at, column = tile.m + panel * MMA_M % COLUMNS;
+      matrices[HALVES ? panel / 2 : term].template load<CLUSTER>(
+          stage.a + panel * MMA_M * BLOCK_K, full, M_MAJOR ? column : k, M_MAJOR ? k : column, tile.group);
+    }
+#pragma unroll
+    for (int row = 0; row < ROWS; row += BOX_ROWS) {
+      if (row < count_boxes(tile) * BOX_ROWS) sorted.load(stage.b + row * BLOCK_K, full, k, term, tile.start + row);
+    }
+  }
+
+  struct Gatherer : GatherLane {
+    static constexpr int COUNT = ROWS / 8;
+    const ElementB* sources[COUNT];
+    int rows, columns_left;
+
+    Gatherer(const RowGemm& gemm, Tile tile, int warp) : GatherLane(warp) {
+      rows = from_lane(tile.end - tile.start, 0), columns_left = gemm.size_k - VALUES * vector;
+      // Past the end, the tile's last row again.
+      auto slot = [&](int at) { return gemm.gathered.slot(min(tile.start + row + 8 * at, tile.end - 1)); };
+      [[maybe_unused]] int first = slot(vector), second = slot(8 + vector);
+      gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, VALUES * vector);
+      if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, second, VALUES * vector);
+    }
+
+    void prepare(int) {}
+
+    void copy(int k_tile, u32 b) {
+#pragma unroll
+      for (int at = 0; at < COUNT && at / 2 * 16 < rows; ++at) {
+        cp_async_16(b + place + EIGHT_ROWS * at, sources[at] + k_tile * BLOCK_K, k_tile * BLOCK_K < columns_left);
+      }
+    }
+
+    void next_round() {
+      columns_left -= ROUND * BLOCK_K;
+#pragma unroll
+      for (const ElementB*& source : sources) source += ROUND * BLOCK_K;
+    }
+  };
+
+  float bias_at(Tile tile, int inside) const {
+    int column = tile.m + inside % COLUMNS;
+    if (column >= size_m) return 0;
+    return bias[tile.group * bias_strides[0] + (inside / COLUMNS * size_m + column) * bias_strides[1]];
+  }
+
+  template <class Staged, class Wait>
+  __forceinline__ void finish(Tile tile, int first, Staged& staging, int thread, Wait wait) const {
+    tile.start += first, tile.end = min(tile.end, tile.start + SUBTILE_ROWS);
+    epilogue.finish(tile, staging, size_m, thread, wait);
+  }
+};
