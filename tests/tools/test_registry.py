@@ -25,11 +25,10 @@ from sparsemesh import cli
 found = {"gates": list(cli.check.gates(None, None, None, 1)), "has_simulator": "sparsemesh.sim" in sys.modules}
 for command in sys.argv[1:]:
     result = CliRunner().invoke(cli.app, f"{command} --json", catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
-    found[command] = json.loads(result.stdout)
+    found[command] = json.loads(result.stdout) | {"status": result.exit_code, "stderr": result.stderr}
 print(json.dumps(found))
 """
-TUNE = "tune --toy steady --toy lopsided --tokens 3"
+TUNE = "tune --toy steady --toy lopsided --toy wrong --tokens 3"
 
 
 def _python(code, *arguments, **variables):
@@ -58,6 +57,10 @@ def test_bench_times_it(found):
 def test_tune_takes_its_option_and_writes_its_table(found):
     assert [(row["op"], row["tokens"], row["config"]) for row in found[TUNE]["rows"]] == [("toy", 3, "lopsided")]
     assert [Path(table).name for table in found[TUNE]["tables"]] == ["toy-interpreter.json"]
+
+
+def test_a_wrong_config_points_to_its_gate(found):
+    assert (found[TUNE]["status"], "from wrong; run `sparsemesh check toy`" in found[TUNE]["stderr"]) == (1, True)
 
 
 def test_info_lists_it(found):

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sparsemesh.core.extras import require
-from sparsemesh.tools.output import FORMAT_VERSION, JsonOption, fail, print_table, progress_bar, to_json, user_errors
+from sparsemesh.tools.output import (
+    FORMAT_VERSION,
+    JsonOption,
+    fail,
+    print_result,
+    print_table,
+    progress_bar,
+    user_errors,
+)
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from sparsemesh.sim.planner.search import Candidate
@@ -83,10 +91,7 @@ def plan(
         "left_out": left_out + failed,
         "notes": list(dict.fromkeys(filter(None, assumed))),
     }
-    if json:
-        typer.echo(to_json(result))
-    else:
-        _print(result)
+    print_result(result, json, _print)
     if all(each.prediction.resting_bytes > result["usable_bytes"] for each in candidates):
         fail("no split fits, as the weights and AdamW's state alone are too large; take more ranks")
     if not candidates[0].fits:

@@ -89,7 +89,7 @@ def _jobs(sweep: Sweep, given: dict[str, Any]) -> list[Job]:
 
 def _gate_of(job: Job) -> str:
     """The command that checks the job's op."""
-    owner = next(tools for tools in registered() if job.probe.op in tools.tunables)
+    owner = next(tools for tools in registered() for op in tools.tunables if op.name == job.probe.op.name)
     return " ".join(["sparsemesh check", *list(owner.checks)[:1]])
 
 

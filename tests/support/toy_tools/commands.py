@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 from toy_op import CPU, TOYS, Length, ToyJob
 
-from sparsemesh.core.devices import gpu_of
 from sparsemesh.tools.bench.command import new_result, run_all
 from sparsemesh.tools.bench.report import OURS, verdict
 from sparsemesh.tools.bench.timing import measure
@@ -15,15 +14,13 @@ from sparsemesh.tools.check.vetting import RedArm
 from sparsemesh.tools.op import NamedProblem, OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption
 
-JOB = ToyJob(("steady", "lopsided"))
+JOB = ToyJob(("steady", "lopsided", "wrong"))
 
 
 @contextmanager
 def check_toy(device: DeviceOption = None, timeout: TimeoutOption = 60):
     """Check the toys."""
-    plan = Plan(
-        [(RedArm("a fault", "inaccurate"), JOB, "wrong")], [(JOB, name) for name in JOB.op.menu(gpu_of(CPU))], []
-    )
+    plan = Plan([(RedArm("a fault", "inaccurate"), JOB, "wrong")], [(JOB, name) for name in ("steady", "lopsided")], [])
     yield judge_configs(run_configs(plan, CPU, timeout), CPU)
 
 

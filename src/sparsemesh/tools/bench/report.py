@@ -34,3 +34,10 @@ def failure(error: Exception) -> Record:
 def with_spread(timing: Record, digits: int, scale: float = 1) -> str:
     """Such as `1.21 (8%)`. A scale of 1000 gives microseconds."""
     return f"{scale * timing['ms']:.{digits}f} ({timing['spread']:.0%})"
+
+
+def time_cell(record: Record, digits: int, scale: float = 1) -> str:
+    """An implementation's `time`, or why it has none."""
+    if "time" in record:
+        return with_spread(record["time"], digits, scale)
+    return "not timed" if record["status"] == "ok" else str(record["status"])

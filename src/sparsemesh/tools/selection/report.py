@@ -3,16 +3,11 @@
 from statistics import geometric_mean
 
 from sparsemesh.core.devices import TYPICAL_GPUS
-from sparsemesh.tools.bench.report import OURS, Record, Table, with_spread
+from sparsemesh.tools.bench.report import OURS, Record, Table, time_cell
 from sparsemesh.tools.selection.bench import CUB, TOP_K, TORCH
 
 # FlashInfer 0.7.8 with exact ties, from another run on an H100. This is the one workload on which it beat CUB.
 _FLASHINFER_MS = {(TYPICAL_GPUS["sm_90"].name, "4096x32768"): 0.890}
-
-
-def _microseconds(record: Record) -> str:
-    timing = record.get("time")
-    return with_spread(timing, 1, 1e3) if timing else str(record["status"])
 
 
 def _against_peers(workloads: Record, gpu: str) -> Table:
@@ -24,7 +19,7 @@ def _against_peers(workloads: Record, gpu: str) -> Table:
             best = min(cub, _FLASHINFER_MS.get((gpu, name), cub))
             ratios.append(best / run[OURS]["time"]["ms"])
             verdict = f"{ratios[-1]:.2f}" + (f" (FlashInfer: {1e3 * best:.0f}, from another run)" if best < cub else "")
-        times = [_microseconds(run[each]) for each in (OURS, CUB, TORCH)]
+        times = [time_cell(run[each], 1, 1e3) for each in (OURS, CUB, TORCH)]
         rows.append([name, str(workload["shape"]["k"]), workload["config"] or "", *times, verdict])
     if len(ratios) == len(TOP_K):
         rows.append(["geometric mean", *[""] * 5, f"{geometric_mean(ratios):.2f}"])
@@ -35,7 +30,7 @@ def select_tables(result: Record) -> list[Table]:
     """The tables of what `sparsemesh bench select` wrote."""
     top = {name: workload for name, workload in result["workloads"].items() if not workload["shape"]["pool"]}
     pools = [
-        [name, workload["config"] or "", _microseconds(workload["implementations"][OURS])]
+        [name, workload["config"] or "", time_cell(workload["implementations"][OURS], 1, 1e3)]
         for name, workload in result["workloads"].items()
         if name not in top
     ]

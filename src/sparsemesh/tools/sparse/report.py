@@ -2,26 +2,20 @@
 
 from collections.abc import Iterator
 
-from sparsemesh.tools.bench.report import OURS, Record, Table, with_spread
+from sparsemesh.tools.bench.report import OURS, Record, Table, time_cell, with_spread
 from sparsemesh.tools.sparse.bench import PUBLISHED
 from sparsemesh.tools.sparse.bench_layer import STOCK
-
-
-def _time(record: Record, digits: int, scale: float = 1) -> str:
-    if "time" in record:
-        return with_spread(record["time"], digits, scale)
-    return "not timed" if record["status"] == "ok" else str(record["status"])
 
 
 def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
     ours = workload["implementations"][OURS]
     rate = f"{ours['tflops']:.0f}" if "tflops" in ours else ""
-    yield [name, workload["config"] or "", _time(ours, 3), rate, PUBLISHED.get(name, "")]
+    yield [name, workload["config"] or "", time_cell(ours, 3), rate, PUBLISHED.get(name, "")]
 
 
 def _step_rows(name: str, workload: Record) -> Iterator[list[str]]:
     ours = workload["implementations"][OURS]
-    yield [name, "", _time(ours, 1, 1e3)]
+    yield [name, "", time_cell(ours, 1, 1e3)]
     for part, timing in ours.get("parts", {}).items():
         yield [f"{part} alone", workload["configs"][part] or "", with_spread(timing, 1, 1e3)]
 
@@ -29,7 +23,7 @@ def _step_rows(name: str, workload: Record) -> Iterator[list[str]]:
 def _layer_rows(name: str, workload: Record) -> Iterator[list[str]]:
     def row(who: str, tokens: int, record: Record, ratio: str = "") -> list[str]:
         peak = record.get("peak_bytes")
-        return [f"{name}, {who}", f"{tokens:,}", _time(record, 1), f"{peak / 2**30:.1f}" if peak else "", ratio]
+        return [f"{name}, {who}", f"{tokens:,}", time_cell(record, 1), f"{peak / 2**30:.1f}" if peak else "", ratio]
 
     stock, ours = (workload["implementations"][who] for who in (STOCK, OURS))
     ratio = f"{stock['time']['ms'] / ours['time']['ms']:.2f}" if "time" in ours else ""
