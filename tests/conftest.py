@@ -22,7 +22,7 @@ if not HAS_GPU:
     import quick_interpreter  # noqa: F401
 
     import sparsemesh.moe.backends.triton.passes
-    import sparsemesh.ring.backends.triton.folding
+    import sparsemesh.ring.backends.triton.merging
     import sparsemesh.selection.backends.triton.passes
     import sparsemesh.sparse.dispatch  # noqa: F401
 

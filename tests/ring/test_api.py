@@ -10,7 +10,6 @@ import sparsemesh
 from sparsemesh import SequencePlan, ring_attention, ring_attention_by_head, ring_decode
 from sparsemesh.core import graphs
 from sparsemesh.ring import operators, reference
-from sparsemesh.ring.backends import torch as plain
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.tools.check.accuracy import kept_bytes
 
@@ -79,7 +78,7 @@ def test_a_first_call_in_a_graph_says_to_call_once_before(monkeypatch):
 
 
 def test_two_rings_of_a_mesh_with_a_scale_and_checkpointing(monkeypatch):
-    monkeypatch.setattr(plain, "_SCORES_AT_ONCE", 20)
+    monkeypatch.setattr("sparsemesh.ring.backends.torch._SCORES_AT_ONCE", 20)
 
     def program():
         mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("cp", "dp"))
@@ -130,7 +129,7 @@ def test_the_operators_fakes_match_their_results():
     calls = {
         operators.block_forward: block,
         operators.block_backward: (out, out, lse, *block),
-        operators.fold: ([out, out], [lse, lse], [0, 1], out.clone(), lse.clone(), 1, 3),
+        operators.merge: ([out, out], [lse, lse], [0, 1], out.clone(), lse.clone(), 1, 3),
     }
     for op, call in calls.items():
         assert set(torch.library.opcheck(op, call, test_utils=("test_schema", "test_faketensor")).values()) == {
@@ -144,7 +143,7 @@ MISTAKES = {
     "cu_seqlens must rise from 0 to length=8": lambda plan: SequencePlan(8, cu_seqlens=[0, 5, 3, 8]),
     r"got \[3, 5\]": lambda plan: SequencePlan(8, cu_seqlens=[3, 5]),
     "cu_seqlens must be integers": lambda plan: SequencePlan(8, cu_seqlens=torch.tensor([[0, 8]])),
-    "x has 4 tokens along dim 1, but the plan deals out 8": lambda plan: plan.shard(_x(), 1),
+    "x has 4 tokens along dim 1, but the plan covers 8": lambda plan: plan.shard(_x(), 1),
     "x has 8 tokens along dim 1, but this rank's shard has 4": lambda plan: plan.unshard(_x(8), 1),
     "dim must be from -4 to 3": lambda plan: plan.shard(_x(8), 4),
     "count must be from 1": lambda plan: plan.extend(0),

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import sparsemesh
 from sparsemesh.cli import app
-from sparsemesh.ring import reference, total
+from sparsemesh.ring import accumulator, reference
 from sparsemesh.tools.ring import check
 from sparsemesh.tools.ring.bench import LAYER, error_ratios
 from sparsemesh.tools.ring.cases import Case, finding, on_the_ring
@@ -65,8 +65,8 @@ def test_the_check_fails_on_a_wrong_merge_and_on_a_fault_that_it_misses(monkeypa
     monkeypatch.setattr(check, "cases", lambda *_: {"the case": Case(16)})
     command = partial(CliRunner().invoke, app, ["check", "ring", "--backend", "sim", "--ranks", "2"])
     assert "Passed" in command().output
-    fold = total.fold
-    monkeypatch.setattr(total, "fold", lambda parts, lses, *rest: fold(parts, [0 * lse for lse in lses], *rest))
+    merge = accumulator.merge
+    monkeypatch.setattr(accumulator, "merge", lambda parts, lses, *rest: merge(parts, [0 * lse for lse in lses], *rest))
     assert (result := command()).exit_code == 1
     assert "the case: out is off by" in result.output
     monkeypatch.setattr(check, "finding", lambda *_: None)
@@ -118,15 +118,15 @@ def test_nine_tenths_of_the_communication_is_hidden_on_two_nodes_as_the_stored_r
 
 
 @pytest.mark.parametrize(
-    ("cubes", "tokens", "tiles", "hops"),
+    ("cubes", "tokens", "kv_blocks", "hops"),
     [((2, 4), 8192, 1, {1}), ((1, 4), 8192, 2, {1, 3}), ((2, 2), 4 * 9000, 9, {1})],
 )
-def test_the_chips_op_log(cubes, tokens, tiles, hops):
+def test_the_chips_op_log(cubes, tokens, kv_blocks, hops):
     torch.manual_seed(0)
     result = runpy.run_path(str(ROOT / "examples" / "ring_attention_on_a_chip.py"))["main"](cubes, tokens)
     count, copies = cubes[0] * cubes[1], [op for op in result.op_log if op.op == "ipcq_copy"]
     assert list(Counter(op.rank for op in result.op_log if op.op == "dma_write").values()) == [1] * count
-    assert len(copies) == (count - 1) * tiles * 2 * count
+    assert len(copies) == (count - 1) * kv_blocks * 2 * count
     assert {op.hops for op in copies} == hops
     assert all(op.detail.startswith("west") for op in copies)
     assert max(result.peak_scratch) < 600 * 1024

@@ -8,10 +8,10 @@ from torch import Tensor
 from sparsemesh.core.arguments import check_flag, check_floats, in_one_dtype, positive_number, whole_number
 from sparsemesh.ring import passes
 from sparsemesh.ring.autograd import attend
-from sparsemesh.ring.blocks import Reach
+from sparsemesh.ring.blocks import Window
+from sparsemesh.ring.comm import Resume
 from sparsemesh.ring.eager import eagerly
 from sparsemesh.ring.plan import SequencePlan
-from sparsemesh.ring.wire import Resume
 
 
 @eagerly
@@ -39,7 +39,7 @@ def ring_attention(
         RuntimeError: In backward, another rank is in that of another call. Or a first call is in a CUDA graph.
     """
     call = _checked(ring_attention.__name__, q, k, v, plan, causal, window, scale)
-    return attend(*call.tensors, plan.seat.steps(call.reach), plan.seat.wire, call.scale, call.resume)
+    return attend(*call.tensors, plan.local.steps(call.window), plan.local.comm, call.scale, call.resume)
 
 
 @eagerly
@@ -50,10 +50,11 @@ def ring_attention_by_head(
     """The same with the queries split by head, while the keys and values are still split by the plan.
 
     q is `[batch, queries, own heads, dim]`: the last so many tokens of the whole sequence, up to all of them, with this
-    rank's share of the query heads of **each** KV head. The result has the same tokens and heads.
+    rank's part of the query heads of **each** KV head. The result has the same tokens and heads.
     """
     call = _checked(ring_attention_by_head.__name__, q, k, v, plan, causal, window, scale)
-    return attend(*call.tensors, plan.seat.steps(call.reach, q.shape[1]), plan.seat.wire, call.scale, call.resume)
+    steps = plan.local.steps(call.window, q.shape[1])
+    return attend(*call.tensors, steps, plan.local.comm, call.scale, call.resume)
 
 
 @eagerly
@@ -61,18 +62,18 @@ def ring_decode(
     q: Tensor, k: Tensor, v: Tensor, plan: SequencePlan, *,
     causal: bool = True, window: int | None = None, scale: float | None = None,
 ) -> Tensor:  # fmt: skip
-    """Attention of a few new tokens over a long cache. The queries travel, and the cache is neither sent nor copied.
+    """Attention of a few new tokens over a long KV cache, which is neither sent nor copied: the queries travel.
 
     `plan` is from `SequencePlan.extend`. q is this rank's shard of the new tokens, which is often empty. k and v are
-    its cache, with those tokens appended. All else is as in `ring_attention`, but there is no gradient.
+    its KV cache, with those tokens appended. All else is as in `ring_attention`, but there is no gradient.
     """
     call = _checked(ring_decode.__name__, q, k, v, plan, causal, window, scale)
-    return passes.decode(*call.tensors, plan.seat.blocks(call.reach), plan.sizes, plan.seat.wire, call.scale)
+    return passes.decode(*call.tensors, plan.local.blocks(call.window), plan.sizes, plan.local.comm, call.scale)
 
 
 class _Call(NamedTuple):
     tensors: tuple[Tensor, Tensor, Tensor]
-    reach: Reach
+    window: Window
     scale: float
     resume: Resume
 
@@ -88,17 +89,17 @@ def _checked(
     window = None if window is None else whole_number("window", window, 1, 2**63 - 1)
     q, k, v = _tensors(q, k, v)
     scale = positive_number("scale", q.shape[3] ** -0.5 if scale is None else scale)
-    seat, by_head = plan.seat, name == ring_attention_by_head.__name__
+    local, by_head = plan.local, name == ring_attention_by_head.__name__
     if by_head and not 1 <= q.shape[1] <= plan.length:
         raise ValueError(f"q has {q.shape[1]} tokens: give the last 1 to {plan.length} of the sequence")
     if not by_head:
-        _check_shard("q", q, plan.sizes[seat.rank], seat.rank)
-    _check_shard("k", k, sum(map(len, seat.deal.spans[seat.rank])), seat.rank)
+        _check_shard("q", q, plan.sizes[local.rank], local.rank)
+    _check_shard("k", k, sum(map(len, local.partition.spans[local.rank])), local.rank)
     if name == ring_decode.__name__ and torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)):
         raise ValueError("ring_decode has no gradient: call it under torch.no_grad(), or use ring_attention")
     terms = {
         "the function": name,
-        "the hash of the plan's length and cu_seqlens": seat.fingerprint,
+        "the hash of the plan's length and cu_seqlens": local.fingerprint,
         "the batch": q.shape[0],
         "the number of queries": q.shape[1] if by_head else None,
         "heads": q.shape[2],
@@ -110,7 +111,7 @@ def _checked(
         "window": window,
         "scale": scale,
     }
-    return _Call((q, k, v), Reach.of(causal, window, plan.length), scale, seat.wire.begin(name, terms, q.device))
+    return _Call((q, k, v), Window.of(causal, window, plan.length), scale, local.comm.begin(name, terms, q.device))
 
 
 def _check_shard(name: str, x: Tensor, tokens: int, rank: int) -> None:
@@ -122,7 +123,7 @@ def _check_shard(name: str, x: Tensor, tokens: int, rank: int) -> None:
 
 
 def _tensors(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """In the dtype that the products take."""
+    """In the dtype that the matmuls take."""
     check_floats("q", q, None, batch=None, tokens=None, heads=None, dim=None)
     batch, _, heads, dim = q.shape
     check_floats("k", k, q.device, batch=batch, tokens=None, kv_heads=None, dim=dim)

@@ -8,21 +8,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sparsemesh.ring.deal import Run
+from sparsemesh.ring.partition import Segment
 
 OPEN = -1
 LEAST_SIDE, LEAST_AREA = 2**10, 2**23
 """Of a part that is cut from a ragged block for cuDNN's sake. A smaller one would not repay the extra calls."""
 
 
-class Reach(NamedTuple):
+class Window(NamedTuple):
     """How many keys before and after its own a query sees, within its document."""
 
     back: int
     ahead: int
 
     @classmethod
-    def of(cls, causal: bool, window: int | None, length: int) -> "Reach":
+    def of(cls, causal: bool, window: int | None, length: int) -> "Window":
         """`length` stands for no limit."""
         back = length if window is None or window >= length else window - 1
         return cls(back, 0 if causal else back)
@@ -47,11 +47,11 @@ class Block(NamedTuple):
         return self.left == self.right == OPEN and not self.bounds
 
 
-def cut(queries: Sequence[Run], keys: Sequence[Run], reach: Reach, ragged: bool) -> list[Block]:
+def cut(queries: Sequence[Segment], keys: Sequence[Segment], window: Window, ragged: bool) -> list[Block]:
     """Blocks that hold each visible pair exactly once."""
     by_document = defaultdict(list)
-    for run in keys:
-        by_document[run.document].append(run)
+    for segment in keys:
+        by_document[segment.document].append(segment)
     squares, others = [], []
     for mine in queries:
         for theirs in by_document.get(mine.document, ()):
@@ -60,9 +60,9 @@ def cut(queries: Sequence[Run], keys: Sequence[Run], reach: Reach, ragged: bool)
                     squares.append(_in_shards(Block(rows, columns), mine, theirs))
                 else:
                     side = _behind if columns.stop <= rows.start else _ahead
-                    others += [_in_shards(block, mine, theirs) for block in side(rows, columns, reach) if block.rows]
+                    others += [_in_shards(block, mine, theirs) for block in side(rows, columns, window) if block.rows]
     chains = _chains(squares) if ragged else [[square] for square in squares]
-    blocks = [*(_diagonal(chain, reach) for chain in chains), *others]
+    blocks = [*(_diagonal(chain, window) for chain in chains), *others]
     masked, full = [block for block in blocks if not block.is_full], _rectangles(b for b in blocks if b.is_full)
     if ragged:
         masked = [block._replace(recurs=_corner(block) == (len(block.rows), len(block.keys))) for block in masked]
@@ -75,7 +75,7 @@ def shifted(span: range, by: int) -> range:
     return range(span.start + by, span.stop + by)
 
 
-def _in_shards(block: Block, mine: Run, theirs: Run) -> Block:
+def _in_shards(block: Block, mine: Segment, theirs: Segment) -> Block:
     return Block(shifted(block.rows, mine.offset), shifted(block.keys, theirs.offset), block.left, block.right)
 
 
@@ -89,20 +89,20 @@ def _apart(rows: range, keys: range) -> list[tuple[range, range]]:
     return [(some_rows, some_keys) for some_rows in row_parts for some_keys in key_parts]
 
 
-def _behind(rows: range, keys: range, reach: Reach) -> list[Block]:
+def _behind(rows: range, keys: range, window: Window) -> list[Block]:
     """The keys come first. Early queries see them all, and then each sees one fewer."""
-    keys = range(max(keys.start, rows.start - reach.back), keys.stop)
-    rows, edge = range(rows.start, min(rows.stop, keys.stop + reach.back)), keys.start + reach.back
+    keys = range(max(keys.start, rows.start - window.back), keys.stop)
+    rows, edge = range(rows.start, min(rows.stop, keys.stop + window.back)), keys.start + window.back
     if edge >= rows.stop - 1:
         return [Block(rows, keys)]
     fading = range(edge, rows.stop)
     return [Block(range(rows.start, edge), keys), Block(fading, keys, left=len(keys) - len(fading))]
 
 
-def _ahead(rows: range, keys: range, reach: Reach) -> list[Block]:
+def _ahead(rows: range, keys: range, window: Window) -> list[Block]:
     """The keys come later. Each query sees one more, until the late ones see them all."""
-    keys = range(keys.start, min(keys.stop, rows.stop + reach.ahead))
-    rows, edge = range(max(rows.start, keys.start - reach.ahead), rows.stop), keys.stop - reach.ahead
+    keys = range(keys.start, min(keys.stop, rows.stop + window.ahead))
+    rows, edge = range(max(rows.start, keys.start - window.ahead), rows.stop), keys.stop - window.ahead
     if edge <= rows.start + 1:
         return [Block(rows, keys)]
     return [Block(range(rows.start, edge), keys, right=0), Block(range(edge, rows.stop), keys)]
@@ -119,9 +119,9 @@ def _chains(squares: list[Block]) -> list[list[Block]]:
     return chains
 
 
-def _diagonal(chain: list[Block], reach: Reach) -> Block:
+def _diagonal(chain: list[Block], window: Window) -> Block:
     first, last, longest = chain[0], chain[-1], max(len(square.rows) for square in chain)
-    left, right = (side if side < longest - 1 else OPEN for side in reach)
+    left, right = (side if side < longest - 1 else OPEN for side in window)
     bounds = (0, *(square.rows.stop - first.rows.start for square in chain)) if len(chain) > 1 else ()
     return Block(range(first.rows.start, last.rows.stop), range(first.keys.start, last.keys.stop), left, right, bounds)
 

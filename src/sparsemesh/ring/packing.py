@@ -1,4 +1,4 @@
-"""Dealing packed documents. A token's work is its place in its document, and no longer its place in the sequence.
+"""Partitioning packed documents. A token's work is its place in its document, and no longer its place in the sequence.
 
 A zigzag of each document would balance that, but in many small blocks. So there are two other ways: from both ends,
 which makes the fewest blocks, and in chunks, which balances better where documents span many ranks.
@@ -10,14 +10,14 @@ from heapq import heappop, heappush
 from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
-from sparsemesh.ring.deal import Deal, Spans, even_shares, joined
+from sparsemesh.ring.partition import Partition, Spans, even_split, joined
 
 _KEYS_A_QUERY = 2**8
 """A query costs about so many keys more than it sees, for reading it and writing its result."""
-_KEYS_A_VISIT, _PAIRS_A_VISIT = 2**9, 2**18
+_KEYS_A_BLOCK, _PAIRS_A_BLOCK = 2**9, 2**18
 """About what each further block costs a chunk: every query is read and merged again, and kernels are launched."""
 _PAIRS_A_CUT, _TOLERANCE = 2**21, 0.1
-"""To spare the host a cut's blocks, a rank may have so much more work, but no more than this share."""
+"""To spare the host a cut's blocks, a rank may have so much more work, but no more than this fraction."""
 _CHUNK_SIZES, _GRAINS = 4, 32
 
 
@@ -61,44 +61,44 @@ class _Line:
         return found
 
 
-Hands = list[list[_Piece]]
+Shards = list[list[_Piece]]
 
 
-def packed(bounds: Sequence[int], ranks: int) -> Deal:
+def packed(bounds: Sequence[int], ranks: int) -> Partition:
     """Shards differ by one token at most."""
-    hands = _from_both_ends(bounds, ranks)
-    works = list(map(_work, hands))
-    # Chunks make more blocks, so they have to get the busiest rank below this. No deal gets it below the mean.
+    shards = _from_both_ends(bounds, ranks)
+    works = list(map(_work, shards))
+    # Chunks make more blocks, so they have to get the busiest rank below this. None gets it below the mean.
     if (to_beat := max(works) - 2 * _PAIRS_A_CUT) > sum(works) / ranks:
         largest = 1 << max(bounds[-1] // ranks, 1).bit_length() >> 1
         tries = (_in_chunks(bounds, ranks, max(largest >> halvings, 1)) for halvings in range(_CHUNK_SIZES))
         _, chunked = min(tries, key=lambda each: each[0])
-        hands = chunked if max(map(_work, chunked)) < to_beat else hands
-    return Deal(tuple(map(_spans, hands)), tuple(bounds), ragged=True)
+        shards = chunked if max(map(_work, chunked)) < to_beat else shards
+    return Partition(tuple(map(_spans, shards)), tuple(bounds), ragged=True)
 
 
-def _spans(hand: list[_Piece]) -> Spans:
-    return joined(range(piece.origin + piece.start, piece.origin + piece.stop) for piece in hand)
+def _spans(shard: list[_Piece]) -> Spans:
+    return joined(range(piece.origin + piece.start, piece.origin + piece.stop) for piece in shard)
 
 
 def _work(pieces: list[_Piece]) -> float:
     return sum(piece.work for piece in pieces)
 
 
-def _from_both_ends(bounds: Sequence[int], ranks: int) -> Hands:
+def _from_both_ends(bounds: Sequence[int], ranks: int) -> Shards:
     """Each rank takes from the shortest documents and the longest, in the proportion that evens the work."""
     # Made in their order, they also lie so in memory, and walking very many of them does not miss the cache.
     order = sorted(range(len(bounds) - 1), key=[stop - start for start, stop in pairwise(bounds)].__getitem__)
     left = [_Piece(bounds[at + 1] - bounds[at], 0, bounds[at]) for at in order]
-    hands = []
-    for rank, size in enumerate(even_shares(bounds[-1], ranks)):
+    shards = []
+    for rank, size in enumerate(even_split(bounds[-1], ranks)):
         left.sort()
         line = _Line(left)
         heavy = _heavy_tokens(line, size, line.work / (ranks - rank))
         first, last = size - heavy, line.tokens - heavy
-        hands.append(line.between(0, first) + line.between(last, line.tokens))
+        shards.append(line.between(0, first) + line.between(last, line.tokens))
         left = line.between(first, last)
-    return hands
+    return shards
 
 
 def _heavy_tokens(line: _Line, size: int, due: float) -> int:
@@ -118,29 +118,29 @@ def _heavy_tokens(line: _Line, size: int, due: float) -> int:
     return nearest([size * grain // _GRAINS for grain in range(_GRAINS + 1)])
 
 
-def _in_chunks(bounds: Sequence[int], ranks: int, size: int) -> tuple[float, Hands]:
-    """The busiest rank's work, and the hands. The densest chunk goes to the rank that lacks most work for its room."""
+def _in_chunks(bounds: Sequence[int], ranks: int, size: int) -> tuple[float, Shards]:
+    """The busiest rank's work, and the shards. The densest chunk goes to the rank that lacks most work for its room."""
 
     def chunk(start: int, stop: int, origin: int) -> tuple[float, int, int, int]:
         """Its tokens' mean work comes first, negated for the heap."""
-        visits = min(-(-(start - origin) // size), ranks)
+        blocks = min(-(-(start - origin) // size), ranks)
         return (
-            -((start + stop + 1) / 2 - origin + (_KEYS_A_VISIT + _PAIRS_A_VISIT / size) * visits),
+            -((start + stop + 1) / 2 - origin + (_KEYS_A_BLOCK + _PAIRS_A_BLOCK / size) * blocks),
             start,
             stop,
             origin,
         )
 
     chunks = sorted(chunk(at, min(at + size, b), a) for a, b in pairwise(bounds) for at in range(a, b, size))
-    share = sum(work * (start - stop) for work, start, stop, _ in chunks) / ranks
-    room, loads, hands = even_shares(bounds[-1], ranks), [0.0] * ranks, [list[_Piece]() for _ in range(ranks)]
+    mean = sum(work * (start - stop) for work, start, stop, _ in chunks) / ranks
+    room, loads, shards = even_split(bounds[-1], ranks), [0.0] * ranks, [list[_Piece]() for _ in range(ranks)]
     while chunks:
         work, start, stop, origin = heappop(chunks)
         taken = min(stop - start, max(room))
-        rank = max((r for r in range(ranks) if room[r] >= taken), key=lambda r: (share - loads[r]) / room[r])
+        rank = max((r for r in range(ranks) if room[r] >= taken), key=lambda r: (mean - loads[r]) / room[r])
         if start + taken < stop:
             heappush(chunks, chunk(start + taken, stop, origin))
             work = chunk(start, start + taken, origin)[0]
-        hands[rank].append(_Piece(start + taken - origin, start - origin, origin))
+        shards[rank].append(_Piece(start + taken - origin, start - origin, origin))
         room[rank], loads[rank] = room[rank] - taken, loads[rank] - work * taken
-    return max(loads), hands
+    return max(loads), shards

@@ -14,17 +14,17 @@ from sparsemesh.core.autograd_state import refuse_batched
 from sparsemesh.core.graphs import is_capturing, refuse_first_call
 from sparsemesh.core.groups import Group, all_gather_single, meeting_place, process_group, reduce_scatter_single
 from sparsemesh.ring.blocks import shifted
-from sparsemesh.ring.deal import zigzag
+from sparsemesh.ring.comm import GroupCommunicator, Resume
 from sparsemesh.ring.eager import eagerly
 from sparsemesh.ring.packing import packed
-from sparsemesh.ring.seat import Seat
-from sparsemesh.ring.wire import GroupWire, Resume
+from sparsemesh.ring.partition import zigzag
+from sparsemesh.ring.schedule import RankPlan
 
 MAX_LENGTH = 2**31 - 1
 
 
 class SequencePlan:
-    """Deals the tokens of a sequence to the ranks of a group, so that causal attention is as much work for each.
+    """Partitions the tokens of a sequence among the ranks of a group, so that each has as much causal attention.
 
     Every rank makes the same plan, without communication. One plan serves all layers, and any number of steps.
 
@@ -44,28 +44,28 @@ class SequencePlan:
         length = whole_number("length", length, 1, MAX_LENGTH)
         bounds = None if cu_seqlens is None else _bounds(cu_seqlens, length)
         self.group = process_group(group)
-        deal = zigzag(length, self.group.size()) if bounds is None else packed(bounds, self.group.size())
-        self._take(Seat(deal, GroupWire(self.group), fingerprint=hash((length, *(bounds or ())))))
+        partition = zigzag(length, self.group.size()) if bounds is None else packed(bounds, self.group.size())
+        self._take(RankPlan(partition, GroupCommunicator(self.group), fingerprint=hash((length, *(bounds or ())))))
 
-    def _take(self, seat: Seat) -> None:
-        self.seat, self.length = seat, seat.deal.length
-        self.sizes = tuple(sum(map(len, spans)) for spans in seat.queries)
+    def _take(self, local: RankPlan) -> None:
+        self.local, self.length = local, local.partition.length
+        self.sizes = tuple(sum(map(len, spans)) for spans in local.queries)
 
     def __repr__(self) -> str:
-        return f"<SequencePlan: {self.sizes[self.seat.rank]} of {sum(self.sizes)} tokens on rank {self.seat.rank}>"
+        return f"<SequencePlan: {self.sizes[self.local.rank]} of {sum(self.sizes)} tokens on rank {self.local.rank}>"
 
     @cached_property
     def positions(self) -> Tensor:
         """`[tokens of the shard]` int64: each one's place in its document, for RoPE. With NCCL it is on the GPU."""
-        deal, device = self.seat.deal, meeting_place(self.group)
+        partition, device = self.local.partition, meeting_place(self.group)
         refuse_first_call("reading a plan's positions", device)
-        runs = deal.runs(self.seat.queries[self.seat.rank])
-        return _numbers((shifted(run.tokens, -deal.bounds[run.document]) for run in runs), device)
+        segments = partition.segments(self.local.queries[self.local.rank])
+        return _numbers((shifted(segment.tokens, -partition.bounds[segment.document]) for segment in segments), device)
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """A copy of this rank's tokens of `x`, which has all of them along `dim`. Nothing is sent."""
-        dim = _check_tokens(x, dim, sum(self.sizes), "the plan deals out", "pass the whole sequence")
-        own = (shifted(span, -self.seat.first) for span in self.seat.queries[self.seat.rank])
+        dim = _check_tokens(x, dim, sum(self.sizes), "the plan covers", "pass the whole sequence")
+        own = (shifted(span, -self.local.first) for span in self.local.queries[self.local.rank])
         return x.index_select(dim, _numbers(own, x.device))
 
     @eagerly
@@ -75,27 +75,28 @@ class SequencePlan:
         Backward **sums** the ranks' gradients, and gives each its shard of the sum. So if every rank computes the same
         loss from the result, gradients are right once they are averaged over the ranks, as DDP and FSDP2 do.
         """
-        dim = _check_tokens(x, dim, self.sizes[self.seat.rank], "this rank's shard has", "pass what plan.shard gives")
+        dim = _check_tokens(x, dim, self.sizes[self.local.rank], "this rank's shard has", "pass what plan.shard gives")
         x = x.movedim(dim, 0)
         terms = {
-            "the hash of the plan's length and cu_seqlens": self.seat.fingerprint,
+            "the hash of the plan's length and cu_seqlens": self.local.fingerprint,
             "the elements of a token": x.shape[1:].numel(),
             "the dtype": x.dtype,
         }
         gather: Any = _Unshard.apply
-        whole: Tensor = gather(x, self, self.seat.wire.begin("SequencePlan.unshard", terms, x.device))
+        whole: Tensor = gather(x, self, self.local.comm.begin("SequencePlan.unshard", terms, x.device))
         return whole.movedim(0, dim).contiguous()
 
     def extend(self, count: int) -> "SequencePlan":
         """The plan for `count` more tokens, which continue the last document. Earlier tokens stay where they are.
 
         Its `shard`, `unshard`, `positions` and `sizes` are of the new tokens only, and so are the queries that it
-        attends with. The keys and values are each rank's cache, with those of its new tokens appended.
+        attends with. The keys and values are each rank's KV cache, with those of its new tokens appended.
         """
         count = whole_number("count", count, 1, MAX_LENGTH - self.length)
         following = copy.copy(self)
         vars(following).pop("positions", None)
-        following._take(Seat(self.seat.deal.extended(count), self.seat.wire, self.length, self.seat.fingerprint))
+        local = self.local
+        following._take(RankPlan(local.partition.extended(count), local.comm, self.length, local.fingerprint))
         return following
 
 
@@ -105,7 +106,7 @@ class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: SequencePlan, resume: Resume) -> Tensor:
         room, rows = max(plan.sizes), dict[int, range]()
-        for rank, spans in enumerate(plan.seat.queries):
+        for rank, spans in enumerate(plan.local.queries):
             ends = pairwise(accumulate(map(len, spans), initial=rank * room))
             rows |= {span.start: range(*each) for span, each in zip(spans, ends, strict=True)}
         ctx.plan, ctx.resume, ctx.places = plan, resume, _numbers((rows[start] for start in sorted(rows)), x.device)
@@ -123,7 +124,7 @@ class _Unshard(torch.autograd.Function):
         shards = grad.new_zeros(len(plan.sizes) * room, *grad.shape[1:]).index_copy_(0, ctx.places, grad)
         own = grad.new_empty(room, *grad.shape[1:])
         reduce_scatter_single(own, shards, group=plan.group)
-        return own[: plan.sizes[plan.seat.rank]], None, None
+        return own[: plan.sizes[plan.local.rank]], None, None
 
 
 def _numbers(spans: Iterable[range], device: torch.device) -> Tensor:

@@ -24,6 +24,11 @@ class Problem(NamedTuple):
     recurs: bool
     scale: float
 
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The three tensors."""
+        return self.q, self.k, self.v
+
     def pieces(self) -> list[tuple[range, range]]:
         """The rows and the keys of each document."""
         squares = [(range(*ends), range(*ends)) for ends in pairwise(self.bounds)]

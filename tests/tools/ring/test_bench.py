@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sparsemesh.cli import app
-from sparsemesh.ring import total
+from sparsemesh.ring import accumulator
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.bench.report import OURS, PHASES
 from sparsemesh.tools.ring.bench import TINY, WHOLE
@@ -32,7 +32,7 @@ def test_it_reports_the_slowest_rank_against_the_peers_share(tmp_path, monkeypat
 
 
 def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr(total, "fold", lambda *_: None)
+    monkeypatch.setattr(accumulator, "merge", lambda *_: None)
     result, workloads = _bench(tmp_path)
     assert result.exit_code == 1
     assert [set(each["implementations"][OURS]) for each in workloads.values()] == [{"status", "reason"}] * 3

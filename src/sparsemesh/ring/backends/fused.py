@@ -44,7 +44,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         )
         return out.transpose(1, 2).contiguous(), lse.reshape(batch, heads, rows).contiguous()
     arguments, options = _flash_mask(problem)
-    inputs = [_for_flash(each, problem) for each in problem[:3]]
+    inputs = [_for_flash(each, problem) for each in problem.qkv]
     out, lse, *_ = aten._flash_attention_forward.default(*inputs, *arguments, False, **options)
     if problem.bounds:
         lse = lse.view(heads, batch, rows).transpose(0, 1)
@@ -52,7 +52,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def backward(grad_out: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> tuple[Tensor, ...]:
-    """This block's share of the gradients of q, k and v. Without dropout, neither op reads its random state."""
+    """This block's part of the gradients of q, k and v. Without dropout, neither op reads its random state."""
     if inputs := _for_cudnn(problem):
         # torch finds a plan by the strides of q, k and v alone, so these three must be laid out the same every time.
         grad_out, out, lse = _dense(grad_out).transpose(1, 2), _dense(out).transpose(1, 2), _dense(lse[..., None])
@@ -63,12 +63,12 @@ def backward(grad_out: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> tu
         )  # fmt: skip
         return tuple(grad.transpose(1, 2).contiguous() for grad in grads)
     arguments, options = _flash_mask(problem)
-    tensors = [_for_flash(each, problem) for each in (grad_out, *problem[:3], out)]
+    tensors = [_for_flash(each, problem) for each in (grad_out, *problem.qkv, out)]
     # Flash ignores this one's strides.
     lse = _dense(lse.transpose(0, 1).flatten(1) if problem.bounds else lse)
     state = lse.new_empty(2, dtype=torch.uint64)
     grads = aten._flash_attention_backward.default(*tensors, lse, *arguments, state, state, **options)
-    return tuple(_from_flash(grad, like.shape[:3], like) for grad, like in zip(grads, problem[:3], strict=True))
+    return tuple(_from_flash(grad, like.shape[:3], like) for grad, like in zip(grads, problem.qkv, strict=True))
 
 
 def _has_ops(device: torch.device) -> bool:
@@ -80,7 +80,7 @@ def _for_cudnn(problem: Problem) -> list[Tensor] | None:
     """q, k and v with their heads first, if cuDNN takes the block. Its backward is not deterministic."""
     if not problem.suits_cudnn or torch.are_deterministic_algorithms_enabled():
         return None
-    q, k, v = (_dense(each).transpose(1, 2) for each in problem[:3])
+    q, k, v = (_dense(each).transpose(1, 2) for each in problem.qkv)
     is_able = can_use_cudnn_attention(SDPAParams(q, k, v, None, 0.0, problem.right == 0, q.shape[1] != k.shape[1]))
     return [q, k, v] if is_able else None
 
@@ -93,7 +93,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _for_flash(x: Tensor, problem: Problem) -> Tensor:
-    """Flash has one width, a multiple of 8, and zeros change no score. It takes strides, so a cache is not copied."""
+    """Flash has one width, a multiple of 8, and zeros change no score. It takes strides, so no KV cache is copied."""
     width = -(-max(problem.k.shape[3], problem.v.shape[3]) // 8) * 8
     if width in _NEEDY_WIDTHS and gpu_of(x.device).arch not in (80, 90):
         width = WIDEST

@@ -1,4 +1,4 @@
-"""Blocks and their joining in plain PyTorch, with masks. It computes in float32, and holds few scores at a time."""
+"""Blocks and their merging in plain PyTorch, with masks. It computes in float32, and holds few scores at a time."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _SCORES_AT_ONCE = 2**23
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as `[batch, heads, rows]`."""
-    q, k, v = (_grouped(each, problem) for each in problem[:3])
+    q, k, v = (_grouped(each, problem) for each in problem.qkv)
     out, lse = q.new_empty(*q.shape[:4], v.shape[4]), q.new_empty(*q.shape[:4], 1)
     for rows, keys, scores in _scores(q, k, problem):
         lse[rows] = scores.logsumexp(-1, keepdim=True)
@@ -22,24 +22,24 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def backward(grad_out: Tensor, out: Tensor, lse: Tensor, problem: Problem) -> tuple[Tensor, ...]:
-    """This block's share of the gradients of q, k and v. `out` and `lse` are those of all blocks together."""
-    grad_out, out, q, k, v = (_grouped(each, problem) for each in (grad_out, out, *problem[:3]))
-    # For a query with few keys, `mean` nearly cancels what it is taken from. So both need more bits than the inputs.
+    """This block's part of the gradients of q, k and v. `out` and `lse` are those of all blocks together."""
+    grad_out, out, q, k, v = (_grouped(each, problem) for each in (grad_out, out, *problem.qkv))
+    # For a query with few keys, `delta` nearly cancels what it is taken from. So both need more bits than the inputs.
     exact = torch.float64 if problem.q.dtype == torch.float32 else q.dtype
     exact_grad, exact_v = grad_out.to(exact), v.to(exact)
-    lse, mean = lse.reshape(*q.shape[:4], 1), (exact_grad * out).sum(-1, keepdim=True)
+    lse, delta = lse.reshape(*q.shape[:4], 1), (exact_grad * out).sum(-1, keepdim=True)
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
     for rows, keys, scores in _scores(q, k, problem):
-        weights = scores.sub_(lse[rows]).exp_()
-        grad_scores = (exact_grad[rows] @ exact_v[keys].mT).sub_(mean[rows]).to(q.dtype)
-        grad_scores.mul_(weights).mul_(problem.scale)
+        probs = scores.sub_(lse[rows]).exp_()
+        grad_scores = (exact_grad[rows] @ exact_v[keys].mT).sub_(delta[rows]).to(q.dtype)
+        grad_scores.mul_(probs).mul_(problem.scale)
         grad_q[rows] = grad_scores @ k[keys]
         grad_k[keys] += (grad_scores.mT @ q[rows]).sum(2, keepdim=True)
-        grad_v[keys] += (weights.mT @ grad_out[rows]).sum(2, keepdim=True)
+        grad_v[keys] += (probs.mT @ grad_out[rows]).sum(2, keepdim=True)
     return tuple(_ungrouped(grad, problem) for grad in (grad_q, grad_k, grad_v))
 
 
-def fold(
+def merge(
     parts: list[Tensor], lses: list[Tensor], starts: list[int], out: Tensor, lse: Tensor | None, start: int, rows: int
 ) -> None:
     """As the operator."""

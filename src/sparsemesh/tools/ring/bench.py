@@ -1,4 +1,4 @@
-"""Each rank's schedule of ring attention, with its tiles already there, against one call on the whole sequence."""
+"""Each rank's schedule of ring attention, with its KV blocks in place, against one call on the whole sequence."""
 
 import random
 import time

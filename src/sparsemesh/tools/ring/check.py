@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from sparsemesh.core.agreement import Terms
 from sparsemesh.core.launch import Rank
-from sparsemesh.ring.deal import PAGE
+from sparsemesh.ring.comm import Arrival, Communicator, Messages, Resume
+from sparsemesh.ring.partition import PAGE
 from sparsemesh.ring.plan import SequencePlan
-from sparsemesh.ring.wire import Arrival, Messages, Resume, Wire
 from sparsemesh.tools.check.gate import Outcome, Planted
 from sparsemesh.tools.ring.cases import Case, finding, on_the_ring
 
@@ -46,17 +46,17 @@ def cases(ranks: int, device: torch.device) -> dict[str, Case]:
 
 
 class _Lossy:
-    """A wire on which one exchange, by its number, delivers zeros."""
+    """A communicator on which one exchange, by its number, delivers zeros."""
 
-    def __init__(self, wire: Wire, lost: int) -> None:
-        self._wire, self._before, self.rank = wire, lost, wire.rank
+    def __init__(self, comm: Communicator, lost: int) -> None:
+        self._comm, self._before, self.rank = comm, lost, comm.rank
 
     def exchange(self, sends: Messages, receives: Messages) -> Arrival:
-        arrival, self._before = self._wire.exchange(sends, receives), self._before - 1
+        arrival, self._before = self._comm.exchange(sends, receives), self._before - 1
         return (lambda: [each.zero_() for each in arrival()]) if self._before == -1 else arrival
 
     def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
-        return self._wire.begin(op, terms, device)
+        return self._comm.begin(op, terms, device)
 
 
 class _Trial(NamedTuple):
@@ -102,5 +102,5 @@ def count_steps(ranks: int) -> int:
 def _planned(case: Case, lost: int | None) -> SequencePlan:
     plan = case.plan()
     if lost is not None:
-        plan.seat.wire = _Lossy(plan.seat.wire, lost)
+        plan.local.comm = _Lossy(plan.local.comm, lost)
     return plan

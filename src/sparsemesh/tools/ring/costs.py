@@ -1,4 +1,4 @@
-"""Ring attention's blocks, costed as the fused op that a GPU would take, and the passes that join their results."""
+"""Ring attention's blocks, costed as the fused op that a GPU would take, and the passes that merge their results."""
 
 from sparsemesh.ring.blocks import OPEN
 from sparsemesh.ring.problem import Problem
@@ -36,7 +36,7 @@ def _block(call: Call, context: Context) -> Charge:
     return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved, held)
 
 
-def _fold(call: Call, context: Context) -> Charge:
+def _merge(call: Call, context: Context) -> Charge:
     """Only some rows of each tensor are touched."""
     rows = call.args[-1]
     moved = sum(size_of(each) * rows // each.shape[1 if each.dim() == 4 else 2] for each in call.inputs)
@@ -46,5 +46,5 @@ def _fold(call: Call, context: Context) -> Charge:
 CHARGES: Charges = {
     "ring_block_forward": _block,
     "ring_block_backward": _block,
-    "ring_fold": _fold,
+    "ring_merge": _merge,
 }

@@ -1,4 +1,4 @@
-"""Every rank of a ring, played in turn on one device. Only the wire is not that of a real run."""
+"""Every rank of a ring, played in turn on one device. Only the communicator is not that of a real run."""
 
 from collections import Counter
 
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from sparsemesh.core.agreement import Terms
 from sparsemesh.ring.autograd import attend
-from sparsemesh.ring.blocks import Reach
-from sparsemesh.ring.deal import zigzag
+from sparsemesh.ring.blocks import Window
+from sparsemesh.ring.comm import Arrival, Messages, Resume
 from sparsemesh.ring.packing import packed
-from sparsemesh.ring.seat import Seat
-from sparsemesh.ring.wire import Arrival, Messages, Resume
+from sparsemesh.ring.partition import zigzag
+from sparsemesh.ring.schedule import RankPlan
 from sparsemesh.tools.ring.cases import Case
 
 Mail = dict[tuple[int, int, int], Tensor]
@@ -45,19 +45,19 @@ class Rehearsal:
     """A case that is split by sequence."""
 
     def __init__(self, case: Case, inputs: list[Tensor], ranks: int) -> None:
-        deal = packed(case.cu_seqlens, ranks) if case.cu_seqlens else zigzag(case.length, ranks)
-        mail, reach = Mail(), Reach.of(case.causal, case.window, case.length)
-        self._wires, self._scale = [_Recorded(rank, mail) for rank in range(ranks)], case.dim**-0.5
-        self.steps = [Seat(deal, wire).steps(reach) for wire in self._wires]
-        tokens = [[token for span in spans for token in span] for spans in deal.spans]
+        partition = packed(case.cu_seqlens, ranks) if case.cu_seqlens else zigzag(case.length, ranks)
+        mail, window = Mail(), Window.of(case.causal, case.window, case.length)
+        self._comms, self._scale = [_Recorded(rank, mail) for rank in range(ranks)], case.dim**-0.5
+        self.steps = [RankPlan(partition, comm).steps(window) for comm in self._comms]
+        tokens = [[token for span in spans for token in span] for spans in partition.spans]
         self._tokens = [torch.tensor(own, dtype=torch.int64, device=inputs[0].device) for own in tokens]
         self._shards = [[each[:, own].contiguous() for each in inputs] for own in self._tokens]
 
     def forward(self, rank: int) -> Tensor:
         """One rank's output."""
-        wire, (q, k, v, _) = self._wires[rank], self._shards[rank]
-        wire.counts.clear()
-        return attend(q, k, v, self.steps[rank], wire, self._scale, wire.begin("ring_attention", {}, q.device))
+        comm, (q, k, v, _) = self._comms[rank], self._shards[rank]
+        comm.counts.clear()
+        return attend(q, k, v, self.steps[rank], comm, self._scale, comm.begin("ring_attention", {}, q.device))
 
     def forward_backward(self, rank: int) -> list[Tensor]:
         """Its output, and its gradients of q, k and v."""
@@ -69,11 +69,11 @@ class Rehearsal:
         return [out.detach(), *torch.autograd.grad(out, leaves, grad_out)]
 
     def results(self) -> list[Tensor]:
-        """Those of all ranks, whole. It takes a round for the tiles to be there, and one more for their gradients."""
-        ranks = range(len(self._wires))
+        """Those of all ranks, whole. It takes a round for the KV blocks to arrive, and one more for their gradients."""
+        ranks = range(len(self._comms))
         for rank in [*ranks, *ranks]:
             self.forward_backward(rank)
-        for wire in self._wires:
-            wire.is_settled = True
+        for comm in self._comms:
+            comm.is_settled = True
         order = torch.cat(self._tokens).argsort()
         return [torch.cat(shards, 1)[:, order] for shards in zip(*map(self.forward_backward, ranks), strict=True)]

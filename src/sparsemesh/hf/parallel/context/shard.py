@@ -36,7 +36,7 @@ class ShardMask:
 
     def __init__(self, batch: Mapping[str, Tensor], mask: Tensor | None, places: Tensor, plan: SequencePlan) -> None:
         self.whole, self.own = mask, None if mask is None else mask.index_select(1, places.to(mask.device))
-        self.layout = hash((plan.seat.fingerprint, *(each.shape for each in batch.values())))
+        self.layout = hash((plan.local.fingerprint, *(each.shape for each in batch.values())))
         faults = _faults(mask, batch.get("shift_labels"), places.device)
         if faults.is_cpu:
             _raise_first(faults.tolist())

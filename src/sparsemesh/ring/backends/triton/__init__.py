@@ -1,4 +1,4 @@
-"""The Triton kernel that joins the results of blocks."""
+"""The Triton kernel that merges the results of blocks."""
 
 from sparsemesh.core.interpreter import mend_interpreter
 

@@ -1,4 +1,4 @@
-"""Joining blocks' results, by the kernel and in plain PyTorch."""
+"""Accumulating blocks' results, by the kernel and in plain PyTorch."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 from menus import printed_by
 
-from sparsemesh.ring import total
-from sparsemesh.ring.total import Total
+from sparsemesh.ring import accumulator
+from sparsemesh.ring.accumulator import Accumulator
 
 ROWS = 11
 SPANS = {
@@ -22,7 +22,7 @@ SPANS = {
 @pytest.mark.parametrize("spans", SPANS)
 def test_the_total_is_rounded_once(device, dtype, weighted, spans):
     torch.manual_seed(0)
-    joined = Total(torch.empty(2, ROWS, 3, 1, dtype=dtype, device=device), width=20, weighted=weighted)
+    joined = Accumulator(torch.empty(2, ROWS, 3, 1, dtype=dtype, device=device), width=20, weighted=weighted)
     values = torch.zeros(len(SPANS[spans]), 2, ROWS, 3, 20, dtype=torch.float64)
     logs = torch.full((len(values), 2, 3, ROWS), -torch.inf, dtype=torch.float64)
     for number, rows in enumerate(SPANS[spans]):
@@ -36,12 +36,12 @@ def test_the_total_is_rounded_once(device, dtype, weighted, spans):
         torch.testing.assert_close(joined.lse.cpu(), logs.logsumexp(0).float())
 
 
-@pytest.mark.parametrize(("most_waiting", "passes"), [(total.MOST_WAITING, [5, 4]), (1, [2] * 7)])
+@pytest.mark.parametrize(("most_waiting", "passes"), [(accumulator.MOST_WAITING, [5, 4]), (1, [2] * 7)])
 def test_results_wait_for_one_pass_unless_they_are_large(monkeypatch, most_waiting, passes):
     seen = []
-    monkeypatch.setattr(total, "fold", lambda parts, *_: seen.append(len(parts)))
-    monkeypatch.setattr(total, "MOST_WAITING", most_waiting)
-    joined = Total(like := torch.empty(1, 4, 1, 8, dtype=torch.bfloat16))
+    monkeypatch.setattr(accumulator, "merge", lambda parts, *_: seen.append(len(parts)))
+    monkeypatch.setattr(accumulator, "MOST_WAITING", most_waiting)
+    joined = Accumulator(like := torch.empty(1, 4, 1, 8, dtype=torch.bfloat16))
     for _ in range(8):
         joined.add(range(4), torch.empty_like(like))
     joined.finish()
@@ -50,5 +50,5 @@ def test_results_wait_for_one_pass_unless_they_are_large(monkeypatch, most_waiti
 
 @pytest.mark.parametrize("triton", ["", "3.6", "3.9"], ids=lambda version: version or "installed")
 def test_the_kernel_compiles_once_for_all_lengths_and_does_not_spill(triton):
-    (result,) = printed_by(Path(__file__).with_name("compile_fold.py"), triton=triton)
+    (result,) = printed_by(Path(__file__).with_name("compile_merge.py"), triton=triton)
     assert result["spilled"] == [0, 0]

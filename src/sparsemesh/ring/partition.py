@@ -11,7 +11,7 @@ PAGE = 256
 """Tokens that are added a few at a time stay on one rank until it is so far ahead, so that its spans stay few."""
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive tokens of one document, on one rank."""
 
     document: int
@@ -20,7 +20,7 @@ class Run(NamedTuple):
     """A token's row in the shard, less its place in the sequence."""
 
 
-class Deal(NamedTuple):
+class Partition(NamedTuple):
     """The whole sequence."""
 
     spans: tuple[Spans, ...]
@@ -28,7 +28,7 @@ class Deal(NamedTuple):
     bounds: tuple[int, ...]
     """Where each document starts, and where the last one ends."""
     ragged: bool
-    """Whether the next deal is likely to have other shapes."""
+    """Whether the next partition is likely to have other shapes."""
 
     @property
     def length(self) -> int:
@@ -42,26 +42,28 @@ class Deal(NamedTuple):
             for spans in self.spans
         )
 
-    def runs(self, spans: Spans) -> list[Run]:
+    def segments(self, spans: Spans) -> list[Segment]:
         """A shard's spans, cut where documents end."""
-        runs, row = [], 0
+        segments, row = [], 0
         for span in spans:
-            runs += [Run(document, tokens, row - span.start) for document, tokens in _by_document(span, self.bounds)]
+            segments += [
+                Segment(document, tokens, row - span.start) for document, tokens in _by_document(span, self.bounds)
+            ]
             row += len(span)
-        return runs
+        return segments
 
-    def extended(self, count: int) -> "Deal":
+    def extended(self, count: int) -> "Partition":
         """With more tokens in the last document. No earlier token moves."""
         held, ranks = [sum(map(len, spans)) for spans in self.spans], range(len(self.spans))
         emptiest = sorted(ranks, key=held.__getitem__)
         if count >= PAGE:
-            shares = dict(zip(emptiest, even_shares(count, len(ranks)), strict=True))
+            counts = dict(zip(emptiest, even_split(count, len(ranks)), strict=True))
         else:
             last = next(rank for rank in ranks if self.spans[rank] and self.spans[rank][-1].stop == self.length)
-            shares = {last if held[last] - min(held) < PAGE else emptiest[0]: count}
-        new = dict(zip(shares, _end_to_end(shares.values(), self.length), strict=True))
+            counts = {last if held[last] - min(held) < PAGE else emptiest[0]: count}
+        new = dict(zip(counts, _end_to_end(counts.values(), self.length), strict=True))
         spans = (joined([*self.spans[rank], new[rank]]) if rank in new else self.spans[rank] for rank in ranks)
-        return Deal(tuple(spans), (*self.bounds[:-1], self.length + count), ragged=True)
+        return Partition(tuple(spans), (*self.bounds[:-1], self.length + count), ragged=True)
 
 
 def joined(spans: Iterable[range]) -> Spans:
@@ -75,11 +77,11 @@ def joined(spans: Iterable[range]) -> Spans:
     return tuple(whole)
 
 
-def zigzag(length: int, ranks: int) -> Deal:
+def zigzag(length: int, ranks: int) -> Partition:
     """Each rank gets a chunk from the front and its mirror from the back. Shards differ by one token at most."""
-    sizes = even_shares(length, ranks)
+    sizes = even_split(length, ranks)
     chunks = _end_to_end([*(size // 2 for size in sizes), *(size - size // 2 for size in reversed(sizes))])
-    return Deal(tuple(joined([chunks[rank], chunks[~rank]]) for rank in range(ranks)), (0, length), ragged=False)
+    return Partition(tuple(joined([chunks[rank], chunks[~rank]]) for rank in range(ranks)), (0, length), ragged=False)
 
 
 def _by_document(span: range, bounds: Sequence[int]) -> Iterator[tuple[int, range]]:
@@ -90,7 +92,7 @@ def _by_document(span: range, bounds: Sequence[int]) -> Iterator[tuple[int, rang
         start, document = stop, document + 1
 
 
-def even_shares(total: int, parts: int) -> list[int]:
+def even_split(total: int, parts: int) -> list[int]:
     """They differ by one at most."""
     return [total // parts + (part < total % parts) for part in range(parts)]
 

@@ -21,8 +21,8 @@ Resume = Callable[[], None]
 """Opens a call's backward, and raises on every rank unless all are in that of the same call."""
 
 
-class Wire(Protocol):
-    """One rank's end. The checks put faulty ones in its place, and the benchmark one whose tiles are already there."""
+class Communicator(Protocol):
+    """One rank's sends and receives. The checks swap in faulty ones, and the benchmark one that moves no data."""
 
     rank: int
 
@@ -33,7 +33,7 @@ class Wire(Protocol):
         """Open a call, and raise on every rank unless all have the same terms."""
 
 
-class GroupWire:
+class GroupCommunicator:
     """A process group's."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -56,7 +56,7 @@ class GroupWire:
         return wait
 
     def begin(self, op: str, terms: Terms, device: torch.device) -> Resume:
-        """Ranks that differ would hang or mix up their tiles. Asking waits for the device, so it asks only once."""
+        """Ranks that differ would hang or mix up KV blocks. Asking waits for the device, so it asks only once."""
         if (words := as_words(terms)) not in self._agreed:
             refuse_first_call(f"{op} with this plan and these options", device)
             self._agree(op, terms, device)

@@ -1,7 +1,7 @@
-"""Joining the results of blocks in float32, with as few passes over memory as will do.
+"""Accumulating the results of blocks in float32, with as few passes over memory as will do.
 
-Adding each result to a float32 total as it comes would move ten bytes an element, a tenth of the time of a block of
-4096 keys. So a few results wait, and one pass joins them. Rows that only the first reaches are not touched.
+Adding each result to a float32 sum as it comes would move ten bytes an element, a tenth of the time of a block of
+4096 keys. So a few results wait, and one pass merges them. Rows that only the first reaches are not touched.
 """
 
 from itertools import pairwise
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsemesh.ring.operators import fold
+from sparsemesh.ring.operators import merge
 
 MOST_PARTS = 5
 """That one pass reads."""
@@ -24,14 +24,14 @@ class _Part(NamedTuple):
     lse: Tensor | None = None
 
 
-class Total:
+class Accumulator:
     """The sum of gradients over some rows each, or with `weighted`, the merge of outputs by their log-sum-exps.
 
     It owns the parts that it is given, and may write to the first.
     """
 
     def __init__(self, like: Tensor, *, width: int | None = None, weighted: bool = False) -> None:
-        """The total is `[batch, rows, heads, width]`, and in all else as `like` is."""
+        """The result is `[batch, rows, heads, width]`, and in all else as `like` is."""
         self._shape, self._dtype, self._device = (*like.shape[:3], width or like.shape[3]), like.dtype, like.device
         self._wide, self._weighted = torch.promote_types(like.dtype, torch.float32), weighted
         self._parts: list[_Part] = []
@@ -40,7 +40,7 @@ class Total:
         """`values` is `[batch, rows, heads, width]`, and `lse` is `[batch, heads, rows]`. Both are contiguous."""
         beneath = sum(part.rows.start < rows.stop and rows.start < part.rows.stop for part in self._parts)
         if beneath >= MOST_PARTS or sum(part.values.nbytes for part in self._parts[1:]) >= MOST_WAITING:
-            self._parts = [self._joined(self._wide)]
+            self._parts = [self._merged(self._wide)]
         self._parts.append(_Part(rows, values, lse))
 
     def room_for(self, rows: range, dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -50,8 +50,8 @@ class Total:
         return [*room, room[0].new_empty(batch, heads, len(rows), dtype=self._wide)] if self._weighted else room
 
     def finish(self) -> Tensor:
-        """The total, rounded to its dtype. Rows that nothing reached are zero."""
-        self._parts = [self._joined(self._dtype)]
+        """The result, rounded to its dtype. Rows that nothing reached are zero."""
+        self._parts = [self._merged(self._dtype)]
         return self._parts[0].values
 
     @property
@@ -60,7 +60,7 @@ class Total:
         assert self._parts[0].lse is not None
         return self._parts[0].lse
 
-    def _joined(self, dtype: torch.dtype) -> _Part:
+    def _merged(self, dtype: torch.dtype) -> _Part:
         parts, count = self._parts, self._shape[1]
         if parts and len(parts[0].rows) == count and parts[0].values.dtype == dtype:
             whole = parts[0]
@@ -75,5 +75,6 @@ class Total:
                     whole.lse[..., start:stop].fill_(-torch.inf)
             elif len(here) > 1 or here[0] is not whole:
                 values, lses = [part.values for part in here], [part.lse for part in here if part.lse is not None]
-                fold(values, lses, [start - part.rows.start for part in here], *whole[1:], start, stop - start)
+                starts = [start - part.rows.start for part in here]
+                merge(values, lses, starts, whole.values, whole.lse, start, stop - start)
         return whole

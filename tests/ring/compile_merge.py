@@ -6,8 +6,8 @@ import torch
 import triton
 
 from sparsemesh.core.devices import TYPICAL_GPUS
-from sparsemesh.ring.backends.triton.folding import fold
-from sparsemesh.ring.total import MOST_PARTS
+from sparsemesh.ring.accumulator import MOST_PARTS
+from sparsemesh.ring.backends.triton.merging import merge
 from sparsemesh.tools.check.compile_only import compile_only
 
 
@@ -16,8 +16,8 @@ def work():
     for rows, start in ((32, 16), (17, 1), (1, 0)):
         narrow, lse = torch.empty(1, rows, 64, 128, dtype=torch.bfloat16), torch.empty(1, 64, rows)
         wide, others = narrow.float(), [narrow] * (MOST_PARTS - 1)
-        fold([wide, *others], [lse] * MOST_PARTS, [start] * MOST_PARTS, wide, lse, start, rows - start)
-        fold([wide, narrow], [], [start, 0], narrow, None, start, rows - start)
+        merge([wide, *others], [lse] * MOST_PARTS, [start] * MOST_PARTS, wide, lse, start, rows - start)
+        merge([wide, narrow], [], [start, 0], narrow, None, start, rows - start)
 
 
 if __name__ == "__main__":
