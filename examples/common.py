@@ -5,15 +5,13 @@ import shutil
 import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, TokenizersBackend
-
-from sparsemesh.trial.models import outline
-from sparsemesh.trial.text import default_text, read_text
 
 TINY = {
     "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2,
@@ -61,6 +59,25 @@ def known_model(name: str) -> str:
     return name
 
 
+def text_in(path: str) -> str:
+    """The type of `--text`."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ArgumentTypeError(f"cannot read {path} ({error}); give a text file in UTF-8") from error
+    if "\0" in text:
+        raise ArgumentTypeError(f"{path} has zero bytes; give a text file in UTF-8")
+    return text
+
+
+def has_experts(name: str) -> bool:
+    """Told from the config, before any weights are fetched."""
+    with torch.device("meta"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    return any(type(module).__name__.endswith("Experts") for module in model.modules())
+
+
 def parser_for(description: str) -> ArgumentParser:
     """With the option that all have."""
     parser = ArgumentParser(description=description, formatter_class=RawDescriptionHelpFormatter)
@@ -72,7 +89,7 @@ def training_options(description: str, arguments: list[str] | None) -> Namespace
     """The command line, with `dataset` and the `settings` of `TrainingArguments` that follow from it."""
     parser = parser_for(description)
     parser.add_argument("--experts", default="sparsemesh", choices=["sparsemesh", "grouped_mm", "eager"])
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's language reference")
+    parser.add_argument("--text", type=text_in, metavar="FILE", help="default: Python's language reference")
     parser.add_argument("--steps", type=positive, default=10)
     parser.add_argument("--seq-len", type=positive, default=64)
     parser.add_argument("--save", type=Path, metavar="DIR", help="a new folder for the result; default: keep nothing")
@@ -82,11 +99,12 @@ def training_options(description: str, arguments: list[str] | None) -> Namespace
     learning_rate = 2e-5 if options.model else 3e-3
     options.model = options.model or tiny_model("qwen3_moe", num_experts=8, head_dim=16)
     try:
-        outline(options.model)  # It refuses a model without experts, before its weights are fetched.
-        text = read_text(options.text) if options.text else default_text()
+        if not has_experts(options.model):
+            parser.error(f"--model: {options.model!r} has no experts; give a MoE model")
+        text = "\n".join(topics[name] for name in sorted(topics)) if options.text is None else options.text
         tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"])
     except (OSError, ValueError) as error:
-        parser.error(str(error))
+        parser.error(f"--model: cannot load {options.model!r} ({error})")
     if not 2 <= options.seq_len <= len(tokens):
         parser.error(f"--seq-len must be from 2 to the text's {len(tokens)} tokens, got {options.seq_len}")
     options.dataset = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, options.seq_len, options.seq_len)]

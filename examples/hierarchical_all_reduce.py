@@ -16,7 +16,7 @@ from sparsemesh import sim
 PACKAGES, CUBES, ELEMENTS, WIDTH = 2, (2, 4), 4, 65536
 
 
-def all_reduce(pe: sim.Element, tile: Tensor, levels: list[sim.Level]) -> None:
+def all_reduce(pe: sim.Element, tile: Tensor, levels: list[str]) -> None:
     """Sum a tile in place, over the first of these levels and all those after it."""
     level, *outer = levels
     place, size = getattr(pe, level), getattr(pe, f"{level}s")

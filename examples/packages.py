@@ -3,10 +3,8 @@
 import sys
 from importlib.util import find_spec
 
-from sparsemesh.core.extras import EXTRAS
-
 LINES = {
-    "transformers": str(EXTRAS["hf"]),
+    "transformers": "transformers>=5.17",
     "accelerate": "accelerate>=1.16",
     "peft": "peft>=0.22",
     "liger_kernel": "liger-kernel>=0.8",

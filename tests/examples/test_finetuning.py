@@ -109,6 +109,8 @@ def test_ligers_experts_cannot_take_the_place_of_spread_ones(liger, tiny):
         ("--model {folder}/dense", "has no experts"),
         ("--save {folder}", "is in use; give a new"),
         ("--text {folder}/none", "--text: cannot read"),
+        ("--text {folder}/wide", "--text: cannot read"),
+        ("--text {folder}/unmarked", "give a text file in UTF-8"),
         ("--model {tiny} --text {folder}/short --seq-len 99", "--seq-len must be from 2 to the text's"),
         ("--steps 0", "--steps: must be at least 1"),
     ],
@@ -116,6 +118,8 @@ def test_ligers_experts_cannot_take_the_place_of_spread_ones(liger, tiny):
 def test_a_mistake_is_named(arguments, message, tiny, tmp_path, capsys):
     AutoConfig.for_model("qwen3", num_hidden_layers=1).save_pretrained(tmp_path / "dense")
     (tmp_path / "short").write_text("A few words.")
+    (tmp_path / "wide").write_text("A few words.", encoding="utf-16")
+    (tmp_path / "unmarked").write_text("A few words.", encoding="utf-16-le")
     with pytest.raises(SystemExit, match="2"):
         load("common")["training_options"]("", arguments.format(folder=tmp_path, tiny=tiny).split())
     assert message in capsys.readouterr().err

@@ -7,6 +7,7 @@ import pytest
 import torch
 from example_runs import load
 
+from sparsemesh.core.extras import EXTRAS
 from sparsemesh.hf.sparse import attention
 from sparsemesh.moe import layer, reference
 
@@ -42,6 +43,10 @@ def test_a_missing_package_gives_the_install_line(name, module, wanted, monkeypa
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(SystemExit, match=f"run `pip install .*'{wanted}>="):
         load(name)
+
+
+def test_the_install_line_has_the_oldest_transformers_that_we_take():
+    assert load("packages")["LINES"]["transformers"] == str(EXTRAS["hf"])
 
 
 def test_the_deadlock_is_found_at_its_line_and_cured(capsys):

@@ -21,8 +21,20 @@ def test_no_name_argument_default_flag_or_config_is_gone():
     assert interface.missing(interface.recorded(), interface.current()) == []
 
 
-def test_each_new_one_is_on_record():
-    assert interface.missing(interface.current(), interface.recorded()) == [], "run `python tests/kept/interface.py`"
+def test_each_one_that_the_docs_show_is_on_record():
+    new = interface.missing(interface.documented(), interface.recorded())
+    assert new == [], "run `python tests/kept/interface.py`"
+    assert interface.off_record(interface.names_in(interface.user_docs())) == []
+
+
+@pytest.mark.parametrize("example", sorted((interface.ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_an_example_uses_only_documented_names(example):
+    assert interface.off_record(interface.names_in(example.read_text())) == []
+
+
+def test_an_internal_name_in_an_example_would_show():
+    code = "from sparsemesh import MoE, core\nfrom sparsemesh import hf\nhf.patch(hf.experts_forward)"
+    assert interface.off_record(interface.names_in(code)) == ["sparsemesh.core", "sparsemesh.hf.experts_forward"]
 
 
 def test_a_moved_argument_and_a_changed_default_would_show(monkeypatch):
