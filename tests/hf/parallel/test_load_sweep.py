@@ -1,6 +1,10 @@
-"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, its loss, and its saved copy."""
+"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, its loss, and its saved copy.
+
+The ranks are processes on gloo, since the simulator, which times every op, takes several times as long.
+"""
 
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -9,16 +13,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from families import CannotBuild, expert_families, tiny
+from forked import needs_fork, torchrun
 from spread_models import assert_same_bits, empty_like, mesh_of, tensors_of
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from sparsemesh import hf, simulate
+from sparsemesh import hf
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.router_loss import has_router_loss
 
-pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
+pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
 TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
 PARTS = 4
 """The families of a part share their ranks. Each part plays another of four."""
@@ -67,6 +72,7 @@ def _meshes(**sizes):
 
 @torch.no_grad()
 def _load_run_and_save(cases):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     meshes = _meshes(ep=2)
     for case in cases:
         hf.save(model := _load(case, meshes[case.can_spread]), case.folder / "after")
@@ -74,6 +80,7 @@ def _load_run_and_save(cases):
             model = hf.pool_router_loss(model) if case.is_pooled else model
             dist.all_reduce(loss := _run(model, TOKENS[dist.get_rank(), None], case.is_pooled).loss)
             assert float(loss) / 2 == pytest.approx(case.loss, rel=2e-5), case.folder.name
+    dist.destroy_process_group()
 
 
 def _own_parts(model, like):
@@ -109,7 +116,7 @@ def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path):
         except CannotBuild as error:
             unbuilt.append(str(error))
     _load_as_one_of_four(cases, rank=part)
-    simulate(lambda: _load_run_and_save(cases), "h100-8", ranks=2)
+    torchrun(2, _load_run_and_save, cases)
     for case in cases:
         saved = type(case.stock).from_pretrained(case.folder / "after")
         assert_same_bits(tensors_of(saved), tensors_of(case.stock), case.folder.name)
