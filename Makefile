@@ -27,7 +27,8 @@ pytest: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 
 # The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.
 pytest-oldest: .venv/installed .venv/transformers-$(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST)/site-packages $(PYTEST) -p no:huggingface_hub tests/hf
+	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST)/site-packages $(PYTEST) -p no:huggingface_hub \
+		-m 'not newest_only' tests/hf
 
 # Rewrites the tables and the chart in docs/ from benchmarks/results/.
 docs: .venv/installed

@@ -175,6 +175,7 @@ def _changed(name, column):
     ],
     ids=["the length", "one token", "one label", "the rows' order"],
 )
+@pytest.mark.newest_only
 def test_ranks_with_different_batches_are_all_refused(other, is_first):
     def program():
         model = parallelize(_model(), mesh := _mesh())

@@ -90,6 +90,7 @@ def test_a_rank_converts_only_its_own_experts(write, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"offload_policy": CPUOffloadPolicy()}], ids=["on the device", "offloaded"])
 @pytest.mark.parametrize("state", ["meta", "with weights", "after a step", "after a forward"])
+@pytest.mark.newest_only
 def test_whatever_the_model_held_an_older_optimizer_takes_stocks_step(state, options, tmp_path):
     stock = saved(tmp_path, tie_word_embeddings=True).train()
 

@@ -170,6 +170,7 @@ def _save_slowly(model, folder):
 
 
 @needs_fork
+@pytest.mark.newest_only
 def test_a_write_may_take_longer_than_the_groups_timeout(models, tmp_path):
     torchrun(2, _save_slowly, models["new"], tmp_path)
     assert which(tmp_path, models) == "new"

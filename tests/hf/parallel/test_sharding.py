@@ -29,6 +29,7 @@ def build(model_type="qwen3_moe", **sizes):
 
 
 @pytest.mark.parametrize("sizes", [{"ep": 2}, {"ep": 2, "cp": 2}], ids=str)
+@pytest.mark.newest_only
 def test_the_clipped_gradients_are_one_devices(sizes):
     stock, ranks, cp = build(), math.prod(sizes.values()), sizes.get("cp", 1)
 
