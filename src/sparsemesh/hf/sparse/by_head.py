@@ -43,8 +43,8 @@ class _ByHead(torch.autograd.Function):
 def by_head(x: Tensor, matrices: Tensor, tail: Tensor | None = None) -> Tensor:
     """`x [batch, t, heads, m]` times `matrices [heads, m, n]`, followed by the columns of `tail`, in x's dtype."""
     if torch.compiler.is_compiling():  # The compiler fuses the copies itself.
-        out = torch.einsum("bthm,hmn->bthn", x, matrices.to(x.dtype))
-        return (out if tail is None else torch.cat((out, tail), 3)).to(x.dtype)
+        projected = torch.einsum("bthm,hmn->bthn", x, matrices.to(x.dtype))
+        return (projected if tail is None else torch.cat((projected, tail), 3)).to(x.dtype)
     tail = x.new_empty(*x.shape[:3], 0) if tail is None else tail
     out: Tensor = _ByHead.apply(x, matrices.to(x.dtype), tail)  # type: ignore[no-untyped-call]
     return out
