@@ -21,7 +21,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
     import quick_interpreter  # noqa: F401
 
-    import sparsemesh.moe.backends.triton.passes
+    import sparsemesh.moe.backends.triton.steps
     import sparsemesh.ring.backends.triton.merging
     import sparsemesh.selection.backends.triton.passes
     import sparsemesh.sparse.dispatch  # noqa: F401

@@ -8,7 +8,7 @@ from moe_cases import HALF, assert_accurate, assert_same_bits, make_case
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
-from sparsemesh.moe import autograd, operators, reference
+from sparsemesh.moe import api, autograd, operators, reference
 from sparsemesh.tools.check.accuracy import kept_bytes
 
 
@@ -35,7 +35,7 @@ def test_autocast_keeps_no_casts(device):
 def test_no_grad_writes_no_pre_activation_and_gives_the_same_bits(device, monkeypatch):
     case = make_case(device=device)
     expected, results = case.run()["out"], []
-    monkeypatch.setattr(autograd, "moe_forward", lambda *a: results.append(operators.moe_forward(*a)) or results[-1])
+    monkeypatch.setattr(api, "moe_forward", lambda *a: results.append(operators.moe_forward(*a)) or results[-1])
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert torch.equal(case.call(fused_moe, case.leaves()), expected)
@@ -139,16 +139,13 @@ def test_new_token_counts_do_not_recompile(device, dynamic):
 
 def test_the_fakes_describe_the_operators(device):
     case = make_case(device=device, transposed=True, bias=True)
-    x, weights, gate_up, down, *biases = (
-        case.tensors[name] for name in ("x", "weights", "gate_up", "down", "gate_up_bias", "down_bias")
-    )
-    shared = (weights, gate_up, None, down, *biases, "swiglu", None, None, False, [])
-    forward = (x, case.indices, *shared, [], x.dtype, True)
+    x, weights, experts = case.arguments()
+    forward = (x, case.indices, weights, [], [], x.dtype, True, *experts.flatten())
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(operators.moe_forward, forward, test_utils=checks)
-    saved = operators.moe_forward(*forward)[1:]
-    needed = [True, True, True, False, True, True, True]
-    backward = (case.upstream, *saved, x, *shared, x.dtype, needed)
+    _, *kept = operators.moe_forward(*forward)
+    needed = [each is not None for each in (x, weights, *experts.tensors)]
+    backward = (case.upstream, x, weights, *kept, [], x.dtype, needed, *experts.flatten())
     torch.library.opcheck(operators.moe_backward, backward, test_utils=checks)
 
 

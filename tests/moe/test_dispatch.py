@@ -10,19 +10,20 @@ import triton
 from moe_cases import make_case
 from tables import H100
 
-from sparsemesh import Activation, ForwardConfig, HopperConfig
+from sparsemesh import ForwardConfig, HopperConfig
 from sparsemesh.core import backends
 from sparsemesh.core.backends import path_for
 from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import compile_source
-from sparsemesh.moe import dispatch
-from sparsemesh.moe.backends.hopper.passes import readable_rows
+from sparsemesh.hopper.launch import views
+from sparsemesh.moe.api import as_experts
+from sparsemesh.moe.backends.hopper.steps import most_rows, readable_rows
 from sparsemesh.moe.backends.triton import routing
+from sparsemesh.moe.backends.triton.steps import TritonBackend
 from sparsemesh.moe.configs import from_numbers, to_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.problem import Experts
 
 FORWARD_KERNELS = ["up", "project", "combine"]
 BACKWARD_KERNELS = ["activation_backward", "weight_gradient", "weight_gradient", "project", "combine"]
@@ -39,8 +40,9 @@ def planned(monkeypatch):
     found = []
     monkeypatch.setattr(routing, "_sort_few_kernel", Nothing())
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.append(plan(*arguments)))
-    for direction in ("forward", "backward"):
-        monkeypatch.setattr(dispatch.portable, direction, lambda *arguments: found.append(None))
+    for step in TritonBackend.__base__.__abstractmethods__ | {"gather"}:
+        monkeypatch.setattr(TritonBackend, step, lambda *arguments, **options: None)
+    monkeypatch.setattr(TritonBackend, "finish", lambda backend: found.append(None))
 
     def planned(case, backward=False, gpu=H100, name="hopper-2x128"):
         case.bare_pass(backward, gpu)((BACKWARD if backward else FORWARD).configs[name])
@@ -92,10 +94,10 @@ def test_so_do_other_gpus_dtypes_and_widths(planned):
 def test_so_do_buffers_that_their_offsets_cannot_reach():
     def takes(count, width, inner, rows):
         empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
-        experts = Experts(
-            empty(count, 2 * inner, width), None, empty(count, width, inner), None, None, Activation("swiglu"), False
-        )
-        return [dispatch.takes_hopper(experts, rows, H100, backward) for backward in (False, True)]
+        experts = as_experts(empty(count, 2 * inner, width), empty(count, width, inner))
+        return [
+            rows <= most_rows(experts.with_tensors(views(*experts.tensors)), backward) for backward in (False, True)
+        ]
 
     for width, inner in ((4096, 64), (64, 2048)):
         assert [takes(8, width, inner, rows) for rows in (2**23, 2**23 + 1)] == [[True, True], [False, False]]
@@ -154,7 +156,7 @@ def test_a_hopper_config_can_be_forced_as_json(monkeypatch):
     for text, expected in {'{"rows": 96}': HopperConfig(96, 2), "null": None}.items():
         monkeypatch.setenv(FORWARD.variable, f'{{"up": {tile}, "down": {tile}, "hopper": {text}}}')
         assert FORWARD.from_environment().config.hopper == expected
-    for text, message in {'{"rows": 100}': "rows must be one of", "true": "'hopper' must be an object"}.items():
+    for text, message in {'{"rows": 100}': "rows must be one of", "true": "hopper: Input should be an object"}.items():
         monkeypatch.setenv(FORWARD.variable, f'{{"up": {tile}, "down": {tile}, "hopper": {text}}}')
         with pytest.raises(ValueError, match=message):
             FORWARD.from_environment()

@@ -17,10 +17,8 @@ from sparsemesh.hopper import launch
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.hopper import gemms
 from sparsemesh.moe.configs import to_numbers
-from sparsemesh.moe.parallel.call import Call, Needed
-from sparsemesh.moe.parallel.share.operators import share_sort
-from sparsemesh.moe.parallel.share.passes import Backward, Forward
-from sparsemesh.moe.parallel.share.problem import Seats
+from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
+from sparsemesh.moe.problem import Call, Kept, Routing, gradients_of
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() or bool(cuda_on_cpu.why_missing()), reason="needs g++ on x86-64, and no GPU"
@@ -87,28 +85,29 @@ def test_each_gradient_alone():
         assert torch.equal(case.run(frozen=case.tensors.keys() - {name}, config=USUAL)[name], together[name]), name
 
 
-def in_waves(case, waves):
-    """One rank's share of the work, with the tokens dealt to the waves in turn. Rows are given by slot."""
-    x, weights, gate_up, down = (case.tensors[name] for name in ("x", "weights", "gate_up", "down"))
-    wave_of_slot = (torch.arange(len(x)) % waves)[:, None].expand_as(case.indices)
-    groups = torch.where(case.indices < 0, -1, case.indices * waves + wave_of_slot)
-    routing, parameters = share_sort(groups, len(down) * waves, groups.numel()), [gate_up, None, down, None, None]
-    configs, needed = map(to_numbers, (USUAL.forward, USUAL.backward)), Needed(*[True] * 3, False, True, False, False)
-    call = Call(("swiglu", None, None, False), *configs, *[x.dtype] * 3, needed, 1)
-    forward = Forward(x, parameters, routing, call, groups.numel(), Seats())
-    backward = Backward(case.upstream, weights, forward.pre, parameters, routing, call, groups.numel(), Seats())
-    rows, wave_of_row = routing[2][groups >= 0], wave_of_slot[groups >= 0]
-    for wave in range(waves):
-        forward.run(wave)
-        backward.run(wave)
+def in_chunks(case, chunks):
+    """One rank's local experts, with the tokens going to the chunks in turn. Rows are given by slot."""
+    x, weights, experts = case.arguments()
+    chunk_of_slot = (torch.arange(len(x)) % chunks)[:, None].expand_as(case.indices)
+    groups = torch.where(case.indices < 0, -1, case.indices * chunks + chunk_of_slot)
+    routing = Routing(*sort_slots(groups, experts.sizes[0] * chunks, groups.numel()))
+    needed = gradients_of(experts, True, True, *(each is not None for each in experts.tensors))
+    call = Call(*map(to_numbers, (USUAL.forward, USUAL.backward)), *[x.dtype] * 3, needed)
+    forward = Forward(x, experts, routing, call, groups.numel(), SMBudget())
+    kept = Kept(x, weights, forward.pre, routing)
+    backward = Backward(case.upstream, kept, experts, call, groups.numel(), SMBudget())
+    rows, chunk_of_row = routing.row_of_slot[groups >= 0], chunk_of_slot[groups >= 0]
+    for chunk in range(chunks):
+        forward.run(chunk)
+        backward.run(chunk)
         for filled in (forward.results, *backward.rows):
-            assert torch.equal(filled[rows].isnan().any(1), wave_of_row > wave)
+            assert torch.equal(filled[rows].isnan().any(1), chunk_of_row > chunk)
     return {"results": forward.results[rows], "x": backward.rows.x[rows]}
 
 
-def test_a_wave_fills_its_own_rows_and_no_others():
+def test_a_chunk_fills_its_own_rows_and_no_others():
     case = case_of([70, 1, 0, 300], 72, 40)
-    assert_same_bits(in_waves(case, 3), in_waves(case, 1))
+    assert_same_bits(in_chunks(case, 3), in_chunks(case, 1))
 
 
 OMISSIONS = {

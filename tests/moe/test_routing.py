@@ -7,6 +7,7 @@ from moe_cases import KERNEL_DEVICE
 from sparsemesh.moe.backends import torch as plain
 from sparsemesh.moe.backends.triton import routing
 from sparsemesh.moe.backends.triton.gemm import schedule_rows
+from sparsemesh.moe.problem import Routing, new_routing
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -18,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("dirty_memory")
 def test_the_sort_is_stable_and_complete(tokens, top_k, experts):
     generator = torch.Generator().manual_seed(0)
     indices = torch.randint(-1, experts + 1, (tokens, top_k), generator=generator).to(KERNEL_DEVICE)
-    ours, expected = routing.sort_slots(indices, experts), plain.sort_slots(indices, experts)
+    ours, expected = (new_routing(indices, experts, indices.numel()) for _ in range(2))
+    routing.sort_slots(indices, ours)
+    plain.sort_slots(indices, expected)
     routed = expected.offsets[-1]
     assert routed == ((indices >= 0) & (indices < experts)).sum()
     assert torch.equal(ours.offsets, expected.offsets)
@@ -29,7 +32,8 @@ def test_the_sort_is_stable_and_complete(tokens, top_k, experts):
 @pytest.mark.parametrize("counts", [[0, 0], [1] * 200, [17] * 5, [0, 16, 0, 2100, 15]], ids=lambda c: str(c[:5]))
 def test_the_schedule_covers_each_row_once_and_fits_its_table(counts):
     offsets = torch.tensor([0, *counts]).cumsum(0).tolist()
-    schedule = schedule_rows(torch.tensor(offsets, dtype=torch.int32, device=KERNEL_DEVICE), offsets[-1], 16)
+    on_device = torch.tensor(offsets, dtype=torch.int32, device=KERNEL_DEVICE)
+    schedule = schedule_rows(Routing(on_device, torch.empty(offsets[-1]), None), 16)
     expected = [[e, row, offsets[e + 1]] for e in range(len(counts)) for row in range(offsets[e], offsets[e + 1], 16)]
     assert schedule.table[0] == len(expected) <= schedule.most_blocks
     assert schedule.table[1:].view(-1, 3)[: len(expected)].tolist() == expected

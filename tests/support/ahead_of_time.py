@@ -15,7 +15,7 @@ import triton
 from sparsemesh import Activation, fused_moe
 from sparsemesh.core import backends
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
-from sparsemesh.moe import operators
+from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.triton.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.compile_only import compile_only
@@ -69,16 +69,16 @@ def step(tokens, width, inner, experts, top_k, options):
 
 def on_sm_120():
     gpu = GPU("NVIDIA GeForce RTX 5090", 120, 170, 99 * 1024)
-    operators.gpu_of = lambda device: gpu
-    operators.kernels_run = lambda *_: True
+    dispatch.gpu_of = lambda device: gpu
+    dispatch.kernels_run = lambda *_: True
     for binary in compile_only(partial(step, 16, 256, 128, 8, 2, {}), gpu):
         print(json.dumps({"misfit": binary.misfit(gpu), **binary._asdict()}))
     print(json.dumps({"triton": triton.__version__}))
 
 
 def main(gpu, triton_only):
-    operators.gpu_of = lambda device: gpu
-    operators.kernels_run = lambda *_: True
+    dispatch.gpu_of = lambda device: gpu
+    dispatch.kernels_run = lambda *_: True
     usual = Layer(*PROBLEMS["many-rows"][1:5])
     works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):

@@ -136,9 +136,8 @@ def test_a_choice_costs_microseconds():
 
 def test_the_argument_beats_the_environment_which_beats_a_table(tuning_dir, monkeypatch):
     launched, case = [], make_case(8, 32, 32, 2, 1)
-    for direction in ("forward", "backward"):
-        real = getattr(dispatch, direction)
-        monkeypatch.setattr(dispatch, direction, lambda *a, real=real, **k: launched.append(a[-1]) or real(*a, **k))
+    real = dispatch.launch
+    monkeypatch.setattr(dispatch, "launch", lambda *arguments: launched.append(arguments[-1]) or real(*arguments))
     for op in (FORWARD, BACKWARD):
         write(tuning_dir, row(shape(8, 2), "hopper-32"), gpu=gpu_of(torch.device(KERNEL_DEVICE)), op=op)
     case.run()

@@ -1,4 +1,4 @@
-"""Fusing a product and a sum into one instruction, under every version of Triton.
+"""Fusing a multiplication and an addition into one instruction, under every version of Triton.
 
 It is Triton's default up to 3.9, which warns that 3.10 will turn it off. The kernels are checked and timed with it on.
 """

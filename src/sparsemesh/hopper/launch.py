@@ -28,8 +28,9 @@ def view(tensor: Tensor) -> View:
 
 
 def views(*tensors: Tensor | None) -> list[View | None]:
-    """Describe those that are there."""
-    return [None if tensor is None else view(tensor) for tensor in tensors]
+    """Describe those that are there. A pass has dozens, and `view` would take twice as long."""
+    new = tuple.__new__
+    return [None if t is None else new(View, (t.data_ptr(), t.shape, t.stride(), t.dtype)) for t in tensors]
 
 
 Plan = Callable[..., Sequence[Launch]]

@@ -1,21 +1,32 @@
 """`fused_moe`: its documentation and its argument checks."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsemesh.core.arguments import FLOATS, check_flag, check_integers, check_tensor, is_autocasting
 from sparsemesh.moe.activation import Activation, as_activation
-from sparsemesh.moe.autograd import apply_experts
-from sparsemesh.moe.configs import MoEConfig
-from sparsemesh.moe.problem import Experts
+from sparsemesh.moe.autograd import moe_forward
+from sparsemesh.moe.configs import MoEConfig, to_numbers
+from sparsemesh.moe.weights import TENSORS, ExpertMatrix, Experts
 
 MAX_SLOTS = 2**30
 """The most (token, choice) pairs in one call: what a TMA descriptor of ragged rows can address."""
 _MAX_EXPERTS = 2**19
-"""The sort packs an expert, its wave and a place in a chunk into 31 bits."""
-_AUTOMATIC = MoEConfig()
+"""The sort packs an expert, its chunk and a place among 256 slots into 31 bits."""
+_NAMES = tuple(name.removesuffix("_values") for name in TENSORS)
+_NAMES_WITH_A_PAIR = tuple({"gate_up": "gate_up[0]", "gate_up_second": "gate_up[1]"}.get(name, name) for name in _NAMES)
+_SHAPES = {
+    "gate_up": ("E", "2I", "H"),
+    "gate_up[0]": ("E", "I", "H"),
+    "gate_up[1]": ("E", "I", "H"),
+    "gate_up_bias": ("E", "2I"),
+    "down": ("E", "H", "I"),
+    "down_bias": ("E", "H"),
+}
+_REQUIRED = ("gate_up", "gate_up[0]", "down")
 
 
 def fused_moe(
@@ -56,46 +67,62 @@ def fused_moe(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
-    experts, dtype = check_call(
-        x, expert_indices, expert_weights, gate_up, down, activation, interleaved, gate_up_bias, down_bias, config
-    )
+    experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias)
+    dtype = check_call(x, expert_indices, expert_weights, experts, config)
     rows = flattened(x, expert_indices, expert_weights)
-    return shaped_like(x, apply_experts(*rows, experts, config or _AUTOMATIC, dtype))
+    out, *_ = moe_forward(*rows, *config_numbers(config), dtype, False, *experts.flatten())
+    return shaped_like(x, out)
 
 
-def check_call(
-    x: Tensor, expert_indices: Tensor, expert_weights: Tensor, gate_up: Tensor | tuple[Tensor, Tensor], down: Tensor,
-    activation: str | Activation, interleaved: bool, gate_up_bias: Tensor | None, down_bias: Tensor | None,
-    config: MoEConfig | None,
-) -> tuple[Experts, torch.dtype]:  # fmt: skip
-    """Refuse what `fused_moe` cannot take. Return the experts, and the dtype to compute in."""
+def as_experts(
+    gate_up: Tensor | tuple[Tensor, Tensor], down: Tensor, activation: str | Activation = "swiglu",
+    interleaved: bool = False, gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Experts[Tensor]:  # fmt: skip
+    """From `fused_moe`'s arguments. `check_call` checks the tensors."""
     if isinstance(gate_up, (tuple, list)):
         if len(gate_up) != 2:
             raise ValueError(f"gate_up must be one tensor or a (gate, up) pair, got {len(gate_up)} items")
-        matrices = {"gate_up[0]": gate_up[0], "gate_up[1]": gate_up[1]}
         first, second = gate_up
+        check_tensor("gate_up[1]", second)
     else:
-        matrices = {"gate_up": gate_up}
         first, second = gate_up, None
-    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
-    parameters = {**matrices, "down": down, **{name: bias for name, bias in biases.items() if bias is not None}}
     check_flag("interleaved", interleaved)
+    matrices = ExpertMatrix(first, second, gate_up_bias), ExpertMatrix(down, None, down_bias)
+    return Experts(*matrices, as_activation(activation), interleaved)
+
+
+def argument_names(experts: Experts[Tensor]) -> tuple[str, ...]:
+    """What the user calls each of `experts.tensors`."""
+    return _NAMES if experts.gate_up.second is None else _NAMES_WITH_A_PAIR
+
+
+def check_call(
+    x: Tensor, expert_indices: Tensor, expert_weights: Tensor, experts: Experts[Tensor], config: MoEConfig | None
+) -> torch.dtype:
+    """Refuse what `fused_moe` cannot take. Return the dtype to compute in."""
     if config is not None and not isinstance(config, MoEConfig):
         raise TypeError(f"config must be a sparsemesh.MoEConfig or None, got {type(config).__name__}")
-    experts = Experts(first, second, down, gate_up_bias, down_bias, as_activation(activation), interleaved)
-
+    named = zip(argument_names(experts), experts.tensors, strict=True)
+    parameters: dict[str, Any] = {name: each for name, each in named if each is not None or name in _REQUIRED}
     check_tensor("x", x)
-    check_integers("expert_indices", expert_indices, x.device)
-    for name, tensor in {"expert_weights": expert_weights, **parameters}.items():
-        check_tensor(name, tensor, x.device)
+    check_integers("expert_indices", expert_indices, device := x.device)
+    check_tensor("expert_weights", expert_weights, device)
+    for name, tensor in parameters.items():
+        check_tensor(name, tensor, device)
     dtype = _check_dtypes(x, expert_weights, parameters)
     _check_parameter_shapes(experts, parameters)
-    _check_token_shapes(x, expert_indices, expert_weights, down.shape[1])
+    count, model_width, _ = experts.sizes
+    _check_token_shapes(x, expert_indices, expert_weights, model_width)
     if (slots := expert_indices.numel()) > MAX_SLOTS:
         raise ValueError(f"expert_indices has {slots} entries, and the limit is 2**30: split the batch")
-    if down.shape[0] > _MAX_EXPERTS:
-        raise ValueError(f"down has {down.shape[0]} experts, and the limit is 2**19: split the layer")
-    return experts, dtype
+    if count > _MAX_EXPERTS:
+        raise ValueError(f"down has {count} experts, and the limit is 2**19: split the layer")
+    return dtype
+
+
+def config_numbers(config: MoEConfig | None) -> tuple[list[int], list[int]]:
+    """Forward's and backward's, as operators take them."""
+    return ([], []) if config is None else (to_numbers(config.forward), to_numbers(config.backward))
 
 
 def flattened(x: Tensor, indices: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -118,48 +145,46 @@ def _check_dtypes(x: Tensor, weights: Tensor, parameters: dict[str, Tensor]) -> 
         raise TypeError(f"x must be bfloat16, float16, float32 or float64, got {x.dtype}: cast it")
     autocast = x.dtype != torch.float64 and is_autocasting(x.device)
     allowed = FLOATS[:3] if autocast else (x.dtype,)
-    expected = "bfloat16, float16 or float32 under autocast" if autocast else f"{x.dtype} like x"
+
+    def expected() -> str:
+        return "bfloat16, float16 or float32 under autocast" if autocast else f"{x.dtype} like x"
+
     for name, tensor in parameters.items():
         if tensor.dtype not in allowed:
-            raise TypeError(f"{name} must be {expected}, got {tensor.dtype}: cast it, or use torch.autocast")
-    if weights.dtype not in (*allowed, torch.float32):
-        raise TypeError(f"expert_weights must be {expected}, or float32; got {weights.dtype}")
+            raise TypeError(f"{name} must be {expected()}, got {tensor.dtype}: cast it, or use torch.autocast")
+    if weights.dtype not in allowed and weights.dtype != torch.float32:
+        raise TypeError(f"expert_weights must be {expected()}, or float32; got {weights.dtype}")
     return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
-def _check_parameter_shapes(experts: Experts, parameters: dict[str, Tensor]) -> None:
-    activation, pair = experts.activation, experts.up is not None
-    if experts.down.dim() != 3 or experts.down.numel() == 0:
-        raise ValueError(f"down must be [E, H, I] with no size zero, got {list(experts.down.shape)}")
+def _check_parameter_shapes(experts: Experts[Tensor], parameters: dict[str, Tensor]) -> None:
+    activation, pair, down = experts.activation, experts.gate_up.second is not None, experts.down.values
+    if down.dim() != 3 or down.numel() == 0:
+        raise ValueError(f"down must be [E, H, I] with no size zero, got {list(down.shape)}")
     if pair and not activation.gated:
         raise ValueError(f"gate_up must be one [E, I, H] tensor for the ungated activation {activation.kind!r}")
     if experts.interleaved and (pair or not activation.gated):
         raise ValueError("interleaved=True needs gate_up as one [E, 2I, H] tensor, and a gated activation")
-    count, model_width, expert_width = experts.down.shape
-    both = "2I" if activation.gated else "I"
-    shapes = {
-        "gate_up": (f"[E, {both}, H]", (count, experts.pre_width, model_width)),
-        "gate_up[0]": ("[E, I, H]", (count, expert_width, model_width)),
-        "gate_up[1]": ("[E, I, H]", (count, expert_width, model_width)),
-        "gate_up_bias": (f"[E, {both}]", (count, experts.pre_width)),
-        "down_bias": ("[E, H]", (count, model_width)),
-    }
-    for name, (pattern, shape) in shapes.items():
-        if name in parameters and parameters[name].shape != shape:
+    count, model_width, expert_width = down.shape
+    sizes = {"E": count, "H": model_width, "I": expert_width, "2I": expert_width * (1 + activation.gated)}
+    for name, tensor in parameters.items():
+        if tensor.shape != tuple(shape := [sizes[each] for each in _SHAPES[name]]):
+            pattern = ", ".join(each if activation.gated else each.removeprefix("2") for each in _SHAPES[name])
             raise ValueError(
-                f"{name} must be {pattern} = {list(shape)} for activation {activation.kind!r} and down [E, H, I] = "
-                f"{list(experts.down.shape)}, got {list(parameters[name].shape)}; pass a transposed matrix as `.mT`"
+                f"{name} must be [{pattern}] = {shape} for activation {activation.kind!r} and down [E, H, I] = "
+                f"{list(down.shape)}, got {list(tensor.shape)}; pass a transposed matrix as `.mT`"
             )
 
 
 def _check_token_shapes(x: Tensor, indices: Tensor, weights: Tensor, model_width: int) -> None:
-    if x.dim() == 0 or x.shape[-1] != model_width:
+    shape, slots = tuple(x.shape), tuple(indices.shape)
+    if not shape or shape[-1] != model_width:
         raise ValueError(f"x must be [..., H] with H = {model_width} as in down [E, H, I], got {list(x.shape)}")
-    if indices.dim() == 0 or indices.shape[:-1] != x.shape[:-1]:
+    if not slots or slots[:-1] != shape[:-1]:
         raise ValueError(
             f"expert_indices must be [..., K] with x's leading sizes {list(x.shape[:-1])}, got {list(indices.shape)}"
         )
-    if weights.shape != indices.shape:
+    if weights.shape != slots:
         raise ValueError(
             f"expert_weights must have expert_indices' shape, {list(indices.shape)}, got {list(weights.shape)}"
         )

@@ -1,57 +1,103 @@
-"""The operators' autograd rule, and what is kept between the two."""
+"""The layer's one autograd rule. All that it keeps is autograd's to free, to offload or to recompute."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from sparsemesh.core.arguments import refuse_create_graph
 from sparsemesh.core.operators import define_derivative
-from sparsemesh.moe.configs import MoEConfig, to_numbers
-from sparsemesh.moe.operators import moe_backward, moe_forward, spread_out
-from sparsemesh.moe.problem import Experts
+from sparsemesh.moe.operators import moe_backward, moe_forward
+from sparsemesh.moe.problem import Call, Gradients, Kept, in_places, kept_of
+from sparsemesh.moe.weights import TENSORS, Experts, unflatten
+
+__all__ = ["Passes", "find_needed", "moe_forward", "record"]
 
 _NAMES = "fused_moe", "sparsemesh.moe.reference.fused_moe"
 
 
-class _FusedMoE(torch.autograd.Function):
+class Passes(Protocol):
+    """The two passes: on one device, or around a transport's dispatch and combine."""
+
+    def forward(
+        self, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts[Tensor], call: Call
+    ) -> tuple[Tensor, Kept, Any]:
+        """The output, and the tensors and the note that `backward` takes."""
+
+    def check_backward(self, grad_out: Tensor) -> None:
+        """Refuse a kind of backward that cannot be given."""
+
+    def backward(self, grad_out: Tensor, kept: Kept, note: Any, experts: Experts[Tensor], call: Call) -> list[Tensor]:
+        """The gradients that are needed, in the order of `Gradients.flatten`."""
+
+
+def find_needed(x: Tensor, weights: Tensor, experts: Experts[Tensor]) -> Gradients[bool]:
+    """The gradients that backward will be asked for."""
+    is_on = torch.is_grad_enabled()
+    learning = experts.with_tensors([is_on and each is not None and each.requires_grad for each in experts.tensors])
+    return Gradients(is_on and x.requires_grad, is_on and weights.requires_grad, learning)
+
+
+class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, compute: Callable[..., Any], options: Sequence[Any], indices: Tensor, x: Tensor, weights: Tensor,
-        gate_up: Tensor, up: Tensor | None, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
-    ) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
-        """Autograd does not look into the list, so only the output has a gradient."""
-        parameters = (gate_up, up, down, gate_up_bias, down_bias)
-        *function, forward_config, backward_config, dtype = options
-        out, *kept = compute(x, indices, weights, *parameters, *function, forward_config, backward_config, dtype, True)
-        ctx.needed = [tensor is not None and tensor.requires_grad for tensor in (x, weights, *parameters)]
-        ctx.options = *function, backward_config, x.dtype
-        first_matrix_learns = ctx.needed[2] or ctx.needed[3]
-        ctx.save_for_backward(*kept, x if first_matrix_learns else None, weights, *parameters)
-        return out, kept
+        ctx: Any, passes: Passes, call: Call, indices: Tensor, x: Tensor, weights: Tensor, *tensors: Tensor | None
+    ) -> Tensor:
+        out, kept, ctx.note = passes.forward(x, indices, weights, call.needed.experts.with_tensors(tensors), call)
+        ctx.passes, ctx.call = passes, call
+        ctx.save_for_backward(*tensors, *kept.flatten())
+        return out
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        refuse_create_graph(*_NAMES)
-        grads = moe_backward(grad_out, *ctx.saved_tensors, *ctx.options, ctx.needed)
-        return None, None, None, *spread_out(grads, ctx.needed)
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.passes.check_backward(grad_out)
+        saved, count, needed = ctx.saved_tensors, len(TENSORS), ctx.call.needed
+        experts, kept = needed.experts.with_tensors(saved[:count]), kept_of(*saved[count:])
+        return None, None, None, *in_places(ctx.passes.backward(grad_out, kept, ctx.note, experts, ctx.call), needed)
 
 
-def _record(compute: Callable[..., Any], x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """Backward needs the pre-activation, so `keep` is overruled: a traced graph cannot know if it will be trained."""
-    out, kept = _FusedMoE.apply(compute, rest[5:-1], indices, x, weights, *rest[:5])  # type: ignore[no-untyped-call]
-    return out, *kept
-
-
-define_derivative(moe_forward, *_NAMES, _record)
-define_derivative(moe_backward, *_NAMES, lambda *_: refuse_create_graph(*_NAMES))
-
-
-def apply_experts(
-    x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, config: MoEConfig, dtype: torch.dtype
-) -> Tensor:
-    """Run the layer on checked, two-dimensional inputs, computing in `dtype`."""
-    configs = to_numbers(config.forward), to_numbers(config.backward)
-    out: Tensor = moe_forward(x, indices, weights, *experts.parameters, *experts.function, *configs, dtype, False)[0]
+def record(passes: Passes, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts[Tensor], call: Call) -> Tensor:
+    """Run forward, and put its backward in autograd's graph."""
+    out: Tensor = _Layer.apply(passes, call, indices, x, weights, *experts.tensors)  # type: ignore[no-untyped-call]
     return out
+
+
+class _OneDevice:
+    """`compute` is `moe_forward` without its autograd rule."""
+
+    def __init__(self, compute: Callable[..., Any]) -> None:
+        self._compute = compute
+        self.other_results: list[Tensor] = []
+
+    def forward(
+        self, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts[Tensor], call: Call
+    ) -> tuple[Tensor, Kept, None]:
+        options = (call.forward_config, call.backward_config, call.dtype, True)
+        out, *self.other_results = self._compute(x, indices, weights, *options, *experts.flatten())
+        return out, kept_of(x if call.needed.need_tokens else None, weights, *self.other_results), None
+
+    def check_backward(self, grad_out: Tensor) -> None:
+        refuse_create_graph(*_NAMES)
+
+    def backward(self, grad_out: Tensor, kept: Kept, note: None, experts: Experts[Tensor], call: Call) -> list[Tensor]:
+        options = (call.backward_config, call.x_dtype, call.needed.flatten())
+        grads: list[Tensor] = moe_backward(grad_out, *kept.flatten(), *options, *experts.flatten())
+        return grads
+
+
+def _record_operator(
+    compute: Callable[..., Any], x: Tensor, indices: Tensor, weights: Tensor, config: Sequence[int],
+    backward_config: Sequence[int], dtype: torch.dtype, keep: bool, *flat: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Backward needs the pre-activation, so `keep` is overruled: a traced graph cannot know if it will be trained."""
+    passes, experts = _OneDevice(compute), unflatten(*flat)
+    call = Call(config, backward_config, dtype, x.dtype, weights.dtype, find_needed(x, weights, experts))
+    results = record(passes, x, indices, weights, experts, call), *passes.other_results
+    passes.other_results = []  # The graph holds `passes`, and must hold tensors only as saved ones.
+    return results
+
+
+# The rule is on the operator, so that `vmap` and exported graphs get it too.
+define_derivative(moe_forward, *_NAMES, _record_operator)
+define_derivative(moe_backward, *_NAMES, lambda *_: refuse_create_graph(*_NAMES))

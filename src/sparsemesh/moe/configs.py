@@ -26,7 +26,7 @@ ROUTINGS = {"even": 0.0, "skewed": SKEW}
 
 @dataclass(frozen=True)
 class Tile:
-    """The tiling of one grouped matrix product."""
+    """The tiling of one grouped GEMM."""
 
     block_m: int
     """Rows of the accumulator."""
@@ -61,7 +61,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """How the kernels for Hopper GPUs tile all the products of a pass. A tile is 256 columns wide."""
+    """How the kernels for Hopper GPUs tile all the GEMMs of a pass. A tile is 256 columns wide."""
 
     rows: int = 128
     """The most rows of an expert in one thread block's tile. Under 48 leave room for a deeper load pipeline."""
@@ -77,7 +77,7 @@ class HopperConfig:
 
 @dataclass(frozen=True)
 class ForwardConfig:
-    """The two products of the forward pass."""
+    """The two GEMMs of the forward pass."""
 
     TILES: ClassVar = ("up", "down")
 
@@ -97,7 +97,7 @@ class ForwardConfig:
 
 @dataclass(frozen=True)
 class BackwardConfig:
-    """The four products of the backward pass."""
+    """The four GEMMs of the backward pass."""
 
     TILES: ClassVar = ("activation", "input", "weights")
 

@@ -1,35 +1,63 @@
-"""One pass on the GPU: on the Hopper kernels if its config asks for them and they can run it, and else on Triton's."""
+"""Choosing the config and the backend of a pass."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from sparsemesh.core.backends import hopper_runs
-from sparsemesh.core.devices import GPU
-from sparsemesh.moe.backends.hopper import passes as hopper
-from sparsemesh.moe.backends.triton import passes as portable
-from sparsemesh.moe.configs import BackwardConfig, ForwardConfig
-from sparsemesh.moe.problem import Experts, Gradients, Routing
+from sparsemesh.core.backends import hopper_runs, kernels_run, launching, without_autocast
+from sparsemesh.core.devices import GPU, gpu_of
+from sparsemesh.moe.backends.interface import Backend
+from sparsemesh.moe.backends.torch import TorchBackend
+from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, MoEShape, from_numbers
+from sparsemesh.moe.problem import WHOLE, Chunk, Routing
+from sparsemesh.moe.weights import Experts
+from sparsemesh.tuning.lookup import Op
+
+Result = TypeVar("Result")
 
 
-def takes_hopper(experts: Experts, rows: int, gpu: GPU, backward: bool) -> bool:
-    """Whether a pass whose config names the Hopper kernels gets them."""
-    return hopper.can_take(experts, rows, backward) and hopper_runs("fused_moe", gpu)
+def shape_of(experts: Experts[Tensor], rows: int) -> MoEShape:
+    """What a config is chosen by."""
+    return MoEShape(rows, *experts.sizes, experts.down.values.element_size())
 
 
-def forward(
-    x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None, config: ForwardConfig, gpu: GPU
-) -> tuple[Tensor, Routing]:
-    """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
-    if config.hopper is not None and takes_hopper(experts, indices.numel(), gpu, backward=False):
-        return hopper.forward(x, indices, weights, experts, pre, config.hopper, gpu)
-    return portable.forward(x, indices, weights, experts, pre, config, gpu)
+@cache
+def _kernels() -> tuple[Any, Any]:
+    """Triton is loaded at the first launch."""
+    from sparsemesh.moe.backends.hopper.steps import HopperBackend
+    from sparsemesh.moe.backends.triton.steps import TritonBackend
+
+    return HopperBackend, TritonBackend
 
 
-def backward(
-    grad_out: Tensor, x: Tensor | None, weights: Tensor, experts: Experts, pre: Tensor, routing: Routing,
-    grads: Gradients, config: BackwardConfig, gpu: GPU,
-) -> None:  # fmt: skip
-    """Fill `grads`. `x` is needed only for the first matrix."""
-    if config.hopper is not None and takes_hopper(experts, len(pre), gpu, backward=True):
-        hopper.backward(grad_out, x, weights, experts, pre, routing, grads, config.hopper, gpu)
-    else:
-        portable.backward(grad_out, x, weights, experts, pre, routing, grads, config, gpu)
+def launch(
+    sequence: Callable[[Backend], Result], experts: Experts[Tensor], routing: Routing, chunk: Chunk, gpu: GPU,
+    config: ForwardConfig | BackwardConfig,
+) -> Result:  # fmt: skip
+    """Run on the Hopper kernels if the config asks for them and they can take the layer, and else on Triton's."""
+    hopper, triton = _kernels()
+    backend = config.hopper and hopper(experts, routing, chunk, config, gpu)
+    if not (backend and backend.can_take(isinstance(config, BackwardConfig)) and hopper_runs("fused_moe", gpu)):
+        backend = triton(experts, routing, chunk, config, gpu)
+    result = sequence(backend)
+    backend.finish()
+    return result
+
+
+def run(
+    op: Op[Any, Any], sequence: Callable[[Backend], Result], experts: Experts[Tensor], routing: Routing,
+    config: Sequence[int], chunk: Chunk = WHOLE,
+) -> Result:  # fmt: skip
+    """Run a sequence of steps, which must be safe to start again. An empty `config` is chosen here."""
+    device, is_parallel = routing.offsets.device, chunk.is_parallel
+    if not kernels_run("ExpertParallel" if is_parallel else "fused_moe", device, experts.down.values.dtype):
+        if not config:
+            op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
+        with without_autocast(device):
+            return sequence(TorchBackend(experts, routing, chunk))
+    gpu, shape = gpu_of(device), shape_of(experts, chunk.usual_rows or routing.slot_of_row.shape[0])
+    with launching(device):
+        on_kernels = partial(launch, sequence, experts, routing, chunk, gpu)
+        return op.run(on_kernels, shape, gpu, from_numbers(op.config_type, config), multi_rank=is_parallel)

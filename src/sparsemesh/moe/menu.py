@@ -1,6 +1,6 @@
 """The configs that the MoE layer chooses among on each architecture, and its rule where no table has a row.
 
-A Triton config's name mostly gives the accumulator of its largest product, and a Hopper config's the rows of a tile.
+A Triton config's name mostly gives the accumulator of its largest GEMM, and a Hopper config's the rows of a tile.
 Users' tables and scripts hold the names: add, but never remove or reuse one.
 """
 
@@ -27,7 +27,7 @@ _SHORT_SUM = Tile(128, 128, 32, occupancy=2)
 _LARGE = Tile(128, 256, 64, warps=8, stages=4, slices=2)
 _LARGE_LOOP = replace(_LARGE, persistent=True)
 _LARGE_EPILOGUE = replace(_LARGE, slices=8)
-# On Blackwell that tile leaves room for three stages beside a bias, and spills in the up product. Compiled, not run.
+# On Blackwell that tile leaves room for three stages beside a bias, and spills in the up GEMM. Compiled, not run.
 _BLACKWELL = replace(_LARGE, stages=3)
 _BLACKWELL_UP = replace(_LARGE, block_n=128)
 _BLACKWELL_LOOP = replace(_BLACKWELL, persistent=True)

@@ -1,100 +1,150 @@
-"""What passes between the autograd layer and the paths that do the arithmetic."""
+"""What passes between autograd, the passes and the backends, beside the experts' parameters."""
 
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.weights import Experts, new_gradient
 
-Function = tuple[str, float | None, float | None, bool]
-"""The activation's kind, limit and alpha, and whether gate and up are interleaved."""
-
-
-class Experts(NamedTuple):
-    """The experts' parameters, and the function between them."""
-
-    gate_up: Tensor
-    """`[E, 2I, H]`; `[E, I, H]` if ungated, or if it is the gate of a pair."""
-    up: Tensor | None
-    """`[E, I, H]`, the second of a `(gate, up)` pair."""
-    down: Tensor
-    """`[E, H, I]`."""
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
-    activation: Activation
-    interleaved: bool
-
-    @property
-    def pre_width(self) -> int:
-        """Columns of the pre-activation: 2I, or I if ungated."""
-        return self.down.shape[2] * (2 if self.activation.gated else 1)
-
-    @property
-    def parameters(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None]:
-        """The tensors, in the order in which operators take them."""
-        return self.gate_up, self.up, self.down, self.gate_up_bias, self.down_bias
-
-    @property
-    def function(self) -> Function:
-        """The rest, as an operator can take it."""
-        return self.activation.kind, self.activation.limit, self.activation.alpha, self.interleaved
-
-    @property
-    def first_matrices(self) -> tuple[Tensor, ...]:
-        """`gate_up`, or the pair."""
-        return (self.gate_up,) if self.up is None else (self.gate_up, self.up)
-
-    def halves(self, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """Split dimension 1 into views of gate and up. Interleaved and ungated tensors stay whole, as the first."""
-        if both is None or self.interleaved or not self.activation.gated:
-            return both, None
-        gate, up = both.chunk(2, dim=1)
-        return gate, up
+T = TypeVar("T", covariant=True)
 
 
 class Routing(NamedTuple):
     """Slots sorted by expert, stably. Slot `t*K + k` is token t's k-th choice; a row is a place in the sorted order.
 
-    All three are int32. Rows from `offsets[E]` on belong to no expert, and hold no defined value in any buffer.
+    All three are int32. Rows from the last offset on belong to no expert, and hold no defined value in any buffer.
     """
 
     offsets: Tensor
     """`[E + 1]`: expert e owns rows `offsets[e]` up to `offsets[e + 1]`."""
     slot_of_row: Tensor
-    """`[T*K]`."""
+    """`[R]`. R is T*K, unless the caller knows that fewer slots name an expert."""
     row_of_slot: Tensor
     """`[T, K]`, with -1 for "no expert"."""
 
 
-class Wave(NamedTuple):
-    """One of several parts of every expert's rows, which are computed one after another.
+def new_routing(indices: Tensor, groups: int, rows: int) -> Routing:
+    """Buffers for sorting `indices [T, K]`, of which at most `rows` are in `range(groups)`."""
+    new, int32 = indices.new_empty, torch.int32
+    return Routing(new(groups + 1, dtype=int32), new(rows, dtype=int32), new(*indices.shape, dtype=int32))
 
-    Its `Routing` is sorted by expert and then by wave, so `offsets` has `E * of + 1` entries.
+
+class Gathered(NamedTuple):
+    """A `[T, C]` matrix with contiguous rows, seen in expert order without being copied."""
+
+    tokens: Tensor
+    slot_of_row: Tensor
+    top_k: int
+
+
+class Chunk(NamedTuple):
+    """The part of every expert's rows that a pass computes now, and what it has to mind. One device has one chunk.
+
+    With several, `Routing` is sorted by expert and then by chunk, so `offsets` has `E * of + 1` entries.
     """
 
-    number: int
-    of: int
-
-
-WHOLE = Wave(0, 1)
-
-
-class Gradients(NamedTuple):
-    """The buffers that a backward pass fills completely. None stands for a gradient that nobody needs."""
-
-    x: Tensor | None
-    weights: Tensor | None
-    gate_up: Tensor | None
-    up: Tensor | None
-    down: Tensor | None
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
+    number: int = 0
+    of: int = 1
+    is_streamed: bool = False
+    """Whether other chunks' tokens may still be arriving, so that only this chunk's can be read."""
+    usual_rows: int = 0
+    """Under expert parallelism, those of an average rank, which the config is chosen for."""
+    first_sms: int = 0
+    """The SM budget of the first GEMM. Zero is the whole of a GPU that runs nothing else."""
+    other_sms: int = 0
 
     @property
-    def need_pre(self) -> bool:
-        """Whether any of them lies behind the pre-activation."""
-        return any(grad is not None for grad in (self.x, self.gate_up, self.up, self.gate_up_bias))
+    def is_parallel(self) -> bool:
+        """Whether these are the local experts of a rank."""
+        return self.usual_rows > 0
+
+
+WHOLE = Chunk()
+
+
+class Gradients(NamedTuple, Generic[T]):
+    """For each argument that can have a gradient: whether it is needed, or else its buffer, which is None if not."""
+
+    x: T
+    weights: T
+    experts: Experts[T]
+
+    def flatten(self) -> list[T | None]:
+        """As an operator takes them."""
+        return [self.x, self.weights, *self.experts.tensors]
+
+    @property
+    def need_tokens(self: "Gradients[Any]") -> bool:
+        """Whether forward has to keep x."""
+        return any(self.experts.gate_up.parts)
+
+    @property
+    def need_pre(self: "Gradients[Any]") -> bool:
+        """Whether any lies behind the pre-activation."""
+        return bool(self.x) or any(self.experts.gate_up)
+
+
+def gradients_of(experts: Experts[Any], x: Any, weights: Any, *tensors: Any) -> Gradients[Any]:
+    """Undo `Gradients.flatten`."""
+    return Gradients(x, weights, experts.with_tensors(tensors))
+
+
+def in_places(present: Iterable[Tensor], needed: Gradients[bool]) -> list[Tensor | None]:
+    """An operator returns only the needed gradients. Put None between them, as in `Gradients.flatten`."""
+    remaining = iter(present)
+    return [next(remaining) if need else None for need in needed.flatten()]
+
+
+def new_gradients(experts: Experts[Tensor], needed: Experts[bool]) -> list[Tensor]:
+    """Buffers for the gradients of the parameters that learn."""
+    pairs = zip(experts.tensors, needed.tensors, strict=True)
+    return [new_gradient(each) for each, need in pairs if need and each is not None]
+
+
+class Call(NamedTuple):
+    """What both passes know of one call, beside its tensors."""
+
+    forward_config: Sequence[int]
+    backward_config: Sequence[int]
+    dtype: torch.dtype
+    """To compute and to send in."""
+    x_dtype: torch.dtype
+    weights_dtype: torch.dtype
+    needed: Gradients[bool]
+    divisor: int = 1
+    """Of the parameters' gradients."""
+
+    @property
+    def trains(self) -> bool:
+        """Whether there may be a backward."""
+        return any(self.needed.flatten())
+
+
+class Kept(NamedTuple):
+    """What forward leaves for backward, beside the parameters."""
+
+    tokens: Tensor | None
+    """Those that the experts got, if `Gradients.need_tokens`."""
+    weights: Tensor
+    pre: Tensor
+    """`[R, 2I]`: the pre-activation."""
+    routing: Routing
+    plan: Sequence[Tensor] = ()
+    """A transport's dispatch plan."""
+
+    def flatten(self) -> list[Any]:
+        """As autograd saves them."""
+        return [self.tokens, self.weights, self.pre, *self.routing, *self.plan]
+
+
+def kept_of(
+    tokens: Tensor | None, weights: Tensor, pre: Tensor, offsets: Tensor, slot_of_row: Tensor, row_of_slot: Tensor,
+    *plan: Tensor,
+) -> Kept:  # fmt: skip
+    """Undo `Kept.flatten`."""
+    return Kept(tokens, weights, pre, Routing(offsets, slot_of_row, row_of_slot), plan)
 
 
 def weights_upstream(dtype: torch.dtype) -> bool:
@@ -104,13 +154,3 @@ def weights_upstream(dtype: torch.dtype) -> bool:
     scaling lifts only the output gradient.
     """
     return dtype == torch.float16
-
-
-def is_flipped(matrices: Tensor | None) -> bool:
-    """Whether `[E, rows, columns]` is a transposed view."""
-    return matrices is not None and matrices.stride(2) != 1 and matrices.stride(1) == 1
-
-
-def new_gradient(of: Tensor) -> Tensor:
-    """A matrix's gradient lies as the matrix does, so that autograd adopts it without a copy."""
-    return of.new_empty(of.mT.shape).mT if of.dim() == 3 and is_flipped(of) else of.new_empty(of.shape)

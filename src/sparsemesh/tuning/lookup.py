@@ -120,19 +120,24 @@ class Op(Generic[Shape, Config]):
         What a kernel needs depends on the layout and on Triton's version, so a chosen config may turn out not to
         fit. That must not stop anyone's training: the next choice runs instead.
         """
-        from triton import OutOfResources
-
         while True:
             choice = self.choose(shape, gpu, given, multi_rank=multi_rank)
             try:
                 return launch(choice.config)
-            except OutOfResources as error:
+            except _out_of_resources() as error:
                 reason = f"{error.name}: it needs {error.required}, and the limit is {error.limit}"
                 if choice.source in (ARGUMENT, self.variable) or (choice.name, shape, gpu) in self._too_large:
                     raise _refusal(choice, reason) from error
                 warn_once(f"config {choice.name!r}, from {choice.source}, does not fit and is passed over ({reason})")
                 self._too_large.add((choice.name, shape, gpu))
                 _look_up.cache_clear()
+
+
+def _out_of_resources() -> Any:
+    """An `except` asks for this only once something is raised, which spares each launch an import statement."""
+    from triton import OutOfResources
+
+    return OutOfResources
 
 
 def forget() -> None:

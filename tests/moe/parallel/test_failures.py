@@ -15,8 +15,8 @@ from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import ExpertParallel, MoE
+from sparsemesh.moe.backends.torch import TorchBackend
 from sparsemesh.moe.parallel import collectives
-from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric import memory, optimizers, passes, pool, transport
 from sparsemesh.tools.moe.parallel import shared_gpu
 
@@ -62,15 +62,15 @@ def test_an_overflow_raises_on_every_rank_before_any_gradient_is_handed_on():
 
 @pytest.mark.parametrize("waves", [1, 2])
 def test_a_peer_that_raises_in_the_last_layers_backward(waves, monkeypatch):
-    (gpu, shares, _), compute, calls = ranks(waves=waves), plain.backward, []
+    (gpu, shares, _), compute, calls = ranks(waves=waves), TorchBackend.activation_backward, []
 
-    def short_of_memory(*operands):
-        if operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr():
+    def short_of_memory(backend, *operands):
+        if backend.experts.down.values.data_ptr() == shares[1].tensors["down"].data_ptr():
             calls.append(operands)
             if len(calls) > waves:
                 assert past_first_wait.wait(60)
                 raise torch.OutOfMemoryError("planted")
-        return compute(*operands)
+        return compute(backend, *operands)
 
     def step(rank):
         share, layer, leaves = shares[rank], gpu.layer(rank), shares[rank].leaves()
@@ -80,22 +80,23 @@ def test_a_peer_that_raises_in_the_last_layers_backward(waves, monkeypatch):
             share.call(layer, leaves | {"x": between}).backward(share.upstream)
 
     past_first_wait = threading.Event()
-    monkeypatch.setattr(plain, "backward", short_of_memory)
+    monkeypatch.setattr(TorchBackend, "activation_backward", short_of_memory)
     gpu.each(step)
 
 
 def test_a_fault_that_comes_once_a_backward_has_settled_leaves_its_gradients_right(monkeypatch):
-    (gpu, shares, _), compute, turns = ranks(), plain.parameters, threading.Barrier(2, timeout=60)
+    (gpu, shares, _), compute, turns = ranks(), TorchBackend.weight_gradient, threading.Barrier(2, timeout=60)
     expected = gpu.each(lambda rank: shares[rank].run(gpu.layer(rank)))[0]
 
-    def short_of_memory(*operands):
-        rank = int(operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr())
+    def short_of_memory(backend, *operands):
+        rank = int(backend.experts.down.values.data_ptr() == shares[1].tensors["down"].data_ptr())
+        monkeypatch.setattr(backend, "weight_gradient", partial(compute, backend))  # Only the first one waits.
         gpu.pools[rank].side.run_through(gpu.pools[rank].side.record_event().end)
         turns.wait()
         if rank:
             raise torch.OutOfMemoryError
         turns.wait()
-        return compute(*operands)
+        return compute(backend, *operands)
 
     def step(rank):
         if rank == 0:
@@ -104,7 +105,7 @@ def test_a_fault_that_comes_once_a_backward_has_settled_leaves_its_gradients_rig
             shares[1].run(gpu.layer(1))
         return turns.wait()
 
-    monkeypatch.setattr(plain, "parameters", short_of_memory)
+    monkeypatch.setattr(TorchBackend, "weight_gradient", short_of_memory)
     torch.testing.assert_close(gpu.each(step)[0], expected, rtol=0, atol=0)
     assert gpu.pools[0].faults.any()
 

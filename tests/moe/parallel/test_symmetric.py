@@ -14,10 +14,11 @@ import torch
 from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
+from sparsemesh.moe.api import as_experts
+from sparsemesh.moe.backends.torch import TorchBackend
 from sparsemesh.moe.operators import moe_forward
-from sparsemesh.moe.parallel.call import Call, Needed
-from sparsemesh.moe.parallel.share import plain
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
+from sparsemesh.moe.problem import Call, gradients_of
 from sparsemesh.tools.moe import workloads
 from sparsemesh.tools.moe.parallel.shared_gpu import race
 from sparsemesh.tools.moe.parallel.spread import Scenario
@@ -115,20 +116,20 @@ def test_a_dead_peer_ends_in_an_error(absent_from):
     assert_all_raise(gpu, "rank 1 of the group did not answer .* raise timeout")
 
 
-@pytest.mark.parametrize(("step", "spoilt"), [("forward", "out"), ("backward", "x")])
+@pytest.mark.parametrize(("step", "spoilt"), [("up", "out"), ("activation_backward", "x")])
 def test_a_rank_that_raises_in_a_pass_releases_the_others_and_joins_its_side_stream(step, spoilt, monkeypatch):
-    (gpu, shares), compute = pair(), getattr(plain, step)
+    (gpu, shares), compute = pair(), getattr(TorchBackend, step)
 
-    def short_of_memory(*operands):
-        if operands[-1].experts.down.data_ptr() == shares[1].tensors["down"].data_ptr():
+    def short_of_memory(backend, *operands):
+        if backend.experts.down.values.data_ptr() == shares[1].tensors["down"].data_ptr():
             raise torch.OutOfMemoryError
-        return compute(*operands)
+        return compute(backend, *operands)
 
     def call(rank):
         with pytest.raises(torch.OutOfMemoryError) if rank else nullcontext():
             return shares[rank].run(gpu.layer(rank))
 
-    monkeypatch.setattr(plain, step, short_of_memory)
+    monkeypatch.setattr(TorchBackend, step, short_of_memory)
     assert gpu.each(call)[0][spoilt].isnan().all()
     for pool in gpu.pools:
         assert not pool.side.queue
@@ -178,15 +179,15 @@ def test_too_many_tokens(culprits):
 def test_the_default_capacity_holds_real_routing():
     layers = np.load(workloads.__file__.replace("workloads.py", "granite_routing.npz"))["expert_indices"]
     for ranks in (2, 4, 8, 16, 32):
-        room = Symmetric(None, ranks, CPU, 8192 // ranks, None, None, 1).room(8, 32 // ranks)
-        assert max(np.bincount(layer.ravel() // (32 // ranks)).max() for layer in layers) <= room.rows
+        capacity = Symmetric(None, ranks, CPU, 8192 // ranks, None, None, 1).capacity(8, 32 // ranks)
+        assert max(np.bincount(layer.ravel() // (32 // ranks)).max() for layer in layers) <= capacity.rows
 
 
 def test_eight_ranks_keep_little_more_than_one_device():
     empty = partial(torch.empty, device="meta", dtype=torch.bfloat16)
     tokens = empty(8192, 2048), empty(8192, 8, dtype=torch.int64), empty(8192, 8)
-    share, whole = ([empty(count, 1536, 2048), None, empty(count, 2048, 768), None, None] for count in (16, 128))
-    call = Call(("swiglu", None, None, False), [], [], *[torch.bfloat16] * 3, Needed(*[True] * 7), 1)
-    kept = Symmetric(None, 8, CPU, 8192, None, None, 1).forward(*tokens, share, call)[1]
-    alone = moe_forward(*tokens, *whole, *call.function, [], [], torch.bfloat16, True)[1:]
+    local, whole = (as_experts(empty(count, 1536, 2048), empty(count, 2048, 768)) for count in (16, 128))
+    call = Call([], [], *[torch.bfloat16] * 3, gradients_of(local, True, True, *(t is not None for t in local.tensors)))
+    kept = Symmetric(None, 8, CPU, 8192, None, None, 1).forward(*tokens, local, call)[1].flatten()
+    _, *alone = moe_forward(*tokens, [], [], torch.bfloat16, True, *whole.flatten())
     assert 1 < sum(each.nbytes for each in kept) / sum(each.nbytes for each in alone) <= 3.5

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from sparsemesh import cli
 from sparsemesh.core.devices import TYPICAL_GPUS
-from sparsemesh.moe.backends.triton import passes
+from sparsemesh.moe.backends.triton import steps
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.gate import Plan, run_gate
 from sparsemesh.tools.check.vetting import RedArm, compile_all, objection
@@ -76,14 +76,14 @@ def test_a_mistake_is_named(arguments, message):
 
 @pytest.mark.parametrize(("forgotten", "finding"), [(1, "not zero for an expert with no tokens"), (2, "not finite")])
 def test_the_probe_sees_a_gradient_that_a_kernel_left_unwritten(monkeypatch, forgotten, finding):
-    real = passes.matrix_gradient
+    real = steps.weight_gradient
 
     def careless(left, right, offsets, out, *rest):
         before = out.clone()
         real(left, right, offsets, out, *rest)
         out[forgotten] = before[forgotten]
 
-    monkeypatch.setattr(passes, "matrix_gradient", careless)
+    monkeypatch.setattr(steps, "weight_gradient", careless)
     probe = MoEProbe(Problem(Layer(32, 32, 3, 1, HALF), tokens=40, busy=2), backward=True)
     assert finding in probe.check("64x128", torch.device(KERNEL_DEVICE))
 

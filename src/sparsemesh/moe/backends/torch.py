@@ -1,9 +1,10 @@
-"""Forward and backward in plain PyTorch, one expert at a time, for wherever the kernels cannot run.
+"""The steps in plain PyTorch, one expert at a time, for wherever the kernels cannot run.
 
-It keeps for backward just what the kernels keep. Unlike them, it reads the experts' row counts back to the host.
+Unlike the kernels, they read the experts' row counts back to the host.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -12,40 +13,50 @@ from torch import Tensor
 
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.problem import WHOLE, Experts, Gradients, Routing, Wave, weights_upstream
+from sparsemesh.moe.backends.interface import Backend, Rows
+from sparsemesh.moe.problem import Gathered, Routing, weights_upstream
 from sparsemesh.moe.reference import activate, curve, split_gate_up
+from sparsemesh.moe.weights import ExpertMatrix
 
 
-def sort_slots(indices: Tensor, experts: int) -> Routing:
-    """Sort `[T, K]` expert indices."""
+def _wide(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """In the dtype that sums of `dtype`, or of its own, are taken in."""
+    return values.to(torch.promote_types(dtype or values.dtype, torch.float32))
+
+
+def sort_slots(indices: Tensor, out: Routing) -> None:
+    """Fill `out` from `[T, K]` expert indices."""
+    experts = len(out.offsets) - 1
     routed = (indices >= 0) & (indices < experts)
     ordered, slot_of_row = indices.where(routed, experts).flatten().sort(stable=True)
-    offsets = torch.searchsorted(ordered, torch.arange(experts + 1, dtype=ordered.dtype, device=ordered.device))
-    row_of_slot = slot_of_row.argsort().view(indices.shape).where(routed, -1)
-    return Routing(offsets.int(), slot_of_row.int(), row_of_slot.int().contiguous())
+    out.offsets[:] = torch.searchsorted(ordered, torch.arange(experts + 1, dtype=ordered.dtype, device=ordered.device))
+    out.slot_of_row[:] = F.pad(slot_of_row, (0, len(out.slot_of_row) - len(slot_of_row)))
+    out.row_of_slot[:] = slot_of_row.argsort().view(indices.shape).where(routed, -1)
 
 
-def busy_experts(routing: Routing, wave: Wave = WHOLE) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
-    """Each expert that has rows, with its rows, their slots and their tokens."""
-    if is_capturing(routing.offsets.device):
-        raise RuntimeError(
-            "the experts run in plain PyTorch here, which waits for the host, so a CUDA graph cannot capture them; "
-            "run them outside the graph, or see `sparsemesh info` for the devices and dtypes that have kernels"
-        )
-    runs = list(pairwise(routing.offsets.tolist()))
-    for expert, (start, end) in enumerate(runs[wave.number :: wave.of]):
-        if end > start:
-            slots = routing.slot_of_row[start:end].long()
-            yield expert, slice(start, end), slots, slots // routing.row_of_slot.shape[1]
+def combine(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:
+    """Fill `out [T, H]` with the sum of each token's `rows`, times `weights [T, K]` if they are given."""
+    total = _wide(torch.zeros_like(out), rows.dtype)
+    for choice, row in enumerate(row_of_slot.unbind(1)):
+        (routed,) = torch.where(row >= 0)
+        terms = _wide(rows.index_select(0, row[routed]))
+        total.index_add_(0, routed, terms if weights is None else terms.mul_(weights[routed, choice, None]))
+    out.copy_(total)
 
 
-def first_matrix(experts: Experts, expert: int) -> Tensor:
-    """One expert's `[2I, H]`, also from a pair."""
-    return experts.gate_up[expert] if experts.up is None else torch.cat((experts.gate_up[expert], experts.up[expert]))
+def _matrix(matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
+    """One expert's `[N, K]`."""
+    return matrices.values[expert] if matrices.second is None else torch.cat([part[expert] for part in matrices.parts])
 
 
-def _row(bias: Tensor | None, expert: int) -> Tensor | None:
-    return None if bias is None else bias[expert]
+def _linear(rows: Tensor, matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
+    return F.linear(rows, _matrix(matrices, expert), None if matrices.bias is None else matrices.bias[expert])
+
+
+def _read(operand: Rows, rows: slice) -> Tensor:
+    if isinstance(operand, Gathered):
+        return operand.tokens.index_select(0, operand.slot_of_row[rows] // operand.top_k)
+    return operand[rows]
 
 
 def _activation_backward(grad: Tensor, pre: Tensor, activation: Activation, interleaved: bool) -> Tensor:
@@ -73,82 +84,89 @@ def _curve_backward(grad: Tensor, gate: Tensor, activation: Activation) -> Tenso
     return result
 
 
-def run_expert(tokens: Tensor, experts: Experts, expert: int) -> tuple[Tensor, Tensor]:
-    """One expert's pre-activation and result."""
-    values = F.linear(tokens, first_matrix(experts, expert), _row(experts.gate_up_bias, expert))
-    wide = values.to(torch.promote_types(tokens.dtype, torch.float32))
-    hidden = activate(wide, experts.activation, experts.interleaved).to(tokens.dtype)
-    return values, F.linear(hidden, experts.down[expert], _row(experts.down_bias, expert))
+class TorchBackend(Backend):
+    """Its steps are documented in `Backend`."""
 
+    @cached_property
+    def _busy(self) -> list[tuple[int, slice]]:
+        """Each expert that has rows in the chunk, with those rows."""
+        if is_capturing(self.routing.offsets.device):
+            raise RuntimeError(
+                "the experts run in plain PyTorch here, which waits for the host, so a CUDA graph cannot capture them; "
+                "run them outside the graph, or see `sparsemesh info` for the devices and dtypes that have kernels"
+            )
+        runs = list(pairwise(self.routing.offsets.tolist()))[self.chunk.number :: self.chunk.of]
+        return [(expert, slice(start, end)) for expert, (start, end) in enumerate(runs) if end > start]
 
-def differentiate(
-    upstream: Tensor, pre: Tensor, weight: Tensor, experts: Experts, expert: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For one expert's rows: the pre-activation's gradient, the activation, and the weights' gradient.
+    def _weighted(self, operand: Rows, weights: Tensor) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+        """With each of those: its values of `operand`, and its routing weights `[rows, 1]` in the dtype of sums."""
+        weights = _wide(weights.flatten(), self.experts.down.values.dtype)
+        for expert, rows in self._busy:
+            yield expert, rows, _read(operand, rows), weights[self.routing.slot_of_row[rows], None]
 
-    `weight` is `[rows, 1]`, in the dtype that sums are taken in. The activation has it, unless `weights_upstream`.
-    """
-    dtype, wide, values = pre.dtype, weight.dtype, pre.to(weight.dtype)
-    hidden = activate(values, experts.activation, experts.interleaved)
-    # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
-    roomy = wide if dtype == torch.float16 else dtype
-    grad_hidden = (upstream.to(roomy) @ experts.down[expert].to(roomy)).to(wide)
-    grad_weight = (grad_hidden * hidden).sum(1)
-    if experts.down_bias is not None:
-        grad_weight += upstream.to(wide) @ experts.down_bias[expert].to(wide)
-    grad_pre = _activation_backward(grad_hidden * weight, values, experts.activation, experts.interleaved)
-    return grad_pre.to(dtype), (hidden if weights_upstream(dtype) else hidden * weight).to(dtype), grad_weight
+    def sort(self, indices: Tensor) -> None:
+        sort_slots(indices, self.routing)
 
+    def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
+        gathered = super().gather(tokens)
+        if weights is None:
+            return gathered
+        out = tokens.new_empty(len(self.routing.slot_of_row), tokens.shape[1])
+        for _, rows, values, weight in self._weighted(gathered, weights):
+            out[rows] = values * weight
+        return out
 
-def parameter_gradients(
-    upstream: Tensor, tokens: Tensor | None, weight: Tensor, grad_pre: Tensor | None, hidden: Tensor | None,
-    grads: Gradients, expert: int, pair: bool,
-) -> None:  # fmt: skip
-    """Fill one expert's part of the gradients of the matrices and the biases, from its rows."""
-    if grads.down is not None and hidden is not None:
-        rows = (upstream * weight).to(hidden.dtype) if weights_upstream(hidden.dtype) else upstream
-        grads.down[expert] = rows.T @ hidden
-    if grads.down_bias is not None:
-        grads.down_bias[expert] = (upstream * weight).sum(0)
-    if grad_pre is None:
-        return
-    if grads.gate_up_bias is not None:
-        grads.gate_up_bias[expert] = grad_pre.sum(0, dtype=weight.dtype)
-    for half, out in zip(grad_pre.chunk(1 + pair, dim=1), (grads.gate_up, grads.up), strict=False):
-        if out is not None and tokens is not None:
-            out[expert] = half.T @ tokens
+    def up(self, x: Rows, pre: Tensor | None, hidden: Tensor) -> None:
+        for expert, rows in self._busy:
+            values = _linear(_read(x, rows), self.experts.gate_up, expert)
+            hidden[rows] = activate(_wide(values), self.experts.activation, self.experts.interleaved)
+            if pre is not None:
+                pre[rows] = values
 
+    def down(self, hidden: Tensor, out: Tensor) -> None:
+        for expert, rows in self._busy:
+            out[rows] = _linear(hidden[rows], self.experts.down, expert)
 
-def forward(
-    x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, pre: Tensor | None
-) -> tuple[Tensor, Routing]:
-    """Compute the layer on `x [T, H]`, and fill `pre [T*K, 2I]` if it is given."""
-    routing = sort_slots(indices, len(experts.down))
-    wide = torch.promote_types(x.dtype, torch.float32)
-    out, weights = x.new_zeros(x.shape, dtype=wide), weights.flatten().to(wide)
-    for expert, rows, slots, tokens in busy_experts(routing):
-        values, result = run_expert(x.index_select(0, tokens), experts, expert)
-        if pre is not None:
-            pre[rows] = values
-        out.index_add_(0, tokens, result * weights[slots, None])
-    return out.to(x.dtype), routing
+    def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        combine(rows, self.routing.row_of_slot, weights, out)
 
+    def activation_backward(
+        self, upstream: Rows, pre: Tensor, weights: Tensor,
+        grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
+    ) -> None:  # fmt: skip
+        down, function = self.experts.down, (self.experts.activation, self.experts.interleaved)
+        # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
+        roomy = torch.float32 if pre.dtype == torch.float16 else pre.dtype
+        if grad_weights is not None:
+            grad_weights.zero_()
+        for expert, rows, grad, weight in self._weighted(upstream, weights):
+            values, grad_hidden = _wide(pre[rows]), _wide(grad.to(roomy) @ _matrix(down, expert).to(roomy))
+            activation = activate(values, *function)
+            if grad_pre is not None:
+                grad_pre[rows] = _activation_backward(grad_hidden * weight, values, *function)
+            if hidden is not None:
+                hidden[rows] = activation if weights_upstream(pre.dtype) else activation * weight
+            if grad_weights is not None:
+                by_row = (grad_hidden * activation).sum(1)
+                if down.bias is not None:
+                    by_row += _wide(grad) @ _wide(down.bias[expert])
+                places = rows if grad_weights.dim() == 1 else self.routing.slot_of_row[rows]
+                grad_weights.view(-1)[places] = by_row.to(grad_weights.dtype)
 
-def backward(
-    grad_out: Tensor, x: Tensor | None, weights: Tensor, experts: Experts, pre: Tensor, routing: Routing,
-    grads: Gradients,
-) -> None:  # fmt: skip
-    """Fill `grads`, which the caller has zeroed. `x` is needed only for the first matrix."""
-    wide, pair = torch.promote_types(pre.dtype, torch.float32), experts.up is not None
-    grad_x, weights = grad_out.new_zeros(grad_out.shape, dtype=wide), weights.flatten().to(wide)
-    for expert, rows, slots, tokens in busy_experts(routing):
-        upstream, weight = grad_out.index_select(0, tokens), weights[slots, None]
-        grad_pre, hidden, grad_weight = differentiate(upstream, pre[rows], weight, experts, expert)
-        if grads.weights is not None:
-            grads.weights.view(-1)[slots] = grad_weight.to(grads.weights.dtype)
-        inputs = None if x is None else x.index_select(0, tokens)
-        parameter_gradients(upstream, inputs, weight, grad_pre, hidden, grads, expert, pair)
-        if grads.x is not None:
-            grad_x.index_add_(0, tokens, (grad_pre @ first_matrix(experts, expert)).to(wide))
-    if grads.x is not None:
-        grads.x.copy_(grad_x)
+    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+        for expert, rows in self._busy:
+            out[rows] = grad_pre[rows] @ _matrix(self.experts.gate_up, expert)
+
+    def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
+        out.zero_()
+        for expert, rows in self._busy:
+            out[expert] = _read(left, rows).T @ _read(right, rows)
+
+    def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        out.zero_()
+        if weights is None:
+            for expert, own in self._busy:
+                out[expert] = _wide(_read(rows, own)).sum(0)
+        else:
+            for expert, _, values, weight in self._weighted(rows, weights):
+                out[expert] = (values * weight).sum(0)

@@ -1,7 +1,7 @@
 """`ExpertParallel`: its documentation, its argument checks, and its choice of a transport."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -12,15 +12,15 @@ from sparsemesh.core.agreement import Terms
 from sparsemesh.core.arguments import check_flag, positive_number, whole_number
 from sparsemesh.core.groups import Group, meeting_place, process_group
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.api import MAX_SLOTS, check_call
+from sparsemesh.moe.api import MAX_SLOTS, argument_names, as_experts, check_call
 from sparsemesh.moe.configs import MoEConfig
-from sparsemesh.moe.parallel.autograd import Transport, apply
 from sparsemesh.moe.parallel.collectives import Collectives
-from sparsemesh.moe.parallel.itinerary import PIECES
-from sparsemesh.moe.parallel.sharded import local_share
+from sparsemesh.moe.parallel.plan import PIECES
+from sparsemesh.moe.parallel.sharded import local_experts_of
 from sparsemesh.moe.parallel.symmetric import memory
 from sparsemesh.moe.parallel.symmetric.transport import MOST_CHOICES, Symmetric
 from sparsemesh.moe.parallel.terms import REFUSED, agree
+from sparsemesh.moe.parallel.transport import Transport, apply
 
 TRANSPORTS = ("auto", "collectives", "symmetric")
 _LONGEST_TIMEOUT = 1e9
@@ -43,7 +43,7 @@ class ExpertParallel:
         capacity_factor: A rank's experts have room for this many times `max_tokens * K` rows. P can never overflow.
             By default it is 2, or P / 4 if that is more.
         timeout: The seconds that a kernel waits for a peer. Collectives have the group's own.
-        waves: In how many parts a rank computes what it receives, the first being its own tokens. By default from
+        waves: In how many chunks a rank computes what it receives, the first being its own tokens. By default from
             1 to 4, by the rows of an expert. It changes speed and rounding only.
 
     Raises:
@@ -102,8 +102,8 @@ class ExpertParallel:
     @property
     def local_experts(self) -> range:
         """The experts that this rank holds."""
-        share = self.num_experts // self.size
-        return range(self.rank * share, (self.rank + 1) * share)
+        count = self.num_experts // self.size
+        return range(self.rank * count, (self.rank + 1) * count)
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -152,19 +152,11 @@ class ExpertParallel:
         """
         transport, unfit = self._choose(x, expert_indices)
         try:
-            if isinstance(gate_up, (tuple, list)):
-                first: Any = tuple(local_share("gate_up", each, self._ranks) for each in gate_up)
-            else:
-                first = local_share("gate_up", gate_up, self._ranks)
-            down = local_share("down", down, self._ranks)
-            biases = (
-                local_share("gate_up_bias", gate_up_bias, self._ranks),
-                local_share("down_bias", down_bias, self._ranks),
-            )
-            experts, dtype = check_call(
-                x, expert_indices, expert_weights, first, down, activation, interleaved, *biases, config
-            )
-            self._check_share(down, average, unfit)
+            experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias)
+            named = zip(argument_names(experts), experts.tensors, strict=True)
+            experts = experts.with_tensors([local_experts_of(name, each, self._ranks) for name, each in named])
+            dtype = check_call(x, expert_indices, expert_weights, experts, config)
+            self._check_local(experts.sizes[0], average, unfit)
         except (TypeError, ValueError):
             if not torch.compiler.is_compiling():
                 transport.refuse(self._place)
@@ -184,11 +176,11 @@ class ExpertParallel:
         unfit = self._symmetric.why_unfit(x, indices.shape[-1]) if is_legible else None
         return (self._collectives, None) if unfit and not self._is_forced else (self._symmetric, unfit)
 
-    def _check_share(self, down: Tensor, average: bool, unfit: str | None) -> None:
+    def _check_local(self, count: int, average: bool, unfit: str | None) -> None:
         check_flag("average", average)
-        if down.shape[0] * self.size != self.num_experts:
+        if count * self.size != self.num_experts:
             raise ValueError(
-                f"down has {down.shape[0]} experts, but each of {self.size} ranks holds {len(self.local_experts)} "
+                f"down has {count} experts, but each of {self.size} ranks holds {len(self.local_experts)} "
                 f"of num_experts = {self.num_experts}; pass those in .local_experts, or DTensors"
             )
         if unfit:

@@ -1,4 +1,4 @@
-"""Experts' parameters as DTensors, each rank holding its share along dimension 0."""
+"""Experts' parameters as DTensors, each rank holding its local experts, along dimension 0."""
 
 import sys
 from typing import Any
@@ -15,7 +15,7 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local_share(name: str, tensor: Any, ranks: list[int]) -> Any:
+def local_experts_of(name: str, tensor: Any, ranks: list[int]) -> Any:
     """This rank's experts of a DTensor over these global `ranks`. Anything else is taken to be that already."""
     if not is_sharded(tensor):
         return tensor
@@ -30,11 +30,11 @@ def local_share(name: str, tensor: Any, ranks: list[int]) -> Any:
     return tensor.to_local()
 
 
-def as_sharded(share: Tensor, mesh: DeviceMesh, requires_grad: bool = True) -> nn.Parameter:
+def as_sharded(local: Tensor, mesh: DeviceMesh, requires_grad: bool = True) -> nn.Parameter:
     """A parameter of all the experts, from this rank's."""
     from torch.distributed.tensor import DTensor, Shard
 
-    return nn.Parameter(DTensor.from_local(share, mesh, [Shard(0)], run_check=False), requires_grad)
+    return nn.Parameter(DTensor.from_local(local, mesh, [Shard(0)], run_check=False), requires_grad)
 
 
 @torch.no_grad()

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.core.agreement import Terms, as_words, check_agreement
-from sparsemesh.moe.parallel.call import Call
+from sparsemesh.moe.problem import Call
+from sparsemesh.moe.weights import Experts
 
 Table = list[list[int]]
 """A row of numbers for each rank."""
@@ -20,10 +21,10 @@ REFUSED = dict.fromkeys(_NAMES, "")
 """The terms of a rank that cannot take its own arguments."""
 
 
-def terms_of(call: Call, down: Tensor, top_k: int) -> Terms:
+def terms_of(call: Call, experts: Experts[Tensor], top_k: int) -> Terms:
     """Backward is a collective too, so what it will send is part of them."""
-    needed = call.needed
-    values = (*down.shape[1:], top_k, call.function[0], call.dtype, call.weights_dtype, *needed[:2], any(needed))
+    (_, *widths), needed, kind = experts.sizes, call.needed, experts.activation.kind
+    values = (*widths, top_k, kind, call.dtype, call.weights_dtype, needed.x, needed.weights, call.trains)
     return dict(zip(_NAMES, values, strict=True))
 
 

@@ -41,6 +41,13 @@ class Call(NamedTuple):
     outputs: list[Tensor]
     is_pointwise: bool = False
 
+    @property
+    def named(self) -> dict[str, Any]:
+        """For an operator of ours: its arguments, and those of its results that have names, as its schema has them."""
+        schema = getattr(torch.ops.sparsemesh, self.name).default._schema
+        pairs = *zip(schema.returns, self.outputs, strict=False), *zip(schema.arguments, self.args, strict=False)
+        return {each.name: value for each, value in pairs if each.name}
+
 
 def _layout(tensor: Tensor) -> list[tuple[int, int]]:
     return [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]

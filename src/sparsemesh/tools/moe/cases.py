@@ -3,19 +3,24 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparsemesh.core.devices import GPU
+from sparsemesh.moe import dispatch, passes
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.api import fused_moe
-from sparsemesh.moe.configs import BackwardConfig, MoEShape
-from sparsemesh.moe.problem import Experts, Gradients, new_gradient
+from sparsemesh.moe.api import as_experts, fused_moe
+from sparsemesh.moe.backends.interface import Backend
+from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.problem import WHOLE, gradients_of, new_routing
+from sparsemesh.moe.weights import Experts, new_gradient
 from sparsemesh.tools.check.accuracy import kept_bytes
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
+
+Result = TypeVar("Result")
 
 BY_TOKEN = ("out", "x", "weights")
 """The tensors of a case, or of its results, that have a row for each token. The others have one for each expert."""
@@ -31,7 +36,7 @@ class Case:
     upstream: Tensor
     options: dict[str, Any] = field(default_factory=dict)
 
-    def call(self, function: Callable[..., Tensor], tensors: Tensors, **options: Any) -> Tensor:
+    def call(self, function: Callable[..., Result], tensors: Tensors, **options: Any) -> Result:
         """Call `fused_moe`, or anything with its signature."""
         gate_up = (tensors["gate"], tensors["up"]) if "gate" in tensors else tensors["gate_up"]
         biases = {name: tensor for name, tensor in tensors.items() if name.endswith("bias")}
@@ -59,27 +64,31 @@ class Case:
         """The same values in float64."""
         return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()})
 
+    def arguments(self) -> tuple[Tensor, Tensor, Experts[Tensor]]:
+        """x, the routing weights and the experts, as the passes take them."""
+        return self.call(lambda x, _, weights, *given, **more: (x, weights, as_experts(*given, **more)), self.tensors)
+
     def bare_pass(self, backward: bool, gpu: GPU, training: bool = True) -> Callable[[Any], object]:
         """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
-        from sparsemesh.moe import dispatch
-        from sparsemesh.moe.backends.triton import routing
-
-        found = {"gate_up": self.tensors.get("gate"), "up": None, "gate_up_bias": None, "down_bias": None}
-        named: dict[str, Any] = found | self.tensors
-        x, weights = named.pop("x"), named.pop("weights")
-        named.pop("gate", None)
-        experts = Experts(**named, **self.options)
+        x, weights, experts = self.arguments()
         pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
+        routing = new_routing(self.indices, experts.sizes[0], len(pre))
         if not backward:
-            return partial(dispatch.forward, x, self.indices, weights, experts, pre if training else None, gpu=gpu)
-        sorted_slots = routing.sort_slots(self.indices, len(experts.down))
+            arguments = x, self.indices, weights, pre if training else None
+            return partial(
+                dispatch.launch, lambda on: passes.sorted_forward(on, *arguments), experts, routing, WHOLE, gpu
+            )
+        from sparsemesh.moe.backends.triton.routing import sort_slots
 
-        def launch(config: BackwardConfig) -> None:
-            learning = (x, weights, *(named[name] for name in Gradients._fields[2:]))
-            grads = Gradients(*(None if tensor is None else new_gradient(tensor) for tensor in learning))
-            dispatch.backward(self.upstream, x, weights, experts, pre, sorted_slots, grads, config, gpu)
+        sort_slots(self.indices, routing)
+        tensors = x, weights, *experts.tensors
+        needed = gradients_of(experts, *(each is not None for each in tensors))
 
-        return launch
+        def sequence(backend: Backend) -> None:
+            grads = gradients_of(experts, *(None if each is None else new_gradient(each) for each in tensors))
+            passes.backward(backend, self.upstream, x, weights, pre, grads, needed)
+
+        return partial(dispatch.launch, sequence, experts, routing, WHOLE, gpu)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""`fused_moe`, costed as its GPU kernels: the nearest row of the tuning table, scaled by the ratio of two rooflines."""
+"""The MoE layer, costed as its GPU kernels: the nearest row of the tuning table, scaled by the ratio of two rooflines.
+
+A pass on one device and a chunk of expert parallelism are the same GEMMs, so they have the same costs.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +12,10 @@ from torch import Tensor
 from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.problem import Chunk, Gradients, Routing, gradients_of
+from sparsemesh.moe.weights import ARGUMENTS, Experts, unflatten
 from sparsemesh.sim.compute.meter import unmetered
-from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
 from sparsemesh.tuning.lookup import Op
@@ -23,13 +28,13 @@ Counts = NDArray[np.int64]
 
 
 class Work(NamedTuple):
-    """The work of one call, in products as large as `down`."""
+    """The work of one call, in GEMMs as large as `down`."""
 
     shape: MoEShape
-    products: int
+    gemms: int
     """Each reads or writes one matrix of every expert that has rows."""
     written: int = 0
-    """Those that are gradients of matrices, which an expert with no rows gets too."""
+    """Those that are weight gradients, which an expert with no rows gets too."""
     is_whole: bool = True
     """A whole pass also sorts the slots, and sums each token's rows."""
 
@@ -37,8 +42,8 @@ class Work(NamedTuple):
         """The seconds and the bytes. An expert with few rows waits for its matrices, however busy the others are."""
         _, _, width, inner, element_size = self.shape
         rate = device.matmul_16bit if element_size == 2 else device.matmul_32bit
-        matrices = np.where(counts > 0, self.products, self.written) * width * inner * element_size
-        experts = np.maximum(2 * self.products * counts * (width * inner / rate), matrices / device.memory_bandwidth)
+        matrices = np.where(counts > 0, self.gemms, self.written) * width * inner * element_size
+        experts = np.maximum(2 * self.gemms * counts * (width * inner / rate), matrices / device.memory_bandwidth)
         combine, launches = (int(counts.sum()) * width * element_size, _LAUNCHES) if self.is_whole else (0, 3)
         seconds = launches * device.launch + float(experts.sum()) + combine / device.memory_bandwidth
         return seconds, int(matrices.sum()) + combine
@@ -49,7 +54,7 @@ def _whole_pass(shape: MoEShape, backward: bool) -> Work:
     return Work(shape, 6, 3) if backward else Work(shape, 3)
 
 
-def seconds_of(work: Work, counts: Counts, backward: bool, context: Context) -> float:
+def _seconds_of(work: Work, counts: Counts, backward: bool, context: Context) -> float:
     """Its roofline, times what the nearest row of the table takes over its own."""
     device = context.device
     op: Op[Any, Any] = BACKWARD if backward else FORWARD
@@ -63,48 +68,96 @@ def seconds_of(work: Work, counts: Counts, backward: bool, context: Context) -> 
     return float(seconds * row["ms"]["even"] / 1e3 / _whole_pass(timed, backward).roofline(even, device)[0])
 
 
-def _count_rows(call: Call, context: Context) -> Counts:
-    is_forward = call.name == "moe_forward"
-    indices, experts = (call.args[1], call.args[5].shape[0]) if is_forward else (call.args[4], call.args[9].shape[0])
-    is_known = is_forward and has_values(indices)
-    with unmetered():
-        routing = indices if is_known else context.draw(indices.shape[0], experts, min(indices.shape[1], experts))
-        chosen = routing.numpy().ravel()
-    return np.bincount(chosen[(chosen >= 0) & (chosen < experts)], minlength=experts)
+def _experts(given: dict[str, Any]) -> Experts[Tensor]:
+    return unflatten(*(given[name] for name in ARGUMENTS))
 
 
-def _counts(call: Call, context: Context) -> Counts:
+def _gemms(
+    experts: Experts[Tensor], counts: Counts, element_size: int, context: Context,
+    needed: Gradients[bool] | None = None, *, through_down: bool = True, is_whole: bool = True,
+) -> Charge:  # fmt: skip
+    """Those of forward, or of a backward that gives the `needed` gradients."""
+    halves = experts.pre_width // experts.sizes[2]
+    gemms, written = halves + 1, 0
+    if needed is not None:
+        first = sum(needed.experts.gate_up.parts) * halves // len(experts.gate_up.parts)
+        written = first + sum(needed.experts.down.parts)
+        gemms = through_down + needed.x * halves + written
+    work = Work(MoEShape(int(counts.sum()), *experts.sizes, element_size), gemms, written, is_whole)
+    return Charge(_seconds_of(work, counts, needed is not None, context), work.roofline(counts, context.device)[1])
+
+
+def _counts(given: dict[str, Any], experts: int, context: Context) -> Counts:
     """Each expert's rows. Forward's travel to backward on the storage of `offsets`, which may have no values."""
-    offsets: Any = (call.outputs if call.name == "moe_forward" else call.args)[2].untyped_storage()
+    offsets, indices, (tokens, top_k) = given["offsets"].untyped_storage(), given.get("indices"), given["weights"].shape
     if not hasattr(offsets, "counts"):
-        offsets.counts = _count_rows(call, context)
+        is_known = indices is not None and has_values(indices)
+        with unmetered():
+            chosen = (given["indices"] if is_known else context.draw(tokens, experts, min(top_k, experts))).numpy()
+        offsets.counts = np.bincount(chosen[(chosen >= 0) & (chosen < experts)], minlength=experts)
     counts: Counts = offsets.counts
     return counts
 
 
-def _pass(call: Call, context: Context) -> Charge:
-    """The temporaries are those of `moe.hopper.passes`."""
-    device, counts = context.device, _counts(call, context)
-    backward = call.name == "moe_backward"
-    first = 7 if backward else 3
-    gate_up, up, down = call.args[first : first + 3]
-    pre: Tensor = call.args[1] if backward else call.outputs[1]
-    slots = pre.shape[0] if backward else call.args[1].numel()
-    (experts, width, inner), element_size = down.shape, pre.element_size()
-    shape = MoEShape(int(counts.sum()), experts, width, inner, element_size)
-    halves = pre.shape[1] // inner
-    if backward:
-        x, _, first_matrix, second_matrix, last_matrix, first_bias, _ = call.args[-1]
-        written = (first_matrix + second_matrix if up is not None else first_matrix * halves) + last_matrix
-        work = Work(shape, 1 + x * halves + written, written)
-        columns = (x or first_matrix or second_matrix or first_bias) * halves * inner + last_matrix * inner + x * width
+def _whole(call: Call, context: Context) -> Charge:
+    """The temporaries are those of the Hopper kernels, which hold all of theirs to the end."""
+    experts, pre = _experts(given := call.named), given["pre"]
+    (count, width, inner), element_size = experts.sizes, pre.element_size()
+    needed, columns = None, inner + width
+    if "needed" in given:
+        needed = gradients_of(experts, *given["needed"])
+        columns = needed.need_pre * experts.pre_width + any(needed.experts.down.parts) * inner + needed.x * width
+    seconds, moved, _ = _gemms(experts, _counts(given, count, context), element_size, context, needed)
+    cast = [each for each in (*experts.gate_up.parts, *experts.down.parts) if each.dtype != pre.dtype]
+    casting = sum(each.numel() * (each.element_size() + element_size) for each in cast)
+    temporary = (given["weights"].numel() * columns + sum(each.numel() for each in cast)) * element_size
+    return Charge(seconds + casting / context.device.memory_bandwidth, moved + casting, temporary)
+
+
+def _chunk(call: Call, context: Context) -> Charge:
+    experts, routing, chunk = _experts(given := call.named), Routing(*given["routing"]), Chunk(*given["chunk"])
+    rows, groups, element_size = len(routing.slot_of_row), len(routing.offsets) - 1, experts.down.values.element_size()
+    if has_values(routing.offsets):
+        with unmetered():
+            counts: Any = np.diff(routing.offsets.numpy().astype(np.int64)).reshape(-1, chunk.of)
     else:
-        work, columns = Work(shape, halves + 1), inner + width
-    casts = sum(each.numel() for each in (gate_up, up, down) if each is not None and each.dtype != pre.dtype)
-    seconds = seconds_of(work, counts, backward, context)
-    casting = casts * (gate_up.element_size() + element_size)
-    moved = work.roofline(counts, device)[1] + casting
-    return Charge(seconds + casting / device.memory_bandwidth, moved, (slots * columns + casts) * element_size)
+        context.note(
+            "an ExpertParallel's routing is too large to follow, so a rank's rows are spread evenly over its experts"
+        )
+        counts = np.full((groups // chunk.of, chunk.of), rows // groups)
+    counts = counts[:, chunk.number] if chunk.is_streamed else counts.sum(1)
+    if "grads" not in given:
+        charge = _gemms(experts, counts, element_size, context, is_whole=False)
+        return charge._replace(temporary=rows * experts.sizes[2] * element_size)
+    needed = gradients_of(experts, *(each is not None for each in given["grads"]))
+    needed = needed._replace(x=given["grad_rows"] is not None)
+    return _gemms(experts, counts, element_size, context, needed, through_down=chunk.is_streamed, is_whole=False)
 
 
-CHARGES: Charges = {"moe_forward": _pass, "moe_backward": _pass}
+def _combine(call: Call, context: Context) -> Charge:
+    """It reads only the rows that its slots name."""
+    given, device = call.named, context.device
+    rows, row_of_slot = given["rows"], given["row_of_slot"]
+    if has_values(row_of_slot):
+        with unmetered():
+            read = int((row_of_slot.numpy() >= 0).sum())
+    else:  # Those of a large routing: as many as its part of all the slots would have.
+        read = rows.shape[0] * size_of(row_of_slot) // max(row_of_slot.untyped_storage().nbytes(), 1)
+    moved = read * rows.shape[1] * rows.element_size() + size_of(row_of_slot) + size_of(given["out"])
+    return Charge(device.launch + moved / device.memory_bandwidth, moved)
+
+
+def _sort(call: Call, context: Context) -> Charge:
+    """Three launches, of which two read the indices."""
+    moved = 2 * size_of(call.named["indices"]) + sum(map(size_of, call.outputs))
+    return Charge(3 * context.device.launch + moved / context.device.memory_bandwidth, moved)
+
+
+CHARGES: Charges = {
+    "moe_forward": _whole,
+    "moe_backward": _whole,
+    "chunk_forward": _chunk,
+    "chunk_backward": _chunk,
+    "combine_rows": _combine,
+    "sort_slots": _sort,
+}

@@ -1,4 +1,4 @@
-"""The Triton kernels of the MoE layer, each beside its launcher. `passes` strings them together."""
+"""The Triton kernels of the MoE layer, each beside its launcher. `steps` makes a backend of them."""
 
 from sparsemesh.core.interpreter import mend_interpreter
 

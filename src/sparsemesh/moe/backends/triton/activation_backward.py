@@ -1,11 +1,9 @@
-"""Back through `down` and the activation in one product, so that forward keeps neither the activation nor its result.
+"""Back through `down` and the activation in one GEMM, so that forward keeps neither the activation nor its result.
 
 With g = (output gradient) @ down, not yet weighted, and a the activation recomputed from the pre-activation:
 the routing weight's gradient is sum(g * a), the pre-activation's is weight * g * a', and `down`'s needs weight * a.
 The rearrangement is SonicMoE's (Guo et al., 2025).
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.activation import activate, deinterleave
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
@@ -26,7 +25,6 @@ from sparsemesh.moe.backends.triton.gemm import (
     take_tile,
 )
 from sparsemesh.moe.backends.triton.operands import (
-    Gathered,
     find_rows,
     load_rows,
     matrix_operand,
@@ -35,18 +33,8 @@ from sparsemesh.moe.backends.triton.operands import (
     store_block,
 )
 from sparsemesh.moe.configs import Tile
-from sparsemesh.moe.problem import Experts, is_flipped, weights_upstream
-
-
-class ActivationGradients(NamedTuple):
-    """The kernel's results, by sorted row. None stands for one that nobody needs."""
-
-    pre: Tensor | None
-    """`[R, 2I]`: the gradient of the pre-activation."""
-    hidden: Tensor | None
-    """`[R, I]`: the activation, times the routing weight unless `weights_upstream`."""
-    weight_parts: Tensor | None
-    """float32 `[R, ceil(I / block_n)]`: each column block's share of the routing weight's gradient."""
+from sparsemesh.moe.problem import weights_upstream
+from sparsemesh.moe.weights import Experts, is_transposed
 
 
 @triton.jit
@@ -68,7 +56,7 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 @triton.jit
 def _activation_backward_kernel(
     table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
-    weight_parts, H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    weight_parts, H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units."""
@@ -82,7 +70,7 @@ def _activation_backward_kernel(
         left = column_block * TILE.block_n
         total = new_total(TILE.block_m, TILE.block_n)
         span = find_rows(grad_out, start, end, TILE.block_m)
-        total = multiply(total, grad_out, span, down, expert, left, (H, I), FLIPPED, TILE)
+        total = multiply(total, grad_out, span, down, expert, left, (H, I), TRANSPOSED, TILE)
 
         rows = start + tl.arange(0, TILE.block_m)
         slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)
@@ -109,18 +97,11 @@ def _activation_backward_kernel(
 
 
 def activation_backward(
-    grad_out: Tensor | Gathered,
-    pre: Tensor,
-    weights: Tensor,
-    slot_of_row: Tensor,
-    experts: Experts,
-    out: ActivationGradients,
-    schedule: Schedule,
-    tile: Tile,
-    gpu: GPU,
-) -> None:
-    """Fill `out` from the sorted rows of the output gradient, `pre [R, 2I]` and the routing `weights [T, K]`."""
-    _, model_width, expert_width = experts.down.shape
+    grad_out: Rows, pre: Tensor, weights: Tensor, slot_of_row: Tensor, experts: Experts[Tensor],
+    grad_pre: Tensor | None, hidden: Tensor | None, parts: Tensor | None, schedule: Schedule, tile: Tile, gpu: GPU,
+) -> None:  # fmt: skip
+    """`Backend`'s step. Float32 `parts [R, ceil(I / block_n)]` gets the terms of the routing weights' gradient."""
+    _, model_width, expert_width = experts.sizes
     # An accumulator that takes half the registers is rounded, as PyTorch's would be, or clamped activations spill.
     # Not to float16: before the routing weight shrinks it, a scaled loss's gradient may be out of its range.
     crowded = 2 * tile.block_m * tile.block_n >= 32 * tile.warps * tile.registers
@@ -128,14 +109,14 @@ def activation_backward(
     _activation_backward_kernel[row_grid(schedule, triton.cdiv(expert_width, tile.block_n), tile, gpu)](
         schedule.table,
         row_operand(grad_out, (tile.block_m, tile.block_k), gpu),
-        matrix_operand(experts.down, (tile.block_k, tile.block_n), gpu),
+        matrix_operand(experts.down.values, (tile.block_k, tile.block_n), gpu),
         weights,
         slot_of_row,
-        *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(out.pre), out.hidden)),
-        out.weight_parts,
+        *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(grad_pre), hidden)),
+        parts,
         H=model_width,
         I=expert_width,
-        FLIPPED=is_flipped(experts.down),
+        TRANSPOSED=is_transposed(experts.down.values),
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
         ROUND=crowded and pre.dtype == torch.bfloat16,

@@ -1,4 +1,4 @@
-"""What the grouped matrix products share: the list of tiles, the order they are taken in, and the main loop."""
+"""What the grouped GEMMs share: the list of tiles, the order they are taken in, and the main loop."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.triton.operands import load_matrix, load_rows
 from sparsemesh.moe.configs import Tile
-from sparsemesh.moe.problem import WHOLE, Wave
+from sparsemesh.moe.problem import WHOLE, Chunk, Routing
 
 # Tiles run down a band of this many row blocks before moving one column on, so that a wave's operands fit in L2.
 BAND = tl.constexpr(8)
@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
 @with_fma
 @triton.jit
 def _schedule_kernel(
-    offsets, table, EXPERTS: tl.constexpr, WAVES: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr
+    offsets, table, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr
 ):
     """One program lists the blocks of one expert, after those of all earlier experts."""
     expert = tl.program_id(0)
@@ -36,10 +36,10 @@ def _schedule_kernel(
     first = 0
     for base in range(0, expert, STEP):
         earlier = base + lanes < expert
-        starts = tl.load(offsets + (base + lanes) * WAVES, mask=earlier, other=0)
-        ends = tl.load(offsets + (base + lanes) * WAVES + 1, mask=earlier, other=0)
+        starts = tl.load(offsets + (base + lanes) * CHUNKS, mask=earlier, other=0)
+        ends = tl.load(offsets + (base + lanes) * CHUNKS + 1, mask=earlier, other=0)
         first += tl.sum(tl.cdiv(ends - starts, BLOCK_M))
-    start, end = tl.load(offsets + expert * WAVES), tl.load(offsets + expert * WAVES + 1)
+    start, end = tl.load(offsets + expert * CHUNKS), tl.load(offsets + expert * CHUNKS + 1)
     blocks = tl.cdiv(end - start, BLOCK_M)
     for base in range(0, blocks, STEP):
         block = base + lanes
@@ -51,13 +51,14 @@ def _schedule_kernel(
         tl.store(table, first + blocks)
 
 
-def schedule_rows(offsets: Tensor, rows: int, block_m: int, wave: Wave = WHOLE) -> Schedule:
-    """Cut each expert's share of at most `rows` sorted rows into blocks of `block_m`."""
-    experts = (len(offsets) - 1) // wave.of
+def schedule_rows(routing: Routing, block_m: int, chunk: Chunk = WHOLE) -> Schedule:
+    """Cut each expert's rows in the chunk into blocks of `block_m`."""
+    offsets, rows = routing.offsets, routing.slot_of_row.shape[0]
+    experts = (offsets.shape[0] - 1) // chunk.of
     most_blocks = (rows + min(experts, rows) * (block_m - 1)) // block_m
     table = torch.empty(1 + 3 * most_blocks, dtype=torch.int32, device=offsets.device)
     _schedule_kernel[(experts,)](
-        offsets[wave.number :] if wave.number else offsets, table, experts, wave.of, block_m, STEP=128
+        offsets[chunk.number :] if chunk.number else offsets, table, experts, chunk.of, block_m, STEP=128
     )
     return Schedule(table, most_blocks)
 
@@ -123,11 +124,13 @@ def accumulate(total, left, right):
 
 
 @triton.jit
-def multiply(total, rows, span, matrix, expert, column, SHAPE: tl.constexpr, FLIPPED: tl.constexpr, TILE: tl.constexpr):
+def multiply(
+    total, rows, span, matrix, expert, column, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr
+):
     """Add the product of a span of rows with the columns from `column` on of an expert's SHAPE matrix."""
     for k in range(0, SHAPE[0], TILE.block_k):
         left = load_rows(rows, span, k, SHAPE[0], TILE.block_k)
-        right = load_matrix(matrix, expert, (k, column), SHAPE, TILE.block_k, TILE.block_n, FLIPPED)
+        right = load_matrix(matrix, expert, (k, column), SHAPE, TILE.block_k, TILE.block_n, TRANSPOSED)
         total = accumulate(total, left, right)
     return total
 

@@ -13,15 +13,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsemesh.core.devices import GPU
-from sparsemesh.moe.problem import is_flipped
-
-
-class Gathered(NamedTuple):
-    """A `[T, C]` matrix with contiguous rows, seen in expert order without being copied."""
-
-    tokens: Tensor
-    slot_of_row: Tensor
-    top_k: int
+from sparsemesh.moe.problem import Gathered
+from sparsemesh.moe.weights import is_transposed
 
 
 class RowPointers(NamedTuple):
@@ -83,7 +76,7 @@ def matrix_operand(
     """Prepare `[E, rows, columns]` with any strides for `load_matrix` and `store_matrix` in tiles of `block`."""
     if matrices is None:
         return None
-    if is_flipped(matrices):
+    if is_transposed(matrices):
         matrices, block = matrices.mT, (block[1], block[0])
     if uses_tma(gpu) and is_aligned(matrices):
         return TensorDescriptor.from_tensor(matrices, [1, *block])
@@ -174,10 +167,10 @@ def _load_as_it_lies(operand, expert, corner, SHAPE: tl.constexpr, ROWS: tl.cons
 
 @triton.jit
 def load_matrix(
-    operand, expert, corner, SHAPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FLIPPED: tl.constexpr
+    operand, expert, corner, SHAPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSED: tl.constexpr
 ):
     """Read the ROWS x COLUMNS tile at `corner` of one expert's matrix. Whatever lies past SHAPE reads as zero."""
-    if FLIPPED:
+    if TRANSPOSED:
         tile = _load_as_it_lies(operand, expert, (corner[1], corner[0]), (SHAPE[1], SHAPE[0]), COLUMNS, ROWS).T
     else:
         tile = _load_as_it_lies(operand, expert, corner, SHAPE, ROWS, COLUMNS)
@@ -186,7 +179,7 @@ def load_matrix(
 
 @triton.jit
 def store_matrix(operand, expert, corner, SHAPE: tl.constexpr, tile):
-    """Round a tile to the operand's dtype and write it at `corner` of one expert's matrix, which is not flipped."""
+    """Round a tile to the operand's dtype and write it at `corner` of one expert's matrix, which is not transposed."""
     if isinstance(operand, tl.tensor_descriptor):
         operand.store([expert, corner[0], corner[1]], tile.to(operand.dtype).reshape(1, tile.shape[0], tile.shape[1]))
     else:

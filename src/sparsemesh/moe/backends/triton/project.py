@@ -22,14 +22,14 @@ from sparsemesh.moe.backends.triton.gemm import (
 )
 from sparsemesh.moe.backends.triton.operands import find_rows, matrix_operand, row_operand, store_block
 from sparsemesh.moe.configs import Tile
-from sparsemesh.moe.problem import is_flipped
+from sparsemesh.moe.weights import is_transposed
 
 
 @with_fma
 @triton.jit
 def _project_kernel(
     table, rows, matrix, more_rows, more_matrix, bias, out,
-    K: tl.constexpr, N: tl.constexpr, FLIPPED: tl.constexpr, TILE: tl.constexpr,
+    K: tl.constexpr, N: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of columns of `rows @ matrix + more_rows @ more_matrix`."""
     COLUMN_BLOCKS: tl.constexpr = (N + TILE.block_n - 1) // TILE.block_n
@@ -41,10 +41,10 @@ def _project_kernel(
         left = column_block * TILE.block_n
         total = new_total(TILE.block_m, TILE.block_n)
         span = find_rows(rows, start, end, TILE.block_m)
-        total = multiply(total, rows, span, matrix, expert, left, (K, N), FLIPPED[0], TILE)
+        total = multiply(total, rows, span, matrix, expert, left, (K, N), TRANSPOSED[0], TILE)
         if more_rows is not None:
             more_span = find_rows(more_rows, start, end, TILE.block_m)
-            total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), FLIPPED[1], TILE)
+            total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), TRANSPOSED[1], TILE)
 
         parts = slice_columns(add_bias(total, bias, expert, left, N), TILE.slices)
         for part in tl.static_range(len(parts)):
@@ -54,7 +54,7 @@ def _project_kernel(
 def project(
     terms: Sequence[tuple[Tensor, Tensor]], bias: Tensor | None, out: Tensor, schedule: Schedule, tile: Tile, gpu: GPU
 ) -> None:
-    """Fill `out [R, N]` with the sum of one or two products of `(rows [R, K], matrices [E, K, N])`, plus the bias."""
+    """Fill `out [R, N]` with the sum of one or two GEMMs of `(rows [R, K], matrices [E, K, N])`, plus the bias."""
     operands = [
         operand
         for rows, matrices in terms
@@ -70,7 +70,7 @@ def project(
         row_operand(out, (tile.block_m, tile.block_n // tile.slices), gpu),
         K=terms[0][0].shape[1],
         N=out.shape[1],
-        FLIPPED=tuple(is_flipped(matrices) for _, matrices in terms),
+        TRANSPOSED=tuple(is_transposed(matrices) for _, matrices in terms),
         TILE=tile,
         **launch_options(tile),
     )

@@ -6,14 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.gemm import add_bias, bias_operand, read_block, schedule_rows
-from sparsemesh.moe.backends.triton.operands import Gathered, find_rows, load_rows, row_pointers
-from sparsemesh.moe.problem import WHOLE, Gradients, Routing, Wave
+from sparsemesh.moe.backends.triton.operands import find_rows, load_rows, row_pointers
+from sparsemesh.moe.problem import Chunk, Routing
 
 
 @with_fma
 @triton.jit(do_not_specialize=["slots"])
-def _weight_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+def _routing_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: tl.constexpr, BLOCK: tl.constexpr):
     """One program adds up the parts of BLOCK slots. A slot with no expert gets zero."""
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1).to(tl.int64)
@@ -23,14 +24,6 @@ def _weight_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: t
     if bias_terms is not None:
         total += tl.load(bias_terms + row, mask=row >= 0, other=0.0)
     tl.store(out + slot, total, mask=slot < slots)
-
-
-def weight_gradient(parts: Tensor, bias_terms: Tensor | None, routing: Routing, out: Tensor) -> None:
-    """Fill contiguous `out [T, K]` with the sums of float32 `parts [R, P]` and `bias_terms [R]`, in slot order."""
-    slots, block = out.numel(), 128
-    _weight_gradient_kernel[(triton.cdiv(slots, block),)](
-        parts, routing.row_of_slot, bias_terms, out, slots, parts.shape[1], block
-    )
 
 
 @with_fma
@@ -49,15 +42,29 @@ def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.cons
     tl.store(out + rows, tl.sum(total, axis=1), mask=rows < end)
 
 
-def bias_terms(grad_out: Tensor | Gathered, bias: Tensor, routing: Routing, wave: Wave = WHOLE) -> Tensor:
-    """What `down`'s bias `[E, H]` adds to each sorted row's routing-weight gradient: float32 `[R]`."""
-    rows, block = len(routing.slot_of_row), (16, 128)
-    schedule = schedule_rows(routing.offsets, rows, block[0], wave)
-    out = torch.empty(rows, dtype=torch.float32, device=bias.device)
-    _bias_term_kernel[(schedule.most_blocks,)](
-        schedule.table, row_pointers(grad_out), bias_operand(bias), out, bias.shape[1], *block
-    )
-    return out
+def routing_gradient(
+    parts: Tensor, upstream: Rows, bias: Tensor | None, routing: Routing, chunk: Chunk, out: Tensor
+) -> None:
+    """Fill contiguous `out` with the routing weights' gradient: by slot as `[T, K]`, or by row as `[R]`.
+
+    It is the sum of float32 `parts [R, P]`, and of the output gradient's dot product with `down`'s `bias [E, H]`.
+    """
+    from_bias = None
+    if bias is not None:
+        block = (16, 128)
+        schedule, from_bias = schedule_rows(routing, block[0], chunk), parts.new_empty(parts.shape[0])
+        _bias_term_kernel[(schedule.most_blocks,)](
+            schedule.table, row_pointers(upstream), bias_operand(bias), from_bias, bias.shape[1], *block
+        )
+    if out.dim() == 1:
+        torch.sum(parts, 1, out=out)
+        if from_bias is not None:
+            out += from_bias
+    else:
+        slots = out.numel()
+        _routing_gradient_kernel[(triton.cdiv(slots, 128),)](
+            parts, routing.row_of_slot, from_bias, out, slots, parts.shape[1], BLOCK=128
+        )
 
 
 @with_fma
@@ -80,19 +87,9 @@ def _bias_gradient_kernel(
     tl.store(out + expert.to(tl.int64) * WIDTH + columns, tl.sum(total, axis=0), mask=columns < WIDTH)
 
 
-def bias_gradient(grads: Tensor | Gathered, weights: Tensor | None, routing: Routing, out: Tensor) -> None:
+def bias_gradient(grads: Rows, weights: Tensor | None, routing: Routing, out: Tensor) -> None:
     """Fill contiguous `out [E, C]` with the sum of each expert's sorted rows, times `weights [T, K]` if given."""
     (experts, width), block = out.shape, (32, 64)
     _bias_gradient_kernel[(experts, triton.cdiv(width, block[1]))](
         routing.offsets, row_pointers(grads), weights, routing.slot_of_row, out, width, *block, num_warps=8
     )
-
-
-def bias_gradients(
-    upstream: Tensor | Gathered, weights: Tensor, grad_pre: Tensor | None, routing: Routing, grads: Gradients
-) -> None:
-    """Fill those of the two biases' gradients that are asked for."""
-    if grads.down_bias is not None:
-        bias_gradient(upstream, weights, routing, grads.down_bias)
-    if grads.gate_up_bias is not None and grad_pre is not None:
-        bias_gradient(grad_pre, None, routing, grads.gate_up_bias)

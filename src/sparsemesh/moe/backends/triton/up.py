@@ -1,4 +1,4 @@
-"""The first product: tokens times `gate_up`, with the activation in the epilogue."""
+"""The first GEMM: tokens times `gate_up`, with the activation in the epilogue."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.activation import activate, deinterleave
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
@@ -20,7 +21,6 @@ from sparsemesh.moe.backends.triton.gemm import (
     take_tile,
 )
 from sparsemesh.moe.backends.triton.operands import (
-    Gathered,
     find_rows,
     load_matrix,
     load_rows,
@@ -31,14 +31,14 @@ from sparsemesh.moe.backends.triton.operands import (
     store_block,
 )
 from sparsemesh.moe.configs import Tile
-from sparsemesh.moe.problem import Experts, is_flipped
+from sparsemesh.moe.weights import Experts, is_transposed
 
 
 @with_fma
 @triton.jit
 def _up_kernel(
     table, x, first, second, first_bias, second_bias, first_pre, second_pre, hidden,
-    H: tl.constexpr, I: tl.constexpr, FLIPPED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ACT: tl.constexpr, FLOAT32: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units: their pre-activation and activation.
@@ -63,10 +63,10 @@ def _up_kernel(
             if STACKED:
                 matrix = load_stacked(first, expert, left, k).T
             else:
-                matrix = load_matrix(first, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, FLIPPED[0])
+                matrix = load_matrix(first, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[0])
             first_sum = accumulate(first_sum, tokens, matrix)
             if second is not None:
-                matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, FLIPPED[1])
+                matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[1])
                 second_sum = accumulate(second_sum, tokens, matrix)
         if STACKED:
             first_sum, second_sum = slice_columns(first_sum, 2)
@@ -87,8 +87,8 @@ def _up_kernel(
 
 
 def project_up(
-    x: Tensor | Gathered,
-    experts: Experts,
+    x: Rows,
+    experts: Experts[Tensor],
     pre: Tensor | None,
     hidden: Tensor,
     schedule: Schedule,
@@ -96,27 +96,28 @@ def project_up(
     gpu: GPU,
 ) -> None:
     """From the sorted rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
-    _, model_width, expert_width = experts.down.shape
+    _, model_width, expert_width = experts.sizes
     in_halves = experts.activation.gated and not experts.interleaved
     columns = tile.block_n // 2 if in_halves else tile.block_n
     # Halves are already a cut in two. Interleaved columns need a finer one: their stores have two shapes to stage.
     slices = max(tile.slices // 2, 1) if in_halves else min(tile.slices * (1 + experts.interleaved), columns // 32)
     units = columns // 2 if experts.interleaved else columns
-    pair = experts.halves(experts.gate_up) if experts.up is None else (experts.gate_up, experts.up)
+    gate_up = experts.gate_up
+    pair = experts.halves(gate_up.values) if gate_up.second is None else gate_up.parts
     matrices = [None if half is None else half.mT for half in pair]
-    stackable = in_halves and experts.up is None
-    stacked = stacked_operand(experts.gate_up, (columns, tile.block_k), gpu) if stackable else None
+    stackable = in_halves and gate_up.second is None
+    stacked = stacked_operand(gate_up.values, (columns, tile.block_k), gpu) if stackable else None
     operands = [stacked, None] if stacked else [matrix_operand(half, (tile.block_k, columns), gpu) for half in matrices]
     _up_kernel[row_grid(schedule, triton.cdiv(expert_width, units), tile, gpu)](
         schedule.table,
         row_operand(x, (tile.block_m, tile.block_k), gpu),
         *operands,
-        *(bias_operand(half) for half in experts.halves(experts.gate_up_bias)),
+        *(bias_operand(half) for half in experts.halves(gate_up.bias)),
         *(row_operand(half, (tile.block_m, columns // slices), gpu) for half in experts.halves(pre)),
         row_operand(hidden, (tile.block_m, units // slices), gpu),
         H=model_width,
         I=expert_width,
-        FLIPPED=tuple(is_flipped(half) for half in matrices),
+        TRANSPOSED=tuple(is_transposed(half) for half in matrices),
         STACKED=stacked is not None,
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,

@@ -1,6 +1,6 @@
-// Ends a pass. For each token, adds what the hosts have sent back to its rows on this rank. A warp takes tokens.
+// Ends a pass. For each token, adds what the destinations have sent back to its rows on this rank. A warp takes tokens.
 //
-// It waits for every parcel, even past the last token. So its end means that no host still reads this rank's routing.
+// It waits for every packet, even past the last token. Once it ends, no destination reads this rank's routing.
 #include "token_rows.cuh"
 
 struct Collect {
@@ -12,9 +12,9 @@ struct Collect {
   Weight* weight_gradients;  // null with the results'
   // These hear of a failure: forward's ticket, and the parameters' gradients.
   i64* ticket;
-  u32* gradients[5];
+  u32* gradients[GRADIENTS];
 };
-static_assert(sizeof(Collect) == 8 * ARGUMENT_WORDS);
+static_assert(sizeof(Collect) == 8 * ARGUMENT_WORDS && GRADIENTS <= 32);
 
 inline void add_up(const Collect& job, int token) {
   const Peers& peers = job.peers;
@@ -26,7 +26,7 @@ inline void add_up(const Collect& job, int token) {
     const float* found = row >= 0 ? results.weight_gradients + row : peers.weight_gradients(peers.rank) + slot;
     job.weight_gradients[slot] = rounded<Weight>(reach.choices >> lane() & 1 ? *found : 0);
   }
-  int sum_row = lane() != peers.rank && reach.hosts >> lane() & 1 ? peers.sum_row(lane(), peers.rank, token) : -1;
+  int sum_row = lane() != peers.rank && reach.dsts >> lane() & 1 ? peers.sum_row(lane(), peers.rank, token) : -1;
   for (int first = 0; job.out && first < results.width; first += Sum::SPAN) {
     Sum sum(first, results.width);
     sum.add(results.rows, row, weight);
@@ -60,5 +60,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) collect(const __grid
   }
   peers.sound_alarm();
   if (job.ticket) *job.ticket = -1;
-  if (lane() < 5 && job.gradients[lane()]) *job.gradients[lane()] = 0xffffffff;
+  if (lane() < GRADIENTS && job.gradients[lane()]) *job.gradients[lane()] = 0xffffffff;
 }

@@ -1,12 +1,12 @@
-// Copies one wave's visiting tokens from their sources' pools, each parcel as soon as it is staged. A warp takes rows.
+// Copies one chunk's tokens from their sources' pools, each packet as soon as it is staged. A warp takes rows.
 #include "token_rows.cuh"
 
 struct Fetch {
   Peers peers;
   const int* starts;
-  const int* token_of_visit;
-  alignas(8) int first_parcel;
-  alignas(8) int end_parcel;
+  const int* token_of_dispatched;
+  alignas(8) int first_packet;
+  alignas(8) int end_packet;
   Element* inbound;
   alignas(8) int width;
 };
@@ -16,13 +16,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) fetch(const __grid_c
   const Peers& peers = job.peers;
   wait_for_earlier_kernel();
   u64 pass = peers.pass();
-  for (int parcel = job.first_parcel + blockIdx.x; parcel < job.end_parcel; parcel += gridDim.x) {
-    int visit = job.starts[parcel] + warp(), end = job.starts[parcel + 1], source = peers.source_of(parcel);
-    if (visit >= end) continue;
-    if (!peers.await(lane() == 0 ? peers.staged(peers.rank) + parcel : nullptr, source, pass)) return;
-    for (; visit < end; visit += WARPS) {
-      const Element* token = peers.tokens<Element>(source) + (u64)job.token_of_visit[visit] * job.width;
-      copy_row(job.inbound + (u64)visit * job.width, token, job.width);
+  for (int packet = job.first_packet + blockIdx.x; packet < job.end_packet; packet += gridDim.x) {
+    int dispatched = job.starts[packet] + warp(), end = job.starts[packet + 1], source = peers.source_of(packet);
+    if (dispatched >= end) continue;
+    if (!peers.await(lane() == 0 ? peers.staged(peers.rank) + packet : nullptr, source, pass)) return;
+    for (; dispatched < end; dispatched += WARPS) {
+      const Element* token = peers.tokens<Element>(source) + (u64)job.token_of_dispatched[dispatched] * job.width;
+      copy_row(job.inbound + (u64)dispatched * job.width, token, job.width);
     }
   }
 }

@@ -9,21 +9,21 @@ from sparsemesh.hopper.compiler import Constant, source_of
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View
 from sparsemesh.moe.parallel.symmetric.pool import TILE
+from sparsemesh.moe.weights import TENSORS
 
 FOLDER = Path(__file__).parent
 WARPS = 32
 """Of a block that moves rows. It fills an SM, so a grid of N blocks takes N and no more."""
 _INDICES = {torch.int32: "int", torch.int64: "i64"}
-_MOST_GRADIENTS = 5
 
 Words = tuple[int, ...]
 
 
-class Parcels(NamedTuple):
-    """Those of one wave, and the addresses of the tables that say which visits they hold."""
+class Packets(NamedTuple):
+    """Those of one chunk, and the addresses of the tables that say which dispatched tokens they hold."""
 
     starts: int
-    token_of_visit: int
+    token_of_dispatched: int
     first: int
     end: int
 
@@ -45,9 +45,9 @@ def _launch(name: str, blocks: int, warps: int, words: Words, **types: Constant)
     return [Launch(source, blocks, 32 * warps, 0, (), words, early=False)]
 
 
-def announce(peers: Words, tiles: int, indices: View, weights: View, reaches: int, share: int) -> list[Launch]:
+def announce(peers: Words, tiles: int, indices: View, weights: View, reaches: int, local_experts: int) -> list[Launch]:
     """From contiguous `indices [T, K]` and `weights [T, K]`."""
-    words = (*peers, indices.address, weights.address, reaches, *indices.shape, share)
+    words = (*peers, indices.address, weights.address, reaches, *indices.shape, local_experts)
     return _launch("announce", tiles, TILE // 32, words, Index=_INDICES[indices.dtype], Weight=weights.dtype)
 
 
@@ -57,10 +57,27 @@ def meet(peers: Words, terms: int, ticket: int = 0, starts: int = 0, rows: int =
 
 
 def admit(
-    peers: Words, starts: View, token_of_visit: int, groups: View, weights: int, share: int, waves: int, each: int
+    peers: Words,
+    starts: View,
+    token_of_dispatched: int,
+    groups: View,
+    weights: int,
+    local_experts: int,
+    chunks: int,
+    each: int,
 ) -> list[Launch]:
-    """Every wave but the first has `each` parcels."""
-    words = (*peers, starts.address, token_of_visit, groups.address, weights, *groups.shape, share, waves, each)
+    """Every chunk but the first has `each` packets."""
+    words = (
+        *peers,
+        starts.address,
+        token_of_dispatched,
+        groups.address,
+        weights,
+        *groups.shape,
+        local_experts,
+        chunks,
+        each,
+    )
     return _launch("admit", starts.shape[0] - 1, TILE // 32, words)
 
 
@@ -69,14 +86,14 @@ def stage(peers: Words, inbound: View, tokens: int, blocks: int) -> list[Launch]
     return _launch("stage", blocks, WARPS, (*peers, inbound.address, tokens, inbound.shape[1]), Element=inbound.dtype)
 
 
-def fetch(peers: Words, parcels: Parcels, inbound: View, blocks: int) -> list[Launch]:
+def fetch(peers: Words, packets: Packets, inbound: View, blocks: int) -> list[Launch]:
     """Into `inbound [C, H]`."""
-    return _launch("fetch", blocks, WARPS, (*peers, *parcels, inbound.address, inbound.shape[1]), Element=inbound.dtype)
+    return _launch("fetch", blocks, WARPS, (*peers, *packets, inbound.address, inbound.shape[1]), Element=inbound.dtype)
 
 
-def send_back(peers: Words, parcels: Parcels, results: Results, dtype: torch.dtype, blocks: int) -> list[Launch]:
+def send_back(peers: Words, packets: Packets, results: Results, dtype: torch.dtype, blocks: int) -> list[Launch]:
     """The rows, and the sums that travel, are of `dtype`."""
-    return _launch("send_back", blocks, WARPS, (*peers, *parcels, *results), Element=dtype)
+    return _launch("send_back", blocks, WARPS, (*peers, *packets, *results), Element=dtype)
 
 
 def settle(peers: Words) -> list[Launch]:
@@ -89,6 +106,7 @@ def collect(
     ticket: int, gradients: Words, blocks: int,
 ) -> list[Launch]:  # fmt: skip
     """`outputs` are the tokens' sums and the weights' gradients. `dtypes` are those of the rows and of these two."""
-    padding = [0] * (_MOST_GRADIENTS - len(gradients))
+    padding = [0] * (len(TENSORS) - len(gradients))
     words = (*peers, *results, reaches.address, reaches.shape[0], *outputs, ticket, *gradients, *padding)
-    return _launch("collect", blocks, WARPS, words, **dict(zip(("Element", "Out", "Weight"), dtypes, strict=True)))
+    types = dict(zip(("Element", "Out", "Weight"), dtypes, strict=True))
+    return _launch("collect", blocks, WARPS, words, GRADIENTS=len(TENSORS), **types)

@@ -7,7 +7,7 @@ struct Meet {
   Peers peers;
   u64 terms;
   i64* ticket;  // Forward writes it, and backward shows it. It is negative after a failure, and null in a refusal.
-  int* starts;  // [parcels + 1]: where each parcel's visits go. It is null but in forward.
+  int* starts;  // [packets + 1]: where each packet's dispatched tokens go. It is null but in forward.
   i64 rows;     // the slots that there is room for
   i64 repeats;
 };
@@ -32,31 +32,31 @@ inline bool greet(const Peers& peers, Greeting own, u64 pass) {
   return !(refusing | astray | disagreeing);
 }
 
-// Each lane takes a run of parcels. Whatever has gone wrong, no visit is laid out that there is no room for.
+// Each lane takes a run of packets. Whatever has gone wrong, no dispatched token is laid out that there is no room for.
 inline bool lay_out(const Meet& job, bool is_sound) {
   const Peers& peers = job.peers;
-  int parcels = peers.ranks * peers.tiles, each = ceil_div(parcels, 32);
-  int first = min(lane() * each, parcels), end = min(first + each, parcels);
+  int packets = peers.ranks * peers.tiles, each = ceil_div(packets, 32);
+  int first = min(lane() * each, packets), end = min(first + each, packets);
   const Count* counts = peers.counts(peers.rank);
-  u32 visits = 0, slots = 0;
+  u32 tokens = 0, slots = 0;
 #pragma unroll 16
   for (int at = first * (TILE / 32); at < end * (TILE / 32); ++at) {
-    visits += counts[at].visits, slots += counts[at].slots;
+    tokens += counts[at].tokens, slots += counts[at].slots;
   }
   slots = __reduce_add_sync(ALL_LANES, slots);
   if (is_sound && slots > job.rows) peers.fail(OVERFLOWED, peers.rank, slots), is_sound = false;
 
-  u32 through = visits;
+  u32 through = tokens;
   for (int distance = 1; distance < 32; distance *= 2) {
     u32 below = __shfl_up_sync(ALL_LANES, through, distance);
     if (lane() >= distance) through += below;
   }
   if (lane() == 0) job.starts[0] = 0;
-  visits = through - visits;
+  tokens = through - tokens;
 #pragma unroll 4
-  for (int parcel = first; parcel < end; ++parcel) {
-    for (int at = 0; at < TILE / 32; ++at) visits += counts[parcel * (TILE / 32) + at].visits;
-    job.starts[parcel + 1] = is_sound ? visits : 0;
+  for (int packet = first; packet < end; ++packet) {
+    for (int at = 0; at < TILE / 32; ++at) tokens += counts[packet * (TILE / 32) + at].tokens;
+    job.starts[packet + 1] = is_sound ? tokens : 0;
   }
   return is_sound;
 }

@@ -1,13 +1,13 @@
 """Forward and backward as launches on two streams. Nothing here reads a value back from the device.
 
-    main   meet, admit, sort ─ wave 0 ─────────┬ wave 1 ──┬─ wave 2 ───── send back 2 ─┬ collect
+    main   meet, admit, sort ─ chunk 0 ────────┬ chunk 1 ─┬─ chunk 2 ──── send back 2 ─┬ collect
     side                └ stage ─ fetch 1 ─────┘ fetch 2 ─┴─ send back 1 ──────────────┘
 
-Wave 0 is the rank's own tokens. Backward sends its last wave back on the side too, beside a matrix's gradient.
+Chunk 0 is the rank's own tokens. Backward sends its last chunk back on the side too, beside a weight gradient.
 Outside a graph, it then settles there whether it has succeeded.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,35 +16,34 @@ from torch import Tensor
 
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.hopper.launch import view
-from sparsemesh.moe.parallel.call import Call
-from sparsemesh.moe.parallel.share.operators import share_sort
-from sparsemesh.moe.parallel.share.passes import Backward, Forward, Parameters
-from sparsemesh.moe.parallel.share.problem import Seats
+from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
 from sparsemesh.moe.parallel.symmetric import launches
 from sparsemesh.moe.parallel.symmetric.faults import Fault
-from sparsemesh.moe.parallel.symmetric.launches import Parcels, Results
+from sparsemesh.moe.parallel.symmetric.launches import Packets, Results
 from sparsemesh.moe.parallel.symmetric.pool import Pool
 from sparsemesh.moe.parallel.symmetric.watch import Milestones
+from sparsemesh.moe.problem import Call, Kept, Routing
+from sparsemesh.moe.weights import Experts
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """The sizes of a call that do not depend on its tokens."""
 
     rows: int
     """The most slots that this rank's experts may get."""
     usual_rows: int
-    visits: int
+    dispatched: int
     """The most tokens that may come from other ranks."""
-    parcels: int
-    waves: int
+    packets: int
+    chunks: int
 
 
-class Manifest(NamedTuple):
+class DispatchPlan(NamedTuple):
     """What forward finds out about the tokens that come and go. Backward takes the same ways."""
 
     starts: Tensor
-    """int32 `[parcels + 1]`: where each parcel's visits lie. The rank's own tokens come first, in their order."""
-    token_of_visit: Tensor
+    """int32 `[packets + 1]`: where each packet's tokens lie. The rank's own tokens come first, in their order."""
+    token_of_dispatched: Tensor
     """int32 `[C]`: its number on its source."""
     reaches: Tensor
     """int32 `[T, 2]`: peers.cuh's `Reach` of each own token."""
@@ -52,52 +51,52 @@ class Manifest(NamedTuple):
     """int64 `[1]`: the number of the pass."""
 
 
-def new_manifest(x: Tensor, room: Room) -> Manifest:
+def new_plan(x: Tensor, capacity: Capacity) -> DispatchPlan:
     """For `x [T, H]`."""
-    shapes = (room.parcels + 1,), (x.shape[0] + room.visits,), (x.shape[0], 2)
-    return Manifest._make(
+    shapes = (capacity.packets + 1,), (x.shape[0] + capacity.dispatched,), (x.shape[0], 2)
+    return DispatchPlan._make(
         [*(x.new_empty(each, dtype=torch.int32) for each in shapes), x.new_empty(1, dtype=torch.int64)]
     )
 
 
 def _for_transfers(sms: int) -> int:
-    """While products run on the rest."""
+    """While GEMMs run on the rest."""
     return max(sms // 8, 1)
 
 
-def _seats(pool: Pool, overlaps: bool) -> Seats:
-    count = pool.for_products
+def _budget(pool: Pool, overlaps: bool) -> SMBudget:
+    count = pool.for_gemms
     if overlaps:
-        return Seats(max(count - _for_transfers(count), 1), count)
-    return Seats() if pool.has_gpu else Seats(count, count)
+        return SMBudget(max(count - _for_transfers(count), 1), count)
+    return SMBudget() if pool.has_gpu else SMBudget(count, count)
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-class _RoundTrip:
+class _DispatchCombine:
     """One pass's transfers. Whatever the side stream uses must stay alive until `collect`, which joins it."""
 
-    def __init__(self, pool: Pool, values: Tensor, dtype: torch.dtype, manifest: Manifest, room: Room) -> None:
-        self._pool, self._manifest, self._room, self._tokens = pool, manifest, room, values.shape[0]
-        self.inbound = values.new_empty(self._tokens + room.visits, values.shape[1], dtype=dtype)
+    def __init__(self, pool: Pool, values: Tensor, dtype: torch.dtype, plan: DispatchPlan, capacity: Capacity) -> None:
+        self._pool, self._plan, self._capacity, self._tokens = pool, plan, capacity, values.shape[0]
+        self.inbound = values.new_empty(self._tokens + capacity.dispatched, values.shape[1], dtype=dtype)
         self.inbound[: self._tokens] = values
-        self._main, self._overlaps = pool.take_stream(), room.waves > 1
+        self._main, self._overlaps = pool.take_stream(), capacity.chunks > 1
         self._uses_side = self._overlaps
-        self._remote = room.parcels - pool.layout.tiles
-        self.parcels_a_wave = max(-(-self._remote // max(room.waves - 1, 1)), 1)
+        self._remote = capacity.packets - pool.layout.tiles
+        self.packets_per_chunk = max(-(-self._remote // max(capacity.chunks - 1, 1)), 1)
         self._arrivals: dict[int, Any] = {}
-        self.seats = _seats(pool, self._overlaps)
+        self.budget = _budget(pool, self._overlaps)
 
-    def _parcels(self, wave: int) -> Parcels | None:
-        """Those of other ranks. Wave 0 has none, unless it is the only wave."""
-        before = (wave - 1) * self.parcels_a_wave if self._overlaps else 0
+    def _packets(self, chunk: int) -> Packets | None:
+        """Those of other ranks. Chunk 0 has none, unless it is the only chunk."""
+        before = (chunk - 1) * self.packets_per_chunk if self._overlaps else 0
         if not 0 <= before < self._remote:
             return None
-        first, manifest = self._pool.layout.tiles + before, self._manifest
-        end = min(first + self.parcels_a_wave, self._room.parcels)
-        return Parcels(manifest.starts.data_ptr(), manifest.token_of_visit.data_ptr(), first, end)
+        first, plan = self._pool.layout.tiles + before, self._plan
+        end = min(first + self.packets_per_chunk, self._capacity.packets)
+        return Packets(plan.starts.data_ptr(), plan.token_of_dispatched.data_ptr(), first, end)
 
     @contextmanager
     def _moving(self, aside: bool) -> Iterator[int]:
@@ -113,26 +112,26 @@ class _RoundTrip:
         finally:
             pool.streams.set_stream(self._main)
 
-    def set_out(self) -> None:
+    def dispatch(self) -> None:
         """Offer this rank's tokens, and start to fetch the others'."""
         if not self._remote:
             return
         with self._moving(aside=True) as blocks:
             self._pool.run(launches.stage, view(self.inbound), self._tokens, blocks)
-            for wave in range(self._room.waves):
-                if parcels := self._parcels(wave):
-                    self._pool.run(launches.fetch, parcels, view(self.inbound), blocks)
+            for chunk in range(self._capacity.chunks):
+                if packets := self._packets(chunk):
+                    self._pool.run(launches.fetch, packets, view(self.inbound), blocks)
                     if self._overlaps:
-                        self._arrivals[wave] = self._pool.side.record_event()
+                        self._arrivals[chunk] = self._pool.side.record_event()
 
-    def await_wave(self, wave: int) -> None:
-        if wave in self._arrivals:
-            self._main.wait_event(self._arrivals[wave])
+    def await_chunk(self, chunk: int) -> None:
+        if chunk in self._arrivals:
+            self._main.wait_event(self._arrivals[chunk])
 
-    def send_back(self, wave: int, results: Results, aside: bool) -> None:
-        if parcels := self._parcels(wave):
+    def send_back(self, chunk: int, results: Results, aside: bool) -> None:
+        if packets := self._packets(chunk):
             with self._moving(aside) as blocks:
-                self._pool.run(launches.send_back, parcels, results, self.inbound.dtype, blocks)
+                self._pool.run(launches.send_back, packets, results, self.inbound.dtype, blocks)
 
     def mark(self) -> Any:
         """An event after all that the main stream has so far."""
@@ -155,7 +154,7 @@ class _RoundTrip:
             self._main.wait_stream(pool.side)
         dtypes = (dtype, *(dtype if each is None else each.dtype for each in (out, by_slot)))
         pool.run(
-            launches.collect, results, view(self._manifest.reaches), (_address(out), _address(by_slot)), dtypes,
+            launches.collect, results, view(self._plan.reaches), (_address(out), _address(by_slot)), dtypes,
             _address(ticket), tuple(map(_address, grads)), pool.sms,
         )  # fmt: skip
 
@@ -172,60 +171,55 @@ def failing_together(pool: Pool) -> Iterator[None]:
 
 
 def forward(
-    pool: Pool, x: Tensor, indices: Tensor, weights: Tensor, parameters: Sequence[Any], call: Call, room: Room,
+    pool: Pool, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts[Tensor], call: Call, capacity: Capacity,
     terms: int,
-) -> list[Tensor]:  # fmt: skip
-    """The output, the tokens and the weights that came, `pre`, the routing, and the manifest."""
-    starts, token_of_visit, reaches, ticket = manifest = new_manifest(x, room)
-    trip, experts, top_k = _RoundTrip(pool, x, call.dtype, manifest, room), parameters[2].shape[0], indices.shape[1]
+) -> tuple[Tensor, Kept]:  # fmt: skip
+    """The output, and all that backward could need."""
+    starts, token_of_dispatched, reaches, ticket = plan = new_plan(x, capacity)
+    traffic, count, top_k = _DispatchCombine(pool, x, call.dtype, plan, capacity), experts.sizes[0], indices.shape[1]
     indices, weights = indices.contiguous(), weights.contiguous()
-    groups = x.new_empty(trip.inbound.shape[0], top_k, dtype=torch.int32)
+    groups = x.new_empty(traffic.inbound.shape[0], top_k, dtype=torch.int32)
     inbound_weights = torch.empty_like(groups, dtype=torch.float32)
-    pool.run(launches.announce, pool.layout.tiles, view(indices), view(weights), reaches.data_ptr(), experts)
-    pool.run(
-        launches.meet, terms, ticket.data_ptr(), starts.data_ptr(), room.rows, pool.count_forward(any(call.needed))
-    )
-    tables = (view(starts), token_of_visit.data_ptr(), view(groups), inbound_weights.data_ptr())
-    pool.run(launches.admit, *tables, experts, room.waves, trip.parcels_a_wave)
-    trip.set_out()
+    pool.run(launches.announce, pool.layout.tiles, view(indices), view(weights), reaches.data_ptr(), count)
+    pool.run(launches.meet, terms, ticket.data_ptr(), starts.data_ptr(), capacity.rows, pool.count_forward(call.trains))
+    tables = (view(starts), token_of_dispatched.data_ptr(), view(groups), inbound_weights.data_ptr())
+    pool.run(launches.admit, *tables, count, capacity.chunks, traffic.packets_per_chunk)
+    traffic.dispatch()
 
-    routing = share_sort(groups, experts * room.waves, room.rows)
-    share = Forward(trip.inbound, parameters, routing, call, room.usual_rows, trip.seats)
-    results = Results(share.results.data_ptr(), routing[2].data_ptr(), inbound_weights.data_ptr(), 0, x.shape[1], top_k)
-    for wave in range(room.waves):
-        trip.await_wave(wave)
-        share.run(wave)
-        trip.send_back(wave, results, aside=wave < room.waves - 1)
+    routing = Routing(*sort_slots(groups, count * capacity.chunks, capacity.rows))
+    local = Forward(traffic.inbound, experts, routing, call, capacity.usual_rows, traffic.budget)
+    addresses = map(_address, (local.results, routing.row_of_slot, inbound_weights, None))
+    results = Results._make([*addresses, x.shape[1], top_k])
+    for chunk in range(capacity.chunks):
+        traffic.await_chunk(chunk)
+        local.run(chunk)
+        traffic.send_back(chunk, results, aside=chunk < capacity.chunks - 1)
     out = x.new_empty(x.shape, dtype=call.dtype)
-    trip.collect(results, out, None, ticket, [])
-    pre = out.new_empty(0) if share.pre is None else share.pre
-    return [out, trip.inbound, inbound_weights, pre, *routing, *manifest]
+    traffic.collect(results, out, None, ticket, [])
+    return out, Kept(traffic.inbound, inbound_weights, local.pre, routing, plan)
 
 
 def backward(
-    pool: Pool, grad_out: Tensor, kept: Sequence[Any], parameters: Parameters, call: Call, room: Room, terms: int
+    pool: Pool, grad_out: Tensor, kept: Kept, experts: Experts[Tensor], call: Call, capacity: Capacity, terms: int
 ) -> tuple[list[Tensor], Milestones | None]:
-    """The gradients that are needed, in the order of `Needed`, and outside a graph the events to wait for.
+    """The gradients that are needed, in the order of `Gradients.flatten`; outside a graph, the events to wait for."""
+    plan, needed, top_k = DispatchPlan(*kept.plan), call.needed, kept.weights.shape[1]
+    traffic = _DispatchCombine(pool, grad_out, call.dtype, plan, capacity)
+    pool.run(launches.meet, terms, plan.ticket.data_ptr())
+    met = None if is_capturing(pool.device) else traffic.mark()
+    traffic.dispatch()
 
-    `kept` is what `forward` gave after the output.
-    """
-    (tokens, weights, pre), routing, manifest = kept[:3], kept[3:6], Manifest(*kept[6:])
-    trip, needed, top_k = _RoundTrip(pool, grad_out, call.dtype, manifest, room), call.needed, weights.shape[1]
-    pool.run(launches.meet, terms, manifest.ticket.data_ptr())
-    met = None if is_capturing(pool.device) else trip.mark()
-    trip.set_out()
-
-    share = Backward(trip.inbound, weights, pre, parameters, routing, call, room.usual_rows, trip.seats)
+    local = Backward(traffic.inbound, kept, experts, call, capacity.usual_rows, traffic.budget)
     by_row, results = [], []
-    for wave in range(room.waves):
-        trip.await_wave(wave)
-        by_row.append(share.run(wave))
-        addresses = (share.rows.x, routing[2], None, by_row[wave] if needed.weights else None)
+    for chunk in range(capacity.chunks):
+        traffic.await_chunk(chunk)
+        by_row.append(local.run(chunk))
+        addresses = (local.rows.x, kept.routing.row_of_slot, None, by_row[chunk] if needed.weights else None)
         results.append(Results._make([*map(_address, addresses), grad_out.shape[1], top_k]))
-        trip.send_back(wave, results[wave], aside=True)
-    milestones = None if met is None else trip.settle(met)
-    grads = share.finish(tokens)
+        traffic.send_back(chunk, results[chunk], aside=True)
+    milestones = None if met is None else traffic.settle(met)
+    grads = local.finish()
     grad_x = grad_out.new_empty(grad_out.shape, dtype=call.x_dtype) if needed.x else None
     by_slot = grad_out.new_empty(grad_out.shape[0], top_k, dtype=call.weights_dtype) if needed.weights else None
-    trip.collect(results[0], grad_x, by_slot, None, grads)
+    traffic.collect(results[0], grad_x, by_slot, None, grads)
     return [grad for grad in (grad_x, by_slot, *grads) if grad is not None], milestones

@@ -1,7 +1,8 @@
 // Every rank's pool as a kernel sees it, and waits on the peers that cannot hang.
 //
-// A **source** owns tokens, and a **host** owns experts. A **parcel** is what one tile of a source's tokens brings to
-// one host. Hosts number their parcels by source, from themselves onwards, so no two start with the same peer.
+// A **source** owns tokens, and a **destination** owns experts. A **packet** is what one tile of a source's tokens
+// brings to one destination. A destination numbers its packets by source, from itself onwards, so no two start with
+// the same peer.
 //
 // Ranks count their passes, forward and backward alike. A signal is the number of its pass, so none is ever reset.
 #pragma once
@@ -28,14 +29,14 @@ struct Control {
 };
 static_assert(sizeof(Control) <= 2304);  // pool.py's `_CONTROL_BYTES`
 
-// What 32 tokens bring to a host.
+// What 32 tokens bring to a destination.
 struct Count {
-  unsigned short visits, slots;
+  unsigned short tokens, slots;
 };
 
-// A token's hosts, and those of its choices that name an expert, as bits.
+// A token's destinations, and those of its choices that name an expert, as bits.
 struct Reach {
-  u32 hosts, choices;
+  u32 dsts, choices;
 };
 
 inline int warp() { return threadIdx.x / 32; }
@@ -55,24 +56,24 @@ struct Peers {
   Value* in_pool(int owner, int place) const { return reinterpret_cast<Value*>(pools[owner] + places[place]); }
 
   Control& control(int owner) const { return *reinterpret_cast<Control*>(pools[owner]); }
-  // Sources write these to a host, by parcel.
-  Count* counts(int host) const { return in_pool<Count>(host, 0); }
-  u64* staged(int host) const { return in_pool<u64>(host, 1); }
-  // Hosts read these from a source, by token.
+  // Sources write these to a destination, by packet.
+  Count* counts(int dst) const { return in_pool<Count>(dst, 0); }
+  u64* staged(int dst) const { return in_pool<u64>(dst, 1); }
+  // Destinations read these from a source, by token.
   int* experts(int source) const { return in_pool<int>(source, 2); }
   float* weights(int source) const { return in_pool<float>(source, 3); }
   template <class Number>
   Number* tokens(int source) const { return in_pool<Number>(source, 4); }
-  // Hosts write these to a source: by parcel, by slot, and by `sum_row`.
+  // Destinations write these to a source: by packet, by slot, and by `sum_row`.
   u64* returned(int source) const { return in_pool<u64>(source, 5); }
   float* weight_gradients(int source) const { return in_pool<float>(source, 6); }
   template <class Number>
   Number* sums(int source) const { return in_pool<Number>(source, 7); }
 
-  int distance(int host, int source) const { return source - host + (source < host ? ranks : 0); }
-  int parcel(int host, int source, int tile) const { return distance(host, source) * tiles + tile; }
-  int source_of(int parcel) const { return (rank + parcel / tiles) % ranks; }
-  int sum_row(int host, int source, int token) const { return (distance(host, source) - 1) * tiles * TILE + token; }
+  int distance(int dst, int source) const { return source - dst + (source < dst ? ranks : 0); }
+  int packet(int dst, int source, int tile) const { return distance(dst, source) * tiles + tile; }
+  int source_of(int packet) const { return (rank + packet / tiles) % ranks; }
+  int sum_row(int dst, int source, int token) const { return (distance(dst, source) - 1) * tiles * TILE + token; }
 
   u64 pass() const { return control(rank).pass; }
   bool is_peer(int other) const { return other < ranks && other != rank; }
@@ -111,8 +112,8 @@ struct Peers {
     }
   }
 
-  // For what all hosts send back of one tile of this rank's tokens.
+  // For what all destinations send back of one tile of this rank's tokens.
   bool await_return(int tile, u64 pass) const {
-    return await(is_peer(lane()) ? returned(rank) + parcel(lane(), rank, tile) : nullptr, lane(), pass);
+    return await(is_peer(lane()) ? returned(rank) + packet(lane(), rank, tile) : nullptr, lane(), pass);
   }
 };

@@ -37,10 +37,10 @@ class Layout(NamedTuple):
     @property
     def places(self) -> list[int]:
         """Where each array of peers.cuh's `Peers` starts, and then the size of the whole."""
-        parcels, tokens = self.ranks * self.tiles, self.tiles * TILE
+        packets, tokens = self.ranks * self.tiles, self.tiles * TILE
         slots, rows = tokens * self.top_k, tokens * self.row_bytes
         staged = rows if self.ranks > 1 else 0
-        sizes = (TILE // 8 * parcels, 8 * parcels, 4 * slots, 4 * slots, staged, 8 * parcels, 4 * slots)
+        sizes = (TILE // 8 * packets, 8 * packets, 4 * slots, 4 * slots, staged, 8 * packets, 4 * slots)
         aligned = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in (*sizes, (self.ranks - 1) * rows))
         return list(accumulate(aligned, initial=_CONTROL_BYTES))
 
@@ -75,8 +75,8 @@ class Pool:
         """The words of peers.cuh's `Peers`."""
         self.has_gpu = not sms
         self.sms = sms or gpu_of(self.device).sms
-        self.for_products = self.sms
-        """More than `sms` only if the products of ranks that share a GPU take turns on it."""
+        self.for_gemms = self.sms
+        """More than `sms` only if the GEMMs of ranks that share a GPU take turns on it."""
         self._calls: dict[int, Terms] = {}
         self._log, self._is_in_a_graph = CallLog(), False
 

@@ -64,7 +64,7 @@ struct Sum {
   }
 };
 
-// What a host has computed for the tokens that it holds.
+// What a destination has computed for the tokens that it holds.
 struct Results {
   const Element* rows;  // null if only the routing weights' gradients are wanted
   const int* row_of_slot;
@@ -74,6 +74,6 @@ struct Results {
   alignas(8) int top_k;
 
   // A lane has one choice of the token.
-  int row_of(int visit) const { return lane() < top_k ? row_of_slot[visit * top_k + lane()] : -1; }
-  float weight_of(int visit) const { return weights && lane() < top_k ? weights[visit * top_k + lane()] : 1; }
+  int row_of(int dispatched) const { return lane() < top_k ? row_of_slot[dispatched * top_k + lane()] : -1; }
+  float weight_of(int dispatched) const { return weights && lane() < top_k ? weights[dispatched * top_k + lane()] : 1; }
 };

@@ -18,18 +18,18 @@ from sparsemesh.core.graphs import is_capturing
 from sparsemesh.core.groups import meeting_place
 from sparsemesh.core.operators import define_operator
 from sparsemesh.moe.api import MAX_SLOTS
-from sparsemesh.moe.operators import OPTIONS
-from sparsemesh.moe.parallel import itinerary
-from sparsemesh.moe.parallel.call import Call, Needed
-from sparsemesh.moe.parallel.share.operators import new_routing
-from sparsemesh.moe.parallel.share.passes import count_waves, new_gradients, pre_width
+from sparsemesh.moe.parallel.chunks import count_chunks
+from sparsemesh.moe.parallel.plan import meet
 from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.optimizers import guard_next_step, guard_optimizers, vouch_for
-from sparsemesh.moe.parallel.symmetric.passes import Room, new_manifest
+from sparsemesh.moe.parallel.symmetric.passes import Capacity, DispatchPlan, new_plan
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
 from sparsemesh.moe.parallel.symmetric.watch import Watch
 from sparsemesh.moe.parallel.terms import REFUSED, agree, terms_of
+from sparsemesh.moe.parallel.transport import Transport
+from sparsemesh.moe.problem import Call, Kept, gradients_of, kept_of, new_gradients, new_routing
+from sparsemesh.moe.weights import SCHEMA, Experts, unflatten
 
 MOST_CHOICES = 32
 _LEAST_ROWS = 4096
@@ -38,20 +38,20 @@ _LEAST_ROWS = 4096
 _transports: "weakref.WeakValueDictionary[int, Symmetric]" = weakref.WeakValueDictionary()
 _handles = count()
 
-Note = tuple[Room, Tensor | None]
+Note = tuple[Capacity, Tensor | None]
 """With the first forward's ticket. A checkpoint recomputes the saved one, which would hide crossed backwards."""
 
 
-class Symmetric:
+class Symmetric(Transport):
     """One rank's settings and pool. Without a `group`, the caller makes the `pool`."""
 
     def __init__(
         self, group: dist.ProcessGroup | None, ranks: int, device: torch.device, max_tokens: int,
-        capacity_factor: float | None, waves: int | None, seconds: float,
+        capacity_factor: float | None, chunks: int | None, seconds: float,
     ) -> None:  # fmt: skip
         self._group: Any = group
         self.ranks, self.device, self.max_tokens, self.capacity_factor = ranks, device, max_tokens, capacity_factor
-        self._waves, self._seconds = waves, seconds
+        self._chunks, self._seconds = chunks, seconds
         self.pool: Pool | None = None
         self.found_inf, self.watch = torch.zeros((), dtype=torch.float32, device=device), Watch()
         self._handle = next(_handles)
@@ -67,20 +67,20 @@ class Symmetric:
             return "max_tokens times K times the ranks is over 2**30"
         return None
 
-    def room(self, top_k: int, experts: int) -> Room:
+    def capacity(self, top_k: int, experts: int) -> Capacity:
         """For a layer with so many experts on each rank."""
         usual, ranks, factor = self.max_tokens * top_k, self.ranks, self.capacity_factor
         # The fewer experts a rank has, the less their popularities even out.
         wanted = max(usual * max(ranks, 8) // 4, _LEAST_ROWS) if factor is None else math.ceil(usual * factor)
-        rows, parcels = min(wanted, ranks * usual), ranks * -(-self.max_tokens // TILE)
-        visits = min((ranks - 1) * self.max_tokens, rows)
-        return Room(rows, usual, visits, parcels, count_waves(usual, experts, ranks, self._waves))
+        rows, packets = min(wanted, ranks * usual), ranks * -(-self.max_tokens // TILE)
+        dispatched = min((ranks - 1) * self.max_tokens, rows)
+        return Capacity(rows, usual, dispatched, packets, count_chunks(usual, experts, ranks, self._chunks))
 
     def reserve(self, row_bytes: int, top_k: int, terms: Terms) -> Pool:
         """Make the pool, once all ranks agree on `terms`, which must settle its size."""
         if is_capturing(self.device):
             raise RuntimeError("ExpertParallel cannot make its pool in a CUDA graph; call it, or .reserve(), before")
-        itinerary.meet(self._group, meeting_place(self._group), terms)
+        meet(self._group, meeting_place(self._group), terms)
         layout = Layout(self.ranks, self.max_tokens, row_bytes, top_k)
         mapping = memory.allocate(layout.places[-1], self._group, self.device)
         self.pool = Pool(mapping, layout, self._group.rank(), self._seconds, self.found_inf)
@@ -108,7 +108,7 @@ class Symmetric:
     def refuse(self, device: torch.device, fault: Fault = Fault.refused) -> None:
         """Make the other ranks' call fail, unless they all refuse it too."""
         if self.pool is None:
-            itinerary.meet(self._group, meeting_place(self._group), REFUSED)
+            meet(self._group, meeting_place(self._group), REFUSED)
             return
         with launching(self.device):
             self.pool.take_stream()
@@ -131,68 +131,67 @@ class Symmetric:
         return pool
 
     def forward(
-        self, x: Tensor, indices: Tensor, weights: Tensor, parameters: Sequence[Any], call: Call
-    ) -> tuple[Tensor, list[Any], Note]:
+        self, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts[Tensor], call: Call
+    ) -> tuple[Tensor, Kept, Note]:
         """The output, and the tensors and the note that `backward` takes."""
-        room = self.room(indices.shape[1], parameters[2].shape[0])
-        out, tokens, *kept = _forward_op(x, indices, weights, *self._operands(parameters, call, room, False))
-        ticket = None if torch.compiler.is_compiling() else kept[-1]
-        return out, [tokens if call.needed.tokens else None, *kept], (room, ticket)
+        capacity = self.capacity(indices.shape[1], experts.sizes[0])
+        out, tokens, *rest = _forward_op(x, indices, weights, self._handle, list(capacity), *_flatten(experts, call))
+        kept = kept_of(tokens if call.needed.need_tokens else None, *rest)
+        return out, kept, (capacity, None if torch.compiler.is_compiling() else DispatchPlan(*kept.plan).ticket)
 
-    def backward(
-        self, grad_out: Tensor, kept: Sequence[Any], note: Note, parameters: Sequence[Any], call: Call
-    ) -> list[Tensor]:
-        """The gradients that are needed, in the order of `Needed`."""
-        room, ticket = note
-        kept = list(kept) if ticket is None else [*kept[:-1], ticket]
-        return list(_backward_op(grad_out, kept, *self._operands(parameters, call, room, True)))
-
-    def _operands(self, parameters: Sequence[Any], call: Call, room: Room, backward: bool) -> tuple[Any, ...]:
-        config = call.backward_config if backward else call.forward_config
-        plain = (*call.function, config, call.dtype, call.x_dtype, call.weights_dtype, list(call.needed), call.divisor)
-        return list(parameters), self._handle, list(room), *plain
+    def backward(self, grad_out: Tensor, kept: Kept, note: Note, experts: Experts[Tensor], call: Call) -> list[Tensor]:
+        """The gradients that are needed, in the order of `Gradients.flatten`."""
+        capacity, ticket = note
+        if ticket is not None:
+            kept = kept._replace(plan=DispatchPlan(*kept.plan)._replace(ticket=ticket))
+        return list(_backward_op(grad_out, kept.flatten(), self._handle, list(capacity), *_flatten(experts, call)))
 
 
-def _call(*plain: Any) -> Call:
-    config, dtype, x_dtype, weights_dtype, needed, divisor = plain[4:]
-    return Call(plain[:4], config, config, dtype, x_dtype, weights_dtype, Needed(*needed), divisor)
+def _flatten(experts: Experts[Tensor], call: Call) -> tuple[Any, ...]:
+    """The last arguments of both operators."""
+    configs, dtypes = (call.forward_config, call.backward_config), (call.dtype, call.x_dtype, call.weights_dtype)
+    return *configs, *dtypes, call.needed.flatten(), call.divisor, *experts.flatten()
 
 
-def _forward(
-    x: Tensor, indices: Tensor, weights: Tensor, parameters: list[Any], handle: int, room: list[int], *plain: Any
-) -> list[Tensor]:
-    call, top_k = _call(*plain), indices.shape[1]
-    terms = terms_of(call, parameters[2], top_k)
-    transport = _transports[handle]
+def _unflatten(
+    config: Sequence[int], backward_config: Sequence[int], dtype: torch.dtype, x_dtype: torch.dtype,
+    weights_dtype: torch.dtype, needed: Sequence[bool], divisor: int, *flat: Any,
+) -> tuple[Experts[Tensor], Call]:  # fmt: skip
+    experts = unflatten(*flat)
+    return experts, Call(
+        config, backward_config, dtype, x_dtype, weights_dtype, gradients_of(experts, *needed), divisor
+    )
+
+
+def _forward(x: Tensor, indices: Tensor, weights: Tensor, handle: int, sizes: list[int], *flat: Any) -> list[Tensor]:
+    (experts, call), top_k, transport = _unflatten(*flat), indices.shape[1], _transports[handle]
+    terms = terms_of(call, experts, top_k)
     pool = transport.ready(x, top_k, call, terms)
     (guard_optimizers if is_capturing(x.device) else guard_next_step)(transport)
     with launching(x.device), passes.failing_together(pool):
-        return passes.forward(pool, x, indices, weights, parameters, call, Room(*room), pool.digest(terms))
+        out, kept = passes.forward(pool, x, indices, weights, experts, call, Capacity(*sizes), pool.digest(terms))
+    return [out, *kept.flatten()]
 
 
-def _forward_fake(
-    x: Tensor, indices: Tensor, weights: Tensor, parameters: list[Any], handle: int, sizes: list[int], *plain: Any
-) -> list[Tensor]:
+def _forward_fake(x: Tensor, indices: Tensor, weights: Tensor, handle: int, sizes: list[int], *flat: Any) -> list[Any]:
     refuse_export("ExpertParallel")
-    call, room = _call(*plain), Room(*sizes)
-    inbound, top_k = x.shape[0] + room.visits, indices.shape[1]
-    pre = (room.rows, pre_width(parameters)) if any(call.needed) else (0,)
-    out, tokens, pre_rows = (x.new_empty(shape, dtype=call.dtype) for shape in (x.shape, (inbound, x.shape[1]), pre))
-    weights = x.new_empty(inbound, top_k, dtype=torch.float32)
-    routing = new_routing(weights, parameters[2].shape[0] * room.waves, room.rows)
-    return [out, tokens, weights, pre_rows, *routing, *new_manifest(x, room)]
+    (experts, call), capacity = _unflatten(*flat), Capacity(*sizes)
+    inbound = x.shape[0] + capacity.dispatched
+    shapes = x.shape, (inbound, x.shape[1]), (capacity.rows if call.trains else 0, experts.pre_width)
+    out, tokens, pre = (x.new_empty(shape, dtype=call.dtype) for shape in shapes)
+    weights = x.new_empty(inbound, indices.shape[1], dtype=torch.float32)
+    routing = new_routing(weights, experts.sizes[0] * capacity.chunks, capacity.rows)
+    return [out, *Kept(tokens, weights, pre, routing, new_plan(x, capacity)).flatten()]
 
 
-def _backward(
-    grad_out: Tensor, kept: list[Any], parameters: list[Any], handle: int, room: list[int], *plain: Any
-) -> list[Tensor]:
-    call, transport = _call(*plain), _transports.get(handle)
+def _backward(grad_out: Tensor, saved: list[Any], handle: int, sizes: list[int], *flat: Any) -> list[Tensor]:
+    (experts, call), kept, transport = _unflatten(*flat), kept_of(*saved), _transports.get(handle)
     if transport is None or (pool := transport.pool) is None:
         raise RuntimeError("this backward's ExpertParallel has been closed; call .close() only after the last backward")
     pool.raise_if_alarmed()
-    terms = pool.digest(terms_of(call, parameters[2], kept[1].shape[1]))
+    terms = pool.digest(terms_of(call, experts, kept.weights.shape[1]))
     with launching(grad_out.device), passes.failing_together(pool):
-        grads, milestones = passes.backward(pool, grad_out, kept, parameters, call, Room(*room), terms)
+        grads, milestones = passes.backward(pool, grad_out, kept, experts, call, Capacity(*sizes), terms)
     if milestones is None:
         guard_optimizers(transport)
     else:
@@ -200,18 +199,16 @@ def _backward(
     return grads
 
 
-def _backward_fake(
-    grad_out: Tensor, kept: list[Any], parameters: list[Any], handle: int, room: list[int], *plain: Any
-) -> list[Tensor]:
-    call = _call(*plain)
+def _backward_fake(grad_out: Tensor, saved: list[Any], handle: int, sizes: list[int], *flat: Any) -> list[Tensor]:
+    experts, call = _unflatten(*flat)
     grad_x = grad_out.new_empty(grad_out.shape, dtype=call.x_dtype)
-    by_slot = grad_out.new_empty(grad_out.shape[0], kept[1].shape[1], dtype=call.weights_dtype)
-    return [grad_x] * call.needed.x + [by_slot] * call.needed.weights + new_gradients(parameters, call.needed)
+    by_slot = grad_out.new_empty(grad_out.shape[0], kept_of(*saved).weights.shape[1], dtype=call.weights_dtype)
+    return [grad_x] * call.needed.x + [by_slot] * call.needed.weights + new_gradients(experts, call.needed.experts)
 
 
 _OPERANDS = (
-    f"Tensor?[] parameters, int handle, int[] room, {OPTIONS}, ScalarType dtype, ScalarType x_dtype,"
-    " ScalarType weights_dtype, bool[] needed, int divisor) -> Tensor[]"
+    "int handle, int[] capacity, int[] config, int[] backward_config, ScalarType dtype, ScalarType x_dtype,"
+    f" ScalarType weights_dtype, bool[] needed, int divisor, {SCHEMA}) -> Tensor[]"
 )
 _forward_op = define_operator(
     f"symmetric_forward(Tensor x, Tensor indices, Tensor weights, {_OPERANDS}", _forward, _forward_fake

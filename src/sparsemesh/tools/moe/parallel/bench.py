@@ -152,5 +152,5 @@ def on_shared_gpu(
         raise RuntimeError(finding)
     timings = _measure_together({ALONE: alone, "symmetric": together}, device)
     gpu.check()
-    waves = gpu.transports[0].room(layer.top_k, layer.experts).waves
+    waves = gpu.transports[0].capacity(layer.top_k, layer.experts).chunks
     return {"ranks": ranks, "waves": waves, "in_turns": in_turns, **timings}

@@ -14,12 +14,12 @@ from torch import Tensor
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.hopper.launch import Plan
 from sparsemesh.moe import reference
-from sparsemesh.moe.api import check_call
-from sparsemesh.moe.parallel.autograd import apply
+from sparsemesh.moe.api import as_experts, check_call
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.memory import Mapping
 from sparsemesh.moe.parallel.symmetric.pool import Layout, Pool
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
+from sparsemesh.moe.parallel.transport import apply
 from sparsemesh.tools.check.findings import NOT_REPEATED, Tensors, flaw
 from sparsemesh.tools.check.worker import Worker
 from sparsemesh.tools.moe.cases import Layer
@@ -68,12 +68,12 @@ class SharedGPU:
         layout = Layout(ranks, max_tokens, layer.model_width * layer.dtype.itemsize, layer.top_k)
         memories = [torch.zeros(layout.places[-1], dtype=torch.uint8, device=device) for _ in range(ranks)]
         addresses, self.device = tuple(each.data_ptr() for each in memories), memories[0].device
-        share = max(gpu_of(self.device).sms // ranks, 1)
+        sms = max(gpu_of(self.device).sms // ranks, 1)
         self.transports = [
             Symmetric(None, ranks, self.device, max_tokens, capacity_factor, waves, seconds) for _ in memories
         ]
         self.pools = [
-            _Pool(Mapping(own, addresses), layout, rank, seconds, self.transports[rank].found_inf, share)
+            _Pool(Mapping(own, addresses), layout, rank, seconds, self.transports[rank].found_inf, sms)
             for rank, own in enumerate(memories)
         ]
         for transport, pool in zip(self.transports, self.pools, strict=True):
@@ -83,13 +83,9 @@ class SharedGPU:
     def layer(self, rank: int) -> Callable[..., Tensor]:
         """One rank's function, which is called like `fused_moe`."""
 
-        def call(
-            x: Tensor, indices: Tensor, weights: Tensor, gate_up: Any, down: Tensor, activation: Any = "swiglu",
-            interleaved: bool = False, gate_up_bias: Any = None, down_bias: Any = None, config: Any = None,
-        ) -> Tensor:  # fmt: skip
-            experts, dtype = check_call(
-                x, indices, weights, gate_up, down, activation, interleaved, gate_up_bias, down_bias, config
-            )
+        def call(x: Tensor, indices: Tensor, weights: Tensor, *given: Any, config: Any = None, **more: Any) -> Tensor:
+            experts = as_experts(*given, **more)
+            dtype = check_call(x, indices, weights, experts, config)
             return apply(self.transports[rank], x, indices, weights, experts, config, dtype)
 
         return call
@@ -107,9 +103,9 @@ class SharedGPU:
         return results
 
     def take_turns(self) -> None:
-        """From now on each product gets the grid that it has on a GPU of its own, and with it all of L2."""
+        """From now on each GEMM gets the grid that it has on a GPU of its own, and with it all of L2."""
         for pool in self.pools:
-            pool.for_products = gpu_of(self.device).sms
+            pool.for_gemms = gpu_of(self.device).sms
 
     def pause(self, seconds: float) -> None:
         """Hold up the current stream."""

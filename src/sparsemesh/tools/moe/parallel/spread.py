@@ -1,4 +1,4 @@
-"""One MoE problem, cut into the shares of an expert-parallel group."""
+"""One MoE problem, cut among the ranks of an expert-parallel group."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,9 +32,9 @@ class Spread(NamedTuple):
         return Case(self.cut(whole.tensors, rank), whole.indices[own], whole.upstream[own], whole.options)
 
 
-def joined(shares: Sequence[Tensors]) -> Tensors:
+def joined(results: Sequence[Tensors]) -> Tensors:
     """All ranks' results, as one device would give them."""
-    return {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
+    return {name: torch.cat([own[name] for own in results]) for name in results[0]}
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Scenario:
 
     def spread(self, ranks: int, device: torch.device, seed: int = 0) -> Spread:
         """The same on every rank that asks."""
-        most, share, top_k = self.most_tokens, self.layer.experts, self.layer.top_k
+        most, count, top_k = self.most_tokens, self.layer.experts, self.layer.top_k
         tokens = tuple((rank != 1) * most // (1 + rank % 3) if self.is_ragged else most for rank in range(ranks))
-        layer = replace(self.layer, experts=share * ranks)
-        idle = share * {"all": 0, "the last": ranks - 1, "all but the first": min(ranks - 1, 1)}[self.hosts]
+        layer = replace(self.layer, experts=count * ranks)
+        idle = count * {"all": 0, "the last": ranks - 1, "all but the first": min(ranks - 1, 1)}[self.hosts]
         busy = replace(layer, experts=layer.experts - idle)
         if top_k <= busy.experts:
             indices = idle + busy.route(sum(tokens), self.skew, device, seed)

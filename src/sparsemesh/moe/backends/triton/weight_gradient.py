@@ -1,4 +1,4 @@
-"""The gradient of a matrix: for each expert, a product summed over its own rows."""
+"""The weight gradient: for each expert, a GEMM summed over its own rows."""
 
 from dataclasses import replace
 
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.gemm import accumulate, launch_options, new_total, place_tile, slice_columns
 from sparsemesh.moe.backends.triton.operands import (
-    Gathered,
     find_rows,
     load_rows,
     matrix_operand,
@@ -18,13 +18,13 @@ from sparsemesh.moe.backends.triton.operands import (
     store_matrix,
 )
 from sparsemesh.moe.configs import Tile
-from sparsemesh.moe.problem import is_flipped
+from sparsemesh.moe.weights import is_transposed
 
 
 @with_fma
 @triton.jit(do_not_specialize=["programs"])
-def _matrix_gradient_kernel(offsets, left, right, out, programs, M: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr):
-    """Each expert has `programs` programs, which share the tiles of its M x N product `left.T @ right`.
+def _weight_gradient_kernel(offsets, left, right, out, programs, M: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr):
+    """Each expert has `programs` programs, which share the tiles of its M x N GEMM `left.T @ right`.
 
     A program stays with one expert, so all its sums are equally long and its two loops can be pipelined as one.
     """
@@ -49,11 +49,9 @@ def _matrix_gradient_kernel(offsets, left, right, out, programs, M: tl.constexpr
             store_matrix(out, expert, (top, column + part * (TILE.block_n // TILE.slices)), (M, N), parts[part])
 
 
-def matrix_gradient(
-    left: Tensor | Gathered, right: Tensor | Gathered, offsets: Tensor, out: Tensor, tile: Tile, gpu: GPU
-) -> None:
+def weight_gradient(left: Rows, right: Rows, offsets: Tensor, out: Tensor, tile: Tile, gpu: GPU) -> None:
     """Fill `out [E, M, N]` with `left.T @ right` over each expert's rows of `left [R, M]` and `right [R, N]`."""
-    if is_flipped(out):
+    if is_transposed(out):
         left, right, out = right, left, out.mT
     experts, height, width = out.shape
     programs = triton.cdiv(height, tile.block_m) * triton.cdiv(width, tile.block_n)
@@ -62,7 +60,7 @@ def matrix_gradient(
         programs = triton.cdiv(programs, 4 if programs >= 64 else 2)
     if out.element_size() == 4:  # Autocast's float32 gradients need twice the staging.
         tile = replace(tile, slices=min(2 * tile.slices, tile.block_n // 32))
-    _matrix_gradient_kernel[(experts * programs,)](
+    _weight_gradient_kernel[(experts * programs,)](
         offsets,
         row_operand(left, (tile.block_k, tile.block_m), gpu),
         row_operand(right, (tile.block_k, tile.block_n), gpu),

@@ -1,0 +1,153 @@
+"""The steps on the Hopper kernels. The sort and the small sums are Triton's.
+
+The GEMMs are queued, and `finish` launches them from one cached plan. That saves the host's time, and lets those of
+backward overlap.
+"""
+
+import math
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.hopper import launch, pipeline
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View, views
+from sparsemesh.moe.backends.hopper import gemms
+from sparsemesh.moe.backends.interface import Backend, Rows
+from sparsemesh.moe.backends.triton.operands import is_aligned
+from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
+from sparsemesh.moe.backends.triton.routing import sort_slots
+from sparsemesh.moe.configs import HopperConfig
+from sparsemesh.moe.problem import Chunk, Gathered, Routing
+from sparsemesh.moe.weights import Experts
+
+_REACH = 2**36
+"""The bytes of one buffer: the kernels count 16 at a time, in 32 bits. A weight gradient may be float32."""
+
+
+@lru_cache(maxsize=1024)
+def most_rows(experts: Experts[View], backward: bool) -> int:
+    """Those that the kernels reach. It is 0 unless TMA can read the matrices, and there are kernels for their dtype.
+
+    Backward rounds a gradient before the routing weight shrinks it, which a scaled loss can push past float16's range.
+    """
+
+    def readable(matrices: View) -> bool:
+        found = gemms.matrix_map(matrices)
+        is_aligned = found.address % 16 == 0 and all(0 < n < 2**39 and n % 8 == 0 for n in found.strides)
+        return 1 in matrices.strides[1:] and is_aligned
+
+    (_, model_width, expert_width), down, gate_up = experts.sizes, experts.down.values, experts.gate_up.parts
+    if down.dtype != torch.bfloat16 and (backward or down.dtype != torch.float16):
+        return 0
+    if model_width % 8 or expert_width % 8 or (backward and 4 * math.prod(gate_up[0].shape) > _REACH):
+        return 0
+    if not all(map(readable, (down, *gate_up))) or len(set(map(gemms.is_transposed, gate_up))) > 1:
+        return 0
+    return _REACH // (2 * max(model_width, experts.pre_width))
+
+
+def readable_rows(rows: Tensor) -> Tensor:
+    """The kernels read rows 16 bytes at a time."""
+    strides_fit = rows.is_contiguous() or (is_aligned(rows) and 2 * len(rows) * rows.stride(0) <= _REACH)
+    return rows if strides_fit and rows.data_ptr() % 16 == 0 else rows.clone(memory_format=torch.contiguous_format)
+
+
+def _plan(
+    steps: tuple[tuple[Any, int], ...], experts: Experts[View], chunk: Chunk, config: HopperConfig, gpu: GPU,
+    counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View, *operands: View | None,
+) -> list[Launch]:  # fmt: skip
+    """Each step is a function of `gemms`, and how many of the operands it takes."""
+    layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows), iter(operands)
+    built = [build(layer, *islice(rest, count)) for build, count in steps]
+    work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
+
+    def within(sms: int) -> list[Launch]:
+        """With an SM budget no GEMM starts early: it would sit on the SMs that were left for transfers."""
+        budget = gpu._replace(sms=max(sms, config.cluster)) if sms else gpu
+        options: dict[str, Any] = {"overlap": not chunk.is_parallel, "chunk": (chunk.number, chunk.of)}
+        planned = pipeline.launches(work, offsets, counters, config.cluster, budget, **options)
+        return [each._replace(early=not sms) for each in planned]
+
+    return within(chunk.first_sms)[:1] + within(chunk.other_sms)[1:] + built[len(work) :]
+
+
+class HopperBackend(Backend):
+    """Its steps are documented in `Backend`."""
+
+    def __init__(self, experts: Experts[Tensor], routing: Routing, chunk: Chunk, config: Any, gpu: GPU) -> None:
+        """`config` is that of either pass, and has a `hopper` part."""
+        super().__init__(experts, routing, chunk)
+        self._config, self._gpu, self._views = config.hopper, gpu, experts.with_tensors(views(*experts.tensors))
+        self._steps: list[tuple[Any, int]] = []
+        self._operands: list[Any] = []
+        self._routing_gradient: tuple[Tensor, Rows, Tensor] | None = None
+        self._bias_gradients: list[tuple[Rows, Tensor | None, Tensor]] = []
+
+    def can_take(self, backward: bool) -> bool:
+        """Whether the kernels can run this layer."""
+        most, routing = most_rows(self._views, backward), self.routing
+        return routing.slot_of_row.shape[0] <= most >= routing.row_of_slot.shape[0]
+
+    def _queue(self, build: object, *operands: Any) -> None:
+        self._steps.append((build, len(operands)))
+        self._operands += operands
+
+    def sort(self, indices: Tensor) -> None:
+        sort_slots(indices.contiguous(), self.routing)
+
+    def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
+        assert weights is None, "only float16's backward weights its rows, and `can_take` refuses that"
+        return super().gather(readable_rows(tokens))
+
+    def up(self, x: Any, pre: Tensor | None, hidden: Tensor) -> None:
+        self._queue(gemms.up, x.tokens, pre, hidden)
+
+    def down(self, hidden: Tensor, out: Tensor) -> None:
+        self._queue(gemms.down, hidden, out)
+
+    def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        parts = None
+        if self._routing_gradient and self.experts.down.bias is None:  # It can then sum those as well.
+            (parts, _, weights), self._routing_gradient = self._routing_gradient, None
+        self._queue(gemms.combine, rows, out, weights, parts)
+
+    def activation_backward(
+        self, upstream: Any, pre: Tensor, weights: Tensor,
+        grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
+    ) -> None:  # fmt: skip
+        parts = None
+        if grad_weights is not None:
+            parts = pre.new_empty(pre.shape[0], -(-self.experts.sizes[2] // pipeline.BLOCK_M), dtype=torch.float32)
+            self._routing_gradient = parts, upstream, grad_weights
+        pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
+        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts)
+
+    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+        self._queue(gemms.input_gradient, grad_pre, out)
+
+    def weight_gradient(self, left: Any, right: Any, out: Tensor) -> None:
+        if isinstance(left, Gathered):
+            self._queue(gemms.down_gradient, left.tokens, right, out)
+        else:
+            self._queue(gemms.gate_up_gradient, right.tokens, left, out)
+
+    def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        self._bias_gradients.append((rows, weights, out))
+
+    def finish(self) -> None:
+        experts, routing, config = self.experts, self.routing, self._config
+        if steps := tuple(self._steps):
+            # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
+            counters = routing.offsets.new_zeros(len(steps)) if config.cluster > 1 else None
+            operands = views(counters, *routing, *self._operands)
+            launch.run(_plan, routing.offsets.device, steps, self._views, self.chunk, config, self._gpu, *operands)
+        if self._routing_gradient:
+            parts, upstream, out = self._routing_gradient
+            routing_gradient(parts, upstream, experts.down.bias, routing, self.chunk, out)
+        for rows, weights, out in self._bias_gradients:
+            bias_gradient(rows, weights, routing, out)

@@ -1,0 +1,67 @@
+"""The steps that a backend gives, and that `passes` strings together."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from sparsemesh.moe.problem import Chunk, Gathered, Routing
+from sparsemesh.moe.weights import Experts
+
+Rows = Tensor | Gathered
+"""An operand in expert order."""
+
+
+class Backend(ABC):
+    """One pass's arithmetic. Each step fills one chunk's rows of the caller's buffers, and skips any that is None.
+
+    A backend may queue its steps until `finish`. It then holds their tensors itself, so the caller drops each early.
+    """
+
+    def __init__(self, experts: Experts[Tensor], routing: Routing, chunk: Chunk) -> None:
+        self.experts, self.routing, self.chunk = experts, routing, chunk
+
+    @abstractmethod
+    def sort(self, indices: Tensor) -> None:
+        """Fill `routing` from `indices [T, K]`."""
+
+    def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
+        """`tokens [T, C]` in expert order, times `weights [T, K]` if given. Without `copy`, a copy would not pay."""
+        return Gathered(tokens, self.routing.slot_of_row, self.routing.row_of_slot.shape[1])
+
+    @abstractmethod
+    def up(self, x: Rows, pre: Tensor | None, hidden: Tensor) -> None:
+        """Fill `pre [R, 2I]` with x through `gate_up`, and `hidden [R, I]` with its activation."""
+
+    @abstractmethod
+    def down(self, hidden: Tensor, out: Tensor) -> None:
+        """Fill `out [R, H]` with `hidden` through `down`."""
+
+    @abstractmethod
+    def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        """Fill `out [T, H]` with the sum of each token's `rows`, times `weights [T, K]` if given."""
+
+    @abstractmethod
+    def activation_backward(
+        self, upstream: Rows, pre: Tensor, weights: Tensor,
+        grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Back through `down` and the activation, from the output gradient.
+
+        `hidden [R, I]` gets the activation again, times the routing weight unless `weights_upstream`. `grad_weights`
+        gets the routing weights' gradient: by slot as `[T, K]`, or by row as `[R]`.
+        """
+
+    @abstractmethod
+    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+        """Fill `out [R, H]` with `grad_pre [R, 2I]` times `gate_up`."""
+
+    @abstractmethod
+    def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
+        """Fill `out [E, M, N]` with `left.T @ right` over each expert's rows. One of the two comes from `gather`."""
+
+    @abstractmethod
+    def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        """Fill `out [E, C]` with the sum of each expert's `rows`, times `weights [T, K]` if given."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Launch whatever is queued."""

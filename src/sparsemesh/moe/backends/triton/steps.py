@@ -1,0 +1,79 @@
+"""The steps on the Triton kernels. Each launches at once, and none reads a value back from the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.moe.backends.interface import Backend, Rows
+from sparsemesh.moe.backends.triton.activation_backward import activation_backward
+from sparsemesh.moe.backends.triton.gemm import Schedule, schedule_rows
+from sparsemesh.moe.backends.triton.permute import combine, spread
+from sparsemesh.moe.backends.triton.project import project
+from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
+from sparsemesh.moe.backends.triton.routing import sort_slots
+from sparsemesh.moe.backends.triton.up import project_up
+from sparsemesh.moe.backends.triton.weight_gradient import weight_gradient
+from sparsemesh.moe.configs import Tile
+from sparsemesh.moe.problem import Chunk, Routing
+from sparsemesh.moe.weights import Experts
+
+
+class TritonBackend(Backend):
+    """Its steps are documented in `Backend`."""
+
+    def __init__(self, experts: Experts[Tensor], routing: Routing, chunk: Chunk, config: Any, gpu: GPU) -> None:
+        """`config` is that of the pass whose steps will be called."""
+        super().__init__(experts, routing, chunk)
+        self._config, self._gpu = config, gpu
+        self._schedules: dict[int, Schedule] = {}
+
+    def _tiling(self, tile: Tile) -> tuple[Schedule, Tile, GPU]:
+        """GEMMs with tiles of one height share a schedule."""
+        if (height := tile.block_m) not in self._schedules:
+            self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
+        return self._schedules[height], tile, self._gpu
+
+    def sort(self, indices: Tensor) -> None:
+        sort_slots(indices.contiguous(), self.routing)
+
+    def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
+        if tokens.stride(1) != 1:
+            tokens = tokens.contiguous()
+        if weights is not None or (copy and self._config.gather_once and not self.chunk.is_streamed):
+            return spread(tokens, self.routing, weights)
+        return super().gather(tokens)
+
+    def up(self, x: Rows, pre: Tensor | None, hidden: Tensor) -> None:
+        project_up(x, self.experts, pre, hidden, *self._tiling(self._config.up))
+
+    def down(self, hidden: Tensor, out: Tensor) -> None:
+        down = self.experts.down
+        project([(hidden, down.values.mT)], down.bias, out, *self._tiling(self._config.down))
+
+    def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        combine(rows, self.routing.row_of_slot, weights, out)
+
+    def activation_backward(
+        self, upstream: Rows, pre: Tensor, weights: Tensor,
+        grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
+    ) -> None:  # fmt: skip
+        tile, experts = self._config.activation, self.experts
+        columns = -(-experts.sizes[2] // tile.block_n)
+        parts = None if grad_weights is None else pre.new_empty(pre.shape[0], columns, dtype=torch.float32)
+        outputs = grad_pre, hidden, parts
+        activation_backward(upstream, pre, weights, self.routing.slot_of_row, experts, *outputs, *self._tiling(tile))
+        if parts is not None and grad_weights is not None:
+            routing_gradient(parts, upstream, experts.down.bias, self.routing, self.chunk, grad_weights)
+
+    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+        matrices = self.experts.gate_up.parts
+        terms = list(zip(grad_pre.chunk(len(matrices), dim=1), matrices, strict=True))
+        project(terms, None, out, *self._tiling(self._config.input))
+
+    def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
+        weight_gradient(left, right, self.routing.offsets, out, self._config.weights, self._gpu)
+
+    def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        bias_gradient(rows, weights, self.routing, out)

@@ -1,0 +1,168 @@
+"""The passes over a rank's local experts, which a transport drives one chunk at a time.
+
+Rows are sorted by expert, and within an expert by the chunk in which their token arrives. So a chunk can be computed
+while the next is on its way, and a weight gradient is still one GEMM over all of an expert's rows. Each step is a torch
+operator, so that the simulator can cost it without running it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsemesh.core.backends import kernels_run, launching
+from sparsemesh.core.operators import define_operator
+from sparsemesh.moe import dispatch, passes
+from sparsemesh.moe.backends import torch as torch_backend
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.passes import RowGradients
+from sparsemesh.moe.problem import Call, Chunk, Kept, Routing, gradients_of, in_places, new_gradients, new_routing
+from sparsemesh.moe.weights import SCHEMA, TENSORS, Experts, unflatten
+
+_ROWS_FOR_A_CHUNK_MORE = (512, 1024, 4096)
+"""Of an average expert. The simulator puts the gains there; no real link has confirmed them."""
+
+
+def count_chunks(usual_rows: int, experts: int, ranks: int, forced: int | None) -> int:
+    """Each chunk reads all the matrices, so there are several only where an expert has rows enough to hide that."""
+    if ranks == 1:
+        return 1
+    return forced or 1 + sum(usual_rows >= experts * rows for rows in _ROWS_FOR_A_CHUNK_MORE)
+
+
+class SMBudget(NamedTuple):
+    """The SMs of a rank's GEMMs. By default all, of a GPU that runs nothing else."""
+
+    beside_transfers: int = 0
+    """For the chunks, and for the first weight gradient, which covers backward's last return."""
+    afterwards: int = 0
+
+
+class _Pass:
+    def __init__(
+        self, experts: Experts[Tensor], routing: Routing, dtype: torch.dtype, config: Sequence[int], usual_rows: int,
+        budget: SMBudget,
+    ) -> None:  # fmt: skip
+        self._operands = list(routing), config, *experts.to(dtype).flatten()
+        self._chunks, self._budget = (routing.offsets.shape[0] - 1) // experts.sizes[0], budget
+        self._usual_rows = max(usual_rows, 1)
+
+    def _streamed(self, number: int) -> list[int]:
+        sms = self._budget.beside_transfers
+        return list(Chunk(number, self._chunks, True, self._usual_rows, sms, sms))
+
+
+class Forward(_Pass):
+    """From the received `tokens [C, H]` to `results [R, H]`. A chunk's tokens need only be there when it runs."""
+
+    def __init__(
+        self, tokens: Tensor, experts: Experts[Tensor], routing: Routing, call: Call, usual_rows: int, budget: SMBudget
+    ) -> None:
+        super().__init__(experts, routing, call.dtype, call.forward_config, usual_rows, budget)
+        self._tokens, self._trains, rows = tokens, call.trains, routing.slot_of_row.shape[0]
+        self.pre = tokens.new_empty(rows if self._trains else 0, experts.pre_width)
+        self.results = tokens.new_empty(rows, tokens.shape[1])
+
+    def run(self, chunk: int) -> None:
+        """Fill one chunk's rows of `results` and of `pre`."""
+        pre = self.pre if self._trains else None
+        chunk_forward(self._tokens, pre, self.results, self._streamed(chunk), *self._operands)
+
+
+class Backward(_Pass):
+    """From the received `upstream [C, H]` to the gradients of the rows, and at the end to those of the parameters."""
+
+    def __init__(
+        self, upstream: Tensor, kept: Kept, experts: Experts[Tensor], call: Call, usual_rows: int, budget: SMBudget
+    ) -> None:
+        super().__init__(experts, kept.routing, call.dtype, call.backward_config, usual_rows, budget)
+        self._upstream, self._kept, self._experts, self._call = upstream, kept, experts, call
+        self.rows = passes.new_row_gradients(kept.pre, experts, call.needed, with_x=True)
+
+    def run(self, chunk: int) -> Tensor:
+        """Fill one chunk's part of `rows`. Return the routing weights' gradient `[R]`, right for that chunk's rows."""
+        weights, pre = self._kept.weights, self._kept.pre
+        by_row = pre.new_empty(pre.shape[0], dtype=torch.promote_types(pre.dtype, torch.float32))
+        grads = [None, by_row, *[None] * len(TENSORS)]
+        chunk_backward(self._upstream, None, weights, pre, *self.rows, grads, self._streamed(chunk), *self._operands)
+        return by_row
+
+    def finish(self) -> list[Tensor]:
+        """The gradients of the parameters that learn. No peer waits for these, so they cover the last return."""
+        kept, rows, needed = self._kept, self.rows._replace(x=None), self._call.needed._replace(x=False, weights=False)
+        if grads := new_gradients(self._experts, needed.experts):
+            chunk, places = (
+                list(Chunk(0, self._chunks, False, self._usual_rows, *self._budget)),
+                in_places(grads, needed),
+            )
+            chunk_backward(self._upstream, kept.tokens, kept.weights, None, *rows, places, chunk, *self._operands)
+            if self._call.divisor != 1:
+                torch._foreach_div_(grads, self._call.divisor)
+        return grads
+
+
+def _sort(indices: Tensor, groups: int, rows: int) -> list[Tensor]:
+    routing = new_routing(indices, groups, rows)
+    if rows == 0 or indices.numel() == 0:
+        routing.offsets.zero_()
+        routing.row_of_slot.fill_(-1)
+    elif kernels_run("ExpertParallel", indices.device):
+        from sparsemesh.moe.backends.triton.routing import sort_slots
+
+        with launching(indices.device):
+            sort_slots(indices, routing)
+    else:
+        torch_backend.sort_slots(indices, routing)
+    return list(routing)
+
+
+def _combine(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:
+    if rows.numel() == 0 or row_of_slot.numel() == 0:
+        out.zero_()
+    elif kernels_run("ExpertParallel", rows.device, rows.dtype):
+        from sparsemesh.moe.backends.triton.permute import combine
+
+        with launching(rows.device):
+            combine(rows, row_of_slot, weights, out)
+    else:
+        torch_backend.combine(rows, row_of_slot, weights, out)
+
+
+def _forward(
+    x: Tensor, pre: Tensor | None, results: Tensor, chunk: Sequence[Any], routing: Sequence[Tensor],
+    config: Sequence[int], *flat: Any,
+) -> None:  # fmt: skip
+    if results.numel() and x.numel():
+        problem = unflatten(*flat), Routing(*routing), config, Chunk(*chunk)
+        dispatch.run(FORWARD, lambda on: passes.forward(on, x, pre, results), *problem)
+
+
+def _backward(
+    grad_out: Tensor, x: Tensor | None, weights: Tensor, pre: Tensor | None,
+    grad_pre: Tensor | None, hidden: Tensor | None, grad_rows: Tensor | None, grads: Sequence[Tensor | None],
+    numbers: Sequence[Any], tensors: Sequence[Tensor], config: Sequence[int], *flat: Any,
+) -> None:  # fmt: skip
+    experts, routing, chunk = unflatten(*flat), Routing(*tensors), Chunk(*numbers)
+    if routing.slot_of_row.numel() == 0 or grad_out.numel() == 0:
+        torch._foreach_zero_([grad for grad in grads if grad is not None])
+        return
+    if not chunk.is_streamed:  # All the chunks together are one.
+        routing, chunk = routing._replace(offsets=routing.offsets[:: chunk.of].contiguous()), chunk._replace(of=1)
+    arguments = grad_out, x, weights, pre, gradients_of(experts, *grads), RowGradients(grad_pre, hidden, grad_rows)
+    dispatch.run(BACKWARD, lambda on: passes.backward(on, *arguments), experts, routing, config, chunk)
+
+
+_OPERANDS = f"int[] chunk, Tensor[] routing, int[] config, {SCHEMA}) -> ()"
+chunk_forward = define_operator(f"chunk_forward(Tensor x, Tensor(a!)? pre, Tensor(b!) results, {_OPERANDS}", _forward)
+chunk_backward = define_operator(
+    "chunk_backward(Tensor grad_out, Tensor? x, Tensor weights, Tensor? pre, Tensor(a!)? grad_pre, Tensor(b!)? hidden,"
+    f" Tensor(c!)? grad_rows, Tensor(d!)?[] grads, {_OPERANDS}",
+    _backward,
+)
+sort_slots = define_operator(
+    "sort_slots(Tensor indices, int groups, int rows) -> Tensor[]", _sort, lambda *sizes: list(new_routing(*sizes))
+)
+combine_rows = define_operator(
+    "combine_rows(Tensor rows, Tensor row_of_slot, Tensor? weights, Tensor(a!) out) -> ()", _combine
+)

@@ -1,0 +1,119 @@
+"""The experts' parameters, and their one way into a torch operator and out again.
+
+Operators, autograd, the transports and the simulator carry whatever tensors an `ExpertMatrix` has, and name none.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsemesh.moe.activation import Activation
+
+T = TypeVar("T", covariant=True)
+"""Tensors, or something in the place of each: its gradient, whether it needs one, or its address and layout."""
+U = TypeVar("U")
+
+
+class ExpertMatrix(NamedTuple, Generic[T]):
+    """One linear map of every expert, from K columns to N."""
+
+    values: T
+    """`[E, N, K]`, with any strides."""
+    second: T | None = None
+    """For a matrix that comes as a `(gate, up)` pair, up. It and `values` are then `[E, N / 2, K]` each."""
+    bias: T | None = None
+    """`[E, N]`."""
+
+    @property
+    def parts(self) -> tuple[T, ...]:
+        """The values, or both of a pair."""
+        return (self.values,) if self.second is None else (self.values, self.second)
+
+    def to(self: "ExpertMatrix[Any]", dtype: torch.dtype) -> "ExpertMatrix[Tensor]":
+        """Cast to the dtype that is computed in."""
+        for tensor in self:
+            if tensor is not None and tensor.dtype != dtype:
+                cast: list[Any] = [each if each is None else each.to(dtype) for each in self]
+                return ExpertMatrix(*cast)
+        return self
+
+
+_FIELDS = len(ExpertMatrix._fields)
+TENSORS = tuple(f"{matrix}_{field}" for matrix in ("gate_up", "down") for field in ExpertMatrix._fields)
+"""The names of `Experts.tensors`."""
+_OPTIONS = {"kind": "str", "limit": "float?", "alpha": "float?", "interleaved": "bool"}
+ARGUMENTS = _OPTIONS | dict.fromkeys(TENSORS, "Tensor?")
+SCHEMA = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS.items())
+"""The last arguments of an operator that takes `Experts.flatten()`. In a list, the tensors would not pass `vmap`."""
+
+
+class Experts(NamedTuple, Generic[T]):
+    """The experts' two matrices, and the function between them."""
+
+    gate_up: ExpertMatrix[T]
+    """`[E, 2I, H]`, or `[E, I, H]` if ungated."""
+    down: ExpertMatrix[T]
+    """`[E, H, I]`."""
+    activation: Activation
+    interleaved: bool
+
+    @property
+    def tensors(self) -> tuple[T | None, ...]:
+        """All of them, with None for those that are absent."""
+        return *self.gate_up, *self.down
+
+    def with_tensors(self, tensors: Iterable[U | None]) -> "Experts[U]":
+        """The same function, with others in the place of `tensors`."""
+        return _assemble(tuple(tensors), self.activation, self.interleaved)
+
+    def flatten(self) -> tuple[Any, ...]:
+        """As an operator takes them, by `SCHEMA`."""
+        activation = self.activation
+        return activation.kind, activation.limit, activation.alpha, self.interleaved, *self.gate_up, *self.down
+
+    def to(self: "Experts[Any]", dtype: torch.dtype) -> "Experts[Tensor]":
+        """Cast to the dtype that is computed in."""
+        gate_up, down = self.gate_up.to(dtype), self.down.to(dtype)
+        return self if gate_up is self.gate_up and down is self.down else self._replace(gate_up=gate_up, down=down)
+
+    @property
+    def sizes(self: "Experts[Any]") -> tuple[int, int, int]:
+        """E, H and I."""
+        return self.down.values.shape  # type: ignore[no-any-return]
+
+    @property
+    def pre_width(self) -> int:
+        """Columns of the pre-activation: 2I, or I if ungated."""
+        return self.sizes[2] * (2 if self.activation.gated else 1)
+
+    def halves(self, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Split dimension 1 into views of gate and up. Interleaved and ungated tensors stay whole, as the first."""
+        if both is None or self.interleaved or not self.activation.gated:
+            return both, None
+        gate, up = both.chunk(2, dim=1)
+        return gate, up
+
+
+def _assemble(tensors: tuple[Any, ...], activation: Activation, interleaved: bool) -> Experts[Any]:
+    return Experts(ExpertMatrix(*tensors[:_FIELDS]), ExpertMatrix(*tensors[_FIELDS:]), activation, interleaved)
+
+
+_activation_of = lru_cache(maxsize=64)(Activation)
+
+
+def unflatten(kind: str, limit: float | None, alpha: float | None, interleaved: bool, *tensors: Any) -> Experts[Tensor]:
+    """Undo `Experts.flatten`."""
+    return _assemble(tensors, _activation_of(kind, limit, alpha), interleaved)
+
+
+def is_transposed(matrices: Tensor | None) -> bool:
+    """Whether `[E, rows, columns]` is a transposed view."""
+    return matrices is not None and matrices.stride(2) != 1 and matrices.stride(1) == 1
+
+
+def new_gradient(of: Tensor) -> Tensor:
+    """A matrix's gradient lies as the matrix does, so that autograd adopts it without a copy."""
+    return of.new_empty(*of.mT.shape).mT if of.dim() == 3 and is_transposed(of) else of.new_empty(*of.shape)
