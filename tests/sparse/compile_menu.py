@@ -14,7 +14,7 @@ from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.sparse import dispatch
 from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
-from sparsemesh.sparse.problem import Attention, Cache, Gradients, Scoring
+from sparsemesh.sparse.problem import Attention, Gradients, KVCache, Scoring
 from sparsemesh.tools.check.compile_only import compile_only
 
 gpu = TYPICAL_GPUS[sys.argv[1]]
@@ -25,10 +25,10 @@ def calls(dtype, size):
     """At the models' widths. Triton makes a constant of an argument that is 1, so some sizes are."""
     values = partial(torch.empty, dtype=dtype, device="meta")
     yield POOL, PoolShape(1, 4, 128), (values(1, 4, 128), values(1, 4, 128), values(4, 128), values(1, 1, 128))
-    keys = Cache(values(64, 64, 128), integers(1, 64))
+    keys = KVCache(values(64, 64, 128), integers(1, 64))
     scoring = Scoring(values(1, 9, 32, 128), keys, floats(1, 9, 32), integers(1), 1, 4, 0.1)
     yield SCORE, ScoreShape(1, 9, 4096, 32, 128, size), (scoring, floats(1, 9, 4096))
-    attention = Attention(values(1, 1, 128, 576), Cache(values(1, 4096, 576)), integers(1, 1, 2051), 512, 0.1)
+    attention = Attention(values(1, 1, 128, 576), KVCache(values(1, 4096, 576)), integers(1, 1, 2051), 512, 0.1)
     shape, results = AttendShape(1, 2051, 128, 576, 512, size), (values(1, 1, 128, 512), floats(1, 1, 128))
     yield ATTEND, shape, (attention, *results)
     yield GRADIENT, shape, (attention, Gradients(*results, *results, values(1, 1, 128, 576), floats(1, 4096, 576)))

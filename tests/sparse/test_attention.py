@@ -16,7 +16,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from sparsemesh import sparse_attention
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse import reference
-from sparsemesh.sparse.backends import torch as plain
 from sparsemesh.sparse.backends.triton import backward
 from sparsemesh.sparse.configs import count_splits
 from sparsemesh.sparse.menu import ATTEND, GRADIENT
@@ -93,7 +92,7 @@ def test_splits_fill_the_gpu_and_no_more():
 def test_pages_strides_wide_indices_and_chunks(device, monkeypatch, in_order):
     monkeypatch.setattr(backward, "are_deterministic_algorithms_enabled", lambda: in_order)
     monkeypatch.setattr(backward, "SCRATCH_BYTES", 5000)
-    monkeypatch.setattr(plain, "_BUDGET", 30_000)
+    monkeypatch.setattr("sparsemesh.sparse.backends.torch._BUDGET", 30_000)
     q, kv, indices = attention(2, 3, 4, 40, 36, 20, device)
     pages, table = in_pages(kv, 6)
     table[0, 1], table[1, 2], table[1, 0] = -1, len(pages), table[0, 0]  # The sequences share a page.
@@ -132,7 +131,7 @@ def test_nor_do_huge_ones_spoil_the_gradients(device, force, dtype, size):
     force(GRADIENT, "32x32x32")
     q, kv, indices = attention(1, 3, 40, 32, 90, 70, device, dtype)
     indices[0, 2, :32] = -1
-    if device == "cpu":  # Its products round by their place in the tile, and would tell the two apart. These are exact.
+    if device == "cpu":  # Its matmuls round by their place in the tile, and would tell the two apart. These are exact.
         q, kv = (q * 128).round() / 128, (kv * 128).round() / 128
     assert_right_at_large_logits(size * q, size * kv, indices, 0.2, value_dim=24)
 

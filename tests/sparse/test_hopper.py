@@ -93,7 +93,7 @@ def test_gradients_of_more_items_than_blocks_in_chunks_with_ragged_heads_and_emp
     found = assert_attention_right(q, kv, torch.where(indices == 7, -1, indices), value_dim=512)
     assert not found["dq"][0, 1].any()
     assert not found["dkv"][:, 7].any()
-    assert [each.source.path.stem for each in launches] == ["attend", *["shares", "gradients"] * 2]
+    assert [each.source.path.stem for each in launches] == ["attend", *["probabilities", "gradients"] * 2]
 
 
 def test_gradients_in_pages(force, launches):
@@ -109,7 +109,7 @@ def test_gradients_in_pages(force, launches):
         out = attend(q.requires_grad_(), kv.requires_grad_(), indices, value_dim=512, scale=2**-10)
         return torch.autograd.grad(out, q, torch.full_like(out, 2**-7))[0]
 
-    # Scaled before they are rounded, the gradients of the products would be subnormal.
+    # Scaled before they are rounded, the gradients of the logits would be subnormal.
     exact = grad_q(reference.sparse_attention, q.double(), kv.double())
     assert (grad_q(sparse_attention, q, kv) - exact).norm() < 0.004 * exact.norm()
 
@@ -121,7 +121,7 @@ def test_gradients_at_huge_logits(force, launches, dtype, size):
     q, kv, indices = attention(1, 1, 40, 576, 90, 150, dtype)
     indices[0, 0, :64] = -1
     assert_right_at_large_logits(size * q, size * kv, indices, 0.04, value_dim=512)
-    assert [each.source.path.stem for each in launches] == ["attend", "shares", "gradients"]
+    assert [each.source.path.stem for each in launches] == ["attend", "probabilities", "gradients"]
 
 
 def test_one_head_with_large_logits_leaves_the_other_heads_and_items_accurate(force):
@@ -183,14 +183,14 @@ def _score():
 
 
 OMISSIONS = {
-    "the wait for an empty stage": ("ATTEND_KERNEL", _attend, "shared.emptied[stage].wait(ring.phase - 1);"),
+    "the wait for an empty stage": ("ATTEND_KERNEL", _attend, "shared.empty[stage].wait(state.phase - 1);"),
     "the wait for a query's second half": (
-        "ATTEND_KERNEL", _attend, "shared.filled[second.stage].wait<NoTimeout>(second.phase);",
+        "ATTEND_KERNEL", _attend, "shared.full[second.stage].wait<NoTimeout>(second.phase);",
     ),
     "rescaling": ("ATTEND_KERNEL", _attend, "rescale(), "),
-    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.has_factors.wait<NoTimeout>(0);"),
-    "the correction of dq": ("GRADIENTS_KERNEL", _differentiate, "Correction::apply(total[tile], tile, shared);"),
-    "the wait for an empty stage of keys": ("KERNEL", _score, "shared.emptied[stage].wait(turn / STAGES - 1);"),
+    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.q_dout_full.wait<NoTimeout>(0);"),
+    "the correction of dq": ("GRADIENTS_KERNEL", _differentiate, "Correction::apply(acc[tile], tile, shared);"),
+    "the wait for an empty stage of keys": ("KERNEL", _score, "shared.empty[stage].wait(step / STAGES - 1);"),
 }  # fmt: skip
 
 

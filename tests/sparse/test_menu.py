@@ -13,7 +13,7 @@ from sparsemesh.hopper.launch import view
 from sparsemesh.sparse.backends.hopper import attention, scoring
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
-from sparsemesh.sparse.problem import Cache, Scoring
+from sparsemesh.sparse.problem import KVCache, Scoring
 from sparsemesh.tuning.table import SHIPPED
 
 H100 = TYPICAL_GPUS["sm_90"]
@@ -67,7 +67,7 @@ def test_hopper_scoring_takes_no_more_keys_than_it_can_count():
         torch.empty(shape, dtype=torch.bfloat16, device="meta")
         for shape in ((1, 32, 8, 64), (1, 32, 8), (1, 2**28, 64))
     )
-    calls = [Scoring(q, Cache(keys[:, :length]), weights, None, 0, 1, 0.1) for length in (2**27, 2**27 + 1)]
+    calls = [Scoring(q, KVCache(keys[:, :length]), weights, None, 0, 1, 0.1) for length in (2**27, 2**27 + 1)]
     assert list(map(scoring.can_score, calls)) == [True, False]
 
 

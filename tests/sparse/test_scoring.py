@@ -23,9 +23,9 @@ def test_the_references_follow_the_formulas():
     keys, gate, bias = normal(1, 7, 2).double(), normal(1, 7, 2, seed=1).double(), normal(3, 2).double()
     pooled = reference.pool_keys(keys, gate, bias)
     for p, c in product(range(2), range(2)):
-        shares = [math.exp(gate[0, 3 * p + m, c] + bias[m, c]) for m in range(3)]
+        probs = [math.exp(gate[0, 3 * p + m, c] + bias[m, c]) for m in range(3)]
         assert pooled[0, p, c] == pytest.approx(
-            sum(s * keys[0, 3 * p + m, c] for m, s in enumerate(shares)) / sum(shares)
+            sum(s * keys[0, 3 * p + m, c] for m, s in enumerate(probs)) / sum(probs)
         )
 
     q, keys, weights = scoring(1, 4, 3, 5, 4, "cpu", torch.float64)

@@ -12,7 +12,7 @@ def normal(*shape, dtype=torch.float16, device="cpu", seed=0):
 
 
 def lists(batch, queries, k, tokens, device="cpu"):
-    """Indices with repeats, and -1 and indices past the cache anywhere. The second query has no valid one."""
+    """Indices with repeats, and -1 and indices past the KV cache anywhere. The second query has no valid one."""
     indices = torch.randint(
         -tokens // 8, tokens * 9 // 8, (batch, queries, k), generator=torch.Generator().manual_seed(k)
     )

@@ -99,8 +99,7 @@ struct Consumer {
       auto of_panel = [&](int at) { return pair(panel, at); };
       stage_panel<Gemm::N_ON_ROWS, COUNT>(shared.staging, warpgroup + 2 * panel, of_panel);
     }
-    __syncwarp();
-    if (lane() == 0) shared.staged.arrive();
+    arrive_as_warp(shared.staged);
     ++subtiles_staged;
   }
 

@@ -72,7 +72,7 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
   });
 }
 
-// The epilogue takes a tile's subtile from row `first` on. It may load what it needs before it calls its last argument,
+// The epilogue takes the subtile from row `first` on. It may load what it needs before it calls its last argument,
 // once, to wait for that subtile. One that reads the subtile with `store_bulk` must `fence_proxy_async` first.
 template <class Gemm>
 __forceinline__ void run_epilogue(const Gemm& gemm, SharedStorage<Gemm>& shared, int thread) {
@@ -82,8 +82,7 @@ __forceinline__ void run_epilogue(const Gemm& gemm, SharedStorage<Gemm>& shared,
 #pragma unroll 1
     for (int first = 0; first < rows; first += Gemm::SUBTILE_ROWS, ++subtiles) {
       gemm.finish(tile, first, shared.staging, thread, [&] { shared.staged.wait(subtiles); });
-      __syncwarp();
-      if (lane() == 0) shared.drained.arrive();
+      arrive_as_warp(shared.drained);
     }
   });
 }
@@ -102,9 +101,9 @@ __forceinline__ void run(const Gemm& gemm) {
   int warp = from_lane(threadIdx.x / 32, 0);
   // The 512 registers of a thread's place in the four warpgroups. Holding half a tile takes 16 more, and a bias 8.
   constexpr bool HOLDS = Consumer<Gemm>::HELD_PAIRS > 0;
-  constexpr int CONSUMER = !HOLDS ? 160 : BIASED ? 184 : 176, PRODUCER = HOLDS ? 56 : 64;
+  constexpr int CONSUMER_REGISTERS = !HOLDS ? 160 : BIASED ? 184 : 176, PRODUCER_REGISTERS = HOLDS ? 56 : 64;
   if (warp < 4) {
-    shrink_registers<PRODUCER>();
+    shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
       if (block_rank() == 0) schedule(gemm, shared);
     } else if (warp == 1) {
@@ -113,10 +112,10 @@ __forceinline__ void run(const Gemm& gemm) {
       gather(gemm, shared, warp - 2);
     }
   } else if (warp < 8) {
-    shrink_registers<512 - PRODUCER - 2 * CONSUMER>();
+    shrink_registers<512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS>();
     run_epilogue(gemm, shared, threadIdx.x - 128);
   } else {
-    grow_registers<CONSUMER>();
+    grow_registers<CONSUMER_REGISTERS>();
     Consumer<Gemm>{gemm, shared, warp / 4 % 2}.run();
   }
   __syncwarp();

@@ -12,6 +12,12 @@ struct PipelineState {
   }
 };
 
+// One arrival for the whole warp, once all its lanes are here.
+inline void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (lane() == 0) barrier.arrive();
+}
+
 // Makes two warpgroups alternate at the tensor cores, from the first on. Left to themselves, both could issue MMAs at
 // once, and then both leave the cores idle.
 struct PingPong {

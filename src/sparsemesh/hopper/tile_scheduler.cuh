@@ -1,5 +1,4 @@
-// The tile scheduler of a grouped GEMM. Which cluster gets which tile changes from run to run, and no result depends on
-// it.
+// The tile scheduler of a grouped GEMM. Which cluster gets which tile varies between runs, and changes no result.
 #pragma once
 #include "addresses.cuh"
 

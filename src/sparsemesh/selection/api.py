@@ -66,20 +66,20 @@ def select_pools(
     pool = whole_number("pool", pool, 1, MAX_POOL)
     _check_scores(scores, "[..., t_q, n_pools]", dimensions=2)
     check_flag("tail", tail)
-    loose = pool - 1 if tail else 0
-    select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
-    least = select_k * pool + loose
+    tail_size = pool - 1 if tail else 0
+    select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - tail_size) // pool)
+    least = select_k * pool + tail_size
     width = least if width is None else whole_number("width", width, 0, MAX_TOKENS)
     if width < least:
         raise ValueError(
-            f"width is {width}, but {select_k} pools of {pool}{' and a tail' if loose else ''} need {least} slots: "
+            f"width is {width}, but {select_k} pools of {pool}{' and a tail' if tail_size else ''} need {least} slots: "
             "give that many or more, or leave it out"
         )
     if isinstance(first_pos, Tensor):
         positions, first = integers("first_pos", first_pos, "sequence", scores.shape[:-2], scores.device), None
     else:
         positions, first = None, whole_number("first_pos", first_pos, 0, MAX_TOKENS)
-    tokens: Tensor = select(scores, select_k, pool, width, None, *((positions, first) if loose else (None, None)))
+    tokens: Tensor = select(scores, select_k, pool, width, None, *((positions, first) if tail_size else (None, None)))
     return tokens
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from sparsemesh.core.backends import hopper_runs
 from sparsemesh.core.devices import GPU
 from sparsemesh.selection.backends.hopper import passes as hopper
-from sparsemesh.selection.backends.triton import passes as portable
+from sparsemesh.selection.backends.triton import passes as triton
 from sparsemesh.selection.configs import SelectConfig
 from sparsemesh.selection.problem import Request
 
@@ -15,4 +15,4 @@ def select(request: Request, out: Tensor, config: SelectConfig, gpu: GPU) -> Non
     if config.hopper and hopper_runs("selection", gpu):
         hopper.select(request, out, config)
     else:
-        portable.select(request, out, SelectConfig(config.blocks) if config.hopper else config)
+        triton.select(request, out, SelectConfig(config.blocks) if config.hopper else config)

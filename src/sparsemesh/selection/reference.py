@@ -34,6 +34,6 @@ def expand(pools: Tensor, pool: int, first_pos: int | Tensor | None, width: int)
         return torch.where(past_pools < 0, tokens, -1).int()
     first = first_pos.long()[..., None] if isinstance(first_pos, Tensor) else first_pos
     seen = (first + torch.arange(1, pools.shape[-2] + 1, device=pools.device))[..., None]
-    loose = torch.where((seen > 0) & (seen < 2**31), seen % pool, 0)
-    rest = torch.where(past_pools < loose, seen - loose + past_pools, -1)
+    tail_size = torch.where((seen > 0) & (seen < 2**31), seen % pool, 0)
+    rest = torch.where(past_pools < tail_size, seen - tail_size + past_pools, -1)
     return torch.where(past_pools < 0, tokens, rest).int()

@@ -1,6 +1,6 @@
 """The ops of sparse attention: their documentation and their argument checks."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from torch import Tensor
 
@@ -91,13 +91,13 @@ def select_keys(
     Returns:
         The indices for `sparse_attention`: `[batch, t_q, select_k * pool]` in int32, and `pool - 1` wider with a tail.
     """
-    q, keys, page_table, weights, *numbers = _scoring(q, keys, weights, first_pos, pool, scale, page_table)
-    scoring = q.detach(), keys.detach(), page_table, weights.detach(), *numbers
+    checked = _scoring(q, keys, weights, first_pos, pool, scale, page_table)
+    q, keys, page_table, weights, positions, first, pool, scale = checked
+    scoring = q.detach(), keys.detach(), page_table, weights.detach(), positions, first, pool, scale
     check_flag("tail", tail)
-    pool = scoring[-2]
-    loose = pool - 1 if tail else 0
-    select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - loose) // pool)
-    tokens: Tensor = operators.select_keys(select_k, select_k * pool + loose, *scoring)
+    tail_size = pool - 1 if tail else 0
+    select_k = whole_number("select_k", select_k, 0, (MAX_TOKENS - tail_size) // pool)
+    tokens: Tensor = operators.select_keys(select_k, select_k * pool + tail_size, *scoring)
     return tokens
 
 
@@ -115,7 +115,7 @@ def sparse_attention(
     q: Tensor, kv: Tensor, indices: Tensor, *,
     value_dim: int, scale: float, page_table: Tensor | None = None, return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
-    """Attention of each query to its listed rows of a cache that all heads share, as in absorbed MLA.
+    """Attention of each query to its listed rows of a KV cache that all heads share, as in absorbed MLA.
 
     A whole row is the key, and its first `value_dim` columns are the value. An index that names no row, such as -1, is
     skipped wherever it stands, and a repeated one counts each time. Nothing else is masked. A query with no row gets
@@ -129,10 +129,10 @@ def sparse_attention(
         kv: `[batch, tokens, dim]` in q's dtype, or with a table `[pages, page_size, dim]`.
         indices: `[batch, t_q, k]` in int32 or int64: tokens of the query's own sequence.
         value_dim: From 1 to `dim`.
-        scale: Positive. The products are multiplied by it before the softmax.
+        scale: Positive. The logits are multiplied by it before the softmax.
         page_table: `[batch, n_pages]` in int32 or int64. Token i of sequence b is row `i % page_size` of the page
             `page_table[b, i // page_size]`. An entry that names no page, such as -1, hides its tokens.
-        return_lse: Also return the natural log-sum-exp of the scaled products. It has a gradient too.
+        return_lse: Also return the natural log-sum-exp of the scaled logits. It has a gradient too.
 
     Returns:
         `[batch, t_q, heads, value_dim]` in q's dtype, and on request `[batch, t_q, heads]` in float32.
@@ -151,7 +151,7 @@ def sparse_attention(
 
 
 def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor | None) -> list[Tensor]:
-    """Both, in the dtype that the products take."""
+    """Both, in the dtype that the matmuls take."""
     check_floats("q", q, None, batch=None, t_q=None, heads=None, dim=None)
     batch, _, heads, dim = q.shape
     if heads == 0 or dim == 0:
@@ -168,7 +168,7 @@ def _queries_and_cache(q: Tensor, name: str, cache: Tensor, page_table: Tensor |
 def _scoring(
     q: Tensor, keys: Tensor, weights: Tensor,
     first_pos: int | Tensor, pool: int, scale: float | None, page_table: Tensor | None,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None, int, int, float]:  # fmt: skip
     """The operators' arguments."""
     q, keys = _queries_and_cache(q, "keys", keys, page_table)
     batch, queries, heads, dim = q.shape

@@ -22,16 +22,18 @@ class _SparseAttention(torch.autograd.Function):
         value_dim: int, scale: float,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         out, lse = compute(q, kv, page_table, indices, value_dim, scale)
-        ctx.numbers, ctx.needed = (value_dim, scale), [q.requires_grad, kv.requires_grad]
+        ctx.value_dim, ctx.scale, ctx.needed = value_dim, scale, [q.requires_grad, kv.requires_grad]
         ctx.save_for_backward(out, lse, q, kv, page_table, indices)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph(*_NAMES)
-        out, lse, *inputs = ctx.saved_tensors
-        grads = sparse_backward(out, lse, grad_out, grad_lse, ctx.needed, *inputs, *ctx.numbers)
-        return None, grads[0] if ctx.needed[0] else None, grads[-1] if ctx.needed[1] else None, None, None, None, None
+        out, lse, q, kv, page_table, indices = ctx.saved_tensors
+        attention = q, kv, page_table, indices, ctx.value_dim, ctx.scale
+        grads = iter(sparse_backward(out, lse, grad_out, grad_lse, ctx.needed, *attention))
+        grad_q, grad_kv = (next(grads) if is_needed else None for is_needed in ctx.needed)
+        return None, grad_q, grad_kv, None, None, None, None
 
 
 define_derivative(sparse_forward, *_NAMES, _SparseAttention.apply)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sparsemesh.tuning.fields import require_choices, require_type
 
-MOST_PARTS = 64
+MOST_SPLITS = 64
 """Into which forward splits one list."""
 LARGE_LSE = {2: 256.0, 4: 16.0}
 """By element size, the log-sum-exp past which backward takes a head's softmax anew.
@@ -68,9 +68,9 @@ class AttendConfig:
 
 @lru_cache(maxsize=1024)
 def count_splits(blocks: int, tiles: int, slots: int, most: int, merge: int = 6) -> int:
-    """Into how many parts to cut each of `blocks` lists of `tiles`, if the GPU runs `slots` blocks at once.
+    """Into how many splits to cut each of `blocks` lists of `tiles`, if the GPU runs `slots` blocks at once.
 
-    A block's start and end take about four tiles' time, and writing and merging a part `merge` more.
+    A block's start and end take about four tiles' time, and writing and merging a split `merge` more.
     """
 
     def steps(splits: int) -> int:
@@ -91,7 +91,7 @@ def attends_on_hopper(dim: int, value_dim: int, element_size: int) -> bool:
 
 @dataclass(frozen=True)
 class GradientConfig:
-    """The tiles of the backward pass's three products. Each has two of the three sides, and sums along the third."""
+    """The tiles of the backward pass's three GEMMs. Each has two of the three sides, and sums along the third."""
 
     heads: int = 64
     keys: int = 64

@@ -15,7 +15,7 @@ from sparsemesh.selection.configs import bucket_of
 from sparsemesh.selection.operators import select
 from sparsemesh.selection.problem import MAX_TOKENS
 from sparsemesh.sparse import reference
-from sparsemesh.sparse.backends import torch as plain
+from sparsemesh.sparse.backends.torch import attend, attend_backward, score
 from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
 from sparsemesh.sparse.problem import (
@@ -23,8 +23,8 @@ from sparsemesh.sparse.problem import (
     WIDEST_REST,
     WIDEST_VALUE,
     Attention,
-    Cache,
     Gradients,
+    KVCache,
     Scoring,
     chunks,
 )
@@ -41,9 +41,9 @@ _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value
 
 
 def _run(
-    op: Op[Any, Any], shape: Any, like: Tensor, plainly: Callable[[], object], *work: Any, unfit: str | None = None
+    op: Op[Any, Any], shape: Any, like: Tensor, in_torch: Callable[[], object], *work: Any, unfit: str | None = None
 ) -> None:
-    """Give `work` to the function of `dispatch` that has the op's name, or if no kernel runs, call `plainly`."""
+    """Give `work` to the function of `dispatch` that has the op's name, or if no kernel runs, call `in_torch`."""
     device = like.device
     if kernels_run(op.name, device, like.dtype, unfit):
         from sparsemesh.sparse import dispatch
@@ -55,16 +55,16 @@ def _run(
         op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         prepare_cublas(like)
         with without_autocast(device):
-            plainly()
+            in_torch()
 
 
 def _by_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _cache(name: str, pages: Tensor, table: Tensor | None, pool: int = 1) -> Cache:
+def _cache(name: str, pages: Tensor, table: Tensor | None, pool: int = 1) -> KVCache:
     """Outside the operator the limit would be a guard."""
-    cache = Cache(_by_rows(pages), table)
+    cache = KVCache(_by_rows(pages), table)
     if cache.length * pool > MAX_TOKENS:
         raise ValueError(f"{name} has room for {cache.length * pool} tokens a sequence, and the limit is 2**30: cut it")
     return cache
@@ -83,7 +83,7 @@ def _pool_keys(keys: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
 
 
 def _new_scores(q: Tensor, keys: Tensor, page_table: Tensor | None, *_: Any) -> Tensor:
-    return q.new_empty(*q.shape[:2], Cache(keys, page_table).length, dtype=torch.float32)
+    return q.new_empty(*q.shape[:2], KVCache(keys, page_table).length, dtype=torch.float32)
 
 
 def _scoring(
@@ -102,7 +102,7 @@ def _score(scoring: Scoring) -> Tensor:
     batch, queries, heads, dim = q.shape
     shape = ScoreShape(batch, bucket_of(queries), bucket_of(keys.length), heads, dim, q.element_size())
     unfit = f"the kernels take keys up to {WIDEST_INDEX_KEY} wide" if dim > WIDEST_INDEX_KEY else None
-    _run(SCORE, shape, q, partial(plain.score, scoring, out), scoring, out, unfit=unfit)
+    _run(SCORE, shape, q, partial(score, scoring, out), scoring, out, unfit=unfit)
     return out
 
 
@@ -157,28 +157,28 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     (attention, shape, unfit), (out, lse) = _attention(*arguments), _new_attended(*arguments)
     if shape is None:
         return out.zero_(), lse.fill_(-torch.inf)
-    _run(ATTEND, shape, out, partial(plain.attend, attention, out, lse), attention, out, lse, unfit=unfit)
+    _run(ATTEND, shape, out, partial(attend, attention, out, lse), attention, out, lse, unfit=unfit)
     return out, lse
 
 
 def _new_gradients(
-    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], *call: Any
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], q: Tensor, kv: Tensor, *_: Any
 ) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each, is_needed in zip(call[:2], needed, strict=True) if is_needed]
+    return [each.new_empty(each.shape) for each, is_needed in zip((q, kv), needed, strict=True) if is_needed]
 
 
 def _backward(
-    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], *call: Any
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, needed: list[bool], q: Tensor, kv: Tensor, *rest: Any
 ) -> list[Tensor]:
     """The gradients that are `needed`, of q and kv."""
-    (attention, shape, unfit), (q, kv) = _attention(*call), call[:2]
+    (attention, shape, unfit), (needs_q, needs_kv) = _attention(q, kv, *rest), needed
     if shape is None:
-        return [each.zero_() for each in _new_gradients(out, lse, grad_out, grad_lse, needed, *call)]
-    grad_q = q.new_empty(q.shape) if needed[0] else None
-    grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needed[1] else None
+        return [each.zero_() for each in _new_gradients(out, lse, grad_out, grad_lse, needed, q, kv)]
+    grad_q = q.new_empty(q.shape) if needs_q else None
+    grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needs_kv else None
     given = (each.contiguous() for each in (out, lse, grad_out, grad_lse))
     work = attention, Gradients._make([*given, grad_q, grad_kv])
-    _run(GRADIENT, shape, q, partial(plain.attend_backward, *work), *work, unfit=unfit)
+    _run(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
     return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
 
 

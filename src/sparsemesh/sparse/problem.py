@@ -10,7 +10,7 @@ WIDEST_INDEX_KEY, WIDEST_VALUE, WIDEST_REST = 256, 512, 128
 """What the kernels hold on chip. The rest is the part of a key that is not its value."""
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     """Rows of keys. Without a table, each sequence has one page: its own."""
 
     pages: Tensor
@@ -23,15 +23,15 @@ class Cache(NamedTuple):
         """The rows that a sequence can have."""
         return self.pages.shape[1] * (1 if self.table is None else self.table.shape[1])
 
-    def of(self, sequences: slice) -> "Cache":
-        """The cache of some sequences."""
-        return Cache(self.pages[sequences]) if self.table is None else Cache(self.pages, self.table[sequences])
+    def of(self, sequences: slice) -> "KVCache":
+        """That of some sequences."""
+        return KVCache(self.pages[sequences]) if self.table is None else KVCache(self.pages, self.table[sequences])
 
-    def up_to(self, length: int) -> "Cache":
+    def up_to(self, length: int) -> "KVCache":
         """The first `length` rows of each sequence, and the remainder of their last page."""
         if self.table is None:
-            return Cache(self.pages[:, :length])
-        return Cache(self.pages, self.table[:, : -(-length // max(self.pages.shape[1], 1))])
+            return KVCache(self.pages[:, :length])
+        return KVCache(self.pages, self.table[:, : -(-length // max(self.pages.shape[1], 1))])
 
 
 class Scoring(NamedTuple):
@@ -39,7 +39,7 @@ class Scoring(NamedTuple):
 
     q: Tensor
     """`[batch, t_q, heads, dim]`."""
-    keys: Cache
+    keys: KVCache
     weights: Tensor
     """`[batch, t_q, heads]`."""
     positions: Tensor | None
@@ -64,7 +64,7 @@ class Attention(NamedTuple):
 
     q: Tensor
     """`[batch, t_q, heads, dim]`."""
-    kv: Cache
+    kv: KVCache
     indices: Tensor
     """`[batch, t_q, k]`, int32 or int64."""
     value_dim: int
@@ -111,7 +111,7 @@ def chunks(q: Tensor, bytes_each: int, budget: int) -> Iterator[tuple[slice, sli
 
 
 def add_rows(cache: Tensor, targets: Tensor, rows: Tensor) -> None:
-    """Add `rows [n, dim]` to the rows of a contiguous cache, in a fixed order under deterministic algorithms.
+    """Add `rows [n, dim]` to the rows of a contiguous KV cache, in a fixed order under deterministic algorithms.
 
     Where a target is -1, the row is zeroed and added all the same, since leaving it out would wait for the device. Each
     such row goes to another place, because a long run of one index is summed serially.

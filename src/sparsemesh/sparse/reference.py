@@ -48,8 +48,8 @@ def index_scores(
     batch, queries, _, dim = q.shape
     places = torch.arange(keys.shape[1] * (1 if page_table is None else page_table.shape[1]), device=q.device)
     rows, found = gather(keys, page_table, places.expand(batch, -1))
-    products = torch.einsum("bthd,bpd->bthp", _widened(q), _widened(rows)) * (dim**-0.5 if scale is None else scale)
-    scores = torch.einsum("bthp,bth->btp", products.relu(), weights.to(products.dtype))
+    logits = torch.einsum("bthd,bpd->bthp", _widened(q), _widened(rows)) * (dim**-0.5 if scale is None else scale)
+    scores = torch.einsum("bthp,bth->btp", logits.relu(), weights.to(logits.dtype))
     first = moved(first_pos, 0).reshape(-1, 1, 1) if isinstance(first_pos, Tensor) else first_pos
     position = first + torch.arange(queries, device=q.device)[:, None]
     return scores.masked_fill(~found[:, None] | ((places + 1) * pool - 1 > position), -torch.inf)

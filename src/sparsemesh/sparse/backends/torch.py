@@ -30,15 +30,15 @@ def _bytes_a_query(attention: Attention) -> int:
 
 
 def _logits(attention: Attention, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The gathered rows and the scaled products, in `dtype`."""
+    """The gathered rows and the scaled logits, in `dtype`."""
     rows, found = reference.gather(*attention.kv, attention.indices)
     rows = rows.to(dtype)
     logits = attention.q.to(dtype) @ rows.mT * attention.scale
     return rows, logits.masked_fill_(~found[:, :, None], -torch.inf)
 
 
-def _shares(logits: Tensor, lse: Tensor) -> Tensor:
-    """Not `exp(logits - lse)`: the rounding of a large `lse` would scale all the shares."""
+def _probabilities(logits: Tensor, lse: Tensor) -> Tensor:
+    """Not `exp(logits - lse)`: the rounding of a large `lse` would scale all the probabilities."""
     return logits.softmax(-1).masked_fill_(lse.isneginf()[..., None], 0)
 
 
@@ -47,7 +47,7 @@ def attend(attention: Attention, out: Tensor, lse: Tensor) -> None:
     for part in chunks(out, _bytes_a_query(attention), _BUDGET):
         rows, logits = _logits(attention.part(*part), lse.dtype)
         lse[part] = logits.logsumexp(-1)
-        out[part] = _shares(logits, lse[part]) @ rows[..., : attention.value_dim]
+        out[part] = _probabilities(logits, lse[part]) @ rows[..., : attention.value_dim]
 
 
 def attend_backward(attention: Attention, gradients: Gradients) -> None:
@@ -58,15 +58,15 @@ def attend_backward(attention: Attention, gradients: Gradients) -> None:
         q, kv, indices, value_dim, scale = own = attention.part(*part)
         _, lse, grad_out, grad_lse, grad_q, grad_kv = gradients.part(*part, kv.table is not None)
         (rows, logits), grad_out = _logits(own, lse.dtype), grad_out.to(lse.dtype)
-        shares, grad_shares = _shares(logits, lse), grad_out @ rows[..., :value_dim].mT
+        probs, grad_probs = _probabilities(logits, lse), grad_out @ rows[..., :value_dim].mT
         # The second round takes off what rounding left of the mean, which large keys would magnify.
-        grad_shares -= (shares * grad_shares).sum(-1, keepdim=True)
-        grad_shares -= (shares * grad_shares).sum(-1, keepdim=True) - grad_lse[..., None]
-        grad_logits = shares * grad_shares * scale
+        grad_probs -= (probs * grad_probs).sum(-1, keepdim=True)
+        grad_probs -= (probs * grad_probs).sum(-1, keepdim=True) - grad_lse[..., None]
+        grad_logits = probs * grad_probs * scale
         if grad_q is not None:
             grad_q.copy_(grad_logits @ rows)
         if grad_kv is not None:
             grad_rows = grad_logits.mT @ q.to(lse.dtype)
-            grad_rows[..., :value_dim] += shares.mT @ grad_out
+            grad_rows[..., :value_dim] += probs.mT @ grad_out
             page, row, found = reference.locate(*kv, indices)
             add_rows(grad_kv, torch.where(found, page * grad_kv.shape[1] + row, -1).flatten(), grad_rows.flatten(0, 2))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.selection.configs import bucket_of
-from sparsemesh.sparse.backends import torch as plain
+from sparsemesh.sparse.backends.torch import attend
 from sparsemesh.sparse.configs import (
     AttendConfig,
     AttendShape,
@@ -218,7 +218,7 @@ class GradientProblem(Lists):
         call = self.attention(device, seed)
         out, lse = self._new_results(call.q)
         if device.type != "meta":
-            plain.attend(call, out, lse)
+            attend(call, out, lse)
         normal = sampler(device, self.dtype, 4 * seed + 3)
         return Backward(call, out, lse, normal(out.shape, 1), normal(lse.shape, 1).float())
 

@@ -11,10 +11,10 @@ from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, matmul_rate, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
-from sparsemesh.sparse.configs import MOST_PARTS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits
+from sparsemesh.sparse.configs import MOST_SPLITS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
-from sparsemesh.sparse.problem import Cache, chunks
+from sparsemesh.sparse.problem import KVCache, chunks
 from sparsemesh.tools.selection.costs import selection_seconds
 from sparsemesh.tuning.lookup import Op
 
@@ -70,7 +70,7 @@ def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, conte
 
 def _index_scores(call: Call, context: Context) -> Charge:
     q, keys, table, _, positions, first_pos, pool, _ = call.args
-    length = Cache(keys, table).length
+    length = KVCache(keys, table).length
     firsts = _first_positions(q, length, positions, first_pos, pool, context)
     return _scoring(q, firsts, q.shape[1], length, pool, context)
 
@@ -78,7 +78,7 @@ def _index_scores(call: Call, context: Context) -> Charge:
 def _select_keys(call: Call, context: Context) -> Charge:
     """Scoring and selection for each of the operator's chunks. It holds one chunk's scores at a time."""
     select_k, width, q, keys, table, _, positions, first_pos, pool, _ = call.args
-    whole, page = Cache(keys, table).length, 1 if table is None else max(keys.shape[1], 1)
+    whole, page = KVCache(keys, table).length, 1 if table is None else max(keys.shape[1], 1)
     all_firsts = _first_positions(q, whole, positions, first_pos, pool, context)
     parts, seconds, moved, held = list(chunks(q, 4 * whole, SCORES_AT_ONCE)), 0.0, 0, 0
     for sequences, stretch in parts:
@@ -100,7 +100,7 @@ def _split_lists(queries: int, shape: AttendShape, device: Device) -> int:
     config = ATTEND.choose(shape, gpu := _gpu(device)).config
     heads = _HOPPER_HEADS if config.hopper else config.heads
     blocks, slots = queries * -(-shape.heads // heads), config.resident * gpu.sms
-    parts = count_splits(blocks, -(-shape.k // config.keys), slots, MOST_PARTS)
+    parts = count_splits(blocks, -(-shape.k // config.keys), slots, MOST_SPLITS)
     return 0 if parts == 1 else 4 * parts * queries * shape.heads * (shape.value_dim + 1)
 
 

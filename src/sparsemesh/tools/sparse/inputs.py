@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsemesh.sparse.problem import Cache
+from sparsemesh.sparse.problem import KVCache
 from sparsemesh.tools.check.sampling import sampler
 
 _TILE, _FEW, _KINDS = 64, 20, 7
@@ -12,7 +12,7 @@ _DRAWN_AT_ONCE = 2**26
 
 def make_cache(
     sizes: tuple[int, int, int], page: int | None, hard: bool, dtype: torch.dtype, device: torch.device, seed: int
-) -> Cache:
+) -> KVCache:
     """`sizes` is sequences, rows and width. Pages are shuffled.
 
     A hard cache lies between two pages of NaN. Its table lacks some pages, which hold NaN too.
@@ -22,18 +22,18 @@ def make_cache(
     memory = sampler(device, dtype, seed)((count + 2 * guard, page or rows, dim), 1)
     pages = memory[guard : guard + count]
     if device.type == "meta":
-        return Cache(pages, torch.empty(batch, rows // page, dtype=torch.int32, device=device) if page else None)
+        return KVCache(pages, torch.empty(batch, rows // page, dtype=torch.int32, device=device) if page else None)
     if hard:
         memory[0] = memory[-1] = torch.nan
     if not page:
-        return Cache(pages)
+        return KVCache(pages)
     table = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
     if hard:
         # Page 0 is among them, since a kernel may send what it does not find there.
         missing = table % 11 == 0
         pages[::11] = torch.nan
         table = torch.where(missing, torch.where(table % 2 == 0, -1, count), table)
-    return Cache(pages, table.view(batch, -1).int().to(device))
+    return KVCache(pages, table.view(batch, -1).int().to(device))
 
 
 def usual_lists(queries: int, k: int, tokens: int, device: torch.device, seed: int) -> Tensor:

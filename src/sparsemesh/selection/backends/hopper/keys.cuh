@@ -1,4 +1,4 @@
-// Scores as integer keys, and the stretch of a row that one warp keeps in its registers.
+// Scores as integer keys, and the segment of a row that one warp keeps in its registers.
 #pragma once
 #include "ptx.cuh"
 
@@ -12,13 +12,13 @@ inline u32 key_of(u32 score) {
   return bits ^ (int(bits) >> 31 | SIGN);
 }
 
-// The cluster's warps divide a row in order. A warp takes its stretch a chunk at a time, in steps of 32 scores.
-struct Stretch {
+// The cluster's warps divide a row in order. A warp takes its segment a chunk at a time, in steps of 32 scores.
+struct Segment {
   const Score* row;
   int first, end;
   u32 keys[KEYS];
 
-  Stretch(const Score* row, int length, int warp_in_cluster) : row(row) {
+  Segment(const Score* row, int length, int warp_in_cluster) : row(row) {
     int each = 32 * ceil_div(length, 32 * WARPS * CLUSTER);
     first = warp_in_cluster * each;
     end = min(first + each, length);

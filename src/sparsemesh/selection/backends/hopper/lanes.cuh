@@ -4,7 +4,7 @@
 
 inline u32 warp_sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
 
-inline u32 sum_through_lane(u32 value) {
+inline u32 inclusive_scan(u32 value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     u32 earlier = __shfl_up_sync(ALL_LANES, value, distance);

@@ -25,7 +25,7 @@ static_assert(sizeof(Selection) == 8 * ARGUMENT_WORDS);
 
 struct Shared {
   Histogram histograms[ROUNDS];
-  Tally tallies[WARPS];
+  Counts counts[WARPS];
   Threshold threshold;
   i64 first_pos;
   unsigned short lists[WARPS][CHUNK];
@@ -54,23 +54,24 @@ select_rows(const __grid_constant__ Selection job) {
   wait_for_earlier_kernel();
 
   int length = job.lengths.address ? max(min(job.lengths.at(sequence, query), (i64)job.count), 0ll) : job.count;
-  Stretch stretch(scores, length, rank * WARPS + warp);
-  if (stretch.is_held()) stretch.load(stretch.first);
+  Segment segment(scores, length, rank * WARPS + warp);
+  if (segment.is_held()) segment.load(segment.first);
   if (threadIdx.x == THREADS - 1) shared.first_pos = job.first_pos.at(sequence, query);  // for after the search
-  Threshold threshold = find_threshold(stretch, job.k, shared.histograms, shared.threshold, rank, warp);
+  Threshold threshold = find_threshold(segment, job.k, shared.histograms, shared.threshold, rank, warp);
 
   // Ordering across blocks: a block's memory goes when it exits, so none may exit until all have read their last.
   // This block's reads are over, since the threshold is made of what they returned. There is nothing to release.
   if (CLUSTER > 1) arrive_at_cluster();
 
   Row out = {job.out + (u64)row * job.width, job.k};
-  write_winners(out, stretch, threshold, shared.tallies, shared.lists[warp], warp);
+  write_winners(out, segment, threshold, shared.counts, shared.lists[warp], warp);
 
   u64 seen = (u64)shared.first_pos + query + 1;  // What is negative wraps around, to past the limit.
-  u32 loose = job.has_tail && seen < SIGN ? (u32)seen % POOL : 0, taken = (threshold.better + threshold.wanted) * POOL;
+  u32 tail_size = job.has_tail && seen < SIGN ? (u32)seen % POOL : 0;
+  u32 taken = (threshold.better + threshold.wanted) * POOL;
 #pragma unroll 1
   for (u32 slot = taken + rank * THREADS + threadIdx.x; slot < job.width; slot += CLUSTER * THREADS) {
-    out.tokens[slot] = slot - taken < loose ? int(seen - loose + (slot - taken)) : -1;
+    out.tokens[slot] = slot - taken < tail_size ? int(seen - tail_size + (slot - taken)) : -1;
   }
   if (CLUSTER > 1) wait_for_cluster();
 }

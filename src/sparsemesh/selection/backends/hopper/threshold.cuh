@@ -57,7 +57,7 @@ u32 narrow(Threshold& threshold, const u32* counts, const Merged<EACH>& merged) 
     all[at] = CLUSTER == 1 ? counts[range] : merged.onward[range] + before[at];
   }
   // With fewer candidates than k, all win. With none, range 0 is kept, and is empty.
-  u32 wanted = min(threshold.wanted, warp_sum(in_lane)), ahead = sum_through_lane(in_lane) - in_lane;
+  u32 wanted = min(threshold.wanted, warp_sum(in_lane)), ahead = inclusive_scan(in_lane) - in_lane;
   u32 kept = 0, better = 0, better_before = 0, tied = 0, tied_before = 0;
 #pragma unroll
   for (int at = 0; at < EACH; ahead += all[at++]) {
@@ -76,9 +76,9 @@ u32 narrow(Threshold& threshold, const u32* counts, const Merged<EACH>& merged) 
   return warp_sum(kept);
 }
 
-// The whole cluster's work. A stretch that is held must be loaded. `histograms` must be zero, and be left alone until
+// The whole cluster's work. A segment that is held must be loaded. `histograms` must be zero, and be left alone until
 // every block has returned from this.
-inline Threshold find_threshold(Stretch& stretch, u32 k, Histogram* histograms, Threshold& agreed, int rank, int warp) {
+inline Threshold find_threshold(Segment& segment, u32 k, Histogram* histograms, Threshold& agreed, int rank, int warp) {
   Threshold threshold = {.wanted = k};
 #pragma unroll 1
   for (int round = 0, undecided = 32;; ++round) {
@@ -88,10 +88,10 @@ inline Threshold find_threshold(Stretch& stretch, u32 k, Histogram* histograms, 
     // `low` wrap around into it. In the first round it is NO_KEY's own, which no finite score reaches.
     u32 bins = (1 << (undecided - shift)) - (round == 0), past = bins << shift;
 #pragma unroll 1
-    for (int chunk = stretch.first; chunk < stretch.end; chunk += CHUNK) {
-      if (!stretch.is_held()) stretch.load(chunk);
+    for (int chunk = segment.first; chunk < segment.end; chunk += CHUNK) {
+      if (!segment.is_held()) segment.load(chunk);
 #pragma unroll
-      for (u32 key : stretch.keys) atomicAdd(histogram.bins + (min(key - threshold.low, past) >> shift), 1);
+      for (u32 key : segment.keys) atomicAdd(histogram.bins + (min(key - threshold.low, past) >> shift), 1);
     }
     __syncthreads();
 #pragma unroll

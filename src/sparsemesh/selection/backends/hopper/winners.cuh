@@ -3,7 +3,7 @@
 #pragma once
 #include "threshold.cuh"
 
-struct alignas(8) Tally {
+struct alignas(8) Counts {
   u32 better, tied;
 };
 
@@ -12,12 +12,12 @@ struct Marks {
   u32 better, tied;
 };
 
-inline Marks mark(const Stretch& stretch, const Threshold& threshold) {
+inline Marks mark(const Segment& segment, const Threshold& threshold) {
   u32 not_better = ALL_LANES, worse = ALL_LANES;  // So the steps that a chunk does not have are neither.
 #pragma unroll
   for (int step = KEYS - 1; step >= 0; --step) {
-    not_better = append_if_above(not_better, stretch.keys[step], max(threshold.low, 1u) - 1);  // No key is 0.
-    worse = append_if_above(worse, stretch.keys[step], threshold.high);
+    not_better = append_if_above(not_better, segment.keys[step], max(threshold.low, 1u) - 1);  // No key is 0.
+    worse = append_if_above(worse, segment.keys[step], threshold.high);
   }
   return {~not_better, not_better & ~worse};
 }
@@ -41,13 +41,13 @@ struct Row {
 
 // One warp writes one chunk's winners, and adds its keys to `ahead`. They pass through `list` so that the stores are
 // side by side, even when all of a row's winners are in this chunk.
-inline void write_chunk(Row out, int chunk, Marks marks, u32 wanted, Tally& ahead, unsigned short* list) {
+inline void write_chunk(Row out, int chunk, Marks marks, u32 wanted, Counts& ahead, unsigned short* list) {
   u32 tied = warp_sum(__popc(marks.tied)), first_slot = ahead.better + min(ahead.tied, wanted);
   // Lane s gets step s, so that the bits are in the row's order.
   u32 winners = transposed(marks.better | first_marks(marks.tied, tied, wanted - ahead.tied));
   ahead.better += warp_sum(__popc(marks.better)), ahead.tied += tied;
 
-  u32 place = sum_through_lane(__popc(winners)), count = from_lane(place, 31);
+  u32 place = inclusive_scan(__popc(winners)), count = from_lane(place, 31);
   for (; winners; winners ^= SIGN >> __clz(winners)) list[--place] = 32 * lane() + 31 - __clz(winners);
   __syncwarp();
   // The bound on k matters only if the scores change under the kernel. The result is then wrong, but stays in its row.
@@ -65,24 +65,24 @@ inline void write_chunk(Row out, int chunk, Marks marks, u32 wanted, Tally& ahea
 
 // One block's work. The histograms have told it what the blocks ahead hold, so it waits for none of them.
 inline void write_winners(
-    Row out, Stretch& stretch, const Threshold& threshold, Tally* tallies, unsigned short* list, int warp) {
+    Row out, Segment& segment, const Threshold& threshold, Counts* counts, unsigned short* list, int warp) {
   Marks marks = {};
-  Tally own = {};
+  Counts own = {};
 #pragma unroll 1
-  for (int chunk = stretch.first; chunk < stretch.end; chunk += CHUNK) {
-    if (!stretch.is_held()) stretch.load(chunk);
-    marks = mark(stretch, threshold);
+  for (int chunk = segment.first; chunk < segment.end; chunk += CHUNK) {
+    if (!segment.is_held()) segment.load(chunk);
+    marks = mark(segment, threshold);
     own.better += warp_sum(__popc(marks.better)), own.tied += warp_sum(__popc(marks.tied));
   }
-  if (lane() == 0) tallies[warp] = own;
+  if (lane() == 0) counts[warp] = own;
   __syncthreads();
 
-  Tally earlier = lane() < warp ? tallies[lane()] : Tally{};
-  Tally ahead = {threshold.better_before + warp_sum(earlier.better), threshold.tied_before + warp_sum(earlier.tied)};
+  Counts earlier = lane() < warp ? counts[lane()] : Counts{};
+  Counts ahead = {threshold.better_before + warp_sum(earlier.better), threshold.tied_before + warp_sum(earlier.tied)};
   if (own.better == 0 && (own.tied == 0 || ahead.tied >= threshold.wanted)) return;
 #pragma unroll 1
-  for (int chunk = stretch.first; chunk < stretch.end; chunk += CHUNK) {
-    if (!stretch.is_held()) stretch.load(chunk), marks = mark(stretch, threshold);
+  for (int chunk = segment.first; chunk < segment.end; chunk += CHUNK) {
+    if (!segment.is_held()) segment.load(chunk), marks = mark(segment, threshold);
     write_chunk(out, chunk, marks, threshold.wanted, ahead, list);
   }
 }

@@ -80,17 +80,17 @@ def write_winners(
 
 @triton.jit
 def write_rest(out, chosen, width, positions, position_stride, first_pos, queries, POOL: tl.constexpr):
-    """Write the tail and the -1s after `chosen` pools. The row's programs take turns."""
+    """Write the tail and the -1s after `chosen` pools. The row's programs take steps round-robin."""
     STEP: tl.constexpr = 512
-    seen, loose = 0, 0
+    seen, tail_size = 0, 0
     if first_pos is not None:
         visible = (tl.program_id(0) % queries).to(tl.int64) + first_pos + 1
         if positions is not None:
             visible += tl.load(positions + (tl.program_id(0) // queries).to(tl.int64) * position_stride)
         seen = tl.where(visible >> 31 == 0, visible, 0).to(tl.int32)
-        loose = seen % POOL
+        tail_size = seen % POOL
     taken = chosen * POOL
     for start in range(tl.program_id(1) * STEP, width - taken, tl.num_programs(1) * STEP):
         past = start + tl.arange(0, STEP)
-        tail = seen - loose + tl.minimum(past, loose)
-        tl.store(out + taken + past, tl.where(past < loose, tail, -1), mask=past < width - taken)
+        tail = seen - tail_size + tl.minimum(past, tail_size)
+        tl.store(out + taken + past, tl.where(past < tail_size, tail, -1), mask=past < width - taken)

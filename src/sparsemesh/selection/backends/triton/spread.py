@@ -62,7 +62,7 @@ def write_part_kernel(
     out, width, positions, position_stride, first_pos,
     INFINITY: tl.constexpr, ROUNDS: tl.constexpr, POOL: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """Write one part's winners, and its share of the slots that follow the row's last."""
+    """Write one part's winners, and its part of the slots that follow the row's last."""
     row, length = open_row(scores, strides, lengths, length_strides, queries, count)
     first, end = _own_part(length, PARTS)
     histograms += tl.program_id(0).to(tl.int64) * (ROUNDS * PARTS * BINS)

@@ -1,21 +1,21 @@
 // Sparse attention's forward pass: a persistent kernel, in which each tile of keys passes through three roles.
 //
-//   1 warpgroup gathers     rows of the cache into one of three stages
-//   1 warpgroup weighs      them against 64 heads of one query, and does the softmax
-//   2 warpgroups average    the values by those shares
+//   1 producer warpgroup    gathers rows of the KV cache into one of three stages
+//   1 softmax warpgroup     multiplies them by 64 heads of one query, and takes the online softmax
+//   2 output warpgroups     multiply those probabilities by the values
 //
-// So the averagers' product can run on the tensor cores during the weigher's softmax, while a third tile arrives. Two
-// thirds of the query live in the weigher's registers, and a tile has 48 keys: that is what leaves room for three.
-#include "average.cuh"
+// So P V can run on the tensor cores during the next tile's softmax, while a third tile arrives. Two thirds of the
+// query live in the softmax warpgroup's registers, and a tile has 48 keys: that is what leaves room for three.
+#include "output.cuh"
 #include "gather.cuh"
-#include "weigh.cuh"
+#include "softmax.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) attend(const __grid_constant__ Attention job) {
   Shared& shared = aligned_shared<Shared>();
   if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].init(FILLERS);
-    shared.weighed[threadIdx.x].init(4);
-    shared.emptied[threadIdx.x].init(8);
+    shared.full[threadIdx.x].init(PRODUCER_ARRIVALS);
+    shared.probs_ready[threadIdx.x].init(4);
+    shared.empty[threadIdx.x].init(8);
   }
   __syncthreads();
   admit_next_kernel();
@@ -27,9 +27,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) attend(const __grid_
     Gatherer{{shared}}.run(job);
   } else if (warp < 8) {
     grow_registers<152>();
-    Weigher{shared}.run(job);
+    SoftmaxConsumer{shared}.run(job);
   } else {
     grow_registers<160>();
-    Averager{shared, warp / 4 % 2 * VALUE_DIM / 2}.run(job);
+    OutputConsumer{shared, warp / 4 % 2 * VALUE_DIM / 2}.run(job);
   }
 }

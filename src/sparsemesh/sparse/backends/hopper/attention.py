@@ -1,4 +1,4 @@
-"""Launching attend.cu, shares.cu and gradients.cu, and which calls they take."""
+"""Launching attend.cu, probabilities.cu and gradients.cu, and which calls they take."""
 
 import math
 from pathlib import Path
@@ -13,19 +13,11 @@ from sparsemesh.hopper.compiler import Constant, Constants, source_of
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, view, views
 from sparsemesh.hopper.pipeline import SHARED_BYTES
-from sparsemesh.sparse.backends.hopper.words import (
-    CHUNK,
-    NO_PAGES,
-    addresses,
-    float_word,
-    integer_type,
-    is_aligned,
-    outer_strides,
-)
-from sparsemesh.sparse.backends.triton.merging import in_parts
+from sparsemesh.sparse.backends.hopper.words import NO_PAGES, VECTOR, addresses, float_word, is_aligned, outer_strides
+from sparsemesh.sparse.backends.triton.merging import in_splits
 from sparsemesh.sparse.configs import (
     LARGE_LSE,
-    MOST_PARTS,
+    MOST_SPLITS,
     SCRATCH_BYTES,
     AttendConfig,
     attends_on_hopper,
@@ -33,8 +25,8 @@ from sparsemesh.sparse.configs import (
 )
 from sparsemesh.sparse.problem import Attention, Gradients
 
-ATTEND_KERNEL, SHARES_KERNEL, GRADIENTS_KERNEL = (
-    Path(__file__).with_name(name) for name in ("attend.cu", "shares.cu", "gradients.cu")
+ATTEND_KERNEL, PROBABILITIES_KERNEL, GRADIENTS_KERNEL = (
+    Path(__file__).with_name(name) for name in ("attend.cu", "probabilities.cu", "gradients.cu")
 )
 _HEADS, _FORWARD_KEYS, _BACKWARD_KEYS = 64, 48, 64
 """Of a tile."""
@@ -55,11 +47,11 @@ class _Lists(NamedTuple):
         words = (
             *addresses(*self),
             *(*q.strides[:2], *indices.strides[:2], table.strides[0] if table else 0),
-            *(stride // CHUNK for stride in (outer_strides(q)[2], *outer_strides(kv))),
+            *(stride // VECTOR for stride in (outer_strides(q)[2], *outer_strides(kv))),
             *(pages, page_size * (table.shape[1] if table else 1), queries, indices.shape[2], *words),
         )
         constants: Constants = {
-            **{"Element": q.dtype, "Index": integer_type(indices), "Entry": integer_type(table)},
+            **{"Element": q.dtype, "Index": indices.dtype, "Entry": table.dtype if table else torch.int32},
             **{"DIM": dim, "HEADS": heads, "PAGE": page_size if table else NO_PAGES, "PAGED": bool(table)},
             **{"WARPS": warps, "SHARED_BYTES": SHARED_BYTES, "ARGUMENT_WORDS": len(words), **own},
         }
@@ -78,15 +70,15 @@ def can_attend(attention: Attention) -> bool:
     """The kernels copy 16 bytes at a time, and count those, and the output's rows, in 32 bits."""
     q, (kv, _), indices, value_dim, _ = attention
     reach = sum((size - 1) * stride for size, stride in zip(kv.shape, kv.stride(), strict=True))
-    is_small = max(reach, q.shape[2] * outer_strides(q)[2]) < CHUNK * (2**32 - 2**10)
+    is_small = max(reach, q.shape[2] * outer_strides(q)[2]) < VECTOR * (2**32 - 2**10)
     is_small = is_small and max(math.prod(q.shape[:3]), indices.shape[2]) <= 2**30 and q.shape[2] <= 2**20
     return attends_on_hopper(q.shape[3], value_dim, q.element_size()) and is_aligned(q) and is_aligned(kv) and is_small
 
 
-def _plan_forward(lists: _Lists, out: View, lse: View, scale: float, parts: int, sms: int) -> list[Launch]:
+def _plan_forward(lists: _Lists, out: View, lse: View, scale: float, splits: int, sms: int) -> list[Launch]:
     queries = math.prod(lists.q.shape[:2])
-    items = parts * queries * -(-lists.q.shape[2] // _HEADS)
-    words = (out.address, lse.address, queries, parts, items, float_word(scale * math.log2(math.e)))
+    items = splits * queries * -(-lists.q.shape[2] // _HEADS)
+    words = (out.address, lse.address, queries, splits, items, float_word(scale * math.log2(math.e)))
     return [lists.launch(ATTEND_KERNEL, min(items, sms), 16, words, Result=out.dtype)]
 
 
@@ -94,9 +86,9 @@ def attend(attention: Attention, out: Tensor, lse: Tensor, config: AttendConfig,
     """Fill `out` and `lse`."""
     q, table = attention.q, _contiguous_table(attention)
     blocks, tiles = math.prod(q.shape[:2]) * -(-q.shape[2] // _HEADS), -(-attention.indices.shape[2] // _FORWARD_KEYS)
-    parts = count_splits(blocks, tiles, min(config.resident, 1) * gpu.sms, MOST_PARTS)
-    with in_parts(out, lse, parts) as results:
-        arguments = _lists(attention, table), *views(*results), attention.scale, parts, gpu.sms
+    splits = count_splits(blocks, tiles, min(config.resident, 1) * gpu.sms, MOST_SPLITS)
+    with in_splits(out, lse, splits) as results:
+        arguments = _lists(attention, table), *views(*results), attention.scale, splits, gpu.sms
         launch.run(_plan_forward, out.device, *arguments)
 
 
@@ -110,16 +102,16 @@ def _plan_backward(lists: _Lists, tensors: tuple[int, ...], scratch: View, scale
     batch, queries, _, dim = lists.q.shape
     at_once, _, head_tiles, *_ = scratch.shape
     # The columns' panels must divide evenly, and three are as many as a thread has registers for.
-    own_tiles, own_panels = 2 - head_tiles % 2, 3 if dim == 576 else 2
-    lift = min(max(-math.frexp(scale)[1], 0), 14) if lists.q.dtype == torch.float16 else 0
+    block_tiles, block_panels = 2 - head_tiles % 2, 3 if dim == 576 else 2
+    log2_prescale = min(max(-math.frexp(scale)[1], 0), 14) if lists.q.dtype == torch.float16 else 0
     launches = []
     for first in range(0, batch * queries, at_once):
         count = min(at_once, batch * queries - first)
-        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, float_word(scale), float_word(lift))
-        blocks = count * (head_tiles // own_tiles) * (dim // 64 // own_panels)
+        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, *map(float_word, (scale, log2_prescale)))
+        blocks = count * (head_tiles // block_tiles) * (dim // 64 // block_panels)
         launches += [
-            lists.launch(SHARES_KERNEL, min(count * head_tiles, sms), 12, words, LARGE_LSE=LARGE_LSE[2]),
-            lists.launch(GRADIENTS_KERNEL, blocks, 16, words, OWN_TILES=own_tiles, OWN_PANELS=own_panels),
+            lists.launch(PROBABILITIES_KERNEL, min(count * head_tiles, sms), 12, words, LARGE_LSE=LARGE_LSE[2]),
+            lists.launch(GRADIENTS_KERNEL, blocks, 16, words, BLOCK_TILES=block_tiles, BLOCK_PANELS=block_panels),
         ]
     return launches
 

@@ -3,53 +3,50 @@
 #include "pipeline_state.cuh"
 #include "scratch.cuh"
 
-constexpr int STAGES = 2, COLUMNS = 64 * OWN_PANELS;
+constexpr int STAGES = 2, COLUMNS = 64 * BLOCK_PANELS;
 
 struct Stage {
-  Shares shares[OWN_TILES];
-  Panel<KEYS> keys[OWN_PANELS];
+  ProbsTile probs[BLOCK_TILES];
+  Panel<KEYS> keys[BLOCK_PANELS];
 };
 
 struct Shared {
   Stage stages[STAGES];
-  Panel<TILE_HEADS> factors[OWN_TILES][2][OWN_PANELS];  // q and dout
-  Panel<16> passages[4];                                // one for each warp that sums
-  u32 targets[STAGES][KEYS];                            // rows of dkv
-  float misses[OWN_TILES * TILE_HEADS], mean_key[COLUMNS];
+  Panel<TILE_HEADS> q_dout[BLOCK_TILES][2][BLOCK_PANELS];
+  Panel<16> staging[4];       // one for each warp that sums
+  u32 targets[STAGES][KEYS];  // rows of dkv
+  float misses[BLOCK_TILES * TILE_HEADS], mean_key[COLUMNS];
   u32 key_count;
   bool is_end[STAGES];
-  Barrier filled[STAGES], emptied[STAGES], has_factors;
+  Barrier full[STAGES], empty[STAGES], q_dout_full;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-using Ring = PipelineState<STAGES>;
+using State = PipelineState<STAGES>;
 
-struct Item {
+struct WorkItem {
   u32 query, head_tile, first_column;
 
-  Item(const Backward& job) {
-    constexpr u32 GROUPS = HEAD_TILES / OWN_TILES;
+  WorkItem(const Backward& job) {
+    constexpr u32 GROUPS = HEAD_TILES / BLOCK_TILES;
     query = job.first_query + blockIdx.x / GROUPS % job.chunk_queries;
-    head_tile = blockIdx.x % GROUPS * OWN_TILES;
+    head_tile = blockIdx.x % GROUPS * BLOCK_TILES;
     first_column = blockIdx.x / GROUPS / job.chunk_queries * COLUMNS;
   }
 };
 
 // False at the end of the list.
-inline bool take(Shared& shared, int stage, int phase) {
-  shared.filled[stage].wait<NoTimeout>(phase);
+inline bool acquire(Shared& shared, int stage, int phase) {
+  shared.full[stage].wait<NoTimeout>(phase);
   return !shared.is_end[stage];
 }
 
-inline void give_back(Shared& shared, int stage) {
-  __syncwarp();
-  if (lane() == 0) shared.emptied[stage].arrive();
-}
+inline void release(Shared& shared, int stage) { arrive_as_warp(shared.empty[stage]); }
 
 template <int COUNT>
-void undo_lift(float (&total)[COUNT], const Backward& job) {
-  if (job.lift == 0) return;
-  float factor = fast_exp2(-job.lift);
+void undo_prescale(float (&acc)[COUNT], const Backward& job) {
+  if (job.log2_prescale == 0) return;
+  float factor = fast_exp2(-job.log2_prescale);
 #pragma unroll
-  for (float& value : total) value *= factor;
+  for (float& value : acc) value *= factor;
 }

@@ -1,4 +1,4 @@
-// Going through a query's list a tile at a time, and copying its rows of the cache. The first warpgroup does this.
+// Going through a query's list a tile at a time, and copying its rows of the KV cache. The first warpgroup does this.
 #pragma once
 #include "addresses.cuh"
 #include "copies.cuh"
@@ -12,7 +12,7 @@ struct Lists {
   const Index* indices;
   const Entry* table;
   i64 q_sequence_stride, q_query_stride, index_sequence_stride, index_query_stride, table_stride;
-  alignas(8) u32 head_chunks, page_chunks, row_chunks;  // strides, in chunks of 16 bytes
+  alignas(8) u32 head_vectors, page_vectors, row_vectors;  // strides, in vectors of 16 bytes
   alignas(8) u32 pages, length, queries, k;
 
   // Queries are numbered through all sequences.
@@ -25,7 +25,7 @@ struct Lists {
   }
 };
 
-// Where a token is in the cache.
+// Where a token is in the KV cache.
 struct Place {
   u32 page = NO_ROW, row = 0;
 
@@ -70,24 +70,24 @@ void for_each_tile(const Lists& lists, u32 query, u32 number, u32 step, u32 slot
   }
 }
 
-// Starts copying rows, and zeros for NO_ROW and from panel `read` on. Lane l says how many chunks from `base` the rows
+// Starts copying rows, and zeros for NO_ROW and from panel `read` on. Lane l says how many vectors from `base` the rows
 // l and 32 + l begin. A warp copies every fourth four rows.
 template <int ROWS, int COUNT>
 void copy_rows(Panel<ROWS> (&to)[COUNT], const Element* base, u32 upper, u32 lower, int rows, int read = COUNT) {
 #pragma unroll 1
   for (int first = 0; first < rows; first += 16) {
-    int row = first + threadIdx.x / 8, chunk = lane() % 8;
+    int row = first + threadIdx.x / 8, vector = lane() % 8;
     u32 offset = from_lane(first < 32 ? upper : lower, row % 32);
-    const Element* from = vectors_after(base, offset == NO_ROW ? 0 : offset + chunk);
+    const Element* from = vectors_after(base, offset == NO_ROW ? 0 : offset + vector);
 #pragma unroll
     for (int panel = 0; panel < COUNT; ++panel) {
-      cp_async_16(to[0].at(row, chunk) + panel * sizeof(to[0]), from + 64 * panel, offset != NO_ROW && panel < read);
+      cp_async_16(to[0].at(row, vector) + panel * sizeof(to[0]), from + 64 * panel, offset != NO_ROW && panel < read);
     }
   }
 }
 
 template <int ROWS, int COUNT>
 void copy_keys(Panel<ROWS> (&to)[COUNT], const Lists& lists, const Tile& tile, int first_column = 0) {
-  auto offset = [&](Place place) { return place.offset(lists.page_chunks, lists.row_chunks); };
+  auto offset = [&](Place place) { return place.offset(lists.page_vectors, lists.row_vectors); };
   copy_rows(to, lists.kv + first_column, offset(tile.upper), offset(tile.lower), ROWS);
 }

@@ -6,27 +6,27 @@
 constexpr int VALUE_DIM = 512, PANELS = DIM / 64, SLICES = 4;
 constexpr int TILE_HEADS = 64, HEAD_TILES = ceil_div(HEADS, TILE_HEADS);
 
-// Swizzled as wgmma reads them: chunk c of row r is in the place of chunk c ^ r % 8. In shared memory, a panel must
+// Swizzled as wgmma reads them: 16-byte vector v of row r is in the place of v ^ r % 8. In shared memory, a panel must
 // start at a multiple of 1024 bytes, so panels come first there.
 template <int ROWS>
 struct Panel {
-  uint4 chunks[ROWS][8];
+  uint4 vectors[ROWS][8];
 
-  static u32 place(int row, int number) { return 8 * row + (number ^ row % 8); }  // in chunks
-  uint4& chunk(int row, int number) { return chunks[row][number ^ row % 8]; }
+  static u32 place(int row, int number) { return 8 * row + (number ^ row % 8); }  // in vectors
+  uint4& vector(int row, int number) { return vectors[row][number ^ row % 8]; }
   u32 at(int row, int number) const { return shared_address(this) + 128 * row + 16 * (number ^ row % 8); }
 
   // Where this lane points, to move its warp's 16 rows of one slice as four matrices. HERE of the 64 rows are here.
   template <int HERE = ROWS>
   u32 in_slice(int slice) const { return at(threadIdx.x / 32 * 16 % HERE + lane() % 16, lane() / 16) ^ 32 * slice; }
 
-  // For an MMA that sums along the rows. Slices go on into the panels behind this one.
-  u32 along(int slice) const {
+  // The descriptor of a slice whose K runs along the rows. Slices go on into the panels behind this one.
+  u32 k_major(int slice) const {
     return smem_descriptor(shared_address(this), 0) + (slice / SLICES * sizeof(Panel) + slice % SLICES * 32) / 16;
   }
 
-  // For one that sums down 16 rows, of this panel and those behind it.
-  u32 down(int slice) const { return smem_descriptor(shared_address(this), sizeof(Panel)) + slice * 16 * 128 / 16; }
+  // That of one whose K runs down 16 rows, of this panel and those behind it.
+  u32 mn_major(int slice) const { return smem_descriptor(shared_address(this), sizeof(Panel)) + slice * 16 * 128 / 16; }
 };
 
 // Rounds one slice of a warp's accumulator, and stores it.
@@ -37,18 +37,18 @@ inline void store_slice(u32 place, const float* eight) {
 
 // Writes the first `rows` rows of an accumulator. They pass through the warp's own panel, so that stores fill lines.
 template <int COUNT>
-void write_rows(const float (&total)[COUNT], Panel<16>& passage, Element* out, int stride, int rows) {
+void write_rows(const float (&acc)[COUNT], Panel<16>& staging, Element* out, int stride, int rows) {
 #pragma unroll
   for (int panel = 0; panel < COUNT / 32; ++panel) {
     __syncwarp();
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) store_slice(passage.in_slice(slice), total + 32 * panel + 8 * slice);
+    for (int slice = 0; slice < SLICES; ++slice) store_slice(staging.in_slice(slice), acc + 32 * panel + 8 * slice);
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      int row = threadIdx.x / 32 % 4 * 16 + 4 * step + lane() / 8, chunk = lane() % 8;
-      uint4 values = passage.chunk(row % 16, chunk);
-      if (row < rows) __stcs(reinterpret_cast<uint4*>(out + row * stride + 64 * panel) + chunk, values);
+      int row = threadIdx.x / 32 % 4 * 16 + 4 * step + lane() / 8, vector = lane() % 8;
+      uint4 values = staging.vector(row % 16, vector);
+      if (row < rows) __stcs(reinterpret_cast<uint4*>(out + row * stride + 64 * panel) + vector, values);
     }
   }
 }

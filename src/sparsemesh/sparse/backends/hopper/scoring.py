@@ -10,14 +10,7 @@ from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap
 from sparsemesh.hopper.launch import View, views
-from sparsemesh.sparse.backends.hopper.words import (
-    NO_PAGES,
-    addresses,
-    float_word,
-    integer_type,
-    is_aligned,
-    outer_strides,
-)
+from sparsemesh.sparse.backends.hopper.words import NO_PAGES, addresses, float_word, is_aligned, outer_strides
 from sparsemesh.sparse.configs import ScoreConfig, count_splits, scores_on_hopper
 from sparsemesh.sparse.problem import Scoring
 
@@ -32,7 +25,7 @@ def _plan(
 ) -> list[Launch]:  # fmt: skip
     (batch, queries, heads, dim), (pages, page_size, _), length = q.shape, keys.shape, out.shape[2]
     blocks = batch * -(-queries // held)
-    parts = count_splits(blocks, -(-length // _TILE), sms, most=sms, merge=0)
+    splits = count_splits(blocks, -(-length // _TILE), sms, most=sms, merge=0)
     page_stride, row_stride = outer_strides(keys)
     maps = (
         TensorMap(q.address, q.dtype, (dim, queries * heads, batch), (dim, queries * heads * dim), (held * heads, 1)),
@@ -42,16 +35,16 @@ def _plan(
         *addresses(weights, positions, table, out),
         *weights.strides[:2],
         *(each.strides[0] if each else 0 for each in (positions, table)),
-        *(first_pos, pages, length, queries, parts, float_word(scale)),
+        *(first_pos, pages, length, queries, splits, float_word(scale)),
     )
     shared_bytes = 1024 + 2 * dim * (held * heads + 8 * _TILE)
     constants: Constants = {
         **{"Element": q.dtype, "Weight": weights.dtype},
-        **{"Position": integer_type(positions), "Entry": integer_type(table)},
+        **{"Position": positions.dtype if positions else torch.int32, "Entry": table.dtype if table else torch.int32},
         **{"DIM": dim, "HEADS": heads, "QUERIES": held, "POOL": pool, "PAGE": page_size if table else NO_PAGES},
         **{"PAGED": bool(table), "WARPS": 12, "SHARED_BYTES": shared_bytes, "ARGUMENT_WORDS": 32 + len(words)},
     }
-    return [Launch(source_of(KERNEL, constants), blocks * parts, 32 * 12, shared_bytes, maps, words)]
+    return [Launch(source_of(KERNEL, constants), blocks * splits, 32 * 12, shared_bytes, maps, words)]
 
 
 def can_score(scoring: Scoring) -> bool:
@@ -67,7 +60,7 @@ def can_score(scoring: Scoring) -> bool:
 
 def index_scores(scoring: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU) -> None:
     """Fill `out`."""
-    q, (keys, table), weights, positions, *numbers = scoring
+    q, (keys, table), weights, positions, first_pos, pool, scale = scoring
     if not (q.is_contiguous() and is_aligned(q)):
         q = q.clone(memory_format=torch.contiguous_format)
     if weights.dtype == torch.float64:
@@ -75,4 +68,4 @@ def index_scores(scoring: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU) -
     table = None if table is None else table.contiguous()
     held = min(config.queries, _MOST_COLUMNS // q.shape[2])
     tensors = views(q, keys, table, weights, positions, out)
-    launch.run(_plan, out.device, *tensors, *numbers, held, gpu.sms)
+    launch.run(_plan, out.device, *tensors, first_pos, pool, scale, held, gpu.sms)

@@ -2,12 +2,11 @@
 
 import struct
 
-import torch
 from torch import Tensor
 
 from sparsemesh.hopper.launch import View
 
-CHUNK = 8
+VECTOR = 8
 """The values in 16 bytes."""
 NO_PAGES = 2**30
 """Without a table, a sequence is one page that holds any length."""
@@ -18,20 +17,15 @@ def float_word(number: float) -> int:
     return int.from_bytes(struct.pack("f", number), "little")
 
 
-def integer_type(tensor: View | None) -> str:
-    """In C++."""
-    return "i64" if tensor and tensor.dtype == torch.int64 else "int"
-
-
 def outer_strides(tensor: View | Tensor) -> list[int]:
     """All but the last. That of a dimension of size 1 may be anything, so it becomes one that always passes."""
     strides = tensor.strides if isinstance(tensor, View) else tensor.stride()
-    return [stride if size > 1 else CHUNK for size, stride in zip(tensor.shape[:-1], strides, strict=False)]
+    return [stride if size > 1 else VECTOR for size, stride in zip(tensor.shape[:-1], strides, strict=False)]
 
 
 def is_aligned(tensor: Tensor) -> bool:
     """Whether every row starts at a multiple of 16 bytes."""
-    return tensor.data_ptr() % 16 == 0 and all(stride % CHUNK == 0 for stride in outer_strides(tensor))
+    return tensor.data_ptr() % 16 == 0 and all(stride % VECTOR == 0 for stride in outer_strides(tensor))
 
 
 def addresses(*tensors: View | None) -> list[int]:

@@ -1,8 +1,8 @@
-"""The backward pass of `sparse_attention`, as three plain products for each query, a chunk of queries at a time.
+"""The backward pass of `sparse_attention`, as three plain GEMMs for each query, a chunk of queries at a time.
 
-The first writes the softmax's shares and their gradient to scratch memory, and the others read them. One fused kernel
-would have to hold q, dout and dq on chip, which leaves room for few heads. Here a tile spans up to 128, so a row of the
-cache is gathered, and its gradient added, once for all of them.
+The first writes the attention probabilities and the logits' gradient to scratch memory, and the others read them. One
+fused kernel would have to hold q, dout and dq on chip, which leaves room for few heads. Here a tile spans up to 128, so
+a row of the KV cache is gathered, and its gradient added, once for all of them.
 """
 
 import math
@@ -24,12 +24,12 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 @triton.jit(do_not_specialize=["pages", "length", "queries", "page_rows"])
 def prepare_kernel(
     indices, index_strides, cache, table, strides, table_strides, pages, length, out, grad_out, grad_lse,
-    sources, targets, baselines, queries, k, page_rows,
+    sources, targets, deltas, queries, k, page_rows,
     PAGE: tl.constexpr, ALL_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE: tl.constexpr,
 ):  # fmt: skip
-    """For one query, find each slot's offset in the cache and its row of the gradient, or -1, and each head's baseline.
+    """For one query, find each slot's offset in the KV cache and its row of the gradient, or -1, and each head's delta.
 
-    That is what the gradient of a share is measured from: their mean, which is `dout · out`, less that of the lse.
+    As in FlashAttention, delta is the mean of the probabilities' gradients, `dout · out`, here less that of the lse.
     """
     row = tl.program_id(0).to(tl.int64)
     sequence = row // queries
@@ -44,7 +44,7 @@ def prepare_kernel(
     wanted, heads = heads < ALL_HEADS, row * ALL_HEADS + heads
     outs = load_columns(out + heads * VALUE_DIM, wanted, 0, VALUE_DIM, VALUE).to(tl.float32)
     mean = tl.sum(outs * load_columns(grad_out + heads * VALUE_DIM, wanted, 0, VALUE_DIM, VALUE).to(tl.float32), 1)
-    tl.store(baselines + heads, mean - tl.load(grad_lse + heads, wanted), wanted)
+    tl.store(deltas + heads, mean - tl.load(grad_lse + heads, wanted), wanted)
 
 
 @triton.jit
@@ -61,77 +61,75 @@ def _tile(rows, columns):
 
 
 @triton.jit
-def _products(rows, found, q, grad_out, own, wanted, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DEPTH: tl.constexpr):
-    """The keys times q, and times dout: a tile of the logits before their scale, and of the shares' gradients."""
+def _logits(rows, found, q, grad_out, own, wanted, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DEPTH: tl.constexpr):
+    """The keys times q, and times dout: a tile of the logits before their scale, and of the probabilities' gradient."""
     logits = tl.zeros((rows.shape[0], own.shape[0]), tl.float32)
-    grad_shares = tl.zeros_like(logits)
+    grad_probs = tl.zeros_like(logits)
     for first in range(0, DIM, DEPTH):
         keys = load_columns(rows, found, first, DIM, DEPTH)
         logits = dot(keys, load_columns(q + own * DIM, wanted, first, DIM, DEPTH).T, logits)
-        grad_shares = dot(
-            keys, load_columns(grad_out + own * VALUE_DIM, wanted, first, VALUE_DIM, DEPTH).T, grad_shares
-        )
-    return logits, grad_shares
+        grad_probs = dot(keys, load_columns(grad_out + own * VALUE_DIM, wanted, first, VALUE_DIM, DEPTH).T, grad_probs)
+    return logits, grad_probs
 
 
 @with_fma
 @triton.jit(do_not_specialize=["k"])
 def normalize_kernel(
-    q, cache, sources, grad_out, lse, grad_lse, tops, levels, baselines, k, scale,
+    q, cache, sources, grad_out, lse, grad_lse, tops, shifts, deltas, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGNMENT: tl.constexpr,
     KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
-    """For some heads of one query, write what makes a share `exp((product - top) * scale - level)`.
+    """For some heads of one query, write what makes a probability `exp((logit - top) * scale - shift)`.
 
-    That is 0 and the lse, unless one lse is LARGE. Then the softmax and the baselines are taken anew, from products
-    that are summed as `shares_kernel`'s are, so that the two see the same bits.
+    That is 0 and the lse, unless one lse is LARGE. Then the softmax and the deltas are taken anew, from logits
+    that are summed as `probabilities_kernel`'s are, so that the two see the same bits.
     """
     row, _, head_tile = _tile(1, (ALL_HEADS + HEADS - 1) // HEADS)
     heads = head_tile * HEADS + tl.arange(0, HEADS)
     wanted, own = heads < ALL_HEADS, row * ALL_HEADS + heads
-    top, level = tl.zeros((HEADS,), tl.float32), tl.load(lse + own, wanted, other=0.0)
-    level = tl.where(level == -float("inf"), 0.0, level)
-    if tl.max(tl.abs(level)) > LARGE:
-        baseline = tl.load(baselines + own, wanted, other=0.0)
-        highest = tl.full((HEADS,), -float("inf"), tl.float32)
-        mass, excess = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS,), tl.float32)
+    top, shift = tl.zeros((HEADS,), tl.float32), tl.load(lse + own, wanted, other=0.0)
+    shift = tl.where(shift == -float("inf"), 0.0, shift)
+    if tl.max(tl.abs(shift)) > LARGE:
+        delta = tl.load(deltas + own, wanted, other=0.0)
+        row_max = tl.full((HEADS,), -float("inf"), tl.float32)
+        row_sum, excess = tl.zeros((HEADS,), tl.float32), tl.zeros((HEADS,), tl.float32)
         for first in range(0, k, KEYS):
             rows, found = _rows_at(cache, sources + row * k, first + tl.arange(0, KEYS), k, ALIGNMENT)
-            logits, grad_shares = _products(rows, found, q, grad_out, own, wanted, DIM, VALUE_DIM, DEPTH)
+            logits, grad_probs = _logits(rows, found, q, grad_out, own, wanted, DIM, VALUE_DIM, DEPTH)
             logits = tl.where(found[:, None], logits, -float("inf"))
-            before, highest = highest, tl.maximum(highest, tl.max(logits, 0))
-            top = tl.where(highest == -float("inf"), 0.0, highest)
-            kept, share = tl.exp((before - top) * scale), tl.exp((logits - top) * scale)
-            mass = mass * kept + tl.sum(share, 0)
-            excess = excess * kept + tl.sum(share * (grad_shares - baseline), 0)
-        level = tl.log(mass)
-        tl.debug_barrier()  # Several threads have read each baseline.
-        tl.store(baselines + own, baseline + excess / mass - tl.load(grad_lse + own, wanted, other=0.0), wanted)
+            before, row_max = row_max, tl.maximum(row_max, tl.max(logits, 0))
+            top = tl.where(row_max == -float("inf"), 0.0, row_max)
+            rescale, prob = tl.exp((before - top) * scale), tl.exp((logits - top) * scale)
+            row_sum = row_sum * rescale + tl.sum(prob, 0)
+            excess = excess * rescale + tl.sum(prob * (grad_probs - delta), 0)
+        shift = tl.log(row_sum)
+        tl.debug_barrier()  # Several threads have read each delta.
+        tl.store(deltas + own, delta + excess / row_sum - tl.load(grad_lse + own, wanted, other=0.0), wanted)
     tl.store(tops + own, top, wanted)
-    tl.store(levels + own, level, wanted)
+    tl.store(shifts + own, shift, wanted)
 
 
 @with_fma
 @triton.jit(do_not_specialize=["k"])
-def shares_kernel(
-    q, cache, sources, grad_out, tops, levels, baselines, shares, grad_logits, k, scale,
+def probabilities_kernel(
+    q, cache, sources, grad_out, tops, shifts, deltas, probs, grad_logits, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ALIGNMENT: tl.constexpr,
-    KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr, LIFT: tl.constexpr,
+    KEYS: tl.constexpr, HEADS: tl.constexpr, DEPTH: tl.constexpr, PRESCALE: tl.constexpr,
 ):  # fmt: skip
-    """Write one tile of `shares` and of `grad_logits`, both `[queries, k, heads]`. The latter is times LIFT."""
+    """Write one tile of `probs` and of `grad_logits`, both `[queries, k, heads]`. The latter is times PRESCALE."""
     row, key_tile, head_tile = _tile(tl.cdiv(k, KEYS), (ALL_HEADS + HEADS - 1) // HEADS)
     slots, heads = key_tile * KEYS + tl.arange(0, KEYS), head_tile * HEADS + tl.arange(0, HEADS)
     rows, found = _rows_at(cache, sources + row * k, slots, k, ALIGNMENT)
     wanted, own = heads < ALL_HEADS, row * ALL_HEADS + heads
-    logits, grad_shares = _products(rows, found, q, grad_out, own, wanted, DIM, VALUE_DIM, DEPTH)
+    logits, grad_probs = _logits(rows, found, q, grad_out, own, wanted, DIM, VALUE_DIM, DEPTH)
 
-    top, level = tl.load(tops + own, wanted, other=0.0), tl.load(levels + own, wanted, other=0.0)
-    share = tl.exp2((tl.where(found[:, None], logits - top, -float("inf")) * scale - level) * LOG2_E)
-    grad = tl.where(found[:, None], share * (grad_shares - tl.load(baselines + own, wanted, other=0.0)), 0.0)
+    top, shift = tl.load(tops + own, wanted, other=0.0), tl.load(shifts + own, wanted, other=0.0)
+    prob = tl.exp2((tl.where(found[:, None], logits - top, -float("inf")) * scale - shift) * LOG2_E)
+    grad = tl.where(found[:, None], prob * (grad_probs - tl.load(deltas + own, wanted, other=0.0)), 0.0)
     places, inside = (row * k + slots)[:, None] * ALL_HEADS + heads, (slots < k)[:, None] & wanted
-    tl.store(grad_logits + places, grad * LIFT, inside)
-    if shares is not None:
-        tl.store(shares + places, share, inside)
+    tl.store(grad_logits + places, grad * PRESCALE, inside)
+    if probs is not None:
+        tl.store(probs + places, prob, inside)
 
 
 @with_fma
@@ -139,7 +137,7 @@ def shares_kernel(
 def query_gradient_kernel(
     grad_logits, cache, sources, grad_lse, grad_q, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, ALIGNMENT: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr,
-    HEADS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LIFT: tl.constexpr,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRESCALE: tl.constexpr,
 ):  # fmt: skip
     """Write one tile of `grad_logitsᵀ @ rows`, among the columns from FIRST to END.
 
@@ -147,7 +145,7 @@ def query_gradient_kernel(
     have in common would magnify the miss. So the miss times the mean key is taken off.
     """
     row, head_tile, column_tile = _tile((ALL_HEADS + HEADS - 1) // HEADS, (END - FIRST + COLUMNS - 1) // COLUMNS)
-    first_column, total = FIRST + column_tile * COLUMNS, tl.zeros((HEADS, COLUMNS), tl.float32)
+    first_column, acc = FIRST + column_tile * COLUMNS, tl.zeros((HEADS, COLUMNS), tl.float32)
     ones, count = tl.full((DEPTH, 16), 1, tl.float32).to(cache.dtype.element_ty), tl.zeros((DEPTH,), tl.int32)
     grad_sums, key_sums = tl.zeros((HEADS, 16), tl.float32), tl.zeros((COLUMNS, 16), tl.float32)
     for first in range(0, k, DEPTH):
@@ -157,55 +155,51 @@ def query_gradient_kernel(
             grad_logits + (row * k + slots) * ALL_HEADS, slots < k, head_tile * HEADS, ALL_HEADS, HEADS
         )
         keys = load_columns(rows, found, first_column, END, COLUMNS)
-        total, grad_sums, key_sums = (
-            dot(grads.T, keys, total),
-            dot(grads.T, ones, grad_sums),
-            dot(keys.T, ones, key_sums),
-        )
+        acc, grad_sums, key_sums = (dot(grads.T, keys, acc), dot(grads.T, ones, grad_sums), dot(keys.T, ones, key_sums))
         count += found
     heads, columns = head_tile * HEADS + tl.arange(0, HEADS), first_column + tl.arange(0, COLUMNS)
     own, count = row * ALL_HEADS + heads, tl.sum(count)
-    miss = tl.max(grad_sums, 1) - LIFT * tl.load(grad_lse + own, (heads < ALL_HEADS) & (count > 0), other=0.0)
-    total -= miss[:, None] * (tl.max(key_sums, 1) / tl.maximum(count, 1))
-    tl.store(grad_q + own[:, None] * DIM + columns, total * scale, (heads < ALL_HEADS)[:, None] & (columns < END))
+    miss = tl.max(grad_sums, 1) - PRESCALE * tl.load(grad_lse + own, (heads < ALL_HEADS) & (count > 0), other=0.0)
+    acc -= miss[:, None] * (tl.max(key_sums, 1) / tl.maximum(count, 1))
+    tl.store(grad_q + own[:, None] * DIM + columns, acc * scale, (heads < ALL_HEADS)[:, None] & (columns < END))
 
 
 @triton.jit
 def _over_heads(
-    total, factors, wanted, matrix, first_column,
+    acc, factors, wanted, matrix, first_column,
     ALL_HEADS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     for first in range(0, ALL_HEADS, DEPTH):
         heads = first + tl.arange(0, DEPTH)
         right = load_columns(matrix + heads * WIDTH, heads < ALL_HEADS, first_column, WIDTH, COLUMNS)
-        total = dot(load_columns(factors, wanted, first, ALL_HEADS, DEPTH), right, total)
-    return total
+        acc = dot(load_columns(factors, wanted, first, ALL_HEADS, DEPTH), right, acc)
+    return acc
 
 
 @with_fma
 @triton.jit(do_not_specialize=["k"])
-def cache_gradient_kernel(
-    shares, grad_logits, q, grad_out, targets, grad_kv, k, scale,
+def kv_gradient_kernel(
+    probs, grad_logits, q, grad_out, targets, grad_kv, k, scale,
     ALL_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr,
     KEYS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Add one tile of `grad_logits @ q + shares @ dout` to its rows. Without `targets`, each slot has its own row."""
+    """Add one tile of `grad_logits @ q + probs @ dout` to its rows. Without `targets`, each slot has its own row."""
     row, key_tile, column_tile = _tile(tl.cdiv(k, KEYS), (END - FIRST + COLUMNS - 1) // COLUMNS)
     slots, first_column = key_tile * KEYS + tl.arange(0, KEYS), FIRST + column_tile * COLUMNS
-    wanted, slots, total = slots < k, row * k + slots, tl.zeros((KEYS, COLUMNS), tl.float32)
+    wanted, slots, acc = slots < k, row * k + slots, tl.zeros((KEYS, COLUMNS), tl.float32)
     q, grad_out = q + row * ALL_HEADS * DIM, grad_out + row * ALL_HEADS * VALUE_DIM
-    total = _over_heads(total, grad_logits + slots * ALL_HEADS, wanted, q, first_column, ALL_HEADS, DIM, COLUMNS, DEPTH)
-    total *= scale
+    acc = _over_heads(acc, grad_logits + slots * ALL_HEADS, wanted, q, first_column, ALL_HEADS, DIM, COLUMNS, DEPTH)
+    acc *= scale
     if FIRST < VALUE_DIM:
-        shares += slots * ALL_HEADS
-        total = _over_heads(total, shares, wanted, grad_out, first_column, ALL_HEADS, VALUE_DIM, COLUMNS, DEPTH)
+        probs += slots * ALL_HEADS
+        acc = _over_heads(acc, probs, wanted, grad_out, first_column, ALL_HEADS, VALUE_DIM, COLUMNS, DEPTH)
 
     columns = first_column + tl.arange(0, COLUMNS)
     if targets is None:
-        tl.store(grad_kv + slots[:, None] * DIM + columns, total, wanted[:, None] & (columns < END))
+        tl.store(grad_kv + slots[:, None] * DIM + columns, acc, wanted[:, None] & (columns < END))
     else:
         rows = tl.load(targets + slots, wanted, other=-1)
-        tl.atomic_add(grad_kv + rows[:, None] * DIM + columns, total, (rows >= 0)[:, None] & (columns < END), "relaxed")
+        tl.atomic_add(grad_kv + rows[:, None] * DIM + columns, acc, (rows >= 0)[:, None] & (columns < END), "relaxed")
 
 
 def _chunk_backward(attention: Attention, gradients: Gradients, config: GradientConfig, in_order: bool) -> None:
@@ -214,45 +208,33 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
     (batch, queries, heads, dim), k = q.shape, indices.shape[2]
     rows = batch * queries
     sources, targets = indices.new_empty(2, rows, k, dtype=torch.int64)
-    tops, levels, baselines = (torch.empty_like(lse) for _ in range(3))
+    tops, shifts, deltas = (torch.empty_like(lse) for _ in range(3))
     grad_logits = q.new_empty(rows, k, heads)
-    shares = None if grad_kv is None else torch.empty_like(grad_logits)
+    probs = None if grad_kv is None else torch.empty_like(grad_logits)
     grad_rows = lse.new_empty(batch, queries, k, dim) if in_order else None
 
     sizes = {"ALL_HEADS": heads, "DIM": dim, "num_warps": config.warps, "num_stages": config.stages}
     # So that the scale costs float16 no range, a large one is applied before the rounding, and a small one after it.
-    lift = 2.0 ** math.floor(math.log2(scale)) if q.dtype == torch.float16 and scale > 1 else 1.0
-    rest = scale / lift
+    prescale = 2.0 ** math.floor(math.log2(scale)) if q.dtype == torch.float16 and scale > 1 else 1.0
+    rest = scale / prescale
     alignment = math.gcd(16, *kv.pages.stride()[:2])
     head_tile = min(config.heads, padded(heads))
     head_tiles, key_tiles = triton.cdiv(heads, head_tile), triton.cdiv(k, config.keys)
     prepare_kernel[rows, triton.cdiv(heads, 8)](
-        indices, indices.stride()[:2], *describe(kv), out, grad_out, grad_lse, sources, targets, baselines,
+        indices, indices.stride()[:2], *describe(kv), out, grad_out, grad_lse, sources, targets, deltas,
         queries, k, kv.pages.shape[1],
         PAGE=page_size(kv), ALL_HEADS=heads, VALUE_DIM=value_dim, VALUE=padded(value_dim),
     )  # fmt: skip
     tiles = {"VALUE_DIM": value_dim, "ALIGNMENT": alignment, "KEYS": config.keys, "DEPTH": config.depth, **sizes}
     few_heads = min(head_tile, 32)  # More would spill.
     normalize_kernel[(rows * triton.cdiv(heads, few_heads),)](
-        q, kv.pages, sources, grad_out, lse, grad_lse, tops, levels, baselines, k, scale,
+        q, kv.pages, sources, grad_out, lse, grad_lse, tops, shifts, deltas, k, scale,
         HEADS=few_heads, LARGE=LARGE_LSE[q.element_size()], **tiles,
     )  # fmt: skip
-    shares_kernel[(rows * key_tiles * head_tiles,)](
-        q,
-        kv.pages,
-        sources,
-        grad_out,
-        tops,
-        levels,
-        baselines,
-        shares,
-        grad_logits,
-        k,
-        scale,
-        HEADS=head_tile,
-        LIFT=lift,
-        **tiles,
-    )
+    probabilities_kernel[(rows * key_tiles * head_tiles,)](
+        q, kv.pages, sources, grad_out, tops, shifts, deltas, probs, grad_logits, k, scale,
+        HEADS=head_tile, PRESCALE=prescale, **tiles,
+    )  # fmt: skip
     # The value's columns and the others get tiles of their own, so that neither is padded to the other's width.
     for first, end in [(0, value_dim), (value_dim, dim)][: 1 + (dim > value_dim)]:
         columns = min(config.columns, padded(end - first))
@@ -260,11 +242,11 @@ def _chunk_backward(attention: Attention, gradients: Gradients, config: Gradient
         if grad_q is not None:
             query_gradient_kernel[(rows * head_tiles * column_tiles,)](
                 grad_logits, kv.pages, sources, grad_lse, grad_q, k, rest,
-                ALIGNMENT=alignment, HEADS=head_tile, DEPTH=config.depth, LIFT=lift, **span, **sizes,
+                ALIGNMENT=alignment, HEADS=head_tile, DEPTH=config.depth, PRESCALE=prescale, **span, **sizes,
             )  # fmt: skip
         if grad_kv is not None:
-            cache_gradient_kernel[(rows * key_tiles * column_tiles,)](
-                shares, grad_logits, q, grad_out, *((None, grad_rows) if in_order else (targets, grad_kv)), k, rest,
+            kv_gradient_kernel[(rows * key_tiles * column_tiles,)](
+                probs, grad_logits, q, grad_out, *((None, grad_rows) if in_order else (targets, grad_kv)), k, rest,
                 VALUE_DIM=value_dim, KEYS=config.keys, DEPTH=min(config.depth, padded(heads)), **span, **sizes,
             )  # fmt: skip
     if grad_kv is not None and grad_rows is not None:

@@ -22,18 +22,18 @@ def pool_kernel(
     gate += sequence * gate_strides[0] + token * gate_strides[1]
     first = tl.program_id(1) * COLUMNS
     columns = first + tl.arange(0, COLUMNS)
-    highest = tl.full((POOLS, COLUMNS), -float("inf"), tl.float32)
-    mass, pooled = tl.zeros_like(highest), tl.zeros_like(highest)
+    row_max = tl.full((POOLS, COLUMNS), -float("inf"), tl.float32)
+    row_sum, pooled = tl.zeros_like(row_max), tl.zeros_like(row_max)
     for _ in tl.static_range(POOL):  # Unrolled, so that all the loads are in flight at once.
         logit = load_columns(gate, wanted, first, DIM, COLUMNS).to(tl.float32)
         logit += tl.load(bias + columns, mask=columns < DIM, other=0.0).to(tl.float32)
-        before, highest = highest, tl.maximum(highest, logit)
-        level = tl.where(highest == -float("inf"), 0.0, highest)
-        kept, share = tl.exp(before - level), tl.exp(logit - level)
-        mass = mass * kept + share
-        pooled = pooled * kept + share * load_columns(keys, wanted, first, DIM, COLUMNS).to(tl.float32)
+        before, row_max = row_max, tl.maximum(row_max, logit)
+        shift = tl.where(row_max == -float("inf"), 0.0, row_max)
+        rescale, weight = tl.exp(before - shift), tl.exp(logit - shift)
+        row_sum = row_sum * rescale + weight
+        pooled = pooled * rescale + weight * load_columns(keys, wanted, first, DIM, COLUMNS).to(tl.float32)
         keys, gate, bias = keys + key_strides[1], gate + gate_strides[1], bias + bias_stride
-    tl.store(out + pools[:, None] * DIM + columns, pooled / mass, mask=wanted[:, None] & (columns < DIM))
+    tl.store(out + pools[:, None] * DIM + columns, pooled / row_sum, mask=wanted[:, None] & (columns < DIM))
 
 
 def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: PoolConfig) -> None:

@@ -1,25 +1,25 @@
-"""Finding rows of a cache, with pages or without, and loading and multiplying tiles of them."""
+"""Finding rows of a KV cache, with pages or without, and loading and multiplying tiles of them."""
 
 import triton
 import triton.language as tl
 
-from sparsemesh.sparse.problem import Cache
+from sparsemesh.sparse.problem import KVCache
 
 
-def describe(cache: Cache) -> tuple[object, ...]:
+def describe(cache: KVCache) -> tuple[object, ...]:
     """The arguments `cache, table, strides, table_strides, pages, length` of a kernel."""
     pages, table = cache
     table_strides = (0, 0) if table is None else table.stride()
     return pages, table, pages.stride()[:2], table_strides, len(pages), cache.length
 
 
-def page_size(cache: Cache) -> int | None:
+def page_size(cache: KVCache) -> int | None:
     """The constant `PAGE`."""
     return None if cache.table is None else cache.pages.shape[1]
 
 
 def padded(size: int) -> int:
-    """The smallest tile that holds `size`, and that a product takes."""
+    """The smallest tile that holds `size`, and that `tl.dot` takes."""
     return max(16, 1 << (size - 1).bit_length())
 
 
@@ -44,6 +44,6 @@ def load_columns(rows, wanted, first, END: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def dot(left, right, total=None):
+def dot(left, right, acc=None):
     """In float32 this keeps all bits, as torch's matmul does by default."""
-    return tl.dot(left, right, total, input_precision="ieee")
+    return tl.dot(left, right, acc, input_precision="ieee")

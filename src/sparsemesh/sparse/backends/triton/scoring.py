@@ -1,4 +1,4 @@
-"""`index_scores`. Keys are on the product's rows, so the sum over heads stays almost wholly within a thread."""
+"""`index_scores`. Keys are on the matmul's rows, so the sum over heads stays almost wholly within a thread."""
 
 import triton
 import triton.language as tl
