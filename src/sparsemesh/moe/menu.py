@@ -1,7 +1,7 @@
 """The configs that the MoE layer chooses among on each architecture, and its rule where no table has a row.
 
 A Triton config's name mostly gives the accumulator of its largest GEMM, and a Hopper config's the rows of a tile.
-Users' tables and scripts hold the names: add, but never remove or reuse one.
+Users' tables and scripts hold the names, so each must keep its meaning.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ Menu = dict[str, Option[MoEShape, Config]]
 _NARROW = Tile(16, 64, 256)
 _SHORT = Tile(16, 128, 128)
 _MEDIUM = Tile(64, 128, 64, stages=4)
-# A matrix's gradient sums over an expert's rows, so there the step is what shrinks.
+# A weight gradient sums over an expert's rows, so there the step is what shrinks.
 _TINY_SUM = Tile(64, 128, 16, stages=2, occupancy=4)
 _SHORT_SUM = Tile(128, 128, 32, occupancy=2)
 
@@ -85,7 +85,7 @@ _PORTABLE_FORWARD = _ANY_FORWARD | {
     "portable-copy": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE, gather_once=True)),
 }
 
-# Past a few rows an expert, copy once: a matrix's gradient would otherwise wait for indices at every step.
+# Past a few rows an expert, copy once: a weight gradient would otherwise wait for indices at every step.
 _ANY_BACKWARD = {
     "generic": _awkward(BackwardConfig(_GENERIC, _GENERIC, _GENERIC)),
     "16x128": _between(0, 32, BackwardConfig(replace(_SHORT, slices=2), _SHORT, _TINY_SUM)),

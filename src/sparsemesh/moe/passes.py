@@ -62,14 +62,14 @@ def backward(
     One device gives as `rows` what is needed, and the temporaries are made here. Expert parallelism has its own. It
     fills them chunk by chunk, and then calls once without `pre`, for the parameters' gradients over all the rows.
     """
+    is_weighted = weights_upstream(backend.experts.down.values.dtype)
+    upstream = backend.gather(grad_out, copy=pre is not None or not is_weighted)
     if isinstance(rows, Gradients):
         assert pre is not None
         rows = new_row_gradients(pre, backend.experts, rows, with_x=False)
     (grad_pre, hidden, grad_rows), gate_up, down = rows, grads.experts.gate_up, grads.experts.down
     del rows
 
-    is_weighted = weights_upstream(backend.experts.down.values.dtype)
-    upstream = backend.gather(grad_out, copy=pre is not None or not is_weighted)
     if pre is not None:
         backend.activation_backward(upstream, pre, weights, grad_pre, hidden, grads.weights)
     if down.bias is not None:
@@ -92,7 +92,8 @@ def backward(
                 backend.weight_gradient(half, tokens, out)
         del tokens
 
-    # It comes last: where GEMMs overlap, its short, even tiles fill the gaps that a busy expert's leave.
+    # The GEMMs after `activation_backward` do not read each other's results, so a backend may overlap them. This one
+    # comes last, since its short, even tiles fill the gaps that a busy expert's leave.
     if grads.x is not None:
         grad_rows = grad_pre.new_empty(grad_pre.shape[0], grads.x.shape[1])
     if grad_rows is not None:

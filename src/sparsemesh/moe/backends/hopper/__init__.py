@@ -1,1 +1,1 @@
-"""The grouped products for Hopper GPUs, in CUDA C++."""
+"""The grouped GEMMs for Hopper GPUs, in CUDA C++."""

@@ -161,16 +161,19 @@ down_gradient = partial(_weight_gradient, tokens_first=True)
 gate_up_gradient = partial(_weight_gradient, tokens_first=False)
 
 
-def combine(layer: Layer, rows: View, out: View, weights: View | None, parts: View | None) -> Launch:
+def combine(
+    layer: Layer, rows: View, out: View, weights: View | None, parts: View | None, grad_weights: View | None
+) -> Launch:
     """Fill `out [T, H]` with the sums of each token's `rows`, times `weights [T, K]` if they are given.
 
-    With `parts [R, P]`, `weights` gets the routing weights' gradient instead: the sum of each slot's row of parts.
+    With `parts [R, P]`, also fill the routing weights' gradient `[T, K]` with the sum of each slot's parts.
     """
     (tokens, width), threads, row_of_slot = out.shape, 128, layer.row_of_slot
-    blocks_each, by_slot = -(-width // (8 * threads)), weights.address if weights else 0
-    words = (rows.address, row_of_slot.address, out.address, width, blocks_each, 0 if parts else by_slot)
-    summed = (0, 0, 0) if parts is None else (parts.address, by_slot, parts.shape[1])
-    types: Constants = {"Element": rows.dtype, "Out": out.dtype, "RoutingWeight": (weights or rows).dtype}
+    blocks_each = -(-width // (8 * threads))
+    words = (rows.address, row_of_slot.address, out.address, width, blocks_each, weights.address if weights else 0)
+    summed = (parts.address, grad_weights.address, parts.shape[1]) if parts and grad_weights else (0, 0, 0)
+    by_slot = weights or grad_weights or rows
+    types: Constants = {"Element": rows.dtype, "Out": out.dtype, "RoutingWeight": by_slot.dtype}
     source = source_of(
         _FOLDER / "combine.cu", types | {"TOP_K": row_of_slot.shape[1], "ARGUMENT_WORDS": len(words + summed)}
     )

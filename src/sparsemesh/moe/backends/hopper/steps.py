@@ -61,7 +61,7 @@ def _plan(
     steps: tuple[tuple[Any, int], ...], experts: Experts[View], chunk: Chunk, config: HopperConfig, gpu: GPU,
     counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View, *operands: View | None,
 ) -> list[Launch]:  # fmt: skip
-    """Each step is a function of `gemms`, and how many of the operands it takes."""
+    """Each step is a function of `gemms`, and how many of the operands it takes. Only the last may be no GEMM."""
     layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows), iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
     work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
@@ -90,8 +90,8 @@ class HopperBackend(Backend):
 
     def can_take(self, backward: bool) -> bool:
         """Whether the kernels can run this layer."""
-        most, routing = most_rows(self._views, backward), self.routing
-        return routing.slot_of_row.shape[0] <= most >= routing.row_of_slot.shape[0]
+        rows, tokens = self.routing.slot_of_row.shape[0], self.routing.row_of_slot.shape[0]
+        return max(rows, tokens) <= most_rows(self._views, backward)
 
     def _queue(self, build: object, *operands: Any) -> None:
         self._steps.append((build, len(operands)))
@@ -111,10 +111,10 @@ class HopperBackend(Backend):
         self._queue(gemms.down, hidden, out)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
-        parts = None
+        parts = grad_weights = None
         if self._routing_gradient and self.experts.down.bias is None:  # It can then sum those as well.
-            (parts, _, weights), self._routing_gradient = self._routing_gradient, None
-        self._queue(gemms.combine, rows, out, weights, parts)
+            (parts, _, grad_weights), self._routing_gradient = self._routing_gradient, None
+        self._queue(gemms.combine, rows, out, weights, parts, grad_weights)
 
     def activation_backward(
         self, upstream: Any, pre: Tensor, weights: Tensor,
