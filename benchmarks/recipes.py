@@ -47,7 +47,7 @@ _SPARSE = [
 RECIPES = {
     "moe-h100": Recipe(_bench("moe --narrow-peers"), _with_peers(*WORKLOADS), _PEERS),
     "moe-eager-h100": Recipe(_bench("moe --narrow-peers --eager --workload small"), _with_peers("small"), _PEERS),
-    "kernels-h100": Recipe(_script("kernels"), _with_peers(*WORKLOADS), ["sonic-moe"]),
+    "kernels-h100": Recipe(_script("moe_steps"), _with_peers(*WORKLOADS), ["sonic-moe"]),
     "scaling-h100": Recipe(_script("scaling")),
     "model-h100": Recipe(_bench("model")),
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),

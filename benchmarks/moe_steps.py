@@ -1,4 +1,4 @@
-"""Split forward+backward into its steps, for us and for SonicMoE: `python benchmarks/kernels.py FILE`, on a GPU.
+"""Split forward+backward into its steps, for us and for SonicMoE: `python benchmarks/moe_steps.py FILE`, on a GPU.
 
 Kernels overlap, so a step's time runs from the end of the kernel before it to its own end.
 """
