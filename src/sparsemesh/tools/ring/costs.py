@@ -23,8 +23,8 @@ def _pairs(rows: int, keys: int, left: int, right: int) -> int:
 
 
 def _block(call: Call, context: Context) -> Charge:
-    device = context.device
-    problem, is_backward = Problem(*call.args[-len(Problem._fields) :]), call.name.endswith("backward")
+    device, given = context.device, call.named
+    problem, is_backward = Problem(*(given[name] for name in Problem._fields)), call.name.endswith("backward")
     (batch, queries, heads, dim), value_dim = problem.q.shape, problem.v.shape[3]
     is_flash = problem.q.element_size() <= 2 and not problem.suits_cudnn
     share, widths = (FLASH_SHARE, 2 * max(dim, value_dim)) if is_flash else (1, dim + value_dim)
@@ -38,7 +38,7 @@ def _block(call: Call, context: Context) -> Charge:
 
 def _merge(call: Call, context: Context) -> Charge:
     """Only some rows of each tensor are touched."""
-    rows = call.args[-1]
+    rows = call.named["rows"]
     moved = sum(size_of(each) * rows // each.shape[1 if each.dim() == 4 else 2] for each in call.inputs)
     return Charge(context.device.launch + moved / context.device.memory_bandwidth, moved)
 

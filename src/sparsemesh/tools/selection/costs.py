@@ -33,7 +33,8 @@ def selection_seconds(shape: SelectShape, floor: float, context: Context) -> flo
 
 def _select(call: Call, context: Context) -> Charge | None:
     """None for a call that launches nothing."""
-    plain, (scores, k) = roofline.charge(call, context.device), call.args[:2]
+    plain, given = roofline.charge(call, context.device), call.named
+    scores, k = given["scores"], given["k"]
     if plain is None or not (scores.numel() and k):
         return plain
     shape = SelectShape(math.prod(scores.shape[:-1]), bucket_of(scores.shape[-1]), k)

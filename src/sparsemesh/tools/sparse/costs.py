@@ -45,9 +45,8 @@ def _seconds(op: Op[Any, Any], shape: Any, flops: float, rate: float, moved: int
     return float(device.launch + work * flops / _flops(op, op.shape_type(**row["shape"])))
 
 
-def _first_positions(
-    q: Tensor, length: int, positions: Tensor | None, first_pos: int, pool: int, context: Context
-) -> Any:
+def _first_positions(given: dict[str, Any], length: int, context: Context) -> Any:
+    q, positions, first_pos, pool = (given[name] for name in ("q", "positions", "first_pos", "pool"))
     if positions is None:
         return np.full(len(q), first_pos)
     if not has_values(positions):
@@ -69,26 +68,26 @@ def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, conte
 
 
 def _index_scores(call: Call, context: Context) -> Charge:
-    q, keys, table, _, positions, first_pos, pool, _ = call.args
-    length = KVCache(keys, table).length
-    firsts = _first_positions(q, length, positions, first_pos, pool, context)
-    return _scoring(q, firsts, q.shape[1], length, pool, context)
+    given = call.named
+    q, length = given["q"], KVCache(given["keys"], given["page_table"]).length
+    return _scoring(q, _first_positions(given, length, context), q.shape[1], length, given["pool"], context)
 
 
 def _select_keys(call: Call, context: Context) -> Charge:
     """Scoring and selection for each of the operator's chunks. It holds one chunk's scores at a time."""
-    select_k, width, q, keys, table, _, positions, first_pos, pool, _ = call.args
+    given = call.named
+    q, keys, table, pool, width = (given[name] for name in ("q", "keys", "page_table", "pool", "width"))
     whole, page = KVCache(keys, table).length, 1 if table is None else max(keys.shape[1], 1)
-    all_firsts = _first_positions(q, whole, positions, first_pos, pool, context)
+    all_firsts = _first_positions(given, whole, context)
     parts, seconds, moved, held = list(chunks(q, 4 * whole, SCORES_AT_ONCE)), 0.0, 0, 0
     for sequences, stretch in parts:
         firsts, queries = all_firsts[sequences] + stretch.start, len(range(q.shape[1])[stretch])
-        visible = (first_pos + stretch.start + queries) // pool
-        length = whole if positions is not None else min(-(-visible // page) * page, whole)
+        visible = (given["first_pos"] + stretch.start + queries) // pool
+        length = whole if given["positions"] is not None else min(-(-visible // page) * page, whole)
         rows, scoring = len(firsts) * queries, _scoring(q, firsts, queries, length, pool, context)
         passed = 4 * rows * (length + width)
         selecting = context.device.launch + passed / context.device.memory_bandwidth
-        if rows and length and select_k:
+        if rows and length and (select_k := given["select_k"]):
             selecting = selection_seconds(SelectShape(rows, bucket_of(length), select_k), selecting, context)
         seconds, moved = seconds + scoring.seconds + selecting, moved + scoring.bytes + passed
         held = max(held, 4 * rows * (length + width * (len(parts) > 1)))
@@ -106,16 +105,15 @@ def _split_lists(queries: int, shape: AttendShape, device: Device) -> int:
 
 def _attention(call: Call, context: Context) -> Charge:
     """Every index is taken to be valid, and its row to come from memory."""
-    device = context.device
-    backward = call.name == GRADIENT.name
-    q, kv, _, indices, value_dim, _ = call.args[-6:]
+    device, given, backward = context.device, call.named, call.name == GRADIENT.name
+    q, kv, indices, value_dim = (given[name] for name in ("q", "kv", "indices", "value_dim"))
     (batch, length, heads, dim), k, size = q.shape, indices.shape[2], q.element_size()
     queries, op = batch * length, GRADIENT if backward else ATTEND
     moved = sum(size_of(each) for each in call.inputs if each is not kv) + sum(map(size_of, call.outputs))
     if not (queries and k and kv.numel()):
         return Charge(device.launch + moved / device.memory_bandwidth, moved)
     exact = AttendShape(queries, k, heads, dim, value_dim, size)
-    shape, adds = exact._replace(queries=bucket_of(queries)), backward and call.args[4][1]
+    shape, adds = exact._replace(queries=bucket_of(queries)), backward and given["needed"][1]
     moved += queries * k * dim * (size + 4 * adds)
     if backward:
         scratch = k * (16 + (1 + adds) * heads * size)
