@@ -17,7 +17,7 @@ Implementation = Callable[..., Tensor]
 
 
 def grouped_mm(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """The method of transformers' default: sort, gather, two grouped products, unsort, sum."""
+    """The method of transformers' default: sort, gather, two grouped GEMMs, unsort, sum."""
     tokens, top_k = indices.shape
     ordered, slots = indices.flatten().sort()
     ends = torch.searchsorted(ordered, torch.arange(len(down), device=x.device), right=True, out_int32=True)
@@ -106,12 +106,12 @@ PEERS = {
 
 
 def bmm_limit(case: Case, backward: bool) -> Work:
-    """Only the matrix products, perfectly balanced: no routing, gather, activation or combine."""
+    """Only the GEMMs, perfectly balanced: no routing, gather, activation or combine."""
     gate_up, down = case.tensors["gate_up"], case.tensors["down"]
     experts, width, inner = down.shape
     rows = max(case.indices.numel() // experts, 1)
     x, pre, hidden = (down.new_empty(experts, rows, size).normal_() for size in (width, 2 * inner, inner))
-    products = [(x, gate_up.mT), (hidden, down.mT)]
+    gemms = [(x, gate_up.mT), (hidden, down.mT)]
     if backward:
-        products += [(x, down), (x.mT, hidden), (pre, gate_up), (pre.mT, x)]
-    return lambda: [torch.bmm(left, right) for left, right in products]
+        gemms += [(x, down), (x.mT, hidden), (pre, gate_up), (pre.mT, x)]
+    return lambda: [torch.bmm(left, right) for left, right in gemms]

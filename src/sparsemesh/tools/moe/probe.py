@@ -98,7 +98,7 @@ def _spoil(name: str, harm: Callable[[Tensor], object], first_repeat: int = 0) -
 
 _FAULTS: dict[RedArm, Fault] = {
     RedArm("the kernels lose the last 8 terms of one expert's sum", INACCURATE): _lose_a_term,
-    RedArm("one row of a matrix's gradient is left at zero", INACCURATE): _spoil("gate_up", Tensor.zero_),
+    RedArm("one row of a weight gradient is left at zero", INACCURATE): _spoil("gate_up", Tensor.zero_),
     RedArm("one value of x's gradient is NaN", NOT_FINITE): _spoil("x", lambda row: row[-1:].fill_(torch.nan)),
     RedArm("one bit of the output differs in the last repeat", NOT_REPEATED): _spoil(
         "out", flip_a_bit, first_repeat=REPEATS - 1

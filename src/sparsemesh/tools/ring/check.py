@@ -73,8 +73,8 @@ def faults(ranks: int) -> dict[str, _Trial]:
         "documents that see each other": _Trial(case._replace(cu_seqlens=(0, 5, case.length)), case),
     }
     if ranks > 1:
-        planted["a tile is lost"] = _Trial(case, case, lost=0)
-        planted["a tile's gradient is lost"] = _Trial(case, case, lost=3 * (ranks - 1) - 1)
+        planted["a KV block is lost"] = _Trial(case, case, lost=0)
+        planted["a KV block's gradient is lost"] = _Trial(case, case, lost=3 * (ranks - 1) - 1)
     return planted
 
 

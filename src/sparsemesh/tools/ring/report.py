@@ -32,6 +32,8 @@ def ring_tables(result: Record) -> list[Table]:
     rows = [_speed_row(name, each, phase) for name, each in workloads.items() if "flops" in each for phase in PHASES]
     heading = ["workload", "pass", "documents", "peer", "its ms / ranks", "slowest rank's ms (spread)", "host ms"]
     how = "in CUDA graphs" if result["graphs"] else "eagerly"
-    title = f"Each rank's whole schedule with its tiles already there, against one call on the whole sequence, {how}"
+    title = (
+        f"Each rank's whole schedule with its KV blocks already there, against one call on the whole sequence, {how}"
+    )
     speed = [Table(title, [[*heading, "TFLOP/s", "share of the peer's rate"], *rows])] if rows else []
     return [*speed, *(error_table(each) for each in workloads.values() if "ratios" in each)]

@@ -19,7 +19,7 @@ def _on_ranks(ways: Record, ranks: int, flops: float) -> Table:
 def _on_shared_gpu(runs: list[Record]) -> Table:
     rows = [
         [
-            "take turns on the GPU" if run["in_turns"] else "keep to their rank's share",
+            "take turns on the GPU" if run["in_turns"] else "keep to their rank's SMs",
             str(run["waves"]),
             *(with_spread(run[who], 2) for who in ("symmetric", ALONE)),
             f"{run['symmetric']['ms'] / run[ALONE]['ms']:.2f}x",
@@ -27,7 +27,7 @@ def _on_shared_gpu(runs: list[Record]) -> Table:
         for run in runs
     ]
     title = f"{runs[0]['ranks']} ranks as streams on one GPU, against `{ALONE}` on all their tokens, forward+backward"
-    return Table(title, [["the products", "waves", "symmetric ms (spread)", f"{ALONE} ms (spread)", "ratio"], *rows])
+    return Table(title, [["the GEMMs", "chunks", "symmetric ms (spread)", f"{ALONE} ms (spread)", "ratio"], *rows])
 
 
 def _predicted(found: Record) -> Table:
@@ -42,7 +42,7 @@ def _predicted(found: Record) -> Table:
         for name, each in ((name, found[name]) for name in ("forward", "backward"))
     ]
     kept = f"{found['kept_bytes'] / 2**20:.1f} MiB, {found['kept_bytes'] / found['kept_bytes_alone']:.2f}x `{ALONE}`'s"
-    heading = ["", "ms", "TFLOP/s a GPU", "communication hidden", "bytes, against one copy a visit each way"]
+    heading = ["", "ms", "TFLOP/s a GPU", "communication hidden", "bytes, over each dispatched token once each way"]
     return Table(f"Predicted for collectives on `{found['topology']}`, where a rank keeps {kept}", [heading, *rows])
 
 

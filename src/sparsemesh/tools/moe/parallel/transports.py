@@ -63,7 +63,7 @@ def _flip_a_bit(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
 
 
 _FAULTS: dict[RedArm, Run] = {
-    RedArm("one token of the last rank never sets out", INACCURATE): _lose_a_token,
+    RedArm("one token of the last rank is never dispatched", INACCURATE): _lose_a_token,
     RedArm("one bit of x's gradient differs on the last rank, in the last repeat", NOT_REPEATED): _flip_a_bit,
 }
 
