@@ -10,6 +10,7 @@ import pytest
 import symmetric_on_cpu
 import torch
 import torch.distributed as dist
+from racing import race
 from torch.distributed.device_mesh import init_device_mesh
 
 from sparsemesh import ExpertParallel
@@ -18,7 +19,6 @@ from sparsemesh.moe import reference
 from sparsemesh.tools.bench.timing import captured
 from sparsemesh.tools.check.accuracy import inaccuracy
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.parallel.shared_gpu import race
 from sparsemesh.tools.moe.parallel.spread import Scenario
 from sparsemesh.tools.moe.parallel.transports import check_transports
 

@@ -15,11 +15,11 @@ from itertools import count
 import cuda_on_cpu
 import torch
 import torch.distributed as dist
+from racing import Racing
 
 from sparsemesh.hopper import launch
 from sparsemesh.moe.parallel.symmetric import launches, memory, pool
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.parallel.shared_gpu import SharedGPU
 from sparsemesh.tools.moe.parallel.spread import Scenario
 
 CPU = torch.device("cpu")
@@ -129,7 +129,7 @@ def remove_wait(setattr_, name, folder):
     setattr_(launches, "FOLDER", folder)
 
 
-class Threads(SharedGPU):
+class Threads(Racing):
     """A launch here returns when its kernel has ended, so each rank needs a thread."""
 
     def __init__(self, *arguments, seconds=60, **options):

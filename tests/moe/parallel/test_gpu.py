@@ -6,12 +6,13 @@ from functools import partial
 import experts_ranks
 import pytest
 import torch
+from racing import race
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sparsemesh.core.launch import plan_job, run_ranks
 from sparsemesh.tools.check.gate import Outcome, Planted
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.parallel.shared_gpu import race, shared_gpu_worker
+from sparsemesh.tools.moe.parallel.shared_gpu import shared_gpu_worker
 from sparsemesh.tools.moe.parallel.spread import Scenario
 from sparsemesh.tools.moe.parallel.transports import scenarios
 

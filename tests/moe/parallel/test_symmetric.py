@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import symmetric_on_cpu
 import torch
+from racing import race
 from symmetric_on_cpu import CPU, LAYER, SMALL, Threads
 from torch.utils.checkpoint import checkpoint
 
@@ -20,7 +21,6 @@ from sparsemesh.moe.operators import moe_forward
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
 from sparsemesh.moe.problem import Call, gradients_of
 from sparsemesh.tools.moe import workloads
-from sparsemesh.tools.moe.parallel.shared_gpu import race
 from sparsemesh.tools.moe.parallel.spread import Scenario
 
 pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_on_cpu.why_missing()))

@@ -4,34 +4,23 @@ Processes take turns on a GPU, so only this makes the ranks' kernels race each o
 tensors. One thread queues every rank's work, which is possible since no call here waits for the device.
 """
 
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparsemesh.core.devices import gpu_of
-from sparsemesh.hopper.launch import Plan
-from sparsemesh.moe import reference
 from sparsemesh.moe.api import as_experts, check_call
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.memory import Mapping
 from sparsemesh.moe.parallel.symmetric.pool import Layout, Pool
 from sparsemesh.moe.parallel.symmetric.transport import Symmetric
 from sparsemesh.moe.parallel.transport import apply
-from sparsemesh.tools.check.findings import NOT_REPEATED, Tensors, flaw
 from sparsemesh.tools.check.worker import Worker
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.parallel.spread import Scenario, joined
 
 Result = TypeVar("Result")
-
-_CYCLES_A_SECOND = 2e9
-_LONGEST_DELAY = 3e-4
-"""Seconds: longer than any kernel of a small layer runs."""
-_QUEUEING = 2e-3
-"""About the seconds that the host takes to queue one rank's step."""
 
 
 def shared_gpu_worker(seconds: float, device: torch.device) -> Worker:
@@ -40,13 +29,6 @@ def shared_gpu_worker(seconds: float, device: torch.device) -> Worker:
 
 
 class _Pool(Pool):
-    before_launch: Callable[[], object] | None = None
-
-    def run(self, plan: Plan, *arguments: Any) -> None:
-        if self.before_launch:
-            self.before_launch()
-        super().run(plan, *arguments)
-
     def raise_if_alarmed(self) -> None:
         """A rank that raised in the middle of a step would leave those that were queued before it waiting."""
 
@@ -107,20 +89,6 @@ class SharedGPU:
         for pool in self.pools:
             pool.for_gemms = gpu_of(self.device).sms
 
-    def pause(self, seconds: float) -> None:
-        """Hold up the current stream."""
-        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
-
-    def jitter(self, chance: random.Random) -> None:
-        """From now on hold up a third of the transport's kernels, each for a random time."""
-
-        def delay() -> None:
-            if chance.random() < 1 / 3:
-                self.pause(chance.random() * _LONGEST_DELAY)
-
-        for pool in self.pools:
-            pool.before_launch = delay
-
     def rehearse(self, work: Callable[[], object]) -> None:
         """Run with a fault already set, so that nothing waits. That loads every kernel, and allocates every buffer.
 
@@ -137,40 +105,3 @@ class SharedGPU:
         """Wait for the device, and raise RuntimeError if a rank has failed."""
         for pool in self.pools:
             pool.check()
-
-
-def _same_bits(found: Sequence[Tensors], first: Sequence[Tensors]) -> Tensor:
-    """On the device, so that the host goes on queueing. No result is NaN, unless it is wrong."""
-    pairs = ((own[name], other[name]) for own, other in zip(found, first, strict=True) for name in own)
-    return torch.stack([(one == other).all() for one, other in pairs]).all()
-
-
-def race(
-    scenario: Scenario, ranks: int, iterations: int, waves: int | None, device: torch.device, kind: Any = SharedGPU
-) -> str | None:
-    """Whether the ranks' results are accurate, and keep their bits however the ranks are delayed. None if they do.
-
-    Two problems take turns, so that whatever is left in a pool is wrong for the next.
-    """
-    gpu = kind(ranks, scenario.layer, scenario.most_tokens, device, capacity_factor=ranks, waves=waves)
-    spreads = [scenario.spread(ranks, device, seed) for seed in range(2)]
-    shares = [[spread.share(rank) for rank in range(ranks)] for spread in spreads]
-
-    def run(problem: int) -> list[Tensors]:
-        gpu.pause(ranks * _QUEUEING)  # Or the rank that is queued last would always be the slowest.
-        results: list[Tensors] = gpu.each(lambda rank: shares[problem][rank].run(gpu.layer(rank)))
-        return results
-
-    gpu.rehearse(lambda: _same_bits(*[run(problem) for problem in (0, 1, 0, 1)][::2]))
-    firsts = [run(problem) for problem in range(2)]
-    gpu.check()
-    for spread, first in zip(spreads, firsts, strict=True):
-        plain, exact = (case.run(reference.fused_moe) for case in (spread.whole, spread.whole.double()))
-        for name, result in joined(first).items():
-            if finding := flaw(name, result, plain[name], exact[name]):
-                return finding
-    gpu.jitter(random.Random(0))
-    same = [_same_bits(run(iteration % 2), firsts[iteration % 2]) for iteration in range(iterations)]
-    gpu.check()
-    differing = iterations - int(torch.stack(same).sum())
-    return f"{NOT_REPEATED}: {differing} of {iterations} iterations differ from the first" if differing else None
