@@ -102,11 +102,8 @@ class ToyJob:
             raise RuntimeError("no such luck")
         return "inaccurate: on purpose" if name in ("wrong", os.environ.get("TOY_WRONG")) else None
 
-    def calls(self, shape, device):
-        return 1
-
     def launches(self, shape, device):
-        return {"any": lambda toy: _run(toy, shape, device)}
+        return {"any": [lambda toy: _run(toy, shape, device)]}
 
 
 if __name__ == "__main__":

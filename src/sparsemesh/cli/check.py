@@ -18,7 +18,7 @@ from sparsemesh.tools.check.group import GroupOption, plan_group
 from sparsemesh.tools.check.interruption import INTERRUPTED, interruptible
 from sparsemesh.tools.check.verdict import CannotRunError, Gate, conclude
 from sparsemesh.tools.op import registered
-from sparsemesh.tools.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors
+from sparsemesh.tools.output import JsonOption, fail, print_json, print_table, user_errors
 from sparsemesh.tools.ranks import BackendOption
 
 app = typer.Typer()
@@ -144,9 +144,7 @@ def check(
     with _running_all(gates(device, backend, ranks, timeout), leads) as rows:
         objection = _objection(rows)
         if leads and json:
-            typer.echo(
-                to_json({"format": FORMAT_VERSION, "passed": not objection, "gates": [row._asdict() for row in rows]})
-            )
+            print_json({"passed": not objection, "gates": [row._asdict() for row in rows]})
         elif leads:
             _print(rows)
         if objection:

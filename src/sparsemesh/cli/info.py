@@ -13,7 +13,7 @@ from sparsemesh.core.devices import GPU, TYPICAL_GPUS, gpu_of
 from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.machine import default_device, describe, version_of
 from sparsemesh.tools.op import registered, tunables
-from sparsemesh.tools.output import FORMAT_VERSION, JsonOption, fail, print_table, to_json, user_errors, warn
+from sparsemesh.tools.output import JsonOption, fail, print_json, print_table, user_errors, warn
 from sparsemesh.tuning.table import SHIPPED, user_folder
 
 _OPS = tunables()
@@ -114,8 +114,7 @@ def info(
         tuning["variables"] = {op.variable: forced.get(op.variable) for op in _OPS}
         chosen = {} if workload is None else {"workload": _choices(workload, tokens, gpus)}
     if json:
-        result = {"format": FORMAT_VERSION, "machine": machine, "optional": optional}
-        typer.echo(to_json(result | backends | {"tuning": tuning} | chosen))
+        print_json({"machine": machine, "optional": optional, **backends, "tuning": tuning, **chosen})
     elif chosen:
         if not own_gpus:
             typer.echo("No GPU here runs the kernels, so no config is used. This is what these GPUs would choose.")

@@ -12,11 +12,11 @@ from typer.core import TyperGroup
 from sparsemesh.cli import simulate_fit
 from sparsemesh.cli.simulate_plan import TOPOLOGY_HELP, plan
 from sparsemesh.tools.output import (
-    FORMAT_VERSION,
     JsonOption,
     check_picture,
     check_writable,
     fail,
+    print_json,
     print_table,
     progress_bar,
     to_json,
@@ -89,15 +89,14 @@ def run(
         check_picture(plot, "--plot")
     trace, plot = (path and path.absolute() for path in (trace, plot))  # The script may change the folder.
     try:
-        with user_errors(), progress_bar() as bar, redirect_stdout(sys.stderr) if json else nullcontext():
-            bar.add_task("simulating", total=None)
+        with user_errors(), progress_bar("simulating"), redirect_stdout(sys.stderr) if json else nullcontext():
             program, assumed = Script(script, arguments), _routing(routing or "even")
             result = sim.simulate(program, topology, ranks=ranks, values=not shapes_only, routing=assumed)
     except sim.SimulationError as error:
         fail(str(error))
     summary = summarize(result)
     if json:
-        typer.echo(to_json({"format": FORMAT_VERSION} | summary))
+        print_json(summary)
     else:
         for table in summary_tables(summary):
             print_table(table, justify_right=False)

@@ -8,13 +8,12 @@ import typer
 
 from sparsemesh.core.atomic import write_file
 from sparsemesh.tools.output import (
-    FORMAT_VERSION,
     JsonOption,
     check_writable,
     fail,
+    print_json,
     print_table,
     progress_bar,
-    to_json,
     user_errors,
     warn,
     writing,
@@ -51,8 +50,7 @@ def fit(
 
     check_writable(output, "--output", {file.resolve() for file in files})
     held_out = hold_out or []
-    with user_errors(), progress_bar() as bar:
-        bar.add_task("fitting", total=None)
+    with user_errors(), progress_bar("fitting"):
         samples = choose_hardware([sample for file in files for sample in read_samples(file, op, warn)], hardware)
         counts = sorted({sample.ranks for sample in samples})
         if not set(held_out) < set(counts):
@@ -65,8 +63,8 @@ def fit(
     with writing(output):
         write_file(output, to_yaml(topology))
     if json:
-        result = {"format": FORMAT_VERSION, "output": str(output), "topology": to_document(topology)}
-        typer.echo(to_json(result | {"errors": [row._asdict() for row in errors]}))
+        result = {"output": str(output), "topology": to_document(topology)}
+        print_json(result | {"errors": [row._asdict() for row in errors]})
     else:
         rows = [
             [

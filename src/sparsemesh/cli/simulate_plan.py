@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sparsemesh.core.extras import require
-from sparsemesh.tools.output import (
-    FORMAT_VERSION,
-    JsonOption,
-    fail,
-    print_result,
-    print_table,
-    progress_bar,
-    user_errors,
-)
+from sparsemesh.tools.output import JsonOption, fail, print_result, print_table, progress_bar, user_errors
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
     from sparsemesh.sim.planner.search import Candidate
@@ -70,16 +62,14 @@ def plan(
         splits, left_out = find_splits(shell, ranks, recipe, ep, cp)
     gc.freeze()  # Each simulation collects its garbage, and need not walk through the libraries for it.
     try:
-        with user_errors(), progress_bar() as bar:
-            task = bar.add_task("simulating splits", total=len(splits))
-            candidates, failed = rank_splits(shell, machine, splits, recipe, lambda: bar.advance(task))
+        with user_errors(), progress_bar("simulating splits", len(splits)) as update:
+            candidates, failed = rank_splits(shell, machine, splits, recipe, lambda: update(advance=1))
     except SimulationError as error:
         fail(str(error))
     finally:
         gc.unfreeze()  # Or Python could not free the libraries as it exits, which Triton's bindings report as leaks.
     assumed = [machine.note, *(note for each in candidates for note in each.prediction.notes)]
     result = {
-        "format": FORMAT_VERSION,
         "predicted": True,
         "topology": machine.name,
         "ranks": ranks,

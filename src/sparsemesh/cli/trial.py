@@ -12,14 +12,13 @@ from sparsemesh.core.launch import plan_job
 from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.tools.machine import default_device, describe
 from sparsemesh.tools.output import (
-    FORMAT_VERSION,
     JsonOption,
     check_picture,
     check_writable,
     fail,
+    print_json,
     print_table,
     progress_bar,
-    to_json,
     user_errors,
     writing,
 )
@@ -97,7 +96,7 @@ def trial(
     }
     verdict = judge(*runs.values())
     if json:
-        typer.echo(to_json({"format": FORMAT_VERSION, "machine": machine} | as_record(plan, verdict, runs)))
+        print_json({"machine": machine} | as_record(plan, verdict, runs))
     else:
         _print_result(runs, verdict)
         if device.type != "cuda":
@@ -121,9 +120,8 @@ def _draw(picture: Path | None, title: str, runs: "dict[str, Run]") -> None:
 def _train(plan: "Plan", tokens: list[int], name: str, experts: str | None) -> "Run":
     from sparsemesh.trial.train import train
 
-    with user_errors(), progress_bar() as bar:
-        task = bar.add_task(name, total=plan.steps)
-        return train(plan, tokens, experts, lambda run: bar.update(task, completed=len(run.losses)))
+    with user_errors(), progress_bar(name, plan.steps) as update:
+        return train(plan, tokens, experts, lambda run: update(completed=len(run.losses)))
 
 
 def _print_result(runs: "dict[str, Run]", verdict: "Verdict | None") -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from sparsemesh.core.launch import Job
-from sparsemesh.tools.output import FORMAT_VERSION, fail, print_table, to_json
+from sparsemesh.tools.output import fail, print_json, print_table
 from sparsemesh.tools.ranks import describe_job, running, where
 
 if TYPE_CHECKING:  # These need transformers, which the other commands do without.
@@ -41,9 +41,9 @@ def run_across(
         runs = {"one device": report.alone, "mesh": report.together} if report else {}
         verdict = judge_mesh(*report, plan.dtype) if report and not outcome.fault else None
         if job.leads and json:
-            result = {"format": FORMAT_VERSION, **setting, "shared_gpus": outcome.shared_gpus, "split": split._asdict()}
+            result = {**setting, "shared_gpus": outcome.shared_gpus, "split": split._asdict()}
             result |= as_record(plan, verdict, runs)
-            typer.echo(to_json(result | {"fault": outcome.fault and outcome.fault._asdict()}))
+            print_json(result | {"fault": outcome.fault and outcome.fault._asdict()})
         elif job.leads and report and verdict:
             _print_result(report, verdict, outcome.shared_gpus)
         if job.leads:

@@ -16,16 +16,7 @@ from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.tools.machine import describe
 from sparsemesh.tools.op import registered
-from sparsemesh.tools.output import (
-    FORMAT_VERSION,
-    JsonOption,
-    TimeoutOption,
-    fail,
-    print_result,
-    print_table,
-    progress,
-    user_errors,
-)
+from sparsemesh.tools.output import JsonOption, TimeoutOption, fail, print_result, print_table, progress, user_errors
 from sparsemesh.tools.tune.race import Times
 from sparsemesh.tools.tune.ranks import Ranks, join
 from sparsemesh.tools.tune.search import Search, Tuned
@@ -161,7 +152,6 @@ def tune(
 
     files = (job.probe.op.table_file(folder, gpu_of(device)).path for job in jobs)
     result = {
-        "format": FORMAT_VERSION,
         "machine": describe(device),
         "ranks": ranks.size,
         "seconds": round(time.monotonic() - began, 1),

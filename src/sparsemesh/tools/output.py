@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -84,26 +85,30 @@ def check_picture(path: Path, option: str) -> None:
         fail(f"{option} must end in .png, .svg or .pdf, got {path}", status=2)
 
 
-def progress_bar() -> Progress:
-    """A bar that disappears when it is done."""
+@contextmanager
+def progress_bar(description: str, total: int | None = None, *, shown: bool = True) -> Iterator[Callable[..., None]]:
+    """A bar that disappears when it is done. It gives rich's `Progress.update`, for the bar's one task."""
     console = _console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # What is printed meanwhile goes above the bar, unless it is meant for a file.
-    shared = sys.stdout.isatty()
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=shared)
+    shared, hidden = sys.stdout.isatty(), not (shown and console.is_terminal)
+    with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=shared) as bar:
+        yield partial(bar.update, bar.add_task(description, total=total))
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """A function to tell what is going on, and how many of how many steps are done. A log gets a line a stage."""
-    with progress_bar() as bar:
-        task = bar.add_task("", total=None)
+    is_log, stage = not _console(stderr=True).is_terminal, ""
 
-        def note(doing: str, done: int, total: int) -> None:
-            if bar.disable and doing != bar.tasks[task].description:
-                typer.echo(f"{doing} ({done} of {total})", err=True)
-            bar.update(task, description=doing, completed=done, total=total)
+    def note(doing: str, done: int, total: int) -> None:
+        nonlocal stage
+        if is_log and doing != stage:
+            typer.echo(f"{doing} ({done} of {total})", err=True)
+        stage = doing
+        update(description=doing, completed=done, total=total)
 
+    with progress_bar("") as update:
         yield note
 
 
@@ -122,9 +127,14 @@ def print_table(rows: Sequence[Sequence[str]], *, justify_right: bool = True) ->
 def print_result(result: dict[str, Any], json: bool, in_words: Callable[[dict[str, Any]], None]) -> None:
     """Print a result as JSON, or else for a reader."""
     if json:
-        typer.echo(to_json(result))
+        print_json(result)
     else:
         in_words(result)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    """With the version of its format first."""
+    typer.echo(to_json({"format": FORMAT_VERSION} | result))
 
 
 def to_json(result: Any) -> str:

@@ -28,14 +28,11 @@ def running(
 ) -> Iterator[Outcome]:
     """`run_ranks`, with a progress bar over the body's steps."""
     with ExitStack() as stack:
-        bar = progress_bar()
-        bar.disable |= not job.leads
-        with user_errors(), bar:
-            task = bar.add_task("starting", total=steps)
+        with user_errors(), progress_bar("starting", steps, shown=job.leads) as update:
 
             def note(step: str, begun: int) -> None:
                 # One step is under way, and the first was to join the group.
-                bar.update(task, description=step, completed=max(begun - 2, 0))
+                update(description=step, completed=max(begun - 2, 0))
 
             outcome = stack.enter_context(run_ranks(job, body, on_step=note, on_told=on_told))
         yield outcome

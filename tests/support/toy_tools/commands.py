@@ -8,9 +8,9 @@ from toy_op import CPU, TOYS, Length, ToyJob
 from sparsemesh.tools.bench.command import new_result, run_all
 from sparsemesh.tools.bench.report import OURS, verdict
 from sparsemesh.tools.bench.timing import measure
-from sparsemesh.tools.check.configs import DeviceOption, judge_configs, run_configs
+from sparsemesh.tools.check.configs import DeviceOption, check_configs
 from sparsemesh.tools.check.gate import Plan
-from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.check.repeats import RedArm
 from sparsemesh.tools.op import NamedProblem, OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption
 
@@ -21,14 +21,14 @@ JOB = ToyJob(("steady", "lopsided", "wrong"))
 def check_toy(device: DeviceOption = None, timeout: TimeoutOption = 60):
     """Check the toys."""
     plan = Plan([(RedArm("a fault", "inaccurate"), JOB, "wrong")], [(JOB, name) for name in ("steady", "lopsided")], [])
-    yield judge_configs(run_configs(plan, CPU, timeout), CPU)
+    yield check_configs(lambda gpu: plan, device, timeout).verdict
 
 
 def bench_toy(json: JsonOption = False):
     """Time the toys."""
 
     def run(name, note):
-        work = partial(JOB.launches(Length(1), CPU)["any"], TOYS[name])
+        work = partial(JOB.launches(Length(1), CPU)["any"][0], TOYS[name])
         return {"implementations": {OURS: verdict(None) | measure({OURS: work}, CPU)[OURS]}}
 
     run_all(["steady"], run, new_result("toy", CPU, None), lambda _: [], None, json)

@@ -10,7 +10,6 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from faulty_probes import Vices
-from rich.progress import Progress
 from typer.testing import CliRunner
 
 from sparsemesh import cli
@@ -19,8 +18,8 @@ from sparsemesh.core.launch.watchdog import Watchdog
 from sparsemesh.tools import ranks
 from sparsemesh.tools.check import configs, gate, group
 from sparsemesh.tools.check.gate import Plan, run_gate
+from sparsemesh.tools.check.repeats import RedArm
 from sparsemesh.tools.check.verdict import CannotRunError, Verdict
-from sparsemesh.tools.check.vetting import RedArm
 from sparsemesh.tools.op import registered
 
 NAMES = ["moe --only configs", "select", "sparse", "moe --only parallel", "ring", "collectives"]
@@ -133,15 +132,15 @@ def test_sigterm_keeps_what_has_run_and_starts_no_more(monkeypatch, request, is_
 
 @pytest.mark.parametrize("backend", ["gloo", "sim"])
 def test_sigterm_prints_the_rows_of_one_gate_so_far(monkeypatch, request, tmp_path, backend):
-    def progress_bar():
-        bar, steps = Progress(disable=True), itertools.count()
+    @contextmanager
+    def progress_bar(*_, **__):
+        steps = itertools.count()
 
-        def hear(*_, completed=None, **__):
+        def hear(completed=None, **_):
             if (next(steps) if completed is None else completed) > 8:
                 os.kill(os.getpid(), signal.SIGTERM)
 
-        bar.advance = bar.update = hear
-        return bar
+        yield hear
 
     before = signal.signal(signal.SIGTERM, lambda *_: None)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
@@ -154,7 +153,7 @@ def test_sigterm_prints_the_rows_of_one_gate_so_far(monkeypatch, request, tmp_pa
 
 def test_an_interrupted_gate_on_one_device_prints_its_table(monkeypatch):
     monkeypatch.setattr(configs, "run_gate", raises(KeyboardInterrupt))
-    monkeypatch.setattr("sparsemesh.tools.sparse.commands.gate_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(configs, "_gate_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr("sparsemesh.tools.sparse.commands.plan_sparse", lambda *_: toys("right"))
     result = check("sparse")
     assert (result.exit_code, "interrupted" in result.stderr) == (1, True)

@@ -14,7 +14,8 @@ from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.backends.triton import steps
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.gate import Plan, run_gate
-from sparsemesh.tools.check.vetting import RedArm, compile_all, objection
+from sparsemesh.tools.check.repeats import RedArm
+from sparsemesh.tools.check.vetting import compile_all, objection
 from sparsemesh.tools.moe import commands
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe

@@ -107,7 +107,7 @@ def test_a_slot_that_is_left_unwritten_is_found(monkeypatch):
 @pytest.mark.parametrize(("microseconds", "tuned", "status"), [(10.6, True, 1), (10.4, True, 0), (99, False, 0)])
 def test_a_slow_multi_block_path_fails_only_on_a_gpu_with_a_table(monkeypatch, microseconds, tuned, status):
     report = Report([Planted("a fault", True, DIFFERS)], [Outcome("select", ONE_BLOCK, "small", None)])
-    monkeypatch.setattr(commands, "run_configs", lambda *_: report)
+    monkeypatch.setattr("sparsemesh.tools.check.configs.run_gate", lambda *_: report)
     monkeypatch.setattr(commands, "_duels", lambda *_: ([Duel("small", "spread-8", microseconds, 10, tuned)], []))
     result = check_select()
     assert (result.exit_code, "Passed" in result.stdout) == (status, status == 0)

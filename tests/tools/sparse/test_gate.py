@@ -1,6 +1,7 @@
 """`sparsemesh check sparse`: it passes on the real kernels, and fails in each way that it should."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -12,10 +13,11 @@ from sparsemesh.sparse import dispatch, reference
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
 from sparsemesh.sparse.problem import chunks
 from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, NOT_REPEATED, dirty_memory
+from sparsemesh.tools.check.repeats import repeated
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, ScoreProblem
 from sparsemesh.tools.sparse.check import PROBLEMS, SMALL, plan_sparse
 from sparsemesh.tools.sparse.inputs import hard_lists, make_cache, usual_lists
-from sparsemesh.tools.sparse.probe import SparseProbe
+from sparsemesh.tools.sparse.probe import SparseProbe, _judge
 from sparsemesh.tools.sparse.truth import Truth, attention_truth
 
 CPU = torch.device("cpu")
@@ -137,7 +139,6 @@ def test_backward_is_checked_with_atomics_and_without(monkeypatch, deterministic
 def test_dkv_must_repeat_only_under_deterministic_algorithms(deterministic):
     exact, runs = torch.ones(1, 4, dtype=torch.float64), iter(range(9))
     truth, gpu = Truth({"dkv": exact.float()}, {"dkv": exact}), torch.device("cuda")
-    finding = small(GRADIENT)[0]._repeat(
-        lambda _: {"dkv": exact.float() + next(runs) * 2**-23}, None, truth, deterministic, gpu
-    )
+    judge = partial(_judge, truth, deterministic)
+    finding = repeated(lambda _: {"dkv": exact.float() + next(runs) * 2**-23}, None, judge, None, gpu, deterministic)
     assert (finding or "").startswith(NOT_REPEATED) == deterministic

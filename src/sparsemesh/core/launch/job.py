@@ -43,13 +43,10 @@ class Job(NamedTuple):
         """Whether this machine's ranks take turns on its GPUs."""
         return 0 < self.gpus < self.local_size
 
-    def local_rank(self, rank: int) -> int:
-        """The number on this machine of one of our own ranks."""
-        return self.joined_as[1] if self.joined_as else rank
-
     def device(self, rank: int) -> torch.device:
         """Where one of our own ranks keeps its tensors."""
-        return torch.device("cuda", self.local_rank(rank) % self.gpus) if self.gpus else torch.device("cpu")
+        local_rank = self.joined_as[1] if self.joined_as else rank
+        return torch.device("cuda", local_rank % self.gpus) if self.gpus else torch.device("cpu")
 
     def environment(self, rank: int) -> dict[str, str]:
         """What one of our own ranks needs on top of our environment."""

@@ -4,10 +4,10 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 
@@ -32,7 +32,7 @@ def loopback_store() -> Iterator[Meeting]:
         del store
 
 
-class LocalRanks:
+class LocalRanks(AbstractContextManager["LocalRanks"]):
     """A process for each of our own ranks. Leaving the `with` block kills them."""
 
     def __init__(self, job: Job, on_told: Callable[[int, Any], object] | None) -> None:
@@ -40,9 +40,6 @@ class LocalRanks:
         self.told: dict[int, list[Any]] = {rank: [] for rank in job.own_ranks}
         self._job, self._on_told = job, on_told
         self._living: dict[Connection, tuple[int, BaseProcess]] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for _rank, process in self._living.values():

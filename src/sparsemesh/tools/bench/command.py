@@ -12,12 +12,20 @@ from sparsemesh.core.launch import Job
 from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, Record, Table
 from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.machine import default_device, describe
-from sparsemesh.tools.output import check_writable, fail, print_table, progress_bar, to_json, user_errors, writing
+from sparsemesh.tools.output import (
+    check_writable,
+    fail,
+    print_json,
+    print_table,
+    progress_bar,
+    to_json,
+    user_errors,
+    writing,
+)
 from sparsemesh.tools.ranks import describe_job
 
 OutputOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, as it comes in.")]
 EagerOption = Annotated[bool, typer.Option("--eager", help="No CUDA graphs, so that host overhead counts.")]
-NEEDS_GPU = "the benchmark needs an NVIDIA GPU, and torch sees none; `sparsemesh trial` runs on the CPU"
 
 
 def names_option(usual: Collection[str], more: str = "") -> Any:
@@ -32,12 +40,18 @@ def chosen(given: list[str] | None, known: Collection[str], option: str) -> list
     return list(dict.fromkeys(given or known))
 
 
+def bench_device(suits_cpu: bool, on_cpu: str) -> torch.device:
+    """The GPU, or else the CPU if the options suit one. `on_cpu` says which would."""
+    if (device := default_device()).type != "cuda" and not suits_cpu:
+        needs = "the benchmark needs an NVIDIA GPU, and torch sees none"
+        fail(f"{needs}; `sparsemesh trial` runs on the CPU, and so does this with {on_cpu}", status=2)
+    return device
+
+
 def runnable(given: list[str] | None, full: Collection[str], tiny: Collection[str]) -> tuple[list[str], torch.device]:
     """The workloads that were asked for, by default the full ones, and their device. A CPU takes only the tiny ones."""
-    names, device = chosen(given or list(full), [*full, *tiny], "--workload"), default_device()
-    if device.type != "cuda" and not set(tiny) >= set(names):
-        fail(f"{NEEDS_GPU}, and so does this with --workload {next(iter(tiny))}", status=2)
-    return names, device
+    names = chosen(given or list(full), [*full, *tiny], "--workload")
+    return names, bench_device(set(tiny) >= set(names), f"--workload {next(iter(tiny))}")
 
 
 def new_result(benchmark: str, device: torch.device, output: Path | None) -> Record:
@@ -66,10 +80,10 @@ def print_tables(tables: list[Table]) -> None:
         print_table(table.rows)
 
 
-def finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:
+def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:
     """Print the result, and fail if one of ours was wrong."""
     if json:
-        typer.echo(to_json(result))
+        print_json(result)
     else:
         typer.echo(f"Measured on {result['machine']['device']}\n")
         print_tables(tables_of(result))
@@ -92,12 +106,11 @@ def run_all(
 ) -> None:
     """Add each workload to the result, and print it. `run` gets a name, and a function to tell what it is doing."""
     result["workloads"], too_large = {}, []
-    with user_errors(), progress_bar() as bar:
-        task = bar.add_task("", total=len(names))
+    with user_errors(), progress_bar("", len(names)) as update:
         for name in names:
 
             def note(doing: str, name: str = name) -> None:
-                bar.update(task, description=f"{name}: {doing}")
+                update(description=f"{name}: {doing}")
 
             note("preparing")
             try:
@@ -105,8 +118,8 @@ def run_all(
                 save(result, output)
             except torch.OutOfMemoryError:
                 too_large.append(name)
-            bar.advance(task)
+            update(advance=1)
     if result["workloads"]:
-        finish(result, tables_of, json)
+        _finish(result, tables_of, json)
     if too_large:
         fail(f"out of memory on {', '.join(too_large)}; choose smaller ones with --workload, or fewer peers")

@@ -7,9 +7,9 @@ has settled at its power limit. L2 is flushed before every call.
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch
 
@@ -52,6 +52,12 @@ def in_graph(work: Work, device: torch.device) -> Work:
         return work
     work()
     return captured(work)
+
+
+def run_each(calls: Sequence[Callable[[Any], object]], argument: object) -> None:
+    """Several calls as one piece of work, for those that are shorter than the launch of a graph. No result is kept."""
+    for call in calls:
+        call(argument)
 
 
 def flush_buffer(device: torch.device) -> torch.Tensor:

@@ -1,13 +1,14 @@
 """What the gates over an op's configs share. They run on one device."""
 
 import os
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
 
 from sparsemesh.core.backends import path_on
-from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.devices import GPU, gpu_of
 from sparsemesh.tools.check.gate import Outcome, Plan, Report, run_gate
 from sparsemesh.tools.check.interruption import INTERRUPTED
 from sparsemesh.tools.check.verdict import CannotRunError, Verdict, judge
@@ -25,7 +26,7 @@ def check_device(index: int | None) -> None:
         raise ValueError(f"--device is {index}, but torch sees {count} GPUs; give a lower number, or leave it out")
 
 
-def gate_device(index: int | None) -> torch.device:
+def _gate_device(index: int | None) -> torch.device:
     """The GPU, or the CPU for the interpreter."""
     check_device(index)
     if version_of("triton") is None:
@@ -38,17 +39,26 @@ def gate_device(index: int | None) -> torch.device:
     return device
 
 
-def run_configs(plan: Plan, device: torch.device, timeout: float) -> Report:
-    """`run_gate`, with a progress bar."""
+class Checked(NamedTuple):
+    """What a gate saw, and where."""
+
+    report: Report
+    device: torch.device
+
+    @property
+    def verdict(self) -> Verdict:
+        """With the GPU that it holds for."""
+        gpu, verdict = gpu_of(self.device).name, judge(self.report)
+        return verdict._replace(where=gpu, details={"machine": describe(self.device) | {"card": gpu}} | verdict.details)
+
+
+def check_configs(plan_for: Callable[[GPU], Plan], index: int | None, timeout: float) -> Checked:
+    """Run the plan for the GPU that `--device` names, with a progress bar."""
+    device = _gate_device(index)
+    plan = plan_for(gpu_of(device))
     try:
         with progress() as note:
-            return run_gate(plan, device, timeout, note)
+            return Checked(run_gate(plan, device, timeout, note), device)
     except KeyboardInterrupt:
         skipped = [Outcome(probe.op.name, name, str(probe), INTERRUPTED) for probe, name in plan.checks]
-        return Report([], [], plan.not_checked, skipped)
-
-
-def judge_configs(report: Report, device: torch.device) -> Verdict:
-    """The verdict, with the GPU that it holds for."""
-    gpu, verdict = gpu_of(device).name, judge(report)
-    return verdict._replace(where=gpu, details={"machine": describe(device) | {"card": gpu}} | verdict.details)
+        return Checked(Report([], [], plan.not_checked, skipped), device)

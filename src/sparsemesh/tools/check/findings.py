@@ -12,7 +12,6 @@ from sparsemesh.tools.check.accuracy import inaccuracy
 
 Tensors = dict[str, Tensor]
 
-REPEATS = 3
 NOT_FINITE, INACCURATE, NOT_REPEATED = "not finite", "inaccurate", "not repeatable"
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
 
@@ -52,13 +51,9 @@ def flaw(name: str, result: Tensor, plain: Tensor, exact: Tensor, ulps: float = 
     return off and f"{INACCURATE}: {off}"
 
 
-def change(name: str, result: Tensor, first: Tensor, repeat: int) -> str | None:
-    """Whether a result has the bits of the first run's."""
-    if torch.equal(*(each.contiguous().view(torch.uint8) for each in (result, first))):
-        return None
-    return f"{NOT_REPEATED}: {name} differs in run {repeat + 1}"
-
-
-def flip_a_bit(row: Tensor) -> None:
-    """The least fault that a repeat must show."""
-    row[-1:].view(torch.uint8)[:1].bitwise_xor_(1)
+def change(results: Tensors, first: Tensors, repeat: int) -> str | None:
+    """Whether the results have the bits of the first run's."""
+    for name, result in results.items():
+        if not torch.equal(*(each.contiguous().view(torch.uint8) for each in (result, first[name]))):
+            return f"{NOT_REPEATED}: {name} differs in run {repeat + 1}"
+    return None

@@ -8,7 +8,8 @@ import torch
 
 from sparsemesh.core.backends import why_missing
 from sparsemesh.core.devices import GPU, INTERPRETER, gpu_of
-from sparsemesh.tools.check.vetting import Probe, RedArm, compile_all, objection
+from sparsemesh.tools.check.repeats import RedArm
+from sparsemesh.tools.check.vetting import Probe, compile_all, objection
 from sparsemesh.tools.check.worker import HungError, UnsuitedError, Worker, WorkError, call_all, usable_cores
 
 Note = Callable[[str, int, int], None]

@@ -61,9 +61,8 @@ class _SimulatedRank(Rank):
 def _simulate(job: Job, body: Callable[[Rank], object], steps: int, told: list[list[Any]]) -> launch.Outcome:
     from sparsemesh import sim
 
-    with progress_bar() as bar:
-        task = bar.add_task("simulating", total=job.size * steps)
-        ranks = [_SimulatedRank(own, lambda: bar.advance(task)) for own in told]
+    with progress_bar("simulating", job.size * steps) as update:
+        ranks = [_SimulatedRank(own, lambda: update(advance=1)) for own in told]
         try:
             sim.simulate(lambda: body(ranks[dist.get_rank()]), "h100-4x8", ranks=job.size)
         except sim.SimulationError as error:

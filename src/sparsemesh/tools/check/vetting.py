@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -24,14 +24,6 @@ class Probe(Protocol):
 
     def check(self, name: str, device: torch.device) -> str | None:
         """What is wrong with the named config's results, if anything. Raise UnsuitedError if it cannot run here."""
-
-
-class RedArm(NamedTuple):
-    """A fault that a probe plants on purpose."""
-
-    fault: str
-    finding: str
-    """How the probe's answer must begin."""
 
 
 def _compile(probe: Probe, name: str, gpu: GPU, launchers: bool) -> list[Binary]:

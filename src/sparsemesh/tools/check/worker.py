@@ -4,11 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from queue import LifoQueue
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -40,7 +40,7 @@ class UnsuitedError(WorkError):
     """Raised by a call that this GPU cannot run, through no fault of the code. The worker lives on."""
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """Runs calls one at a time in a child process. After any failure the next call gets a fresh one."""
 
     def __init__(self, seconds: float, device: torch.device, interpret: bool, **variables: str) -> None:
@@ -49,9 +49,6 @@ class Worker:
         self._environment = {**os.environ, **variables, "TRITON_INTERPRET": str(int(interpret))}
         self._child: tuple[BaseProcess, Connection] | None = None
         self._abandoned = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -104,8 +101,7 @@ class Worker:
 
 def usable_cores() -> int:
     """How many workers this machine can keep busy."""
-    memory = host_memory()
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_A_WORKER))
+    return max(1, min(len(os.sched_getaffinity(0)), host_memory() // _BYTES_A_WORKER))
 
 
 def call_all(

@@ -6,7 +6,6 @@ from enum import StrEnum
 from functools import partial
 from typing import Annotated
 
-import torch
 import typer
 
 from sparsemesh.core.devices import gpu_of
@@ -15,40 +14,31 @@ from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.bench.command import (
-    NEEDS_GPU,
     EagerOption,
     OutputOption,
+    bench_device,
     chosen,
-    finish,
     names_option,
     new_result,
     run_all,
-    save,
 )
 from sparsemesh.tools.bench.report import Record
-from sparsemesh.tools.check.configs import (
-    CONFIG_SECONDS,
-    ConfigOption,
-    DeviceOption,
-    gate_device,
-    judge_configs,
-    run_configs,
-)
-from sparsemesh.tools.check.gate import Report
+from sparsemesh.tools.check.configs import CONFIG_SECONDS, Checked, ConfigOption, DeviceOption, check_configs
+from sparsemesh.tools.check.gate import Report, check_names
 from sparsemesh.tools.check.group import GroupOption, judge_group, plan_group, run_group
 from sparsemesh.tools.check.verdict import Verdict
-from sparsemesh.tools.machine import default_device, version_of
+from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.bench import run_workload
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, named_layer, parse_shape
+from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape
 from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
 from sparsemesh.tools.moe.peers import PEERS
 from sparsemesh.tools.moe.report import model_tables, moe_tables
 from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
 from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tools.op import NamedProblem, OpTools
-from sparsemesh.tools.output import JsonOption, TimeoutOption, fail, progress_bar, user_errors
+from sparsemesh.tools.output import JsonOption, TimeoutOption, fail
 from sparsemesh.tools.ranks import BackendOption
 from sparsemesh.tools.tune.sweep import Sweep
 
@@ -83,13 +73,13 @@ def check_moe(
     job = None if only == Half.configs else plan_group(backend, ranks, timeout)
     report, first = Report([], []), ""
     if only != Half.parallel:
-        on = gate_device(device)
-        report, first = run_configs(plan_moe(gpu_of(on), config or ()), on, timeout), gpu_of(on).name
+        report, on = check_configs(lambda gpu: plan_moe(gpu, config or ()), device, timeout)
+        first = gpu_of(on).name
         if job and not report.passed:
             left_out = "ExpertParallel: it runs the kernels that failed"
             job, report = None, report._replace(not_checked=[*report.not_checked, left_out])
     if job is None:
-        yield judge_configs(report, on)
+        yield Checked(report, on).verdict
         return
     with run_group(job, partial(check_transports, timeout), count_steps(job.gpus > 0)) as outcome:
         verdict = judge_group(job, outcome, report)
@@ -110,9 +100,8 @@ def bench_moe(
 
     Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
     """
-    names, peers, device = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer"), default_device()
-    if device.type != "cuda" and not (workload and eager):
-        fail(f"{NEEDS_GPU}, and so does this with --eager and a --workload", status=2)
+    names, peers = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer")
+    device = bench_device(bool(workload and eager), "--eager and a --workload")
     result = new_result("moe", device, output)
     result |= {"peers": {name: version_of(PEERS[name].package) for name in peers}, "narrow_peers": narrow_peers}
 
@@ -133,23 +122,22 @@ def bench_model(
 
     Example: sparsemesh bench model --batch-size 2
     """
-    device = default_device()
-    if device.type != "cuda" and model == "granite-1b-shape":
-        fail(f"{NEEDS_GPU}, and so does this with a smaller --model", status=2)
-    result = new_result("model", device, output)
-    with user_errors(), progress_bar() as bar:
+    device = bench_device(model != "granite-1b-shape", "a smaller --model")
+
+    def run(name: str, note: Callable[[str], None]) -> Record:
         require("hf")
         from sparsemesh.tools.moe.model import run_model
+        from sparsemesh.trial.train import is_out_of_memory
 
-        bar.add_task(model, total=None)
+        note("checking and timing")
         try:
-            result["workloads"] = {model: run_model(model, batch_size, seq_len, device)}
+            return run_model(name, batch_size, seq_len, device)
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             fail("out of memory; lower --batch-size or --seq-len")
-    save(result, output)
-    finish(result, model_tables, json)
+
+    run_all([model], run, new_result("model", device, output), model_tables, output, json)
 
 
 def tuning_jobs(
@@ -166,7 +154,8 @@ def tuning_jobs(
     ] = None,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
-    layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [named_layer(name)])]
+    check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
+    layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [NAMED[name]])]
     layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in model_layers(name))]
     return moe_jobs(layers, group_size or [1], sweep)
 

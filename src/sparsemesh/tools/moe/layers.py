@@ -5,7 +5,6 @@ from typing import Any
 from sparsemesh.core.extras import require
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import MAX_SLOTS
-from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tools.tune.sweep import parse_sizes
@@ -20,12 +19,6 @@ NAMED = {
     "glm-4.5-air": Layer(4096, 1408, 128, 8),
 }
 """The benchmark's layers, and four more models'. The H100's shipped table has them all."""
-
-
-def named_layer(name: str) -> Layer:
-    """The layer of a workload."""
-    check_names([name], NAMED, "--workload")
-    return NAMED[name]
 
 
 def parse_shape(text: str) -> Layer:

@@ -1,7 +1,7 @@
 """Holding one MoE config to its promises on one problem, and the planted faults that show that this can fail."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +13,8 @@ from sparsemesh.moe import reference
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.tools.check.findings import (
-    INACCURATE,
-    NOT_FINITE,
-    NOT_REPEATED,
-    REPEATS,
-    Tensors,
-    change,
-    dirty_memory,
-    flaw,
-    flip_a_bit,
-)
-from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, dirty_memory, flaw
+from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.moe.cases import BY_TOKEN, Case, Layer
 from sparsemesh.tuning.lookup import Op
@@ -53,7 +43,7 @@ class _Truth(NamedTuple):
     exact: Tensors
 
 
-def _busy_share(tensors: Tensors, busy: Tensor) -> Tensors:
+def _of_busy_experts(tensors: Tensors, busy: Tensor) -> Tensors:
     return {name: tensor if name in BY_TOKEN else tensor[busy] for name, tensor in tensors.items()}
 
 
@@ -68,43 +58,34 @@ def _find_truth(problem: Problem, device: torch.device) -> _Truth:
         choices = one.route(problem.tokens * layer.top_k, 2 * SKEW, device).view(problem.tokens, -1)
         choices[::17, 0] = -1
     case = layer.case(layer.parameters(device), torch.where(choices < 0, -1, busy[choices]))
-    small = replace(case, tensors=_busy_share(case.tensors, busy), indices=choices)
+    small = replace(case, tensors=_of_busy_experts(case.tensors, busy), indices=choices)
     return _Truth(case, busy, small.run(reference.fused_moe), small.double().run(reference.fused_moe))
 
 
-Fault = Callable[[Callable[[Case], Tensors], Case, int], Tensors]
-"""From an honest way to run a case, the case, and the number of the repeat, to results."""
-
-
-def _honest(run: Callable[[Case], Tensors], case: Case, repeat: int) -> Tensors:
-    return run(case)
-
-
-def _lose_a_term(run: Callable[[Case], Tensors], case: Case, repeat: int) -> Tensors:
+def _lose_a_term(run: Run, case: Case, repeat: int) -> Tensors:
     down = case.tensors["down"].clone()
     down[case.indices.max(), :, -8:] = 0
     return run(replace(case, tensors=case.tensors | {"down": down}))
 
 
-def _spoil(name: str, harm: Callable[[Tensor], object], first_repeat: int = 0) -> Fault:
-    def fault(run: Callable[[Case], Tensors], case: Case, repeat: int) -> Tensors:
-        results = run(case)
-        if repeat >= first_repeat:
-            harm(results[name][-1] if name in BY_TOKEN else results[name][case.indices.max(), -1])
-        return results
-
-    return fault
+def _lose_a_row(run: Run, case: Case, repeat: int) -> Tensors:
+    results = run(case)
+    results["gate_up"][case.indices.max(), -1].zero_()
+    return results
 
 
-_FAULTS: dict[RedArm, Fault] = {
-    RedArm("the kernels lose the last 8 terms of one expert's sum", INACCURATE): _lose_a_term,
-    RedArm("one row of a weight gradient is left at zero", INACCURATE): _spoil("gate_up", Tensor.zero_),
-    RedArm("one value of x's gradient is NaN", NOT_FINITE): _spoil("x", lambda row: row[-1:].fill_(torch.nan)),
-    RedArm("one bit of the output differs in the last repeat", NOT_REPEATED): _spoil(
-        "out", flip_a_bit, first_repeat=REPEATS - 1
-    ),
-}
-RED_ARMS = tuple(_FAULTS)
+def _add_a_nan(run: Run, case: Case, repeat: int) -> Tensors:
+    results = run(case)
+    results["x"][-1, -1] = torch.nan
+    return results
+
+
+RED_ARMS = (
+    RedArm("the kernels lose the last 8 terms of one expert's sum", INACCURATE, _lose_a_term),
+    RedArm("one row of a weight gradient is left at zero", INACCURATE, _lose_a_row),
+    RedArm("one value of x's gradient is NaN", NOT_FINITE, _add_a_nan),
+    VARYING,
+)
 
 
 @dataclass(frozen=True)
@@ -140,23 +121,17 @@ class MoEProbe:
             FORWARD.configs[FORWARD.heuristic(shape, gpu) if self.backward else name],
             BACKWARD.configs[name if self.backward else BACKWARD.heuristic(shape, gpu)],
         )
-        fault = _FAULTS[self.red_arm] if self.red_arm else _honest
-        first: Tensors = {}
-        # The interpreter is slow, and runs one program at a time, so it has no races to find.
-        for repeat in range(REPEATS if device.type == "cuda" or self.red_arm else 1):
-            with dirty_memory():
-                results = fault(lambda case: case.run(config=config), truth.case, repeat)
-            if stray := _stray_gradient(results, truth.busy):
-                return stray
-            results = _busy_share(results, truth.busy)
-            first = first or results
-            for key, result in results.items():
-                # The other results' rows are long enough to need no slack. These are K numbers.
-                slack = torch.finfo(self.problem.layer.dtype).eps * (key == "weights")
-                finding = flaw(key, result, truth.plain[key], truth.exact[key], row_slack=slack)
-                if finding := finding or change(key, result, first[key], repeat):
-                    return finding
-        return None if self.backward else _check_inference(truth, config)
+        run = partial(Case.run, config=config)
+        finding = repeated(run, truth.case, partial(_judge, truth), self.red_arm, device)
+        return finding if finding or self.backward else _check_inference(truth, config)
+
+
+def _judge(truth: _Truth, results: Tensors) -> tuple[str | None, Tensors]:
+    own = _of_busy_experts(results, truth.busy)
+    # The other results' rows are long enough to need no slack. These are K numbers.
+    slacks = {"weights": torch.finfo(truth.case.tensors["x"].dtype).eps}
+    flaws = (flaw(key, own[key], truth.plain[key], truth.exact[key], row_slack=slacks.get(key, 0)) for key in own)
+    return _stray_gradient(results, truth.busy) or next(filter(None, flaws), None), own
 
 
 def _check_inference(truth: _Truth, config: MoEConfig) -> str | None:

@@ -57,19 +57,15 @@ class MoEJob:
         """One for each token count."""
         return [self.layer.shape(tokens) for tokens in self.tokens]
 
-    def calls(self, shape: MoEShape, device: torch.device) -> int:
-        """A pass is long enough to time alone."""
-        return 1
-
-    def launches(self, shape: MoEShape, device: torch.device) -> dict[str, Callable[[Any], object]]:
-        """The pass under even and under skewed routing."""
+    def launches(self, shape: MoEShape, device: torch.device) -> dict[str, list[Callable[[Any], object]]]:
+        """The pass under even and under skewed routing. It is long enough to time alone."""
         layer, tokens = self.layer, shape.rows // self.layer.top_k
         # A rank's rows come from many more tokens than K each, so any number of them may have the same expert.
         router, draws = (replace(layer, top_k=1), shape.rows) if self.multi_rank else (layer, tokens)
         routings = {kind: router.route(draws, skew, device).view(tokens, -1) for kind, skew in ROUTINGS.items()}
         case = layer.case(layer.parameters(device), routings["even"])
         return {
-            kind: replace(case, indices=indices).bare_pass(self.backward, gpu_of(device))
+            kind: [replace(case, indices=indices).bare_pass(self.backward, gpu_of(device))]
             for kind, indices in routings.items()
         }
 

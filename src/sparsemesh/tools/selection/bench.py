@@ -14,7 +14,7 @@ from sparsemesh.selection import api, reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.tools.bench.report import OURS, Record, failure
-from sparsemesh.tools.bench.timing import in_graph, measure
+from sparsemesh.tools.bench.timing import in_graph, measure, run_each
 from sparsemesh.tools.selection.planes import HARD_PLANES
 from sparsemesh.tools.selection.timing import copies_of
 
@@ -94,10 +94,6 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
         expected = reference.select_topk(copies[0], k)
         selectors = {OURS: api.select_topk, CUB: cub, TORCH: lambda scores, k: scores.topk(k, sorted=False).indices}
 
-    def each_copy(select: Selector) -> None:
-        for scores in copies:
-            select(scores, k)
-
     records: dict[str, Record] = {}
     variants = {}
     for name, select in selectors.items():
@@ -110,7 +106,7 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
             continue
         records[name] = {"status": status}
         if select and status == "ok":
-            variants[name] = in_graph(partial(each_copy, select), device)
+            variants[name] = in_graph(partial(run_each, [partial(select, scores) for scores in copies], k), device)
     for name, timing in measure(variants, device).items():
         records[name]["time"] = timing | {"ms": timing["ms"] / len(copies), "calls": timing["calls"] * len(copies)}
     config = SELECT.choose(workload.shape, gpu_of(device)).name if device.type == "cuda" else None

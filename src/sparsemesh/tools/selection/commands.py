@@ -9,16 +9,14 @@ from typing import Annotated
 import torch
 import typer
 
-from sparsemesh.core.devices import gpu_of
 from sparsemesh.selection.menu import SELECT
-from sparsemesh.tools.bench.command import NEEDS_GPU, OutputOption, chosen, names_option, new_result, run_all
-from sparsemesh.tools.check.configs import CONFIG_SECONDS, DeviceOption, gate_device, judge_configs, run_configs
+from sparsemesh.tools.bench.command import OutputOption, bench_device, chosen, names_option, new_result, run_all
+from sparsemesh.tools.check.configs import CONFIG_SECONDS, DeviceOption, check_configs
 from sparsemesh.tools.check.interruption import INTERRUPTED
 from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.check.worker import Worker, WorkError
-from sparsemesh.tools.machine import default_device
 from sparsemesh.tools.op import OpTools
-from sparsemesh.tools.output import JsonOption, TimeoutOption, fail, print_table, progress, user_errors
+from sparsemesh.tools.output import JsonOption, TimeoutOption, print_table, progress, user_errors
 from sparsemesh.tools.selection.bench import WORKLOADS, load_cub, run_workload
 from sparsemesh.tools.selection.check import DECODE, plan_select
 from sparsemesh.tools.selection.report import select_tables
@@ -79,9 +77,9 @@ def check_select(
     Example: sparsemesh check select
     """
     SELECT.from_environment()
-    on = gate_device(device)
-    verdict = judge_configs(run_configs(plan_select(gpu_of(on)), on, timeout), on)
-    duels, errors = ([], []) if verdict.failures else _duels(on, rounds, timeout)
+    checked = check_configs(plan_select, device, timeout)
+    verdict = checked.verdict
+    duels, errors = ([], []) if verdict.failures else _duels(checked.device, rounds, timeout)
     slow = [
         f"{each.config!r} on {each.problem} takes over {MOST_OVER_ONE_BLOCK} times as long as one block; "
         "run `sparsemesh tune --select 512 --again`"
@@ -105,9 +103,7 @@ def bench_select(
 
     Example: sparsemesh bench select --workload 1x262144
     """
-    names, device = chosen(workload, WORKLOADS, "--workload"), default_device()
-    if device.type != "cuda" and not workload:
-        fail(f"{NEEDS_GPU}, and so does this with a --workload", status=2)
+    names, device = chosen(workload, WORKLOADS, "--workload"), bench_device(bool(workload), "a --workload")
     with user_errors():
         SELECT.from_environment()
         peer = load_cub(cub) if cub else None

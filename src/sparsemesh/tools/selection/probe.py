@@ -1,7 +1,7 @@
 """Holding one of the selector's configs to the reference on the hard planes, and the fault that shows this can fail."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from sparsemesh.selection import reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.selection.problem import Request
-from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.check.repeats import RedArm
 from sparsemesh.tools.check.worker import UnsuitedError
 from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 from sparsemesh.tuning.lookup import Op
@@ -26,6 +26,7 @@ _UNWRITTEN = -2
 class SelectProbe:
     """Rows of one size. Pools of one token are selected with lengths, and larger ones with a tail."""
 
+    op: ClassVar[Op[Any, Any]] = SELECT
     shape: SelectShape
     pool: int
     dtype: torch.dtype = torch.float32
@@ -34,11 +35,6 @@ class SelectProbe:
     def __str__(self) -> str:
         rows, count, k = self.shape
         return f"{rows} x {count} {str(self.dtype).removeprefix('torch.')}, k={k} pool={self.pool}"
-
-    @property
-    def op(self) -> Op[Any, Any]:
-        """The selector."""
-        return SELECT
 
     def request(self, scores: Tensor) -> Request:
         """One sequence, whose rows end at different places."""

@@ -15,7 +15,7 @@ from sparsemesh.core.devices import gpu_of
 from sparsemesh.selection.configs import SelectConfig, SelectShape
 from sparsemesh.selection.menu import ONE_BLOCK, SELECT
 from sparsemesh.selection.problem import Request
-from sparsemesh.tools.bench.timing import flush_buffer, in_graph, take_turns, time_calls
+from sparsemesh.tools.bench.timing import flush_buffer, in_graph, run_each, take_turns, time_calls
 from sparsemesh.tools.selection.planes import plane
 from sparsemesh.tools.selection.probe import SelectProbe
 
@@ -23,23 +23,18 @@ MOST_OVER_ONE_BLOCK = 1.05
 _MOST_COPIES, _COPIED_SCORES = 32, 2**26
 
 
-def calls_at_once(shape: SelectShape, device: torch.device) -> int:
-    """How many calls are timed as one."""
-    return max(1, min(_COPIED_SCORES // (shape.rows * shape.scores), _MOST_COPIES)) if device.type == "cuda" else 1
-
-
 def copies_of(name: str, shape: SelectShape, device: torch.device) -> list[Tensor]:
-    """A plane, once for each of those calls."""
+    """A plane, once for each of the calls that are timed as one."""
+    calls = min(_COPIED_SCORES // (shape.rows * shape.scores), _MOST_COPIES) if device.type == "cuda" else 1
     scores = plane(name, *shape, device)
-    return [scores, *(scores.clone() for _ in range(calls_at_once(shape, device) - 1))]
+    return [scores, *(scores.clone() for _ in range(calls - 1))]
 
 
-def run_each(requests: list[Request], config: SelectConfig) -> None:
+def select_with(request: Request, config: SelectConfig) -> None:
     """Select with this config, whatever is set or tuned."""
     from sparsemesh.selection import dispatch
 
-    for request in requests:
-        dispatch.select(request, request.new_out(), config, gpu_of(request.scores.device))
+    dispatch.select(request, request.new_out(), config, gpu_of(request.scores.device))
 
 
 class Duel(NamedTuple):
@@ -61,14 +56,14 @@ class Duel(NamedTuple):
 def duel(probe: SelectProbe, rounds: int, device: torch.device) -> Duel | None:
     """The medians of `rounds` turns each. None if the one-block kernel is what runs."""
     gpu, flush = gpu_of(device), flush_buffer(device)
-    requests = list(map(probe.request, copies_of("causal", probe.shape, device)))
-    SELECT.run(partial(run_each, requests), probe.shape, gpu)  # A choice that does not fit gives way here.
+    calls = [partial(select_with, probe.request(scores)) for scores in copies_of("causal", probe.shape, device)]
+    SELECT.run(partial(run_each, calls), probe.shape, gpu)  # A choice that does not fit gives way here.
     choice = SELECT.choose(probe.shape, gpu)
     if choice.name == ONE_BLOCK:
         return None
     configs = {"chosen": choice.config, ONE_BLOCK: SELECT.configs[ONE_BLOCK]}
-    works = {name: in_graph(partial(run_each, requests, config), device) for name, config in configs.items()}
+    works = {name: in_graph(partial(run_each, calls, config), device) for name, config in configs.items()}
     times = take_turns({name: partial(time_calls, work, 1, flush) for name, work in works.items()}, rounds)
-    chosen, one_block = (1e3 * median(found) / len(requests) for found in times.values())
+    chosen, one_block = (1e3 * median(found) / len(calls) for found in times.values())
     tuned = choice.row is not None and choice.row["machine"]["card"] == gpu.name
     return Duel(str(probe), choice.name, chosen, one_block, tuned)

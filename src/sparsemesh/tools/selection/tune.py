@@ -10,7 +10,7 @@ import torch
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.selection.problem import Request
 from sparsemesh.tools.selection.probe import SelectProbe
-from sparsemesh.tools.selection.timing import calls_at_once, copies_of, run_each
+from sparsemesh.tools.selection.timing import copies_of, select_with
 
 MOST_SCORES = 2**28
 """In one call that is tuned. By then the GPU has long been full, and the nearest row stands for larger ones."""
@@ -39,14 +39,10 @@ class SelectJob:
         """One for each token count."""
         return [SelectShape(rows, self.scores, self.k) for rows in self.tokens]
 
-    def calls(self, shape: SelectShape, device: torch.device) -> int:
-        """One call is too short to time alone."""
-        return calls_at_once(shape, device)
-
-    def launches(self, shape: SelectShape, device: torch.device) -> dict[str, Callable[[Any], object]]:
+    def launches(self, shape: SelectShape, device: torch.device) -> dict[str, list[Callable[[Any], object]]]:
         """On the usual scores, and on those whose winners are all in one block."""
         return {
-            kind: partial(run_each, [Request(scores[None], self.k) for scores in copies_of(kind, shape, device)])
+            kind: [partial(select_with, Request(scores[None], self.k)) for scores in copies_of(kind, shape, device)]
             for kind in ("levels", "tied")
         }
 

@@ -9,7 +9,7 @@ from sparsemesh.core.devices import GPU, INTERPRETER
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, Lists, PoolProblem, Problem, ScoreProblem
-from sparsemesh.tools.sparse.probe import SparseProbe, red_arms_of
+from sparsemesh.tools.sparse.probe import RED_ARMS, SparseProbe
 
 _HALF = torch.float16
 
@@ -69,7 +69,7 @@ def plan_sparse(gpu: GPU, ops: Collection[str] = (), only: Collection[str] = ())
         (arm, SparseProbe((problem,), arm), op.heuristic(problem.shape, gpu))
         for op in dict.fromkeys(probe.op for probe, _ in checks)
         for problem in [next(each for each in problems if each.op is op)]
-        for arm in red_arms_of(op)
+        for arm in RED_ARMS[op]
     ]
 
     not_checked = ["float32, and other sizes and layouts; `sparsemesh tune --sparse` checks each config on your sizes"]

@@ -7,19 +7,11 @@ from typing import Annotated
 import typer
 
 from sparsemesh.core.backends import path_on
-from sparsemesh.core.devices import gpu_of
 from sparsemesh.core.extras import require
 from sparsemesh.selection.menu import SELECT
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.bench.command import OutputOption, names_option, new_result, run_all, runnable
-from sparsemesh.tools.check.configs import (
-    CONFIG_SECONDS,
-    ConfigOption,
-    DeviceOption,
-    gate_device,
-    judge_configs,
-    run_configs,
-)
+from sparsemesh.tools.check.configs import CONFIG_SECONDS, ConfigOption, DeviceOption, check_configs
 from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.op import OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, user_errors
@@ -46,8 +38,7 @@ def check_sparse(
 
     Example: sparsemesh check sparse --op sparse_forward
     """
-    on = gate_device(device)
-    yield judge_configs(run_configs(plan_sparse(gpu_of(on), op or (), config or ()), on, timeout), on)
+    yield check_configs(lambda gpu: plan_sparse(gpu, op or (), config or ()), device, timeout).verdict
 
 
 def bench_sparse(

@@ -1,6 +1,5 @@
 """Holding one config of sparse attention to its promises, and the planted faults that show that this can fail."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,25 +10,12 @@ from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import GPU, gpu_of
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
 from sparsemesh.sparse.problem import Attention, Scoring
-from sparsemesh.tools.check.findings import (
-    INACCURATE,
-    NOT_FINITE,
-    NOT_REPEATED,
-    REPEATS,
-    Tensors,
-    change,
-    dirty_memory,
-    flip_a_bit,
-)
-from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, dirty_memory
+from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.sparse.cases import Backward, Problem
 from sparsemesh.tools.sparse.truth import Truth
 from sparsemesh.tuning.lookup import Op
-
-Run = Callable[[Any], Tensors]
-Fault = Callable[[Run, Any, int], Tensors]
-"""From an honest way to run some inputs, the inputs, and the number of the repeat, to results."""
 
 
 def _lose_a_bias(run: Run, inputs: Any, repeat: int) -> Tensors:
@@ -53,13 +39,6 @@ def _lose_slots(run: Run, call: Attention, repeat: int) -> Tensors:
     return run(call._replace(indices=indices))
 
 
-def _vary(run: Run, call: Attention, repeat: int) -> Tensors:
-    results = run(call)
-    if repeat == REPEATS - 1:
-        flip_a_bit(results["out"][0, 0, 0])
-    return results
-
-
 def _lose_slots_in_dkv(run: Run, inputs: Backward, repeat: int) -> Tensors:
     return run(inputs) | {"dkv": _lose_slots(lambda call: run(inputs._replace(call=call)), inputs.call, repeat)["dkv"]}
 
@@ -71,20 +50,18 @@ def _leave_unwritten(run: Run, inputs: Backward, repeat: int) -> Tensors:
     return results
 
 
-_FAULTS: dict[RedArm, tuple[Op[Any, Any], Fault]] = {
-    RedArm("pool_keys gives a pool's last member the first one's bias", INACCURATE): (POOL, _lose_a_bias),
-    RedArm("index_scores loses one head of one query", INACCURATE): (SCORE, _lose_a_head),
-    RedArm("index_scores sees one token ahead", INACCURATE): (SCORE, _see_ahead),
-    RedArm("forward loses the last 4 slots of each list", INACCURATE): (ATTEND, _lose_slots),
-    RedArm("one bit of the output differs in the last repeat", NOT_REPEATED): (ATTEND, _vary),
-    RedArm("dkv loses the last 4 slots of each list", INACCURATE): (GRADIENT, _lose_slots_in_dkv),
-    RedArm("with atomics, one row of dq is left unwritten", NOT_FINITE): (GRADIENT, _leave_unwritten),
+RED_ARMS = {
+    POOL: [RedArm("pool_keys gives a pool's last member the first one's bias", INACCURATE, _lose_a_bias)],
+    SCORE: [
+        RedArm("index_scores loses one head of one query", INACCURATE, _lose_a_head),
+        RedArm("index_scores sees one token ahead", INACCURATE, _see_ahead),
+    ],
+    ATTEND: [RedArm("forward loses the last 4 slots of each list", INACCURATE, _lose_slots), VARYING],
+    GRADIENT: [
+        RedArm("dkv loses the last 4 slots of each list", INACCURATE, _lose_slots_in_dkv),
+        RedArm("with atomics, one row of dq is left unwritten", NOT_FINITE, _leave_unwritten),
+    ],
 }
-
-
-def red_arms_of(op: Op[Any, Any]) -> list[RedArm]:
-    """The faults that can be planted in an op."""
-    return [arm for arm, (owner, _) in _FAULTS.items() if owner is op]
 
 
 def _find_truths(problems: tuple[Problem, ...], device: torch.device) -> list[tuple[Any, Truth]]:
@@ -127,19 +104,11 @@ class SparseProbe:
         for problem, (inputs, truth) in zip(self.problems, hold(_find_truths, self.problems, device), strict=True):
             run = partial(problem.launch, config=self.op.configs[name], gpu=gpu_of(device))
             for deterministic in self._modes:
-                if finding := self._repeat(run, inputs, truth, deterministic, device):
+                judge = partial(_judge, truth, deterministic)
+                if finding := repeated(run, inputs, judge, self.red_arm, device, deterministic):
                     return finding + (", under deterministic algorithms" if deterministic else "")
         return None
 
-    def _repeat(self, run: Run, inputs: Any, truth: Truth, deterministic: bool, device: torch.device) -> str | None:
-        first: Tensors = {}
-        # The interpreter is slow, and runs one program at a time, so it has no races to find.
-        for repeat in range(REPEATS if device.type == "cuda" or self.red_arm else 1):
-            with dirty_memory(deterministic):
-                results = _FAULTS[self.red_arm][1](run, inputs, repeat) if self.red_arm else run(inputs)
-            first = first or results
-            steady = (key for key in results if deterministic or key != "dkv")
-            changes = (change(key, results[key], first[key], repeat) for key in steady)
-            if finding := truth.objection(results) or next(filter(None, changes), None):
-                return finding
-        return None
+
+def _judge(truth: Truth, deterministic: bool, results: Tensors) -> tuple[str | None, Tensors]:
+    return truth.objection(results), {key: each for key, each in results.items() if deterministic or key != "dkv"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -88,27 +89,21 @@ class SparseJob:
         """One for each count."""
         return [problem.shape for problem in self.problems]
 
-    def calls(self, shape: Any, device: torch.device) -> int:
-        """A call for decoding is shorter than the launch of a graph, so a graph holds several."""
-        problem = self.problems[self.shapes.index(shape)]
-        if isinstance(problem, PoolProblem):
-            is_brief = problem.tokens * problem.dim <= 4 * _BRIEF_SCORES
-        elif isinstance(problem, ScoreProblem):
-            is_brief = problem.queries * problem.keys <= _BRIEF_SCORES
-        else:
-            is_brief = problem.queries <= _BRIEF_QUERIES
-        return _COPIES if is_brief and device.type == "cuda" else 1
-
-    def launches(self, shape: Any, device: torch.device) -> dict[str, Callable[[Any], object]]:
+    def launches(self, shape: Any, device: torch.device) -> dict[str, list[Callable[[Any], object]]]:
         """Each call has its own inputs, which are therefore not in L2."""
         problem = self.problems[self.shapes.index(shape)]
-        copies: list[Any] = [problem.inputs(device, seed) for seed in range(self.calls(shape, device))]
+        seeds = range(_COPIES if _is_brief(problem) and device.type == "cuda" else 1)
+        copies: list[Any] = [problem.inputs(device, seed) for seed in seeds]
+        return {"random": [partial(problem.launch, inputs, gpu=gpu_of(device)) for inputs in copies]}
 
-        def launch(config: Any) -> None:
-            for inputs in copies:
-                problem.launch(inputs, config, gpu_of(device))
 
-        return {"random": launch}
+def _is_brief(problem: Problem) -> bool:
+    """A call for decoding is shorter than the launch of a graph, so a graph holds several."""
+    if isinstance(problem, PoolProblem):
+        return problem.tokens * problem.dim <= 4 * _BRIEF_SCORES
+    if isinstance(problem, ScoreProblem):
+        return problem.queries * problem.keys <= _BRIEF_SCORES
+    return problem.queries <= _BRIEF_QUERIES
 
 
 def _buckets(counts: Sequence[int], most: int) -> tuple[int, ...]:

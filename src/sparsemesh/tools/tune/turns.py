@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from sparsemesh.tools.bench.timing import Work, flush_buffer, time_calls
+from sparsemesh.tools.bench.timing import Work, flush_buffer, run_each, time_calls
 from sparsemesh.tools.check.vetting import Probe
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.tune.race import Times
@@ -35,11 +35,8 @@ class Job(Protocol):
     def multi_rank(self) -> bool:
         """Whether the shapes are one rank's part of an op that spans several."""
 
-    def calls(self, shape: Any, device: torch.device) -> int:
-        """How many calls of the op each of `launches` makes."""
-
-    def launches(self, shape: Any, device: torch.device) -> Mapping[str, Callable[[Any], object]]:
-        """For each kind of input, the op on such inputs as a function of its config."""
+    def launches(self, shape: Any, device: torch.device) -> Mapping[str, Sequence[Callable[[Any], object]]]:
+        """For each kind of input, the calls to time as one: each is the op on such inputs, given its config."""
 
 
 class _Track:
@@ -69,12 +66,12 @@ def prepare(job: Job, shape: Any, device: torch.device) -> None:
 def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
     """Time a few calls of one config on each kind of input, from a cold L2."""
     track, times = hold(_Track, job, shape, device), {}
-    for kind, launch in track.launches.items():
+    for kind, launches in track.launches.items():
         if (name, kind) not in track.works:
-            track.works[name, kind] = track.capture(partial(launch, job.probe.op.configs[name]))
+            track.works[name, kind] = track.capture(partial(run_each, launches, job.probe.op.configs[name]))
     for kind in track.launches:
         calls = time_calls(track.works[name, kind], 1, track.flush)
         if more := min(math.floor(_TURN_MS / calls[0]), _MOST_CALLS - 1):
             calls += time_calls(track.works[name, kind], more, track.flush)
-        times[kind] = median(calls) / job.calls(shape, device)
+        times[kind] = median(calls) / len(track.launches[kind])
     return times

@@ -1,6 +1,5 @@
 """The part of `sparsemesh check moe` that holds `ExpertParallel`, on each transport, to one device's result."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,25 +10,14 @@ from sparsemesh.core.launch import Rank
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.parallel.api import ExpertParallel
-from sparsemesh.tools.check.findings import (
-    INACCURATE,
-    NOT_REPEATED,
-    REPEATS,
-    Tensors,
-    change,
-    dirty_memory,
-    flaw,
-    flip_a_bit,
-)
+from sparsemesh.tools.check.findings import INACCURATE, NOT_REPEATED, Tensors, change, flaw
 from sparsemesh.tools.check.gate import Outcome, Planted
-from sparsemesh.tools.check.vetting import RedArm
+from sparsemesh.tools.check.repeats import REPEATS, RedArm, Run, attempt, flip_a_bit
 from sparsemesh.tools.moe.cases import Case, Layer
 from sparsemesh.tools.moe.parallel.spread import Scenario, Spread, joined
 
 OP = "ExpertParallel"
 _WAVES = 3
-Run = Callable[[Case, ExpertParallel, int], Tensors]
-"""From a rank's share, and the number of the repeat, to its results."""
 
 
 def scenarios(on_gpu: bool) -> list[Scenario]:
@@ -44,28 +32,24 @@ def scenarios(on_gpu: bool) -> list[Scenario]:
     ]
 
 
-def _honest(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
-    return share.run(parallel)
-
-
-def _lose_a_token(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
-    indices = share.indices.clone()
-    if parallel.rank == parallel.size - 1:
+def _lose_a_token(run: Run, local: Case, repeat: int) -> Tensors:
+    indices = local.indices.clone()
+    if dist.get_rank() == dist.get_world_size() - 1:
         indices[-1] = -1
-    return replace(share, indices=indices).run(parallel)
+    return run(replace(local, indices=indices))
 
 
-def _flip_a_bit(share: Case, parallel: ExpertParallel, repeat: int) -> Tensors:
-    results = share.run(parallel)
-    if (parallel.rank, repeat) == (parallel.size - 1, REPEATS - 1):
+def _flip_a_bit(run: Run, local: Case, repeat: int) -> Tensors:
+    results = run(local)
+    if (dist.get_rank(), repeat) == (dist.get_world_size() - 1, REPEATS - 1):
         flip_a_bit(results["x"][-1])
     return results
 
 
-_FAULTS: dict[RedArm, Run] = {
-    RedArm("one token of the last rank is never dispatched", INACCURATE): _lose_a_token,
-    RedArm("one bit of x's gradient differs on the last rank, in the last repeat", NOT_REPEATED): _flip_a_bit,
-}
+_RED_ARMS = (
+    RedArm("one token of the last rank is never dispatched", INACCURATE, _lose_a_token),
+    RedArm("one bit of x's gradient differs on the last rank, in the last repeat", NOT_REPEATED, _flip_a_bit),
+)
 
 
 def _gathered(value: Any) -> list[Any]:
@@ -74,19 +58,18 @@ def _gathered(value: Any) -> list[Any]:
     return everyones
 
 
-def examine(spread: Spread, parallel: ExpertParallel, run: Run = _honest, repeats: int = REPEATS) -> str | None:
+def examine(spread: Spread, parallel: ExpertParallel, arm: RedArm | None = None) -> str | None:
     """Whether the group's results are finite, accurate, and the same each time. Only rank 0 judges the accuracy."""
-    with dirty_memory():
-        first, *others = [run(spread.share(parallel.rank), parallel, repeat) for repeat in range(repeats)]
+    local = spread.share(parallel.rank)
+    first, *others = [attempt(lambda case: case.run(parallel), local, arm, repeat) for repeat in range(REPEATS)]
     parallel.check()
-    changes = (change(name, own[name], first[name], n) for n, own in enumerate(others, start=1) for name in first)
-    shares, changed = zip(
-        *_gathered(({name: each.cpu() for name, each in first.items()}, next(filter(None, changes), None))), strict=True
-    )
+    changes = (change(own, first, repeat) for repeat, own in enumerate(others, start=1))
+    on_host = {name: each.cpu() for name, each in first.items()}
+    parts, changed = zip(*_gathered((on_host, next(filter(None, changes), None))), strict=True)
     if parallel.rank:
         return None
     plain, exact = (case.run(reference.fused_moe) for case in (spread.whole, spread.whole.double()))
-    flaws = (flaw(name, each.to(plain[name].device), plain[name], exact[name]) for name, each in joined(shares).items())
+    flaws = (flaw(name, each.to(plain[name].device), plain[name], exact[name]) for name, each in joined(parts).items())
     return next(filter(None, (*flaws, *changed)), None)
 
 
@@ -107,7 +90,7 @@ def examine_overflow(spread: Spread, parallel: ExpertParallel) -> str | None:
 
 def count_steps(on_gpu: bool) -> int:
     """The most that `check_transports` begins."""
-    return 2 * (1 + len(_FAULTS) + len(scenarios(on_gpu))) + 1
+    return 2 * (1 + len(_RED_ARMS) + len(scenarios(on_gpu))) + 1
 
 
 def check_transports(seconds: float, rank: Rank) -> None:
@@ -123,9 +106,9 @@ def check_transports(seconds: float, rank: Rank) -> None:
         except ValueError as error:
             tell(f"the transport on symmetric memory ({str(error).partition(': ')[2].rpartition(';')[0]})")
             continue
-        for arm, run in _FAULTS.items():
+        for arm in _RED_ARMS:
             rank.begin(f"{transport}: a planted fault")
-            finding = examine(spreads[0], parallel, run)
+            finding = examine(spreads[0], parallel, arm)
             tell(Planted(f"{transport}: {arm.fault}", (finding or "").startswith(arm.finding), finding))
         if transport == "symmetric":  # First, so that the others also show that it recovers.
             rank.begin(f"{transport}: an overflow")
