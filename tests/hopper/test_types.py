@@ -25,14 +25,18 @@ def planned(gemm):
     return launch
 
 
+def row_gemm(rows, matrices, out):
+    """Rows that are not gathered need only the tile's height of their layer."""
+    layer, matrices = gemms.Layer(None, None, None, block_n=16), tuple(map(view, matrices))
+    epilogue = gemms._rows(view(out))
+    return gemms._row_gemm("project", layer, view(rows), matrices, None, out.dtype, epilogue, transpose=False)
+
+
 def projection(a, b, d):
     """The launch of `out = rows @ weights`, and those three."""
     torch.manual_seed(0)
     weights, rows, out = torch.randn(3, 136, 72).to(a), torch.randn(24, 136).to(b), torch.zeros(24, 72, dtype=d)
-    gemm = gemms._row_gemm(
-        "project", gemms.Rows(view(rows)), (view(weights),), None, 16, d, gemms._rows(view(out)), transpose=False
-    )
-    return planned(gemm), weights, rows, out
+    return planned(row_gemm(rows, [weights], out)), weights, rows, out
 
 
 @emulated
@@ -75,9 +79,9 @@ def test_wgmma_refuses_types_that_it_has_no_instruction_for(tmp_path):
 
 
 def test_tensors_that_share_a_type_in_the_kernel_must_share_a_dtype():
-    rows, gate, up = view(torch.empty(8, 8, dtype=BF16)), *(view(torch.empty(3, 8, 8, dtype=d)) for d in (BF16, FP16))
+    rows = torch.empty(8, 8, dtype=BF16)
     with pytest.raises(TypeError, match="needs one dtype"):
-        gemms._row_gemm("project", gemms.Rows(rows), (gate, up), None, 16, BF16, (0, 0), transpose=False)
+        row_gemm(rows, [torch.empty(3, 8, 8, dtype=dtype) for dtype in (BF16, FP16)], rows)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.uint8, 128), (BF16, 64), (FP32, 32)], ids=str)
