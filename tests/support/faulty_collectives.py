@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from sparsemesh.checks.collectives import check_collectives, checker
 from sparsemesh.checks.collectives.contracts import CONTRACTS
-from sparsemesh.checks.collectives.run import watched_check
 from sparsemesh.tools.collectives.bench import run_sweep
+from sparsemesh.tools.collectives.check import watched_check
 
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"

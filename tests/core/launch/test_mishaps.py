@@ -13,10 +13,10 @@ import pytest
 from faulty_collectives import check_with_mishap, die, is_running, stick, tell_and_stick
 
 from sparsemesh.checks.collectives.contracts import CONTRACTS
-from sparsemesh.checks.collectives.run import reports_of
 from sparsemesh.checks.collectives.summary import summarize
 from sparsemesh.core.launch import plan_job, run_ranks
 from sparsemesh.core.launch.local import LocalRanks, loopback_store
+from sparsemesh.tools.collectives.check import reports_of
 
 ROWS_BEFORE = next(number for number, contract in enumerate(CONTRACTS) if contract.operation == "broadcast")
 CONTRACT = CONTRACTS[ROWS_BEFORE].name

@@ -1,18 +1,40 @@
-"""The verdict of `sparsemesh check collectives`, from what the ranks made of the contracts."""
+"""What each rank of `sparsemesh check collectives` runs, and the verdict from what they told."""
 
 from functools import partial
 from pathlib import Path
 
+import torch.distributed as dist
 import typer
 
+from sparsemesh.checks.collectives.checker import check_collectives
 from sparsemesh.checks.collectives.contracts import CONTRACTS
-from sparsemesh.checks.collectives.rows import Status
+from sparsemesh.checks.collectives.files import row_writer
+from sparsemesh.checks.collectives.rows import Report, Row, Status
 from sparsemesh.checks.collectives.summary import NOT_RUN, Summary
+from sparsemesh.core.launch import Outcome, Rank, RankError
 from sparsemesh.core.launch.watchdog import name_ranks
 from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.output import print_table
 
 _MOST_NOTICES = 12
+
+
+def watched_check(folder: Path, rank: Rank) -> None:
+    """A rank's body: check the default group, and write this rank's file in `folder`."""
+    with row_writer(folder, dist.get_rank()) as write:
+
+        def keep(row: Row) -> None:
+            write(row)
+            rank.tell(row._replace(actual="", expected=""))  # The summary has no use for the values.
+
+        report = check_collectives(device=rank.device, on_start=rank.begin, on_row=keep)
+    if not report.complete:
+        raise RankError(report.rows[-1].note)
+
+
+def reports_of(outcome: Outcome) -> list[Report]:
+    """Each rank's report, from the rows that `watched_check` told."""
+    return [Report(rank, tuple(rows), complete=outcome.fault is None) for rank, rows in enumerate(outcome.told)]
 
 
 def _print_summary(summary: Summary, files: str) -> None:

@@ -11,7 +11,6 @@ import typer
 
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.files import left_over, prepare_folder
-from sparsemesh.checks.collectives.run import reports_of, watched_check
 from sparsemesh.checks.collectives.summary import summarize
 from sparsemesh.core.devices import host_memory
 from sparsemesh.core.launch import Job, plan_job
@@ -20,7 +19,7 @@ from sparsemesh.tools.bench.report import Record
 from sparsemesh.tools.check.group import AnyBackendOption, GroupOption, placed, plan_group, run_group
 from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.collectives.bench import OPS, parse_size, plan_sweep, run_sweep, show_size
-from sparsemesh.tools.collectives.check import judge_contracts
+from sparsemesh.tools.collectives.check import judge_contracts, reports_of, watched_check
 from sparsemesh.tools.op import OpTools
 from sparsemesh.tools.output import JsonOption, fail, print_result, print_table, user_errors
 from sparsemesh.tools.ranks import BackendOption, RanksOption, RankTimeoutOption, running, where
