@@ -14,7 +14,6 @@ from sparsemesh.moe.weights import TENSORS
 FOLDER = Path(__file__).parent
 WARPS = 32
 """Of a block that moves rows. It fills an SM, so a grid of N blocks takes N and no more."""
-_INDICES = {torch.int32: "int", torch.int64: "i64"}
 
 Words = tuple[int, ...]
 
@@ -48,7 +47,7 @@ def _launch(name: str, blocks: int, warps: int, words: Words, **types: Constant)
 def announce(peers: Words, tiles: int, indices: View, weights: View, reaches: int, local_experts: int) -> list[Launch]:
     """From contiguous `indices [T, K]` and `weights [T, K]`."""
     words = (*peers, indices.address, weights.address, reaches, *indices.shape, local_experts)
-    return _launch("announce", tiles, TILE // 32, words, Index=_INDICES[indices.dtype], Weight=weights.dtype)
+    return _launch("announce", tiles, TILE // 32, words, Index=indices.dtype, Weight=weights.dtype)
 
 
 def meet(peers: Words, terms: int, ticket: int = 0, starts: int = 0, rows: int = 0, repeats: int = 0) -> list[Launch]:
