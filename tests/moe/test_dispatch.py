@@ -33,12 +33,8 @@ BACKWARD_KERNELS = ["activation_backward", "weight_gradient", "weight_gradient",
 def planned(monkeypatch):
     """The Hopper launches of one pass. None if Triton's pass ran instead."""
 
-    class Nothing:
-        def __getitem__(self, grid):
-            return lambda *arguments, **options: None
-
     found = []
-    monkeypatch.setattr(routing, "_sort_few_kernel", Nothing())
+    monkeypatch.setattr(routing._sort_few_kernel, "launch", lambda *arguments: None)
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.append(plan(*arguments)))
     for step in TritonBackend.__base__.__abstractmethods__ | {"gather"}:
         monkeypatch.setattr(TritonBackend, step, lambda *arguments, **options: None)

@@ -1,6 +1,6 @@
-"""Fusing a multiplication and an addition into one instruction, under every version of Triton.
+"""Launching Triton kernels, with a multiplication and an addition fused into one instruction under every version.
 
-It is Triton's default up to 3.9, which warns that 3.10 will turn it off. The kernels are checked and timed with it on.
+It is Triton's default up to 3.9, which warns that 3.10 will turn it off. We check and time with it on.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,20 @@ class with_fma:  # noqa: N801 (a decorator)
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
+        self._compiled: dict[object, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         return partial(self._kernel[grid], enable_fp_fusion=True)
+
+    def launch(self, blocks: int, tensors: Any, scalars: Any, constants: Any, warps: int = 4) -> None:
+        """The same at half the host's time, for a kernel whose parameters are those three tuples, in that order.
+
+        A scalar is a float, or an int of 32 bits that the kernel does not specialize on.
+        """
+        addresses, device = [each.data_ptr() for each in tensors], tensors[0].get_device()
+        key = device, constants, warps, *[each.dtype for each in tensors], *[each % 16 for each in addresses]
+        if compiled := self._compiled.get(key):
+            compiled[blocks, 1, 1](*addresses, *scalars, *constants)
+        else:
+            compiled = self[blocks,](*tensors, *scalars, *constants, num_warps=warps)
+            self._compiled[key] = device >= 0 and compiled

@@ -102,10 +102,10 @@ def sort_slots(indices: Tensor, out: Routing) -> None:
     """Fill `out` from contiguous `[T, K]` expert indices, of which no more may name an expert than it has rows."""
     slots, experts = indices.numel(), out.offsets.shape[0] - 1
     if slots <= FEW_SLOTS:
-        _sort_few_kernel[(max(slots, experts) // STEP.value + 1,)](indices, *out, slots, experts)
+        _sort_few_kernel.launch(max(slots, experts) // STEP.value + 1, (indices, *out), (slots,), (experts,))
         return
     spans, new = -(-slots // SPAN.value), partial(indices.new_empty, dtype=torch.int32)
     keys, below, earlier = new(spans, SPAN.value), new(spans, experts + 1), new(spans, experts + 1)
-    _count_kernel[(spans,)](indices, keys, below, slots, experts)
-    _scan_kernel[(experts,)](below, earlier, out.offsets, spans, experts, BLOCK=512)
-    _place_kernel[(spans,)](keys, below, earlier, *out, slots, experts, num_warps=8)
+    _count_kernel.launch(spans, (indices, keys, below), (slots,), (experts,))
+    _scan_kernel.launch(experts, (below, earlier, out.offsets), (spans,), (experts, 512))
+    _place_kernel.launch(spans, (keys, below, earlier, *out), (slots,), (experts,), warps=8)
