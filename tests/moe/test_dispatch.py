@@ -144,7 +144,7 @@ def test_the_products_have_next_to_no_multiplications_that_stop_the_tensor_cores
 
 @pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)
 def test_every_config_passes_through_an_operator_whole(op):
-    assert all(from_numbers(op.config_type, to_numbers(config)) == config for config in op.configs.values())
+    assert all(from_numbers(op.config_type, *to_numbers(config)) == config for config in op.configs.values())
 
 
 def test_a_hopper_config_can_be_forced_as_json(monkeypatch):

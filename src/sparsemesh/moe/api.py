@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sparsemesh.core.arguments import FLOATS, check_flag, check_integers, check_tensor, is_autocasting
+from sparsemesh.moe import autograd  # noqa: F401 (it gives the operator its derivative)
 from sparsemesh.moe.activation import Activation, as_activation
-from sparsemesh.moe.autograd import moe_forward
 from sparsemesh.moe.configs import MoEConfig, to_numbers
+from sparsemesh.moe.operators import moe_forward
 from sparsemesh.moe.weights import TENSORS, ExpertMatrix, Experts
 
 MAX_SLOTS = 2**30

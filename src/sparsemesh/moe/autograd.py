@@ -12,8 +12,6 @@ from sparsemesh.moe.operators import moe_backward, moe_forward
 from sparsemesh.moe.problem import Call, Gradients, Kept, in_places, kept_of
 from sparsemesh.moe.weights import TENSORS, Experts, unflatten
 
-__all__ = ["Passes", "find_needed", "moe_forward", "record"]
-
 _NAMES = "fused_moe", "sparsemesh.moe.reference.fused_moe"
 
 

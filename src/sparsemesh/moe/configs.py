@@ -1,11 +1,11 @@
 """How the MoE kernels divide their work. A config changes speed and rounding, never the function computed."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from sparsemesh.core.devices import GPU
-from sparsemesh.tuning.fields import require_choices, require_type
+from sparsemesh.tuning.fields import check_fields
 
 _CHOICES = {
     "block_m": (16, 32, 64, 128, 256),
@@ -46,8 +46,7 @@ class Tile:
     """Whether a program takes several tiles, loading the next during the epilogue of the last."""
 
     def __post_init__(self) -> None:
-        require_choices(self, _CHOICES)
-        require_type(self, bool, "persistent")
+        check_fields(self, **_CHOICES)
         if self.block_m * self.block_n >= 32 * self.warps * self.registers:
             raise ValueError("Tile's accumulator does not fit in registers: shrink it, add warps or lower occupancy")
         if self.block_n < 32 * self.slices:
@@ -72,7 +71,7 @@ class HopperConfig:
     """
 
     def __post_init__(self) -> None:
-        require_choices(self, _HOPPER_CHOICES)
+        check_fields(self, **_HOPPER_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -90,9 +89,7 @@ class ForwardConfig:
     """Run the Hopper kernels wherever they can. The fields above are then for the other GPUs and layouts."""
 
     def __post_init__(self) -> None:
-        require_type(self, Tile, *self.TILES)
-        require_type(self, bool, "gather_once")
-        require_type(self, HopperConfig, "hopper", optional=True)
+        check_fields(self)
 
 
 @dataclass(frozen=True)
@@ -114,9 +111,7 @@ class BackwardConfig:
     """Run the Hopper kernels wherever they can. The fields above are then for the other GPUs and layouts."""
 
     def __post_init__(self) -> None:
-        require_type(self, Tile, *self.TILES)
-        require_type(self, bool, "gather_once")
-        require_type(self, HopperConfig, "hopper", optional=True)
+        check_fields(self)
 
 
 @dataclass(frozen=True)
@@ -127,8 +122,7 @@ class MoEConfig:
     backward: BackwardConfig | None = None
 
     def __post_init__(self) -> None:
-        require_type(self, ForwardConfig, "forward", optional=True)
-        require_type(self, BackwardConfig, "backward", optional=True)
+        check_fields(self)
 
 
 class MoEShape(NamedTuple):
@@ -186,7 +180,8 @@ def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
     return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster]
 
 
-def from_numbers(kind: type[Pass], numbers: Sequence[int]) -> Pass | None:
+@lru_cache(maxsize=256)
+def from_numbers(kind: type[Pass], *numbers: int) -> Pass | None:
     """Undo `to_numbers`."""
     if not numbers:
         return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparsemesh.tuning.fields import require_choices, require_type
+from sparsemesh.tuning.fields import check_fields
 
 _CHOICES = {"blocks": (1, 2, 4, 8, 16, 32, 64, 128), "warps": (4, 8, 16, 32), "keys": (1, 2, 4, 8, 16, 32)}
 _LARGEST_CLUSTER = 16
@@ -22,8 +22,7 @@ class SelectConfig:
     """Run the Hopper kernel, whose blocks are a cluster. Where it cannot run, as many of Triton's blocks do."""
 
     def __post_init__(self) -> None:
-        require_choices(self, _CHOICES)
-        require_type(self, bool, "hopper")
+        check_fields(self, **_CHOICES)
         if self.hopper and self.blocks > _LARGEST_CLUSTER:
             raise ValueError(f"SelectConfig.blocks must be at most {_LARGEST_CLUSTER} in a cluster, got {self.blocks}")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from sparsemesh.tuning.fields import require_choices, require_type
+from sparsemesh.tuning.fields import check_fields
 
 MOST_SPLITS = 64
 """Into which forward splits one list."""
@@ -28,7 +28,7 @@ class PoolConfig:
     warps: int = 4
 
     def __post_init__(self) -> None:
-        require_choices(self, {"pools": (1, 2, 4, 8, 16, 32, 64), "warps": _LAUNCH["warps"]})
+        check_fields(self, pools=(1, 2, 4, 8, 16, 32, 64), warps=_LAUNCH["warps"])
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,7 @@ class ScoreConfig:
     """Run the Hopper kernel, which needs only `queries`. Where it cannot run, Triton's does."""
 
     def __post_init__(self) -> None:
-        require_choices(self, {"queries": (1, 2, 4, 8, 16, 32, 64), "keys": _TILES, **_LAUNCH})
-        require_type(self, bool, "hopper")
+        check_fields(self, queries=(1, 2, 4, 8, 16, 32, 64), keys=_TILES, **_LAUNCH)
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,7 @@ class AttendConfig:
     """Run the Hopper kernel, which needs only `resident`. Where it cannot run, Triton's does."""
 
     def __post_init__(self) -> None:
-        require_choices(self, {"heads": _TILES, "keys": _TILES, "resident": (0, 1, 2, 4), **_LAUNCH})
-        require_type(self, bool, "hopper")
+        check_fields(self, heads=_TILES, keys=_TILES, resident=(0, 1, 2, 4), **_LAUNCH)
 
 
 @lru_cache(maxsize=1024)
@@ -104,8 +102,7 @@ class GradientConfig:
     """Run the Hopper kernels, which need none of the above. Where they cannot run, Triton's do."""
 
     def __post_init__(self) -> None:
-        require_choices(self, {**dict.fromkeys(("heads", "keys", "columns", "depth"), _TILES), **_LAUNCH})
-        require_type(self, bool, "hopper")
+        check_fields(self, **dict.fromkeys(("heads", "keys", "columns", "depth"), _TILES), **_LAUNCH)
 
 
 class PoolShape(NamedTuple):

@@ -87,13 +87,7 @@ def _up_kernel(
 
 
 def project_up(
-    x: Rows,
-    experts: Experts[Tensor],
-    pre: Tensor | None,
-    hidden: Tensor,
-    schedule: Schedule,
-    tile: Tile,
-    gpu: GPU,
+    x: Rows, experts: Experts[Tensor], pre: Tensor | None, hidden: Tensor, schedule: Schedule, tile: Tile, gpu: GPU
 ) -> None:
     """From the sorted rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     _, model_width, expert_width = experts.sizes
