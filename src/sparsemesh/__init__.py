@@ -6,6 +6,7 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, MoEConfig, Tile
 from sparsemesh.moe.layer import MoE
+from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.ring.api import ring_attention, ring_attention_by_head, ring_decode
 from sparsemesh.ring.plan import SequencePlan
@@ -23,6 +24,7 @@ __all__ = [
     "ExpertParallel",
     "ForwardConfig",
     "HopperConfig",
+    "LoRA",
     "MoE",
     "MoEConfig",
     "SequencePlan",

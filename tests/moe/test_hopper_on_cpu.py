@@ -57,6 +57,14 @@ def test_layouts(layout, name):
     assert not results["down"][1].any()
 
 
+@pytest.mark.parametrize(
+    ("layout", "ranks", "name"), [("default", (16, 80), "hopper-2x128"), ("gpt-oss", (64, 5), "hopper-16")]
+)
+def test_lora_is_further_steps_of_k(layout, ranks, name):
+    case = case_of([70, 0, 3, 260], 264, 136, ranks=ranks, **LAYOUTS[layout])
+    check(case, frozen=["gate_up", "down"], config=forced(MENU[name]))
+
+
 def test_experts_of_every_size():
     """That is every MMA width, every short first K tile, more tiles than the queue holds, and two warps' experts."""
     check(case_of([*range(1, 257, 15), *[0] * 15, 2, 1100], 72, 8), config=USUAL)

@@ -70,6 +70,7 @@ class Watcher(Backend):
         self.alive.append(sorted(each.shape[1] for each in self.seen.values()))
 
     sort = up = down = combine = activation_backward = input_gradient = weight_gradient = bias_gradient = _note
+    shrink = factor_gradient = _note
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -137,7 +137,7 @@ struct Consumer {
     }
 
     // The first K tile is peeled off, or ptxas would keep the accumulators of all widths alive between tiles.
-    int k_tiles = count_k_tiles(gemm, tile);
+    int k_tiles = count_k_tiles(gemm, tile) + Gemm::TAIL_K_STEPS / K_STEPS;
     acquire();
     if constexpr (Gemm::K_GROUPED) {
       int unused = k_tiles * K_STEPS - gemm.count_k_steps(tile);
@@ -153,6 +153,12 @@ struct Consumer {
       release();
       acquire();
       issue(acc, 0, K_STEPS, true);
+    }
+    if constexpr (Gemm::TAIL_K_STEPS % K_STEPS > 0) {
+      stage_held(false);
+      release();
+      acquire();
+      issue(acc, 0, Gemm::TAIL_K_STEPS % K_STEPS, true);
     }
     stage_held(true);
     take_tile();

@@ -18,6 +18,8 @@
 //   groups, count_tiles, place        for the TileScheduler
 //   count_k_steps                     a tile's K, in MMA_K. Only a K_GROUPED one may have a short K tile, its first
 //   count_bytes, load, Gatherer       how a stage is filled
+//   TAIL_K_STEPS                      K steps of a second GEMM that is added to the first. Its B is never gathered
+//   count_tail_bytes, load_tail       how its stages are filled
 //   bias_at, finish                   what is added before rounding, and the epilogue
 #pragma once
 #include "copies.cuh"
@@ -47,6 +49,14 @@ __forceinline__ void load(const Gemm& gemm, SharedStorage<Gemm>& shared) {
       gemm.load(tile, k_tile, shared.stages[state.stage], shared.full[state.stage]);
       if (k_tile == max(k_tiles - LOOKAHEAD, 0)) shared.wanted.arrive();
     }
+    if constexpr (Gemm::TAIL_K_STEPS > 0) {
+#pragma unroll 1
+      for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
+        shared.empty[state.stage].wait(state.phase - 1);
+        shared.full[state.stage].arrive_expecting(gemm.count_tail_bytes(tile));
+        gemm.load_tail(tile, k, shared.stages[state.stage], shared.full[state.stage]);
+      }
+    }
   });
 }
 
@@ -68,6 +78,11 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
         gatherer.copy(k_tile, shared_address(shared.stages[state.stage].b));
         shared.full[state.stage].arrive_after_copies();
       }
+    }
+#pragma unroll 1
+    for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
+      shared.empty[state.stage].wait(state.phase - 1);  // Or this arrival would count for the stage's previous use.
+      shared.full[state.stage].arrive();
     }
   });
 }

@@ -10,6 +10,7 @@ from sparsemesh.core.arguments import FLOATS, check_flag, check_integers, check_
 from sparsemesh.moe import autograd  # noqa: F401 (it gives the operator its derivative)
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.configs import MoEConfig, to_numbers
+from sparsemesh.moe.lora import MAX_RANK, LoRA, scales_of
 from sparsemesh.moe.operators import moe_forward
 from sparsemesh.moe.weights import TENSORS, ExpertMatrix, Experts
 
@@ -17,7 +18,7 @@ MAX_SLOTS = 2**30
 """The most (token, choice) pairs in one call: what a TMA descriptor of ragged rows can address."""
 _MAX_EXPERTS = 2**19
 """The sort packs an expert, its chunk and a place among 256 slots into 31 bits."""
-_NAMES = tuple(name.removesuffix("_values") for name in TENSORS)
+_NAMES = tuple(f"lora.{name}" if name in LoRA._fields else name.removesuffix("_values") for name in TENSORS)
 _NAMES_WITH_A_PAIR = tuple({"gate_up": "gate_up[0]", "gate_up_second": "gate_up[1]"}.get(name, name) for name in _NAMES)
 _SHAPES = {
     "gate_up": ("E", "2I", "H"),
@@ -26,6 +27,10 @@ _SHAPES = {
     "gate_up_bias": ("E", "2I"),
     "down": ("E", "H", "I"),
     "down_bias": ("E", "H"),
+    "lora.gate_up_a": ("E", "r", "H"),
+    "lora.gate_up_b": ("E", "2I", "r"),
+    "lora.down_a": ("E", "r", "I"),
+    "lora.down_b": ("E", "H", "r"),
 }
 _REQUIRED = ("gate_up", "gate_up[0]", "down")
 
@@ -41,12 +46,13 @@ def fused_moe(
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    lora: LoRA | None = None,
     config: MoEConfig | None = None,
 ) -> Tensor:
     """For each token, the weighted sum over its K experts of `down(activation(gate(x), up(x)))`.
 
     No token is dropped, results repeat bitwise, and on a GPU nothing waits for the host. Gradients reach `x`,
-    `expert_weights`, the matrices and the biases.
+    `expert_weights`, the matrices, the biases and LoRA's factors.
 
     Args:
         x: `[..., H]`, in bfloat16, float16 or float32 (float64 runs in plain PyTorch).
@@ -59,6 +65,7 @@ def fused_moe(
         interleaved: Gate and up alternate along `gate_up`'s rows and `gate_up_bias`'s columns, gate first.
         gate_up_bias: `[E, 2I]`, also beside a pair; `[E, I]` for an ungated activation.
         down_bias: `[E, H]`, added before the routing weight is applied.
+        lora: Low-rank adapters on the matrices. No tensor of the experts' size is made for them.
         config: Forces the kernels' tiling. By default it is chosen from the shape and the GPU.
 
     Returns:
@@ -68,7 +75,7 @@ def fused_moe(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
-    experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias)
+    experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora)
     dtype = check_call(x, expert_indices, expert_weights, experts, config)
     rows = flattened(x, expert_indices, expert_weights)
     out, *_ = moe_forward(*rows, *config_numbers(config), dtype, False, *experts.flatten())
@@ -78,6 +85,7 @@ def fused_moe(
 def as_experts(
     gate_up: Tensor | tuple[Tensor, Tensor], down: Tensor, activation: str | Activation = "swiglu",
     interleaved: bool = False, gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+    lora: LoRA | None = None,
 ) -> Experts[Tensor]:  # fmt: skip
     """From `fused_moe`'s arguments. `check_call` checks the tensors."""
     if isinstance(gate_up, (tuple, list)):
@@ -88,8 +96,13 @@ def as_experts(
     else:
         first, second = gate_up, None
     check_flag("interleaved", interleaved)
-    matrices = ExpertMatrix(first, second, gate_up_bias), ExpertMatrix(down, None, down_bias)
-    return Experts(*matrices, as_activation(activation), interleaved)
+    factors: tuple[Any, Any] = (), ()
+    if lora is not None:
+        if not isinstance(lora, LoRA):
+            raise TypeError(f"lora must be a sparsemesh.LoRA or None, got {type(lora).__name__}")
+        factors = (lora.gate_up_a, lora.gate_up_b), (lora.down_a, lora.down_b)
+    matrices = ExpertMatrix(first, second, gate_up_bias, *factors[0]), ExpertMatrix(down, None, down_bias, *factors[1])
+    return Experts(*matrices, as_activation(activation), interleaved, None if lora is None else scales_of(lora))
 
 
 def argument_names(experts: Experts[Tensor]) -> tuple[str, ...]:
@@ -151,8 +164,11 @@ def _check_dtypes(x: Tensor, weights: Tensor, parameters: dict[str, Tensor]) -> 
         return "bfloat16, float16 or float32 under autocast" if autocast else f"{x.dtype} like x"
 
     for name, tensor in parameters.items():
-        if tensor.dtype not in allowed:
-            raise TypeError(f"{name} must be {expected()}, got {tensor.dtype}: cast it, or use torch.autocast")
+        if tensor.dtype in allowed or (name.startswith("lora.") and tensor.dtype in FLOATS[:3]):
+            continue
+        if name.startswith("lora."):
+            raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}: cast it")
+        raise TypeError(f"{name} must be {expected()}, got {tensor.dtype}: cast it, or use torch.autocast")
     if weights.dtype not in allowed and weights.dtype != torch.float32:
         raise TypeError(f"expert_weights must be {expected()}, or float32; got {weights.dtype}")
     return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
@@ -169,12 +185,26 @@ def _check_parameter_shapes(experts: Experts[Tensor], parameters: dict[str, Tens
     count, model_width, expert_width = down.shape
     sizes = {"E": count, "H": model_width, "I": expert_width, "2I": expert_width * (1 + activation.gated)}
     for name, tensor in parameters.items():
+        if name.startswith("lora."):
+            sizes["r"] = _rank(name[:-1], parameters)
         if tensor.shape != tuple(shape := [sizes[each] for each in _SHAPES[name]]):
             pattern = ", ".join(each if activation.gated else each.removeprefix("2") for each in _SHAPES[name])
             raise ValueError(
                 f"{name} must be [{pattern}] = {shape} for activation {activation.kind!r} and down [E, H, I] = "
                 f"{list(down.shape)}, got {list(tensor.shape)}; pass a transposed matrix as `.mT`"
             )
+
+
+def _rank(prefix: str, parameters: dict[str, Tensor]) -> int:
+    """That of the pair of factors whose names begin so."""
+    for name, other in (("a", "b"), ("b", "a")):
+        if prefix + name not in parameters:
+            raise ValueError(f"{prefix}{name} is None, and {prefix}{other} is not; give both factors, or neither")
+    shape = list(parameters[f"{prefix}a"].shape)
+    if len(shape) != 3 or not 1 <= shape[1] <= MAX_RANK:
+        pattern = ", ".join(_SHAPES[f"{prefix}a"])
+        raise ValueError(f"{prefix}a must be [{pattern}] with a rank r from 1 to {MAX_RANK}, got {shape}")
+    return shape[1]
 
 
 def _check_token_shapes(x: Tensor, indices: Tensor, weights: Tensor, model_width: int) -> None:

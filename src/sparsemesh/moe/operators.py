@@ -27,7 +27,7 @@ def _forward(
     dtype: torch.dtype, keep: bool, *flat: Any, is_fake: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     experts, slots = unflatten(*flat), indices.numel()
-    pre = x.new_empty(slots if keep else 0, experts.pre_width, dtype=dtype)
+    pre = x.new_empty(slots if keep else 0, experts.kept_width, dtype=dtype)
     routing = new_routing(indices, experts.sizes[0], slots)
     if is_fake or slots == 0:
         routing.offsets.zero_()

@@ -6,27 +6,57 @@ sorted here, that a transport has brought, or that come already sorted, whose `R
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparsemesh.moe.backends.interface import Backend
-from sparsemesh.moe.problem import Gradients, weights_upstream
+from sparsemesh.moe.problem import Gradients, low_rank_dtype, weights_upstream
 from sparsemesh.moe.weights import Experts
 
 
-def forward(backend: Backend, x: Tensor, pre: Tensor | None, results: Tensor | None = None) -> Tensor:
-    """From `x [T, H]`, fill the chunk's rows of `results [R, H]`, and of `pre [R, 2I]` if it is given."""
-    rows, (_, model_width, expert_width) = backend.routing.slot_of_row.shape[0], backend.experts.sizes
-    hidden = x.new_empty(rows, expert_width)
-    backend.up(backend.gather(x), pre, hidden)
+def _by_matrix(experts: Experts[Tensor], low: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Split LoRA's low-rank columns into `gate_up`'s and `down`'s."""
+    if low is None:
+        return None, None
+    first, second = experts.gate_up.padded_rank, experts.down.padded_rank
+    return low[:, :first] if first else None, low[:, first : first + second] if second else None
+
+
+def _split_kept(experts: Experts[Tensor], kept: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The pre-activation, and LoRA's low-rank columns."""
+    return (kept, None) if experts.scales is None else (kept[:, : experts.pre_width], kept[:, experts.pre_width :])
+
+
+def _new_low(like: Tensor, rows: int, experts: Experts[Tensor], dtype: torch.dtype) -> Tensor | None:
+    if experts.scales is None:
+        return None
+    return like.new_empty(rows, experts.gate_up.padded_rank + experts.down.padded_rank, dtype=dtype)
+
+
+def forward(backend: Backend, x: Tensor, kept: Tensor | None, results: Tensor | None = None) -> Tensor:
+    """From `x [T, H]`, fill the chunk's rows of `results [R, H]`, and of `kept [R, kept_width]` if it is given."""
+    experts, rows = backend.experts, backend.routing.slot_of_row.shape[0]
+    pre, low = (None, _new_low(x, rows, experts, x.dtype)) if kept is None else _split_kept(experts, kept)
+    (up_low, down_low), (_, model_width, expert_width) = _by_matrix(experts, low), experts.sizes
+    up_scale, down_scale = experts.scales or (0, 0)
+
+    hidden, tokens = x.new_empty(rows, expert_width), backend.gather(x)
+    if experts.gate_up.a is not None and up_low is not None:
+        backend.shrink(tokens, experts.gate_up.a, up_scale, up_low)
+    backend.up(tokens, up_low, pre, hidden)
+    del tokens
+
     results = x.new_empty(rows, model_width) if results is None else results
-    backend.down(hidden, results)
+    if experts.down.a is not None and down_low is not None:
+        backend.shrink(hidden, experts.down.a, down_scale, down_low)
+    backend.down(hidden, down_low, results)
     return results
 
 
-def sorted_forward(backend: Backend, x: Tensor, indices: Tensor, weights: Tensor, pre: Tensor | None) -> Tensor:
+def sorted_forward(backend: Backend, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor:
     """The whole layer on one device: `forward`, between the sort and the sum over each token's rows."""
     backend.sort(indices)
-    results = forward(backend, x, pre)
+    results = forward(backend, x, kept)
     out = x.new_empty(*x.shape)
     backend.combine(results, weights, out)
     return out
@@ -41,39 +71,50 @@ class RowGradients(NamedTuple):
     """`[R, I]`: the activation, for `down`'s gradient."""
     x: Tensor | None
     """`[R, H]`."""
+    low: Tensor | None
+    """The gradients of LoRA's low-rank values, times its scale."""
 
 
-def new_row_gradients(pre: Tensor, experts: Experts[Tensor], needed: Gradients[bool], with_x: bool) -> RowGradients:
+def new_row_gradients(kept: Tensor, experts: Experts[Tensor], needed: Gradients[bool], with_x: bool) -> RowGradients:
     """Those that lead to the needed gradients."""
-    (rows, pre_width), (_, model_width, expert_width) = pre.shape, experts.sizes
+    rows, (_, model_width, expert_width) = kept.shape[0], experts.sizes
     return RowGradients(
-        pre.new_empty(rows, pre_width) if needed.need_pre else None,
-        pre.new_empty(rows, expert_width) if any(needed.experts.down.parts) else None,
-        pre.new_empty(rows, model_width) if needed.x and with_x else None,
+        kept.new_empty(rows, experts.pre_width) if needed.need_pre else None,
+        kept.new_empty(rows, expert_width) if needed.need_hidden else None,
+        kept.new_empty(rows, model_width) if needed.x and with_x else None,
+        _new_low(kept, rows, experts, low_rank_dtype(kept.dtype)),
     )
 
 
 def backward(
-    backend: Backend, grad_out: Tensor, x: Tensor | None, weights: Tensor, pre: Tensor | None,
+    backend: Backend, grad_out: Tensor, x: Tensor | None, weights: Tensor, kept: Tensor,
     grads: Gradients[Tensor | None], rows: RowGradients | Gradients[bool],
 ) -> None:  # fmt: skip
     """Fill `grads`. Each temporary goes before the next large one comes.
 
     One device gives as `rows` what is needed, and the temporaries are made here. Expert parallelism has its own. It
-    fills them chunk by chunk, and then calls once without `pre`, for the parameters' gradients over all the rows.
+    fills them chunk by chunk, and then calls once more, for the parameters' gradients over all the rows.
     """
-    is_weighted = weights_upstream(backend.experts.down.values.dtype)
-    upstream = backend.gather(grad_out, copy=pre is not None or not is_weighted)
+    experts, fills_rows = backend.experts, backend.chunk.is_streamed or not backend.chunk.is_parallel
+    is_weighted = weights_upstream(kept.dtype)
+    upstream = backend.gather(grad_out, copy=fills_rows or not is_weighted)
     if isinstance(rows, Gradients):
-        assert pre is not None
-        rows = new_row_gradients(pre, backend.experts, rows, with_x=False)
-    (grad_pre, hidden, grad_rows), gate_up, down = rows, grads.experts.gate_up, grads.experts.down
+        rows = new_row_gradients(kept, experts, rows, with_x=False)
+    (grad_pre, hidden, grad_rows, grad_low), gate_up, down = rows, grads.experts.gate_up, grads.experts.down
     del rows
+    (pre, low), (up_scale, down_scale) = _split_kept(experts, kept), experts.scales or (0, 0)
+    (up_low, down_low), (grad_up_low, grad_down_low) = _by_matrix(experts, low), _by_matrix(experts, grad_low)
 
-    if pre is not None:
-        backend.activation_backward(upstream, pre, weights, grad_pre, hidden, grads.weights)
+    if fills_rows:
+        if experts.down.b is not None and grad_down_low is not None:
+            backend.shrink(upstream, experts.down.b.mT, down_scale, grad_down_low)
+        backend.activation_backward(upstream, grad_down_low, pre, weights, grad_pre, hidden, grads.weights)
     if down.bias is not None:
         backend.bias_gradient(upstream, weights, down.bias)
+    if down.b is not None and down_low is not None:
+        backend.factor_gradient(down_low, upstream, weights, down.b.mT)
+    if down.a is not None and grad_down_low is not None and hidden is not None:
+        backend.factor_gradient(grad_down_low, hidden, weights if is_weighted else None, down.a)
     if down.values is not None and hidden is not None:
         if is_weighted:
             del upstream
@@ -83,11 +124,18 @@ def backward(
     if grad_pre is None:
         return
 
+    if fills_rows and experts.gate_up.b is not None and grad_up_low is not None:
+        backend.shrink(grad_pre, experts.gate_up.b.mT, up_scale, grad_up_low)
     if gate_up.bias is not None:
         backend.bias_gradient(grad_pre, None, gate_up.bias)
+    if gate_up.b is not None and up_low is not None:
+        backend.factor_gradient(up_low, grad_pre, None, gate_up.b.mT)
     if x is not None:
-        tokens, is_pair = backend.gather(x), backend.experts.gate_up.second is not None
-        for half, out in zip(grad_pre.chunk(2, dim=1) if is_pair else [grad_pre], gate_up.parts, strict=False):
+        tokens = backend.gather(x, copy=gate_up.values is not None or gate_up.second is not None)
+        if gate_up.a is not None and grad_up_low is not None:
+            backend.factor_gradient(grad_up_low, tokens, None, gate_up.a)
+        halves = [grad_pre] if experts.gate_up.second is None else grad_pre.chunk(2, dim=1)
+        for half, out in zip(halves, gate_up.parts, strict=False):
             if out is not None:
                 backend.weight_gradient(half, tokens, out)
         del tokens
@@ -97,6 +145,6 @@ def backward(
     if grads.x is not None:
         grad_rows = grad_pre.new_empty(grad_pre.shape[0], grads.x.shape[1])
     if grad_rows is not None:
-        backend.input_gradient(grad_pre, grad_rows)
+        backend.input_gradient(grad_pre, grad_up_low, grad_rows)
         if grads.x is not None:
             backend.combine(grad_rows, None, grads.x)

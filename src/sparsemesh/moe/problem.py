@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from sparsemesh.moe.weights import Experts, new_gradient
+from sparsemesh.moe.weights import TENSORS, Experts, new_gradient
 
 T = TypeVar("T", covariant=True)
 
@@ -78,12 +78,17 @@ class Gradients(NamedTuple, Generic[T]):
     @property
     def need_tokens(self: "Gradients[Any]") -> bool:
         """Whether forward has to keep x."""
-        return any(self.experts.gate_up.parts)
+        return any((*self.experts.gate_up.parts, self.experts.gate_up.a))
 
     @property
     def need_pre(self: "Gradients[Any]") -> bool:
         """Whether any lies behind the pre-activation."""
         return bool(self.x) or any(self.experts.gate_up)
+
+    @property
+    def need_hidden(self: "Gradients[Any]") -> bool:
+        """Whether any is a GEMM with the activation."""
+        return any((*self.experts.down.parts, self.experts.down.a))
 
 
 def gradients_of(experts: Experts[Any], x: Any, weights: Any, *tensors: Any) -> Gradients[Any]:
@@ -97,10 +102,14 @@ def in_places(present: Iterable[Tensor], needed: Gradients[bool]) -> list[Tensor
     return [next(remaining) if need else None for need in needed.flatten()]
 
 
+# PEFT's B is a view with the experts innermost, and so is its gradient, which then reaches the parameter uncopied.
+_NEW_GRADIENT: list[Any] = [torch.empty_like if name.endswith(("_a", "_b")) else new_gradient for name in TENSORS]
+
+
 def new_gradients(experts: Experts[Tensor], needed: Experts[bool]) -> list[Tensor]:
     """Buffers for the gradients of the parameters that learn."""
-    pairs = zip(experts.tensors, needed.tensors, strict=True)
-    return [new_gradient(each) for each, need in pairs if need and each is not None]
+    triples = zip(_NEW_GRADIENT, experts.tensors, needed.tensors, strict=True)
+    return [new(each) for new, each, need in triples if need and each is not None]
 
 
 class Call(NamedTuple):
@@ -129,7 +138,7 @@ class Kept(NamedTuple):
     """Those that the experts got, if `Gradients.need_tokens`."""
     weights: Tensor
     pre: Tensor
-    """`[R, 2I]`: the pre-activation."""
+    """`[R, kept_width]`: the pre-activation, and LoRA's low-rank values."""
     routing: Routing
     plan: Sequence[Tensor] = ()
     """A transport's dispatch plan."""
@@ -154,3 +163,11 @@ def weights_upstream(dtype: torch.dtype) -> bool:
     scaling lifts only the output gradient.
     """
     return dtype == torch.float16
+
+
+def low_rank_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of LoRA's factors and low-rank values in backward.
+
+    B starts at zero and stays small, so float16 has not the range for it, nor for a gradient that comes through it.
+    """
+    return torch.float32 if dtype == torch.float16 else dtype

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation, as_activation
+from sparsemesh.moe.lora import LoRA, scales_of
 
 
 def split_gate_up(both: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -63,6 +64,14 @@ def mix_experts(
     return out.to(result.dtype).view(x.shape)
 
 
+def _merged(matrices: Tensor, a: Tensor | None, b: Tensor | None, scale: float) -> Tensor:
+    """The update is computed in the widest of the dtypes, and rounded once, with the sum."""
+    if a is None or b is None:
+        return matrices
+    wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), matrices.dtype)
+    return (matrices + scale * (b.to(wide) @ a.to(wide))).to(matrices.dtype)
+
+
 def fused_moe(
     x: Tensor,
     expert_indices: Tensor,
@@ -74,9 +83,14 @@ def fused_moe(
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    lora: LoRA | None = None,
     config: object = None,
 ) -> Tensor:
     """The same function as `sparsemesh.fused_moe`, with no argument checks. `config` is ignored."""
     function = partial(activate, activation=as_activation(activation), interleaved=interleaved)
     first = gate_up if isinstance(gate_up, Tensor) else torch.cat(gate_up, dim=1)
+    if lora is not None:
+        first_scale, second_scale = scales_of(lora)
+        first = _merged(first, lora.gate_up_a, lora.gate_up_b, first_scale)
+        down = _merged(down, lora.down_a, lora.down_b, second_scale)
     return mix_experts(x, expert_indices, expert_weights, first, down, gate_up_bias, down_bias, function)

@@ -3,7 +3,7 @@
 Operators, autograd, the transports and the simulator carry whatever tensors an `ExpertMatrix` has, and name none.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -26,25 +26,39 @@ class ExpertMatrix(NamedTuple, Generic[T]):
     """For a matrix that comes as a `(gate, up)` pair, up. It and `values` are then `[E, N / 2, K]` each."""
     bias: T | None = None
     """`[E, N]`."""
+    a: T | None = None
+    """`[E, r, K]`: LoRA's first factor."""
+    b: T | None = None
+    """`[E, N, r]`."""
 
     @property
     def parts(self) -> tuple[T, ...]:
         """The values, or both of a pair."""
         return (self.values,) if self.second is None else (self.values, self.second)
 
+    @property
+    def b_transposed(self: "ExpertMatrix[Any]") -> Tensor | None:
+        """`[E, r, N]`, which is how the backends take every factor."""
+        return None if self.b is None else self.b.mT
+
+    @property
+    def padded_rank(self: "ExpertMatrix[Any]") -> int:
+        """Columns of a row after LoRA's first factor: the rank in whole MMA steps, or 0 without LoRA."""
+        return 0 if self.a is None else -(-int(self.a.shape[1]) // 16) * 16
+
     def to(self: "ExpertMatrix[Any]", dtype: torch.dtype) -> "ExpertMatrix[Tensor]":
-        """Cast to the dtype that is computed in."""
-        for tensor in self:
+        """Cast to the dtype that is computed in. LoRA's factors stay: a backend casts them as it lays them out."""
+        for tensor in (cast := (self.values, self.second, self.bias)):
             if tensor is not None and tensor.dtype != dtype:
-                cast: list[Any] = [each if each is None else each.to(dtype) for each in self]
-                return ExpertMatrix(*cast)
+                values, second, bias = (each if each is None else each.to(dtype) for each in cast)
+                return self._replace(values=values, second=second, bias=bias)
         return self
 
 
 _FIELDS = len(ExpertMatrix._fields)
 TENSORS = tuple(f"{matrix}_{field}" for matrix in ("gate_up", "down") for field in ExpertMatrix._fields)
 """The names of `Experts.tensors`."""
-_OPTIONS = {"kind": "str", "limit": "float?", "alpha": "float?", "interleaved": "bool"}
+_OPTIONS = {"kind": "str", "limit": "float?", "alpha": "float?", "interleaved": "bool", "scales": "float[]?"}
 ARGUMENTS = _OPTIONS | dict.fromkeys(TENSORS, "Tensor?")
 SCHEMA = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS.items())
 """The last arguments of an operator that takes `Experts.flatten()`. In a list, the tensors would not pass `vmap`."""
@@ -59,6 +73,8 @@ class Experts(NamedTuple, Generic[T]):
     """`[E, H, I]`."""
     activation: Activation
     interleaved: bool
+    scales: tuple[float, ...] | None = None
+    """LoRA's, for `gate_up` and for `down`."""
 
     @property
     def tensors(self) -> tuple[T | None, ...]:
@@ -67,12 +83,12 @@ class Experts(NamedTuple, Generic[T]):
 
     def with_tensors(self, tensors: Iterable[U | None]) -> "Experts[U]":
         """The same function, with others in the place of `tensors`."""
-        return _assemble(tuple(tensors), self.activation, self.interleaved)
+        return _assemble(tuple(tensors), self.activation, self.interleaved, self.scales)
 
     def flatten(self) -> tuple[Any, ...]:
         """As an operator takes them, by `SCHEMA`."""
-        activation = self.activation
-        return activation.kind, activation.limit, activation.alpha, self.interleaved, *self.gate_up, *self.down
+        activation, options = self.activation, (self.interleaved, self.scales)
+        return activation.kind, activation.limit, activation.alpha, *options, *self.gate_up, *self.down
 
     def to(self: "Experts[Any]", dtype: torch.dtype) -> "Experts[Tensor]":
         """Cast to the dtype that is computed in."""
@@ -89,6 +105,13 @@ class Experts(NamedTuple, Generic[T]):
         """Columns of the pre-activation: 2I, or I if ungated."""
         return self.sizes[2] * (2 if self.activation.gated else 1)
 
+    @property
+    def kept_width(self) -> int:
+        """Columns that forward keeps of each row: the pre-activation, and then its low-rank values for LoRA."""
+        if self.scales is None:
+            return self.pre_width
+        return self.pre_width + -(-(self.gate_up.padded_rank + self.down.padded_rank) // 64) * 64
+
     def halves(self, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """Split dimension 1 into views of gate and up. Interleaved and ungated tensors stay whole, as the first."""
         if both is None or self.interleaved or not self.activation.gated:
@@ -97,16 +120,18 @@ class Experts(NamedTuple, Generic[T]):
         return gate, up
 
 
-def _assemble(tensors: tuple[Any, ...], activation: Activation, interleaved: bool) -> Experts[Any]:
-    return Experts(ExpertMatrix(*tensors[:_FIELDS]), ExpertMatrix(*tensors[_FIELDS:]), activation, interleaved)
+def _assemble(tensors: tuple[Any, ...], *function: Any) -> Experts[Any]:
+    return Experts(ExpertMatrix(*tensors[:_FIELDS]), ExpertMatrix(*tensors[_FIELDS:]), *function)
 
 
 _activation_of = lru_cache(maxsize=64)(Activation)
 
 
-def unflatten(kind: str, limit: float | None, alpha: float | None, interleaved: bool, *tensors: Any) -> Experts[Tensor]:
+def unflatten(
+    kind: str, limit: float | None, alpha: float | None, interleaved: bool, scales: Sequence[float] | None, *flat: Any
+) -> Experts[Tensor]:
     """Undo `Experts.flatten`."""
-    return _assemble(tensors, _activation_of(kind, limit, alpha), interleaved)
+    return _assemble(flat, _activation_of(kind, limit, alpha), interleaved, scales and tuple(scales))
 
 
 def is_transposed(matrices: Tensor | None) -> bool:

@@ -15,6 +15,9 @@ class Backend(ABC):
     """One pass's arithmetic. Each step fills one chunk's rows of the caller's buffers, and skips any that is None.
 
     A backend may queue its steps until `finish`. It then holds their tensors itself, so the caller drops each early.
+
+    A step's `low [R, padded rank]` is its input after `shrink`, if its matrix has LoRA. The step adds `low` times the
+    other factor to its sums, before it rounds them.
     """
 
     def __init__(self, experts: Experts[Tensor], routing: Routing, chunk: Chunk) -> None:
@@ -29,11 +32,15 @@ class Backend(ABC):
         return Gathered(tokens, self.routing.slot_of_row, self.routing.row_of_slot.shape[1])
 
     @abstractmethod
-    def up(self, x: Rows, pre: Tensor | None, hidden: Tensor) -> None:
+    def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
+        """Fill `low` with `scale * rows @ factor.mT`, and zeros past the rank. `factor` is `[E, r, C]`."""
+
+    @abstractmethod
+    def up(self, x: Rows, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         """Fill `pre [R, 2I]` with x through `gate_up`, and `hidden [R, I]` with its activation."""
 
     @abstractmethod
-    def down(self, hidden: Tensor, out: Tensor) -> None:
+    def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         """Fill `out [R, H]` with `hidden` through `down`."""
 
     @abstractmethod
@@ -42,7 +49,7 @@ class Backend(ABC):
 
     @abstractmethod
     def activation_backward(
-        self, upstream: Rows, pre: Tensor, weights: Tensor,
+        self, upstream: Rows, low: Tensor | None, pre: Tensor, weights: Tensor,
         grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
     ) -> None:  # fmt: skip
         """Back through `down` and the activation, from the output gradient.
@@ -52,12 +59,16 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+    def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
         """Fill `out [R, H]` with `grad_pre [R, 2I]` times `gate_up`."""
 
     @abstractmethod
     def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
         """Fill `out [E, M, N]` with `left.T @ right` over each expert's rows. One of the two comes from `gather`."""
+
+    @abstractmethod
+    def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        """Fill `out [E, r, C]` with `low.T @ rows` over each expert's rows, each times `weights [T, K]` if given."""
 
     @abstractmethod
     def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:

@@ -49,8 +49,25 @@ def _matrix(matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
     return matrices.values[expert] if matrices.second is None else torch.cat([part[expert] for part in matrices.parts])
 
 
-def _linear(rows: Tensor, matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
-    return F.linear(rows, _matrix(matrices, expert), None if matrices.bias is None else matrices.bias[expert])
+def _linear(rows: Tensor, low: Tensor | None, matrix: Tensor, factor: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`rows @ matrix.T + low @ factor.T + bias`. The low-rank term joins last, so that a zero changes no bit."""
+    out = F.linear(rows, matrix, bias)
+    if low is None or factor is None:
+        return out
+    return torch.addmm(out.to(low.dtype), low[:, : factor.shape[1]], factor.T.to(low.dtype))
+
+
+def _at(tensor: Tensor | None, index: int | slice) -> Tensor | None:
+    return None if tensor is None else tensor[index]
+
+
+def _forward(rows: Tensor, low: Tensor | None, matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
+    return _linear(rows, low, _matrix(matrices, expert), _at(matrices.b, expert), _at(matrices.bias, expert))
+
+
+def _backward(grad: Tensor, low: Tensor | None, matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
+    factor = None if matrices.a is None else matrices.a[expert].T
+    return _linear(grad, low, _matrix(matrices, expert).T.to(grad.dtype), factor, None)
 
 
 def _read(operand: Rows, rows: slice) -> Tensor:
@@ -116,22 +133,29 @@ class TorchBackend(Backend):
             out[rows] = values * weight
         return out
 
-    def up(self, x: Rows, pre: Tensor | None, hidden: Tensor) -> None:
+    def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
+        for expert, own in self._busy:
+            values = _read(rows, own).to(low.dtype)
+            low[own] = F.pad(
+                F.linear(values, factor[expert].to(low.dtype)) * scale, (0, low.shape[1] - factor.shape[1])
+            )
+
+    def up(self, x: Rows, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         for expert, rows in self._busy:
-            values = _linear(_read(x, rows), self.experts.gate_up, expert)
+            values = _forward(_read(x, rows), _at(low, rows), self.experts.gate_up, expert)
             hidden[rows] = activate(_wide(values), self.experts.activation, self.experts.interleaved)
             if pre is not None:
                 pre[rows] = values
 
-    def down(self, hidden: Tensor, out: Tensor) -> None:
+    def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         for expert, rows in self._busy:
-            out[rows] = _linear(hidden[rows], self.experts.down, expert)
+            out[rows] = _forward(hidden[rows], _at(low, rows), self.experts.down, expert)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
         combine(rows, self.routing.row_of_slot, weights, out)
 
     def activation_backward(
-        self, upstream: Rows, pre: Tensor, weights: Tensor,
+        self, upstream: Rows, low: Tensor | None, pre: Tensor, weights: Tensor,
         grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
     ) -> None:  # fmt: skip
         down, function = self.experts.down, (self.experts.activation, self.experts.interleaved)
@@ -140,7 +164,7 @@ class TorchBackend(Backend):
         if grad_weights is not None:
             grad_weights.zero_()
         for expert, rows, grad, weight in self._weighted(upstream, weights):
-            values, grad_hidden = _wide(pre[rows]), _wide(grad.to(roomy) @ _matrix(down, expert).to(roomy))
+            values, grad_hidden = _wide(pre[rows]), _wide(_backward(grad.to(roomy), _at(low, rows), down, expert))
             activation = activate(values, *function)
             if grad_pre is not None:
                 grad_pre[rows] = _activation_backward(grad_hidden * weight, values, *function)
@@ -153,14 +177,22 @@ class TorchBackend(Backend):
                 places = rows if grad_weights.dim() == 1 else self.routing.slot_of_row[rows]
                 grad_weights.view(-1)[places] = by_row.to(grad_weights.dtype)
 
-    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+    def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
         for expert, rows in self._busy:
-            out[rows] = grad_pre[rows] @ _matrix(self.experts.gate_up, expert)
+            out[rows] = _backward(grad_pre[rows], _at(low, rows), self.experts.gate_up, expert)
 
     def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
         out.zero_()
         for expert, rows in self._busy:
             out[expert] = _read(left, rows).T @ _read(right, rows)
+
+    def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        out.zero_()
+        for expert, own in self._busy:
+            thin = _wide(low[own, : out.shape[1]])
+            if weights is not None:
+                thin = thin * weights.flatten()[self.routing.slot_of_row[own], None]
+            out[expert] = thin.T @ _wide(_read(rows, own))
 
     def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
         out.zero_()

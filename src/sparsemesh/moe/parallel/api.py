@@ -14,6 +14,7 @@ from sparsemesh.core.groups import Group, meeting_place, process_group
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import MAX_SLOTS, argument_names, as_experts, check_call
 from sparsemesh.moe.configs import MoEConfig
+from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.parallel.collectives import Collectives
 from sparsemesh.moe.parallel.plan import PIECES
 from sparsemesh.moe.parallel.sharded import local_experts_of
@@ -135,14 +136,15 @@ class ExpertParallel:
         interleaved: bool = False,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        lora: LoRA | None = None,
         config: MoEConfig | None = None,
         average: bool = False,
     ) -> Tensor:
         """As `fused_moe`, on this rank's tokens, of which there may be none. Indices count over all E experts.
 
-        The matrices and biases are this rank's `[E / P, ...]`, or DTensors that are `Shard(0)` over the group. Their
-        gradients are sums over all ranks' tokens, as on one device. With `average` they are divided by P, which is
-        what DDP and FSDP2 do to a model's other gradients.
+        The matrices, biases and LoRA factors are this rank's `[E / P, ...]`, or DTensors that are `Shard(0)` over the
+        group. Their gradients are sums over all ranks' tokens, as on one device. With `average` they are divided by P,
+        which is what DDP and FSDP2 do to a model's other gradients.
 
         Raises:
             TypeError: An argument has the wrong type or dtype.
@@ -152,7 +154,7 @@ class ExpertParallel:
         """
         transport, unfit = self._choose(x, expert_indices)
         try:
-            experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias)
+            experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora)
             named = zip(argument_names(experts), experts.tensors, strict=True)
             experts = experts.with_tensors([local_experts_of(name, each, self._ranks) for name, each in named])
             dtype = check_call(x, expert_indices, expert_weights, experts, config)

@@ -61,7 +61,7 @@ class Forward(_Pass):
     ) -> None:
         super().__init__(experts, routing, call.dtype, call.forward_config, usual_rows, budget)
         self._tokens, self._trains, rows = tokens, call.trains, routing.slot_of_row.shape[0]
-        self.pre = tokens.new_empty(rows if self._trains else 0, experts.pre_width)
+        self.pre = tokens.new_empty(rows if self._trains else 0, experts.kept_width)
         self.results = tokens.new_empty(rows, tokens.shape[1])
 
     def run(self, chunk: int) -> None:
@@ -96,7 +96,7 @@ class Backward(_Pass):
                 list(Chunk(0, self._chunks, False, self._usual_rows, *self._budget)),
                 in_places(grads, needed),
             )
-            chunk_backward(self._upstream, kept.tokens, kept.weights, None, *rows, places, chunk, *self._operands)
+            chunk_backward(self._upstream, kept.tokens, kept.weights, kept.pre, *rows, places, chunk, *self._operands)
             if self._call.divisor != 1:
                 torch._foreach_div_(grads, self._call.divisor)
         return grads
@@ -139,9 +139,9 @@ def _forward(
 
 
 def _backward(
-    grad_out: Tensor, x: Tensor | None, weights: Tensor, pre: Tensor | None,
-    grad_pre: Tensor | None, hidden: Tensor | None, grad_rows: Tensor | None, grads: Sequence[Tensor | None],
-    numbers: Sequence[Any], tensors: Sequence[Tensor], config: Sequence[int], *flat: Any,
+    grad_out: Tensor, x: Tensor | None, weights: Tensor, pre: Tensor,
+    grad_pre: Tensor | None, hidden: Tensor | None, grad_rows: Tensor | None, grad_low: Tensor | None,
+    grads: Sequence[Any], numbers: Sequence[Any], tensors: Sequence[Tensor], config: Sequence[int], *flat: Any,
 ) -> None:  # fmt: skip
     experts, routing, chunk = unflatten(*flat), Routing(*tensors), Chunk(*numbers)
     if routing.slot_of_row.numel() == 0 or grad_out.numel() == 0:
@@ -149,15 +149,15 @@ def _backward(
         return
     if not chunk.is_streamed:  # All the chunks together are one.
         routing, chunk = routing._replace(offsets=routing.offsets[:: chunk.of].contiguous()), chunk._replace(of=1)
-    arguments = grad_out, x, weights, pre, gradients_of(experts, *grads), RowGradients(grad_pre, hidden, grad_rows)
-    dispatch.run(BACKWARD, lambda on: passes.backward(on, *arguments), experts, routing, config, chunk)
+    arguments = x, weights, pre, gradients_of(experts, *grads), RowGradients(grad_pre, hidden, grad_rows, grad_low)
+    dispatch.run(BACKWARD, lambda on: passes.backward(on, grad_out, *arguments), experts, routing, config, chunk)
 
 
 _OPERANDS = f"int[] chunk, Tensor[] routing, int[] config, {SCHEMA}) -> ()"
 chunk_forward = define_operator(f"chunk_forward(Tensor x, Tensor(a!)? pre, Tensor(b!) results, {_OPERANDS}", _forward)
 chunk_backward = define_operator(
-    "chunk_backward(Tensor grad_out, Tensor? x, Tensor weights, Tensor? pre, Tensor(a!)? grad_pre, Tensor(b!)? hidden,"
-    f" Tensor(c!)? grad_rows, Tensor(d!)?[] grads, {_OPERANDS}",
+    "chunk_backward(Tensor grad_out, Tensor? x, Tensor weights, Tensor pre, Tensor(a!)? grad_pre, Tensor(b!)? hidden,"
+    f" Tensor(c!)? grad_rows, Tensor(d!)? grad_low, Tensor(e!)?[] grads, {_OPERANDS}",
     _backward,
 )
 sort_slots = define_operator(

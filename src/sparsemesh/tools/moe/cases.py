@@ -14,7 +14,8 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import as_experts, fused_moe
 from sparsemesh.moe.backends.interface import Backend
 from sparsemesh.moe.configs import MoEShape
-from sparsemesh.moe.problem import WHOLE, gradients_of, new_routing
+from sparsemesh.moe.lora import LoRA
+from sparsemesh.moe.problem import WHOLE, gradients_of, in_places, new_gradients, new_routing
 from sparsemesh.moe.weights import Experts, new_gradient
 from sparsemesh.tools.check.accuracy import kept_bytes
 from sparsemesh.tools.check.findings import Tensors
@@ -24,6 +25,9 @@ Result = TypeVar("Result")
 
 BY_TOKEN = ("out", "x", "weights")
 """The tensors of a case, or of its results, that have a row for each token. The others have one for each expert."""
+FACTORS = LoRA._fields[:4]
+LORA_SCALES = (0.75, 1.5)
+"""They differ, so that a mix-up shows."""
 
 
 @dataclass
@@ -40,6 +44,8 @@ class Case:
         """Call `fused_moe`, or anything with its signature."""
         gate_up = (tensors["gate"], tensors["up"]) if "gate" in tensors else tensors["gate_up"]
         biases = {name: tensor for name, tensor in tensors.items() if name.endswith("bias")}
+        if factors := {name: tensors[name] for name in FACTORS if name in tensors}:
+            options["lora"] = LoRA(**factors, scale=LORA_SCALES)
         arguments = (tensors["x"], self.indices, tensors["weights"], gate_up, tensors["down"])
         return function(*arguments, **biases, **self.options, **options)
 
@@ -71,7 +77,7 @@ class Case:
     def bare_pass(self, backward: bool, gpu: GPU, training: bool = True) -> Callable[[Any], object]:
         """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
         x, weights, experts = self.arguments()
-        pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.pre_width), 1)
+        pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.kept_width), 1)
         routing = new_routing(self.indices, experts.sizes[0], len(pre))
         if not backward:
             arguments = x, self.indices, weights, pre if training else None
@@ -85,7 +91,8 @@ class Case:
         needed = gradients_of(experts, *(each is not None for each in tensors))
 
         def sequence(backend: Backend) -> None:
-            grads = gradients_of(experts, *(None if each is None else new_gradient(each) for each in tensors))
+            buffers = [new_gradient(x), new_gradient(weights), *new_gradients(experts, needed.experts)]
+            grads = gradients_of(experts, *in_places(buffers, needed))
             passes.backward(backend, self.upstream, x, weights, pre, grads, needed)
 
         return partial(dispatch.launch, sequence, experts, routing, WHOLE, gpu)
@@ -105,12 +112,18 @@ class Layer:
     transposed: bool = False
     pair: bool = False
     bias: bool = False
+    ranks: tuple[int, int] = (0, 0)
+    """LoRA's on `gate_up` and on `down`, with 0 for none."""
+    as_peft: bool = True
+    """Whether the factors are float32, and B has the experts innermost. Else they are contiguous, and of `dtype`."""
 
     def __str__(self) -> str:
         sizes = f"H={self.model_width} I={self.expert_width} E={self.experts} K={self.top_k}"
         traits = [name for name in ("interleaved", "transposed", "pair", "bias") if getattr(self, name)]
         if self.activation != Activation():
             traits.insert(0, f"{'clamped ' if self.activation.limit else ''}{self.activation.kind}")
+        if any(self.ranks):
+            traits.append(f"LoRA {self.ranks[0]}/{self.ranks[1]}")
         return " ".join([sizes, str(self.dtype).removeprefix("torch."), *traits])
 
     def shape(self, tokens: int) -> MoEShape:
@@ -136,6 +149,15 @@ class Layer:
         if self.bias:
             found["gate_up_bias"] = normal((self.experts, both), 0.5)
             found["down_bias"] = normal((self.experts, width), 0.5)
+        wide = torch.promote_types(self.dtype, torch.float32)
+        factors = sampler(device, wide, 2 * seed + 2000) if self.as_peft else normal
+        for name, rank, rows, columns in zip(
+            ("gate_up", "down"), self.ranks, (both, width), (width, inner), strict=True
+        ):
+            if rank:
+                found[f"{name}_a"] = factors((self.experts, rank, columns), columns**-0.5)
+                b = factors((rows, rank, self.experts), 0.5 * rank**-0.5).permute(2, 0, 1)
+                found[f"{name}_b"] = b if self.as_peft else b.contiguous()
         return found
 
     def logits(self, tokens: int, skew: float, device: torch.device, seed: int = 0) -> Tensor:

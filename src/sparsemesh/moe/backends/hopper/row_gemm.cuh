@@ -1,5 +1,6 @@
 // The grouped GEMM of sorted rows with their expert's weights. The weights are A, so M runs over the result's columns.
 // The rows are B, up to ROWS of them in a tile. What becomes of the result is up to the Epilogue.
+// With LoRA, the rows' RANK low-rank values times the expert's factor are further steps of K.
 #pragma once
 #include "rows.cuh"
 
@@ -10,9 +11,11 @@ struct RowGemm {
   static constexpr bool B_MN_MAJOR = false, A_MN_MAJOR = M_MAJOR, N_ON_ROWS = true, K_GROUPED = false;
   // With HALVES, a tile has the same columns of the gate and of the up half, side by side.
   static constexpr int COLUMNS = HALVES ? BLOCK_M / 2 : BLOCK_M;
+  static constexpr int TAIL_K_STEPS = RANK / MMA_K;
 
-  TensorMap sorted;       // the rows, BOX_ROWS at a time, unless they are GATHERED
-  TensorMap matrices[2];  // the two HALVES, or the two `terms` of a sum of GEMMs
+  TensorMap sorted;  // the rows, BOX_ROWS at a time, unless they are GATHERED
+  // The two HALVES, or the two `terms` of a sum of GEMMs. LoRA adds its factor, and the low-rank rows.
+  TensorMap matrices[RANK ? 4 : 2];
   Groups groups;
   alignas(8) int independent, terms, size_k, size_m;  // Each matrix is K by M.
   Gathered gathered;
@@ -35,27 +38,48 @@ struct RowGemm {
 
   int count_k_steps(Tile) const { return terms * ceil_div(size_k, BLOCK_K) * (BLOCK_K / MMA_K); }
 
-  int count_boxes(Tile tile) const { return GATHERED ? 0 : ceil_div(tile.end - tile.start, BOX_ROWS); }
+  static int count_boxes(Tile tile) { return ceil_div(tile.end - tile.start, BOX_ROWS); }
 
-  int count_bytes(Tile tile) const {
-    return (BLOCK_M * sizeof(ElementA) + count_boxes(tile) * BOX_ROWS * sizeof(ElementB)) * BLOCK_K;
+  static int bytes_with(int boxes) {
+    return (BLOCK_M * sizeof(ElementA) + boxes * BOX_ROWS * sizeof(ElementB)) * BLOCK_K;
+  }
+
+  int count_bytes(Tile tile) const { return bytes_with(GATHERED ? 0 : count_boxes(tile)); }
+  int count_tail_bytes(Tile tile) const { return bytes_with(count_boxes(tile)); }
+
+  // This block's panels of A. `from(half)` is a half's map, in which the second begins at `second_half`.
+  template <class From>
+  static void load_panels(Tile tile, int k, ElementA* a, Barrier& full, int second_half, From from) {
+    constexpr int PER_BLOCK = BLOCK_M / MMA_M / CLUSTER;
+#pragma unroll
+    for (int at = 0; at < PER_BLOCK; ++at) {
+      int panel = block_rank() * PER_BLOCK + at, half = HALVES ? panel / 2 : 0;
+      int column = tile.m + panel * MMA_M % COLUMNS + half * second_half;
+      from(half)->template load<CLUSTER>(
+          a + panel * MMA_M * BLOCK_K, full, M_MAJOR ? column : k, M_MAJOR ? k : column, tile.group);
+    }
   }
 
   // Rows past the tile's end may hold anything, since each row of the result depends on its own alone.
-  template <class Stage>
-  void load(Tile tile, int k_tile, Stage& stage, Barrier& full) const {
-    constexpr int PER_BLOCK = BLOCK_M / MMA_M / CLUSTER;
-    int term = k_tile * BLOCK_K >= size_k, k = (k_tile - term * ceil_div(size_k, BLOCK_K)) * BLOCK_K;
-#pragma unroll
-    for (int at = 0; at < PER_BLOCK; ++at) {
-      int panel = block_rank() * PER_BLOCK + at, column = tile.m + panel * MMA_M % COLUMNS;
-      matrices[HALVES ? panel / 2 : term].template load<CLUSTER>(
-          stage.a + panel * MMA_M * BLOCK_K, full, M_MAJOR ? column : k, M_MAJOR ? k : column, tile.group);
-    }
+  static void load_rows(const TensorMap& rows, Tile tile, int k, int term, ElementB* b, Barrier& full) {
 #pragma unroll
     for (int row = 0; row < ROWS; row += BOX_ROWS) {
-      if (row < count_boxes(tile) * BOX_ROWS) sorted.load(stage.b + row * BLOCK_K, full, k, term, tile.start + row);
+      if (row < count_boxes(tile) * BOX_ROWS) rows.load(b + row * BLOCK_K, full, k, term, tile.start + row);
     }
+  }
+
+  template <class Stage>
+  void load(Tile tile, int k_tile, Stage& stage, Barrier& full) const {
+    int term = k_tile * BLOCK_K >= size_k, k = (k_tile - term * ceil_div(size_k, BLOCK_K)) * BLOCK_K;
+    load_panels(tile, k, stage.a, full, 0, [&](int half) { return &matrices[HALVES ? half : term]; });
+    if (!GATHERED) load_rows(sorted, tile, k, term, stage.b, full);
+  }
+
+  // The factor has both halves. Past the gate's last column a tile gets some of up's, and nobody reads those results.
+  template <class Stage>
+  void load_tail(Tile tile, int k, Stage& stage, Barrier& full) const {
+    load_panels(tile, k, stage.a, full, size_m, [&](int) { return &matrices[RANK ? 2 : 0]; });
+    load_rows(matrices[RANK ? 3 : 0], tile, k, 0, stage.b, full);
   }
 
   struct Gatherer : GatherLane {

@@ -1,11 +1,12 @@
-"""The steps on the Hopper kernels. The sort and the small sums are Triton's.
+"""The steps on the Hopper kernels. The sort, the small sums and LoRA's thin GEMMs are Triton's.
 
-The GEMMs are queued, and `finish` launches them from one cached plan. That saves the host's time, and lets those of
-backward overlap.
+The GEMMs are queued until something reads their results, and are then launched from one cached plan. That saves the
+host's time, and lets those of backward overlap.
 """
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -18,12 +19,15 @@ from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
 from sparsemesh.moe.backends.hopper import gemms
 from sparsemesh.moe.backends.interface import Backend, Rows
+from sparsemesh.moe.backends.triton.factors import packed
+from sparsemesh.moe.backends.triton.gemm import Schedule, schedule_rows
+from sparsemesh.moe.backends.triton.lora import SHRINK_ROWS, factor_gradient, shrink
 from sparsemesh.moe.backends.triton.operands import is_aligned
 from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
 from sparsemesh.moe.backends.triton.routing import sort_slots
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
-from sparsemesh.moe.weights import Experts
+from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
 _REACH = 2**36
 """The bytes of one buffer: the kernels count 16 at a time, in 32 bits. A weight gradient may be float32."""
@@ -48,13 +52,21 @@ def most_rows(experts: Experts[View], backward: bool) -> int:
         return 0
     if not all(map(readable, (down, *gate_up))) or len(set(map(gemms.is_transposed, gate_up))) > 1:
         return 0
-    return _REACH // (2 * max(model_width, experts.pre_width))
+    return _REACH // (2 * max(model_width, experts.kept_width))
 
 
 def readable_rows(rows: Tensor) -> Tensor:
     """The kernels read rows 16 bytes at a time."""
     strides_fit = rows.is_contiguous() or (is_aligned(rows) and 2 * len(rows) * rows.stride(0) <= _REACH)
     return rows if strides_fit and rows.data_ptr() % 16 == 0 else rows.clone(memory_format=torch.contiguous_format)
+
+
+def _lora(low: Tensor | None, matrices: ExpertMatrix[Any], backward: bool) -> tuple[Tensor | None, Tensor | None]:
+    """The MMAs take the factor in the matrix's layout."""
+    if low is None:
+        return None, None
+    factor: Any = matrices.a if backward else matrices.b_transposed
+    return low, packed(factor, low, rank_innermost=is_transposed(matrices.values) == backward)
 
 
 def _plan(
@@ -86,7 +98,8 @@ class HopperBackend(Backend):
         self._steps: list[tuple[Any, int]] = []
         self._operands: list[Any] = []
         self._routing_gradient: tuple[Tensor, Rows, Tensor] | None = None
-        self._bias_gradients: list[tuple[Rows, Tensor | None, Tensor]] = []
+        self._afterwards: list[Callable[[], None]] = []
+        self._schedule: Schedule | None = None
 
     def can_take(self, backward: bool) -> bool:
         """Whether the kernels can run this layer."""
@@ -104,11 +117,16 @@ class HopperBackend(Backend):
         assert weights is None, "only float16's backward weights its rows, and `can_take` refuses that"
         return super().gather(readable_rows(tokens))
 
-    def up(self, x: Any, pre: Tensor | None, hidden: Tensor) -> None:
-        self._queue(gemms.up, x.tokens, pre, hidden)
+    def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
+        self._launch()
+        self._schedule = self._schedule or schedule_rows(self.routing, SHRINK_ROWS, self.chunk)
+        shrink(rows, factor, scale, low, self._schedule)
 
-    def down(self, hidden: Tensor, out: Tensor) -> None:
-        self._queue(gemms.down, hidden, out)
+    def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
+        self._queue(gemms.up, x.tokens, pre, hidden, *_lora(low, self.experts.gate_up, backward=False))
+
+    def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
+        self._queue(gemms.down, hidden, out, *_lora(low, self.experts.down, backward=False))
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
         parts = grad_weights = None
@@ -117,7 +135,7 @@ class HopperBackend(Backend):
         self._queue(gemms.combine, rows, out, weights, parts, grad_weights)
 
     def activation_backward(
-        self, upstream: Any, pre: Tensor, weights: Tensor,
+        self, upstream: Any, low: Tensor | None, pre: Tensor, weights: Tensor,
         grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
     ) -> None:  # fmt: skip
         parts = None
@@ -125,10 +143,11 @@ class HopperBackend(Backend):
             parts = pre.new_empty(pre.shape[0], -(-self.experts.sizes[2] // pipeline.BLOCK_M), dtype=torch.float32)
             self._routing_gradient = parts, upstream, grad_weights
         pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
-        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts)
+        lora = _lora(low, self.experts.down, backward=True)
+        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts, *lora)
 
-    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
-        self._queue(gemms.input_gradient, grad_pre, out)
+    def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
+        self._queue(gemms.input_gradient, grad_pre, out, *_lora(low, self.experts.gate_up, backward=True))
 
     def weight_gradient(self, left: Any, right: Any, out: Tensor) -> None:
         if isinstance(left, Gathered):
@@ -136,18 +155,25 @@ class HopperBackend(Backend):
         else:
             self._queue(gemms.gate_up_gradient, right.tokens, left, out)
 
-    def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
-        self._bias_gradients.append((rows, weights, out))
+    def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        self._afterwards.append(partial(factor_gradient, low, rows, weights, self.routing, out))
 
-    def finish(self) -> None:
-        experts, routing, config = self.experts, self.routing, self._config
+    def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        self._afterwards.append(partial(bias_gradient, rows, weights, self.routing, out))
+
+    def _launch(self) -> None:
         if steps := tuple(self._steps):
+            routing, config = self.routing, self._config
             # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
             counters = routing.offsets.new_zeros(len(steps)) if config.cluster > 1 else None
             operands = views(counters, *routing, *self._operands)
             launch.run(_plan, routing.offsets.device, steps, self._views, self.chunk, config, self._gpu, *operands)
+            self._steps, self._operands = [], []
+
+    def finish(self) -> None:
+        self._launch()
         if self._routing_gradient:
             parts, upstream, out = self._routing_gradient
-            routing_gradient(parts, upstream, experts.down.bias, routing, self.chunk, out)
-        for rows, weights, out in self._bias_gradients:
-            bias_gradient(rows, weights, routing, out)
+            routing_gradient(parts, upstream, self.experts.down.bias, self.routing, self.chunk, out)
+        for step in self._afterwards:
+            step()

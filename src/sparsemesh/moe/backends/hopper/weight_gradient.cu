@@ -3,7 +3,7 @@
 #include "rows.cuh"
 
 struct WeightGradient {
-  static constexpr int BLOCK_N = 128, SUBTILE_ROWS = (TRANSPOSED ? BLOCK_M : BLOCK_N) / 2;
+  static constexpr int BLOCK_N = 128, SUBTILE_ROWS = (TRANSPOSED ? BLOCK_M : BLOCK_N) / 2, TAIL_K_STEPS = 0;
   static constexpr bool B_MN_MAJOR = true, A_MN_MAJOR = true, N_ON_ROWS = !TRANSPOSED, K_GROUPED = true;
 
   // Sliding windows: (x, y, z) is column x of row z + y. A box from a negative y on begins with rows of zeros.

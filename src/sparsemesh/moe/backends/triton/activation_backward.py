@@ -24,6 +24,7 @@ from sparsemesh.moe.backends.triton.gemm import (
     slice_columns,
     take_tile,
 )
+from sparsemesh.moe.backends.triton.lora import Expansion, expand
 from sparsemesh.moe.backends.triton.operands import (
     find_rows,
     load_rows,
@@ -55,7 +56,7 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 @with_fma
 @triton.jit
 def _activation_backward_kernel(
-    table, grad_out, down, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
+    table, grad_out, down, lora, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
     weight_parts, H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -65,12 +66,14 @@ def _activation_backward_kernel(
     row_blocks = tl.load(table)
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
         return
-    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent):
+    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent and lora is None):
         expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
         left = column_block * TILE.block_n
         total = new_total(TILE.block_m, TILE.block_n)
         span = find_rows(grad_out, start, end, TILE.block_m)
         total = multiply(total, grad_out, span, down, expert, left, (H, I), TRANSPOSED, TILE)
+        units = left + tl.arange(0, TILE.block_n)
+        total = expand(total, lora, expert, start, end, units, units < I)
 
         rows = start + tl.arange(0, TILE.block_m)
         slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)
@@ -97,7 +100,7 @@ def _activation_backward_kernel(
 
 
 def activation_backward(
-    grad_out: Rows, pre: Tensor, weights: Tensor, slot_of_row: Tensor, experts: Experts[Tensor],
+    grad_out: Rows, lora: Expansion | None, pre: Tensor, weights: Tensor, slot_of_row: Tensor, experts: Experts[Tensor],
     grad_pre: Tensor | None, hidden: Tensor | None, parts: Tensor | None, schedule: Schedule, tile: Tile, gpu: GPU,
 ) -> None:  # fmt: skip
     """`Backend`'s step. Float32 `parts [R, ceil(I / block_n)]` gets the terms of the routing weights' gradient."""
@@ -110,6 +113,7 @@ def activation_backward(
         schedule.table,
         row_operand(grad_out, (tile.block_m, tile.block_k), gpu),
         matrix_operand(experts.down.values, (tile.block_k, tile.block_n), gpu),
+        lora,
         weights,
         slot_of_row,
         *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(grad_pre), hidden)),

@@ -20,6 +20,7 @@ from sparsemesh.moe.backends.triton.gemm import (
     slice_columns,
     take_tile,
 )
+from sparsemesh.moe.backends.triton.lora import Expansion, expand
 from sparsemesh.moe.backends.triton.operands import find_rows, matrix_operand, row_operand, store_block
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.weights import is_transposed
@@ -28,7 +29,7 @@ from sparsemesh.moe.weights import is_transposed
 @with_fma
 @triton.jit
 def _project_kernel(
-    table, rows, matrix, more_rows, more_matrix, bias, out,
+    table, rows, matrix, more_rows, more_matrix, lora, bias, out,
     K: tl.constexpr, N: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of columns of `rows @ matrix + more_rows @ more_matrix`."""
@@ -36,7 +37,8 @@ def _project_kernel(
     row_blocks = tl.load(table)
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
         return
-    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent and more_rows is None):
+    FLAT: tl.constexpr = TILE.persistent and more_rows is None and lora is None
+    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=FLAT):
         expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
         left = column_block * TILE.block_n
         total = new_total(TILE.block_m, TILE.block_n)
@@ -46,15 +48,18 @@ def _project_kernel(
             more_span = find_rows(more_rows, start, end, TILE.block_m)
             total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), TRANSPOSED[1], TILE)
 
+        columns = left + tl.arange(0, TILE.block_n)
+        total = expand(total, lora, expert, start, end, columns, columns < N)
         parts = slice_columns(add_bias(total, bias, expert, left, N), TILE.slices)
         for part in tl.static_range(len(parts)):
             store_block(out, start, end, left + part * (TILE.block_n // TILE.slices), N, parts[part])
 
 
 def project(
-    terms: Sequence[tuple[Tensor, Tensor]], bias: Tensor | None, out: Tensor, schedule: Schedule, tile: Tile, gpu: GPU
-) -> None:
-    """Fill `out [R, N]` with the sum of one or two GEMMs of `(rows [R, K], matrices [E, K, N])`, plus the bias."""
+    terms: Sequence[tuple[Tensor, Tensor]], lora: Expansion | None, bias: Tensor | None, out: Tensor,
+    schedule: Schedule, tile: Tile, gpu: GPU,
+) -> None:  # fmt: skip
+    """Fill `out [R, N]` with one or two GEMMs of `(rows [R, K], matrices [E, K, N])`, plus LoRA and the bias."""
     operands = [
         operand
         for rows, matrices in terms
@@ -66,6 +71,7 @@ def project(
     _project_kernel[row_grid(schedule, triton.cdiv(out.shape[1], tile.block_n), tile, gpu)](
         schedule.table,
         *(*operands, None, None)[:4],
+        lora,
         bias_operand(bias),
         row_operand(out, (tile.block_m, tile.block_n // tile.slices), gpu),
         K=terms[0][0].shape[1],

@@ -9,6 +9,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.backends.triton.activation_backward import activation_backward
 from sparsemesh.moe.backends.triton.gemm import Schedule, schedule_rows
+from sparsemesh.moe.backends.triton.lora import SHRINK_ROWS, expansion, factor_gradient, shrink
 from sparsemesh.moe.backends.triton.permute import combine, spread
 from sparsemesh.moe.backends.triton.project import project
 from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
@@ -29,11 +30,14 @@ class TritonBackend(Backend):
         self._config, self._gpu = config, gpu
         self._schedules: dict[int, Schedule] = {}
 
-    def _tiling(self, tile: Tile) -> tuple[Schedule, Tile, GPU]:
-        """GEMMs with tiles of one height share a schedule."""
-        if (height := tile.block_m) not in self._schedules:
+    def _schedule(self, height: int) -> Schedule:
+        """GEMMs with tiles of one height share one."""
+        if height not in self._schedules:
             self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
-        return self._schedules[height], tile, self._gpu
+        return self._schedules[height]
+
+    def _tiling(self, tile: Tile) -> tuple[Schedule, Tile, GPU]:
+        return self._schedule(tile.block_m), tile, self._gpu
 
     def sort(self, indices: Tensor) -> None:
         sort_slots(indices.contiguous(), self.routing)
@@ -45,35 +49,44 @@ class TritonBackend(Backend):
             return spread(tokens, self.routing, weights)
         return super().gather(tokens)
 
-    def up(self, x: Rows, pre: Tensor | None, hidden: Tensor) -> None:
-        project_up(x, self.experts, pre, hidden, *self._tiling(self._config.up))
+    def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
+        shrink(rows, factor, scale, low, self._schedule(SHRINK_ROWS))
 
-    def down(self, hidden: Tensor, out: Tensor) -> None:
+    def up(self, x: Rows, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
+        lora = expansion(low, self.experts.gate_up.b_transposed, hidden.dtype)
+        project_up(x, lora, self.experts, pre, hidden, *self._tiling(self._config.up))
+
+    def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         down = self.experts.down
-        project([(hidden, down.values.mT)], down.bias, out, *self._tiling(self._config.down))
+        lora = expansion(low, down.b_transposed, hidden.dtype)
+        project([(hidden, down.values.mT)], lora, down.bias, out, *self._tiling(self._config.down))
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
         combine(rows, self.routing.row_of_slot, weights, out)
 
     def activation_backward(
-        self, upstream: Rows, pre: Tensor, weights: Tensor,
+        self, upstream: Rows, low: Tensor | None, pre: Tensor, weights: Tensor,
         grad_pre: Tensor | None, hidden: Tensor | None, grad_weights: Tensor | None,
     ) -> None:  # fmt: skip
         tile, experts = self._config.activation, self.experts
         columns = -(-experts.sizes[2] // tile.block_n)
         parts = None if grad_weights is None else pre.new_empty(pre.shape[0], columns, dtype=torch.float32)
-        outputs = grad_pre, hidden, parts
-        activation_backward(upstream, pre, weights, self.routing.slot_of_row, experts, *outputs, *self._tiling(tile))
+        inputs = upstream, expansion(low, experts.down.a, pre.dtype), pre, weights, self.routing.slot_of_row
+        activation_backward(*inputs, experts, grad_pre, hidden, parts, *self._tiling(tile))
         if parts is not None and grad_weights is not None:
             routing_gradient(parts, upstream, experts.down.bias, self.routing, self.chunk, grad_weights)
 
-    def input_gradient(self, grad_pre: Tensor, out: Tensor) -> None:
+    def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
         matrices = self.experts.gate_up.parts
         terms = list(zip(grad_pre.chunk(len(matrices), dim=1), matrices, strict=True))
-        project(terms, None, out, *self._tiling(self._config.input))
+        lora = expansion(low, self.experts.gate_up.a, grad_pre.dtype)
+        project(terms, lora, None, out, *self._tiling(self._config.input))
 
     def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
         weight_gradient(left, right, self.routing.offsets, out, self._config.weights, self._gpu)
+
+    def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
+        factor_gradient(low, rows, weights, self.routing, out)
 
     def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
         bias_gradient(rows, weights, self.routing, out)

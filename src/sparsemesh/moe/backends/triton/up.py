@@ -20,6 +20,7 @@ from sparsemesh.moe.backends.triton.gemm import (
     slice_columns,
     take_tile,
 )
+from sparsemesh.moe.backends.triton.lora import Expansion, expand
 from sparsemesh.moe.backends.triton.operands import (
     find_rows,
     load_matrix,
@@ -37,7 +38,7 @@ from sparsemesh.moe.weights import Experts, is_transposed
 @with_fma
 @triton.jit
 def _up_kernel(
-    table, x, first, second, first_bias, second_bias, first_pre, second_pre, hidden,
+    table, x, first, second, lora, first_bias, second_bias, first_pre, second_pre, hidden,
     H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ACT: tl.constexpr, FLOAT32: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -52,7 +53,8 @@ def _up_kernel(
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
         return
     # With two accumulators in a flattened loop, ptxas makes every MMA wait for the one before.
-    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=TILE.persistent and second is None):
+    FLAT: tl.constexpr = TILE.persistent and second is None and lora is None
+    for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=FLAT):
         expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
         left = column_block * COLUMNS
         span = find_rows(x, start, end, TILE.block_m)
@@ -68,6 +70,11 @@ def _up_kernel(
             if second is not None:
                 matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[1])
                 second_sum = accumulate(second_sum, tokens, matrix)
+        across = tl.arange(0, first_sum.shape[1])
+        units = left + across % COLUMNS
+        first_sum = expand(first_sum, lora, expert, start, end, units + across // COLUMNS * I, units < WIDTH)
+        if second is not None:
+            second_sum = expand(second_sum, lora, expert, start, end, units + I, units < WIDTH)
         if STACKED:
             first_sum, second_sum = slice_columns(first_sum, 2)
 
@@ -87,8 +94,9 @@ def _up_kernel(
 
 
 def project_up(
-    x: Rows, experts: Experts[Tensor], pre: Tensor | None, hidden: Tensor, schedule: Schedule, tile: Tile, gpu: GPU
-) -> None:
+    x: Rows, lora: Expansion | None, experts: Experts[Tensor], pre: Tensor | None, hidden: Tensor,
+    schedule: Schedule, tile: Tile, gpu: GPU,
+) -> None:  # fmt: skip
     """From the sorted rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     _, model_width, expert_width = experts.sizes
     in_halves = experts.activation.gated and not experts.interleaved
@@ -106,6 +114,7 @@ def project_up(
         schedule.table,
         row_operand(x, (tile.block_m, tile.block_k), gpu),
         *operands,
+        lora,
         *(bias_operand(half) for half in experts.halves(gate_up.bias)),
         *(row_operand(half, (tile.block_m, columns // slices), gpu) for half in experts.halves(pre)),
         row_operand(hidden, (tile.block_m, units // slices), gpu),

@@ -177,7 +177,7 @@ def _forward_fake(x: Tensor, indices: Tensor, weights: Tensor, handle: int, size
     refuse_export("ExpertParallel")
     (experts, call), capacity = _unflatten(*flat), Capacity(*sizes)
     inbound = x.shape[0] + capacity.dispatched
-    shapes = x.shape, (inbound, x.shape[1]), (capacity.rows if call.trains else 0, experts.pre_width)
+    shapes = x.shape, (inbound, x.shape[1]), (capacity.rows if call.trains else 0, experts.kept_width)
     out, tokens, pre = (x.new_empty(shape, dtype=call.dtype) for shape in shapes)
     weights = x.new_empty(inbound, indices.shape[1], dtype=torch.float32)
     routing = new_routing(weights, experts.sizes[0] * capacity.chunks, capacity.rows)
