@@ -16,6 +16,9 @@ from sparsemesh import fused_moe
 from sparsemesh.hopper import launch
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.hopper import gemms
+from sparsemesh.moe.backends.hopper.steps import HopperBackend
+from sparsemesh.moe.backends.torch import TorchBackend
+from sparsemesh.moe.backends.triton import factors
 from sparsemesh.moe.configs import to_numbers
 from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
 from sparsemesh.moe.problem import Call, Kept, Routing, gradients_of
@@ -60,7 +63,19 @@ def test_layouts(layout, name):
 @pytest.mark.parametrize(
     ("layout", "ranks", "name"), [("default", (16, 80), "hopper-2x128"), ("gpt-oss", (64, 5), "hopper-16")]
 )
-def test_lora_is_further_steps_of_k(layout, ranks, name):
+def test_lora_is_further_steps_of_k(layout, ranks, name, monkeypatch):
+    """The thin GEMMs run in plain PyTorch here, since Triton's interpreter computes bfloat16 wrongly."""
+
+    def on(backend):
+        backend._launch()
+        return TorchBackend(backend.experts, backend.routing, backend.chunk)
+
+    def copy_factor(source, target):
+        target.zero_()[:, : source.shape[1]] = source
+
+    monkeypatch.setattr(HopperBackend, "shrink", lambda backend, *given: on(backend).shrink(*given))
+    monkeypatch.setattr(HopperBackend, "factor_gradient", lambda backend, *given: on(backend).factor_gradient(*given))
+    monkeypatch.setattr(factors, "copy_factor", copy_factor)
     case = case_of([70, 0, 3, 260], 264, 136, ranks=ranks, **LAYOUTS[layout])
     check(case, frozen=["gate_up", "down"], config=forced(MENU[name]))
 
