@@ -70,12 +70,13 @@ def test_lora_is_further_steps_of_k(layout, ranks, name, monkeypatch):
         backend._launch()
         return TorchBackend(backend.experts, backend.routing, backend.chunk)
 
-    def copy_factor(source, target):
-        target.zero_()[:, : source.shape[1]] = source
+    def copy_factors(pairs):
+        for source, target in pairs:
+            target.zero_()[:, : source.shape[1]] = source
 
     monkeypatch.setattr(HopperBackend, "shrink", lambda backend, *given: on(backend).shrink(*given))
     monkeypatch.setattr(HopperBackend, "factor_gradient", lambda backend, *given: on(backend).factor_gradient(*given))
-    monkeypatch.setattr(factors, "copy_factor", copy_factor)
+    monkeypatch.setattr(factors, "copy_factors", copy_factors)
     case = case_of([70, 0, 3, 260], 264, 136, ranks=ranks, **LAYOUTS[layout])
     check(case, frozen=["gate_up", "down"], config=forced(MENU[name]))
 

@@ -59,5 +59,6 @@ def run(
             return sequence(TorchBackend(experts, routing, chunk))
     gpu, shape = gpu_of(device), shape_of(experts, chunk.usual_rows or routing.slot_of_row.shape[0])
     with launching(device):
+        kind: Any = op.config_type
         on_kernels = partial(launch, sequence, experts, routing, chunk, gpu)
-        return op.run(on_kernels, shape, gpu, from_numbers(op.config_type, *config), multi_rank=is_parallel)
+        return op.run(on_kernels, shape, gpu, from_numbers(kind, *config), multi_rank=is_parallel)

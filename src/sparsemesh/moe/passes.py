@@ -35,6 +35,8 @@ def _new_low(like: Tensor, rows: int, experts: Experts[Tensor], dtype: torch.dty
 
 def forward(backend: Backend, x: Tensor, kept: Tensor | None, results: Tensor | None = None) -> Tensor:
     """From `x [T, H]`, fill the chunk's rows of `results [R, H]`, and of `kept [R, kept_width]` if it is given."""
+    if backend.experts.scales:
+        backend.lay_out_factors(x.dtype, backward=False)
     experts, rows = backend.experts, backend.routing.slot_of_row.shape[0]
     pre, low = (None, _new_low(x, rows, experts, x.dtype)) if kept is None else _split_kept(experts, kept)
     (up_low, down_low), (_, model_width, expert_width) = _by_matrix(experts, low), experts.sizes
@@ -95,8 +97,10 @@ def backward(
     One device gives as `rows` what is needed, and the temporaries are made here. Expert parallelism has its own. It
     fills them chunk by chunk, and then calls once more, for the parameters' gradients over all the rows.
     """
-    experts, fills_rows = backend.experts, backend.chunk.is_streamed or not backend.chunk.is_parallel
-    is_weighted = weights_upstream(kept.dtype)
+    fills_rows = backend.chunk.is_streamed or not backend.chunk.is_parallel
+    if fills_rows and backend.experts.scales:
+        backend.lay_out_factors(low_rank_dtype(kept.dtype), backward=True)
+    experts, is_weighted = backend.experts, weights_upstream(kept.dtype)
     upstream = backend.gather(grad_out, copy=fills_rows or not is_weighted)
     if isinstance(rows, Gradients):
         rows = new_row_gradients(kept, experts, rows, with_x=False)

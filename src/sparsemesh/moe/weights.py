@@ -37,11 +37,6 @@ class ExpertMatrix(NamedTuple, Generic[T]):
         return (self.values,) if self.second is None else (self.values, self.second)
 
     @property
-    def b_transposed(self: "ExpertMatrix[Any]") -> Tensor | None:
-        """`[E, r, N]`, which is how the backends take every factor."""
-        return None if self.b is None else self.b.mT
-
-    @property
     def padded_rank(self: "ExpertMatrix[Any]") -> int:
         """Columns of a row after LoRA's first factor: the rank in whole MMA steps, or 0 without LoRA."""
         return 0 if self.a is None else -(-int(self.a.shape[1]) // 16) * 16

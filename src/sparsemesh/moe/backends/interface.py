@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
@@ -30,6 +31,9 @@ class Backend(ABC):
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
         """`tokens [T, C]` in expert order, times `weights [T, K]` if given. Without `copy`, a copy would not pay."""
         return Gathered(tokens, self.routing.slot_of_row, self.routing.row_of_slot.shape[1])
+
+    def lay_out_factors(self, dtype: torch.dtype, backward: bool) -> None:  # noqa: B027
+        """Before a pass with LoRA: replace the factors in `experts` with whatever the other steps read best."""
 
     @abstractmethod
     def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:

@@ -14,7 +14,7 @@ from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import View
 from sparsemesh.hopper.pipeline import MMA_M, GemmTypes, GroupedGemm
-from sparsemesh.moe.weights import Experts
+from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 _FOLDER = Path(__file__).parent
 
@@ -27,10 +27,6 @@ class Layer(NamedTuple):
     row_of_slot: View
     block_n: int
     """The most rows of a tile."""
-
-
-Lora = tuple[View | None, ...]
-"""The low-rank rows `[R, r]`, and the factor `[E, r, M]`, which lies as the matrix does. Both are None without LoRA."""
 
 
 def is_transposed(matrices: View) -> bool:
@@ -99,11 +95,13 @@ def _activation(experts: Experts[View]) -> Constants:
 
 
 def _row_gemm(
-    name: str, layer: Layer, rows: View, matrices: tuple[View, ...], lora: Lora, bias: View | None,
-    result: torch.dtype, epilogue: tuple[int, ...], *, transpose: bool, gathered: bool = False,
-    in_halves: bool = False, more: Constants | None = None,
+    name: str, layer: Layer, rows: View, low: View | None, given: ExpertMatrix[View], result: torch.dtype,
+    epilogue: tuple[int, ...], *, transpose: bool, gathered: bool = False, in_halves: bool = False,
+    more: Constants | None = None,
 ) -> GroupedGemm:  # fmt: skip
-    """`rows` times the matrices, or their transposes. Two are the halves of the result, or else the terms of a sum."""
+    """`rows` times the matrix, or in forward its transpose. A pair are the result's halves, or the terms of a sum."""
+    matrices = halves(given.values) if in_halves and given.second is None else given.parts
+    factor, bias = (given.b, given.bias) if transpose else (given.a, None)
     size_k, size_m = matrices[0].shape[:0:-1] if transpose else matrices[0].shape[1:]
     terms, box_rows = 1 if in_halves else len(matrices), 16 if layer.block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
@@ -111,7 +109,6 @@ def _row_gemm(
     constants |= {"ROWS": layer.block_n, "BOX_ROWS": box_rows, "M_MAJOR": m_major, "HALVES": in_halves}
     constants |= {"BIASED": bias is not None, "Bias": bias.dtype if bias else result}
     maps = [None if gathered else _rows_map(rows, terms, box_rows), matrix_map(matrices[0]), matrix_map(matrices[-1])]
-    low, factor = lora
     constants["RANK"] = low.shape[1] if low else 0
     if low and factor:
         maps += [matrix_map(factor), _rows_map(low, 1, box_rows)]
@@ -121,37 +118,34 @@ def _row_gemm(
     return GroupedGemm(_FOLDER / f"{name}.cu", types, constants | (more or {}), tuple(maps), words)
 
 
-def up(layer: Layer, x: View, pre: View | None, hidden: View, *lora: View | None) -> GroupedGemm:
+def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None) -> GroupedGemm:
     """From the tokens `x [T, H]`, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
-    gate_up, in_halves = layer.experts.gate_up, layer.experts.activation.gated and not layer.experts.interleaved
-    matrices = halves(gate_up.values) if in_halves and gate_up.second is None else gate_up.parts
+    experts = layer.experts
     return _row_gemm(
-        "up", layer, x, matrices, lora, gate_up.bias, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)),
-        transpose=True, gathered=True, in_halves=in_halves, more=_activation(layer.experts),
+        "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
+        gathered=True, in_halves=experts.activation.gated and not experts.interleaved, more=_activation(experts),
     )  # fmt: skip
 
 
-def down(layer: Layer, hidden: View, out: View, *lora: View | None) -> GroupedGemm:
+def down(layer: Layer, hidden: View, out: View, low: View | None) -> GroupedGemm:
     """Fill `out [R, H]` with `hidden [R, I]` times `down` transposed, plus the bias."""
-    matrices, bias = layer.experts.down.parts, layer.experts.down.bias
-    return _row_gemm("project", layer, hidden, matrices, lora, bias, out.dtype, _rows(out), transpose=True)
+    return _row_gemm("project", layer, hidden, low, layer.experts.down, out.dtype, _rows(out), transpose=True)
 
 
-def input_gradient(layer: Layer, grad_pre: View, out: View, *lora: View | None) -> GroupedGemm:
+def input_gradient(layer: Layer, grad_pre: View, out: View, low: View | None) -> GroupedGemm:
     """Fill `out [R, H]` with `grad_pre [R, 2I]` times `gate_up`."""
-    matrices = layer.experts.gate_up.parts
-    return _row_gemm("project", layer, grad_pre, matrices, lora, None, out.dtype, _rows(out), transpose=False)
+    return _row_gemm("project", layer, grad_pre, low, layer.experts.gate_up, out.dtype, _rows(out), transpose=False)
 
 
 def activation_backward(
     layer: Layer, grad_out: View, pre: View, weights: View, grad_pre: View | None, hidden: View | None,
-    parts: View | None, *lora: View | None,
+    parts: View | None, low: View | None,
 ) -> GroupedGemm:  # fmt: skip
     """From `grad_out [T, H]`. Float32 `parts [R, ceil(I / BLOCK_M)]` gets the routing weights' gradient in terms."""
     outputs = (*_rows(grad_pre), *_rows(hidden), parts.address if parts else 0)
     return _row_gemm(
-        "activation_backward", layer, grad_out, layer.experts.down.parts, lora, None,
-        _one_dtype(pre, grad_pre, hidden), (weights.address, layer.slot_of_row.address, *_rows(pre), *outputs),
+        "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, grad_pre, hidden),
+        (weights.address, layer.slot_of_row.address, *_rows(pre), *outputs),
         transpose=False, gathered=True, more=_activation(layer.experts) | {"RoutingWeight": weights.dtype},
     )  # fmt: skip
 

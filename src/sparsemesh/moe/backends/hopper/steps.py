@@ -5,8 +5,7 @@ host's time, and lets those of backward overlap.
 """
 
 import math
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -19,16 +18,16 @@ from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
 from sparsemesh.moe.backends.hopper import gemms
 from sparsemesh.moe.backends.interface import Backend, Rows
-from sparsemesh.moe.backends.triton.factors import packed
-from sparsemesh.moe.backends.triton.gemm import Schedule, schedule_rows
-from sparsemesh.moe.backends.triton.lora import SHRINK_ROWS, factor_gradient, shrink
+from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.operands import is_aligned
 from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
 from sparsemesh.moe.backends.triton.routing import sort_slots
+from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
-from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
+from sparsemesh.moe.weights import Experts, is_transposed
 
+_MOST_GEMMS = 5
 _REACH = 2**36
 """The bytes of one buffer: the kernels count 16 at a time, in 32 bits. A weight gradient may be float32."""
 
@@ -61,19 +60,12 @@ def readable_rows(rows: Tensor) -> Tensor:
     return rows if strides_fit and rows.data_ptr() % 16 == 0 else rows.clone(memory_format=torch.contiguous_format)
 
 
-def _lora(low: Tensor | None, matrices: ExpertMatrix[Any], backward: bool) -> tuple[Tensor | None, Tensor | None]:
-    """The MMAs take the factor in the matrix's layout."""
-    if low is None:
-        return None, None
-    factor: Any = matrices.a if backward else matrices.b_transposed
-    return low, packed(factor, low, rank_innermost=is_transposed(matrices.values) == backward)
-
-
 def _plan(
     steps: tuple[tuple[Any, int], ...], experts: Experts[View], chunk: Chunk, config: HopperConfig, gpu: GPU,
-    counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View, *operands: View | None,
+    launched: int, counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View, *operands: View | None,
 ) -> list[Launch]:  # fmt: skip
     """Each step is a function of `gemms`, and how many of the operands it takes. Only the last may be no GEMM."""
+    counters = counters and counters._replace(address=counters.address + 4 * launched)
     layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows), iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
     work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
@@ -98,8 +90,10 @@ class HopperBackend(Backend):
         self._steps: list[tuple[Any, int]] = []
         self._operands: list[Any] = []
         self._routing_gradient: tuple[Tensor, Rows, Tensor] | None = None
-        self._afterwards: list[Callable[[], None]] = []
-        self._schedule: Schedule | None = None
+        self._bias_gradients: list[tuple[Rows, Tensor | None, Tensor]] = []
+        self._factor_gradients: list[tuple[Tensor, Rows, Tensor | None, Tensor]] = []
+        self._counters: Tensor | None = None
+        self._launched = 0
 
     def can_take(self, backward: bool) -> bool:
         """Whether the kernels can run this layer."""
@@ -117,16 +111,21 @@ class HopperBackend(Backend):
         assert weights is None, "only float16's backward weights its rows, and `can_take` refuses that"
         return super().gather(readable_rows(tokens))
 
+    def lay_out_factors(self, dtype: torch.dtype, backward: bool) -> None:
+        """The MMAs take a factor in its matrix's layout."""
+        gate_up, down = (is_transposed(each.values) == backward for each in (self.experts.gate_up, self.experts.down))
+        self.experts = laid_out(self.experts, dtype, backward, (gate_up, down))
+        self._views = self.experts.with_tensors(views(*self.experts.tensors))
+
     def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
         self._launch()
-        self._schedule = self._schedule or schedule_rows(self.routing, SHRINK_ROWS, self.chunk)
-        shrink(rows, factor, scale, low, self._schedule)
+        shrink(rows, factor, scale, low, self.routing, self.chunk)
 
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
-        self._queue(gemms.up, x.tokens, pre, hidden, *_lora(low, self.experts.gate_up, backward=False))
+        self._queue(gemms.up, x.tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
-        self._queue(gemms.down, hidden, out, *_lora(low, self.experts.down, backward=False))
+        self._queue(gemms.down, hidden, out, low)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
         parts = grad_weights = None
@@ -143,11 +142,10 @@ class HopperBackend(Backend):
             parts = pre.new_empty(pre.shape[0], -(-self.experts.sizes[2] // pipeline.BLOCK_M), dtype=torch.float32)
             self._routing_gradient = parts, upstream, grad_weights
         pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
-        lora = _lora(low, self.experts.down, backward=True)
-        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts, *lora)
+        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts, low)
 
     def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
-        self._queue(gemms.input_gradient, grad_pre, out, *_lora(low, self.experts.gate_up, backward=True))
+        self._queue(gemms.input_gradient, grad_pre, out, low)
 
     def weight_gradient(self, left: Any, right: Any, out: Tensor) -> None:
         if isinstance(left, Gathered):
@@ -156,24 +154,29 @@ class HopperBackend(Backend):
             self._queue(gemms.gate_up_gradient, right.tokens, left, out)
 
     def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
-        self._afterwards.append(partial(factor_gradient, low, rows, weights, self.routing, out))
+        self._factor_gradients.append((low, rows, weights, out))
 
     def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
-        self._afterwards.append(partial(bias_gradient, rows, weights, self.routing, out))
+        self._bias_gradients.append((rows, weights, out))
 
     def _launch(self) -> None:
         if steps := tuple(self._steps):
             routing, config = self.routing, self._config
             # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
-            counters = routing.offsets.new_zeros(len(steps)) if config.cluster > 1 else None
-            operands = views(counters, *routing, *self._operands)
-            launch.run(_plan, routing.offsets.device, steps, self._views, self.chunk, config, self._gpu, *operands)
-            self._steps, self._operands = [], []
+            if config.cluster > 1 and not self._launched:
+                self._counters = routing.offsets.new_zeros(_MOST_GEMMS)
+            settings = self._views, self.chunk, config, self._gpu, self._launched
+            launch.run(
+                _plan, routing.offsets.device, steps, *settings, *views(self._counters, *routing, *self._operands)
+            )
+            self._steps, self._operands, self._launched = [], [], self._launched + len(steps)
 
     def finish(self) -> None:
         self._launch()
         if self._routing_gradient:
             parts, upstream, out = self._routing_gradient
             routing_gradient(parts, upstream, self.experts.down.bias, self.routing, self.chunk, out)
-        for step in self._afterwards:
-            step()
+        for rows, weights, out in self._bias_gradients:
+            bias_gradient(rows, weights, self.routing, out)
+        if self._factor_gradients:
+            factor_gradients(self.routing, *self._factor_gradients)

@@ -14,6 +14,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.activation import activate, deinterleave
+from sparsemesh.moe.backends.triton.expand import Expansion, expand
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
     count_turns,
@@ -24,7 +25,6 @@ from sparsemesh.moe.backends.triton.gemm import (
     slice_columns,
     take_tile,
 )
-from sparsemesh.moe.backends.triton.lora import Expansion, expand
 from sparsemesh.moe.backends.triton.operands import (
     find_rows,
     load_rows,

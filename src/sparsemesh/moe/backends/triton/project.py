@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.expand import Expansion, expand
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
     add_bias,
@@ -20,7 +21,6 @@ from sparsemesh.moe.backends.triton.gemm import (
     slice_columns,
     take_tile,
 )
-from sparsemesh.moe.backends.triton.lora import Expansion, expand
 from sparsemesh.moe.backends.triton.operands import find_rows, matrix_operand, row_operand, store_block
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.weights import is_transposed

@@ -8,12 +8,14 @@ from torch import Tensor
 from sparsemesh.core.devices import GPU
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.backends.triton.activation_backward import activation_backward
+from sparsemesh.moe.backends.triton.expand import expansion
+from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.gemm import Schedule, schedule_rows
-from sparsemesh.moe.backends.triton.lora import SHRINK_ROWS, expansion, factor_gradient, shrink
 from sparsemesh.moe.backends.triton.permute import combine, spread
 from sparsemesh.moe.backends.triton.project import project
 from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
 from sparsemesh.moe.backends.triton.routing import sort_slots
+from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.backends.triton.up import project_up
 from sparsemesh.moe.backends.triton.weight_gradient import weight_gradient
 from sparsemesh.moe.configs import Tile
@@ -30,14 +32,11 @@ class TritonBackend(Backend):
         self._config, self._gpu = config, gpu
         self._schedules: dict[int, Schedule] = {}
 
-    def _schedule(self, height: int) -> Schedule:
-        """GEMMs with tiles of one height share one."""
-        if height not in self._schedules:
-            self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
-        return self._schedules[height]
-
     def _tiling(self, tile: Tile) -> tuple[Schedule, Tile, GPU]:
-        return self._schedule(tile.block_m), tile, self._gpu
+        """GEMMs with tiles of one height share a schedule."""
+        if (height := tile.block_m) not in self._schedules:
+            self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
+        return self._schedules[height], tile, self._gpu
 
     def sort(self, indices: Tensor) -> None:
         sort_slots(indices.contiguous(), self.routing)
@@ -49,16 +48,19 @@ class TritonBackend(Backend):
             return spread(tokens, self.routing, weights)
         return super().gather(tokens)
 
+    def lay_out_factors(self, dtype: torch.dtype, backward: bool) -> None:
+        self.experts = laid_out(self.experts, dtype, backward)
+
     def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
-        shrink(rows, factor, scale, low, self._schedule(SHRINK_ROWS))
+        shrink(rows, factor, scale, low, self.routing, self.chunk)
 
     def up(self, x: Rows, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
-        lora = expansion(low, self.experts.gate_up.b_transposed, hidden.dtype)
+        lora = expansion(low, self.experts.gate_up.b, hidden.dtype)
         project_up(x, lora, self.experts, pre, hidden, *self._tiling(self._config.up))
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         down = self.experts.down
-        lora = expansion(low, down.b_transposed, hidden.dtype)
+        lora = expansion(low, down.b, hidden.dtype)
         project([(hidden, down.values.mT)], lora, down.bias, out, *self._tiling(self._config.down))
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
@@ -86,7 +88,7 @@ class TritonBackend(Backend):
         weight_gradient(left, right, self.routing.offsets, out, self._config.weights, self._gpu)
 
     def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
-        factor_gradient(low, rows, weights, self.routing, out)
+        factor_gradients(self.routing, (low, rows, weights, out))
 
     def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
         bias_gradient(rows, weights, self.routing, out)
