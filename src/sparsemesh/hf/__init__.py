@@ -6,8 +6,9 @@ require("hf")
 
 from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
-from sparsemesh.hf.experts.bypass import NAME, watch_models  # noqa: E402
-from sparsemesh.hf.experts.forward import experts_forward  # noqa: E402
+from sparsemesh.hf.experts.adapters import watch_adapters  # noqa: E402
+from sparsemesh.hf.experts.bypass import watch_models  # noqa: E402
+from sparsemesh.hf.experts.forward import NAME, experts_forward  # noqa: E402
 from sparsemesh.hf.parallel.api import parallelize  # noqa: E402
 from sparsemesh.hf.parallel.clipping import clip_grad_norm_  # noqa: E402
 from sparsemesh.hf.parallel.context.batch import shard_batch  # noqa: E402
@@ -20,6 +21,7 @@ from sparsemesh.hf.sparse.patching import patch  # noqa: E402
 
 ExpertsInterface.register(NAME, experts_forward)
 watch_models()
+watch_adapters()
 
 __all__ = [
     "clip_grad_norm_",

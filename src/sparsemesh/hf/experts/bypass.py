@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sparsemesh.core.notices import warn_once
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.adapters import adopt, wrappers_in
+from sparsemesh.hf.experts.forward import NAME, asks, experts_of
 
-NAME = "sparsemesh"
 _LIGER_CURE = 'give Trainer liger_kernel_config={"swiglu": False}, or Liger\'s own function swiglu=False'
 _LIGER = f"Liger has replaced this model's experts with its own, so ours do not run; {_LIGER_CURE}"
 _DEQUANTIZE = "give from_pretrained quantization_config={}(dequantize=True)"
@@ -31,29 +31,25 @@ def watch_models() -> None:
     @wraps(build)
     def post_init(model: Any) -> None:
         build(model)
-        if _asks(model):
+        if asks(model):
             _look_at(model, is_whole=False)
 
     @wraps(switch)
     def set_experts_implementation(model: Any, experts_implementation: str | dict[str, str]) -> None:
         given = experts_implementation
-        asks = NAME in (given.values() if isinstance(given, dict) else (given,))
-        if asks:
+        is_asking = NAME in (given.values() if isinstance(given, dict) else (given,))
+        if is_asking:
             for module in model.modules():
                 _refuse_fp8(module)
         switch(model, given)
         # transformers overlooks the experts of a tower that is no model of its own.
         for module in experts_of(model) if isinstance(given, str) else ():
-            if asks != _asks(module):
+            if is_asking != asks(module):
                 module.config._experts_implementation = model.get_correct_experts_implementation(given)
-        if asks:
+        if is_asking:
             _look_at(model, is_whole=True)
 
     base.post_init, base.set_experts_implementation = post_init, set_experts_implementation
-
-
-def _asks(module: nn.Module) -> bool:
-    return getattr(vars(module).get("config"), "_experts_implementation", None) == NAME
 
 
 def _look_at(model: Any, is_whole: bool) -> None:
@@ -62,6 +58,8 @@ def _look_at(model: Any, is_whole: bool) -> None:
     for module in modules:
         _hook_once(module, _before_experts)
         _warn_of_liger(module)
+    for wrapper in wrappers_in(model):
+        adopt(wrapper)
     if not modules:
         names = (type(each).__name__ for each in model.modules() if not isinstance(each, PreTrainedModel))
         theirs = next((name for name in names if name.endswith(("Experts", "Moe", "MoE", "SparseMLP"))), None)
@@ -107,7 +105,7 @@ def _watch_replacements() -> None:
 def _before_replacing(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """Quantizers swap modules after the model is built, and before its weights are read."""
     old = vars(parent).get("_modules", {}).get(name)
-    if old is None or new is None or not (ours := [each for each in experts_of(old) if _asks(each)]):
+    if old is None or new is None or not (ours := [each for each in experts_of(old) if asks(each)]):
         return
     for module in new.modules():
         _refuse_fp8(module)
@@ -121,7 +119,7 @@ def _has_ligers_forward(module: Any) -> bool:
 
 
 def _warn_of_liger(module: Any) -> None:
-    if _has_ligers_forward(module) and _asks(module):
+    if _has_ligers_forward(module) and asks(module):
         warn_once(_LIGER)
 
 
@@ -134,7 +132,7 @@ def _before_experts(module: Any, _: object) -> None:
         raise ValueError(
             f"these experts are spread over ranks, and Liger's, which replaced them, cannot be; {_LIGER_CURE}"
         )
-    elif not _asks(module):
+    elif not asks(module):
         raise ValueError(
             f"these experts are spread over ranks, which {module.config._experts_implementation!r} cannot run; "
             f'call model.set_experts_implementation("{NAME}")'
@@ -144,5 +142,5 @@ def _before_experts(module: Any, _: object) -> None:
 def _before_block(block: Any, _: object) -> None:
     if torch.compiler.is_compiling() or getattr(block.forward, "__func__", None) is type(block).forward:
         return
-    if not hasattr(block, "_old_forward") and any(map(_asks, experts_of(block))):
+    if not hasattr(block, "_old_forward") and any(map(asks, experts_of(block))):
         warn_once(f"a kernel from the hub runs {type(block).__name__}, so ours do not; load with use_kernels=False")

@@ -8,20 +8,38 @@ from torch import Tensor
 from transformers.integrations.moe import grouped_mm_experts_forward
 
 from sparsemesh.core.arguments import is_autocasting
+from sparsemesh.hf.experts.factors import Factors
 from sparsemesh.hf.experts.gates import apply_gate, find_gate, other_option
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.reference import mix_experts
 
+NAME = "sparsemesh"
+
+
+def is_experts(module: torch.nn.Module) -> bool:
+    """Whether transformers lets us replace its implementation."""
+    return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+
 
 def experts_of(model: torch.nn.Module) -> list[Any]:
     """The modules whose implementation transformers lets us replace."""
-    return [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "_apply_gate")]
+    return [module for module in model.modules() if is_experts(module)]
+
+
+def asks(module: torch.nn.Module) -> bool:
+    """Whether a model, or its experts, is set to our implementation."""
+    return getattr(vars(module).get("config"), "_experts_implementation", None) == NAME
+
+
+def matrix_names(module: Any) -> tuple[str, str]:
+    """Those of the experts' two parameters."""
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The module's matrices and biases, as views in `fused_moe`'s layout."""
-    name = "gate_up_proj" if module.has_gate else "up_proj"
+    name, _ = matrix_names(module)
     first, down = getattr(module, name), module.down_proj
     if module.is_transposed:
         first, down = first.mT, down.mT
@@ -30,7 +48,9 @@ def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | No
     return first, down, None, None
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, factors: Factors | None = None
+) -> Tensor:
     """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
     gate = find_gate(module)
     parallel = getattr(module, "expert_parallel", None)
@@ -53,6 +73,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         interleaved=interleaved,
         gate_up_bias=first_bias,
         down_bias=down_bias,
+        lora=None if factors is None else factors.take(*matrix_names(module)),
     )
     return out.to(hidden_states.dtype)
 
