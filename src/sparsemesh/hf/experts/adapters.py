@@ -1,47 +1,18 @@
-"""Noticing PEFT's wrappers around our experts, without importing PEFT."""
+"""What the rest of the integration knows of PEFT, which this module does not import."""
 
 import sys
+from functools import cache, wraps
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
 
-from sparsemesh.hf.experts.factors import warn_of_merging
-from sparsemesh.hf.experts.forward import asks, is_experts
+from sparsemesh.hf.experts.factors import cannot_spread, stay_whole, warn_of_merging
+from sparsemesh.hf.experts.forward import asks, is_experts, is_spread
 
 PEFT_RELEASE = "0.22"
 """Releases differ in which factor is which, and nothing public says."""
-
-
-def wrappers_in(model: nn.Module) -> list[Any]:
-    """The adapters' layers around experts, outer ones first. PEFT nests one for each parameter."""
-    return [module for module in model.modules() if _is_wrapper(module)]
-
-
-def _is_wrapper(module: Any) -> bool:
-    return hasattr(type(module), "get_base_layer") and is_experts(module.get_base_layer())
-
-
-def why_foreign(wrapper: Any) -> str | None:
-    """Why we cannot be sure what this layer means, if so."""
-    version = getattr(sys.modules.get("peft"), "__version__", "")
-    if version.split(".")[:2] != PEFT_RELEASE.split("."):
-        return f"PEFT is at {version}, and we know the layout only of {PEFT_RELEASE}; install peft~={PEFT_RELEASE}.0"
-    from sparsemesh.hf.experts.peft_layer import is_known
-
-    return None if is_known(wrapper) else f"{type(wrapper).__name__} is not PEFT's own LoRA layer; use a LoraConfig"
-
-
-def adopt(wrapper: Any) -> None:
-    """Make a wrapper hand its factors to the experts, if they ask for us."""
-    if not asks(wrapper.get_base_layer()):
-        return
-    if cause := why_foreign(wrapper):
-        warn_of_merging(cause)
-        return
-    from sparsemesh.hf.experts.peft_layer import ParamWrapper
-
-    ParamWrapper.take_over(wrapper)
 
 
 def watch_adapters() -> None:
@@ -52,3 +23,115 @@ def watch_adapters() -> None:
 def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if _is_wrapper(child):
         adopt(child)
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside an adapter's layers, or any other itself."""
+    return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
+
+
+def _is_wrapper(module: Any) -> bool:
+    return (inner := unwrapped(module)) is not module and is_experts(inner)
+
+
+def wrappers_in(model: nn.Module) -> list[Any]:
+    """The adapters' layers around experts, outer ones first. PEFT nests one for each parameter."""
+    return [module for module in model.modules() if _is_wrapper(module)]
+
+
+def transformers_model(model: Any, when: str) -> Any:
+    """The model itself, or the one inside PEFT's. `when` tells the user what to do about any other wrapper."""
+    is_pefts = hasattr(type(model), "get_base_model") and not model.active_peft_config.is_prompt_learning
+    if not isinstance(inner := model.get_base_model() if is_pefts else model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, or one with LoRA, got {type(model).__name__}; {when}")
+    return inner
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """Whether its `save_pretrained` leaves the frozen weights out."""
+    return hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _other_release() -> str | None:
+    version = getattr(sys.modules.get("peft"), "__version__", "an unknown release")
+    if version.split(".")[:2] == PEFT_RELEASE.split("."):
+        return None
+    return f"PEFT is at {version}, and we know the layout only of {PEFT_RELEASE}; install peft~={PEFT_RELEASE}.0"
+
+
+def _why_foreign(wrapper: Any) -> str | None:
+    """Why we cannot be sure what this layer means, if so."""
+    if cause := _other_release():
+        return cause
+    from sparsemesh.hf.experts.peft_layer import is_known
+
+    return None if is_known(wrapper) else f"{type(wrapper).__name__} is not PEFT's own LoRA layer"
+
+
+def adopt(wrapper: Any) -> None:
+    """Make a wrapper hand its factors to the experts if they ask for us, and spread the factors if those are."""
+    experts = unwrapped(wrapper)
+    if not asks(experts) and not is_spread(experts):
+        return
+    if cause := _why_foreign(wrapper):
+        if is_spread(experts):
+            raise cannot_spread(cause)
+        warn_of_merging(cause)
+        return
+    from sparsemesh.hf.experts.peft_layer import ParamWrapper
+
+    ParamWrapper.take_over(wrapper)
+
+
+def check_spreadable(model: nn.Module) -> None:
+    """Raise ValueError if an adapter could not run on spread experts, where PEFT's own path does not work."""
+    for wrapper in wrappers_in(model):
+        if cause := _why_foreign(wrapper):
+            raise cannot_spread(cause)
+        from sparsemesh.hf.experts.peft_layer import why_unspreadable
+
+        if cause := why_unspreadable(wrapper):
+            raise cannot_spread(cause)
+
+
+@cache
+def wrap_load_adapter() -> None:
+    """transformers' own `load_adapter` would cut each stored factor as if it had the shape of the spread one."""
+    base: Any = PreTrainedModel
+    stock = base.load_adapter
+
+    @wraps(stock)
+    def load_adapter(model: Any, *arguments: Any, **named: Any) -> Any:
+        if not any(map(is_spread, model.modules())):
+            return stock(model, *arguments, **named)
+        if wrappers_in(model) and (named.get("hotswap") is True or getattr(model, "_hotswap_enabled", False)):
+            raise cannot_spread("it cannot be hot-swapped; load it under another adapter_name")
+        token = stay_whole.set(True)
+        try:
+            return stock(model, *arguments, **named)
+        finally:
+            stay_whole.reset(token)
+            for wrapper in wrappers_in(model):
+                adopt(wrapper)
+
+    base.load_adapter = load_adapter
+
+
+def in_stored_shapes(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A gathered state, with the factors of spread experts as PEFT stores them."""
+    if not any(is_spread(unwrapped(each)) for each in wrappers_in(model)):
+        return state
+    from sparsemesh.hf.experts.peft_layer import as_stored
+
+    return as_stored(model, state)
+
+
+def factors_of(model: Any) -> dict[Tensor, Tensor | None]:
+    """LoRA's factors in a model that is about to be loaded, with a whole initial value for each that has none."""
+    if not hasattr(model, "peft_config"):
+        return {}
+    if cause := _other_release():
+        raise ValueError(f"load before you add the adapter, since {cause}")
+    from sparsemesh.hf.experts.peft_layer import factors_beside_loading
+
+    return factors_beside_loading(model)

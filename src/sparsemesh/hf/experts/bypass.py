@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import adopt, wrappers_in
-from sparsemesh.hf.experts.forward import NAME, asks, experts_of
+from sparsemesh.hf.experts.forward import NAME, asks, experts_of, is_spread
 
 _LIGER_CURE = 'give Trainer liger_kernel_config={"swiglu": False}, or Liger\'s own function swiglu=False'
 _LIGER = f"Liger has replaced this model's experts with its own, so ours do not run; {_LIGER_CURE}"
@@ -126,7 +126,7 @@ def _warn_of_liger(module: Any) -> None:
 def _before_experts(module: Any, _: object) -> None:
     if torch.compiler.is_compiling():
         return
-    if not hasattr(module, "expert_parallel"):
+    if not is_spread(module):
         _warn_of_liger(module)
     elif _has_ligers_forward(module):
         raise ValueError(
@@ -142,5 +142,5 @@ def _before_experts(module: Any, _: object) -> None:
 def _before_block(block: Any, _: object) -> None:
     if torch.compiler.is_compiling() or getattr(block.forward, "__func__", None) is type(block).forward:
         return
-    if not hasattr(block, "_old_forward") and any(map(asks, experts_of(block))):
+    if not hasattr(block, "_old_forward") and any(map(asks, experts_of, is_spread(block))):
         warn_once(f"a kernel from the hub runs {type(block).__name__}, so ours do not; load with use_kernels=False")

@@ -1,6 +1,7 @@
 """LoRA's factors, on their way from PEFT's wrappers to the experts that they wrap."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.moe.lora import LoRA
+
+stay_whole = ContextVar("stay_whole", default=False)
+"""Set while a loader that knows only PEFT's shapes fills new factors. They are spread afterwards."""
 
 
 class Term(NamedTuple):
@@ -50,3 +54,8 @@ class Factors:
 def warn_of_merging(cause: str) -> None:
     """Say that an adapter takes PEFT's own path."""
     warn_once(f"PEFT adds this adapter to a copy of the experts at every call, which is slower: {cause}")
+
+
+def cannot_spread(cause: str) -> ValueError:
+    """The error where PEFT's own path is no way out."""
+    return ValueError(f"this adapter cannot run on experts that are spread over ranks: {cause}")

@@ -32,6 +32,11 @@ def asks(module: torch.nn.Module) -> bool:
     return getattr(vars(module).get("config"), "_experts_implementation", None) == NAME
 
 
+def is_spread(module: torch.nn.Module) -> bool:
+    """Whether `parallelize` has left each rank a part of these experts."""
+    return hasattr(module, "expert_parallel")
+
+
 def matrix_names(module: Any) -> tuple[str, str]:
     """Those of the experts' two parameters."""
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"

@@ -48,7 +48,8 @@ def apply_gate(module: Any, pre: Tensor) -> Tensor:
 
 def find_gate(module: nn.Module) -> Gate | None:
     """What the module computes, or None (with one warning) if the fused experts cannot."""
-    gate: Gate | None = _find_gate(recipe_of(module), type(module).__name__, other_option(module))
+    name = type(module).__name__.removeprefix("Parametrized")  # Its class while PEFT adds an adapter to it.
+    gate: Gate | None = _find_gate(recipe_of(module), name, other_option(module))
     return gate
 
 

@@ -1,40 +1,76 @@
 """PEFT's layer for a parameter, made to hand its factors to our experts. PEFT's private names stay here.
 
-This is the only module that imports PEFT, and it is imported once a model has such a layer.
+This is the only module that imports PEFT, and it is imported once a model has an adapter.
+
+PEFT stores A as `[E * r, in]` and B as `[out, r * E]`, so a rank's experts are no slice of B. On spread experts they
+are therefore DTensors of `[E, r, in]` and `[out, r, E]`, cut along E. Whole, those are reshapes of PEFT's.
 """
 
+from collections.abc import Iterator
+from functools import cache, wraps
 from types import MethodType
 from typing import Any
 
 import torch
-from peft.tuners.lora import layer
-from torch import Tensor
+from peft import PeftModel
+from peft.tuners import lora
+from peft.utils.integrations import remove_torch_wrapper_names
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from sparsemesh.hf.experts.factors import Factors, Term, summed, warn_of_merging
-from sparsemesh.hf.experts.forward import asks, matrix_names
+from sparsemesh.hf.experts.factors import Factors, Term, cannot_spread, stay_whole, summed, warn_of_merging
+from sparsemesh.hf.experts.forward import asks, is_spread, matrix_names
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.moe.lora import MAX_RANK
-from sparsemesh.moe.parallel.sharded import is_sharded
 
-_Stock: Any = layer.ParamWrapper
+_Stock: Any = lora.ParamWrapper
+_EXPERTS_DIM = {"lora_A": 0, "lora_B": 2}
 
 
 def is_known(wrapper: Any) -> bool:
     """Whether it is PEFT's class or ours, and no subclass with a meaning of its own."""
-    return type(wrapper) in (_Stock, ParamWrapper)
+    return type(wrapper) is _Stock or isinstance(wrapper, ParamWrapper)
+
+
+def why_unfit(wrapper: Any, adapters: list[str]) -> str | None:
+    """Why the op cannot take these adapters together, if so."""
+    experts = wrapper.get_base_layer()
+    if wrapper.parameter_name not in matrix_names(experts):
+        return f"{wrapper.parameter_name} is not one of the two matrices; leave it out of target_parameters"
+    if wrapper.num_experts == 1 or wrapper._did_swap_in_out_features == experts.is_transposed:
+        return "PEFT lays the factors out in another way for these experts"
+    if any(name in wrapper.lora_variant for name in adapters):
+        return "it is a variant of LoRA; use the plain one"
+    if sum([wrapper.r[name] for name in adapters]) > MAX_RANK:
+        return f"the active adapters' ranks add up to more than {MAX_RANK}; lower r"
+    forward = experts._old_forward if hasattr(experts, "_old_forward") else experts.forward  # accelerate's name.
+    if not isinstance(forward, MethodType) or not _is_transformers(forward.__func__):
+        return "the experts' forward is not transformers' own"
+    return None
+
+
+def why_unspreadable(wrapper: Any) -> str | None:
+    """Why one of its adapters could not run on spread experts, if so."""
+    return next(filter(None, (why_unfit(wrapper, [name]) for name in wrapper.lora_A)), None)
 
 
 class ParamWrapper(_Stock):  # type: ignore[misc]
     """It has the name of PEFT's class, which PEFT goes by. Only the layers around our experts become one."""
 
+    def __init_subclass__(cls) -> None:
+        """FSDP2 makes a subclass, which needs that name too."""
+        if issubclass(cls, FSDPModule):
+            cls.__name__ = ParamWrapper.__name__
+
     @classmethod
     def take_over(cls, wrapper: Any) -> None:
-        """Change the class of one of PEFT's layers."""
-        wrapper.__class__ = cls
-        if (
-            getattr(vars(wrapper).get("_old_forward"), "__func__", None) is _Stock.forward
-        ):  # accelerate's hook calls it.
+        """Change the class of one of PEFT's layers, and spread its factors if the experts are."""
+        if not isinstance(wrapper, cls):
+            wrapper.__class__ = cls
+        if getattr(vars(wrapper).get("_old_forward"), "__func__", None) is _Stock.forward:
             wrapper._old_forward = MethodType(cls.forward, wrapper)
+        wrapper._spread()
 
     def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
         """Call the wrapped module with the active adapters' factors, or else leave the call to PEFT."""
@@ -57,34 +93,114 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
     def _fuses(self, adapters: list[str]) -> bool:
         experts = self.get_base_layer()
         if not asks(experts) or find_gate(experts) is None:
-            return False
-        if cause := self._why_unfit(experts, adapters):
-            _warn(cause)
-        return cause is None
-
-    def _why_unfit(self, experts: Any, adapters: list[str]) -> str | None:
-        if self.parameter_name not in matrix_names(experts):
-            return f"{self.parameter_name} is not one of the two matrices; leave it out of target_parameters"
-        if self.num_experts == 1 or self._did_swap_in_out_features == experts.is_transposed:
-            return "PEFT lays the factors out in another way for these experts"
-        if any(name in self.lora_variant for name in adapters):
-            return "it is a variant of LoRA; use the plain one"
-        if sum([self.r[name] for name in adapters]) > MAX_RANK:
-            return f"the active adapters' ranks add up to more than {MAX_RANK}; lower r"
-        forward = experts._old_forward if hasattr(experts, "_old_forward") else experts.forward
-        if not isinstance(forward, MethodType) or not _is_transformers(forward.__func__):
-            return "the experts' forward is not transformers' own"
-        return None
+            return is_spread(experts)  # Those then raise, and say why.
+        if (cause := why_unfit(self, adapters)) is None:
+            return True
+        if is_spread(experts):
+            raise cannot_spread(cause)
+        _warn(cause)
+        return False
 
     def _term(self, adapter: str) -> Term:
-        """Views of A `[E * r, in]` and B `[out, r * E]`. A is on the input's side in transposed experts too."""
+        """Views of this rank's factors. A is on the input's side in transposed experts too."""
         a, b, rank = self.lora_A[adapter].weight, self.lora_B[adapter].weight, self.r[adapter]
-        if is_sharded(a) or is_sharded(b):
-            raise ValueError(
-                "the experts' lora_A and lora_B are never called, so FSDP2 does not gather them as units of their own; "
-                "apply fully_shard to the layer around them"
-            )
+        if isinstance(a, DTensor) or isinstance(b, DTensor):
+            if [getattr(each, "placements", None) for each in (a, b)] != [(Shard(0),), (Shard(2),)]:
+                raise ValueError(
+                    "the experts' lora_A and lora_B are never called, so FSDP2 does not gather them as units of their "
+                    "own; apply fully_shard to a module around them"
+                )
+            a, b = a.to_local(), b.to_local()
         return Term(a.view(-1, rank, a.shape[-1]), b.view(b.shape[0], rank, -1).permute(2, 0, 1), self.scaling[adapter])
+
+    def _factors(self) -> Iterator[tuple[str, str, nn.Module]]:
+        """Each factor's side and adapter, and the module whose weight it is."""
+        return ((side, name, linear) for side in _EXPERTS_DIM for name, linear in getattr(self, side).items())
+
+    def _is_under_fsdp(self) -> bool:
+        is_unit = any(isinstance(each, FSDPModule) for each in self.modules())
+        return is_unit or self.get_param().device_mesh.ndim > 1
+
+    def _check_can_add(self) -> None:
+        if self._is_under_fsdp():
+            raise cannot_spread("FSDP2 would not average its gradients; add every adapter before fully_shard")
+
+    def _spread(self) -> None:
+        """Keep this rank's part of each whole factor. PEFT drew it whole, so the values are one device's."""
+        experts = self.get_base_layer()
+        whole = [each for each in self._factors() if not isinstance(each[2].weight, DTensor)]
+        if not whole or not is_spread(experts):
+            return
+        self._check_can_add()
+        if cause := why_unspreadable(self):
+            raise cannot_spread(cause)
+        if stay_whole.get():
+            return
+        _guard_peft()
+        mesh, held = self.get_param().device_mesh, experts.expert_parallel.local_experts
+        for side, name, linear in whole:
+            weight: Any = linear.weight
+            dim, rank = _EXPERTS_DIM[side], self.r[name]
+            stacked = weight.detach().unflatten(0, (-1, rank)) if dim == 0 else weight.detach().unflatten(1, (rank, -1))
+            local = stacked.narrow(dim, held.start, len(held)).clone(memory_format=torch.contiguous_format)
+            shard = DTensor.from_local(local, mesh, [Shard(dim)], run_check=False)
+            # Under `low_cpu_mem_usage` PEFT replaces `register_parameter` with one that cannot take a DTensor.
+            linear._parameters["weight"] = nn.Parameter(shard, weight.requires_grad)
+
+    def update_layer(self, *arguments: Any, **named: Any) -> None:
+        """Add an adapter."""
+        if is_spread(self.get_base_layer()):
+            self._check_can_add()
+        super().update_layer(*arguments, **named)
+        self._spread()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        """Cut whole factors for spread experts. Any of a wrong shape are left for torch to report."""
+        for side, name, linear in self._factors() if is_spread(self.get_base_layer()) else ():
+            own: Any = linear.weight
+            whole = state.get(key := f"{prefix}{side}.{name}.weight")
+            if whole is None or isinstance(whole, DTensor) or whole.shape != _stored_shape(side, own):
+                continue
+            if own.is_meta and not metadata.get("assign_to_params_buffers"):
+                raise ValueError("the model is on the meta device; call sparsemesh.hf.load, and then load the adapter")
+            cut = distribute_tensor(whole.reshape(own.shape), own.device_mesh, own.placements, src_data_rank=None)
+            state[key] = cut.to(own.dtype, copy=True)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def check_can_merge(self) -> None:
+        """Raise ValueError under FSDP2, whose shards of the factors and of the experts do not line up."""
+        if is_spread(self.get_base_layer()) and self._is_under_fsdp():
+            raise ValueError(
+                "an adapter cannot be merged into experts that are spread and under FSDP2; merge before fully_shard, "
+                "or write it with sparsemesh.hf.save and merge it into a model on one device"
+            )
+
+    def get_delta_weight(self, adapter_name: str, *arguments: Any, **named: Any) -> Any:
+        """What merging adds to the parameter."""
+        experts, parameter = self.get_base_layer(), self.get_param()
+        if not is_spread(experts):
+            return super().get_delta_weight(adapter_name, *arguments, **named)
+        self.check_can_merge()
+        a, b, scale = self._term(adapter_name)
+        delta = ((a.mT @ b.mT if experts.is_transposed else b @ a) * scale).to(parameter.dtype)
+        return DTensor.from_local(delta, parameter.device_mesh, parameter.placements, run_check=False)
+
+    @torch.no_grad()
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """PEFT's safe way assigns to `.data`, which leaves a DTensor's values as they were."""
+        if safe_merge and is_spread(self.get_base_layer()):
+            names = self.active_adapters if adapter_names is None else adapter_names
+            pending = [name for name in names if name in self.lora_A and name not in self.merged_adapters]
+            merged = sum(map(self.get_delta_weight, pending), self.get_param())
+            if merged.isfinite().logical_not().sum().full_tensor():
+                raise ValueError(f"merging {pending} gives weights that are not finite, so an adapter is broken")
+            safe_merge = False
+        super().merge(safe_merge, adapter_names)
+
+    def unmerge(self) -> None:
+        """PEFT forgets that an adapter is merged before it subtracts it, so a refusal has to come first."""
+        self.check_can_merge()
+        super().unmerge()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -96,3 +212,101 @@ def _is_transformers(forward: Any) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(cause: str) -> None:
     warn_of_merging(cause)
+
+
+def _stored_shape(side: str, factor: Tensor) -> tuple[int, int]:
+    first, rank, last = factor.shape
+    return (first * rank, last) if side == "lora_A" else (first, rank * last)
+
+
+def _spread_wrappers(model: nn.Module) -> dict[str, ParamWrapper]:
+    ours = ((path, each) for path, each in model.named_modules() if isinstance(each, ParamWrapper))
+    return {path: each for path, each in ours if is_spread(each.get_base_layer())}
+
+
+def _plain(name: str) -> str:
+    return str(remove_torch_wrapper_names(name)).replace("_orig_mod.", "")
+
+
+def _spread_factors(model: nn.Module, state: dict[str, Tensor]) -> dict[str, str]:
+    """The keys of the factors of spread experts, each with its side."""
+    sides = {
+        _plain(f"{path}.{side}.{name}.weight"): side
+        for path, wrapper in _spread_wrappers(model).items()
+        for side, name, _ in wrapper._factors()
+    }
+    return {key: sides[_plain(key)] for key in state if _plain(key) in sides and state[key].dim() == 3}
+
+
+def as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state, with the factors of spread experts whole and in PEFT's shapes. Like PEFT, it gathers DTensors."""
+    stored = dict(state)
+    for key, side in _spread_factors(model, state).items():
+        factor: Any = state[key]
+        if isinstance(factor, DTensor):
+            on_device: Any = factor.detach().to(factor.device_mesh.device_type)
+            factor = on_device.full_tensor().cpu()
+        stored[key] = factor.reshape(_stored_shape(side, factor))
+    return stored
+
+
+@cache
+def _guard_peft() -> None:
+    """Wrap PEFT's saving and merging. A model whose experts are not spread passes through."""
+    tuner: Any = lora.LoraModel
+    wrapped: Any = PeftModel
+    select, check, save = tuner._get_adapter_state_dict.__func__, tuner._check_merge_allowed, wrapped.save_pretrained
+
+    @wraps(select)
+    def get_adapter_state_dict(cls: type, model: nn.Module, *arguments: Any, **named: Any) -> dict[str, Tensor]:
+        # Every way to save an adapter comes through here, Trainer's and accelerate's too.
+        return as_stored(model, select(cls, model, *arguments, **named))
+
+    @wraps(check)
+    def check_merge_allowed(model: nn.Module) -> None:
+        for wrapper in _spread_wrappers(model).values():
+            wrapper.check_can_merge()
+        check(model)
+
+    @wraps(save)
+    def save_pretrained(model: nn.Module, *arguments: Any, **named: Any) -> Any:
+        if _spread_wrappers(model):  # It is usual to call this on one rank, where gathering would hang.
+            state = named.get("state_dict") or model.state_dict()
+            if any(isinstance(state[key], DTensor) for key in _spread_factors(model, state)):
+                raise ValueError(
+                    "save_pretrained cannot gather an adapter that is spread over ranks; "
+                    "call sparsemesh.hf.save(model, folder) on every rank"
+                )
+        return save(model, *arguments, **named)
+
+    tuner._get_adapter_state_dict, tuner._check_merge_allowed = classmethod(get_adapter_state_dict), check_merge_allowed
+    wrapped.save_pretrained = save_pretrained
+
+
+def factors_beside_loading(model: Any) -> dict[Tensor, Tensor | None]:
+    """The model's LoRA factors, each with a whole initial value as PEFT draws it if it is on the meta device.
+
+    Raises:
+        ValueError: New weights under an adapter would change what it means.
+    """
+    found: dict[Tensor, Tensor | None] = {}
+    layers: list[Any] = [each for each in model.modules() if isinstance(each, (lora.Linear, _Stock))]
+    for layer, name in ((layer, name) for layer in layers for name in layer.lora_A):
+        config = model.peft_config[name]
+        if layer.merged or (how := config.init_lora_weights) not in (True, False, "gaussian"):
+            raise ValueError(f"adapter {name!r} is merged, or made from the weights that load replaces; load first")
+        for side in _EXPERTS_DIM:
+            linear = getattr(layer, side)[name]
+            own = linear.weight
+            found[own] = None
+            if not own.is_meta:
+                continue
+            if config.inference_mode:
+                raise ValueError(f"adapter {name!r} lost its values on the meta device; load first, and then add it")
+            whole = nn.Linear(linear.in_features, linear.out_features, bias=False, device="cpu").weight.detach()
+            if how and side == "lora_B":
+                whole.zero_()
+            elif how == "gaussian":
+                whole.normal_(std=1 / layer.r[name])
+            found[own] = whole.to(own.dtype).view(own.shape)
+    return found

@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import PreTrainedModel
 
 from sparsemesh.core.groups import check_mesh, process_group
+from sparsemesh.hf.experts.adapters import adopt, check_spreadable, transformers_model, wrap_load_adapter, wrappers_in
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
@@ -16,7 +16,7 @@ from sparsemesh.hf.parallel.saving import guard_saving
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, is_sharded
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def count_experts(modules: list[Any]) -> int:
@@ -34,7 +34,9 @@ def count_experts(modules: list[Any]) -> int:
 
 def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
     modules = experts_of(model)
-    parallel = ExpertParallel(count_experts(modules), group=mesh, **options)
+    count = count_experts(modules)
+    check_spreadable(model)
+    parallel = ExpertParallel(count, group=mesh, **options)
     model.set_experts_implementation("sparsemesh")
     if any(module.config._experts_implementation != "sparsemesh" for module in modules):
         raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
@@ -46,6 +48,9 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
                 shards[whole] = as_sharded(local, mesh, whole.requires_grad)
             setattr(module, name, shards[whole])
         module.expert_parallel = parallel
+    for wrapper in wrappers_in(model):
+        adopt(wrapper)
+    wrap_load_adapter()
     model.expert_parallel = parallel
 
 
@@ -59,6 +64,7 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
 
     Args:
         model: On any device. On the meta device nothing is allocated, and `load` then reads only this rank's shards.
+            PEFT's LoRA may come before or after, and each rank keeps its local experts' factors.
         mesh: With a dimension named "ep", or "cp", or both. Others are left alone.
         **options: For the `ExpertParallel` that all layers share, which becomes `model.expert_parallel`.
 
@@ -67,21 +73,20 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         ValueError: The mesh has neither dimension, or the model cannot be spread over it. It is then left as it was.
     """
     check_mesh(mesh)
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"model must be a transformers model, got {type(model).__name__}; wrap it only afterwards")
+    inner = transformers_model(model, "wrap it only afterwards")
     names = mesh.mesh_dim_names or ()
     if "ep" not in names and "cp" not in names:
         raise ValueError(f"mesh needs a dimension named 'ep' or 'cp', and has {names}; give mesh_dim_names")
     if options and "ep" not in names:
         raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
     if "cp" in names:
-        if is_context_parallel(model):
+        if is_context_parallel(inner):
             raise ValueError("model is context-parallel already; call parallelize once")
-        check_context(model)
+        check_context(inner)
     if "ep" in names:
         with replacing_parameters(model):
-            _spread_experts(model, mesh["ep"], options)
+            _spread_experts(inner, mesh["ep"], options)
     if "cp" in names:
-        parallelize_context(model, process_group(mesh["cp"]))
+        parallelize_context(inner, process_group(mesh["cp"]))
     guard_saving(model)
     return model

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AutoQuantizationConfig
 
+from sparsemesh.hf.experts.adapters import factors_of, transformers_model, unwrapped
 from sparsemesh.hf.parallel.shards import mesh_device, put, reshard, under_fsdp
 from sparsemesh.hf.parallel.streaming import Stream, lacking
 
@@ -28,20 +29,20 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
 
     The model may be on the meta device, or have weights. Its parameters stay the same objects, so an optimizer may be
     made before. A rank holds its own shards, and one whole tensor at a time on its host. FP8, MXFP4 and
-    compressed-tensors checkpoints are dequantized.
+    compressed-tensors checkpoints are dequantized. LoRA's factors keep their values, and on the meta device get
+    PEFT's initial ones.
 
     Raises:
         TypeError: It is not a transformers model.
         ValueError: The model is not spread, or the checkpoint does not fit it. Its weights are then as they were.
         OSError: There is no such checkpoint, or it cannot be read.
     """
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"model must be a transformers model, got {type(model).__name__}; load before you wrap it")
-    reshard(model)
+    whole_model, model = model, transformers_model(model, "load before you wrap it")
+    reshard(whole_model)
     sharded = next((each for each in model.parameters() if isinstance(each, DTensor)), None)
     if sharded is None:
         raise ValueError("model has no sharded parameter; call parallelize first, or use from_pretrained")
-    device, host, offloaded = mesh_device(sharded), torch.device("cpu"), under_fsdp(model)
+    device, host, offloaded = mesh_device(sharded), torch.device("cpu"), under_fsdp(whole_model)
 
     def park(own: Tensor, part: Tensor) -> Tensor:
         # A device that holds the old weights may have no room for the new ones beside them.
@@ -52,6 +53,11 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         return part.to(place).contiguous()
 
     stream, name = Stream(partial(_find, model), park), os.fspath(name_or_dir)
+    for own, initial in factors_of(model).items():
+        if initial is None:
+            stream.parts[own] = (own.to_local() if isinstance(own, DTensor) else own).detach().clone()
+        else:
+            stream.take(own, initial)
     stored, _ = PreTrainedConfig.get_config_dict(name)
     config = _config_for(model, stored)
     # Without a config.json, transformers would fail as it looks for these settings.
@@ -72,18 +78,24 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         put(own, part, host if offloaded.get(own) else device)
     _take_buffers(model, twin, device)
     if offloaded:
-        model.load_state_dict({}, strict=False)  # FSDP2 looks at its parameters anew after this.
+        whole_model.load_state_dict({}, strict=False)  # FSDP2 looks at its parameters anew after this.
     for each in _configs(model.config):
         vars(each).pop("quantization_config", None)  # Or a saved copy would be read as quantized.
     if model.can_generate():
         vars(model)["generation_config"] = twin.generation_config
 
 
+def _module_at(model: nn.Module, path: str) -> Any:
+    """Wrappers change the names. Those of checkpointing and `torch.compile` hand attributes on, and PEFT's do not."""
+    for name in filter(None, path.split(".")):
+        model = unwrapped(model.get_submodule(name))
+    return model
+
+
 def _find(model: nn.Module, name: str) -> Tensor | None:
-    """Wrappers, such as those of checkpointing and `torch.compile`, change the names but hand attributes on."""
     path, _, leaf = name.rpartition(".")
     try:
-        found = getattr(model.get_submodule(path), leaf)
+        found = getattr(_module_at(model, path), leaf)
     except AttributeError:
         return None
     return found if isinstance(found, Tensor) else None
@@ -144,7 +156,7 @@ def _left_in(twin: nn.Module, model: nn.Module, is_dequantized: bool) -> Iterato
         if own is None or own.shape != whole.shape:
             raise ValueError(
                 f"from_pretrained gives {name} as {list(whole.shape)}, which the model does not have; "
-                "load before you change the model, and from a checkpoint without adapters"
+                "load before you change the model, and from a checkpoint without adapters, which load_adapter reads"
             )
         if seen.setdefault(own, whole) is not whole:
             raise ValueError(
@@ -169,7 +181,7 @@ def _take_buffers(model: nn.Module, twin: nn.Module, device: torch.device) -> No
     for path, source in twin.named_modules():
         buffers = dict(source.named_buffers(recurse=False, remove_duplicate=False))
         for name, buffer in buffers.items():
-            setattr(model.get_submodule(path), name, buffer.to(device, copy=True))
+            setattr(_module_at(model, path), name, buffer.to(device, copy=True))
         # Dynamic RoPE notes for which length it has changed its buffer.
         if buffers and hasattr(source, "max_seq_len_cached"):
-            model.get_submodule(path).max_seq_len_cached = source.max_seq_len_cached
+            _module_at(model, path).max_seq_len_cached = source.max_seq_len_cached

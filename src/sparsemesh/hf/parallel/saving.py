@@ -2,6 +2,8 @@
 
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, partial, wraps
 from pathlib import Path
@@ -13,6 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from sparsemesh.hf.experts.adapters import in_stored_shapes, saves_only_adapters
+from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.parallel.folders import replace_checkpoint
 from sparsemesh.hf.parallel.shards import mesh_device
 from sparsemesh.hf.parallel.streaming import forget_dequantizing
@@ -26,7 +30,8 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     """Write a checkpoint that stock `from_pretrained` opens. Every rank calls this together, and rank 0 writes.
 
     However it is stopped, the folder holds all of its old checkpoint or all of the new one, and its other files. A
-    device holds one whole tensor at a time, and rank 0's host all of them. `options` go to `save_pretrained`.
+    device holds one whole tensor at a time, and rank 0's host all of them. `options` go to `save_pretrained`. Of a
+    model with adapters, it writes those, for stock PEFT.
 
     Raises:
         ValueError: The model has no weights yet.
@@ -39,6 +44,8 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
         raise TypeError("save gathers the model's own state; leave state_dict out")
     if options.get("push_to_hub"):
         options.setdefault("repo_id", Path(folder).name)
+    if saves_only_adapters(getattr(model, "_orig_mod", model)):
+        state = _without_frozen_experts(model, state)
     store, key = dist.distributed_c10d._get_default_store(), [f"sparsemesh-saved-{uuid.uuid4().hex}"]
     dist.broadcast_object_list(key, src=0)
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():  # Tied weights stay one tensor.
@@ -50,8 +57,9 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
         try:
             # `torch.compile` puts this into the names of what it wraps.
             whole_state = {name.replace("_orig_mod.", ""): gathered[id(tensor)] for name, tensor in state.items()}
-            write = partial(model.save_pretrained, state_dict=whole_state, **options)
-            replace_checkpoint(Path(folder), write, options.get("variant"))
+            write = partial(model.save_pretrained, state_dict=in_stored_shapes(model, whole_state), **options)
+            with _uncompiled(model):
+                replace_checkpoint(Path(folder), write, options.get("variant"))
         except Exception as error:  # The other ranks are waiting to hear.
             failure = [f"{type(error).__name__}: {error}"]
         finally:
@@ -60,6 +68,25 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     dist.broadcast_object_list(failure, src=0)
     if failure[0]:
         raise OSError(f"rank 0 could not save to folder {str(folder)!r} ({failure[0]})")
+
+
+@contextmanager
+def _uncompiled(model: nn.Module) -> Iterator[None]:
+    """PEFT picks an adapter's tensors by its modules' names, and would leave out those of a compiled layer."""
+    children = [(parent, *each) for parent in model.modules() for each in parent._modules.items()]
+    try:
+        for parent, name, child in children:
+            parent._modules[name] = getattr(child, "_orig_mod", child)
+        yield
+    finally:
+        for parent, name, child in children:
+            parent._modules[name] = child
+
+
+def _without_frozen_experts(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They are most of the model, and no part of an adapter unless PEFT has made a copy to train."""
+    matrices = {id(each) for module in experts_of(model) for each in module.parameters() if each.dim() == 3}
+    return {name: each for name, each in state.items() if id(each) not in matrices or "modules_to_save" in name}
 
 
 def _gather(tensor: DTensor) -> Tensor:

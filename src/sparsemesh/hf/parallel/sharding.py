@@ -12,7 +12,8 @@ from torch.distributed.tensor import Shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sparsemesh.core.groups import all_ranks_of, check_mesh
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.adapters import unwrapped, wrappers_in
+from sparsemesh.hf.experts.forward import experts_of, is_spread
 from sparsemesh.hf.parallel.misuse import replacing_parameters
 from sparsemesh.hf.parallel.saving import guard_saving
 from sparsemesh.moe.parallel.sharded import is_sharded
@@ -48,6 +49,12 @@ def _replicas(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._unflatten(0, (1, mesh.size()), ("replicas", "ep"))["replicas"]
 
 
+def _spread_units(model: nn.Module) -> list[nn.Module]:
+    """The spread experts, each with the adapter's layers around it, whose factors are spread in the same way."""
+    outermost = {unwrapped(wrapper): wrapper for wrapper in reversed(wrappers_in(model))}
+    return [outermost.get(module, module) for module in experts_of(model) if is_spread(module)]
+
+
 def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options: dict[str, Any]) -> None:
     if any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
         raise ValueError("model is under FSDP2 already; call fully_shard once")
@@ -56,7 +63,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options:
     has_ep = "ep" in (mesh.mesh_dim_names or ())
     if has_ep and not spread:
         raise ValueError("mesh has a dimension 'ep', but model's experts are not spread; call parallelize first")
-    for parameter in (parameter for module in spread for parameter in module.parameters(recurse=False)):
+    for parameter in (parameter for module in spread for parameter in module.parameters()):
         own: Any = parameter
         if not has_ep or own.device_mesh != mesh["ep"]:
             raise ValueError("model's experts are spread over another mesh; give the one that parallelize was given")
@@ -125,7 +132,7 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     check_mesh(mesh)
-    spread = [module for module in experts_of(model) if hasattr(module, "expert_parallel")]
+    spread = _spread_units(model)
     layers = layers_of(model)
     _check(model, mesh, spread, options)
     _check_ties(model, {*spread, *layers})
@@ -144,6 +151,6 @@ def fully_shard(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
             shard(layer, everyone)
         shard(model, everyone)
     guard_saving(model)
-    units = [[layer, *(each for each in experts_of(layer) if each in spread)] for layer in decoder_layers(model)]
+    units = [[layer, *_spread_units(layer)] for layer in decoder_layers(model)]
     _prefetch(model, units)
     return model
