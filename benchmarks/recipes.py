@@ -7,6 +7,7 @@ from sparsemesh.tools.moe.peers import SONIC_TILES
 from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tools.ring import bench
 
+GPUS = ("h100", "h200")
 _COMPILE = "benchmarks/compile_moe.py"
 
 
@@ -38,6 +39,7 @@ def _with_peers(*workloads: str) -> list[str]:
 
 _OURS = [f"{_COMPILE} {name}" for name in WORKLOADS]
 _PEERS = ("sonic-moe", "liger-kernel")
+_LORA, _LORA_PEERS = "moe --lora 16 --lora 64 --eager --narrow-peers", ("unsloth-zoo", "axolotl")
 _RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name != "error")
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
@@ -50,6 +52,9 @@ RECIPES = {
     "kernels-h100": Recipe(_script("moe_steps"), _with_peers(*WORKLOADS), ["sonic-moe"]),
     "scaling-h100": Recipe(_script("scaling")),
     "model-h100": Recipe(_bench("model")),
+    **{f"lora-{gpu}": Recipe(_bench(_LORA), packages=_LORA_PEERS) for gpu in GPUS},
+    "lora-model-h100": Recipe(_bench("model --lora 16 --layers 32"), packages=["peft"]),
+    "lora-model-h200": Recipe(_bench("model --lora 16"), packages=["peft"]),
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),
@@ -71,4 +76,4 @@ RECIPES = {
     "ring-simulated": Recipe(_script("ring_simulated")),
     "trial-cpu": Recipe("-m sparsemesh trial --model ibm-granite/granite-3.1-1b-a400m-instruct --json"),
 }
-"""By the file's name. One that ends in `-h100` needs that GPU, and the others run with every GPU hidden."""
+"""By the file's name. One that ends in one of `GPUS` needs that GPU, and the others run with every GPU hidden."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from recipes import RECIPES
+from recipes import GPUS, RECIPES
 
 from sparsemesh.tools.check.worker import usable_cores
 from sparsemesh.tools.machine import default_device, describe, version_of
@@ -45,11 +45,15 @@ def _other_triton(name: str) -> Path | None:
     return ROOT / ".venv" / f"triton-{wanted}" if wanted and not str(version_of("triton")).startswith(wanted) else None
 
 
+def _gpu_for(name: str) -> str | None:
+    return next((gpu.upper() for gpu in GPUS if name.endswith(f"-{gpu}")), None)
+
+
 def _obstacle(name: str, device: str, files: Files) -> str | None:
     """Without its peers a result would be made all the same, and would replace one that has them."""
     recipe, triton = RECIPES[name], _other_triton(name)
-    if name.endswith("-h100") and "H100" not in device:
-        return f"it needs an H100, and this machine has: {device}"
+    if (gpu := _gpu_for(name)) and gpu not in device:
+        return f"it needs an {gpu}, and this machine has: {device}"
     if absent := [package for package in recipe.packages if not version_of(package)]:
         return f"run `pip install {' '.join(absent)}`"
     if lacking := [option for option in re.findall(r"{(\w+)}", recipe.command) if files.get(option, True) is None]:
@@ -64,7 +68,7 @@ def _python(name: str, command: str, files: Files, seconds: float, **variables: 
     environment["TORCHINDUCTOR_CACHE_DIR"] = str(INDUCTOR_CACHE)
     if triton := _other_triton(name):
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(triton), os.environ.get("PYTHONPATH"))))
-    if not name.endswith("-h100"):
+    if not _gpu_for(name):
         environment["CUDA_VISIBLE_DEVICES"] = ""
     words = [sys.executable, *(word.format_map(files) for word in command.split())]
     try:

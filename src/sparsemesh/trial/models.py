@@ -128,15 +128,18 @@ def outline(name: str) -> Any:
     return model
 
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str | None) -> Any:
-    """A model that `outline` accepted, with the same weights every time. `experts=None` is transformers' default."""
+def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str | None, **changes: Any) -> Any:
+    """A model that `outline` accepted, with the same weights every time. `experts=None` is transformers' default.
+
+    `changes` are to a built-in model's config.
+    """
     torch.manual_seed(0)
     options: dict[str, Any] = {"dtype": dtype, "experts_implementation": experts}
     model: Any
     with _loading(name):
         if is_built_in(name):
             with device:
-                model = AutoModelForCausalLM.from_config(config_of(name), **options)
+                model = AutoModelForCausalLM.from_config(config_of(name, **changes), **options)
         else:
             model = head_for(config_of(name)).from_pretrained(
                 name, trust_remote_code=False, use_kernels=False, **options

@@ -20,7 +20,7 @@ from sparsemesh.tools.moe.workloads import Workload
 
 LIMIT = "bmm"
 # The most error that is still right, as a multiple of plain PyTorch's. A peer only has to compute the same function.
-_OUR_BOUND, _PEER_BOUND = 2, 10
+OUR_BOUND, PEER_BOUND = 2, 10
 
 
 def step(case: Case, layer: Implementation, phase: str, learning: bool = True) -> Tensors:
@@ -31,23 +31,33 @@ def step(case: Case, layer: Implementation, phase: str, learning: bool = True) -
         return {"out": case.call(layer, case.leaves(frozen=() if learning else case.tensors)).detach()}
 
 
-def _error_meter(case: Case, learning: bool) -> Callable[[Implementation], dict[str, list[float]]]:
-    """Measures a layer's errors as multiples of plain PyTorch's: for each result, whole and in the worst row."""
-    run = partial(step, phase="forward_backward" if learning else "forward", learning=learning)
+def error_meter(
+    case: Case, run: Callable[[Case, Implementation], Tensors]
+) -> Callable[[Case, Implementation], dict[str, list[float]]]:
+    """Measures a layer's errors as multiples of plain PyTorch's: for each result, whole and in the worst row.
+
+    The meter takes any case that has this one's values.
+    """
     truths = run(case.double(), reference.fused_moe)
 
-    def errors(layer: Implementation) -> dict[str, tuple[float, float]]:
-        return {name: error_norms(result, truths[name]) for name, result in run(case, layer).items()}
+    def errors(given: Case, layer: Implementation) -> dict[str, tuple[float, float]]:
+        return {name: error_norms(result, truths[name]) for name, result in run(given, layer).items()}
 
-    plain = errors(reference.fused_moe)
-    return lambda layer: {name: list(map(truediv, found, plain[name])) for name, found in errors(layer).items()}
+    plain = errors(case, reference.fused_moe)
+    return lambda *given: {name: list(map(truediv, found, plain[name])) for name, found in errors(*given).items()}
+
+
+def judged(ratios: dict[str, list[float]], bound: float) -> Record:
+    """The start of an implementation's record, from what the meter found."""
+    right = all(ratio <= bound for pair in ratios.values() for ratio in pair)
+    return {"status": "ok" if right else "wrong", "error_ratios": ratios}
 
 
 def _check(
     case: Case, learning: bool, peers: Sequence[str], narrow: bool, note: Callable[[str], None]
 ) -> tuple[dict[str, Implementation], dict[str, Record]]:
     """The implementations that run and are right, and a record for each that was asked for."""
-    meter = _error_meter(case, learning)
+    meter = error_meter(case, partial(step, phase="forward_backward" if learning else "forward", learning=learning))
     layers: dict[str, Implementation] = {}
     records: dict[str, Record] = {}
     for name in (OURS, *peers):
@@ -57,16 +67,14 @@ def _check(
             continue
         try:
             layer = fused_moe if name == OURS else PEERS[name].load(narrow)
-            ratios = meter(layer)
+            ratios = meter(case, layer)
         except Exception as error:
             if name == OURS:
                 raise
             records[name] = failure(error)
             continue
-        bound = _OUR_BOUND if name == OURS else _PEER_BOUND
-        right = all(ratio <= bound for pair in ratios.values() for ratio in pair)
-        records[name] = {"status": "ok" if right else "wrong", "error_ratios": ratios}
-        if right:
+        records[name] = judged(ratios, OUR_BOUND if name == OURS else PEER_BOUND)
+        if records[name]["status"] == "ok":
             layers[name] = layer
     return layers, records
 

@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 BY_TOKEN = ("out", "x", "weights")
 """The tensors of a case, or of its results, that have a row for each token. The others have one for each expert."""
 FACTORS = LoRA._fields[:4]
+MATRICES = ("gate_up", "gate", "up", "down", "gate_up_bias", "down_bias")
+"""What is frozen beside an adapter."""
 LORA_SCALES = (0.75, 1.5)
 """They differ, so that a mix-up shows."""
 
@@ -61,9 +63,9 @@ class Case:
         grads = torch.autograd.grad(out, list(learning.values()), self.upstream.to(out.dtype))
         return {"out": out.detach(), **dict(zip(learning, grads, strict=True))}
 
-    def kept_bytes(self, function: Callable[..., Tensor]) -> int:
+    def kept_bytes(self, function: Callable[..., Tensor], frozen: Collection[str] = ()) -> int:
         """What a call saves for backward, beyond its arguments."""
-        leaves = self.leaves()
+        leaves = self.leaves(frozen)
         return kept_bytes(lambda *_: self.call(function, leaves), [*leaves.values(), self.indices])
 
     def double(self) -> Self:

@@ -12,6 +12,7 @@ from sparsemesh.core.devices import gpu_of
 from sparsemesh.core.extras import require
 from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.lora import MAX_RANK
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.bench.command import (
     EagerOption,
@@ -32,11 +33,13 @@ from sparsemesh.tools.moe.bench import run_workload
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
 from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape
+from sparsemesh.tools.moe.lora.command import bench_lora
+from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
 from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
 from sparsemesh.tools.moe.peers import PEERS
 from sparsemesh.tools.moe.report import model_tables, moe_tables
 from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
-from sparsemesh.tools.moe.workloads import WORKLOADS
+from sparsemesh.tools.moe.workloads import LORA_SET, WORKLOADS
 from sparsemesh.tools.op import NamedProblem, OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, fail
 from sparsemesh.tools.ranks import BackendOption
@@ -87,10 +90,14 @@ def check_moe(
 
 
 def bench_moe(
-    workload: Annotated[list[str] | None, names_option(WORKLOADS)] = None,
-    peer: Annotated[list[str] | None, names_option(PEERS)] = None,
+    workload: Annotated[list[str] | None, names_option(WORKLOADS, f"With --lora: {', '.join(LORA_SET)}.")] = None,
+    peer: Annotated[list[str] | None, names_option(PEERS, f"With --lora: {', '.join(LORA_PEERS)}.")] = None,
+    lora: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=MAX_RANK, metavar="RANK", help="Repeatable. Time LoRA on frozen matrices instead."),
+    ] = None,
     narrow_peers: Annotated[
-        bool, typer.Option("--narrow-peers", help="Let SonicMoE and Liger tune among a few configs, to save minutes.")
+        bool, typer.Option("--narrow-peers", help="Let the peers tune among a few configs, to save minutes.")
     ] = False,
     eager: EagerOption = False,
     output: OutputOption = None,
@@ -100,6 +107,9 @@ def bench_moe(
 
     Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
     """
+    if lora:
+        bench_lora(lora, workload, peer, narrow_peers, eager, output, json)
+        return
     names, peers = chosen(workload, WORKLOADS, "--workload"), chosen(peer, PEERS, "--peer")
     device = bench_device(bool(workload and eager), "--eager and a --workload")
     result = new_result("moe", device, output)
@@ -112,9 +122,22 @@ def bench_moe(
 
 
 def bench_model(
-    model: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="As for `sparsemesh trial`.")] = "granite-1b-shape",
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_DIR",
+            help="As for `sparsemesh trial`. Default: granite-1b-shape, or with --lora qwen3-30b-shape.",
+        ),
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1)] = 4,
     seq_len: Annotated[int, typer.Option(min=2)] = 4096,
+    lora: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=MAX_RANK, metavar="RANK", help="Train LoRA on attention and experts, through PEFT, checkpointed."
+        ),
+    ] = None,
+    layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Fewer layers of a built-in model.")] = None,
     output: OutputOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -122,22 +145,28 @@ def bench_model(
 
     Example: sparsemesh bench model --batch-size 2
     """
-    device = bench_device(model != "granite-1b-shape", "a smaller --model")
+    large = ("granite-1b-shape", "qwen3-30b-shape")
+    model = model or large[bool(lora)]
+    device = bench_device(model not in large, "a smaller --model")
 
     def run(name: str, note: Callable[[str], None]) -> Record:
         require("hf")
+        from sparsemesh.tools.moe.lora.model import require_peft
         from sparsemesh.tools.moe.model import run_model
         from sparsemesh.trial.train import is_out_of_memory
 
+        if lora:
+            require_peft()
         note("checking and timing")
         try:
-            return run_model(name, batch_size, seq_len, device)
+            return run_model(name, batch_size, seq_len, device, layers, lora)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            fail("out of memory; lower --batch-size or --seq-len")
+            fail("out of memory; lower --layers, --batch-size or --seq-len")
 
-    run_all([model], run, new_result("model", device, output), model_tables, output, json)
+    result = new_result("model", device, output) | ({"peft": version_of("peft")} if lora else {})
+    run_all([model], run, result, model_tables, output, json)
 
 
 def tuning_jobs(

@@ -12,7 +12,7 @@ BEST = "best peer"
 TITLES = {"forward_backward": "Forward+backward", "forward": "Forward"}
 
 
-def _by_implementation(title: str, runs: dict[str, Record], key: str, show: Callable[[Any], str]) -> Table:
+def by_implementation(title: str, runs: dict[str, Record], key: str, show: Callable[[Any], str]) -> Table:
     """One row a workload and one column an implementation. Those that have no figure say why."""
     present = {name: run for name, run in runs.items() if any(key in record for record in run.values())}
     names = [n for n in next(iter(runs.values())) if n != LIMIT or any(key in run[n] for run in runs.values())]
@@ -42,7 +42,8 @@ def _speedups(runs: dict[str, Record], phase: str) -> Table:
     return Table(f"{TITLES[phase]}, their time over ours (under 1, we lose)", [["workload", *peers], *rows])
 
 
-def _milliseconds(timing: Record) -> str:
+def milliseconds(timing: Record) -> str:
+    """A cell of a table."""
     return with_spread(timing, 3 if timing["ms"] < 1 else 2)
 
 
@@ -51,37 +52,58 @@ def _worst(ratios: dict[str, list[float]]) -> str:
     return f"{max(whole):.2f} / {max(row):.2f}"
 
 
-def _runs(result: Record) -> dict[str, Record]:
+def runs_of(result: Record) -> dict[str, Record]:
+    """Each workload's implementations."""
     return {name: workload["implementations"] for name, workload in result["workloads"].items()}
+
+
+def kept_table(runs: dict[str, Record]) -> Table:
+    """What each implementation saves for backward."""
+    return by_implementation("Kept for backward, MiB", runs, "kept_bytes", lambda size: f"{size / 2**20:.1f}")
+
+
+def error_table(runs: dict[str, Record]) -> Table:
+    """How far each implementation is from float64."""
+    title = "Largest error as a multiple of plain PyTorch's, whole tensor / worst row"
+    return by_implementation(title, runs, "error_ratios", _worst)
 
 
 def _layer_tables(runs: dict[str, Record]) -> Iterator[Table]:
     for phase, title in TITLES.items():
-        yield _by_implementation(f"{title}, median ms (spread)", runs, phase, _milliseconds)
+        yield by_implementation(f"{title}, median ms (spread)", runs, phase, milliseconds)
         yield _speedups(runs, phase)
-    yield _by_implementation("Kept for backward, MiB", runs, "kept_bytes", lambda size: f"{size / 2**20:.1f}")
-    title = "Largest error as a multiple of plain PyTorch's, whole tensor / worst row"
-    yield _by_implementation(title, runs, "error_ratios", _worst)
+    yield kept_table(runs)
+    yield error_table(runs)
 
 
 def moe_tables(result: Record) -> list[Table]:
     """The tables of what `sparsemesh bench moe` wrote."""
-    return [table for table in _layer_tables(_runs(result)) if len(table.rows) > 1]
+    return [table for table in _layer_tables(runs_of(result)) if len(table.rows) > 1]
 
 
 def model_tables(result: Record) -> list[Table]:
     """The tables of what `sparsemesh bench model` wrote."""
     tables = []
-    for model, run in _runs(result).items():
+    for model, run in runs_of(result).items():
         rows = [
             [
                 name,
-                _milliseconds(record["forward_backward"]) if "forward_backward" in record else "not timed",
+                milliseconds(record["forward_backward"]) if "forward_backward" in record else "not timed",
                 "" if record["peak_bytes"] is None else f"{record['peak_bytes'] / 2**30:.1f}",
                 f"{record['loss']:.4f}",
             ]
             for name, record in run.items()
         ]
         heading = ["experts", "median ms (spread)", "peak GiB", "loss"]
-        tables.append(Table(f"{model}, forward+backward", [heading, *rows]))
+        title, shape = f"{model}, forward+backward", result["workloads"][model]["shape"]
+        if shape.get("rank"):
+            title = (
+                f"{model}, {shape['layers']} layers, {shape['batch_size']} x {shape['seq_len']} tokens, LoRA of rank "
+                f"{shape['rank']}, forward+backward with checkpointing and no optimizer"
+            )
+            heading += ["norm of the experts' gradients", "stock / this"]
+            times = [record["forward_backward"]["ms"] for record in run.values() if "forward_backward" in record]
+            for at, (row, record) in enumerate(zip(rows, run.values(), strict=True)):
+                row += [f"{record['gradient_norm']:.4g}", f"{times[0] / times[at]:.2f}" if times else ""]
+        tables.append(Table(title, [heading, *rows]))
     return tables

@@ -27,9 +27,9 @@ class Workload:
         """SwiGLU in bfloat16, in the default layout."""
         return Layer(self.model_width, self.expert_width, self.experts, self.top_k)
 
-    def case(self, device: torch.device) -> Case:
+    def case(self, device: torch.device, rank: int = 0) -> Case:
         """Seeded inputs at unit scale, with a router's weights. It has no options, so that any peer can take it."""
-        layer = self.layer
+        layer = replace(self.layer, ranks=(rank, rank))
         best, indices = layer.logits(self.tokens, 0, device).topk(self.top_k)
         case = layer.case(layer.parameters(device), _granite_routing().to(device) if self.real_routing else indices)
         return replace(case, tensors=case.tensors | {"weights": best.softmax(-1).to(layer.dtype)}, options={})
@@ -46,6 +46,11 @@ TRAINING_SET = {
 WORKLOADS = TRAINING_SET | {
     "small": Workload(256, 2048, 768, 16, 1),
     "decode": Workload(16, 2048, 768, 128, 8, backward=False),
+}
+LORA_SET = ("qwen3-30b", "gpt-oss-20b")
+# gpt-oss's sizes alone: as SwiGLU in the default layout, it takes the same path through each peer as the others.
+LORA_WORKLOADS = {name: each for name, each in WORKLOADS.items() if each.backward} | {
+    "gpt-oss-20b": Workload(8192, 2880, 2880, 32, 4)
 }
 
 

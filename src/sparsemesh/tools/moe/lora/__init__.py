@@ -1,0 +1,1 @@
+"""The benchmarks of LoRA on frozen experts."""
