@@ -135,6 +135,11 @@ class MoEShape(NamedTuple):
     model_width: int
     expert_width: int
     element_size: int
+    frozen_rank: int = 0
+    """LoRA's larger rank, in a backward that gives no matrix's gradient.
+
+    Forward never sets it: with B at zero its output must have the frozen layer's bits, and so needs the same config.
+    """
 
     @property
     def rows_each(self) -> float:
@@ -144,7 +149,7 @@ class MoEShape(NamedTuple):
     @property
     def coordinates(self) -> tuple[float, ...]:
         """Its place among the rows of a tuning table."""
-        return self.rows, self.rows_each, self.model_width, self.expert_width
+        return self.rows, self.rows_each, self.model_width, self.expert_width, self.frozen_rank
 
     @property
     def kind(self) -> int:

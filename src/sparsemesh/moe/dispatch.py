@@ -18,9 +18,16 @@ from sparsemesh.tuning.lookup import Op
 Result = TypeVar("Result")
 
 
-def shape_of(experts: Experts[Tensor], rows: int) -> MoEShape:
-    """What a config is chosen by."""
-    return MoEShape(rows, *experts.sizes, experts.down.values.element_size())
+def shape_of(experts: Experts[Tensor], rows: int, grads: Experts[Tensor | None] | None = None) -> MoEShape:
+    """What a config is chosen by. Backward gives the `grads` that it fills."""
+    rank = 0
+    if (
+        grads is not None
+        and experts.scales is not None
+        and all(t is None for t in (*grads.gate_up.parts, grads.down.values))
+    ):
+        rank = max(0 if a is None else a.shape[1] for a in (experts.gate_up.a, experts.down.a))
+    return MoEShape(rows, *experts.sizes, experts.down.values.element_size(), rank)
 
 
 @cache
@@ -48,7 +55,7 @@ def launch(
 
 def run(
     op: Op[Any, Any], sequence: Callable[[Backend], Result], experts: Experts[Tensor], routing: Routing,
-    config: Sequence[int], chunk: Chunk = WHOLE,
+    config: Sequence[int], chunk: Chunk = WHOLE, grads: Experts[Tensor | None] | None = None,
 ) -> Result:  # fmt: skip
     """Run a sequence of steps, which must be safe to start again. An empty `config` is chosen here."""
     device, is_parallel = routing.offsets.device, chunk.is_parallel
@@ -57,7 +64,7 @@ def run(
             op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         with without_autocast(device):
             return sequence(TorchBackend(experts, routing, chunk))
-    gpu, shape = gpu_of(device), shape_of(experts, chunk.usual_rows or routing.slot_of_row.shape[0])
+    gpu, shape = gpu_of(device), shape_of(experts, chunk.usual_rows or routing.slot_of_row.shape[0], grads)
     with launching(device):
         kind: Any = op.config_type
         on_kernels = partial(launch, sequence, experts, routing, chunk, gpu)

@@ -142,4 +142,5 @@ BACKWARD = Op(
     menus={"sm_90": _HOPPER_BACKWARD, "sm_100": _BLACKWELL_BACKWARD, "portable": _PORTABLE_BACKWARD},
     heuristic=_by_rule,
     misfit=misfit,
+    fallback=lambda shape: shape._replace(frozen_rank=0),
 )

@@ -56,7 +56,7 @@ def _backward(
     grads = gradients_of(experts, *in_places(buffers, needed))
     arguments = (grad_out, _cast(x, dtype), weights.contiguous(), pre, grads, needed)
     routing = Routing(offsets, slot_of_row, row_of_slot)
-    dispatch.run(BACKWARD, lambda on: passes.backward(on, *arguments), experts, routing, config)
+    dispatch.run(BACKWARD, lambda on: passes.backward(on, *arguments), experts, routing, config, grads=grads.experts)
     return buffers
 
 

@@ -75,6 +75,8 @@ class Op(Generic[Shape, Config]):
     """The name of a config in the GPU's menu that runs this shape."""
     misfit: Callable[[Config, Shape, GPU], str | None]
     """Why a config cannot run, where that is plain without compiling it."""
+    fallback: Callable[[Shape], Shape] | None = None
+    """The shape whose rows answer for one that has none of its own kind."""
     _too_large: set[tuple[str | None, Shape, GPU]] = field(default_factory=set, init=False)
 
     def menu(self, gpu: GPU) -> Mapping[str, Option[Shape, Config]]:
@@ -225,13 +227,15 @@ def _read_tables(
 @lru_cache(maxsize=4096)
 def _look_up(op: Op[Shape, Config], shape: Shape, gpu: GPU, multi_rank: bool, folder: str | None) -> Choice[Config]:
     rows, wrong = _read_tables(op, gpu, multi_rank, folder)
-    menu, kind, place = op.menu(gpu), _kind(shape), _place(shape)
+    menu = op.menu(gpu)
     suited = (name for name, option in menu.items() if option.suits(shape))
     valid = [name for name in suited if name not in wrong and (name, shape, gpu) not in op._too_large]
-    if usable := [row for row in rows if row.name in valid and row.kind == kind]:
-        # Rounded, so that the logarithms' last bits do not break a tie.
-        nearest = min(usable, key=lambda row: round(math.dist(row.place, place), 9))
-        return Choice(menu[nearest.name].config, nearest.name, nearest.path, nearest.entry)
+    for key in (shape, op.fallback(shape)) if op.fallback else (shape,):
+        kind, place = _kind(key), _place(key)
+        if usable := [row for row in rows if row.name in valid and row.kind == kind]:
+            # Rounded, so that the logarithms' last bits do not break a tie.
+            nearest = min(usable, key=lambda row: round(math.dist(row.place, place), 9))
+            return Choice(menu[nearest.name].config, nearest.name, nearest.path, nearest.entry)
     name = op.heuristic(shape, gpu)
     if valid and name not in valid:
         name = valid[0]

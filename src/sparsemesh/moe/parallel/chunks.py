@@ -149,8 +149,9 @@ def _backward(
         return
     if not chunk.is_streamed:  # All the chunks together are one.
         routing, chunk = routing._replace(offsets=routing.offsets[:: chunk.of].contiguous()), chunk._replace(of=1)
-    arguments = x, weights, pre, gradients_of(experts, *grads), RowGradients(grad_pre, hidden, grad_rows, grad_low)
-    dispatch.run(BACKWARD, lambda on: passes.backward(on, grad_out, *arguments), experts, routing, config, chunk)
+    buffers, rows = gradients_of(experts, *grads), RowGradients(grad_pre, hidden, grad_rows, grad_low)
+    problem = experts, routing, config, chunk, buffers.experts
+    dispatch.run(BACKWARD, lambda on: passes.backward(on, grad_out, x, weights, pre, buffers, rows), *problem)
 
 
 _OPERANDS = f"int[] chunk, Tensor[] routing, int[] config, {SCHEMA}) -> ()"

@@ -76,7 +76,9 @@ class Case:
         """x, the routing weights and the experts, as the passes take them."""
         return self.call(lambda x, _, weights, *given, **more: (x, weights, as_experts(*given, **more)), self.tensors)
 
-    def bare_pass(self, backward: bool, gpu: GPU, training: bool = True) -> Callable[[Any], object]:
+    def bare_pass(
+        self, backward: bool, gpu: GPU, training: bool = True, frozen: Collection[str] = ()
+    ) -> Callable[[Any], object]:
         """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
         x, weights, experts = self.arguments()
         pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.kept_width), 1)
@@ -89,8 +91,9 @@ class Case:
         from sparsemesh.moe.backends.triton.routing import sort_slots
 
         sort_slots(self.indices, routing)
+        learning = [tensor for name, tensor in self.tensors.items() if name not in frozen]
         tensors = x, weights, *experts.tensors
-        needed = gradients_of(experts, *(each is not None for each in tensors))
+        needed = gradients_of(experts, *(any(each is one for one in learning) for each in tensors))
 
         def sequence(backend: Backend) -> None:
             buffers = [new_gradient(x), new_gradient(weights), *new_gradients(experts, needed.experts)]

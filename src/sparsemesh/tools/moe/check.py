@@ -10,7 +10,7 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.probe import RED_ARMS, MoEProbe, Problem
+from sparsemesh.tools.moe.probe import LORA_RED_ARMS, RED_ARMS, MoEProbe, Problem
 
 _EVEN = Problem(Layer(2048, 768, 16, 1), tokens=256)
 # No size is a multiple of a tile, one expert is empty, and every persistent program takes several turns.
@@ -18,6 +18,8 @@ _RAGGED = Problem(Layer(1032, 520, 13, 3), tokens=3001, busy=12)
 # The interpreter takes milliseconds for each step of each tile.
 _SMALL_EVEN = Problem(Layer(64, 32, 2, 1, torch.float16), tokens=32)
 _SMALL_RAGGED = Problem(Layer(136, 72, 3, 2, torch.float16), tokens=85, busy=2)
+RANKS = (24, 70)
+"""LoRA's. They differ, neither fills whole MMA steps, and one needs two blocks of the thin GEMMs."""
 
 
 def _problems(even: Problem, ragged: Problem) -> list[Problem]:
@@ -29,7 +31,11 @@ def _problems(even: Problem, ragged: Problem) -> list[Problem]:
         replace(odd, dtype=torch.float32),
         replace(odd, activation=Activation("relu2")),
     )
-    return [even, ragged, *(replace(ragged, layer=other) for other in others)]
+    # The last needs hardly a binary of its own: its gate_up is the ragged problem's, and its down is the one before's.
+    adapted = [
+        replace(ragged, layer=replace(layer, ranks=ranks), is_frozen=all(ranks)) for ranks in (RANKS, (0, RANKS[1]))
+    ]
+    return [even, ragged, *(replace(ragged, layer=other) for other in others), *adapted]
 
 
 def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
@@ -48,6 +54,8 @@ def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
     ]
     usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), gpu)
     red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
+    adapted = replace(next(problem for problem in problems if problem.is_frozen), tokens=problems[0].tokens)
+    red_arms += [(arm, MoEProbe(adapted, False, arm), usual) for arm in LORA_RED_ARMS]
 
     not_checked = ["other sizes, layouts and activations; `sparsemesh tune` checks each config on your own"]
     if only and (rest := [name for name in known if name not in only]):

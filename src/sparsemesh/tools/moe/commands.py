@@ -181,12 +181,18 @@ def tuning_jobs(
         list[int] | None,
         typer.Option(min=1, metavar="P", help="Repeatable. Tune one rank's experts in an ExpertParallel on P ranks."),
     ] = None,
+    lora: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, max=MAX_RANK, metavar="RANK", help="Repeatable. Tune backward for LoRA on frozen matrices."
+        ),
+    ] = None,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
     check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
     layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [NAMED[name]])]
     layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in model_layers(name))]
-    return moe_jobs(layers, group_size or [1], sweep)
+    return moe_jobs(layers, group_size or [1], sweep, lora or ())
 
 
 def _problem(name: str, layer: Layer) -> NamedProblem:

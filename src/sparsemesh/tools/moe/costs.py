@@ -18,6 +18,7 @@ from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
+from sparsemesh.tools.moe.lora import costs as lora
 from sparsemesh.tuning.lookup import Op
 
 _LAUNCHES = 5
@@ -31,8 +32,8 @@ class Work(NamedTuple):
     """The work of one call, in GEMMs as large as `down`."""
 
     shape: MoEShape
-    gemms: int
-    """Each reads or writes one matrix of every expert that has rows."""
+    gemms: float
+    """Each reads or writes one matrix of every expert that has rows. LoRA's steps of K add a fraction."""
     written: int = 0
     """Those that are weight gradients, which an expert with no rows gets too."""
     is_whole: bool = True
@@ -40,7 +41,7 @@ class Work(NamedTuple):
 
     def roofline(self, counts: Counts, device: Device) -> tuple[float, int]:
         """The seconds and the bytes. An expert with few rows waits for its matrices, however busy the others are."""
-        _, _, width, inner, element_size = self.shape
+        width, inner, element_size = self.shape.model_width, self.shape.expert_width, self.shape.element_size
         rate = device.matmul_16bit if element_size == 2 else device.matmul_32bit
         matrices = np.where(counts > 0, self.gemms, self.written) * width * inner * element_size
         experts = np.maximum(2 * self.gemms * counts * (width * inner / rate), matrices / device.memory_bandwidth)
@@ -75,16 +76,27 @@ def _experts(given: dict[str, Any]) -> Experts[Tensor]:
 def _gemms(
     experts: Experts[Tensor], counts: Counts, element_size: int, context: Context,
     needed: Gradients[bool] | None = None, *, through_down: bool = True, is_whole: bool = True,
+    with_pre: bool = True,
 ) -> Charge:  # fmt: skip
-    """Those of forward, or of a backward that gives the `needed` gradients."""
+    """Those of forward, or of a backward that gives the `needed` gradients, and `with_pre` the pre-activation's."""
     halves = experts.pre_width // experts.sizes[2]
     gemms, written = halves + 1, 0
     if needed is not None:
         first = sum(needed.experts.gate_up.parts) * halves // len(experts.gate_up.parts)
         written = first + sum(needed.experts.down.parts)
         gemms = through_down + needed.x * halves + written
-    work = Work(MoEShape(int(counts.sum()), *experts.sizes, element_size), gemms, written, is_whole)
-    return Charge(_seconds_of(work, counts, needed is not None, context), work.roofline(counts, context.device)[1])
+    rows, device = int(counts.sum()), context.device
+    steps = (
+        lora.FORWARD
+        if needed is None
+        else lora.Steps(through_down, through_down and with_pre, needed.x, needed.experts)
+    )
+    work = Work(
+        MoEShape(rows, *experts.sizes, element_size), gemms + lora.wide_share(experts, steps), written, is_whole
+    )
+    thin = lora.thin_charge(experts, steps, rows, element_size, device)
+    seconds, moved = _seconds_of(work, counts, needed is not None, context), work.roofline(counts, device)[1]
+    return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary)
 
 
 def _counts(given: dict[str, Any], experts: int, context: Context) -> Counts:
@@ -106,12 +118,15 @@ def _whole(call: Call, context: Context) -> Charge:
     needed, columns = None, inner + width
     if "needed" in given:
         needed = gradients_of(experts, *given["needed"])
-        columns = needed.need_pre * experts.pre_width + any(needed.experts.down.parts) * inner + needed.x * width
-    seconds, moved, _ = _gemms(experts, _counts(given, count, context), element_size, context, needed)
+        columns = needed.need_pre * experts.pre_width + needed.need_hidden * inner + needed.x * width
+    if needed is not None or not len(pre):  # Or LoRA's low-rank values are among what is kept.
+        columns += experts.gate_up.padded_rank + experts.down.padded_rank
+    counts, with_pre = _counts(given, count, context), needed is None or needed.need_pre
+    seconds, moved, packed = _gemms(experts, counts, element_size, context, needed, with_pre=with_pre)
     cast = [each for each in (*experts.gate_up.parts, *experts.down.parts) if each.dtype != pre.dtype]
     casting = sum(each.numel() * (each.element_size() + element_size) for each in cast)
     temporary = (given["weights"].numel() * columns + sum(each.numel() for each in cast)) * element_size
-    return Charge(seconds + casting / context.device.memory_bandwidth, moved + casting, temporary)
+    return Charge(seconds + casting / context.device.memory_bandwidth, moved + casting, temporary + packed)
 
 
 def _chunk(call: Call, context: Context) -> Charge:
@@ -128,10 +143,11 @@ def _chunk(call: Call, context: Context) -> Charge:
     counts = counts[:, chunk.number] if chunk.is_streamed else counts.sum(1)
     if "grads" not in given:
         charge = _gemms(experts, counts, element_size, context, is_whole=False)
-        return charge._replace(temporary=rows * experts.sizes[2] * element_size)
+        return charge._replace(temporary=charge.temporary + rows * experts.sizes[2] * element_size)
     needed = gradients_of(experts, *(each is not None for each in given["grads"]))
     needed = needed._replace(x=given["grad_rows"] is not None)
-    return _gemms(experts, counts, element_size, context, needed, through_down=chunk.is_streamed, is_whole=False)
+    steps = {"through_down": chunk.is_streamed, "with_pre": given["grad_pre"] is not None}
+    return _gemms(experts, counts, element_size, context, needed, is_whole=False, **steps)
 
 
 def _combine(call: Call, context: Context) -> Charge:

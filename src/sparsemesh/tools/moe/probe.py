@@ -13,11 +13,13 @@ from sparsemesh.moe import reference
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, dirty_memory, flaw
-from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, repeated
+from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, change, dirty_memory, flaw
+from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, attempt, flip_a_bit, repeated
 from sparsemesh.tools.check.worker import hold
-from sparsemesh.tools.moe.cases import BY_TOKEN, Case, Layer
+from sparsemesh.tools.moe.cases import BY_TOKEN, FACTORS, LORA_SCALES, MATRICES, Case, Layer
 from sparsemesh.tuning.lookup import Op
+
+NOT_FROZEN_BITS = "with B at zero, the output has not the frozen layer's bits"
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,17 @@ class Problem:
 
     Only these experts need a float64 copy, however large the layer. None routes evenly to all.
     """
+    is_frozen: bool = False
+    """Whether the matrices and the biases take no gradient."""
 
     def __str__(self) -> str:
-        return f"T={self.tokens} {self.layer}, {'even' if self.busy is None else 'skewed'} routing"
+        routing = "even" if self.busy is None else "skewed"
+        return f"T={self.tokens} {self.layer}{' on frozen matrices' * self.is_frozen}, {routing} routing"
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The tensors that take no gradient."""
+        return MATRICES if self.is_frozen else ()
 
 
 class _Truth(NamedTuple):
@@ -59,7 +69,7 @@ def _find_truth(problem: Problem, device: torch.device) -> _Truth:
         choices[::17, 0] = -1
     case = layer.case(layer.parameters(device), torch.where(choices < 0, -1, busy[choices]))
     small = replace(case, tensors=_of_busy_experts(case.tensors, busy), indices=choices)
-    return _Truth(case, busy, small.run(reference.fused_moe), small.double().run(reference.fused_moe))
+    return _Truth(case, busy, *(each.run(reference.fused_moe, problem.frozen) for each in (small, small.double())))
 
 
 def _lose_a_term(run: Run, case: Case, repeat: int) -> Tensors:
@@ -80,6 +90,23 @@ def _add_a_nan(run: Run, case: Case, repeat: int) -> Tensors:
     return results
 
 
+def _drop_a_scale(run: Run, case: Case, repeat: int) -> Tensors:
+    results = run(case)
+    return results | {"down_a": results["down_a"] / LORA_SCALES[1]}
+
+
+def _leak_through_zero(run: Run, case: Case, repeat: int) -> Tensors:
+    results = run(case)
+    if not case.tensors["down_b"].any():
+        flip_a_bit(results["out"][-1])
+    return results
+
+
+DROPPED_SCALE = RedArm("LoRA's scale is dropped from the gradient of down's A", INACCURATE, _drop_a_scale)
+LORA_RED_ARMS = (
+    DROPPED_SCALE,
+    RedArm("with B at zero, one bit of the output differs", NOT_FROZEN_BITS, _leak_through_zero),
+)
 RED_ARMS = (
     RedArm("the kernels lose the last 8 terms of one expert's sum", INACCURATE, _lose_a_term),
     RedArm("one row of a weight gradient is left at zero", INACCURATE, _lose_a_row),
@@ -109,7 +136,7 @@ class MoEProbe:
         layer, meta = self.problem.layer, torch.device("meta")
         case = layer.case(layer.parameters(meta), layer.route(self.problem.tokens, 0, meta))
         for training in (True,) if self.backward else (True, False):
-            case.bare_pass(self.backward, gpu, training)(self.op.configs[name])
+            case.bare_pass(self.backward, gpu, training, self.problem.frozen)(self.op.configs[name])
 
     def check(self, name: str, device: torch.device) -> str | None:
         """Whether the output and every gradient are finite, accurate, and the same each time."""
@@ -121,9 +148,11 @@ class MoEProbe:
             FORWARD.configs[FORWARD.heuristic(shape, gpu) if self.backward else name],
             BACKWARD.configs[name if self.backward else BACKWARD.heuristic(shape, gpu)],
         )
-        run = partial(Case.run, config=config)
+        run = partial(Case.run, frozen=self.problem.frozen, config=config)
         finding = repeated(run, truth.case, partial(_judge, truth), self.red_arm, device)
-        return finding if finding or self.backward else _check_inference(truth, config)
+        if finding or self.backward:
+            return finding
+        return _check_inference(truth, config) or _check_zero_b(truth.case, config, self.red_arm)
 
 
 def _judge(truth: _Truth, results: Tensors) -> tuple[str | None, Tensors]:
@@ -139,6 +168,20 @@ def _check_inference(truth: _Truth, config: MoEConfig) -> str | None:
     with torch.no_grad(), dirty_memory():
         out = truth.case.call(fused_moe, truth.case.tensors, config=config)
     return flaw("out under no_grad", out, truth.plain["out"], truth.exact["out"])
+
+
+def _check_zero_b(case: Case, config: MoEConfig, arm: RedArm | None) -> str | None:
+    """A new adapter must change nothing."""
+
+    def forward(given: Case) -> Tensors:
+        return {"out": given.call(fused_moe, given.leaves(), config=config).detach()}
+
+    zeros = {name: torch.zeros_like(case.tensors[name]) for name in FACTORS[1::2] if name in case.tensors}
+    if not zeros:
+        return None
+    frozen = replace(case, tensors={name: tensor for name, tensor in case.tensors.items() if name not in FACTORS})
+    adapted = attempt(forward, replace(case, tensors=case.tensors | zeros), arm, 0)
+    return change(adapted, forward(frozen), 0) and NOT_FROZEN_BITS
 
 
 def _stray_gradient(results: Tensors, busy: Tensor) -> str | None:

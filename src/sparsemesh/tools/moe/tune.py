@@ -8,7 +8,7 @@ import torch
 
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.moe.configs import ROUTINGS, MoEShape
-from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.cases import MATRICES, Layer
 from sparsemesh.tools.moe.layers import check_tunable
 from sparsemesh.tools.moe.probe import MoEProbe, Problem
 from sparsemesh.tools.tune.sweep import Sweep
@@ -21,7 +21,7 @@ CHECKED_ROWS = 6000
 
 @dataclass(frozen=True)
 class MoEJob:
-    """One pass of one layer, at several token counts."""
+    """One pass of one layer, at several token counts. Beside LoRA the matrices are frozen."""
 
     layer: Layer
     backward: bool
@@ -50,12 +50,12 @@ class MoEJob:
         layer = self.layer
         busy = max(_CHECKED_PARAMETERS // (3 * layer.model_width * layer.expert_width), _FEWEST_BUSY)
         tokens = self.checked_rows // layer.top_k | 1
-        return MoEProbe(Problem(layer, tokens, min(busy, _MOST_BUSY, layer.experts)), self.backward)
+        return MoEProbe(Problem(layer, tokens, min(busy, _MOST_BUSY, layer.experts), any(layer.ranks)), self.backward)
 
     @property
     def shapes(self) -> list[MoEShape]:
         """One for each token count."""
-        return [self.layer.shape(tokens) for tokens in self.tokens]
+        return [self.layer.shape(tokens)._replace(frozen_rank=max(self.layer.ranks)) for tokens in self.tokens]
 
     def launches(self, shape: MoEShape, device: torch.device) -> dict[str, list[Callable[[Any], object]]]:
         """The pass under even and under skewed routing. It is long enough to time alone."""
@@ -64,17 +64,28 @@ class MoEJob:
         router, draws = (replace(layer, top_k=1), shape.rows) if self.multi_rank else (layer, tokens)
         routings = {kind: router.route(draws, skew, device).view(tokens, -1) for kind, skew in ROUTINGS.items()}
         case = layer.case(layer.parameters(device), routings["even"])
+        frozen = MATRICES if any(layer.ranks) else ()
         return {
-            kind: [replace(case, indices=indices).bare_pass(self.backward, gpu_of(device))]
+            kind: [replace(case, indices=indices).bare_pass(self.backward, gpu_of(device), frozen=frozen)]
             for kind, indices in routings.items()
         }
 
 
-def moe_jobs(layers: Sequence[Layer], group_sizes: Sequence[int], sweep: Sweep) -> list[MoEJob]:
-    """Each pass of each layer, for one rank of a group of each size."""
+def moe_jobs(
+    layers: Sequence[Layer], group_sizes: Sequence[int], sweep: Sweep, ranks: Sequence[int] = ()
+) -> list[MoEJob]:
+    """Each pass of each layer, for one rank of a group of each size.
+
+    With `ranks`, backward is that of LoRA at each of them. Forward takes the same config with LoRA as without.
+    """
     for layer in layers:
         check_tunable(layer, sweep.tokens)
-    whole = [MoEJob(layer, backward, sweep.tokens) for layer in dict.fromkeys(layers) for backward in sweep.backward]
+    whole = [
+        MoEJob(replace(layer, ranks=(rank, rank)), backward, sweep.tokens)
+        for layer in dict.fromkeys(layers)
+        for backward in sweep.backward
+        for rank in dict.fromkeys(ranks if backward and ranks else [0])
+    ]
     jobs = [job.in_group(size) for size in dict.fromkeys(group_sizes) for job in whole]
     if sweep.interpreted:
         return [replace(job, layer=replace(job.layer, dtype=torch.float16), checked_rows=64) for job in jobs]

@@ -1,1 +1,1 @@
-"""The benchmarks of LoRA on frozen experts."""
+"""The benchmarks and the simulated costs of LoRA on the experts."""

@@ -14,14 +14,16 @@ from sparsemesh.tools.check.findings import INACCURATE, NOT_REPEATED, Tensors, c
 from sparsemesh.tools.check.gate import Outcome, Planted
 from sparsemesh.tools.check.repeats import REPEATS, RedArm, Run, attempt, flip_a_bit
 from sparsemesh.tools.moe.cases import Case, Layer
+from sparsemesh.tools.moe.check import RANKS
 from sparsemesh.tools.moe.parallel.spread import Scenario, Spread, joined
+from sparsemesh.tools.moe.probe import DROPPED_SCALE
 
 OP = "ExpertParallel"
 _WAVES = 3
 
 
 def scenarios(on_gpu: bool) -> list[Scenario]:
-    """No size is a multiple of a tile. The first layer is the widest, and has the most tokens."""
+    """No size is a multiple of a tile. The first layer is the widest, and has the most tokens. The last has LoRA."""
     layer, tokens = (Layer(1032, 520, 3, 4), 1001) if on_gpu else (Layer(72, 40, 3, 4), 150)
     other = replace(layer, activation=Activation("gpt_oss"), interleaved=True, transposed=True, bias=True)
     return [
@@ -29,6 +31,7 @@ def scenarios(on_gpu: bool) -> list[Scenario]:
         Scenario(other, tokens, is_ragged=True),
         Scenario(layer, tokens, hosts="the last"),
         Scenario(layer, tokens, is_ragged=True, hosts="all but the first"),
+        Scenario(replace(layer, ranks=RANKS), tokens, is_ragged=True),
     ]
 
 
@@ -49,6 +52,7 @@ def _flip_a_bit(run: Run, local: Case, repeat: int) -> Tensors:
 _RED_ARMS = (
     RedArm("one token of the last rank is never dispatched", INACCURATE, _lose_a_token),
     RedArm("one bit of x's gradient differs on the last rank, in the last repeat", NOT_REPEATED, _flip_a_bit),
+    DROPPED_SCALE,
 )
 
 
@@ -108,7 +112,7 @@ def check_transports(seconds: float, rank: Rank) -> None:
             continue
         for arm in _RED_ARMS:
             rank.begin(f"{transport}: a planted fault")
-            finding = examine(spreads[0], parallel, arm)
+            finding = examine(spreads[-1 if arm is DROPPED_SCALE else 0], parallel, arm)
             tell(Planted(f"{transport}: {arm.fault}", (finding or "").startswith(arm.finding), finding))
         if transport == "symmetric":  # First, so that the others also show that it recovers.
             rank.begin(f"{transport}: an overflow")
