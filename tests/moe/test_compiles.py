@@ -10,8 +10,8 @@ from menus import printed_by
 from sparsemesh.moe.backends.triton import steps
 
 SCRIPT = Path(__file__).parents[1] / "support" / "ahead_of_time.py"
-TRITON_PRODUCTS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_matrix_gradient_kernel"}
-HOPPER_PRODUCTS = {"up", "project", "activation_backward", "weight_gradient"}
+TRITON_GEMMS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_weight_gradient_kernel"}
+HOPPER_GEMMS = {"up", "project", "activation_backward", "weight_gradient"}
 
 
 def compiled(*arguments, triton=""):
@@ -25,18 +25,18 @@ def using(instruction, kernels, problem="many-rows"):
 
 
 @pytest.mark.parametrize(
-    ("arch", "instruction", "products"),
+    ("arch", "instruction", "gemms"),
     [
-        ("sm_90", "wgmma.mma", HOPPER_PRODUCTS),
-        ("portable", "mma.sync", TRITON_PRODUCTS),
-        ("sm_100", "tcgen05.mma", TRITON_PRODUCTS),
+        ("sm_90", "wgmma.mma", HOPPER_GEMMS),
+        ("portable", "mma.sync", TRITON_GEMMS),
+        ("sm_100", "tcgen05.mma", TRITON_GEMMS),
     ],
 )
-def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction, products):
+def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction, gemms):
     kernels, summary = compiled(arch)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    assert using(instruction, kernels) == products
-    assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_PRODUCTS and not kernel["tensor_cores"]] == []
+    assert using(instruction, kernels) == gemms
+    assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_GEMMS and not kernel["tensor_cores"]] == []
     # A new token count compiles nothing unless it changes the config, or the sort from one launch to three.
     assert summary["buckets"] == summary["choices"]
     assert summary["buckets"] <= 7 if arch == "sm_90" else summary["buckets"] == 4
@@ -49,7 +49,7 @@ def test_the_triton_kernels_compile_under_the_oldest_and_the_newest_triton(versi
         pytest.skip("`make test` installs these")
     kernels, summary = compiled("sm_90", "--triton-only", triton=version)
     assert summary["triton"].startswith(version)
-    assert using("wgmma.mma", kernels, "gpt-oss") == TRITON_PRODUCTS
+    assert using("wgmma.mma", kernels, "gpt-oss") == TRITON_GEMMS
     sources = "".join(path.read_text() for path in Path(steps.__file__).parent.glob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
 
@@ -58,5 +58,5 @@ def test_no_kernel_needs_a_stack_on_sm_120_under_the_oldest_triton():
     if not (Path(sys.prefix) / "triton-3.6").is_dir():
         pytest.skip("`make test` installs it")
     kernels, _ = compiled("sm_120", triton="3.6")
-    assert {kernel["kernel"] for kernel in kernels} >= TRITON_PRODUCTS
+    assert {kernel["kernel"] for kernel in kernels} >= TRITON_GEMMS
     assert [kernel for kernel in kernels if kernel["spilled"]] == []

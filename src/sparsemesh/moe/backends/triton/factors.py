@@ -32,11 +32,6 @@ class Copy:
 
 
 @triton.jit
-def _offsets(experts, ranks, columns, STRIDES: tl.constexpr):
-    return experts.to(tl.int64) * STRIDES[0] + ranks.to(tl.int64) * STRIDES[1] + columns.to(tl.int64) * STRIDES[2]
-
-
-@triton.jit
 def _copy_tile(source, target, COPY: tl.constexpr):
     if COPY is not None:  # noqa: SIM102 (this one is decided at compile time)
         if (tl.program_id(0) >= COPY.first) & (tl.program_id(0) < COPY.end):
@@ -47,9 +42,11 @@ def _copy_tile(source, target, COPY: tl.constexpr):
             ranks = number // (ALONG_E * ALONG_C) * COPY.tile[1] + tl.arange(0, COPY.tile[1])[None, :, None]
             columns = number // ALONG_E % ALONG_C * COPY.tile[2] + tl.arange(0, COPY.tile[2])[None, None, :]
             inside = (experts < COPY.shape[0]) & (columns < COPY.shape[2])
-            values = tl.load(source + _offsets(experts, ranks, columns, COPY.source), inside & (ranks < COPY.rank), 0.0)
-            places = target + _offsets(experts, ranks, columns, COPY.target)
-            tl.store(places, values.to(tl.float32), inside & (ranks < COPY.shape[1]))
+            e, r, c = experts.to(tl.int64), ranks.to(tl.int64), columns.to(tl.int64)
+            sources = source + e * COPY.source[0] + r * COPY.source[1] + c * COPY.source[2]
+            targets = target + e * COPY.target[0] + r * COPY.target[1] + c * COPY.target[2]
+            values = tl.load(sources, mask=inside & (ranks < COPY.rank), other=0.0)
+            tl.store(targets, values.to(tl.float32), mask=inside & (ranks < COPY.shape[1]))
 
 
 @with_fma

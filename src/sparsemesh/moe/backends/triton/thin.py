@@ -102,7 +102,9 @@ class Sum:
 
     first: int
     end: int
-    shape: tuple[int, ...]
+    experts: int
+    rank: int
+    width: int
     strides: tuple[int, ...]
     low_stride: int
     top_k: int
@@ -115,14 +117,14 @@ class Sum:
 def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
     if SUM is not None:  # noqa: SIM102 (this one is decided at compile time)
         if (tl.program_id(0) >= SUM.first) & (tl.program_id(0) < SUM.end):
-            PARTS: tl.constexpr = (SUM.shape[1] + SUM.ranks - 1) // SUM.ranks
-            BLOCKS: tl.constexpr = (SUM.shape[2] + SUM.columns - 1) // SUM.columns
+            PARTS: tl.constexpr = (SUM.rank + SUM.ranks - 1) // SUM.ranks
+            BLOCKS: tl.constexpr = (SUM.width + SUM.columns - 1) // SUM.columns
             TF32: tl.constexpr = wide.dtype.element_ty == tl.float16
             STEP: tl.constexpr = 64 if wide.dtype.element_ty == tl.bfloat16 else 16
             number, part = (tl.program_id(0) - SUM.first) // PARTS, (tl.program_id(0) - SUM.first) % PARTS
             # Neighbouring programs take the same columns of gathered tokens, which so stay in L2, or else whole rows.
             if SUM.top_k > 0:
-                expert, block = number % SUM.shape[0], number // SUM.shape[0]
+                expert, block = number % SUM.experts, number // SUM.experts
             else:
                 expert, block = number // BLOCKS, number % BLOCKS
             ranks, columns = part * SUM.ranks + tl.arange(0, SUM.ranks), block * SUM.columns + tl.arange(0, SUM.columns)
@@ -130,10 +132,8 @@ def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
             for start in tl.range(tl.load(offsets + expert), end, STEP, num_stages=2 if SUM.top_k > 0 else 3):
                 rows = start + tl.arange(0, STEP)
                 live = rows < end
-                left = _load(
-                    wide, _sources(rows, live, slot_of_row, SUM.top_k), live, columns, SUM.shape[2], SUM.shape[2]
-                )
-                right = _load(low, rows, live, ranks, SUM.low_stride, (SUM.shape[1] + 15) // 16 * 16)
+                left = _load(wide, _sources(rows, live, slot_of_row, SUM.top_k), live, columns, SUM.width, SUM.width)
+                right = _load(low, rows, live, ranks, SUM.low_stride, (SUM.rank + 15) // 16 * 16)
                 if SUM.is_weighted:
                     weight = tl.load(weights + tl.load(slot_of_row + rows, mask=live, other=0), mask=live, other=0.0)
                     right = (right.to(tl.float32) * weight.to(tl.float32)[:, None]).to(
@@ -141,7 +141,7 @@ def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
                     )
                 total = accumulate_low(total, left.T, right, TF32)
             places = out + expert.to(tl.int64) * SUM.strides[0] + ranks.to(tl.int64)[None, :] * SUM.strides[1]
-            inside = (columns < SUM.shape[2])[:, None] & (ranks < SUM.shape[1])[None, :]
+            inside = (columns < SUM.width)[:, None] & (ranks < SUM.rank)[None, :]
             tl.store(places + columns.to(tl.int64)[:, None] * SUM.strides[2], total, mask=inside)
 
 
@@ -164,7 +164,7 @@ def _plan(*layouts: tuple[Any, ...]) -> tuple[int, tuple[Sum | None, ...]]:
     for dtype, (experts, rank, width), *rest in layouts:
         ranks, columns, first = _rank_block(rank, dtype), 64 if dtype == torch.float32 else 128, end
         end += experts * -(-rank // ranks) * -(-width // columns)
-        sums.append(Sum(first, end, (experts, rank, width), *rest, ranks=ranks, columns=columns))  # type: ignore[misc]
+        sums.append(Sum(first, end, experts, rank, width, *rest, ranks=ranks, columns=columns))  # type: ignore[misc]
     return end, (*sums, *[None] * (4 - len(sums)))
 
 
