@@ -12,6 +12,7 @@ from sparsemesh.moe.backends.triton import steps
 SCRIPT = Path(__file__).parents[1] / "support" / "ahead_of_time.py"
 TRITON_GEMMS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_weight_gradient_kernel"}
 HOPPER_GEMMS = {"up", "project", "activation_backward", "weight_gradient"}
+LORA_KERNELS = {"_shrink_kernel", "_factor_gradient_kernel", "_copy_factor_kernel"}
 
 
 def compiled(*arguments, triton=""):
@@ -36,6 +37,7 @@ def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instructio
     kernels, summary = compiled(arch)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert using(instruction, kernels) == gemms
+    assert {kernel["kernel"] for kernel in kernels if "lora" in kernel["problem"]} >= LORA_KERNELS
     assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_GEMMS and not kernel["tensor_cores"]] == []
     # A new token count compiles nothing unless it changes the config, or the sort from one launch to three.
     assert summary["buckets"] == summary["choices"]

@@ -4,11 +4,12 @@ import warnings
 
 import pytest
 import torch
-from moe_cases import assert_accurate, assert_same_bits, check, make_case
+from moe_cases import assert_accurate, assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
 
 from sparsemesh import ForwardConfig, MoE, MoEConfig, Tile, fused_moe
 from sparsemesh.core.notices import warn_once
 from sparsemesh.moe import reference
+from sparsemesh.tools.moe.cases import FACTORS, MATRICES
 
 pytestmark = pytest.mark.gpu
 
@@ -72,6 +73,50 @@ def test_a_cuda_graph_follows_new_routing(shape):
         case.indices.copy_(indices)
         graph.replay()
         assert_same_bits(replayed, case.run())
+
+
+# The layouts share one pair of ranks, and so the thin GEMMs' binaries. Other ranks take the default layout.
+ADAPTERS = {
+    **{name: layout | {"ranks": (16, 24)} for name, layout in LAYOUTS.items()},
+    "ranks-1-64": {"ranks": (1, 64)},
+    "rank-256-contiguous": {"ranks": (256, 0), "as_peft": False},
+}
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(
+    ("adapter", "shape", "kernels"),
+    [
+        *((adapter, "many-rows", "fastest") for adapter in ADAPTERS),
+        *((adapter, "few-rows", "fastest") for adapter in ("default", "pair", "gpt-oss")),
+        *((adapter, "many-rows", "triton") for adapter in ("default", "gpt-oss", "ranks-1-64")),
+        ("default", "few-rows", "triton"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_lora_is_accurate_repeats_and_changes_no_bit_at_zero(adapter, shape, kernels, monkeypatch):
+    if kernels == "triton":
+        monkeypatch.setattr("sparsemesh.core.backends.why_missing", lambda: "left out")
+    case = make_case(*SHAPES[shape], **ADAPTERS[adapter])
+    case.indices[case.indices == 1] = -1
+    results = check(case, frozen=MATRICES)
+    assert not any(results[name][1].any() for name in FACTORS if name in results)
+    assert_same_bits(case.run(frozen=MATRICES), results)
+    assert_zero_b_changes_no_bit(case)
+
+
+@pytest.mark.parametrize("shape", ["few-rows", "many-rows"])
+def test_lora_in_a_cuda_graph_follows_new_routing_and_new_factors(shape):
+    case, other = (make_case(*SHAPES[shape], seed=seed, **ADAPTERS["default"]) for seed in (0, 1))
+    case.run(frozen=MATRICES)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = case.run(frozen=MATRICES)
+    case.indices.copy_(other.indices)
+    for name in FACTORS:
+        case.tensors[name].copy_(other.tensors[name])
+    graph.replay()
+    assert_same_bits(replayed, case.run(frozen=MATRICES))
 
 
 def test_the_layer_never_waits_for_the_device():

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced, with_counts
-from moe_cases import assert_same_bits, check, make_case
+from moe_cases import assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
 
 from sparsemesh import Activation, HopperConfig
 from sparsemesh.hopper import launch
+from sparsemesh.tools.moe.cases import MATRICES
 
 pytestmark = [
     pytest.mark.gpu,
@@ -120,3 +121,41 @@ def test_a_limit_past_float32_clamps_nothing():
     plain, limited = (with_counts([70, 3], activation=Activation("swiglu", limit)) for limit in (None, 1e300))
     config = forced(MENU["hopper-16"])
     torch.testing.assert_close(limited.run(config=config), plain.run(config=config))
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(
+    ("name", "layout"), [*(("hopper-2x128", layout) for layout in LAYOUTS), ("hopper-16", "transposed-pair")]
+)
+def test_lora_in_every_layout(name, layout, launched):
+    case, config = make_case(3001, 1032, 520, 13, 2, ranks=(16, 24), **LAYOUTS[layout]), forced(MENU[name])
+    case.indices[case.indices == 1] = -1
+    check(case, frozen=MATRICES, config=config)
+    assert set(launched) == {"up", "project", "activation_backward", "combine"}
+    assert_zero_b_changes_no_bit(case, config=config)
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("hopper-16", (1, 256)), ("hopper-128", (64, 24)), ("hopper-2x128", (256, 1))], ids=str
+)
+def test_lora_on_experts_of_every_size_whose_matrices_learn_too(name, ranks):
+    check(with_counts([*range(300), 4500], ranks=ranks), config=forced(MENU[name]))
+
+
+@pytest.mark.parametrize("name", ["hopper-16", "hopper-2x128"])
+def test_lora_repeats_beside_a_busy_stream(name):
+    """The thin GEMMs are Triton's, and the Hopper kernels that read their results may start before those end."""
+    case, options = (
+        make_case(3001, 1032, 520, 13, 2, ranks=(16, 24)),
+        {"frozen": MATRICES, "config": forced(MENU[name])},
+    )
+    noise, side = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16), torch.cuda.Stream()
+    first = case.run(**options)
+    for turn in range(100):
+        with torch.cuda.stream(side):
+            noise @ noise + noise
+        case.upstream.neg_(), case.tensors["x"].neg_()  # So that what the last call left in a buffer is wrong.
+        results = case.run(**options)
+        if turn % 2:
+            assert_same_bits(results, first)

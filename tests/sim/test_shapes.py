@@ -14,6 +14,8 @@ from torch.distributed.fsdp import fully_shard
 
 from sparsemesh import MoE, fused_moe, sim, simulate
 from sparsemesh.tools.bench.report import OURS
+from sparsemesh.tools.moe.cases import MATRICES
+from sparsemesh.tools.moe.lora import costs as lora_costs
 from sparsemesh.tools.moe.workloads import WORKLOADS
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
@@ -77,12 +79,12 @@ def test_the_layer_keeps_its_values_and_is_one_op_each_way():
     assert [op.op for op in result.op_log if "moe" in op.op] == ["moe_forward", "moe_backward"]
 
 
-def _layer_step(name):
+def _layer_step(name, rank=0, frozen=()):
     def program():
-        case = WORKLOADS[name].case(torch.device("cpu"))
+        case = WORKLOADS[name].case(torch.device("cpu"), rank)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        case.run(fused_moe)
+        case.run(fused_moe, frozen)
         return torch.cuda.max_memory_allocated() - before
 
     result = simulate(program, "h100-8", ranks=1, values=False)
@@ -96,6 +98,18 @@ def test_the_layer_costs_what_it_did_on_the_h100():
     assert statistics.median(errors) < 0.15
     peak = json.loads((RESULTS / "scaling-h100.json").read_text())["runs"][0]["peak_bytes"]
     assert _layer_step("granite")[1] == pytest.approx(peak, rel=0.05)
+
+
+def test_lora_costs_a_read_of_each_thin_gemms_wide_operand(monkeypatch):
+    """Of the eight, four gather tokens, two read the activation, and two the pre-activation's gradient."""
+    rows, width, inner, bandwidth = 8192 * 8, 2048, 768, 3e12
+    frozen, narrow, wide = (_layer_step("qwen3-30b", rank, MATRICES) for rank in (0, 16, 64))
+    assert frozen[0] < narrow[0] < wide[0] < _layer_step("qwen3-30b", 64)[0]
+    factors = 128 * 16 * (2 * width + 3 * inner)
+    assert 4 * factors + rows * 2 * (inner + 64) < narrow[1] - frozen[1] < 128 * width * inner * 2
+    monkeypatch.setattr(lora_costs, "GATHERED_RATE", (rate := lora_costs.GATHERED_RATE) / 2)
+    slower = _layer_step("qwen3-30b", 16, MATRICES)
+    assert slower[0] - narrow[0] == pytest.approx(4 * rows * width * 2 / (rate * bandwidth), rel=1e-3)
 
 
 def test_single_ops_cost_what_they_did_on_the_h100():

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 import triton
 
-from sparsemesh import Activation, fused_moe
+from sparsemesh import Activation, LoRA, fused_moe
 from sparsemesh.core import backends
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.moe import dispatch
@@ -30,13 +30,13 @@ PROBLEMS = {
     "pair": (8192, 4096, 14336, 8, 2, {"pair": True, "bias": True, "dtype": torch.float16}),
     "gpt-oss": (8192, 2880, 2880, 32, 4, {"activation": "gpt_oss", "interleaved": True, "flip": True, "bias": True}),
     "ungated": (8192, 2688, 3712, 128, 6, {"activation": "relu2"}),
-    "clamped-transposed": (
+    "clamped-transposed-lora": (
         8192,
         2048,
         2880,
         32,
         4,
-        {"activation": Activation("swiglu", 7), "flip": True, "bias": True},
+        {"activation": Activation("swiglu", 7), "flip": True, "bias": True, "ranks": (24, 24)},
     ),
     "odd": (8192, 2047, 2077, 128, 8, {"bias": True}),
 }
@@ -59,6 +59,12 @@ def step(tokens, width, inner, experts, top_k, options):
     gate_up = (leaf(experts, inner, width), leaf(experts, inner, width)) if pair else leaf(experts, both, width)
     if options.pop("bias", False):
         options |= {"gate_up_bias": leaf(experts, both), "down_bias": leaf(experts, width)}
+    factors = []
+    for rank, rows, columns in zip(options.pop("ranks", (0, 0)), (both, width), (width, inner), strict=True):
+        as_peft = torch.empty(experts, rank, columns), torch.empty(rows, rank, experts).permute(2, 0, 1)
+        factors += [each.requires_grad_() if rank else None for each in as_peft]
+    if any(each is not None for each in factors):
+        options["lora"] = LoRA(*factors, scale=2.0)
     indices = torch.empty(tokens, top_k, dtype=torch.int64)
     with torch.autocast("cpu", enabled=autocast):
         out = fused_moe(
@@ -86,7 +92,8 @@ def main(gpu, triton_only):
     if triton_only:
         backends.why_missing = lambda: "left out"
         # The largest tiles, with biases beside them, leave the least room. Few tokens take short tiles and one sort.
-        works = {"gpt-oss": works["gpt-oss"], "few-rows": partial(step, 16, *PROBLEMS["many-rows"][1:])}
+        few_rows = partial(step, 16, *PROBLEMS["many-rows"][1:5], {"ranks": (0, 16)})
+        works = {"gpt-oss": works["gpt-oss"], "few-rows": few_rows}
     for name, work in works.items():
         for binary in compile_only(work, gpu):
             print(json.dumps({"problem": name, "misfit": binary.misfit(gpu), **binary._asdict()}), flush=True)

@@ -23,6 +23,7 @@ from sparsemesh.tools.moe.parallel.spread import Scenario
 from sparsemesh.tools.moe.parallel.transports import check_transports
 
 LAYER = Layer(64, 32, 2, 3)
+ADAPTED = replace(LAYER, ranks=(16, 5))
 TOKENS = torch.randint(1, 64, (4, 40), generator=torch.Generator().manual_seed(0))
 
 
@@ -80,15 +81,15 @@ def assert_lived(found):
         assert found[name] is True, name
 
 
-def compiled(device, backend):
+def compiled(device, backend, layer=LAYER):
     """Whether each transport gives the same bits compiled, and symmetric memory with no graph break."""
     found = {}
     for transport in ("symmetric", "collectives"):
-        parallel, shares = _parallel(transport=transport, max_tokens=24), [_share(device, tokens=n) for n in (24, 17)]
-        layer = torch.compile(
+        parallel, shares = _parallel(transport=transport, max_tokens=24), [_share(device, layer, n) for n in (24, 17)]
+        traced = torch.compile(
             lambda *a, p=parallel, **k: p(*a, **k), fullgraph=transport == "symmetric", backend=backend
         )
-        found[f"compiled {transport}"] = all([_same(share.run(layer), share.run(parallel)) for share in shares])  # noqa: C419
+        found[f"compiled {transport}"] = all([_same(share.run(traced), share.run(parallel)) for share in shares])  # noqa: C419
         torch.compiler.reset()
     return found
 
@@ -125,9 +126,9 @@ def under_autocast(device):
     return {"autocast": next(filter(None, (inaccuracy(n, ours[n], plain[n], exact[n]) for n in ours)), None)}
 
 
-def in_a_graph(device):
+def in_a_graph(device, layer=LAYER):
     """Whether a graph follows new routing, and how often a step waits for a whole stream."""
-    share, other, waits, results = _share(device), _share(device, hosts="the last"), {}, {}
+    share, other, waits, results = _share(device, layer), _share(device, hosts="the last"), {}, {}
     for transport in ("collectives", "symmetric"):
         parallel = _parallel(transport=transport, max_tokens=24)
         share.run(parallel)
@@ -208,6 +209,10 @@ def on_two_gpus(rank):
     rank.tell(found)
 
 
+def lora_on_two_gpus(rank):
+    rank.tell(in_a_graph(rank.device, ADAPTED) | compiled(rank.device, "inductor", ADAPTED))
+
+
 def step_of_a_model(folder, rank):
     """From the checkpoint in `before` to one in `after`, beside FSDP2 and with each layer recomputed."""
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -246,7 +251,8 @@ def race_without_a_wait(kernel, folder, scenario, device):
 
 def on_two(folder, rank):
     symmetric_on_cpu.share_memory(folder)
-    rank.tell(life_of_a_pool(rank.device) | compiled(rank.device, "aot_eager") | abandoned(rank.device))
+    found = life_of_a_pool(rank.device) | compiled(rank.device, "aot_eager")
+    rank.tell(found | {"lora": compiled(rank.device, "aot_eager", ADAPTED)} | abandoned(rank.device))
 
 
 def on_four(folder, rank):

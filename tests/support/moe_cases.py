@@ -1,12 +1,15 @@
 """Small MoE problems, and the accuracy rule as assertions."""
 
+from dataclasses import replace
+
 import torch
 
+from sparsemesh import fused_moe
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import as_activation
 from sparsemesh.moe.configs import SKEW
 from sparsemesh.tools.check.accuracy import inaccuracy
-from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.cases import FACTORS, Layer
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is silently wrong.
@@ -59,3 +62,10 @@ def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     for name in first:
         assert torch.equal(first[name], second[name]), name
+
+
+def assert_zero_b_changes_no_bit(case, **options):
+    zeros = {name: torch.zeros_like(case.tensors[name]) for name in FACTORS[1::2] if name in case.tensors}
+    plain = {name: each for name, each in case.tensors.items() if name not in FACTORS}
+    cases = (replace(case, tensors=tensors) for tensors in (case.tensors | zeros, plain))
+    assert torch.equal(*(each.call(fused_moe, each.leaves(), **options) for each in cases))

@@ -23,7 +23,7 @@ pytestmark = [
 
 GPU = torch.device("cuda", 0)
 # The layer of `check moe`, whose binaries it shares. An expert has rows enough for the configs that training takes.
-USUAL = scenarios(on_gpu=True)[0]
+USUAL, *_, ADAPTED = scenarios(on_gpu=True)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,25 @@ def test_other_layers_as_streams(worker, ranks, waves, scenario):
     assert worker.call(race, scenario, ranks, 10, waves, GPU) is None
 
 
+@pytest.mark.parametrize(
+    ("ranks", "waves", "scenario"),
+    [
+        (4, 3, ADAPTED),
+        (2, 1, replace(ADAPTED, is_ragged=False, hosts="the last")),
+        (2, 2, Scenario(Layer(264, 136, 4, 2, torch.float16, pair=True, ranks=(16, 0)), 300)),
+    ],
+    ids=["ragged", "one-wave", "float16"],
+)
+def test_lora_as_streams(worker, ranks, waves, scenario):
+    assert worker.call(race, scenario, ranks, 20, waves, GPU) is None
+
+
+def test_lora_in_a_graph_and_compiled_in_two_processes():
+    for (found,) in told(experts_ranks.lora_on_two_gpus, 2):
+        assert found.pop("waits") == {"symmetric": 0, "collectives": 2}
+        assert found == dict.fromkeys(("graph", "compiled symmetric", "compiled collectives"), True)
+
+
 @pytest.mark.parametrize("kernel", ["fetch", "collect"])
 def test_a_missing_wait_is_caught(worker, kernel, tmp_path):
     assert worker.call(experts_ranks.race_without_a_wait, kernel, tmp_path / "kernels", USUAL, GPU) is not None
@@ -66,8 +85,8 @@ def told(body, ranks):
 def test_four_processes_on_nccl_and_on_symmetric_memory():
     found = told(experts_ranks.check_on_gpu, 4)[0]
     assert [item for item in found if isinstance(item, str)] == []
-    assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 4
-    assert [item.finding for item in found if isinstance(item, Outcome)] == [None] * 9
+    assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 6
+    assert [item.finding for item in found if isinstance(item, Outcome)] == [None] * 11
 
 
 def test_a_pools_life_graphs_and_compiling_in_two_processes():

@@ -26,9 +26,9 @@ def told(body, ranks, folder):
 @emulated
 def test_both_transports_pass_their_check_on_four_ranks(tmp_path):
     found = told(experts_ranks.on_four, 4, tmp_path)[0]
-    assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 4
+    assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 6
     outcomes = [(item.config, item.finding) for item in found if isinstance(item, Outcome)]
-    assert outcomes == [("collectives", None)] * 4 + [("symmetric", None)] * 5
+    assert outcomes == [("collectives", None)] * 5 + [("symmetric", None)] * 6
 
 
 @emulated
@@ -36,6 +36,7 @@ def test_a_pools_life_compiling_and_a_lost_peer_on_two_ranks(tmp_path):
     (first,), (second,) = told(experts_ranks.on_two, 2, tmp_path)
     experts_ranks.assert_lived(first)
     experts_ranks.assert_lived(second)
+    assert [*first["lora"].values(), *second["lora"].values()] == [True] * 4
     message, seconds = first["abandoned"]
     assert ("Timed out" in message, seconds < 30) == (True, True)
 
@@ -43,7 +44,7 @@ def test_a_pools_life_compiling_and_a_lost_peer_on_two_ranks(tmp_path):
 def test_check_moe_says_that_it_left_symmetric_memory_out():
     result = CliRunner().invoke(cli.app, "check moe --only parallel --ranks 2 --json")
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["passed"], len(report["checks"]), len(report["red_arms"])) == (0, True, 4, 2)
+    assert (result.exit_code, report["passed"], len(report["checks"]), len(report["red_arms"])) == (0, True, 5, 3)
     assert "symmetric memory (there is no GPU" in report["not_checked"][0]
 
 
@@ -62,6 +63,7 @@ def test_bench_checks_and_times_real_ranks(tmp_path):
         ("bench experts --part ranks --ranks 3", "--ranks must divide"),
         ("check moe --only parallel --config hopper-16", "--config"),
         ("tune --workload qwen3-30b --group-size 3", "--group-size must divide"),
+        ("tune --select 8 --lora 16", "--lora needs"),
         ("tune --select 8 --group-size 2", "--group-size needs"),
     ],
 )

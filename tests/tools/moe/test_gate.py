@@ -33,8 +33,8 @@ def test_the_real_kernels_pass_and_it_says_what_it_left_out():
     result = check_moe("--config", "hopper-32", "--json")
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
-    assert [arm["caught"] for arm in report["red_arms"]] == [True] * 4
-    assert [check["finding"] for check in report["checks"]] == [None] * 8
+    assert [arm["caught"] for arm in report["red_arms"]] == [True] * 6
+    assert [check["finding"] for check in report["checks"]] == [None] * 12
     assert "hopper-16" in report["not_checked"][1]
     assert any("bfloat16" in line for line in report["not_checked"]) != torch.cuda.is_available()
 
@@ -42,7 +42,8 @@ def test_the_real_kernels_pass_and_it_says_what_it_left_out():
 @pytest.mark.parametrize("gpu", TYPICAL_GPUS.values(), ids=TYPICAL_GPUS)
 def test_a_gpu_gets_its_whole_menu_at_the_even_and_at_a_ragged_shape(gpu):
     plan = plan_moe(gpu)
-    for problem in ("T=256 H=2048 I=768 E=16 K=1 bfloat16, even", "T=3001 H=1032 I=520 E=13 K=3 bfloat16, skewed"):
+    ragged = (f"T=3001 H=1032 I=520 E=13 K=3 bfloat16{more}" for more in (", skewed", " LoRA 24/70", " LoRA 0/70"))
+    for problem in ("T=256 H=2048 I=768 E=16 K=1 bfloat16, even", *ragged):
         planned = [(probe.op, name) for probe, name in plan.checks if str(probe).startswith(problem)]
         assert planned == [(op, name) for op in (FORWARD, BACKWARD) for name in op.menu(gpu)]
     assert len(plan.not_checked) == 1

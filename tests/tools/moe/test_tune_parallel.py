@@ -20,7 +20,7 @@ def test_its_rows_are_labelled_and_answer_only_for_a_group(tuning_dir):
     assert result.exit_code == 0, result.stderr
     table = json.loads((tuning_dir / "moe_forward-interpreter.json").read_text())
     (row,), shape = table["multi_rank"], MoEShape(4, 2, 32, 32, 2)
-    assert (table["single_rank"], row["shape"]) == ([], shape._asdict())
+    assert (table["single_rank"], MoEShape(**row["shape"])) == ([], shape)
     assert row["problem"].endswith("as one of 2 ranks, timed alone")
     forget()
     assert FORWARD.choose(shape, INTERPRETER, multi_rank=True).row["problem"] == row["problem"]
