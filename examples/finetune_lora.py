@@ -24,12 +24,12 @@ def main(arguments: list[str] | None = None) -> Trainer:
         lora_alpha=8,
         target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
         # A layer's experts are stacked in two 3-D parameters, and each expert gets factors of its own.
+        # They run inside the fused experts, so no merged copy of those is made.
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
     )
     set_seed(0)
     model = get_peft_model(model, lora)
     model.print_trainable_parameters()
-    # PEFT makes a merged copy of each layer's experts. Without checkpointing, backward would keep them all.
     settings = TrainingArguments(**options.settings, gradient_checkpointing=True)
     trainer = Trainer(model, settings, train_dataset=options.dataset)
     trainer.train()

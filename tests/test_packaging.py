@@ -36,7 +36,8 @@ def test_the_wheel_and_the_sdist_hold_every_file_of_the_package(tmp_path):
 def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = {re.match(r"[\w-]+", each)[0] for each in (*project["dependencies"], *extras["hf"], *extras["plot"])}
+    wanted = (*project["dependencies"], *extras["hf"], *extras["lora"], *extras["plot"])
+    declared = {re.match(r"[\w-]+", each)[0] for each in wanted} - {"sparsemesh"}
     source = "\n".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     found = re.findall(r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?(?:  #.*)?$)", source, re.M)
     imported = {"".join(names) for names in found} - sys.stdlib_module_names - {"sparsemesh"}

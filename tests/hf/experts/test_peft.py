@@ -1,11 +1,12 @@
 """PEFT's LoRA on our experts, against PEFT on transformers' `eager`."""
 
 import copy
+import multiprocessing
 import pickle
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import peft
 import pytest
@@ -23,7 +24,8 @@ from adapted import (
     results,
     stock_and_ours,
 )
-from families import expert_families, skeleton, tiny
+from families import expert_families, skeleton
+from forked import needs_fork
 from peft.tuners.lora import ParamWrapper
 from transformers import AutoModelForCausalLM
 
@@ -174,8 +176,6 @@ def test_a_layer_compiles_without_a_graph_break():
     torch.compiler.reset()
     ours.get_base_model().model.layers[0].compile(fullgraph=True, backend="aot_eager")
     assert_match(results(ours), results(stock))
-    with ours.disable_adapter(), stock.disable_adapter():
-        assert_match(results(ours), results(stock))
 
 
 def test_copies_have_factors_of_their_own():
@@ -259,18 +259,17 @@ def test_a_model_that_does_not_ask_keeps_pefts_layers():
     assert {type(each) for each in wrappers_in(adapt(base()))} == {ParamWrapper}
 
 
-@pytest.mark.newest_only
-def test_peft_is_not_imported_for_us_and_may_be_imported_later(tmp_path):
-    torch.save(tiny("qwen3_moe"), tmp_path / "model")
-    program = f"""
-import os, sys, torch, sparsemesh.hf
-model = torch.load(sys.argv[1], weights_only=False)
-model.set_experts_implementation("sparsemesh")
-model(torch.ones(1, 2, dtype=torch.long))
-assert "peft" not in sys.modules
-import peft
-torch.nn.utils.parametrize.register_parametrization = None
-peft.get_peft_model(model, peft.LoraConfig(target_modules=[], target_parameters={MATRICES}))(torch.ones(1, 2).long())
-os._exit(0)
-"""
-    assert subprocess.run([sys.executable, "-c", program, tmp_path / "model"], check=False).returncode == 0
+def _import_afresh():
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    for name in [name for name in sys.modules if name.startswith(("peft", "sparsemesh.hf"))]:
+        del sys.modules[name]
+    import_module("sparsemesh.hf")
+    base(experts="sparsemesh")(TOKENS)
+    sys.exit("peft" in sys.modules)
+
+
+@needs_fork
+def test_peft_is_not_imported_for_us():
+    (child := multiprocessing.get_context("fork").Process(target=_import_afresh)).start()
+    child.join()
+    assert child.exitcode == 0

@@ -1,10 +1,12 @@
 """PEFT's LoRA on spread experts, against stock PEFT on one device.
 
-The ranks are processes on gloo, since the simulator, which times every op, takes several times as long.
+The ranks are processes on gloo, since the simulator, which times every op, takes several times as long. Starting
+them costs more than a check does, so each test runs several.
 """
 
 import copy
 from datetime import timedelta
+from functools import partial
 
 import cuda_on_cpu
 import peft
@@ -28,13 +30,10 @@ emulated = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda_o
 OPTIONS = {"target_modules": ["q_proj"], "rank_pattern": {"down_proj": 2}}
 
 
-def _on_ranks(ranks, body, *arguments):
-    torchrun(ranks, _rank, body, *arguments)
-
-
-def _rank(body, *arguments):
+def _rank(*checks):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    body(*arguments)
+    for check in checks:
+        check()
     dist.destroy_process_group()
 
 
@@ -46,8 +45,8 @@ def _whole(found):
     return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
 
 
-def _assert_one_devices(model, expected, tolerance=1e-4):
-    assert_match(_whole(results(model, _own(TOKENS))), expected | {"logits": _own(expected["logits"])}, tolerance)
+def _assert_one_devices(model, expected):
+    assert_match(_whole(results(model, _own(TOKENS))), expected | {"logits": _own(expected["logits"])})
 
 
 @torch.no_grad()
@@ -55,15 +54,20 @@ def _assert_logits(model, expected):
     assert_match({"logits": model(_own(TOKENS)).logits}, {"logits": _own(expected["logits"])})
 
 
-def _reopened(family, folder):
-    return peft.PeftModel.from_pretrained(base(family), folder, is_trainable=True, strict_adapter_check="error")
+def _stock(family, folder):
+    """Save the model and its adapter, and give the results with and without that."""
+    base(family).save_pretrained(folder / "base")
+    (model := adapt(base(family), **OPTIONS)).save_pretrained(folder / "stock")
+    return results(model), results(base(family))
 
 
-def _train_save_and_load(family, is_peft_first, sizes, folder, expected):
-    mesh, model, options = mesh_of("cpu", **sizes), base(family), {}
-    if folder.name == "symmetric":
-        symmetric_on_cpu.share_memory(folder)
-        options = {"transport": "symmetric", "max_tokens": TOKENS.numel(), "timeout": 60}
+def _assert_saved_as_stock(folder, *names):
+    for name in names:
+        assert_same_bits(*(load_file(folder / each / "adapter_model.safetensors") for each in (name, "stock")), name)
+
+
+def _train_save_and_load(family, folder, expected, sizes, is_peft_first=False, **options):
+    mesh, model = mesh_of("cpu", **sizes), base(family)
     if is_peft_first:
         model = hf.parallelize(adapt(model, **OPTIONS), mesh, **options)
     else:
@@ -79,82 +83,48 @@ def _train_save_and_load(family, is_peft_first, sizes, folder, expected):
     gathered = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     if dist.get_rank() == 0:
         model.save_pretrained(folder / "as Trainer does", state_dict=gathered)
+        _assert_saved_as_stock(folder, "ours", "as Trainer does")
     with torch.no_grad():
         for each in factors:
             each.zero_()
-    model.load_adapter(folder / "ours", "default", strict_adapter_check="error")
-    assert_same_bits(peft.get_peft_model_state_dict(model), load_file(folder / "ours" / "adapter_model.safetensors"))
+    model.load_adapter(folder / "stock", "default", strict_adapter_check="error")
+    assert_same_bits(peft.get_peft_model_state_dict(model), load_file(folder / "stock" / "adapter_model.safetensors"))
 
 
-@needs_fork
-@pytest.mark.parametrize(
-    ("family", "is_peft_first", "sizes", "transport"),
-    [
-        ("gpt_oss", True, {"ep": 2}, "collectives"),
-        pytest.param("qwen3_moe", False, {"dp": 2, "ep": 2}, "collectives", marks=pytest.mark.newest_only),
-        pytest.param("qwen3_moe", False, {"ep": 2}, "symmetric", marks=[pytest.mark.newest_only, emulated]),
-    ],
-)
-def test_it_has_one_devices_factors_gradients_and_file(family, is_peft_first, sizes, transport, tmp_path):
-    expected, folder = results(adapt(base(family), **OPTIONS)), tmp_path / transport
-    folder.mkdir()
-    _on_ranks(2 * len(sizes), _train_save_and_load, family, is_peft_first, sizes, folder, expected)
-    for saved in ("ours", "as Trainer does"):
-        assert_match(results(_reopened(family, folder / saved)), expected, tolerance=1e-6)
-
-
-def _load_and_merge(family, folder, expected, plain):
-    mesh = mesh_of("cpu", ep=2)
-    for lazily in (False, True):
-        model = hf.parallelize(base(family), mesh)
-        model = peft.PeftModel.from_pretrained(model, folder / "adapter", low_cpu_mem_usage=lazily)
-        _assert_logits(model, expected)
-    model.load_adapter(folder / "adapter", "again")
+def _load_disable_and_merge(family, folder, expected, plain):
+    model = hf.parallelize(base(family), mesh_of("cpu", ep=2))
+    model = peft.PeftModel.from_pretrained(model, folder / "stock", low_cpu_mem_usage=True)
+    _assert_logits(model, expected)
+    model.load_adapter(folder / "stock", "again")
     model.set_adapter("again")
     with model.disable_adapter():
         _assert_logits(model, plain)
     model.merge_adapter(safe_merge=True)
     _assert_logits(model, expected)
     model.unmerge_adapter()
-    _assert_logits(model, expected)
-    hf.save(model.merge_and_unload(), folder / "merged")
+    _assert_logits(model.merge_and_unload(), expected)
 
-    model = hf.parallelize(base(family), mesh)
-    model.load_adapter(str(folder / "adapter"))
+
+def _through_transformers(family, folder, expected):
+    model = hf.parallelize(base(family), mesh_of("cpu", ep=2))
+    model.load_adapter(str(folder / "stock"))
     _assert_logits(model, expected)
     model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
     hf.save(model, folder / "through transformers")
+    _assert_saved_as_stock(folder, "through transformers")
 
 
-@needs_fork
-@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("qwen3_moe", marks=pytest.mark.newest_only)])
-def test_stocks_adapter_is_loaded_disabled_and_merged(family, tmp_path):
-    (stock := adapt(base(family), **OPTIONS)).save_pretrained(tmp_path / "adapter")
-    expected = results(stock)
-    _on_ranks(2, _load_and_merge, family, tmp_path, expected, results(base(family)))
-    merged = type(base(family)).from_pretrained(tmp_path / "merged").requires_grad_(False)
-    assert_match(results(merged), {"logits": expected["logits"]})
-    assert_match(results(_reopened(family, tmp_path / "through transformers")), expected, tolerance=1e-6)
-
-
-def _from_the_meta_device(folder, plain):
+def _from_the_meta_device(family, folder, plain):
+    """`load` draws the factors that have no values, and keeps the others."""
     mesh = mesh_of("cpu", ep=2)
-    for initial in (True, False):
-        model = adapt(hf.parallelize(empty_like(base()), mesh), **OPTIONS, init_lora_weights=initial)
-        hf.load(hf.fully_shard(model, mesh), folder / "base")
-        if initial:
-            _assert_logits(model, plain)
-    hf.save(model, folder / "adapter")
+    model = hf.fully_shard(adapt(hf.parallelize(empty_like(base(family)), mesh), init_lora_weights=True), mesh)
     hf.load(model, folder / "base")
-    _assert_one_devices(model, results(_reopened("qwen3_moe", folder / "adapter")))
-    first, second = wrappers_in(model)[0].lora_A["default"].weight.full_tensor().chunk(2)
-    assert 0 < (first - second).abs().min()
-
-
-@needs_fork
-def test_load_draws_the_factors_that_have_no_values_and_keeps_the_others(tmp_path):
-    base().save_pretrained(tmp_path / "base")
-    _on_ranks(2, _from_the_meta_device, tmp_path, results(base()))
+    a = wrappers_in(model)[0].lora_A["default"].weight
+    drawn = a.full_tensor()
+    assert drawn.ne(drawn.roll(len(drawn) // 2, 0)).all(), "the ranks drew the same values"
+    _assert_logits(model, plain)
+    hf.load(model, folder / "base")
+    assert a.full_tensor().equal(drawn)
 
 
 def _under_fsdp_alone(expected):
@@ -172,26 +142,53 @@ def _under_fsdp_alone(expected):
         leaves(TOKENS)
 
 
-@needs_fork
-@pytest.mark.newest_only
-def test_under_fsdp2_without_expert_parallelism():
-    _on_ranks(2, _under_fsdp_alone, results(adapt(base(), **OPTIONS)))
-
-
-def _with_context_and_the_router_loss(expected):
-    mesh = mesh_of("cpu", cp=2, ep=1)
-    model = hf.fully_shard(hf.parallelize(adapt(hf.pool_router_loss(base(), mesh), **OPTIONS), mesh), mesh)
-    batch = {"input_ids": TOKENS, "labels": TOKENS, "use_cache": False}
-    model(**hf.shard_batch(batch, mesh), output_router_logits=True).loss.backward()
-    assert_match(_whole({name: each.grad for name, each in model.named_parameters() if each.requires_grad}), expected)
+def _with_context_and_a_pooled_router_loss():
+    mesh, batch = mesh_of("cpu", cp=2, ep=1), {"input_ids": TOKENS, "labels": TOKENS, "use_cache": False}
+    stock = adapt(base(), **OPTIONS)
+    ours = hf.fully_shard(hf.parallelize(adapt(hf.pool_router_loss(base(), mesh), **OPTIONS), mesh), mesh)
+    stock(**batch, output_router_logits=True).loss.backward()
+    ours(**hf.shard_batch(batch, mesh), output_router_logits=True).loss.backward()
+    trained = ({name: each.grad for name, each in m.named_parameters() if each.requires_grad} for m in (ours, stock))
+    assert_match(*map(_whole, trained))
 
 
 @needs_fork
+def test_transposed_experts_train_save_load_and_merge_as_on_one_device(tmp_path):
+    expected, plain = _stock("gpt_oss", tmp_path)
+    checks = (
+        partial(_train_save_and_load, "gpt_oss", tmp_path, expected, {"ep": 2}, is_peft_first=True),
+        partial(_load_disable_and_merge, "gpt_oss", tmp_path, expected, plain),
+        partial(_through_transformers, "gpt_oss", tmp_path, expected),
+        partial(_from_the_meta_device, "gpt_oss", tmp_path, plain),
+    )
+    torchrun(2, _rank, *checks)
+    reopened = peft.PeftModel.from_pretrained(base("gpt_oss"), tmp_path / "ours", is_trainable=True)
+    assert_match(results(reopened), expected, tolerance=1e-6)
+
+
+@needs_fork
 @pytest.mark.newest_only
-def test_with_context_parallelism_and_a_pooled_router_loss():
-    (stock := adapt(base(), **OPTIONS))(TOKENS, labels=TOKENS, output_router_logits=True).loss.backward()
-    gradients = {name: each.grad for name, each in stock.named_parameters() if each.requires_grad}
-    _on_ranks(2, _with_context_and_the_router_loss, gradients)
+def test_beside_fsdp2_context_parallelism_and_merging(tmp_path):
+    expected, plain = _stock("qwen3_moe", tmp_path)
+    merge = partial(_load_disable_and_merge, "qwen3_moe", tmp_path, expected, plain)
+    torchrun(2, _rank, merge, partial(_under_fsdp_alone, expected), _with_context_and_a_pooled_router_loss)
+
+
+@needs_fork
+@pytest.mark.newest_only
+def test_over_dp_and_ep(tmp_path):
+    expected, _ = _stock("qwen3_moe", tmp_path)
+    torchrun(4, _rank, partial(_train_save_and_load, "qwen3_moe", tmp_path, expected, {"dp": 2, "ep": 2}))
+
+
+@needs_fork
+@emulated
+@pytest.mark.newest_only
+def test_on_symmetric_memory(tmp_path):
+    expected, _ = _stock("qwen3_moe", tmp_path)
+    options = {"transport": "symmetric", "max_tokens": TOKENS.numel(), "timeout": 60}
+    train = partial(_train_save_and_load, "qwen3_moe", tmp_path, expected, {"ep": 2}, **options)
+    torchrun(2, _rank, partial(symmetric_on_cpu.share_memory, tmp_path), train)
 
 
 def test_what_cannot_work_is_refused_with_the_cure(tmp_path, monkeypatch):

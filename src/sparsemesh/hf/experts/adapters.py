@@ -96,7 +96,7 @@ def check_spreadable(model: nn.Module) -> None:
 
 @cache
 def wrap_load_adapter() -> None:
-    """transformers' own `load_adapter` would cut each stored factor as if it had the shape of the spread one."""
+    """The `load_adapter` of transformers would cut each stored factor as if it had the shape of the spread one."""
     base: Any = PreTrainedModel
     stock = base.load_adapter
 

@@ -142,5 +142,5 @@ def _before_experts(module: Any, _: object) -> None:
 def _before_block(block: Any, _: object) -> None:
     if torch.compiler.is_compiling() or getattr(block.forward, "__func__", None) is type(block).forward:
         return
-    if not hasattr(block, "_old_forward") and any(map(asks, experts_of, is_spread(block))):
+    if not hasattr(block, "_old_forward") and any(map(asks, experts_of(block))):
         warn_once(f"a kernel from the hub runs {type(block).__name__}, so ours do not; load with use_kernels=False")

@@ -291,7 +291,7 @@ def factors_beside_loading(model: Any) -> dict[Tensor, Tensor | None]:
     """
     found: dict[Tensor, Tensor | None] = {}
     layers: list[Any] = [each for each in model.modules() if isinstance(each, (lora.Linear, _Stock))]
-    for layer, name in ((layer, name) for layer in layers for name in layer.lora_A):
+    for layer, name in ((each, name) for each in layers for name in each.lora_A):
         config = model.peft_config[name]
         if layer.merged or (how := config.init_lora_weights) not in (True, False, "gaussian"):
             raise ValueError(f"adapter {name!r} is merged, or made from the weights that load replaces; load first")
