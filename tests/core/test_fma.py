@@ -26,7 +26,7 @@ def test_a_binary_is_reused_only_for_the_same_device_dtypes_alignment_constants_
 
     def goes_through_triton(given, scalar=1, constant=8, warps=4):
         kernel.launch(3, [given], [scalar], (constant,), warps)
-        return inner.launches[-1][2] == {"num_warps": warps, "enable_fp_fusion": True}
+        return inner.launches[-1][2] == {"num_warps": warps, "maxnreg": 255, "enable_fp_fusion": True}
 
     assert goes_through_triton(tensor())
     assert not goes_through_triton(tensor(512), scalar=16)

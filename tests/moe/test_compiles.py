@@ -12,7 +12,7 @@ from sparsemesh.moe.backends.triton import steps
 SCRIPT = Path(__file__).parents[1] / "support" / "ahead_of_time.py"
 TRITON_GEMMS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_weight_gradient_kernel"}
 HOPPER_GEMMS = {"up", "project", "activation_backward", "weight_gradient"}
-LORA_KERNELS = {"_shrink_kernel", "_factor_gradient_kernel", "_copy_factor_kernel"}
+LORA_KERNELS = {"_shrink_kernel", "_factor_gradients_kernel", "_copy_factors_kernel"}
 
 
 def compiled(*arguments, triton=""):

@@ -28,5 +28,6 @@ class with_fma:  # noqa: N801 (a decorator)
         if compiled := self._compiled.get(key):
             compiled[blocks, 1, 1](*addresses, *scalars, *constants)
         else:
-            compiled = self[blocks,](*tensors, *scalars, *constants, num_warps=warps)
+            # Without a limit, ptxas spills a little to fit one more block on an SM.
+            compiled = self[blocks,](*tensors, *scalars, *constants, num_warps=warps, maxnreg=255)
             self._compiled[key] = device >= 0 and compiled

@@ -16,6 +16,7 @@ from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.expand import accumulate_low
 from sparsemesh.moe.backends.triton.factors import copy_factors
+from sparsemesh.moe.backends.triton.gemm import new_total
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
 
 ROWS = tl.constexpr(64)
@@ -75,7 +76,7 @@ def _shrink_kernel(
         return
     rows, ranks = start + tl.arange(0, ROWS), tl.program_id(0) % PARTS * RANKS + tl.arange(0, RANKS)
     live = rows < tl.load(offsets + chunk + expert * CHUNKS + 1)
-    sources, total = _sources(rows, live, slot_of_row, TOP_K), tl.zeros((ROWS, RANKS), tl.float32)
+    sources, total = _sources(rows, live, slot_of_row, TOP_K), new_total(ROWS, RANKS)
     for k in tl.range(0, WIDTH, STEP, num_stages=4):
         columns = k + tl.arange(0, STEP)
         left = _load(wide, sources, live, columns, WIDTH, WIDTH)
@@ -128,7 +129,7 @@ def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
             else:
                 expert, block = number // BLOCKS, number % BLOCKS
             ranks, columns = part * SUM.ranks + tl.arange(0, SUM.ranks), block * SUM.columns + tl.arange(0, SUM.columns)
-            end, total = tl.load(offsets + expert + 1), tl.zeros((SUM.columns, SUM.ranks), tl.float32)
+            end, total = tl.load(offsets + expert + 1), new_total(SUM.columns, SUM.ranks)
             for start in tl.range(tl.load(offsets + expert), end, STEP, num_stages=2 if SUM.top_k > 0 else 3):
                 rows = start + tl.arange(0, STEP)
                 live = rows < end
