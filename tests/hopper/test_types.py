@@ -12,6 +12,7 @@ from sparsemesh.hopper.compiler import compile_source, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import view
 from sparsemesh.moe.backends.hopper import gemms
+from sparsemesh.moe.weights import ExpertMatrix
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OFFSETS = torch.tensor([0, 21, 21, 24], dtype=torch.int32)
@@ -29,7 +30,9 @@ def row_gemm(rows, matrices, out):
     """Rows that are not gathered need only the tile's height of their layer."""
     layer, matrices = gemms.Layer(None, None, None, block_n=16), tuple(map(view, matrices))
     epilogue = gemms._rows(view(out))
-    return gemms._row_gemm("project", layer, view(rows), matrices, None, out.dtype, epilogue, transpose=False)
+    return gemms._row_gemm(
+        "project", layer, view(rows), None, ExpertMatrix(*matrices), out.dtype, epilogue, transpose=False
+    )
 
 
 def projection(a, b, d):
