@@ -11,18 +11,16 @@ from typer.testing import CliRunner
 
 from sparsemesh import fused_moe
 from sparsemesh.cli import app
-from sparsemesh.core.devices import INTERPRETER
 from sparsemesh.moe.backends.triton import steps
-from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.menu import BACKWARD
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.moe import model
-from sparsemesh.tools.moe.cases import MATRICES, Layer
+from sparsemesh.tools.moe.cases import MATRICES
 from sparsemesh.tools.moe.lora import peers
 from sparsemesh.tools.moe.lora.report import lora_tables
 from sparsemesh.tools.moe.report import model_tables
-from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
 from sparsemesh.tools.moe.workloads import LORA_WORKLOADS, Workload
-from sparsemesh.tools.tune.sweep import Sweep
+from sparsemesh.tools.tune.search import Search
 from sparsemesh.tuning.lookup import Op, forget
 
 LAYER = "bench moe --lora 8 --workload toy --eager --json"
@@ -62,13 +60,13 @@ def test_each_peer_gets_its_layout_and_one_that_fails_costs_only_its_row(bench, 
     records = records_of(result)
     assert [records[name]["status"] for name in made] == ["ok", "absent", "failed", "wrong"]
     timed = [name for name, record in records.items() if "forward_backward" in record]
-    assert timed == ["no LoRA", "sparsemesh", "sparsemesh bf16", "merged", "good"]
+    assert timed == ["no LoRA", "sparsemesh", "bf16 factors", "merged", "good"]
     assert seen == {(torch.bfloat16, (48 * 8, 1, 8), (8, 4 * 8, 1), False)}
     assert list(records["no LoRA"]["error_ratios"]) == ["out", "x", "weights"]
     assert records["no LoRA"]["kept_bytes"] < records["sparsemesh"]["kept_bytes"] < records["merged"]["kept_bytes"]
 
 
-@pytest.mark.parametrize(("dtype", "name"), [(torch.float32, "sparsemesh"), (torch.bfloat16, "sparsemesh bf16")])
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float32, "sparsemesh"), (torch.bfloat16, "bf16 factors")])
 def test_a_wrong_answer_of_ours_is_not_timed_and_fails_the_command(bench, monkeypatch, dtype, name):
     def careless(*given, lora=None):
         return fused_moe(*given, lora=lora._replace(scale=1) if lora and lora.down_a.dtype == dtype else lora)
@@ -160,21 +158,16 @@ def test_only_backward_on_frozen_matrices_has_the_rank_in_its_key(monkeypatch):
     assert [key.frozen_rank for key in keys] == [0, 8, 0, 0]
 
 
-def test_forward_is_tuned_without_lora_and_backward_for_each_rank():
-    jobs = moe_jobs([Layer(32, 32, 4, 2)], [1], Sweep((8,), (False, True), False), [16, 64, 16])
-    assert [(job.backward, job.shapes[0].frozen_rank) for job in jobs] == [(False, 0), (True, 16), (True, 64)]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it names the interpreter's table")
-def test_tune_times_no_weight_gradient_and_writes_rows_that_answer_for_lora(tuning_dir, monkeypatch):
-    result = CliRunner().invoke(app, "tune --shape 32,32,2,2 --tokens 1 --only backward --lora 8")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its job runs in the interpreter")
+def test_tune_takes_lora_in_backward_alone_and_times_no_weight_gradient(monkeypatch):
+    jobs = []
+    monkeypatch.setattr(Search, "run", lambda search, given: jobs.extend(given))
+    result = CliRunner().invoke(app, "tune --shape 32,32,2,2 --tokens 1 --lora 64 --lora 8 --lora 8")
     assert result.exit_code == 0, result.stderr
-    forget()
-    job = MoEJob(Layer(32, 32, 2, 2, torch.float16, ranks=(8, 8)), True, (1,))
-    assert BACKWARD.choose(job.shapes[0], INTERPRETER).row["problem"].endswith("LoRA 8/8")
-    assert not any(op.choose(job.layer.shape(1), INTERPRETER).row for op in (FORWARD, BACKWARD))
+    keys = [(job.backward, job.shapes[0].frozen_rank, job.probe.problem.is_frozen) for job in jobs]
+    assert keys == [(False, 0, False), (True, 64, True), (True, 8, True)]
     called = []
     for step in ("weight_gradient", "factor_gradient"):
         monkeypatch.setattr(steps, step, lambda *_, step=step: called.append(step))
-    job.launches(job.shapes[0], torch.device("cpu"))["even"][0](BACKWARD.configs["16x128"])
+    jobs[-1].launches(jobs[-1].shapes[0], torch.device("cpu"))["even"][0](BACKWARD.configs["16x128"])
     assert called == ["factor_gradient"] * 4

@@ -55,6 +55,8 @@ def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
     usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), gpu)
     red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
     adapted = replace(next(problem for problem in problems if problem.is_frozen), tokens=problems[0].tokens)
+    if gpu == INTERPRETER:  # On a GPU, a smaller layer would need binaries of its own.
+        adapted = replace(_SMALL_EVEN, layer=replace(_SMALL_EVEN.layer, ranks=(8, 8)), is_frozen=True)
     red_arms += [(arm, MoEProbe(adapted, False, arm), usual) for arm in LORA_RED_ARMS]
 
     not_checked = ["other sizes, layouts and activations; `sparsemesh tune` checks each config on your own"]

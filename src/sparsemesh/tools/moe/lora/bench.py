@@ -16,7 +16,7 @@ from sparsemesh.tools.moe.lora.peers import PEERS, Peer, merged
 from sparsemesh.tools.moe.peers import Implementation
 from sparsemesh.tools.moe.workloads import Workload
 
-FROZEN, CONTIGUOUS, MERGED = "no LoRA", f"{OURS} bf16", "merged"
+FROZEN, CONTIGUOUS, MERGED = "no LoRA", "bf16 factors", "merged"
 OWN = (FROZEN, OURS, CONTIGUOUS)
 """Those that are held to the accuracy rule."""
 

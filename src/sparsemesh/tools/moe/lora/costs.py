@@ -21,13 +21,14 @@ K_STEP = 16
 
 
 class Steps(NamedTuple):
-    """Those of a backward. Under expert parallelism the chunks have the first three, and a last call the fourth."""
+    """Those of a backward. Under expert parallelism the chunks have the first three, and a last call the gradients."""
 
     through_down: bool
     through_gate_up: bool
     """As far as the gradient of its low-rank values."""
     to_x: bool
     learning: Experts[bool] | None
+    """None stands for forward."""
 
 
 FORWARD = Steps(True, True, True, None)
@@ -64,8 +65,9 @@ def _thin_gemms(experts: Experts[Tensor], steps: Steps) -> Iterator[tuple[Tensor
 def _copies(experts: Experts[Tensor], steps: Steps, element_size: int) -> Iterator[tuple[int, int]]:
     """The bytes of each factor or gradient that is laid out anew, and those of its temporary."""
     uses = (steps.to_x, steps.through_gate_up), (steps.through_down, steps.through_down)
-    for at, (matrix, used) in enumerate(zip((experts.gate_up, experts.down), uses, strict=True)):
-        learns = (False, False) if steps.learning is None else steps.learning[at][-2:]
+    learning = steps.learning
+    gradients = [(None, None)] * 2 if learning is None else [(of.a, of.b) for of in (learning.gate_up, learning.down)]
+    for matrix, used, learns in zip((experts.gate_up, experts.down), uses, gradients, strict=True):
         for factor, is_used, has_gradient in zip((matrix.a, matrix.b_transposed), used, learns, strict=True):
             if factor is None:
                 continue
