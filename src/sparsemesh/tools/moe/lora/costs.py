@@ -1,13 +1,14 @@
 """What LoRA adds to a pass: steps of K in the wide GEMMs, and thin GEMMs and copies, which memory bounds."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from sparsemesh.moe.weights import Experts
 from sparsemesh.sim.compute.roofline import Charge, size_of
 from sparsemesh.sim.mesh.topology import Device
+
+T = TypeVar("T")
 
 # The model's constants. The three rates are multiples of the device's memory bandwidth.
 ROWS_RATE = 0.8
@@ -43,54 +44,40 @@ def wide_share(experts: Experts[Tensor], steps: Steps) -> float:
     return (steps.to_x * first * width + steps.through_down * second * inner) / (width * inner)
 
 
-def _thin_gemms(experts: Experts[Tensor], steps: Steps) -> Iterator[tuple[Tensor, int, bool]]:
-    """For each, the factor that it reads or whose gradient it writes, its wide operand's columns, and if gathered."""
-    gate_up, down, (_, width, inner), learning = experts.gate_up, experts.down, experts.sizes, steps.learning
-    gemms = [
-        (gate_up.a, width, True),
-        (gate_up.b, experts.pre_width, False),
-        (down.a, inner, False),
-        (down.b, width, True),
-    ]
-    counts = [1, 0, 1, 0]
-    if learning is not None:
-        gradients = learning.gate_up.a, learning.gate_up.b, learning.down.a, learning.down.b
-        shrinks = False, steps.through_gate_up, False, steps.through_down
-        counts = [bool(gradient) + shrink for gradient, shrink in zip(gradients, shrinks, strict=True)]
-    for (factor, columns, is_gathered), count in zip(gemms, counts, strict=True):
-        if factor is not None:
-            yield from [(factor, columns, is_gathered)] * count
-
-
-def _copies(experts: Experts[Tensor], steps: Steps, element_size: int) -> Iterator[tuple[int, int]]:
-    """The bytes of each factor or gradient that is laid out anew, and those of its temporary."""
-    uses = (steps.to_x, steps.through_gate_up), (steps.through_down, steps.through_down)
-    learning = steps.learning
-    gradients = [(None, None)] * 2 if learning is None else [(of.a, of.b) for of in (learning.gate_up, learning.down)]
-    for matrix, used, learns in zip((experts.gate_up, experts.down), uses, gradients, strict=True):
-        for factor, is_used, has_gradient in zip((matrix.a, matrix.b_transposed), used, learns, strict=True):
-            if factor is None:
-                continue
-            (count, rank, columns), is_scattered = factor.shape, 1 not in factor.stride()[1:]
-            if is_used and (is_scattered or factor.element_size() != element_size or rank != matrix.padded_rank):
-                yield size_of(factor), count * matrix.padded_rank * columns * element_size
-            if has_gradient and is_scattered:
-                yield size_of(factor), size_of(factor)
+def _factors(experts: Experts[T]) -> tuple[T | None, ...]:
+    return experts.gate_up.a, experts.gate_up.b, experts.down.a, experts.down.b
 
 
 def thin_charge(experts: Experts[Tensor], steps: Steps, rows: int, element_size: int, device: Device) -> Charge:
-    """The thin GEMMs and the copies, each with its launch."""
-    if experts.scales is None:
-        return Charge(0, 0)
-    seconds, moved, temporary = device.launch, 0, 0  # That launch makes the thin GEMMs' schedule.
+    """The thin GEMMs and the copies.
+
+    A GEMM down to the rank has a launch of its own. The casts share one, as do the gradients, and their copies.
+    """
+    (_, width, inner), learning = experts.sizes, steps.learning
+    shrinks = (
+        (True, False, True, False) if learning is None else (False, steps.through_gate_up, False, steps.through_down)
+    )
+    gradients = (None,) * 4 if learning is None else _factors(learning)
+    # For each factor, the wide operand of both its GEMMs.
+    operands = (width, GATHERED_RATE), (experts.pre_width, ROWS_RATE), (inner, ROWS_RATE), (width, GATHERED_RATE)
     flops = device.matmul_16bit if element_size == 2 else device.matmul_32bit
-    for factor, columns, is_gathered in _thin_gemms(experts, steps):
-        rank = factor.numel() // (len(factor) * columns)
-        wide, thin = rows * columns * element_size, (rows * rank + factor.numel()) * element_size
-        reading = (wide / (GATHERED_RATE if is_gathered else ROWS_RATE) + thin / ROWS_RATE) / device.memory_bandwidth
-        seconds += device.launch + max(reading, 2 * rows * columns * rank / flops)
-        moved += wide + thin
-    for given, made in _copies(experts, steps, element_size):
-        seconds += device.launch + (given + made) / (COPY_RATE * device.memory_bandwidth)
-        moved, temporary = moved + given + made, temporary + made
-    return Charge(seconds, moved, temporary)
+    seconds, moved, copied, temporary, launches = 0.0, 0, 0, 0, set[object]()
+    for at, (factor, (columns, rate)) in enumerate(zip(_factors(experts), operands, strict=True)):
+        if factor is None:
+            continue
+        rank, is_scattered = (experts.gate_up, experts.down)[at // 2].padded_rank, 1 not in factor.stride()[1:]
+        wide, dense = rows * columns * element_size, len(factor) * rank * columns * element_size
+        thin = rows * rank * element_size + dense
+        each = max((wide / rate + thin / ROWS_RATE) / device.memory_bandwidth, 2 * rows * columns * rank / flops)
+        for launch in [at] * shrinks[at] + ["gradients"] * bool(gradients[at]):
+            seconds, moved = seconds + each, moved + wide + thin
+            launches.add(launch)
+        is_ready = not is_scattered and (factor.element_size(), size_of(factor)) == (element_size, dense)
+        if steps.through_down and not is_ready:
+            copied, temporary = copied + size_of(factor) + dense, temporary + dense
+            launches.add("casts")
+        if gradients[at] and is_scattered:
+            copied, temporary = copied + 2 * size_of(factor), temporary + size_of(factor)
+            launches.add("copies")
+    seconds += len(launches) * device.launch + copied / (COPY_RATE * device.memory_bandwidth)
+    return Charge(seconds, moved + copied, temporary)
