@@ -168,6 +168,6 @@ def test_tune_takes_lora_in_backward_alone_and_times_no_weight_gradient(monkeypa
     assert keys == [(False, 0, False), (True, 64, True), (True, 8, True)]
     called = []
     for step in ("weight_gradient", "factor_gradient"):
-        monkeypatch.setattr(steps, step, lambda *_, step=step: called.append(step))
+        monkeypatch.setattr(steps.TritonBackend, step, lambda *_, step=step: called.append(step))
     jobs[-1].launches(jobs[-1].shapes[0], torch.device("cpu"))["even"][0](BACKWARD.configs["16x128"])
     assert called == ["factor_gradient"] * 4
