@@ -8,7 +8,7 @@ from moe_cases import HALF, assert_accurate, assert_same_bits, make_case
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
-from sparsemesh.moe import api, autograd, operators, reference
+from sparsemesh.moe import api, autograd, operators, passes, reference
 from sparsemesh.tools.check.accuracy import kept_bytes
 
 
@@ -51,6 +51,20 @@ def test_frozen_tensors_get_no_gradient_and_change_no_other(device, learning, mo
     alone = case.run(frozen=case.tensors.keys() - {learning})
     torch.testing.assert_close(alone[learning], everything[learning])
     assert len(results[0]) == 1
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize("ranks", [(0, 0), (4, 8)])
+@pytest.mark.parametrize(("then", "downs"), [(torch.neg, 1), (torch.sin, 2)], ids=["saves-nothing", "saves-its-input"])
+def test_a_checkpoint_recomputes_down_only_if_a_later_op_needs_it(device, ranks, then, downs, monkeypatch):
+    def layer(*given, **options):
+        return then(fused_moe(*given, **options))
+
+    case, calls, real = make_case(20, device=device, ranks=ranks), [], passes._down
+    expected = case.run(layer)
+    monkeypatch.setattr(passes, "_down", lambda *given: calls.append(None) or real(*given))
+    assert_same_bits(case.run(lambda *given, **more: checkpoint(layer, *given, use_reentrant=False, **more)), expected)
+    assert len(calls) == downs
 
 
 def test_results_repeat_bitwise_and_backward_can_run_twice(device):

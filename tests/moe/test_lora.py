@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import LoRA, fused_moe
 from sparsemesh.moe import operators, reference
+from sparsemesh.moe.backends.triton import thin
 from sparsemesh.tools.moe.cases import FACTORS
 
 MATRICES = ("gate_up", "gate", "up", "down")
@@ -80,7 +81,7 @@ def test_nothing_is_made_of_the_experts_size_and_little_is_kept(device, monkeypa
             sizes.extend(each.numel() for each in made if each.is_floating_point())
             return out
 
-    inside = {operators.moe_forward: operators._forward, operators.moe_backward: operators._backward}
+    inside = {operators.moe_forward: operators.run_forward, operators.moe_backward: operators._backward}
     case = make_case(8, 128, 128, 4, device=device, ranks=(16, 16))
     with Watch():
         case.run(frozen=MATRICES)
@@ -111,6 +112,14 @@ def test_under_autocast_and_checkpointing_and_compile(device):
     assert_same_bits(case.run(lambda *a, **k: checkpoint(mixed(fused_moe), *a, use_reentrant=False, **k)), ours)
     torch.compiler.reset()
     assert_same_bits(case.run(torch.compile(mixed(fused_moe), fullgraph=True, backend="aot_eager")), ours)
+
+
+@pytest.mark.usefixtures("dirty_memory")
+def test_the_order_of_the_thin_gemms_blocks_changes_no_bit(monkeypatch):
+    case = make_case(400, 16, 16, 3, ranks=(4, 0))
+    whole = case.call(fused_moe, case.tensors)
+    monkeypatch.setattr(thin, "_SLAB_BYTES", case.tensors["x"].nbytes // 3 + 1)
+    assert torch.equal(case.call(fused_moe, case.tensors), whole)
 
 
 def test_no_tokens_give_zero_gradients(device):

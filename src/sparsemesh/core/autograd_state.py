@@ -28,6 +28,15 @@ def nodes_so_far() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+def _has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_stop_early() -> bool:
+    """Whether this may be a non-reentrant checkpoint's recomputation, which ends as its last tensor is saved."""
+    return running_backward() != NO_BACKWARD and _has_saved_tensor_hooks()
+
+
 def running_checkpoint() -> int | None:
     """While a reentrant checkpoint recomputes: `nodes_so_far` as its first forward began.
 
@@ -35,7 +44,7 @@ def running_checkpoint() -> int | None:
     `autograd.Function`, and without the hooks on saved tensors under which a non-reentrant checkpoint does so.
     """
     node: Any = torch._C._current_autograd_node()
-    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    is_hooked = _has_saved_tensor_hooks()
     is_reentrant = "Checkpoint" in type(node).__name__ or (isinstance(node, BackwardCFunction) and not is_hooked)
     return node._sequence_nr() + 1 if is_reentrant else None
 

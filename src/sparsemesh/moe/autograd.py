@@ -1,14 +1,16 @@
 """The layer's one autograd rule. All that it keeps is autograd's to free, to offload or to recompute."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from sparsemesh.core.arguments import refuse_create_graph
+from sparsemesh.core.autograd_state import may_stop_early
 from sparsemesh.core.operators import define_derivative
-from sparsemesh.moe.operators import moe_backward, moe_forward
+from sparsemesh.moe.operators import moe_backward, moe_forward, run_forward
 from sparsemesh.moe.problem import Call, Gradients, Kept, in_places, kept_of
 from sparsemesh.moe.weights import TENSORS, Experts, unflatten
 
@@ -89,10 +91,17 @@ def _record_operator(
     backward_config: Sequence[int], dtype: torch.dtype, keep: bool, *flat: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Backward needs the pre-activation, so `keep` is overruled: a traced graph cannot know if it will be trained."""
+    # A checkpoint stops recomputing once it has its last saved tensor. Where that is ours, `down` need never run.
+    later: list[Callable[[], None]] = []
+    if compute is run_forward and may_stop_early():
+        compute = partial(run_forward, later=later)
     passes, experts = _OneDevice(compute), unflatten(*flat)
     call = Call(config, backward_config, dtype, x.dtype, weights.dtype, find_needed(x, weights, experts))
     results = record(passes, x, indices, weights, experts, call), *passes.other_results
     passes.other_results = []  # The graph holds `passes`, and must hold tensors only as saved ones.
+    while later:
+        with torch.no_grad():
+            later.pop()()
     return results
 
 

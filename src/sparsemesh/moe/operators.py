@@ -4,7 +4,8 @@ They are opaque to `torch.compile`, so whatever depends on the token count (the 
 (autocast's copies) happens inside them. Forward's `backward_config` is for its autograd rule, in `autograd`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,18 +23,27 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
     return x if x is None or x.dtype == dtype else x.to(dtype)
 
 
-def _forward(
+def run_forward(
     x: Tensor, indices: Tensor, weights: Tensor, config: Sequence[int], backward_config: Sequence[int],
-    dtype: torch.dtype, keep: bool, *flat: Any, is_fake: bool = False,
+    dtype: torch.dtype, keep: bool, *flat: Any, is_fake: bool = False, later: list[Callable[[], None]] | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """`moe_forward`. Given `later`, it leaves there the work that only fills `out`, for the caller to run or drop."""
     experts, slots = unflatten(*flat), indices.numel()
     pre = x.new_empty(slots if keep else 0, experts.kept_width, dtype=dtype)
     routing = new_routing(indices, experts.sizes[0], slots)
     if is_fake or slots == 0:
         routing.offsets.zero_()
         return x.new_zeros(x.shape, dtype=dtype), pre, *routing
-    arguments = (_cast(x, dtype), indices, weights.contiguous(), pre if keep else None)
-    out = dispatch.run(FORWARD, lambda on: passes.sorted_forward(on, *arguments), experts.to(dtype), routing, config)
+    experts, inputs = experts.to(dtype), (_cast(x, dtype), indices, weights.contiguous())
+    if later is None:
+        kept = pre if keep else None
+        out = dispatch.run(FORWARD, lambda on: passes.sorted_forward(on, *inputs, kept), experts, routing, config)
+    else:
+        out = x.new_empty(*x.shape, dtype=dtype)
+        rest, experts = dispatch.run(
+            FORWARD, lambda on: passes.first_half(on, *inputs, pre, out), experts, routing, config
+        )
+        later.append(partial(dispatch.run, FORWARD, rest, experts, routing, config))
     return out, pre, *routing
 
 
@@ -63,8 +73,8 @@ def _backward(
 moe_forward = define_operator(
     "moe_forward(Tensor x, Tensor indices, Tensor weights, int[] config, int[] backward_config, ScalarType dtype,"
     f" bool keep, {SCHEMA}) -> (Tensor out, Tensor pre, Tensor offsets, Tensor slot_of_row, Tensor row_of_slot)",
-    _forward,
-    lambda *arguments: _forward(*arguments, is_fake=True),
+    run_forward,
+    lambda *arguments: run_forward(*arguments, is_fake=True),
 )
 moe_backward = define_operator(
     "moe_backward(Tensor grad_out, Tensor? x, Tensor weights, Tensor pre, Tensor offsets, Tensor slot_of_row,"

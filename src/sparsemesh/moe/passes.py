@@ -4,6 +4,7 @@ The rows' tokens, and their order, are in the backend's `Routing`. So `forward` 
 sorted here, that a transport has brought, or that come already sorted, whose `Routing` is the identity.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -33,26 +34,34 @@ def _new_low(like: Tensor, rows: int, experts: Experts[Tensor], dtype: torch.dty
     return like.new_empty(rows, experts.gate_up.padded_rank + experts.down.padded_rank, dtype=dtype)
 
 
-def forward(backend: Backend, x: Tensor, kept: Tensor | None, results: Tensor | None = None) -> Tensor:
-    """From `x [T, H]`, fill the chunk's rows of `results [R, H]`, and of `kept [R, kept_width]` if it is given."""
+def _before_down(backend: Backend, x: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """All of forward that fills `kept`. Returns `down`'s input, and its low-rank values."""
     if backend.experts.scales:
         backend.lay_out_factors(x.dtype, backward=False)
     experts, rows = backend.experts, backend.routing.slot_of_row.shape[0]
     pre, low = (None, _new_low(x, rows, experts, x.dtype)) if kept is None else _split_kept(experts, kept)
-    (up_low, down_low), (_, model_width, expert_width) = _by_matrix(experts, low), experts.sizes
-    up_scale, down_scale = experts.scales or (0, 0)
+    (up_low, down_low), (up_scale, down_scale) = _by_matrix(experts, low), experts.scales or (0, 0)
 
-    hidden, tokens = x.new_empty(rows, expert_width), backend.gather(x)
+    hidden, tokens = x.new_empty(rows, experts.sizes[2]), backend.gather(x)
     if experts.gate_up.a is not None and up_low is not None:
         backend.shrink(tokens, experts.gate_up.a, up_scale, up_low)
     backend.up(tokens, up_low, pre, hidden)
     del tokens
 
-    results = x.new_empty(rows, model_width) if results is None else results
     if experts.down.a is not None and down_low is not None:
         backend.shrink(hidden, experts.down.a, down_scale, down_low)
-    backend.down(hidden, down_low, results)
+    return hidden, down_low
+
+
+def _down(backend: Backend, hidden: Tensor, low: Tensor | None, results: Tensor | None = None) -> Tensor:
+    results = hidden.new_empty(hidden.shape[0], backend.experts.sizes[1]) if results is None else results
+    backend.down(hidden, low, results)
     return results
+
+
+def forward(backend: Backend, x: Tensor, kept: Tensor | None, results: Tensor | None = None) -> Tensor:
+    """From `x [T, H]`, fill the chunk's rows of `results [R, H]`, and of `kept [R, kept_width]` if it is given."""
+    return _down(backend, *_before_down(backend, x, kept), results)
 
 
 def sorted_forward(backend: Backend, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor:
@@ -62,6 +71,21 @@ def sorted_forward(backend: Backend, x: Tensor, indices: Tensor, weights: Tensor
     out = x.new_empty(*x.shape)
     backend.combine(results, weights, out)
     return out
+
+
+def first_half(
+    backend: Backend, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor, out: Tensor
+) -> tuple[Callable[[Backend], None], Experts[Tensor]]:
+    """`sorted_forward`, as far as backward needs it. Returns the steps that would fill `out`, and their experts."""
+    backend.sort(indices)
+    hidden, low = _before_down(backend, x, kept)
+
+    def rest(backend: Backend) -> None:
+        if low is not None:  # It copies nothing, unless this is another backend than the first half's.
+            backend.lay_out_factors(low.dtype, backward=False)
+        backend.combine(_down(backend, hidden, low), weights, out)
+
+    return rest, backend.experts
 
 
 class RowGradients(NamedTuple):

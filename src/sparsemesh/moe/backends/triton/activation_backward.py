@@ -126,5 +126,5 @@ def activation_backward(
         ROUND=crowded and pre.dtype == torch.bfloat16,
         WEIGHTED=not weights_upstream(pre.dtype),
         TILE=tile,
-        **launch_options(tile, lora is not None),
+        **launch_options(tile),
     )

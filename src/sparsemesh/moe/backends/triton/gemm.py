@@ -69,10 +69,10 @@ def row_grid(schedule: Schedule, column_blocks: int, tile: Tile, gpu: GPU) -> tu
     return (min(tiles, gpu.sms * tile.occupancy) if tile.persistent else tiles,)
 
 
-def launch_options(tile: Tile, has_lora: bool = False) -> dict[str, int]:
-    """Triton's compile options for a tile. Unless it is given the limit, ptxas spills a little beside LoRA."""
+def launch_options(tile: Tile, state_limit: bool = False) -> dict[str, int]:
+    """Triton's compile options for a tile. With no stated limit, ptxas may spill a little to fit one more block."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    return options | {"maxnreg": tile.registers} if tile.registers < 255 or has_lora else options
+    return options | {"maxnreg": tile.registers} if tile.registers < 255 or state_limit else options
 
 
 @triton.jit

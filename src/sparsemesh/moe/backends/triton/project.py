@@ -78,5 +78,5 @@ def project(
         N=out.shape[1],
         TRANSPOSED=tuple(is_transposed(matrices) for _, matrices in terms),
         TILE=tile,
-        **launch_options(tile, lora is not None),
+        **launch_options(tile, state_limit=lora is not None),
     )

@@ -21,6 +21,9 @@ from sparsemesh.moe.problem import Chunk, Gathered, Routing
 
 ROWS = tl.constexpr(64)
 LANES = tl.constexpr(128)
+_SLAB_BYTES = 2**24
+"""Of tokens, which L2 keeps while all experts read them."""
+_MOST_SLABS = 16
 
 
 def _dense(rows: Rows) -> tuple[Tensor, int]:
@@ -47,13 +50,18 @@ def _sources(rows, live, slot_of_row, TOP_K: tl.constexpr):
 
 
 @triton.jit
-def _find_block(offsets, number, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr):
-    """The expert and the first row of a block of ROWS, or -1 past the last. A table of them would cost a launch."""
+def _find_block(offsets, number, slab, slabs, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr):
+    """The expert and the first row of a block of ROWS, or -1 past the last. A table of them would cost a launch.
+
+    Each expert's blocks are cut into `slabs`, and `number` counts through this `slab` of all experts.
+    """
     expert, start = -1, 0
     for base in range(0, EXPERTS, LANES):
         experts = base + tl.arange(0, LANES)
         starts = tl.load(offsets + experts * CHUNKS, mask=experts < EXPERTS, other=0)
-        blocks = tl.cdiv(tl.load(offsets + experts * CHUNKS + 1, mask=experts < EXPERTS, other=0) - starts, ROWS)
+        whole = tl.cdiv(tl.load(offsets + experts * CHUNKS + 1, mask=experts < EXPERTS, other=0) - starts, ROWS)
+        before = whole * slab // slabs
+        starts, blocks = starts + before * ROWS, whole * (slab + 1) // slabs - before
         within = number - (tl.cumsum(blocks, 0) - blocks)
         is_found = (within >= 0) & (within < blocks)
         expert = tl.maximum(expert, tl.max(tl.where(is_found, experts, -1)))
@@ -63,15 +71,16 @@ def _find_block(offsets, number, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr):
 
 
 @with_fma
-@triton.jit(do_not_specialize=["chunk"])
+@triton.jit(do_not_specialize=["chunk", "slabs", "each"])
 def _shrink_kernel(
-    offsets, slot_of_row, wide, factor, low, chunk, scale, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr,
+    offsets, slot_of_row, wide, factor, low, chunk, slabs, each, scale, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, LOW_STRIDE: tl.constexpr, RANKS: tl.constexpr,
 ):  # fmt: skip
-    """One program takes a block of an expert's rows, and RANKS columns of the result."""
+    """One program takes a block of an expert's rows, and RANKS columns of the result. A slab has `each` blocks."""
     PARTS: tl.constexpr = (RANK + RANKS - 1) // RANKS
     STEP: tl.constexpr = 32 if low.dtype.element_ty == tl.float32 else 64
-    expert, start = _find_block(offsets + chunk, tl.program_id(0) // PARTS, EXPERTS, CHUNKS)
+    number = tl.program_id(0) // PARTS
+    expert, start = _find_block(offsets + chunk, number % each, number // each, slabs, EXPERTS, CHUNKS)
     if expert < 0:
         return
     rows, ranks = start + tl.arange(0, ROWS), tl.program_id(0) % PARTS * RANKS + tl.arange(0, RANKS)
@@ -91,9 +100,12 @@ def shrink(rows: Rows, factor: Tensor, scale: float, low: Tensor, routing: Routi
     (wide, top_k), (experts, rank, width), count = _dense(rows), factor.shape, low.shape[0]
     ranks = _rank_block(rank, low.dtype)
     most_blocks = (count + min(experts, count) * (ROWS.value - 1)) // ROWS.value
+    # An expert's rows are in the order of their tokens. So the same part of every expert reads about the same tokens.
+    slabs = min(-(-wide.nbytes // _SLAB_BYTES), _MOST_SLABS) if top_k else 1
+    each = most_blocks if slabs == 1 else most_blocks // slabs + min(experts, count)
     _shrink_kernel.launch(
-        most_blocks * -(-rank // ranks), (routing.offsets, routing.slot_of_row, wide, factor, low),
-        (chunk.number, scale), (experts, chunk.of, top_k, width, rank, low.stride(0), ranks),
+        slabs * each * -(-rank // ranks), (routing.offsets, routing.slot_of_row, wide, factor, low),
+        (chunk.number, slabs, each, scale), (experts, chunk.of, top_k, width, rank, low.stride(0), ranks),
     )  # fmt: skip
 
 
@@ -171,7 +183,8 @@ def _plan(*layouts: tuple[Any, ...]) -> tuple[int, tuple[Sum | None, ...]]:
 
 def factor_gradients(routing: Routing, *steps: tuple[Tensor, Rows, Tensor | None, Tensor]) -> None:
     """Up to four of `Backend`'s `factor_gradient`, in one launch. Those that have weights have the same."""
-    operands, layouts, copies, weights = [], [], [], routing.offsets
+    operands: list[Tensor] = []
+    layouts, copies, weights = [], [], routing.offsets
     for low, rows, own_weights, out in steps:
         (wide, top_k), weights = _dense(rows), weights if own_weights is None else own_weights
         if 1 not in out.stride()[1:]:  # As in PEFT's B, where each value would go to a sector of its own.

@@ -128,5 +128,5 @@ def project_up(
         COLUMNS=columns,
         SLICES=slices,
         TILE=tile,
-        **launch_options(tile, lora is not None),
+        **launch_options(tile),
     )
