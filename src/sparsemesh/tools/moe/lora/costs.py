@@ -15,7 +15,7 @@ ROWS_RATE = 0.8
 """Of a thin GEMM whose wide operand comes from HBM."""
 GATHERED_RATE = 1.5
 """Of one that gathers tokens. It reads each token K times, all but the first from L2."""
-COPY_RATE = 0.6
+COPY_RATE = 0.75
 """Of casting and transposing a factor, or its gradient."""
 K_STEP = 16
 """A wide GEMM's K grows by the rank, rounded up to a multiple of this."""
