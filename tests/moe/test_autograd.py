@@ -1,5 +1,7 @@
 """What is kept for backward, and life beside autocast, checkpointing and `torch.compile`."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -65,6 +67,30 @@ def test_a_checkpoint_recomputes_down_only_if_a_later_op_needs_it(device, ranks,
     monkeypatch.setattr(passes, "_down", lambda *given: calls.append(None) or real(*given))
     assert_same_bits(case.run(lambda *given, **more: checkpoint(layer, *given, use_reentrant=False, **more)), expected)
     assert len(calls) == downs
+
+
+def test_a_recomputation_that_stops_early_leaves_nothing_for_the_garbage_collector(device, monkeypatch):
+    case, seen, real = make_case(20, device=device), [], passes._before_down
+
+    def watched(backend, x, kept):
+        hidden, low = real(backend, x, kept)
+        seen.extend(weakref.ref(each) for each in (hidden, kept))
+        return hidden, low
+
+    monkeypatch.setattr(passes, "_before_down", watched)
+    gc.disable()
+    try:
+        case.run(lambda *given, **more: checkpoint(fused_moe, *given, use_reentrant=False, **more))
+        assert [each() for each in seen] == [None] * 4
+    finally:
+        gc.enable()
+
+
+def test_a_hook_may_give_saved_tensors_back_with_other_strides(device):
+    case = make_case(20, device=device, ranks=(4, 8))
+    expected = case.run()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT if t.dim() == 2 else t, lambda t: t):
+        assert_same_bits(case.run(), expected)
 
 
 def test_results_repeat_bitwise_and_backward_can_run_twice(device):

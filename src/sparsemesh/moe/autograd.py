@@ -53,7 +53,8 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         ctx.passes.check_backward(grad_out)
         saved, count, needed = ctx.saved_tensors, len(TENSORS), ctx.call.needed
-        experts, kept = needed.experts.with_tensors(saved[:count]), kept_of(*saved[count:])
+        experts, (tokens, *rest) = needed.experts.with_tensors(saved[:count]), saved[count:]
+        kept = kept_of(tokens, *[each.contiguous() for each in rest])  # A hook may have changed their strides.
         return None, None, None, *in_places(ctx.passes.backward(grad_out, kept, ctx.note, experts, ctx.call), needed)
 
 
@@ -97,12 +98,15 @@ def _record_operator(
         compute = partial(run_forward, later=later)
     passes, experts = _OneDevice(compute), unflatten(*flat)
     call = Call(config, backward_config, dtype, x.dtype, weights.dtype, find_needed(x, weights, experts))
-    results = record(passes, x, indices, weights, experts, call), *passes.other_results
-    passes.other_results = []  # The graph holds `passes`, and must hold tensors only as saved ones.
-    while later:
-        with torch.no_grad():
-            later.pop()()
-    return results
+    try:
+        out = record(passes, x, indices, weights, experts, call)
+        while later:
+            with torch.no_grad():
+                later.pop()()
+        return out, *passes.other_results
+    finally:  # The graph holds `passes`, and must hold tensors only as saved ones, however `record` ends.
+        later.clear()
+        passes.other_results = []
 
 
 # The rule is on the operator, so that `vmap` and exported graphs get it too.
