@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from adapted import MATRICES, TOKENS, adapt, assert_match, base, fused_only, lora, results
 from forked import needs_fork, torchrun
+from peft.utils.hotswap import hotswap_adapter
 from safetensors.torch import load_file
 from spread_models import assert_same_bits, empty_like, mesh_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -225,3 +226,37 @@ def test_what_cannot_work_is_refused_with_the_cure(tmp_path, monkeypatch):
     folder = tmp_path / "adapter"
     simulate(program, "h100-8", ranks=1)
     assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+def test_load_refuses_factors_that_lost_their_values_on_the_meta_device(tmp_path):
+    base().save_pretrained(tmp_path / "base")
+    adapt(base(), **OPTIONS).save_pretrained(folder := str(tmp_path / "adapter"))
+    adapt(base(), target_modules=["q_proj"], target_parameters=None).save_pretrained(tmp_path / "attention")
+    opened = partial(peft.PeftModel.from_pretrained, is_trainable=True)
+
+    def after(model, step):
+        step(model)
+        return model
+
+    def program():
+        mesh, empty = mesh_of(ep=1), partial(empty_like, base())
+        lost = [
+            opened(empty(), folder),
+            opened(empty(), folder, low_cpu_mem_usage=True),
+            opened(empty(), folder).to_empty(device="cpu"),
+            after(empty(), lambda model: model.load_adapter(folder, is_trainable=True)),
+            after(adapt(empty(), **OPTIONS), lambda model: model.load_adapter(folder, "default", is_trainable=True)),
+            after(adapt(empty(), **OPTIONS), lambda model: hotswap_adapter(model, folder, "default", "cpu")),
+            adapt(base()).to("meta"),
+        ]
+        attention = opened(hf.parallelize(empty(), mesh), tmp_path / "attention")
+        for model in (attention, *(hf.parallelize(each, mesh) for each in lost)):
+            with pytest.raises(ValueError, match="lost its values on the meta device"):
+                hf.load(model, tmp_path / "base")
+        with pytest.raises(ValueError, match="leave to_empty out"):
+            hf.load(hf.parallelize(adapt(empty()), mesh).to_empty(device="cpu"), tmp_path / "base")
+        for model in (copy.deepcopy(adapt(empty())), opened(base(), folder, low_cpu_mem_usage=True)):
+            hf.load(hf.parallelize(model, mesh), tmp_path / "base")
+
+    simulate(program, "h100-8", ranks=1)

@@ -1,7 +1,7 @@
 """What the rest of the integration knows of PEFT, which this module does not import."""
 
 import sys
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from sparsemesh.hf.experts.factors import cannot_spread, stay_whole, warn_of_merging
 from sparsemesh.hf.experts.forward import asks, is_experts, is_spread
+from sparsemesh.hf.experts.meta_factors import note_loaded, watch_if_empty
 
 PEFT_RELEASE = "0.22"
 """Releases differ in which factor is which, and nothing public says."""
@@ -18,9 +19,14 @@ PEFT_RELEASE = "0.22"
 def watch_adapters() -> None:
     """Every way to add an adapter ends with its layer taking the place of the experts."""
     register_module_module_registration_hook(_before_registering)
+    _wrap_load_adapter()
 
 
 def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if watch_if_empty(child) and not _other_release():
+        from sparsemesh.hf.experts.peft_layer import guard_hotswap
+
+        guard_hotswap()
     if _is_wrapper(child):
         adopt(child)
 
@@ -94,25 +100,29 @@ def check_spreadable(model: nn.Module) -> None:
             raise cannot_spread(cause)
 
 
-@cache
-def wrap_load_adapter() -> None:
-    """The `load_adapter` of transformers would cut each stored factor as if it had the shape of the spread one."""
+def _wrap_load_adapter() -> None:
+    """The `load_adapter` of transformers would cut each stored factor as if it had the shape of the spread one.
+
+    It also goes around `load_state_dict`, so no hook sees what it loses on the meta device.
+    """
     base: Any = PreTrainedModel
     stock = base.load_adapter
 
     @wraps(stock)
-    def load_adapter(model: Any, *arguments: Any, **named: Any) -> Any:
-        if not any(map(is_spread, model.modules())):
-            return stock(model, *arguments, **named)
-        if wrappers_in(model) and (named.get("hotswap") is True or getattr(model, "_hotswap_enabled", False)):
+    def load_adapter(model: Any, peft_model_id: Any = None, adapter_name: Any = None, *rest: Any, **named: Any) -> Any:
+        spread = any(map(is_spread, model.modules()))
+        is_swap = named.get("hotswap") is True or getattr(model, "_hotswap_enabled", False)
+        if spread and is_swap and wrappers_in(model):
             raise cannot_spread("it cannot be hot-swapped; load it under another adapter_name")
-        token = stay_whole.set(True)
+        token = stay_whole.set(spread)
         try:
-            return stock(model, *arguments, **named)
+            report = stock(model, peft_model_id, adapter_name, *rest, **named)
         finally:
             stay_whole.reset(token)
-            for wrapper in wrappers_in(model):
+            for wrapper in wrappers_in(model) if spread else ():
                 adopt(wrapper)
+        note_loaded(model, adapter_name or "default")
+        return report
 
     base.load_adapter = load_adapter
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners import lora
+from peft.utils import hotswap
 from peft.utils.integrations import remove_torch_wrapper_names
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -22,6 +23,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from sparsemesh.hf.experts.factors import Factors, Term, cannot_spread, stay_whole, summed, warn_of_merging
 from sparsemesh.hf.experts.forward import asks, is_spread, matrix_names
 from sparsemesh.hf.experts.gates import find_gate
+from sparsemesh.hf.experts.meta_factors import check_values, note_loaded
 from sparsemesh.moe.lora import MAX_RANK
 
 _Stock: Any = lora.ParamWrapper
@@ -283,11 +285,25 @@ def _guard_peft() -> None:
     wrapped.save_pretrained = save_pretrained
 
 
+@cache
+def guard_hotswap() -> None:
+    """Wrap PEFT's hot-swapping, which writes to the factors' `.data`."""
+    module: Any = hotswap
+    stock = module.hotswap_adapter_from_state_dict
+
+    @wraps(stock)
+    def swap(model: nn.Module, state_dict: dict[str, Tensor], adapter_name: str, *arguments: Any, **named: Any) -> None:
+        stock(model, state_dict, adapter_name, *arguments, **named)
+        note_loaded(model, adapter_name)
+
+    module.hotswap_adapter_from_state_dict = swap
+
+
 def factors_beside_loading(model: Any) -> dict[Tensor, Tensor | None]:
     """The model's LoRA factors, each with a whole initial value as PEFT draws it if it is on the meta device.
 
     Raises:
-        ValueError: New weights under an adapter would change what it means.
+        ValueError: New weights under an adapter would change what it means, or it has lost its values.
     """
     found: dict[Tensor, Tensor | None] = {}
     layers: list[Any] = [each for each in model.modules() if isinstance(each, (lora.Linear, _Stock))]
@@ -295,14 +311,13 @@ def factors_beside_loading(model: Any) -> dict[Tensor, Tensor | None]:
         config = model.peft_config[name]
         if layer.merged or (how := config.init_lora_weights) not in (True, False, "gaussian"):
             raise ValueError(f"adapter {name!r} is merged, or made from the weights that load replaces; load first")
+        check_values(layer)
         for side in _EXPERTS_DIM:
             linear = getattr(layer, side)[name]
             own = linear.weight
             found[own] = None
             if not own.is_meta:
                 continue
-            if config.inference_mode:
-                raise ValueError(f"adapter {name!r} lost its values on the meta device; load first, and then add it")
             whole = nn.Linear(linear.in_features, linear.out_features, bias=False, device="cpu").weight.detach()
             if how and side == "lora_B":
                 whole.zero_()

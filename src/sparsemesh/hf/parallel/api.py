@@ -6,7 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh.core.groups import check_mesh, process_group
-from sparsemesh.hf.experts.adapters import adopt, check_spreadable, transformers_model, wrap_load_adapter, wrappers_in
+from sparsemesh.hf.experts.adapters import adopt, check_spreadable, transformers_model, wrappers_in
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
@@ -50,7 +50,6 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
         module.expert_parallel = parallel
     for wrapper in wrappers_in(model):
         adopt(wrapper)
-    wrap_load_adapter()
     model.expert_parallel = parallel
 
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from sparsemesh.hf.experts.adapters import factors_of, transformers_model, unwrapped
+from sparsemesh.hf.experts.meta_factors import note_loaded
 from sparsemesh.hf.parallel.shards import mesh_device, put, reshard, under_fsdp
 from sparsemesh.hf.parallel.streaming import Stream, lacking
 
@@ -29,12 +30,13 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
 
     The model may be on the meta device, or have weights. Its parameters stay the same objects, so an optimizer may be
     made before. A rank holds its own shards, and one whole tensor at a time on its host. FP8, MXFP4 and
-    compressed-tensors checkpoints are dequantized. LoRA's factors keep their values, and on the meta device get
-    PEFT's initial ones.
+    compressed-tensors checkpoints are dequantized. LoRA's factors keep their values, and new ones on the meta device
+    get PEFT's initial ones.
 
     Raises:
         TypeError: It is not a transformers model.
-        ValueError: The model is not spread, or the checkpoint does not fit it. Its weights are then as they were.
+        ValueError: The model is not spread, the checkpoint does not fit it, or an adapter was loaded onto the meta
+            device. Its weights are then as they were.
         OSError: There is no such checkpoint, or it cannot be read.
     """
     whole_model, model = model, transformers_model(model, "load before you wrap it")
@@ -76,6 +78,7 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     while stream.parts:
         own, part = stream.parts.popitem()
         put(own, part, host if offloaded.get(own) else device)
+    note_loaded(model)
     _take_buffers(model, twin, device)
     if offloaded:
         whole_model.load_state_dict({}, strict=False)  # FSDP2 looks at its parameters anew after this.
