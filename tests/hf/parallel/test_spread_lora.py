@@ -212,6 +212,7 @@ def test_what_cannot_work_is_refused_with_the_cure(tmp_path, monkeypatch):
             ("down_proj_bias is not one of the two", lambda: spread(unspread)),
             ("more than 256", lambda: adapt(spread(), r=257)),
             ("another adapter_name", lambda: merged.get_base_model().load_adapter(str(folder), hotswap=True)),
+            ("another adapter_name", lambda: hotswap_adapter(adapt(spread()), str(folder), "default", "cpu")),
             ("is merged", lambda: hf.load(merged, tmp_path)),
             ("hf.load, and then", lambda: peft.PeftModel.from_pretrained(spread(empty_like(base())), folder)),
         ]

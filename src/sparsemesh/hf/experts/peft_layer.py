@@ -254,7 +254,8 @@ def as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @cache
 def _guard_peft() -> None:
-    """Wrap PEFT's saving and merging. A model whose experts are not spread passes through."""
+    """Wrap PEFT's saving, merging and hot-swapping. A model whose experts are not spread passes through."""
+    guard_hotswap()
     tuner: Any = lora.LoraModel
     wrapped: Any = PeftModel
     select, check, save = tuner._get_adapter_state_dict.__func__, tuner._check_merge_allowed, wrapped.save_pretrained
@@ -287,12 +288,14 @@ def _guard_peft() -> None:
 
 @cache
 def guard_hotswap() -> None:
-    """Wrap PEFT's hot-swapping, which writes to the factors' `.data`."""
+    """Wrap PEFT's hot-swapping, which writes to the factors' `.data` as if they had PEFT's shapes."""
     module: Any = hotswap
     stock = module.hotswap_adapter_from_state_dict
 
     @wraps(stock)
     def swap(model: nn.Module, state_dict: dict[str, Tensor], adapter_name: str, *arguments: Any, **named: Any) -> None:
+        if any(adapter_name in each.lora_A for each in _spread_wrappers(model).values()):
+            raise cannot_spread("it cannot be hot-swapped; load it under another adapter_name")
         stock(model, state_dict, adapter_name, *arguments, **named)
         note_loaded(model, adapter_name)
 
