@@ -27,6 +27,7 @@ from adapted import (
 from families import expert_families, skeleton
 from forked import needs_fork
 from peft.tuners.lora import ParamWrapper
+from peft.utils.hotswap import hotswap_adapter
 from transformers import AutoModelForCausalLM
 
 from sparsemesh.core.notices import warn_once
@@ -176,6 +177,14 @@ def test_a_layer_compiles_without_a_graph_break():
     torch.compiler.reset()
     ours.get_base_model().model.layers[0].compile(fullgraph=True, backend="aot_eager")
     assert_match(results(ours), results(stock))
+
+
+def test_an_adapter_of_a_larger_rank_is_hot_swapped(tmp_path):
+    adapt(base(), r=5).save_pretrained(tmp_path)
+    stock, ours = stock_and_ours()
+    for model in (stock, ours):
+        hotswap_adapter(model, str(tmp_path), "default", "cpu")
+    assert_fused_and_equal(ours, stock)
 
 
 def test_copies_have_factors_of_their_own():

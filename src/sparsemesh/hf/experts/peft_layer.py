@@ -35,6 +35,12 @@ def is_known(wrapper: Any) -> bool:
     return type(wrapper) is _Stock or isinstance(wrapper, ParamWrapper)
 
 
+def _rank(wrapper: Any, adapter: str) -> int:
+    """Read from A, since hot-swapping changes the factors' shapes and leaves `r` as it was."""
+    shape = wrapper.lora_A[adapter].weight.shape
+    return int(shape[1] if len(shape) == 3 else shape[0] // wrapper.num_experts)
+
+
 def why_unfit(wrapper: Any, adapters: list[str]) -> str | None:
     """Why the op cannot take these adapters together, if so."""
     experts = wrapper.get_base_layer()
@@ -44,7 +50,7 @@ def why_unfit(wrapper: Any, adapters: list[str]) -> str | None:
         return "PEFT lays the factors out in another way for these experts"
     if any(name in wrapper.lora_variant for name in adapters):
         return "it is a variant of LoRA; use the plain one"
-    if sum([wrapper.r[name] for name in adapters]) > MAX_RANK:
+    if sum([_rank(wrapper, name) for name in adapters]) > MAX_RANK:
         return f"the active adapters' ranks add up to more than {MAX_RANK}; lower r"
     forward = experts._old_forward if hasattr(experts, "_old_forward") else experts.forward  # accelerate's name.
     if not isinstance(forward, MethodType) or not _is_transformers(forward.__func__):
@@ -105,7 +111,7 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
 
     def _term(self, adapter: str) -> Term:
         """Views of this rank's factors. A is on the input's side in transposed experts too."""
-        a, b, rank = self.lora_A[adapter].weight, self.lora_B[adapter].weight, self.r[adapter]
+        a, b, rank = self.lora_A[adapter].weight, self.lora_B[adapter].weight, _rank(self, adapter)
         if isinstance(a, DTensor) or isinstance(b, DTensor):
             if [getattr(each, "placements", None) for each in (a, b)] != [(Shard(0),), (Shard(2),)]:
                 raise ValueError(
@@ -142,7 +148,7 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
         mesh, held = self.get_param().device_mesh, experts.expert_parallel.local_experts
         for side, name, linear in whole:
             weight: Any = linear.weight
-            dim, rank = _EXPERTS_DIM[side], self.r[name]
+            dim, rank = _EXPERTS_DIM[side], _rank(self, name)
             stacked = weight.detach().unflatten(0, (-1, rank)) if dim == 0 else weight.detach().unflatten(1, (rank, -1))
             local = stacked.narrow(dim, held.start, len(held)).clone(memory_format=torch.contiguous_format)
             shard = DTensor.from_local(local, mesh, [Shard(dim)], run_check=False)
