@@ -187,6 +187,13 @@ def test_an_adapter_of_a_larger_rank_is_hot_swapped(tmp_path):
     assert_fused_and_equal(ours, stock)
 
 
+def test_a_scale_may_be_a_tensor():
+    stock, ours = stock_and_ours()
+    for layer in (each for model in (stock, ours) for each in model.modules() if isinstance(each, ParamWrapper)):
+        layer.set_scale("default", torch.tensor(0.5))
+    assert_fused_and_equal(ours, stock)
+
+
 def test_copies_have_factors_of_their_own():
     stock, ours = stock_and_ours()
     copies = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))

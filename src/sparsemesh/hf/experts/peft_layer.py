@@ -119,7 +119,10 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
                     "own; apply fully_shard to a module around them"
                 )
             a, b = a.to_local(), b.to_local()
-        return Term(a.view(-1, rank, a.shape[-1]), b.view(b.shape[0], rank, -1).permute(2, 0, 1), self.scaling[adapter])
+        b, scale = b.view(b.shape[0], rank, -1).permute(2, 0, 1), self.scaling[adapter]
+        if isinstance(scale, Tensor):  # The op takes a number, and reading this one would wait for the device.
+            b, scale = b.to(torch.promote_types(b.dtype, torch.float32)) * scale, 1.0
+        return Term(a.view(-1, rank, a.shape[-1]), b, scale)
 
     def _factors(self) -> Iterator[tuple[str, str, nn.Module]]:
         """Each factor's side and adapter, and the module whose weight it is."""
