@@ -261,3 +261,14 @@ def test_load_refuses_factors_that_lost_their_values_on_the_meta_device(tmp_path
             hf.load(hf.parallelize(model, mesh), tmp_path / "base")
 
     simulate(program, "h100-8", ranks=1)
+
+
+def test_experts_in_modules_to_save_are_spread_and_saved(tmp_path):
+    options = {"target_modules": ["q_proj"], "target_parameters": None, "modules_to_save": ["experts"]}
+    adapt(base(), **options).save_pretrained(tmp_path / "stock")
+
+    def program():
+        hf.save(hf.parallelize(adapt(base(), **options), mesh_of(ep=1)), tmp_path / "ours")
+
+    simulate(program, "h100-8", ranks=1)
+    _assert_saved_as_stock(tmp_path, "ours")

@@ -18,8 +18,8 @@ NAME = "sparsemesh"
 
 
 def is_experts(module: torch.nn.Module) -> bool:
-    """Whether transformers lets us replace its implementation."""
-    return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+    """Whether transformers lets us replace its implementation. A wrapper that hands attributes on is not it."""
+    return hasattr(type(module), "_apply_gate") and hasattr(module, "has_gate")
 
 
 def experts_of(model: torch.nn.Module) -> list[Any]:
