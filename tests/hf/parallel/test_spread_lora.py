@@ -272,3 +272,13 @@ def test_experts_in_modules_to_save_are_spread_and_saved(tmp_path):
 
     simulate(program, "h100-8", ranks=1)
     _assert_saved_as_stock(tmp_path, "ours")
+
+
+def test_an_adapter_replaces_one_in_the_other_format(tmp_path):
+    adapt(base(), init_lora_weights=True).save_pretrained(tmp_path)
+
+    def program():
+        hf.save(hf.parallelize(adapt(base()), mesh_of(ep=1)), tmp_path, safe_serialization=False)
+
+    simulate(program, "h100-8", ranks=1)
+    assert_same_bits(peft.load_peft_weights(str(tmp_path), "cpu"), peft.get_peft_model_state_dict(adapt(base())))

@@ -101,6 +101,8 @@ def _install(staging: Path, variant: str | None) -> None:
         if file.name == _CONFIG:
             _sync(folder)
         (_second_name(file) if file in weights else file).replace(target)
+        if file.name == "adapter_model.bin":  # PEFT would prefer an older adapter in the other format.
+            target.with_suffix(".safetensors").unlink(missing_ok=True)
     _sync(folder)
 
 
