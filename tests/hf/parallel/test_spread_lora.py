@@ -213,6 +213,7 @@ def test_what_cannot_work_is_refused_with_the_cure(tmp_path, monkeypatch):
             ("more than 256", lambda: adapt(spread(), r=257)),
             ("another adapter_name", lambda: merged.get_base_model().load_adapter(str(folder), hotswap=True)),
             ("another adapter_name", lambda: hotswap_adapter(adapt(spread()), str(folder), "default", "cpu")),
+            ("give the PeftModel", lambda: hf.save(sharded.get_base_model(), tmp_path / "refused")),
             ("is merged", lambda: hf.load(merged, tmp_path)),
             ("hf.load, and then", lambda: peft.PeftModel.from_pretrained(spread(empty_like(base())), folder)),
         ]
@@ -282,3 +283,14 @@ def test_an_adapter_replaces_one_in_the_other_format(tmp_path):
 
     simulate(program, "h100-8", ranks=1)
     assert_same_bits(peft.load_peft_weights(str(tmp_path), "cpu"), peft.get_peft_model_state_dict(adapt(base())))
+
+
+def test_a_model_whose_adapter_was_deleted_is_saved_for_stock(tmp_path):
+    def program():
+        model = hf.parallelize(base(), mesh_of(ep=1))
+        model.add_adapter(lora(**OPTIONS))
+        model.delete_adapter("default")
+        hf.save(model, tmp_path)
+
+    simulate(program, "h100-8", ranks=1)
+    assert_same_bits(type(base()).from_pretrained(tmp_path).state_dict(), base().state_dict())

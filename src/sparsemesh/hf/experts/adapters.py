@@ -1,5 +1,6 @@
 """What the rest of the integration knows of PEFT, which this module does not import."""
 
+import re
 import sys
 from functools import wraps
 from typing import Any
@@ -56,6 +57,22 @@ def transformers_model(model: Any, when: str) -> Any:
 def saves_only_adapters(model: Any) -> bool:
     """Whether its `save_pretrained` leaves the frozen weights out."""
     return hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def without_adapter_layers(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A whole model's state under the names that `from_pretrained` knows. Deleted adapters leave their layers behind.
+
+    Raises:
+        ValueError: The model still has an adapter, which a checkpoint of whole weights has no place for.
+    """
+    if not any(unwrapped(each) is not each for each in model.modules()):
+        return state
+    if getattr(model, "peft_config", None):
+        raise ValueError(
+            "model has adapters that it does not save, and from_pretrained could not open its weights; "
+            "give the PeftModel that get_peft_model returned, or what its merge_and_unload returns"
+        )
+    return {re.sub(r"\.(base_layer|original_module)(?=\.)", "", name): each for name, each in state.items()}
 
 
 def _other_release() -> str | None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from sparsemesh.hf.experts.adapters import in_stored_shapes, saves_only_adapters
+from sparsemesh.hf.experts.adapters import in_stored_shapes, saves_only_adapters, without_adapter_layers
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.parallel.folders import replace_checkpoint
 from sparsemesh.hf.parallel.shards import mesh_device
@@ -34,7 +34,7 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     model with adapters, it writes those, for stock PEFT.
 
     Raises:
-        ValueError: The model has no weights yet.
+        ValueError: The model has no weights yet, or has adapters that its `save_pretrained` does not know of.
         OSError: On every rank, if rank 0 could not write.
     """
     is_writer, state, gathered = dist.get_rank() == 0, model.state_dict(keep_vars=True), dict[int, Tensor]()
@@ -46,6 +46,8 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
         options.setdefault("repo_id", Path(folder).name)
     if saves_only_adapters(getattr(model, "_orig_mod", model)):
         state = _without_frozen_experts(model, state)
+    else:
+        state = without_adapter_layers(model, state)
     store, key = dist.distributed_c10d._get_default_store(), [f"sparsemesh-saved-{uuid.uuid4().hex}"]
     dist.broadcast_object_list(key, src=0)
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():  # Tied weights stay one tensor.
