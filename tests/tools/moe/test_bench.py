@@ -37,6 +37,14 @@ def test_variants_take_turns_and_each_gets_its_time(monkeypatch):
     assert "".join(order).count("ab") >= 3
 
 
+def test_switching_between_variants_is_not_timed():
+    current, ran = [], set()
+    variants = {name: lambda name=name: (ran.add((name, current[-1])), time.sleep(0.01)) for name in "ab"}
+    timings = timing.measure(variants, torch.device("cpu"), lambda name: (current.append(name), time.sleep(0.1)))
+    assert ran == {("a", "a"), ("b", "b")}
+    assert timings["a"]["ms"] < 100
+
+
 def test_a_run_records_times_errors_memory_and_missing_peers(tmp_path, monkeypatch):
     monkeypatch.setitem(peers.PEERS, "missing", peers.Peer(None, "no-such-package"))
     monkeypatch.setitem(peers.PEERS, "broken", peers.Peer(lambda narrow: 1 / 0))

@@ -114,11 +114,17 @@ def take_turns(turns: Mapping[str, Turn], rounds: int, least_ms: float = 0) -> d
     return samples
 
 
-def measure(variants: Mapping[str, Work], device: torch.device) -> dict[str, Timing]:
-    """Time the variants against each other."""
+def measure(
+    variants: Mapping[str, Work], device: torch.device, switch_to: Callable[[str], object] = lambda name: None
+) -> dict[str, Timing]:
+    """Time the variants against each other. `switch_to` gets a variant's name before each of its turns, untimed."""
     flush = flush_buffer(device)
-    calls = {name: calls_a_turn(min(time_calls(work, 2, flush))) for name, work in variants.items()}
-    turns = {name: partial(time_calls, work, calls[name], flush) for name, work in variants.items()}
+
+    def turn(name: str, calls: int) -> list[float]:
+        switch_to(name)
+        return time_calls(variants[name], calls, flush)
+
+    turns = {name: partial(turn, name, calls_a_turn(min(turn(name, 2)))) for name in variants}
     return {name: summarize(times) for name, times in take_turns(turns, LEAST_TURNS, LEAST_TURNS * TURN_MS).items()}
 
 

@@ -39,8 +39,7 @@ def run_model(
     learner = with_adapter(model, rank) if rank else model
     factors = [each for own, each in learner.named_parameters() if rank and each.requires_grad and "experts." in own]
 
-    def step(implementation: str, checked: bool = False) -> Record:
-        model.set_experts_implementation(implementation)
+    def step(checked: bool = False) -> Record:
         loss = learner(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         found = {"loss": loss.item()} if checked else {}
@@ -51,13 +50,15 @@ def run_model(
 
     records: dict[str, Record] = {}
     for implementation in (stock, OURS):
-        found, peak = with_peak(partial(step, implementation, checked=True), device)
+        model.set_experts_implementation(implementation)
+        found, peak = with_peak(partial(step, checked=True), device)
         records[implementation] = {"status": "ok", **found, "peak_bytes": peak}
     bounds = {key: bound for key, bound in (("loss", SAME_LOSS), ("gradient_norm", _SAME_GRADIENT)) if key in found}
     if all(
         abs(records[OURS][key] - records[stock][key]) <= bound * records[stock][key] for key, bound in bounds.items()
     ):
-        for implementation, timing in measure({each: partial(step, each) for each in records}, device).items():
+        timings = measure(dict.fromkeys(records, step), device, model.set_experts_implementation)
+        for implementation, timing in timings.items():
             records[implementation]["forward_backward"] = timing
     else:
         records[OURS]["status"] = "wrong"
