@@ -159,6 +159,25 @@ def test_adapters_are_saved_over_adapters_and_whole_weights_are_not(models, tmp_
     assert next(each for name, each in reopened.named_parameters() if "lora_A" in name).equal(expected)
 
 
+@pytest.mark.parametrize(("config", "opens_throughout"), [('"b",\n"a"\n', True), ('"a",\n"c"\n', False)])
+def test_an_adapters_weights_are_never_beside_another_config(config, opens_throughout, tmp_path, monkeypatch):
+    names, old, seen, rename = ("adapter_model.safetensors", "adapter_config.json"), '"a",\n"b"\n', [], Path.replace
+
+    def save(*contents):
+        write = lambda folder: [(folder / name).write_text(text) for name, text in zip(names, contents, strict=True)]  # noqa: E731
+        replace_checkpoint(tmp_path, write, None)
+
+    def watched(source, target):
+        rename(source, target)
+        seen.append(tuple((tmp_path / name).read_text() for name in names if (tmp_path / name).exists()))
+
+    save("old", old)
+    monkeypatch.setattr(Path, "replace", watched)
+    save("new", config)
+    assert seen == ([("new", old)] if opens_throughout else [("old",), ("new",)]) + [("new", config)]
+    assert sorted(os.listdir(tmp_path)) == sorted(names)
+
+
 def _save_slowly(model, folder):
     dist.init_process_group("gloo")
     hf.parallelize(model, mesh_of("cpu", ep=2))

@@ -95,6 +95,10 @@ def _install(staging: Path, variant: str | None) -> None:
     for old in reversed(_weights(folder, variant)) if weights else ():
         if not (variant and old.name == weights[-1].name):
             old.unlink()
+    # An adapter has no pointer. A config that changes goes first, or it could be taken for the new weights'.
+    for new in staging.rglob("adapter_config.json"):
+        if (old := folder / new.relative_to(staging)).exists() and _settings(old) != _settings(new):
+            old.replace(old.with_suffix(".old.json"))
     for file in _files(staging):
         target = folder / file.relative_to(staging)
         target.parent.mkdir(exist_ok=True)
@@ -103,7 +107,14 @@ def _install(staging: Path, variant: str | None) -> None:
         (_second_name(file) if file in weights else file).replace(target)
         if file.name == "adapter_model.bin":  # PEFT would prefer an older adapter in the other format.
             target.with_suffix(".safetensors").unlink(missing_ok=True)
+        if file.name == "adapter_config.json":
+            target.with_suffix(".old.json").unlink(missing_ok=True)
     _sync(folder)
+
+
+def _settings(config: Path) -> list[str]:
+    """Its lines, in any order: PEFT writes sets."""
+    return sorted(line.rstrip(",") for line in config.read_text(errors="replace").splitlines())
 
 
 def _second_name(file: Path) -> Path:
