@@ -5,7 +5,7 @@ sorted here, that a transport has brought, or that come already sorted, whose `R
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +15,13 @@ from sparsemesh.moe.problem import Gradients, low_rank_dtype, weights_upstream
 from sparsemesh.moe.weights import Experts
 
 
-def _by_matrix(experts: Experts[Tensor], low: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """Split LoRA's low-rank columns into `gate_up`'s and `down`'s."""
-    if low is None:
-        return None, None
-    first, second = experts.gate_up.padded_rank, experts.down.padded_rank
-    return low[:, :first] if first else None, low[:, first : first + second] if second else None
-
-
-def _split_kept(experts: Experts[Tensor], kept: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The pre-activation, and LoRA's low-rank columns."""
-    return (kept, None) if experts.scales is None else (kept[:, : experts.pre_width], kept[:, experts.pre_width :])
+def _split(experts: Experts[Tensor], rows: Tensor | None, pre_width: int = 0) -> tuple[Any, ...]:
+    """The pre-activation that `rows` begin with, and then LoRA's low-rank columns of `gate_up` and of `down`."""
+    if rows is None or experts.scales is None:
+        return rows, None, None
+    widths = pre_width, experts.gate_up.padded_rank, experts.down.padded_rank
+    parts = rows.split_with_sizes((*widths, rows.shape[1] - sum(widths)), 1)
+    return tuple([part if width else None for part, width in zip(parts, widths, strict=False)])
 
 
 def _new_low(like: Tensor, rows: int, experts: Experts[Tensor], dtype: torch.dtype) -> Tensor | None:
@@ -39,8 +35,8 @@ def _before_down(backend: Backend, x: Tensor, kept: Tensor | None) -> tuple[Tens
     if backend.experts.scales:
         backend.lay_out_factors(x.dtype, backward=False)
     experts, rows = backend.experts, backend.routing.slot_of_row.shape[0]
-    pre, low = (None, _new_low(x, rows, experts, x.dtype)) if kept is None else _split_kept(experts, kept)
-    (up_low, down_low), (up_scale, down_scale) = _by_matrix(experts, low), experts.scales or (0, 0)
+    buffer, pre_width = (_new_low(x, rows, experts, x.dtype), 0) if kept is None else (kept, experts.pre_width)
+    (pre, up_low, down_low), (up_scale, down_scale) = _split(experts, buffer, pre_width), experts.scales or (0, 0)
 
     hidden, tokens = x.new_empty(rows, experts.sizes[2]), backend.gather(x)
     if experts.gate_up.a is not None and up_low is not None:
@@ -130,8 +126,8 @@ def backward(
         rows = new_row_gradients(kept, experts, rows, with_x=False)
     (grad_pre, hidden, grad_rows, grad_low), gate_up, down = rows, grads.experts.gate_up, grads.experts.down
     del rows
-    (pre, low), (up_scale, down_scale) = _split_kept(experts, kept), experts.scales or (0, 0)
-    (up_low, down_low), (grad_up_low, grad_down_low) = _by_matrix(experts, low), _by_matrix(experts, grad_low)
+    (pre, up_low, down_low), (up_scale, down_scale) = _split(experts, kept, experts.pre_width), experts.scales or (0, 0)
+    _, grad_up_low, grad_down_low = _split(experts, grad_low)
 
     if fills_rows:
         if experts.down.b is not None and grad_down_low is not None:

@@ -93,6 +93,7 @@ class HopperBackend(Backend):
         self._bias_gradients: list[tuple[Rows, Tensor | None, Tensor]] = []
         self._factor_gradients: list[tuple[Tensor, Rows, Tensor | None, Tensor]] = []
         self._counters: Tensor | None = None
+        self._tables: list[View | None] = []
         self._launched = 0
 
     def can_take(self, backward: bool) -> bool:
@@ -163,12 +164,11 @@ class HopperBackend(Backend):
         if steps := tuple(self._steps):
             routing, config = self.routing, self._config
             # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
-            if config.cluster > 1 and not self._launched:
-                self._counters = routing.offsets.new_zeros(_MOST_GEMMS)
-            settings = self._views, self.chunk, config, self._gpu, self._launched
-            launch.run(
-                _plan, routing.offsets.device, steps, *settings, *views(self._counters, *routing, *self._operands)
-            )
+            if not self._launched:
+                self._counters = routing.offsets.new_zeros(_MOST_GEMMS) if config.cluster > 1 else None
+                self._tables = views(self._counters, *routing)
+            settings = self._views, self.chunk, config, self._gpu, self._launched, *self._tables
+            launch.run(_plan, routing.offsets.device, steps, *settings, *views(*self._operands))
             self._steps, self._operands, self._launched = [], [], self._launched + len(steps)
 
     def finish(self) -> None:

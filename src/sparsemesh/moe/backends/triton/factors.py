@@ -18,7 +18,7 @@ from sparsemesh.moe.weights import ExpertMatrix, Experts
 Triple = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # A launch hashes it, and `_plan` gives the same one again.
 class Copy:
     """The programs from `first` up to `end` copy a tile each. Past the source's `rank`, the target gets zeros."""
 
@@ -94,7 +94,7 @@ def laid_out(
     def factor(source: Tensor, rank: int, is_across: bool) -> Tensor:
         count, _, width = source.shape
         shape, strides = (count, rank, width), (rank * width, 1, rank) if is_across else (rank * width, width, 1)
-        if (source.dtype, source.shape, source.stride(), source.data_ptr() % 16) == (dtype, shape, strides, 0):
+        if source.dtype == dtype and (source.shape, source.stride(), source.data_ptr() % 16) == (shape, strides, 0):
             return source
         copies.append((source, target := source.new_empty_strided(shape, strides, dtype=dtype)))
         return target
@@ -104,7 +104,7 @@ def laid_out(
             return given
         rank = given.padded_rank
         a, b = factor(given.a, rank, is_across and backward), factor(given.b.mT, rank, is_across and not backward)
-        return given._replace(a=a, b=b.mT)
+        return ExpertMatrix(given.values, given.second, given.bias, a, b.mT)
 
     gate_up, down = map(matrix, (experts.gate_up, experts.down), rank_innermost)
     copy_factors(copies)

@@ -109,7 +109,7 @@ def shrink(rows: Rows, factor: Tensor, scale: float, low: Tensor, routing: Routi
     )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # A launch hashes it, and `_plan` gives the same one again.
 class Sum:
     """The programs from `first` up to `end` sum a tile each of one factor's gradient, over all of an expert's rows."""
 
