@@ -124,7 +124,7 @@ def in_chunks(case, chunks):
     for chunk in range(chunks):
         forward.run(chunk)
         backward.run(chunk)
-        for filled in (forward.results, *backward.rows):
+        for filled in (forward.results, backward.rows.pre, backward.rows.hidden, backward.rows.x):
             assert torch.equal(filled[rows].isnan().any(1), chunk_of_row > chunk)
     return {"results": forward.results[rows], "x": backward.rows.x[rows]}
 
