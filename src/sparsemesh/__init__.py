@@ -8,6 +8,8 @@ from sparsemesh.moe.configs import BackwardConfig, ForwardConfig, HopperConfig, 
 from sparsemesh.moe.layer import MoE
 from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.moe.quantized.rounding import quantize
+from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.ring.api import ring_attention, ring_attention_by_head, ring_decode
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.selection.api import select_pools, select_topk
@@ -27,11 +29,13 @@ __all__ = [
     "LoRA",
     "MoE",
     "MoEConfig",
+    "QuantizedWeight",
     "SequencePlan",
     "Tile",
     "fused_moe",
     "index_scores",
     "pool_keys",
+    "quantize",
     "ring_attention",
     "ring_attention_by_head",
     "ring_decode",

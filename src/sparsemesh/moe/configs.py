@@ -140,6 +140,8 @@ class MoEShape(NamedTuple):
 
     Forward never sets it: with B at zero its output must have the frozen layer's bits, and so needs the same config.
     """
+    format: str = ""
+    """That of a quantized `gate_up`, or else of `down`. Such a matrix is always frozen, and `frozen_rank` stays 0."""
 
     @property
     def rows_each(self) -> float:

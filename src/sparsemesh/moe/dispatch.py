@@ -23,11 +23,14 @@ def shape_of(experts: Experts[Tensor], rows: int, grads: Experts[Tensor | None] 
     rank = 0
     if (
         grads is not None
-        and experts.scales is not None
+        and experts.lora_scales is not None
         and all(t is None for t in (*grads.gate_up.parts, grads.down.values))
     ):
         rank = max(0 if a is None else a.shape[1] for a in (experts.gate_up.a, experts.down.a))
-    return MoEShape(rows, *experts.sizes, experts.down.values.element_size(), rank)
+    if experts.columns is None:
+        return MoEShape(rows, *experts.sizes, experts.down.values.element_size(), rank)
+    found = experts.gate_up.format or experts.down.format
+    return MoEShape(rows, *experts.sizes, experts.dtype.itemsize, format=found.name if found else "")
 
 
 @cache
@@ -59,7 +62,7 @@ def run(
 ) -> Result:  # fmt: skip
     """Run a sequence of steps, which must be safe to start again. An empty `config` is chosen here."""
     device, is_parallel = routing.offsets.device, chunk.is_parallel
-    if not kernels_run("ExpertParallel" if is_parallel else "fused_moe", device, experts.down.values.dtype):
+    if not kernels_run("ExpertParallel" if is_parallel else "fused_moe", device, experts.dtype):
         if not config:
             op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         with without_autocast(device):

@@ -62,7 +62,8 @@ def _backward(
     if pre.shape[0] == 0:
         return [buffer.zero_() for buffer in buffers]
     # Only x's gradient reads the first matrix's values.
-    experts = experts.to(dtype) if needed.x else experts._replace(down=experts.down.to(dtype))
+    casts_all = needed.x or experts.columns is not None
+    experts = experts.to(dtype) if casts_all else experts._replace(down=experts.down.to(dtype))
     grads = gradients_of(experts, *in_places(buffers, needed))
     arguments = (grad_out, _cast(x, dtype), weights.contiguous(), pre, grads, needed)
     routing = Routing(offsets, slot_of_row, row_of_slot)

@@ -17,7 +17,7 @@ from sparsemesh.moe.weights import Experts
 
 def _split(experts: Experts[Tensor], rows: Tensor | None, pre_width: int = 0) -> tuple[Any, ...]:
     """The pre-activation that `rows` begin with, and then LoRA's low-rank columns of `gate_up` and of `down`."""
-    if rows is None or experts.scales is None:
+    if rows is None or experts.lora_scales is None:
         return rows, None, None
     widths = pre_width, experts.gate_up.padded_rank, experts.down.padded_rank
     parts = rows.split_with_sizes((*widths, rows.shape[1] - sum(widths)), 1)
@@ -25,18 +25,18 @@ def _split(experts: Experts[Tensor], rows: Tensor | None, pre_width: int = 0) ->
 
 
 def _new_low(like: Tensor, rows: int, experts: Experts[Tensor], dtype: torch.dtype) -> Tensor | None:
-    if experts.scales is None:
+    if experts.lora_scales is None:
         return None
     return like.new_empty(rows, experts.gate_up.padded_rank + experts.down.padded_rank, dtype=dtype)
 
 
 def _before_down(backend: Backend, x: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """All of forward that fills `kept`. Returns `down`'s input, and its low-rank values."""
-    if backend.experts.scales:
+    if backend.experts.lora_scales:
         backend.lay_out_factors(x.dtype, backward=False)
     experts, rows = backend.experts, backend.routing.slot_of_row.shape[0]
     buffer, pre_width = (_new_low(x, rows, experts, x.dtype), 0) if kept is None else (kept, experts.pre_width)
-    (pre, up_low, down_low), (up_scale, down_scale) = _split(experts, buffer, pre_width), experts.scales or (0, 0)
+    (pre, up_low, down_low), (up_scale, down_scale) = _split(experts, buffer, pre_width), experts.lora_scales or (0, 0)
 
     hidden, tokens = x.new_empty(rows, experts.sizes[2]), backend.gather(x)
     if experts.gate_up.a is not None and up_low is not None:
@@ -118,7 +118,7 @@ def backward(
     fills them chunk by chunk, and then calls once more, for the parameters' gradients over all the rows.
     """
     fills_rows = backend.chunk.is_streamed or not backend.chunk.is_parallel
-    if fills_rows and backend.experts.scales:
+    if fills_rows and backend.experts.lora_scales:
         backend.lay_out_factors(low_rank_dtype(kept.dtype), backward=True)
     experts, is_weighted = backend.experts, weights_upstream(kept.dtype)
     upstream = backend.gather(grad_out, copy=fills_rows or not is_weighted)
@@ -126,7 +126,10 @@ def backward(
         rows = new_row_gradients(kept, experts, rows, with_x=False)
     (grad_pre, hidden, grad_rows, grad_low), gate_up, down = rows, grads.experts.gate_up, grads.experts.down
     del rows
-    (pre, up_low, down_low), (up_scale, down_scale) = _split(experts, kept, experts.pre_width), experts.scales or (0, 0)
+    (pre, up_low, down_low), (up_scale, down_scale) = (
+        _split(experts, kept, experts.pre_width),
+        experts.lora_scales or (0, 0),
+    )
     _, grad_up_low, grad_down_low = _split(experts, grad_low)
 
     if fills_rows:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.lora import LoRA, scales_of
+from sparsemesh.moe.quantized.weight import Matrix, QuantizedWeight
 
 
 def split_gate_up(both: Tensor, dim: int, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -76,8 +77,8 @@ def fused_moe(
     x: Tensor,
     expert_indices: Tensor,
     expert_weights: Tensor,
-    gate_up: Tensor | tuple[Tensor, Tensor],
-    down: Tensor,
+    gate_up: Matrix | tuple[Matrix, Matrix],
+    down: Matrix,
     *,
     activation: str | Activation = "swiglu",
     interleaved: bool = False,
@@ -88,7 +89,12 @@ def fused_moe(
 ) -> Tensor:
     """The same function as `sparsemesh.fused_moe`, with no argument checks. `config` is ignored."""
     function = partial(activate, activation=as_activation(activation), interleaved=interleaved)
-    first = gate_up if isinstance(gate_up, Tensor) else torch.cat(gate_up, dim=1)
+
+    def plain(matrices: Matrix) -> Tensor:
+        return matrices.dequantize(x.dtype) if isinstance(matrices, QuantizedWeight) else matrices
+
+    first = torch.cat([plain(each) for each in gate_up], 1) if isinstance(gate_up, (tuple, list)) else plain(gate_up)
+    down = plain(down)
     if lora is not None:
         first_scale, second_scale = scales_of(lora)
         first = _merged(first, lora.gate_up_a, lora.gate_up_b, first_scale)

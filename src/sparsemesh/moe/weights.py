@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.quantized.formats import BY_DTYPES, Format
 
 T = TypeVar("T", covariant=True)
 """Tensors, or something in the place of each: its gradient, whether it needs one, or its address and layout."""
@@ -21,7 +22,7 @@ class ExpertMatrix(NamedTuple, Generic[T]):
     """One linear map of every expert, from K columns to N."""
 
     values: T
-    """`[E, N, K]`, with any strides."""
+    """`[E, N, K]`, with any strides; or a `QuantizedWeight`'s data."""
     second: T | None = None
     """For a matrix that comes as a `(gate, up)` pair, up. It and `values` are then `[E, N / 2, K]` each."""
     bias: T | None = None
@@ -30,11 +31,24 @@ class ExpertMatrix(NamedTuple, Generic[T]):
     """`[E, r, K]`: LoRA's first factor."""
     b: T | None = None
     """`[E, N, r]`."""
+    scales: T | None = None
+    """Those of `values`, if it is quantized."""
+    second_scales: T | None = None
 
     @property
     def parts(self) -> tuple[T, ...]:
         """The values, or both of a pair."""
         return (self.values,) if self.second is None else (self.values, self.second)
+
+    @property
+    def format(self: "ExpertMatrix[Any]") -> Format | None:
+        """None unless it is quantized."""
+        return None if self.scales is None else BY_DTYPES[self.values.dtype, self.scales.dtype]
+
+    @property
+    def scaled_parts(self) -> tuple[tuple[T, T | None], ...]:
+        """Each of `parts` with its scales."""
+        return tuple(zip(self.parts, (self.scales, self.second_scales), strict=False))
 
     @property
     def padded_rank(self: "ExpertMatrix[Any]") -> int:
@@ -43,6 +57,8 @@ class ExpertMatrix(NamedTuple, Generic[T]):
 
     def to(self: "ExpertMatrix[Any]", dtype: torch.dtype) -> "ExpertMatrix[Tensor]":
         """Cast to the dtype that is computed in. LoRA's factors stay: a backend casts them as it lays them out."""
+        if self.scales is not None:
+            return self if self.bias is None or self.bias.dtype == dtype else self._replace(bias=self.bias.to(dtype))
         for tensor in (cast := (self.values, self.second, self.bias)):
             if tensor is not None and tensor.dtype != dtype:
                 values, second, bias = (each if each is None else each.to(dtype) for each in cast)
@@ -53,7 +69,10 @@ class ExpertMatrix(NamedTuple, Generic[T]):
 _FIELDS = len(ExpertMatrix._fields)
 TENSORS = tuple(f"{matrix}_{field}" for matrix in ("gate_up", "down") for field in ExpertMatrix._fields)
 """The names of `Experts.tensors`."""
-_OPTIONS = {"kind": "str", "limit": "float?", "alpha": "float?", "interleaved": "bool", "scales": "float[]?"}
+_OPTIONS = {
+    "kind": "str", "limit": "float?", "alpha": "float?", "interleaved": "bool", "lora_scales": "float[]?",
+    "columns": "SymInt[]?", "decoded": "ScalarType?",
+}  # fmt: skip
 ARGUMENTS = _OPTIONS | dict.fromkeys(TENSORS, "Tensor?")
 SCHEMA = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS.items())
 """The last arguments of an operator that takes `Experts.flatten()`. In a list, the tensors would not pass `vmap`."""
@@ -68,8 +87,12 @@ class Experts(NamedTuple, Generic[T]):
     """`[E, H, I]`."""
     activation: Activation
     interleaved: bool
-    scales: tuple[float, ...] | None = None
-    """LoRA's, for `gate_up` and for `down`."""
+    lora_scales: tuple[float, ...] | None = None
+    """For `gate_up` and for `down`."""
+    columns: tuple[int, ...] | None = None
+    """K of both, if either is quantized: the last element of a packed row may be padded."""
+    decoded: torch.dtype | None = None
+    """What a quantized matrix is decoded to, once `to` has said."""
 
     @property
     def tensors(self) -> tuple[T | None, ...]:
@@ -78,22 +101,30 @@ class Experts(NamedTuple, Generic[T]):
 
     def with_tensors(self, tensors: Iterable[U | None]) -> "Experts[U]":
         """The same function, with others in the place of `tensors`."""
-        return _assemble(tuple(tensors), self.activation, self.interleaved, self.scales)
+        return _assemble(tuple(tensors), *self[2:])
 
     def flatten(self) -> tuple[Any, ...]:
         """As an operator takes them, by `SCHEMA`."""
-        activation, options = self.activation, (self.interleaved, self.scales)
+        activation, options = self.activation, self[3:]
         return activation.kind, activation.limit, activation.alpha, *options, *self.gate_up, *self.down
 
     def to(self: "Experts[Any]", dtype: torch.dtype) -> "Experts[Tensor]":
         """Cast to the dtype that is computed in."""
         gate_up, down = self.gate_up.to(dtype), self.down.to(dtype)
+        if self.columns is not None:
+            return self._replace(gate_up=gate_up, down=down, decoded=dtype)
         return self if gate_up is self.gate_up and down is self.down else self._replace(gate_up=gate_up, down=down)
 
     @property
     def sizes(self: "Experts[Any]") -> tuple[int, int, int]:
         """E, H and I."""
-        return self.down.values.shape  # type: ignore[no-any-return]
+        shape = self.down.values.shape
+        return shape if self.columns is None else (shape[0], shape[1], self.columns[1])
+
+    @property
+    def dtype(self: "Experts[Any]") -> torch.dtype:
+        """The one that is computed in, after `to`."""
+        return self.decoded or self.down.values.dtype
 
     @property
     def pre_width(self) -> int:
@@ -103,7 +134,7 @@ class Experts(NamedTuple, Generic[T]):
     @property
     def kept_width(self) -> int:
         """Columns that forward keeps of each row: the pre-activation, and then its low-rank values for LoRA."""
-        if self.scales is None:
+        if self.lora_scales is None:
             return self.pre_width
         return self.pre_width + -(-(self.gate_up.padded_rank + self.down.padded_rank) // 64) * 64
 
@@ -123,10 +154,14 @@ _activation_of = lru_cache(maxsize=64)(Activation)
 
 
 def unflatten(
-    kind: str, limit: float | None, alpha: float | None, interleaved: bool, scales: Sequence[float] | None, *flat: Any
-) -> Experts[Tensor]:
+    kind: str, limit: float | None, alpha: float | None, interleaved: bool, lora_scales: Sequence[float] | None,
+    columns: Sequence[int] | None, decoded: torch.dtype | None, *flat: Any,
+) -> Experts[Tensor]:  # fmt: skip
     """Undo `Experts.flatten`."""
-    return _assemble(flat, _activation_of(kind, limit, alpha), interleaved, scales and tuple(scales))
+    activation = _activation_of(kind, limit, alpha)
+    return _assemble(
+        flat, activation, interleaved, lora_scales and tuple(lora_scales), columns and tuple(columns), decoded
+    )
 
 
 def is_transposed(matrices: Tensor | None) -> bool:

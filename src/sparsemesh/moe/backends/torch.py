@@ -15,6 +15,7 @@ from sparsemesh.core.graphs import is_capturing
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.problem import Gathered, Routing, weights_upstream
+from sparsemesh.moe.quantized.formats import decode
 from sparsemesh.moe.reference import activate, curve, split_gate_up
 from sparsemesh.moe.weights import ExpertMatrix
 
@@ -44,9 +45,13 @@ def combine(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tens
     out.copy_(total)
 
 
-def _matrix(matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
-    """One expert's `[N, K]`."""
-    return matrices.values[expert] if matrices.second is None else torch.cat([part[expert] for part in matrices.parts])
+def _matrix(matrices: ExpertMatrix[Tensor], expert: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """One expert's `[N, K]`, decoded to `dtype` if it is quantized."""
+    parts = [
+        values[expert] if scales is None else decode(values[expert], scales[expert], columns, dtype)
+        for values, scales in matrices.scaled_parts
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _linear(rows: Tensor, low: Tensor | None, matrix: Tensor, factor: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -62,12 +67,13 @@ def _at(tensor: Tensor | None, index: int | slice) -> Tensor | None:
 
 
 def _forward(rows: Tensor, low: Tensor | None, matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
-    return _linear(rows, low, _matrix(matrices, expert), _at(matrices.b, expert), _at(matrices.bias, expert))
+    matrix = _matrix(matrices, expert, rows.shape[1], rows.dtype)
+    return _linear(rows, low, matrix, _at(matrices.b, expert), _at(matrices.bias, expert))
 
 
-def _backward(grad: Tensor, low: Tensor | None, matrices: ExpertMatrix[Tensor], expert: int) -> Tensor:
+def _backward(grad: Tensor, low: Tensor | None, matrices: ExpertMatrix[Tensor], expert: int, columns: int) -> Tensor:
     factor = None if matrices.a is None else matrices.a[expert].T
-    return _linear(grad, low, _matrix(matrices, expert).T.to(grad.dtype), factor, None)
+    return _linear(grad, low, _matrix(matrices, expert, columns, grad.dtype).T.to(grad.dtype), factor, None)
 
 
 def _read(operand: Rows, rows: slice) -> Tensor:
@@ -117,7 +123,7 @@ class TorchBackend(Backend):
 
     def _weighted(self, operand: Rows, weights: Tensor) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
         """With each of those: its values of `operand`, and its routing weights `[rows, 1]` in the dtype of sums."""
-        weights = _wide(weights.flatten(), self.experts.down.values.dtype)
+        weights = _wide(weights.flatten(), self.experts.dtype)
         for expert, rows in self._busy:
             yield expert, rows, _read(operand, rows), weights[self.routing.slot_of_row[rows], None]
 
@@ -164,7 +170,8 @@ class TorchBackend(Backend):
         if grad_weights is not None:
             grad_weights.zero_()
         for expert, rows, grad, weight in self._weighted(upstream, weights):
-            values, grad_hidden = _wide(pre[rows]), _wide(_backward(grad.to(roomy), _at(low, rows), down, expert))
+            grad_hidden = _wide(_backward(grad.to(roomy), _at(low, rows), down, expert, self.experts.sizes[2]))
+            values = _wide(pre[rows])
             activation = activate(values, *function)
             if grad_pre is not None:
                 grad_pre[rows] = _activation_backward(grad_hidden * weight, values, *function)
@@ -179,7 +186,7 @@ class TorchBackend(Backend):
 
     def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
         for expert, rows in self._busy:
-            out[rows] = _backward(grad_pre[rows], _at(low, rows), self.experts.gate_up, expert)
+            out[rows] = _backward(grad_pre[rows], _at(low, rows), self.experts.gate_up, expert, out.shape[1])
 
     def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
         out.zero_()

@@ -12,7 +12,8 @@ from sparsemesh.core.agreement import Terms
 from sparsemesh.core.arguments import check_flag, positive_number, whole_number
 from sparsemesh.core.groups import Group, meeting_place, process_group
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.api import MAX_SLOTS, argument_names, as_experts, check_call
+from sparsemesh.moe.api import as_experts
+from sparsemesh.moe.arguments import MAX_SLOTS, argument_names, check_call
 from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.parallel.collectives import Collectives
@@ -22,6 +23,7 @@ from sparsemesh.moe.parallel.symmetric import memory
 from sparsemesh.moe.parallel.symmetric.transport import MOST_CHOICES, Symmetric
 from sparsemesh.moe.parallel.terms import REFUSED, agree
 from sparsemesh.moe.parallel.transport import Transport, apply
+from sparsemesh.moe.quantized.weight import Matrix
 
 TRANSPORTS = ("auto", "collectives", "symmetric")
 _LONGEST_TIMEOUT = 1e9
@@ -129,8 +131,8 @@ class ExpertParallel:
         x: Tensor,
         expert_indices: Tensor,
         expert_weights: Tensor,
-        gate_up: Tensor | tuple[Tensor, Tensor],
-        down: Tensor,
+        gate_up: Matrix | tuple[Matrix, Matrix],
+        down: Matrix,
         *,
         activation: str | Activation = "swiglu",
         interleaved: bool = False,
@@ -143,8 +145,8 @@ class ExpertParallel:
         """As `fused_moe`, on this rank's tokens, of which there may be none. Indices count over all E experts.
 
         The matrices, biases and LoRA factors are this rank's `[E / P, ...]`, or DTensors that are `Shard(0)` over the
-        group. Their gradients are sums over all ranks' tokens, as on one device. With `average` they are divided by P,
-        which is what DDP and FSDP2 do to a model's other gradients.
+        group, as a `QuantizedWeight`'s data and scales may be. Their gradients are sums over all ranks' tokens, as on
+        one device. With `average` they are divided by P, which is what DDP and FSDP2 do to a model's other gradients.
 
         Raises:
             TypeError: An argument has the wrong type or dtype.

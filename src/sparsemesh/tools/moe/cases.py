@@ -16,6 +16,8 @@ from sparsemesh.moe.backends.interface import Backend
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.problem import WHOLE, gradients_of, in_places, new_gradients, new_routing
+from sparsemesh.moe.quantized.rounding import quantize
+from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.moe.weights import Experts, new_gradient
 from sparsemesh.tools.check.accuracy import kept_bytes
 from sparsemesh.tools.check.findings import Tensors
@@ -41,9 +43,12 @@ class Case:
     indices: Tensor
     upstream: Tensor
     options: dict[str, Any] = field(default_factory=dict)
+    quantized: dict[str, QuantizedWeight] = field(default_factory=dict)
+    """The matrices that are not among `tensors`."""
 
-    def call(self, function: Callable[..., Result], tensors: Tensors, **options: Any) -> Result:
+    def call(self, function: Callable[..., Result], given: Tensors, **options: Any) -> Result:
         """Call `fused_moe`, or anything with its signature."""
+        tensors: dict[str, Any] = {**given, **self.quantized}
         gate_up = (tensors["gate"], tensors["up"]) if "gate" in tensors else tensors["gate_up"]
         biases = {name: tensor for name, tensor in tensors.items() if name.endswith("bias")}
         if factors := {name: tensors[name] for name in FACTORS if name in tensors}:
@@ -66,11 +71,18 @@ class Case:
     def kept_bytes(self, function: Callable[..., Tensor], frozen: Collection[str] = ()) -> int:
         """What a call saves for backward, beyond its arguments."""
         leaves = self.leaves(frozen)
-        return kept_bytes(lambda *_: self.call(function, leaves), [*leaves.values(), self.indices])
+        packed = [tensor for each in self.quantized.values() for tensor in (each.data, each.scales)]
+        return kept_bytes(lambda *_: self.call(function, leaves), [*leaves.values(), *packed, self.indices])
 
     def double(self) -> Self:
         """The same values in float64."""
         return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()})
+
+    def quantize(self, format: str, block: int | None = None, names: Collection[str] = MATRICES[:4]) -> Self:
+        """With those of its matrices in a format."""
+        packed = {name: quantize(each, format, block=block) for name, each in self.tensors.items() if name in names}
+        rest = {name: each for name, each in self.tensors.items() if name not in packed}
+        return replace(self, tensors=rest, quantized=self.quantized | packed)
 
     def arguments(self) -> tuple[Tensor, Tensor, Experts[Tensor]]:
         """x, the routing weights and the experts, as the passes take them."""
@@ -81,6 +93,7 @@ class Case:
     ) -> Callable[[Any], object]:
         """One pass, as a function of its config. Unlike the operators, it launches on meta tensors."""
         x, weights, experts = self.arguments()
+        experts = experts.to(x.dtype)
         pre = sampler(x.device, x.dtype, 0)((self.indices.numel(), experts.kept_width), 1)
         routing = new_routing(self.indices, experts.sizes[0], len(pre))
         if not backward:

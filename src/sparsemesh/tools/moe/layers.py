@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsemesh.core.extras import require
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.api import MAX_SLOTS
+from sparsemesh.moe.arguments import MAX_SLOTS
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tools.tune.sweep import parse_sizes

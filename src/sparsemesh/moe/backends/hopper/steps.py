@@ -45,6 +45,8 @@ def most_rows(experts: Experts[View], backward: bool) -> int:
         return 1 in matrices.strides[1:] and is_aligned
 
     (_, model_width, expert_width), down, gate_up = experts.sizes, experts.down.values, experts.gate_up.parts
+    if experts.columns is not None:
+        return 0
     if down.dtype != torch.bfloat16 and (backward or down.dtype != torch.float16):
         return 0
     if model_width % 8 or expert_width % 8 or (backward and 4 * math.prod(gate_up[0].shape) > _REACH):

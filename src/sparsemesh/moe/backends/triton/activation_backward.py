@@ -33,6 +33,7 @@ from sparsemesh.moe.backends.triton.operands import (
     row_pointers,
     store_block,
 )
+from sparsemesh.moe.backends.triton.quantized import multiply_by_columns, packed_parts
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.problem import weights_upstream
 from sparsemesh.moe.weights import Experts, is_transposed
@@ -58,7 +59,7 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 def _activation_backward_kernel(
     table, grad_out, down, lora, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
     weight_parts, H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, TILE: tl.constexpr,
+    ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, PACKED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units."""
     COLUMN_BLOCKS: tl.constexpr = (I + TILE.block_n - 1) // TILE.block_n
@@ -71,7 +72,10 @@ def _activation_backward_kernel(
         left = column_block * TILE.block_n
         total = new_total(TILE.block_m, TILE.block_n)
         span = find_rows(grad_out, start, end, TILE.block_m)
-        total = multiply(total, grad_out, span, down, expert, left, (H, I), TRANSPOSED, TILE)
+        if PACKED:
+            total = multiply_by_columns(total, grad_out, span, down, expert, left, TILE)
+        else:
+            total = multiply(total, grad_out, span, down, expert, left, (H, I), TRANSPOSED, TILE)
         units = left + tl.arange(0, TILE.block_n)
         total = expand(total, lora, expert, start, end, units, units < I)
 
@@ -105,6 +109,7 @@ def activation_backward(
 ) -> None:  # fmt: skip
     """`Backend`'s step. Float32 `parts [R, ceil(I / block_n)]` gets the terms of the routing weights' gradient."""
     _, model_width, expert_width = experts.sizes
+    down, is_packed, block = experts.down, experts.down.scales is not None, (tile.block_k, tile.block_n)
     # An accumulator that takes half the registers is rounded, as PyTorch's would be, or clamped activations spill.
     # Not to float16: before the routing weight shrinks it, a scaled loss's gradient may be out of its range.
     crowded = 2 * tile.block_m * tile.block_n >= 32 * tile.warps * tile.registers
@@ -112,7 +117,7 @@ def activation_backward(
     _activation_backward_kernel[row_grid(schedule, triton.cdiv(expert_width, tile.block_n), tile, gpu)](
         schedule.table,
         row_operand(grad_out, (tile.block_m, tile.block_k), gpu),
-        matrix_operand(experts.down.values, (tile.block_k, tile.block_n), gpu),
+        packed_parts(down, expert_width)[0] if is_packed else matrix_operand(down.values, block, gpu),
         lora,
         weights,
         slot_of_row,
@@ -120,11 +125,12 @@ def activation_backward(
         parts,
         H=model_width,
         I=expert_width,
-        TRANSPOSED=is_transposed(experts.down.values),
+        TRANSPOSED=is_transposed(down.values),
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
         ROUND=crowded and pre.dtype == torch.bfloat16,
         WEIGHTED=not weights_upstream(pre.dtype),
+        PACKED=is_packed,
         TILE=tile,
         **launch_options(tile),
     )

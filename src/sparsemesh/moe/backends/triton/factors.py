@@ -104,7 +104,7 @@ def laid_out(
             return given
         rank = given.padded_rank
         a, b = factor(given.a, rank, is_across and backward), factor(given.b.mT, rank, is_across and not backward)
-        return ExpertMatrix(given.values, given.second, given.bias, a, b.mT)
+        return ExpertMatrix(given.values, given.second, given.bias, a, b.mT, given.scales, given.second_scales)
 
     gate_up, down = map(matrix, (experts.gate_up, experts.down), rank_innermost)
     copy_factors(copies)

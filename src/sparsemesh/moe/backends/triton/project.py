@@ -1,6 +1,6 @@
 """Sorted rows times their expert's matrix: `down` in forward, and `gate_up` on the way back to x."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -22,15 +22,16 @@ from sparsemesh.moe.backends.triton.gemm import (
     take_tile,
 )
 from sparsemesh.moe.backends.triton.operands import find_rows, matrix_operand, row_operand, store_block
+from sparsemesh.moe.backends.triton.quantized import multiply_by_columns, multiply_by_rows, packed_parts
 from sparsemesh.moe.configs import Tile
-from sparsemesh.moe.weights import is_transposed
+from sparsemesh.moe.weights import ExpertMatrix, is_transposed
 
 
 @with_fma
 @triton.jit
 def _project_kernel(
     table, rows, matrix, more_rows, more_matrix, lora, bias, out,
-    K: tl.constexpr, N: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr,
+    K: tl.constexpr, N: tl.constexpr, TRANSPOSED: tl.constexpr, PACKED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of columns of `rows @ matrix + more_rows @ more_matrix`."""
     COLUMN_BLOCKS: tl.constexpr = (N + TILE.block_n - 1) // TILE.block_n
@@ -41,14 +42,21 @@ def _project_kernel(
     for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=FLAT):
         expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
         left = column_block * TILE.block_n
-        total = new_total(TILE.block_m, TILE.block_n)
-        span = find_rows(rows, start, end, TILE.block_m)
-        total = multiply(total, rows, span, matrix, expert, left, (K, N), TRANSPOSED[0], TILE)
-        if more_rows is not None:
-            more_span = find_rows(more_rows, start, end, TILE.block_m)
-            total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), TRANSPOSED[1], TILE)
-
         columns = left + tl.arange(0, TILE.block_n)
+        span = find_rows(rows, start, end, TILE.block_m)
+        more_span = span if more_rows is None else find_rows(more_rows, start, end, TILE.block_m)
+        if not PACKED:
+            total = new_total(TILE.block_m, TILE.block_n)
+            total = multiply(total, rows, span, matrix, expert, left, (K, N), TRANSPOSED[0], TILE)
+            if more_rows is not None:
+                total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), TRANSPOSED[1], TILE)
+        elif TRANSPOSED[0]:
+            total = multiply_by_rows(rows, span, matrix, expert, columns, columns < N, TILE)
+        else:
+            total = multiply_by_columns(new_total(TILE.block_m, TILE.block_n), rows, span, matrix, expert, left, TILE)
+            if more_rows is not None:
+                total = multiply_by_columns(total, more_rows, more_span, more_matrix, expert, left, TILE)
+
         total = expand(total, lora, expert, start, end, columns, columns < N)
         parts = slice_columns(add_bias(total, bias, expert, left, N), TILE.slices)
         for part in tl.static_range(len(parts)):
@@ -56,27 +64,36 @@ def _project_kernel(
 
 
 def project(
-    terms: Sequence[tuple[Tensor, Tensor]], lora: Expansion | None, bias: Tensor | None, out: Tensor,
-    schedule: Schedule, tile: Tile, gpu: GPU,
+    rows: Tensor, matrix: ExpertMatrix[Tensor], lora: Expansion | None, out: Tensor, schedule: Schedule, tile: Tile,
+    gpu: GPU, *, forward: bool,
 ) -> None:  # fmt: skip
-    """Fill `out [R, N]` with one or two GEMMs of `(rows [R, K], matrices [E, K, N])`, plus LoRA and the bias."""
+    """Fill `out` with `rows @ matrix.mT + bias` in forward and `rows @ matrix` in backward, plus LoRA's term.
+
+    In backward, each matrix of a pair takes half of `rows`.
+    """
+    terms = [rows] if matrix.second is None else rows.chunk(2, dim=1)
+    matrices: list[Any]
+    if matrix.scales is None:
+        parts = [each.mT if forward else each for each in matrix.parts]
+        matrices = [matrix_operand(each, (tile.block_k, tile.block_n), gpu) for each in parts]
+        transposed = tuple(map(is_transposed, parts))
+    else:
+        matrices, transposed = packed_parts(matrix, (rows if forward else out).shape[1]), (forward,)
     operands = [
         operand
-        for rows, matrices in terms
-        for operand in (
-            row_operand(rows, (tile.block_m, tile.block_k), gpu),
-            matrix_operand(matrices, (tile.block_k, tile.block_n), gpu),
-        )
+        for term, part in zip(terms, matrices, strict=True)
+        for operand in (row_operand(term, (tile.block_m, tile.block_k), gpu), part)
     ]
     _project_kernel[row_grid(schedule, triton.cdiv(out.shape[1], tile.block_n), tile, gpu)](
         schedule.table,
         *(*operands, None, None)[:4],
         lora,
-        bias_operand(bias),
+        bias_operand(matrix.bias if forward else None),
         row_operand(out, (tile.block_m, tile.block_n // tile.slices), gpu),
-        K=terms[0][0].shape[1],
+        K=terms[0].shape[1],
         N=out.shape[1],
-        TRANSPOSED=tuple(is_transposed(matrices) for _, matrices in terms),
+        TRANSPOSED=transposed,
+        PACKED=matrix.scales is not None,
         TILE=tile,
         **launch_options(tile, state_limit=lora is not None),
     )

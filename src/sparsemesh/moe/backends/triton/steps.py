@@ -61,7 +61,7 @@ class TritonBackend(Backend):
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         down = self.experts.down
         lora = expansion(low, down.b, hidden.dtype)
-        project([(hidden, down.values.mT)], lora, down.bias, out, *self._tiling(self._config.down))
+        project(hidden, down, lora, out, *self._tiling(self._config.down), forward=True)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
         combine(rows, self.routing.row_of_slot, weights, out)
@@ -79,10 +79,8 @@ class TritonBackend(Backend):
             routing_gradient(parts, upstream, experts.down.bias, self.routing, self.chunk, grad_weights)
 
     def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
-        matrices = self.experts.gate_up.parts
-        terms = list(zip(grad_pre.chunk(len(matrices), dim=1), matrices, strict=True))
         lora = expansion(low, self.experts.gate_up.a, grad_pre.dtype)
-        project(terms, lora, None, out, *self._tiling(self._config.input))
+        project(grad_pre, self.experts.gate_up, lora, out, *self._tiling(self._config.input), forward=False)
 
     def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
         weight_gradient(left, right, self.routing.offsets, out, self._config.weights, self._gpu)

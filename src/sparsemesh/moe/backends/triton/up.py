@@ -31,6 +31,7 @@ from sparsemesh.moe.backends.triton.operands import (
     stacked_operand,
     store_block,
 )
+from sparsemesh.moe.backends.triton.quantized import multiply_by_rows, packed_parts
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.weights import Experts, is_transposed
 
@@ -40,7 +41,8 @@ from sparsemesh.moe.weights import Experts, is_transposed
 def _up_kernel(
     table, x, first, second, lora, first_bias, second_bias, first_pre, second_pre, hidden,
     H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, FLOAT32: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, TILE: tl.constexpr,
+    ACT: tl.constexpr, FLOAT32: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, PACKED: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units: their pre-activation and activation.
 
@@ -58,20 +60,24 @@ def _up_kernel(
         expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
         left = column_block * COLUMNS
         span = find_rows(x, start, end, TILE.block_m)
-        first_sum = new_total(TILE.block_m, 2 * COLUMNS if STACKED else COLUMNS)
-        second_sum = new_total(TILE.block_m, COLUMNS)
-        for k in range(0, H, TILE.block_k):
-            tokens = load_rows(x, span, k, H, TILE.block_k)
-            if STACKED:
-                matrix = load_stacked(first, expert, left, k).T
-            else:
-                matrix = load_matrix(first, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[0])
-            first_sum = accumulate(first_sum, tokens, matrix)
-            if second is not None:
-                matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[1])
-                second_sum = accumulate(second_sum, tokens, matrix)
-        across = tl.arange(0, first_sum.shape[1])
+        across = tl.arange(0, 2 * COLUMNS if STACKED else COLUMNS)
         units = left + across % COLUMNS
+        first_sum, second_sum = new_total(TILE.block_m, across.shape[0]), new_total(TILE.block_m, COLUMNS)
+        if PACKED:
+            first_sum = multiply_by_rows(x, span, first, expert, units + across // COLUMNS * I, units < WIDTH, TILE)
+            if second is not None:
+                second_sum = multiply_by_rows(x, span, second, expert, units, units < WIDTH, TILE)
+        else:
+            for k in range(0, H, TILE.block_k):
+                tokens = load_rows(x, span, k, H, TILE.block_k)
+                if STACKED:
+                    matrix = load_stacked(first, expert, left, k).T
+                else:
+                    matrix = load_matrix(first, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[0])
+                first_sum = accumulate(first_sum, tokens, matrix)
+                if second is not None:
+                    matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[1])
+                    second_sum = accumulate(second_sum, tokens, matrix)
         first_sum = expand(first_sum, lora, expert, start, end, units + across // COLUMNS * I, units < WIDTH)
         if second is not None:
             second_sum = expand(second_sum, lora, expert, start, end, units + I, units < WIDTH)
@@ -105,11 +111,15 @@ def project_up(
     slices = max(tile.slices // 2, 1) if in_halves else min(tile.slices * (1 + experts.interleaved), columns // 32)
     units = columns // 2 if experts.interleaved else columns
     gate_up = experts.gate_up
-    pair = experts.halves(gate_up.values) if gate_up.second is None else gate_up.parts
-    matrices = [None if half is None else half.mT for half in pair]
-    stackable = in_halves and gate_up.second is None
-    stacked = stacked_operand(gate_up.values, (columns, tile.block_k), gpu) if stackable else None
-    operands = [stacked, None] if stacked else [matrix_operand(half, (tile.block_k, columns), gpu) for half in matrices]
+    is_stacked = in_halves and gate_up.second is None
+    if gate_up.scales is None:
+        pair = experts.halves(gate_up.values) if gate_up.second is None else gate_up.parts
+        matrices = [None if half is None else half.mT for half in pair]
+        stacked = stacked_operand(gate_up.values, (columns, tile.block_k), gpu) if is_stacked else None
+        is_stacked, block = stacked is not None, (tile.block_k, columns)
+        operands = [stacked, None] if is_stacked else [matrix_operand(half, block, gpu) for half in matrices]
+    else:
+        matrices, operands = [], [*packed_parts(gate_up, model_width), None][:2]
     _up_kernel[row_grid(schedule, triton.cdiv(expert_width, units), tile, gpu)](
         schedule.table,
         row_operand(x, (tile.block_m, tile.block_k), gpu),
@@ -121,12 +131,13 @@ def project_up(
         H=model_width,
         I=expert_width,
         TRANSPOSED=tuple(is_transposed(half) for half in matrices),
-        STACKED=stacked is not None,
+        STACKED=is_stacked,
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
         FLOAT32=hidden.element_size() == 4,
         COLUMNS=columns,
         SLICES=slices,
+        PACKED=gate_up.scales is not None,
         TILE=tile,
         **launch_options(tile),
     )

@@ -11,6 +11,8 @@ from sparsemesh.hopper.launch import View
 from sparsemesh.moe.parallel.symmetric.pool import TILE
 from sparsemesh.moe.weights import TENSORS
 
+_GRADIENTS = sum(not name.endswith("scales") for name in TENSORS)
+
 FOLDER = Path(__file__).parent
 WARPS = 32
 """Of a block that moves rows. It fills an SM, so a grid of N blocks takes N and no more."""
@@ -105,7 +107,7 @@ def collect(
     ticket: int, gradients: Words, blocks: int,
 ) -> list[Launch]:  # fmt: skip
     """`outputs` are the tokens' sums and the weights' gradients. `dtypes` are those of the rows and of these two."""
-    padding = [0] * (len(TENSORS) - len(gradients))
+    padding = [0] * (_GRADIENTS - len(gradients))
     words = (*peers, *results, reaches.address, reaches.shape[0], *outputs, ticket, *gradients, *padding)
     types = dict(zip(("Element", "Out", "Weight"), dtypes, strict=True))
-    return _launch("collect", blocks, WARPS, words, GRADIENTS=len(TENSORS), **types)
+    return _launch("collect", blocks, WARPS, words, GRADIENTS=_GRADIENTS, **types)

@@ -17,7 +17,7 @@ from sparsemesh.core.backends import launching
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.core.groups import meeting_place
 from sparsemesh.core.operators import define_operator
-from sparsemesh.moe.api import MAX_SLOTS
+from sparsemesh.moe.arguments import MAX_SLOTS
 from sparsemesh.moe.parallel.chunks import count_chunks
 from sparsemesh.moe.parallel.plan import meet
 from sparsemesh.moe.parallel.symmetric import launches, memory, passes

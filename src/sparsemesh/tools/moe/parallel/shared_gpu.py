@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from sparsemesh.core.devices import gpu_of
-from sparsemesh.moe.api import as_experts, check_call
+from sparsemesh.moe.api import as_experts
+from sparsemesh.moe.arguments import check_call
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.memory import Mapping
 from sparsemesh.moe.parallel.symmetric.pool import Layout, Pool

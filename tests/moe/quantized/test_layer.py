@@ -1,0 +1,119 @@
+"""Quantized matrices in the layer, on Triton's kernels and in plain PyTorch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from moe_cases import HALF, assert_accurate, assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
+from torch.utils.checkpoint import checkpoint
+
+from sparsemesh import QuantizedWeight, fused_moe, quantize
+from sparsemesh.moe import reference
+from sparsemesh.moe.quantized.formats import FORMATS
+
+SCHEMES = [(name, width) for name, each in FORMATS.items() for _, width in each.blocks]
+LAYOUTS = {
+    "pair": ("fp8", {"pair": True, "bias": True, "inner": 136}),
+    "gpt-oss": ("mxfp4", {"interleaved": True, "activation": "gpt_oss", "bias": True, "ranks": (8, 3)}),
+    "ungated": ("nf4", {"activation": "relu2", "ranks": (0, 16)}),
+    "odd": ("int4", {"width": 37, "inner": 21, "dtype": torch.float32}),
+    "odd-pair": ("nf4", {"width": 67, "inner": 5, "pair": True, "ranks": (4, 0)}),
+}
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(("format", "block"), SCHEMES)
+def test_the_output_and_the_gradients_are_accurate(device, format, block):
+    check(make_case(24, 160, 72, 3, device=device).quantize(format, block))
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(("format", "layout"), LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts_and_lora(device, format, layout):
+    case = make_case(24, experts=3, device=device, **layout).quantize(format)
+    case.indices[case.indices == 1] = -1
+    check(case)
+    if "ranks" in layout:
+        assert_zero_b_changes_no_bit(case)
+
+
+def test_each_matrix_has_a_format_of_its_own_and_a_plain_one_learns(device):
+    case = make_case(20, experts=2, device=device)
+    first = case.quantize("mxfp4", names=["gate_up"])
+    assert "down" in check(first)
+    assert "gate_up" in check(case.quantize("fp8", names=["down"]))
+    check(first.quantize("int4"))
+
+
+def test_fp8_may_be_transposed_and_have_e8m0_scales(device):
+    case = make_case(20, 64, 48, 2, device=device).quantize("fp8", 32)
+    for name, each in case.quantized.items():
+        scales = each.scales.mT.contiguous().to(torch.float8_e8m0fnu).mT
+        case.quantized[name] = QuantizedWeight(each.data.mT.contiguous().mT, scales, "fp8")
+    check(case)
+
+
+@pytest.mark.parametrize(("format", "block"), SCHEMES)
+def test_every_code_is_decoded_exactly_under_scales_far_apart(device, format, block):
+    """Each token is a unit vector that the first matrix and relu2 pass on, so the output is `down` itself."""
+    size, generator = 64, torch.Generator().manual_seed(0)
+    like = quantize(torch.ones(1, size, size), format, block=block)
+    codes = torch.arange(like.data.nbytes).remainder(256)[torch.randperm(like.data.nbytes, generator=generator)]
+    codes = codes.where(codes % 128 < 127, 0) if format == "fp8" else codes
+    if like.scales.dtype == torch.uint8:
+        scales = torch.linspace(0, 252, like.scales.numel()).to(torch.uint8)
+    else:
+        scales = torch.logspace(-30, 30, like.scales.numel()).to(like.scales.dtype)
+    data = codes.to(torch.uint8).view(like.data.dtype).view_as(like.data)
+    down = QuantizedWeight(data, scales.view_as(like.scales), format).to(device)
+    eye = torch.eye(size, device=device)
+    out = fused_moe(eye, eye[:, :1].long() * 0, eye[:, :1] * 0 + 1, eye[None], down, activation="relu2")
+    assert torch.equal(out, down.dequantize(torch.float32)[0].T)
+
+
+@pytest.mark.parametrize(("format", "spoil"), [("fp8", lambda w: w.data), ("mxfp4", lambda w: w.scales)])
+def test_a_nan_in_a_checkpoint_reaches_its_experts_tokens(device, format, spoil):
+    case = make_case(12, experts=3, device=device).quantize(format)
+    spoil(case.quantized["down"]).view(torch.uint8)[1, 5, 0] = 255
+    assert torch.equal(case.run()["out"].isnan().any(1), (case.indices == 1).any(1))
+
+
+def test_under_autocast_and_checkpointing_and_compile(device):
+    case = make_case(12, experts=2, device=device, dtype=torch.float32, ranks=(4, 8), bias=True).quantize("mxfp4")
+    mixed = torch.autocast(device, HALF)
+    ours = case.run(mixed(fused_moe))
+    assert_accurate(ours, case.run(mixed(reference.fused_moe)), case.double().run(reference.fused_moe))
+    assert_same_bits(case.run(lambda *a, **k: checkpoint(mixed(fused_moe), *a, use_reentrant=False, **k)), ours)
+
+    def wrapping(x, indices, weights, gate_up, down, **options):
+        down = QuantizedWeight(down.data, down.scales, "mxfp4", down.shape)
+        return mixed(fused_moe)(x, indices, weights, gate_up, down, **options)
+
+    torch.compiler.reset()
+    assert_same_bits(case.run(torch.compile(wrapping, fullgraph=True, backend="aot_eager")), ours)
+
+
+def test_backward_keeps_no_decoded_weight(device):
+    case = make_case(12, experts=2, device=device)
+    assert case.quantize("nf4").kept_bytes(fused_moe) == case.kept_bytes(fused_moe, frozen=["gate_up", "down"])
+
+
+def spoiled(case, name, change):
+    return replace(case, quantized=case.quantized | {name: change(case.quantized[name])})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("gate", lambda w: w.dequantize(HALF), ValueError, r"gate_up\[0\] is a Tensor, and gate_up\[1\] is fp8"),
+        ("up", lambda w: quantize(w.dequantize(), "fp8", block=32), ValueError, "quantize both alike"),
+        ("down", lambda w: w[:1], ValueError, r"gate_up\[0\] must be \[E, I, H\] = \[1, 48, 64\]"),
+        ("down", lambda w: quantize(w.dequantize()[..., :47], "nf4"), ValueError, r"= \[2, 47, 64\]"),
+        ("down", lambda w: w.to("meta"), ValueError, "down is on meta"),
+        ("down", lambda w: w.data, TypeError, "down must be .* wrap it in a sparsemesh.QuantizedWeight"),
+        ("down", lambda w: QuantizedWeight(w.data, w.scales.requires_grad_(), "fp8"), ValueError, "down is quantized"),
+    ],
+)
+def test_a_matrix_that_does_not_fit_is_refused_by_name(name, change, error, message):
+    with pytest.raises(error, match=message):
+        spoiled(make_case(4, experts=2, pair=True).quantize("fp8"), name, change).run()
