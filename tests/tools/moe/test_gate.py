@@ -33,8 +33,8 @@ def test_the_real_kernels_pass_and_it_says_what_it_left_out():
     result = check_moe("--config", "hopper-32", "--json")
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
-    assert [arm["caught"] for arm in report["red_arms"]] == [True] * 6
-    assert [check["finding"] for check in report["checks"]] == [None] * 12
+    assert [arm["caught"] for arm in report["red_arms"]] == [True] * 8
+    assert [check["finding"] for check in report["checks"]] == [None] * 26
     assert "hopper-16" in report["not_checked"][1]
     assert any("bfloat16" in line for line in report["not_checked"]) != torch.cuda.is_available()
 

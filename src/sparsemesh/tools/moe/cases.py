@@ -1,8 +1,9 @@
 """Random MoE problems, for the gate, the tuner, the benchmarks and the tests."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any, Self, TypeVar
 
 import torch
@@ -17,11 +18,12 @@ from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.problem import WHOLE, gradients_of, in_places, new_gradients, new_routing
 from sparsemesh.moe.quantized.rounding import quantize
-from sparsemesh.moe.quantized.weight import QuantizedWeight
+from sparsemesh.moe.quantized.weight import Matrix, QuantizedWeight
 from sparsemesh.moe.weights import Experts, new_gradient
 from sparsemesh.tools.check.accuracy import kept_bytes
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
+from sparsemesh.tools.moe.quantized.weights import random_weight
 
 Result = TypeVar("Result")
 
@@ -134,6 +136,12 @@ class Layer:
     """LoRA's on `gate_up` and on `down`, with 0 for none."""
     as_peft: bool = True
     """Whether the factors are float32, and B has the experts innermost. Else they are contiguous, and of `dtype`."""
+    format: str = ""
+    """That of all the matrices, if they are quantized. They then lie as checkpoints have them, never `transposed`."""
+    block: int | None = None
+    """As for `quantize`."""
+    scale_dtype: torch.dtype | None = None
+    """By default, that of `quantize`."""
 
     def __str__(self) -> str:
         sizes = f"H={self.model_width} I={self.expert_width} E={self.experts} K={self.top_k}"
@@ -142,17 +150,29 @@ class Layer:
             traits.insert(0, f"{'clamped ' if self.activation.limit else ''}{self.activation.kind}")
         if any(self.ranks):
             traits.append(f"LoRA {self.ranks[0]}/{self.ranks[1]}")
-        return " ".join([sizes, str(self.dtype).removeprefix("torch."), *traits])
+        if self.format:
+            block = f" in blocks of {self.block}" if self.block else ""
+            scales = f" with {_name_of(self.scale_dtype)} scales" if self.scale_dtype else ""
+            traits.insert(0, f"{self.format}{block}{scales}")
+        return " ".join([sizes, _name_of(self.dtype), *traits])
+
+    def quantize(self, format: str, block: int | None = None, scale_dtype: torch.dtype | None = None) -> Self:
+        """With its matrices in a format."""
+        return replace(self, transposed=False, format=format, block=block, scale_dtype=scale_dtype)
 
     def shape(self, tokens: int) -> MoEShape:
         """What a config is chosen by."""
-        return MoEShape(tokens * self.top_k, self.experts, self.model_width, self.expert_width, self.dtype.itemsize)
+        sizes = tokens * self.top_k, self.experts, self.model_width, self.expert_width
+        return MoEShape(*sizes, self.dtype.itemsize, format=self.format)
 
-    def parameters(self, device: torch.device, seed: int = 0) -> Tensors:
+    def parameters(self, device: torch.device, seed: int = 0) -> dict[str, Matrix]:
         """Matrices and biases that keep every intermediate at unit scale."""
-        normal = sampler(device, self.dtype, 2 * seed)
+        normal, seeds = sampler(device, self.dtype, 2 * seed), count(4 * seed + 3000)
 
-        def matrices(rows: int, columns: int) -> Tensor:
+        def matrices(rows: int, columns: int) -> Matrix:
+            if self.format:
+                shape = self.experts, rows, columns
+                return random_weight(shape, self.format, device, next(seeds), self.block, self.scale_dtype)
             if self.transposed:
                 return normal((self.experts, columns, rows), columns**-0.5).mT
             return normal((self.experts, rows, columns), columns**-0.5)
@@ -189,11 +209,17 @@ class Layer:
             return torch.empty(tokens, self.top_k, dtype=torch.int64, device=device)
         return self.logits(tokens, skew, device, seed).topk(self.top_k).indices
 
-    def case(self, parameters: Tensors, indices: Tensor, seed: int = 0) -> Case:
+    def case(self, parameters: Mapping[str, Matrix], indices: Tensor, seed: int = 0) -> Case:
         """A call with these parameters and this routing."""
         normal, shape = sampler(indices.device, self.dtype, 2 * seed + 1), (len(indices), self.model_width)
         weights = normal(tuple(indices.shape), 1)
         if not weights.is_meta:  # Not a softmax, which for K = 1 would hide a weight that is never applied.
             weights = weights.sigmoid() * (1 / max(self.top_k, 1)) ** 0.5
         options = {"activation": self.activation, "interleaved": self.interleaved}
-        return Case({"x": normal(shape, 1), "weights": weights, **parameters}, indices, normal(shape, 1), options)
+        packed = {name: each for name, each in parameters.items() if isinstance(each, QuantizedWeight)}
+        plain = {name: each for name, each in parameters.items() if isinstance(each, Tensor)}
+        return Case({"x": normal(shape, 1), "weights": weights, **plain}, indices, normal(shape, 1), options, packed)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

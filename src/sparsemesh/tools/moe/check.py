@@ -11,6 +11,7 @@ from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.probe import LORA_RED_ARMS, RED_ARMS, MoEProbe, Problem
+from sparsemesh.tools.moe.quantized.faults import FORMAT_RED_ARMS
 
 _EVEN = Problem(Layer(2048, 768, 16, 1), tokens=256)
 # No size is a multiple of a tile, one expert is empty, and every persistent program takes several turns.
@@ -18,6 +19,9 @@ _RAGGED = Problem(Layer(1032, 520, 13, 3), tokens=3001, busy=12)
 # The interpreter takes milliseconds for each step of each tile.
 _SMALL_EVEN = Problem(Layer(64, 32, 2, 1, torch.float16), tokens=32)
 _SMALL_RAGGED = Problem(Layer(136, 72, 3, 2, torch.float16), tokens=85, busy=2)
+# The Hopper kernels take quantized widths that are multiples of 32. No larger block divides these.
+_PACKED = replace(_RAGGED, layer=Layer(1056, 544, 13, 3))
+_SMALL_PACKED = Problem(Layer(160, 96, 3, 2, torch.float16), tokens=13, busy=2)
 RANKS = (24, 70)
 """LoRA's. They differ, neither fills whole MMA steps, and one needs two blocks of the thin GEMMs."""
 
@@ -38,26 +42,52 @@ def _problems(even: Problem, ragged: Problem) -> list[Problem]:
     return [even, ragged, *(replace(ragged, layer=other) for other in others), *adapted]
 
 
+def _quantized_problems(packed: Problem) -> tuple[list[Problem], list[Problem]]:
+    """One of each format, for every config; and the other blocks, scales and sizes, for the heuristic's config alone.
+
+    Each problem needs binaries of its own for each config, so the layouts and LoRA are shared out among the formats.
+    """
+    layer = packed.layer
+    gpt_oss = replace(layer, activation=Activation("gpt_oss"), interleaved=True, bias=True, ranks=(8, RANKS[0]))
+    cut = replace(layer, model_width=layer.model_width - 24, expert_width=layer.expert_width - 24)
+    usual = layer.quantize("nf4"), layer.quantize("fp8"), gpt_oss.quantize("mxfp4"), layer.quantize("int4")
+    others = (
+        replace(layer, pair=True).quantize("fp8", 32, torch.uint8),
+        replace(layer, bias=True).quantize("int4", 128),
+        replace(cut, dtype=torch.float16).quantize("mxfp4"),
+    )
+    return [replace(packed, layer=each) for each in usual], [replace(packed, layer=each) for each in others]
+
+
+def _usual(probe: MoEProbe, gpu: GPU) -> str:
+    return probe.op.heuristic(probe.problem.layer.shape(probe.problem.tokens), gpu)
+
+
 def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
     """Every config of the GPU's menu, or `only` those so named, on each problem that it could be chosen for."""
     menus = {backward: (BACKWARD if backward else FORWARD).menu(gpu) for backward in (False, True)}
     known = list(dict.fromkeys(name for menu in menus.values() for name in menu))
     check_names(only, known, "--config")
     problems = _problems(_SMALL_EVEN, _SMALL_RAGGED) if gpu == INTERPRETER else _problems(_EVEN, _RAGGED)
+    formats, variants = _quantized_problems(_SMALL_PACKED if gpu == INTERPRETER else _PACKED)
     checks = [
         (MoEProbe(problem, backward), name)
-        for problem in problems
+        for problem in (*problems, *formats)
         for shape in [problem.layer.shape(problem.tokens)]
         for backward, menu in menus.items()
         for name, option in menu.items()
         if (name in only or not only) and (option.suits(shape) or not shape.is_awkward)
     ]
+    probes = [MoEProbe(problem, backward) for problem in variants for backward in menus]
+    checks += [(probe, name) for probe in probes if (name := _usual(probe, gpu)) in only or not only]
     usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), gpu)
     red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
     adapted = replace(next(problem for problem in problems if problem.is_frozen), tokens=problems[0].tokens)
     if gpu == INTERPRETER:  # On a GPU, a smaller layer would need binaries of its own.
         adapted = replace(_SMALL_EVEN, layer=replace(_SMALL_EVEN.layer, ranks=(8, 8)), is_frozen=True)
     red_arms += [(arm, MoEProbe(adapted, False, arm), usual) for arm in LORA_RED_ARMS]
+    planted = [(arm, MoEProbe(formats[0], False, arm)) for arm in FORMAT_RED_ARMS]
+    red_arms += [(arm, probe, _usual(probe, gpu)) for arm, probe in planted]
 
     not_checked = ["other sizes, layouts and activations; `sparsemesh tune` checks each config on your own"]
     if only and (rest := [name for name in known if name not in only]):

@@ -14,6 +14,7 @@ from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.lora import MAX_RANK
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.bench.command import (
     EagerOption,
     OutputOption,
@@ -187,11 +188,18 @@ def tuning_jobs(
             min=1, max=MAX_RANK, metavar="RANK", help="Repeatable. Tune backward for LoRA on frozen matrices."
         ),
     ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"Repeatable. Tune quantized experts: {', '.join(FORMATS)}."),
+    ] = None,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
     check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
+    check_names(format or (), FORMATS, "--format")
     layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [NAMED[name]])]
     layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in model_layers(name))]
+    if format:
+        layers = [layer.quantize(each) for each in format for layer in layers]
     return moe_jobs(layers, group_size or [1], sweep, lora or ())
 
 

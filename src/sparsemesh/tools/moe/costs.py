@@ -3,6 +3,7 @@
 A pass on one device and a chunk of expert parallelism are the same GEMMs, so they have the same costs.
 """
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.problem import Chunk, Gradients, Routing, gradients_of
-from sparsemesh.moe.weights import ARGUMENTS, Experts, unflatten
+from sparsemesh.moe.quantized.formats import FORMATS
+from sparsemesh.moe.weights import ARGUMENTS, ExpertMatrix, Experts, unflatten
 from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, size_of
 from sparsemesh.sim.compute.shapes import has_values
@@ -38,12 +40,14 @@ class Work(NamedTuple):
     """Those that are weight gradients, which an expert with no rows gets too."""
     is_whole: bool = True
     """A whole pass also sorts the slots, and sums each token's rows."""
+    spared: float = 0
+    """The bytes that quantized matrices do not have, as a number of such matrices in the dtype that is computed in."""
 
     def roofline(self, counts: Counts, device: Device) -> tuple[float, int]:
         """The seconds and the bytes. An expert with few rows waits for its matrices, however busy the others are."""
         width, inner, element_size = self.shape.model_width, self.shape.expert_width, self.shape.element_size
         rate = device.matmul_16bit if element_size == 2 else device.matmul_32bit
-        matrices = np.where(counts > 0, self.gemms, self.written) * width * inner * element_size
+        matrices = np.where(counts > 0, self.gemms - self.spared, self.written) * width * inner * element_size
         experts = np.maximum(2 * self.gemms * counts * (width * inner / rate), matrices / device.memory_bandwidth)
         combine, launches = (int(counts.sum()) * width * element_size, _LAUNCHES) if self.is_whole else (0, 3)
         seconds = launches * device.launch + float(experts.sum()) + combine / device.memory_bandwidth
@@ -51,7 +55,11 @@ class Work(NamedTuple):
 
 
 def _whole_pass(shape: MoEShape, backward: bool) -> Work:
-    """What the tuner times: a gated layer, with every gradient."""
+    """What the tuner times: a gated layer, with every gradient that it can have."""
+    if shape.format:
+        found = FORMATS[shape.format]
+        each = found.bits / 8 + found.scale_dtypes[0].itemsize / prod(found.blocks[0])
+        return Work(shape, 3, spared=3 * (1 - each / shape.element_size))
     return Work(shape, 6, 3) if backward else Work(shape, 3)
 
 
@@ -73,6 +81,14 @@ def _experts(given: dict[str, Any]) -> Experts[Tensor]:
     return unflatten(*(given[name] for name in ARGUMENTS))
 
 
+def _spared(matrix: ExpertMatrix[Tensor], size: int, shape: MoEShape) -> float:
+    """`Work.spared` for one read of a matrix that is `size` times as large as `down`."""
+    if matrix.format is None:
+        return 0
+    packed = sum(size_of(each) for part in matrix.scaled_parts for each in part if each is not None)
+    return size - packed / (shape.experts * shape.model_width * shape.expert_width * shape.element_size)
+
+
 def _gemms(
     experts: Experts[Tensor], counts: Counts, element_size: int, context: Context,
     needed: Gradients[bool] | None = None, *, through_down: bool = True, is_whole: bool = True,
@@ -91,9 +107,10 @@ def _gemms(
         if needed is None
         else lora.Steps(through_down, through_down and with_pre, needed.x, needed.experts)
     )
-    work = Work(
-        MoEShape(rows, *experts.sizes, element_size), gemms + lora.wide_share(experts, steps), written, is_whole
-    )
+    found = experts.gate_up.format or experts.down.format
+    shape = MoEShape(rows, *experts.sizes, element_size, format=found.name if found else "")
+    spared = steps.to_x * _spared(experts.gate_up, halves, shape) + steps.through_down * _spared(experts.down, 1, shape)
+    work = Work(shape, gemms + lora.wide_share(experts, steps), written, is_whole, spared)
     thin = lora.thin_charge(experts, steps, rows, element_size, device)
     seconds, moved = _seconds_of(work, counts, needed is not None, context), work.roofline(counts, device)[1]
     return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary)
@@ -123,7 +140,8 @@ def _whole(call: Call, context: Context) -> Charge:
         columns += experts.gate_up.padded_rank + experts.down.padded_rank
     counts, with_pre = _counts(given, count, context), needed is None or needed.need_pre
     seconds, moved, packed = _gemms(experts, counts, element_size, context, needed, with_pre=with_pre)
-    cast = [each for each in (*experts.gate_up.parts, *experts.down.parts) if each.dtype != pre.dtype]
+    plain = [each for matrix in (experts.gate_up, experts.down) if matrix.format is None for each in matrix.parts]
+    cast = [each for each in plain if each.dtype != pre.dtype]
     casting = sum(each.numel() * (each.element_size() + element_size) for each in cast)
     temporary = (given["weights"].numel() * columns + sum(each.numel() for each in cast)) * element_size
     return Charge(seconds + casting / context.device.memory_bandwidth, moved + casting, temporary + packed)
@@ -131,7 +149,7 @@ def _whole(call: Call, context: Context) -> Charge:
 
 def _chunk(call: Call, context: Context) -> Charge:
     experts, routing, chunk = _experts(given := call.named), Routing(*given["routing"]), Chunk(*given["chunk"])
-    rows, groups, element_size = len(routing.slot_of_row), len(routing.offsets) - 1, experts.down.values.element_size()
+    rows, groups, element_size = len(routing.slot_of_row), len(routing.offsets) - 1, experts.dtype.itemsize
     if has_values(routing.offsets):
         with unmetered():
             counts: Any = np.diff(routing.offsets.numpy().astype(np.int64)).reshape(-1, chunk.of)

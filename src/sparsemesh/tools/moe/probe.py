@@ -17,6 +17,7 @@ from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, cha
 from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, attempt, flip_a_bit, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.moe.cases import BY_TOKEN, FACTORS, LORA_SCALES, MATRICES, Case, Layer
+from sparsemesh.tools.moe.quantized.weights import of_experts
 from sparsemesh.tuning.lookup import Op
 
 NOT_FROZEN_BITS = "with B at zero, the output has not the frozen layer's bits"
@@ -68,7 +69,8 @@ def _find_truth(problem: Problem, device: torch.device) -> _Truth:
         choices = one.route(problem.tokens * layer.top_k, 2 * SKEW, device).view(problem.tokens, -1)
         choices[::17, 0] = -1
     case = layer.case(layer.parameters(device), torch.where(choices < 0, -1, busy[choices]))
-    small = replace(case, tensors=_of_busy_experts(case.tensors, busy), indices=choices)
+    packed = {name: of_experts(each, busy) for name, each in case.quantized.items()}
+    small = replace(case, tensors=_of_busy_experts(case.tensors, busy), indices=choices, quantized=packed)
     return _Truth(case, busy, *(each.run(reference.fused_moe, problem.frozen) for each in (small, small.double())))
 
 

@@ -21,7 +21,7 @@ CHECKED_ROWS = 6000
 
 @dataclass(frozen=True)
 class MoEJob:
-    """One pass of one layer, at several token counts. Beside LoRA the matrices are frozen."""
+    """One pass of one layer, at several token counts. Quantized matrices, and those beside LoRA, are frozen."""
 
     layer: Layer
     backward: bool
@@ -38,6 +38,11 @@ class MoEJob:
         """Whether its rows are for an `ExpertParallel`."""
         return self.group_size > 1
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the matrices and the biases take no gradient."""
+        return any(self.layer.ranks) or bool(self.layer.format)
+
     def in_group(self, size: int) -> Self:
         """The job of one of `size` ranks that share this one's layer."""
         if self.layer.experts % size:
@@ -50,7 +55,7 @@ class MoEJob:
         layer = self.layer
         busy = max(_CHECKED_PARAMETERS // (3 * layer.model_width * layer.expert_width), _FEWEST_BUSY)
         tokens = self.checked_rows // layer.top_k | 1
-        return MoEProbe(Problem(layer, tokens, min(busy, _MOST_BUSY, layer.experts), any(layer.ranks)), self.backward)
+        return MoEProbe(Problem(layer, tokens, min(busy, _MOST_BUSY, layer.experts), self.is_frozen), self.backward)
 
     @property
     def shapes(self) -> list[MoEShape]:
@@ -64,7 +69,7 @@ class MoEJob:
         router, draws = (replace(layer, top_k=1), shape.rows) if self.multi_rank else (layer, tokens)
         routings = {kind: router.route(draws, skew, device).view(tokens, -1) for kind, skew in ROUTINGS.items()}
         case = layer.case(layer.parameters(device), routings["even"])
-        frozen = MATRICES if any(layer.ranks) else ()
+        frozen = MATRICES if self.is_frozen else ()
         return {
             kind: [replace(case, indices=indices).bare_pass(self.backward, gpu_of(device), frozen=frozen)]
             for kind, indices in routings.items()
@@ -80,6 +85,8 @@ def moe_jobs(
     """
     for layer in layers:
         check_tunable(layer, sweep.tokens)
+        if ranks and layer.format:
+            raise ValueError(f"--lora is not for {layer}: a format's rows serve with LoRA and without; leave it out")
     whole = [
         MoEJob(replace(layer, ranks=(rank, rank)), backward, sweep.tokens)
         for layer in dict.fromkeys(layers)

@@ -29,7 +29,9 @@ class Spread(NamedTuple):
     def share(self, rank: int) -> Case:
         """The call that one rank makes."""
         own, whole = self._tokens_of(rank), self.whole
-        return Case(self.cut(whole.tensors, rank), whole.indices[own], whole.upstream[own], whole.options)
+        count = whole.arguments()[2].sizes[0] // len(self.tokens)
+        packed = {name: each[rank * count : (rank + 1) * count] for name, each in whole.quantized.items()}
+        return Case(self.cut(whole.tensors, rank), whole.indices[own], whole.upstream[own], whole.options, packed)
 
 
 def joined(results: Sequence[Tensors]) -> Tensors:

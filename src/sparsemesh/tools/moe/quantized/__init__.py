@@ -1,0 +1,1 @@
+"""Quantized experts in the tools: random ones, their gate, and their benchmarks."""
