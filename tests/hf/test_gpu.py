@@ -4,11 +4,11 @@ from functools import partial
 
 import hf_gpu_ranks
 import pytest
-import quantized_models
+import shipped
 import torch
 from families import tiny
 from spread_models import assert_same_bits, tensors_of
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM
 
 from sparsemesh.core.launch import plan_job, run_ranks
 from sparsemesh.hf.experts import forward
@@ -58,16 +58,12 @@ def test_a_model_that_is_loaded_onto_the_gpu_stays_fused(tmp_path, fused_calls, 
     assert len(fused_calls) == 2 * len(modules)
 
 
-def test_fp8_is_refused_and_the_cure_works(tmp_path, fused_calls):
-    if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("transformers dequantizes FP8 on this GPU")
-    quantized_models.fp8(tmp_path)
-    with pytest.raises(ValueError, match="packed in FP8"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE)
-    cure = {"quantization_config": FineGrainedFP8Config(dequantize=True), "use_kernels": False}
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, **ONE_LINE, **cure)
-    assert model(hf_gpu_ranks.TOKENS.cuda()).logits.isfinite().all()
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "kimi-k2"])
+def test_a_quantized_checkpoint_stays_packed_on_the_gpu(name, fused_calls):
+    model = shipped.load(shipped.checkpoint(name), device_map="cuda", dtype=torch.float32)
+    logits, tokens = model(hf_gpu_ranks.TOKENS.cuda()).logits, hf_gpu_ranks.TOKENS
     assert fused_calls
+    torch.testing.assert_close(logits.cpu(), shipped.unpacked(model.cpu())(tokens).logits, rtol=1e-2, atol=1e-2)
 
 
 def test_loading_training_and_saving_on_the_gpu_and_offloaded(tmp_path):

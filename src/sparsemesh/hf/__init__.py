@@ -17,13 +17,19 @@ from sparsemesh.hf.parallel.loading import load  # noqa: E402
 from sparsemesh.hf.parallel.router_loss import pool_router_loss  # noqa: E402
 from sparsemesh.hf.parallel.saving import save  # noqa: E402
 from sparsemesh.hf.parallel.sharding import fully_shard  # noqa: E402
+from sparsemesh.hf.quantized.config import ExpertsQuantConfig  # noqa: E402
+from sparsemesh.hf.quantized.loading import watch_loading  # noqa: E402
+from sparsemesh.hf.quantized.saving import watch_saving  # noqa: E402
 from sparsemesh.hf.sparse.patching import patch  # noqa: E402
 
 ExpertsInterface.register(NAME, experts_forward)
 watch_models()
 watch_adapters()
+watch_loading()
+watch_saving()
 
 __all__ = [
+    "ExpertsQuantConfig",
     "clip_grad_norm_",
     "fully_shard",
     "load",

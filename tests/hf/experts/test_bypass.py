@@ -6,7 +6,7 @@ import pytest
 import quantized_models
 import torch
 from families import CannotBuild, expert_families, skeleton, tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Mxfp4Config
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
@@ -48,26 +48,26 @@ def test_the_cause_is_named_once_at_load(family, cause, said, tmp_path):
     assert len(said()) == 1
 
 
-def test_fp8_experts_are_refused_at_load_and_at_a_switch(tmp_path, monkeypatch):
+def test_experts_that_transformers_packed_in_fp8_are_refused_at_a_switch(tmp_path, monkeypatch):
     quantized_models.fp8(tmp_path)
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # As on a GPU.
-    with pytest.raises(ValueError, match=r"packed in FP8; .*FineGrainedFP8Config\(dequantize=True\)"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="sparsemesh")
     model = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
-    with pytest.raises(ValueError, match="packed in FP8"):
+    with pytest.raises(ValueError, match="packed in FP8; give from_pretrained"):
         model.set_experts_implementation("sparsemesh")
     assert model.config._experts_implementation == "eager"
 
 
-def test_mxfp4_experts_are_named_before_their_weights_are_read(said, tmp_path, monkeypatch):
-    quantized_models.mxfp4(tmp_path)
+def test_experts_that_transformers_is_to_pack_in_mxfp4_are_named_before_they_are_read(said, tmp_path, monkeypatch):
+    tiny("gpt_oss", **quantized_models.WIDE).save_pretrained(tmp_path)
     monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *_, **__: None)  # As on a GPU.
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: None)
     monkeypatch.setattr("transformers.modeling_utils.get_model_conversion_mapping", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="sparsemesh")
-    assert ["Mxfp4Config(dequantize=True)" in each for each in said()] == [True]
+        AutoModelForCausalLM.from_pretrained(
+            tmp_path, experts_implementation="sparsemesh", quantization_config=Mxfp4Config()
+        )
+    assert ["ExpertsQuantConfig('mxfp4')" in each for each in said()] == [True]
 
 
 class GpuOnly(torch.nn.Module):

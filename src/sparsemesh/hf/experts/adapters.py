@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from sparsemesh.hf.experts.factors import cannot_spread, stay_whole, warn_of_merging
+from sparsemesh.hf.experts.factors import cannot_spread, cannot_unpack, stay_whole, warn_of_merging
 from sparsemesh.hf.experts.forward import asks, is_experts, is_spread
 from sparsemesh.hf.experts.meta_factors import note_loaded, watch_if_empty
+from sparsemesh.hf.experts.packed import packings
 
 PEFT_RELEASE = "0.22"
 """Releases differ in which factor is which, and nothing public says."""
@@ -30,6 +31,17 @@ def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -
         guard_hotswap()
     if _is_wrapper(child):
         adopt(child)
+    if name == "base_layer" and child is not None and packings(unwrapped(child)):
+        _adopt_early(parent)
+
+
+def _adopt_early(wrapper: nn.Module) -> None:
+    """PEFT's layer is being built, and is about to take its factors' sizes from a parameter that holds codes."""
+    if cause := _why_foreign(wrapper):
+        raise cannot_unpack(cause)
+    from sparsemesh.hf.experts.peft_layer import ParamWrapper
+
+    ParamWrapper.take_over_early(wrapper)
 
 
 def unwrapped(module: Any) -> Any:

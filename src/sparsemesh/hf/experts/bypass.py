@@ -17,10 +17,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import adopt, wrappers_in
 from sparsemesh.hf.experts.forward import NAME, asks, experts_of, is_spread
+from sparsemesh.hf.experts.packed import has_packed, packings
 
 _LIGER_CURE = 'give Trainer liger_kernel_config={"swiglu": False}, or Liger\'s own function swiglu=False'
 _LIGER = f"Liger has replaced this model's experts with its own, so ours do not run; {_LIGER_CURE}"
-_DEQUANTIZE = "give from_pretrained quantization_config={}(dequantize=True)"
+_AT_LOAD = (
+    f'give from_pretrained experts_implementation="{NAME}", and for a checkpoint in 16 bits '
+    "quantization_config=sparsemesh.hf.ExpertsQuantConfig({!r})"
+)
 
 
 def watch_models() -> None:
@@ -41,6 +45,8 @@ def watch_models() -> None:
         if is_asking:
             for module in model.modules():
                 _refuse_fp8(module)
+        elif has_packed(model):
+            raise ValueError(f"this model's experts are quantized, which {given!r} cannot run; load it again with that")
         switch(model, given)
         # transformers overlooks the experts of a tower that is no model of its own.
         for module in experts_of(model) if isinstance(given, str) else ():
@@ -83,18 +89,15 @@ def _warn_of(theirs: str | None, model_type: str) -> None:
     elif theirs is None:
         warn_once(f"this {model_type} model has no experts, so nothing in it is fused")
     elif "mxfp4" in theirs.lower():
-        warn_once(f"these experts are packed in MXFP4, so nothing is fused; {_DEQUANTIZE.format('Mxfp4Config')}")
+        warn_once(f"transformers has packed these experts in MXFP4, so nothing is fused; {_AT_LOAD.format('mxfp4')}")
     else:
         warn_once(f"this {model_type} model has {theirs}, which transformers does not let us replace: nothing is fused")
 
 
 def _refuse_fp8(module: nn.Module) -> None:
-    """These look their implementation up in a registry of their own."""
+    """These have a registry of their own, and an activation that is guessed from the config. Ours keep the model's."""
     if type(module).__name__ == "FP8Experts":
-        raise ValueError(
-            f'experts_implementation="{NAME}" cannot run experts that are packed in FP8; leave it out, or '
-            f"{_DEQUANTIZE.format('FineGrainedFP8Config')}"
-        )
+        raise ValueError(f"we cannot run experts that transformers has packed in FP8; {_AT_LOAD.format('fp8')}")
 
 
 @cache
@@ -126,15 +129,14 @@ def _warn_of_liger(module: Any) -> None:
 def _before_experts(module: Any, _: object) -> None:
     if torch.compiler.is_compiling():
         return
-    if not is_spread(module):
+    state = "spread over ranks" if is_spread(module) else "quantized" if packings(module) else None
+    if state is None:
         _warn_of_liger(module)
     elif _has_ligers_forward(module):
-        raise ValueError(
-            f"these experts are spread over ranks, and Liger's, which replaced them, cannot be; {_LIGER_CURE}"
-        )
+        raise ValueError(f"these experts are {state}, and Liger's, which replaced them, cannot be; {_LIGER_CURE}")
     elif not asks(module):
         raise ValueError(
-            f"these experts are spread over ranks, which {module.config._experts_implementation!r} cannot run; "
+            f"these experts are {state}, which {module.config._experts_implementation!r} cannot run; "
             f'call model.set_experts_implementation("{NAME}")'
         )
 
@@ -143,4 +145,7 @@ def _before_block(block: Any, _: object) -> None:
     if torch.compiler.is_compiling() or getattr(block.forward, "__func__", None) is type(block).forward:
         return
     if not hasattr(block, "_old_forward") and any(map(asks, experts_of(block))):
-        warn_once(f"a kernel from the hub runs {type(block).__name__}, so ours do not; load with use_kernels=False")
+        cause = f"a kernel from the hub runs {type(block).__name__}, so ours do not; load with use_kernels=False"
+        if has_packed(block):
+            raise ValueError(f"only our kernels read these quantized experts, but {cause}")
+        warn_once(cause)

@@ -56,6 +56,11 @@ def warn_of_merging(cause: str) -> None:
     warn_once(f"PEFT adds this adapter to a copy of the experts at every call, which is slower: {cause}")
 
 
+def cannot_unpack(cause: str) -> ValueError:
+    """The error where PEFT's own path would add the adapter to codes."""
+    return ValueError(f"this adapter cannot run on quantized experts: {cause}")
+
+
 def cannot_spread(cause: str) -> ValueError:
     """The error where PEFT's own path is no way out."""
     return ValueError(f"this adapter cannot run on experts that are spread over ranks: {cause}")

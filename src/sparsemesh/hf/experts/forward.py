@@ -10,6 +10,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 from sparsemesh.core.arguments import is_autocasting
 from sparsemesh.hf.experts.factors import Factors
 from sparsemesh.hf.experts.gates import apply_gate, find_gate, other_option
+from sparsemesh.hf.experts.packed import matrix_of, packings
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.reference import mix_experts
@@ -42,12 +43,26 @@ def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+def _matrix(module: Any, name: str) -> Any:
+    if name in packings(module):
+        return matrix_of(module, name, is_spread(module))
+    return getattr(module, name).mT if module.is_transposed else getattr(module, name)
+
+
+def _dtype(module: Any, x: Tensor) -> torch.dtype:
+    """That of the module's floating parameters. FSDP2's mixed precision casts those and the tokens, but no buffer."""
+    for name in ("down_proj", matrix_names(module)[0], "down_proj_bias"):
+        if (own := getattr(module, name, None)) is not None and own.is_floating_point():
+            dtype: torch.dtype = own.dtype
+            return dtype
+    dtype = x.dtype if x.dtype.itemsize == 2 else module.unpacked_like.dtype
+    return dtype
+
+
+def _parameters(module: Any) -> tuple[Any, Any, Tensor | None, Tensor | None]:
     """The module's matrices and biases, as views in `fused_moe`'s layout."""
     name, _ = matrix_names(module)
-    first, down = getattr(module, name), module.down_proj
-    if module.is_transposed:
-        first, down = first.mT, down.mT
+    first, down = _matrix(module, name), _matrix(module, "down_proj")
     if module.has_bias:
         return first, down, getattr(module, f"{name}_bias"), module.down_proj_bias
     return first, down, None, None
@@ -61,17 +76,19 @@ def experts_forward(
     parallel = getattr(module, "expert_parallel", None)
     if gate is None and parallel is not None:
         raise ValueError("these experts are spread over ranks, and their activation no longer matches a fused one")
+    if gate is None and packings(module):
+        raise ValueError("these experts are quantized, and their activation no longer matches a fused one")
     if gate is None:
         return _unfused(module, hidden_states, top_k_index, top_k_weights)
     kind, limit, alpha, interleaved = gate
     first, down, first_bias, down_bias = _parameters(module)
     # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
-    autocast = is_autocasting(hidden_states.device)
+    autocast, dtype = is_autocasting(hidden_states.device), _dtype(module, hidden_states)
     experts = fused_moe if parallel is None else partial(parallel, average=True)
     out = experts(
-        hidden_states if autocast else hidden_states.to(down.dtype),
+        hidden_states if autocast else hidden_states.to(dtype),
         top_k_index,
-        top_k_weights if top_k_weights.dtype == down.dtype else top_k_weights.float(),
+        top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float(),
         first,
         down,
         activation=Activation(kind, limit, alpha),

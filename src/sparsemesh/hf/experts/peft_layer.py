@@ -20,10 +20,19 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from sparsemesh.hf.experts.factors import Factors, Term, cannot_spread, stay_whole, summed, warn_of_merging
+from sparsemesh.hf.experts.factors import (
+    Factors,
+    Term,
+    cannot_spread,
+    cannot_unpack,
+    stay_whole,
+    summed,
+    warn_of_merging,
+)
 from sparsemesh.hf.experts.forward import asks, is_spread, matrix_names
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.experts.meta_factors import check_values, note_loaded
+from sparsemesh.hf.experts.packed import SCALES, packings, unpacked_like
 from sparsemesh.moe.lora import MAX_RANK
 
 _Stock: Any = lora.ParamWrapper
@@ -80,6 +89,24 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
             wrapper._old_forward = MethodType(cls.forward, wrapper)
         wrapper._spread()
 
+    @classmethod
+    def take_over_early(cls, wrapper: Any) -> None:
+        """Change the class of a layer around quantized experts, before it has looked at them."""
+        if wrapper.parameter_name.endswith(SCALES):
+            raise cannot_unpack(f"{wrapper.parameter_name} holds scales; leave it out of target_parameters")
+        wrapper.__class__ = cls
+        _guard_peft()
+
+    def _is_packed(self) -> bool:
+        return self.parameter_name in packings(self.get_base_layer())
+
+    def _held(self) -> Any:
+        return getattr(self.get_base_layer(), self.parameter_name)
+
+    def get_param(self) -> Any:
+        """PEFT reads the shape, dtype and device of this, so a quantized matrix gives those of its weights."""
+        return unpacked_like(self.get_base_layer(), self.parameter_name) if self._is_packed() else self._held()
+
     def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
         """Call the wrapped module with the active adapters' factors, or else leave the call to PEFT."""
         if self.disable_adapters or self.merged or "adapter_names" in named:
@@ -101,11 +128,13 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
     def _fuses(self, adapters: list[str]) -> bool:
         experts = self.get_base_layer()
         if not asks(experts) or find_gate(experts) is None:
-            return is_spread(experts)  # Those then raise, and say why.
+            return is_spread(experts) or self._is_packed()  # Those then raise, and say why.
         if (cause := why_unfit(self, adapters)) is None:
             return True
         if is_spread(experts):
             raise cannot_spread(cause)
+        if self._is_packed():
+            raise cannot_unpack(cause)
         _warn(cause)
         return False
 
@@ -130,7 +159,7 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
 
     def _is_under_fsdp(self) -> bool:
         is_unit = any(isinstance(each, FSDPModule) for each in self.modules())
-        return is_unit or self.get_param().device_mesh.ndim > 1
+        return is_unit or self._held().device_mesh.ndim > 1
 
     def _check_can_add(self) -> None:
         if self._is_under_fsdp():
@@ -148,7 +177,7 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
         if stay_whole.get():
             return
         _guard_peft()
-        mesh, held = self.get_param().device_mesh, experts.expert_parallel.local_experts
+        mesh, held = self._held().device_mesh, experts.expert_parallel.local_experts
         for side, name, linear in whole:
             weight: Any = linear.weight
             dim, rank = _EXPERTS_DIM[side], _rank(self, name)
@@ -179,7 +208,12 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def check_can_merge(self) -> None:
-        """Raise ValueError under FSDP2, whose shards of the factors and of the experts do not line up."""
+        """Raise ValueError for codes, and under FSDP2, whose shards of the factors and the experts do not line up."""
+        if self._is_packed():
+            raise ValueError(
+                "an adapter cannot be merged into quantized experts, whose rounding would lose most of it; keep it "
+                "beside them, or save it and merge it into the model in 16 bits, as dequantize=True gives it"
+            )
         if is_spread(self.get_base_layer()) and self._is_under_fsdp():
             raise ValueError(
                 "an adapter cannot be merged into experts that are spread and under FSDP2; merge before fully_shard, "
@@ -199,6 +233,10 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
     @torch.no_grad()
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """PEFT's safe way assigns to `.data`, which leaves a DTensor's values as they were."""
+        if self._is_packed() and self.lora_A.keys() & (
+            self.active_adapters if adapter_names is None else adapter_names
+        ):
+            self.check_can_merge()
         if safe_merge and is_spread(self.get_base_layer()):
             names = self.active_adapters if adapter_names is None else adapter_names
             pending = [name for name in names if name in self.lora_A and name not in self.merged_adapters]
@@ -210,7 +248,8 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
 
     def unmerge(self) -> None:
         """PEFT forgets that an adapter is merged before it subtracts it, so a refusal has to come first."""
-        self.check_can_merge()
+        if self.merged or not self._is_packed():
+            self.check_can_merge()
         super().unmerge()
 
 
@@ -263,7 +302,7 @@ def as_stored(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @cache
 def _guard_peft() -> None:
-    """Wrap PEFT's saving, merging and hot-swapping. A model whose experts are not spread passes through."""
+    """Wrap PEFT's saving, merging and hot-swapping. Experts that are whole and not quantized pass through."""
     guard_hotswap()
     tuner: Any = lora.LoraModel
     wrapped: Any = PeftModel
@@ -276,8 +315,9 @@ def _guard_peft() -> None:
 
     @wraps(check)
     def check_merge_allowed(model: nn.Module) -> None:
-        for wrapper in _spread_wrappers(model).values():
-            wrapper.check_can_merge()
+        for wrapper in model.modules():  # Before any layer is merged.
+            if isinstance(wrapper, ParamWrapper) and (wrapper.lora_A or is_spread(wrapper.get_base_layer())):
+                wrapper.check_can_merge()
         check(model)
 
     @wraps(save)

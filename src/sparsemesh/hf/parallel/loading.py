@@ -16,9 +16,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from sparsemesh.hf.experts.adapters import factors_of, transformers_model, unwrapped
+from sparsemesh.hf.experts.forward import NAME
 from sparsemesh.hf.experts.meta_factors import note_loaded
+from sparsemesh.hf.experts.packed import has_packed
 from sparsemesh.hf.parallel.shards import mesh_device, put, reshard, under_fsdp
 from sparsemesh.hf.parallel.streaming import Stream, lacking
+from sparsemesh.hf.quantized.choice import holder_of
+from sparsemesh.hf.quantized.plan import PLAN, attach
+from sparsemesh.hf.quantized.schemes import method_of
 
 _SCALE = re.compile(r"(weight_\w+|\w*proj_(scale|block)\w*|q?scale(_weight)?)")
 _RECOMPUTED = re.compile(r"(inv_freq|position_ids)$")
@@ -29,9 +34,9 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     """Give a spread model the weights and buffers of `from_pretrained`, bit for bit, in the model's dtype.
 
     The model may be on the meta device, or have weights. Its parameters stay the same objects, so an optimizer may be
-    made before. A rank holds its own shards, and one whole tensor at a time on its host. FP8, MXFP4 and
-    compressed-tensors checkpoints are dequantized. LoRA's factors keep their values, and new ones on the meta device
-    get PEFT's initial ones.
+    made before. A rank holds its own shards, and one whole tensor at a time on its host. Experts that the model
+    holds quantized stay so, and for any other model FP8, MXFP4 and compressed-tensors checkpoints are dequantized.
+    LoRA's factors keep their values, and new ones on the meta device get PEFT's initial ones.
 
     Raises:
         TypeError: It is not a transformers model.
@@ -61,11 +66,13 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         else:
             stream.take(own, initial)
     stored, _ = PreTrainedConfig.get_config_dict(name)
-    config = _config_for(model, stored)
+    config, experts = _config_for(model, stored), NAME if has_packed(model) else "eager"
     # Without a config.json, transformers would fail as it looks for these settings.
     settings = None if stored else getattr(model, "generation_config", None)
     try:
-        twin, report = stream.read(model, name, config=config, generation_config=settings)
+        twin, report = stream.read(
+            model, name, config=config, generation_config=settings, experts_implementation=experts
+        )
     except SafetensorError as error:
         raise OSError(f"a file of name_or_dir {name!r} cannot be read, so fetch or save it again: {error}") from error
     if report["missing_keys"]:
@@ -82,10 +89,19 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     _take_buffers(model, twin, device)
     if offloaded:
         whole_model.load_state_dict({}, strict=False)  # FSDP2 looks at its parameters anew after this.
-    for each in _configs(model.config):
-        vars(each).pop("quantization_config", None)  # Or a saved copy would be read as quantized.
+    _take_scheme(model, twin)
     if model.can_generate():
         vars(model)["generation_config"] = twin.generation_config
+
+
+def _take_scheme(model: PreTrainedModel, twin: PreTrainedModel) -> None:
+    """Saving gives back what was read packed. A copy of what was dequantized must not be read as quantized."""
+    for each in _configs(model.config):
+        vars(each).pop("quantization_config", None)
+    vars(model).pop(PLAN, None)
+    if PLAN in vars(twin):
+        attach(model, vars(twin)[PLAN])
+        model.config.quantization_config = holder_of(twin.config).quantization_config
 
 
 def _module_at(model: nn.Module, path: str) -> Any:
@@ -110,13 +126,22 @@ def _configs(config: PreTrainedConfig) -> tuple[PreTrainedConfig, ...]:
 
 def _config_for(model: PreTrainedModel, stored: dict[str, Any]) -> PreTrainedConfig:
     """The model's own, but for how the weights are stored, which only the checkpoint's config can say."""
-    config = copy.deepcopy(model.config)
+    config, own = copy.deepcopy(model.config), getattr(holder_of(model.config), "quantization_config", None)
     for each in _configs(config):
         for key in ("quantization_config", "transformers_weights"):
             vars(each).pop(key, None)
     if file := stored.get("transformers_weights"):
         config.transformers_weights = file
-    if scheme := stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config"):
+    scheme = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config")
+    if has_packed(model):
+        if scheme or (own and method_of(own) == NAME):  # The latter quantizes as it reads.
+            config.quantization_config = scheme or own
+    elif scheme and method_of(scheme) == NAME:
+        raise ValueError(
+            "name_or_dir has experts that ExpertsQuantConfig quantized, and the model's are not; "
+            'make the model with from_pretrained(name_or_dir, device_map="meta", use_kernels=False)'
+        )
+    elif scheme:
         refusal = (
             f"name_or_dir is quantized with {scheme.get('quant_method')}, which transformers cannot dequantize as it "
             "loads; give a checkpoint in 16 or 32 bits, FP8, MXFP4 or compressed-tensors"

@@ -17,7 +17,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedConfig, modeling_utils
 from transformers.core_model_loading import Concatenate, ConversionOps, Interleave, MergeModulelist, WeightConverter
 
+from sparsemesh.hf.experts.packed import SCALES, packings
 from sparsemesh.hf.parallel.shards import class_before_fsdp, cut, cut_from, own_indices
+from sparsemesh.hf.quantized.loading import Quantizer, Reader
 
 _DEQUANTIZERS = {"Fp8Dequantize", "Mxfp4Dequantize", "CompressedTensorsDequantize", "DecompressExperts"}
 
@@ -63,6 +65,22 @@ def _alone() -> Iterator[None]:
         torch.random.fork_rng(devices=[]),
     ):
         yield
+
+
+def _check_packings(twin: nn.Module, model: nn.Module) -> None:
+    stored, held = (
+        [
+            (each, getattr(module, name + SCALES).shape)
+            for module in whose.modules()
+            for name, each in packings(module).items()
+        ]
+        for whose in (twin, model)
+    )
+    if stored != held:
+        raise ValueError(
+            "name_or_dir's experts are not quantized as the model's are; make the model from that checkpoint, with "
+            'from_pretrained(name_or_dir, experts_implementation="sparsemesh", device_map="meta", use_kernels=False)'
+        )
 
 
 def _stand_in(like: Tensor, *shape: int) -> Tensor:
@@ -115,13 +133,16 @@ class Stream:
         stock: Any = class_before_fsdp(model)
         sizes = Counter[torch.dtype]()
         for each in model.parameters():
-            sizes[each.dtype] += each.numel()
+            sizes[each.dtype] += each.numel() * each.is_floating_point()
         dtype = sizes.most_common(1)[0][0]
 
         def load_weights(twin: Any, state: Any, files: Any, settings: Any, *rest: Any, **named: Any) -> Any:
             twin.__class__ = stock
             self._tied = {name for pair in twin.all_tied_weights_keys.items() for name in pair}
             self._match_dtypes(twin, dtype)
+            _check_packings(twin, model)
+            if isinstance(settings.hf_quantizer, Quantizer):
+                settings.hf_quantizer.divert = self._take_packed
             with self._thinning(settings.weight_mapping or ()), self._diverting(twin):
                 found = stock._load_pretrained_model(twin, state, files, settings, *rest, **named)
             self._check(twin, found[0])
@@ -132,7 +153,7 @@ class Stream:
         with _alone():
             twin, report = kind.from_pretrained(
                 name_or_dir, **options, dtype=dtype, attn_implementation="eager",
-                experts_implementation="eager", use_kernels=False, trust_remote_code=False, output_loading_info=True,
+                use_kernels=False, trust_remote_code=False, output_loading_info=True,
             )  # fmt: skip
         if hasattr(twin, "_weight_conversions"):  # So that saving gives back the layout that was read.
             model._weight_conversions = twin._weight_conversions
@@ -142,6 +163,16 @@ class Stream:
         """Keep this rank's part of a value, unless it has one already."""
         if own not in self.parts:
             self.parts[own] = self._park(own, cut(whole.detach(), own))
+
+    def _take_packed(self, name: str, read: Reader) -> None:
+        """Read this rank's experts of a quantized matrix. FSDP2 may cut its data and its scales differently."""
+        owns: dict[str, Any] = {key: self._wanted(key) for key in (name, name + SCALES)}
+        indices = {key: own_indices(own, 0) for key, own in owns.items()}
+        rows = {key: list(range(len(owns[key]))) if each is None else each.tolist() for key, each in indices.items()}
+        experts = sorted({row for each in rows.values() for row in each})
+        for key, found in read(experts, "cpu").items():
+            part = found if rows[key] == experts else found[[experts.index(row) for row in rows[key]]]
+            self.parts[owns[key]] = self._park(owns[key], cut_from(1, part, owns[key]))
 
     def _match_dtypes(self, twin: nn.Module, usual: torch.dtype) -> None:
         """A parameter that the user has cast is read in its own dtype, and not rounded to the model's on the way."""

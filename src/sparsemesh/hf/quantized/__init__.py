@@ -1,0 +1,1 @@
+"""Loading and saving models whose experts stay quantized."""

@@ -1,0 +1,167 @@
+"""Checkpoints in the layouts that large models ship in, against their makers' own dequantization."""
+
+import copy
+import re
+
+import pytest
+import torch
+from adapted import TOKENS, assert_match, results
+from shipped import (
+    NAMES,
+    checkpoint,
+    dequantized,
+    differences,
+    load,
+    packed_weights,
+    plain,
+    settings_of,
+    stored,
+    unpacked,
+    write,
+)
+from transformers import AutoModel, FineGrainedFP8Config, Mxfp4Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from sparsemesh.hf import ExpertsQuantConfig
+from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.packed import has_packed, packings
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+
+
+def makers_weights(name):
+    if name != "qwen3-vl-fp8":
+        return dequantized(checkpoint(name)).state_dict()
+    # transformers' loader leaves out the scales of stacked experts, so its function gets them from us.
+    tensors = stored(checkpoint(name))
+    for key in [key for key in tensors if f"{key}_scale_inv" in tensors]:
+        tensors[key] = Fp8Dequantize(None)._dequantize_one(tensors[key], tensors[f"{key}_scale_inv"], torch.bfloat16).mT
+    return tensors
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_weights_are_the_makers_and_are_saved_as_they_came(name, tmp_path):
+    model, report = load(checkpoint(name), output_loading_info=True)
+    assert not any(report.values())
+    assert all(len(packings(each)) == 2 for each in experts_of(model))
+    expected, found = makers_weights(name), model.state_dict() | packed_weights(model, torch.bfloat16)
+    matrices = [key for key in found if found[key].dim() > 1 and not key.endswith("_scales")]
+    assert [key for key in matrices if not found[key].bfloat16().equal(expected[key].bfloat16())] == []
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert differences(stored(tmp_path), stored(checkpoint(name))) == []
+    assert (
+        settings_of(tmp_path)["quantization_config"].items()
+        >= settings_of(checkpoint(name))["quantization_config"].items()
+    )
+    assert load(tmp_path)(TOKENS).logits.equal(model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-fp8", "deepseek-v4", "kimi-k2"])
+def test_it_trains_what_is_not_packed_and_generates(name):
+    model = load(checkpoint(name), dtype=torch.float32)
+    found, expected = results(model), results(twin := unpacked(model))
+    assert_match(found, {key: each for key, each in expected.items() if not re.search(r"\.experts\.\w+proj$", key)})
+    options = {"max_new_tokens": 3, "do_sample": False}
+    assert model.generate(TOKENS[:1], **options).equal(twin.generate(TOKENS[:1], **options))
+
+
+@pytest.mark.newest_only
+def test_the_kernels_take_it_and_it_compiles_whole(monkeypatch):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = load(checkpoint("fp8-in-32"), dtype=torch.float32, num_hidden_layers=1)
+    expected = results(model)
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+    torch.compiler.reset()
+    model.to(device).model.compile(fullgraph=True, backend="aot_eager")
+    assert_match({key: each.cpu() for key, each in results(model, TOKENS.to(device)).items()}, expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3-fp8", "kimi-k2", "gpt-oss"])
+def test_no_cast_touches_data_or_scales(name, tmp_path):
+    model = load(checkpoint(name))
+    before = packed_weights(model, torch.float64)
+    copy.deepcopy(model).float().save_pretrained(tmp_path)
+    assert differences(stored(tmp_path), stored(checkpoint(name))) == []
+    model = model.half().to("cpu", torch.float32)
+    assert differences(packed_weights(model, torch.float64), before) == []
+    assert_match({"logits": model(TOKENS).logits}, {"logits": unpacked(model)(TOKENS).logits})
+    with pytest.raises(TypeError, match=r"gate_up_proj has been cast to torch\.float32"):
+        model.type(torch.float32)(TOKENS)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss"])
+@pytest.mark.filterwarnings("ignore:Attempting to save")
+def test_layers_on_disk_run_and_are_saved(name, tmp_path):
+    model = load(checkpoint(name))
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    offloaded = load(checkpoint(name), device_map=places | {"model.layers": "disk"}, offload_folder=tmp_path / "disk")
+    assert all(each.down_proj.is_meta for each in experts_of(offloaded))
+    with torch.no_grad():
+        assert offloaded(TOKENS).logits.equal(model(TOKENS).logits)
+    offloaded.save_pretrained(tmp_path / "saved", max_shard_size="50KB")
+    assert differences(stored(tmp_path / "saved"), stored(checkpoint(name))) == []
+
+
+def test_an_automatic_device_map_counts_the_packed_bytes(tmp_path):
+    size = (checkpoint("gpt-oss") / "model.safetensors").stat().st_size
+    assert (plain("gpt-oss") / "model.safetensors").stat().st_size > 2.5 * size
+    model = load(checkpoint("gpt-oss"), device_map="auto", max_memory={"cpu": 2 * size}, offload_folder=tmp_path)
+    assert not any(each.is_meta for each in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["qwen3-fp8", "w4a16"])
+def test_a_weight_that_was_trained_is_saved_in_16_bits_and_stock_is_told(name, tmp_path):
+    model, path = load(checkpoint(name)), "model.layers.0.self_attn.q_proj"
+    model.get_submodule(path).weight.data += 0.01
+    model.save_pretrained(tmp_path)
+    assert {key.rpartition(".")[0] for key in differences(stored(tmp_path), stored(checkpoint(name)))} == {path}
+    scheme = settings_of(tmp_path)["quantization_config"]
+    assert {path, "lm_head"} <= set(scheme.get("ignore") or scheme["modules_to_not_convert"])
+    assert model.config.quantization_config == settings_of(checkpoint(name))["quantization_config"]
+    for again in (load(tmp_path), dequantized(tmp_path)):
+        assert again.get_submodule(path).weight.equal(model.get_submodule(path).weight)
+
+
+def test_load_state_dict_takes_what_was_saved_as_trainer_gives_it_and_no_floats_for_codes(tmp_path):
+    def damaged(model):
+        for each in model.parameters():
+            each.data = each.data.roll(1)
+        return model
+
+    source, options = plain("fp8-in-32"), {"quantization_config": ExpertsQuantConfig("fp8")}
+    (ours := load(source, **options)).save_pretrained(tmp_path)
+    (again := damaged(load(source, **options))).load_state_dict(stored(tmp_path), strict=False)
+    assert differences(again.state_dict(), ours.state_dict()) == []
+    with pytest.raises(ValueError, match=r"state_dict has .*gate_up_proj in torch\.bfloat16"):
+        ours.load_state_dict(load(source).state_dict(), strict=False)
+    for name in ("fp8-in-32", "w4a16"):
+        (model := damaged(load(checkpoint(name)))).load_state_dict(stored(checkpoint(name)), strict=False)
+        found, expected = (each.model.layers[0].self_attn.state_dict() for each in (model, load(checkpoint(name))))
+        assert differences(found, expected) == []
+
+
+def test_a_matrix_that_its_makers_spared_stays_in_16_bits(tmp_path):
+    source, is_spared = checkpoint("fp8-in-32"), re.compile(r"layers\.0\..*down_proj").search
+    tensors = {key: each for key, each in stored(source).items() if not is_spared(key)}
+    tensors |= {key: each for key, each in stored(plain("fp8-in-32")).items() if is_spared(key)}
+    model = load(write(tmp_path / "in", tensors, settings_of(source)), dtype=torch.float32)
+    assert [list(packings(each)) for each in experts_of(model)] == [["gate_up_proj"], ["gate_up_proj", "down_proj"]]
+    found, expected = results(model), results(unpacked(model))
+    assert_match(found, {key: expected[key] for key in [*found, "model.layers.0.mlp.experts.down_proj"]})
+    model.save_pretrained(tmp_path / "out")
+    assert differences(stored(tmp_path / "out"), tensors) == []
+
+
+def test_another_head_and_a_config_in_the_text_model(tmp_path):
+    config = settings_of(source := checkpoint("qwen3-vl-fp8"))
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    body = AutoModel.from_pretrained(write(tmp_path, stored(source), config), experts_implementation="sparsemesh")
+    assert differences(body.state_dict(), load(source).model.state_dict()) == []
+
+
+def test_a_model_that_does_not_ask_or_is_dequantized_is_transformers_own():
+    assert not has_packed(load(checkpoint("fp8-in-32"), experts_implementation="eager"))
+    for name, kind in (("fp8-in-32", FineGrainedFP8Config), ("gpt-oss", Mxfp4Config)):
+        model = load(checkpoint(name), quantization_config=kind(dequantize=True))
+        assert all(each.down_proj.requires_grad for each in experts_of(model))
+        assert has_packed(load(checkpoint(name), quantization_config=kind()))

@@ -1,0 +1,95 @@
+"""Packed experts on a mesh, against one device."""
+
+import pytest
+import torch
+from adapted import adapt, assert_match, results
+from shipped import checkpoint, differences, load, plain, settings_of, stored, unpacked
+from spread_models import empty_like, mesh_of, spread, tensors_of
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+
+from sparsemesh import hf, simulate
+from sparsemesh.hf.quantized import matrices
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+EMPTY = {"device_map": "meta", "use_kernels": False}
+
+
+def on_ranks(program, ranks=2):
+    return simulate(program, "h100-8", ranks=ranks).returns[-1]
+
+
+def whole(found):
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("qwen3-fp8", {"dp": 2, "ep": 2}), ("gpt-oss", {"ep": 2}), ("kimi-k2", {"dp": 3})]
+)
+def test_load_keeps_them_packed_and_save_gives_the_checkpoint_back(name, sizes, tmp_path):
+    folder = checkpoint(name)
+    expected, empties = tensors_of(load(folder)), [load(folder, **EMPTY) for _ in range(4)]
+
+    def program():
+        hf.load(model := spread(empties.pop().requires_grad_(False), mesh_of(**sizes)), folder)
+        hf.save(model, tmp_path)
+        return tensors_of(model)
+
+    assert differences(on_ranks(program, sizes.get("dp", 1) * sizes.get("ep", 1)), expected) == []
+    assert differences(stored(tmp_path), stored(folder)) == []
+    assert settings_of(tmp_path)["quantization_config"] == settings_of(folder)["quantization_config"]
+
+
+def test_a_rank_quantizes_only_its_own_experts(tmp_path, monkeypatch):
+    folder, options = plain("fp8-in-32"), {"quantization_config": hf.ExpertsQuantConfig("nf4")}
+    expected, calls, quantize = tensors_of(load(folder, **options)), [], matrices.quantize
+    monkeypatch.setattr(matrices, "quantize", lambda w, *a, **k: calls.append(not w.is_meta) or quantize(w, *a, **k))
+
+    def program():
+        hf.load(model := spread(load(folder, **EMPTY, **options), mesh_of(ep=2)), folder)
+        hf.save(model, tmp_path)
+        with pytest.raises(ValueError, match="not quantized as the model's are"):
+            hf.load(model, checkpoint("fp8-in-32"))
+        with pytest.raises(ValueError, match="that ExpertsQuantConfig quantized"):
+            hf.load(spread(empty_like(load(folder)), mesh_of(ep=2)), tmp_path)
+        return tensors_of(model)
+
+    assert differences(on_ranks(program), expected) == []
+    assert sum(calls) == 2 * 2 * 4
+    assert differences(tensors_of(load(tmp_path)), expected) == []
+
+
+def one_layer(name):
+    kinds = {"layer_types": ["full_attention"]} if name == "gpt-oss" else {}
+    return load(checkpoint(name), dtype=torch.float32, num_hidden_layers=1, **kinds)
+
+
+@pytest.mark.newest_only
+def test_lora_takes_one_devices_step(tmp_path):
+    one, *models = (adapt(one_layer("qwen3-fp8"), target_modules=["o_proj"]) for _ in range(5))
+
+    def program():
+        found = whole(results(model := spread(models.pop(), mesh_of(dp=2, ep=2))))
+        hf.save(model, tmp_path / "mesh")
+        return found
+
+    assert_match(on_ranks(program, 4), results(one))
+    one.save_pretrained(tmp_path / "one")
+    assert differences(stored(tmp_path / "mesh"), stored(tmp_path / "one")) == []
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize(("name", "dimension"), [("fp8-in-32", "ep"), ("gpt-oss", "dp")])
+def test_mixed_precision_gives_what_it_gives_unpacked(name, dimension):
+    pairs = [(model := one_layer(name), unpacked(model)) for _ in range(2)]
+    for _, twin in pairs:
+        twin.set_experts_implementation("sparsemesh")
+    pairs = [[adapt(each) for each in pair] for pair in pairs]
+
+    def program():
+        mesh, policy = mesh_of(**{dimension: 2}), MixedPrecisionPolicy(torch.bfloat16)
+        return [whole(results(spread(each, mesh, mp_policy=policy))) for each in pairs.pop()]
+
+    found, expected = on_ranks(program)
+    assert found["logits"].dtype == torch.bfloat16
+    assert differences(found, expected) == []
