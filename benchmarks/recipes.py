@@ -40,6 +40,7 @@ def _with_peers(*workloads: str) -> list[str]:
 _OURS = [f"{_COMPILE} {name}" for name in WORKLOADS]
 _PEERS = ("sonic-moe", "liger-kernel")
 _LORA, _LORA_PEERS = "moe --lora 16 --lora 64 --eager --narrow-peers", ("unsloth-zoo", "axolotl")
+_FORMATS = "moe --format mxfp4 --format int4 --format fp8 --format nf4"
 _RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name != "error")
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
@@ -55,6 +56,7 @@ RECIPES = {
     **{f"lora-{gpu}": Recipe(_bench(_LORA), packages=_LORA_PEERS) for gpu in GPUS},
     "lora-model-h100": Recipe(_bench("model --lora 16 --layers 32"), packages=["peft"]),
     "lora-model-h200": Recipe(_bench("model --lora 16"), packages=["peft"]),
+    **{f"quantized-{gpu}": Recipe(_bench(_FORMATS), packages=("vllm", "humming-kernels")) for gpu in GPUS},
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),

@@ -97,7 +97,7 @@ def test_a_peer_is_imported_without_its_init(tmp_path, monkeypatch):
     for name, text in {"__init__": "1 / 0", "inner/__init__": "1 / 0", "inner/kernel": "ANSWER = 42"}.items():
         (tmp_path / "toy_peer" / f"{name}.py").write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    peers._skip_init("toy_peer", "inner")
+    peers.skip_init("toy_peer", "inner")
     assert peers.import_module("toy_peer.inner.kernel").ANSWER == 42
     assert peers.PEERS["axolotl"]._replace(package="toy_peer").is_installed
     for name in ("toy_peer", "toy_peer.inner", "toy_peer.inner.kernel"):

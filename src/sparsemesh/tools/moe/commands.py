@@ -38,6 +38,9 @@ from sparsemesh.tools.moe.lora.command import bench_lora
 from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
 from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
 from sparsemesh.tools.moe.peers import PEERS
+from sparsemesh.tools.moe.quantized.command import NO_PEER, STEP_SECONDS, Stage, bench_formats, rows_of
+from sparsemesh.tools.moe.quantized.peers.table import PEERS as FORMAT_PEERS
+from sparsemesh.tools.moe.quantized.rows import Part
 from sparsemesh.tools.moe.report import model_tables, moe_tables
 from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
 from sparsemesh.tools.moe.workloads import LORA_SET, WORKLOADS
@@ -91,12 +94,30 @@ def check_moe(
 
 
 def bench_moe(
-    workload: Annotated[list[str] | None, names_option(WORKLOADS, f"With --lora: {', '.join(LORA_SET)}.")] = None,
-    peer: Annotated[list[str] | None, names_option(PEERS, f"With --lora: {', '.join(LORA_PEERS)}.")] = None,
+    workload: Annotated[
+        list[str] | None, names_option(WORKLOADS, f"With --lora or --format: {', '.join(LORA_SET)}.")
+    ] = None,
+    peer: Annotated[
+        list[str] | None,
+        names_option(
+            PEERS, f"With --lora: {', '.join(LORA_PEERS)}. With --format: {', '.join(FORMAT_PEERS)}; or {NO_PEER}."
+        ),
+    ] = None,
     lora: Annotated[
         list[int] | None,
         typer.Option(min=1, max=MAX_RANK, metavar="RANK", help="Repeatable. Time LoRA on frozen matrices instead."),
     ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"Repeatable. Time quantized experts instead: {', '.join(FORMATS)}."),
+    ] = None,
+    part: Annotated[list[Part] | None, typer.Option(help="With --format. Repeatable. Default: all.")] = None,
+    tokens: Annotated[
+        str | None,
+        typer.Option(metavar="COUNTS", help="With --format, forward's. Default: 1,16,256, and in 4 bits also 4096."),
+    ] = None,
+    only: Annotated[Stage | None, typer.Option(help="With --format. Default: compile side by side, then time.")] = None,
+    timeout: TimeoutOption = STEP_SECONDS,
     narrow_peers: Annotated[
         bool, typer.Option("--narrow-peers", help="Let the peers tune among a few configs, to save minutes.")
     ] = False,
@@ -108,6 +129,14 @@ def bench_moe(
 
     Example: sparsemesh bench moe --workload qwen3-30b --peer compiled
     """
+    if format:
+        if lora or narrow_peers:
+            fail("--lora and --narrow-peers are not for --format; leave them out", status=2)
+        rows = rows_of(format, workload, peer, part, tokens)
+        bench_formats(rows, bool(workload and eager), only, timeout, eager, output, json)
+        return
+    if part or tokens is not None or only or timeout != STEP_SECONDS:
+        fail("--part, --tokens, --only and --timeout need a --format; give one, or leave them out", status=2)
     if lora:
         bench_lora(lora, workload, peer, narrow_peers, eager, output, json)
         return

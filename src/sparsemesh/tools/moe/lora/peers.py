@@ -6,8 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec, module_from_spec
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.lora import LoRA, scales_of
+from sparsemesh.tools.bench.imports import skip_init
 from sparsemesh.tools.moe.peers import Implementation
 
 # (BLOCK_M, BLOCK_N, BLOCK_K). Axolotl's own profiles name the first two as the winners on Hopper.
@@ -38,22 +38,6 @@ def merged(x: Tensor, indices: Tensor, weights: Tensor, *matrices: Tensor, lora:
     return fused_moe(x, indices, weights, gate_up, down)
 
 
-def _skip_init(package: str, *inner: str) -> None:
-    """Register a package and some of its own without running their `__init__`, which would patch transformers."""
-    spec = find_spec(package)
-    if spec is None or not spec.submodule_search_locations:
-        raise ImportError(f"{package} is not installed")
-    root = Path(spec.submodule_search_locations[0])
-    for parts in ((), *(name.split(".") for name in inner)):
-        if (name := ".".join([package, *parts])) in sys.modules:
-            continue
-        empty = ModuleSpec(name, None, is_package=True)
-        empty.submodule_search_locations = [str(root.joinpath(*parts))]
-        sys.modules[name] = module_from_spec(empty)
-        if parts:
-            setattr(sys.modules[name.rpartition(".")[0]], parts[-1], sys.modules[name])
-
-
 def _as_module(gate_up: Tensor, down: Tensor) -> Any:
     """What the peers read of transformers' experts."""
     module: Any = torch.nn.Module()
@@ -66,7 +50,7 @@ def _as_module(gate_up: Tensor, down: Tensor) -> Any:
 
 def _unsloth(gate_up: Tensor, down: Tensor, narrow: bool, compiled: bool = False) -> Implementation:
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(Path(tempfile.gettempdir(), f"unsloth-{os.getuid()}")))
-    _skip_init("unsloth_zoo", "temporary_patches")
+    skip_init("unsloth_zoo", "temporary_patches")  # These would patch transformers.
     unsloth, module = import_module("unsloth_zoo.temporary_patches.moe_utils"), _as_module(gate_up, down)
     stashes = [unsloth.moe_lora_stash_name(name) for name in _MATRICES]
 
@@ -93,7 +77,7 @@ def _unsloth_compiled(gate_up: Tensor, down: Tensor, narrow: bool) -> Implementa
 
 
 def _axolotl(gate_up: Tensor, down: Tensor, narrow: bool) -> Implementation:
-    _skip_init("axolotl", "utils", "integrations", "integrations.kernels", "integrations.kernels.libs")
+    skip_init("axolotl", "utils", "integrations", "integrations.kernels", "integrations.kernels.libs")
     logs: Any = ModuleType("axolotl.utils.logging")  # Its own imports the rest of the trainer.
     logs.get_logger = logging.getLogger
     sys.modules.setdefault(logs.__name__, logs)
