@@ -63,9 +63,11 @@ def nearest(lines: list[Line]) -> Line:
 
 def calling_line() -> Line:
     """The nearest line of the running thread."""
-    frame: FrameType | None = sys._getframe(1)
-    lines = []
-    while frame is not None:
-        lines.append(Line(frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back if remoteness(frame.f_code.co_filename) else None
-    return nearest(lines)
+    found, least = sys._getframe(1), 3
+    frame: FrameType | None = found
+    # This runs for every op, and a frame's line number is slow to find, so only one frame is asked for it.
+    while frame is not None and least:
+        if (own := remoteness(frame.f_code.co_filename)) < least:
+            found, least = frame, own
+        frame = frame.f_back
+    return Line(found.f_code.co_filename, found.f_lineno)
