@@ -37,7 +37,8 @@ def models():
 def which(folder, models, variant=None):
     found = AutoModelForCausalLM.from_pretrained(folder, variant=variant)
     found = found.state_dict() if variant else tensors_of(found)  # Variants share one config.
-    same = (name for name, model in models.items() if all(v.equal(tensors_of(model)[k]) for k, v in found.items()))
+    known = {name: tensors_of(model) for name, model in models.items()}
+    same = (name for name, tensors in known.items() if all(each.equal(tensors[key]) for key, each in found.items()))
     return next(same, "a mixture")
 
 
