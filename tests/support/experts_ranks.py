@@ -81,11 +81,11 @@ def assert_lived(found):
         assert found[name] is True, name
 
 
-def compiled(device, backend, layer=LAYER):
+def compiled(device, backend, layer=LAYER, counts=(24, 17)):
     """Whether each transport gives the same bits compiled, and symmetric memory with no graph break."""
     found = {}
     for transport in ("symmetric", "collectives"):
-        parallel, shares = _parallel(transport=transport, max_tokens=24), [_share(device, layer, n) for n in (24, 17)]
+        parallel, shares = _parallel(transport=transport, max_tokens=24), [_share(device, layer, n) for n in counts]
         traced = torch.compile(
             lambda *a, p=parallel, **k: p(*a, **k), fullgraph=transport == "symmetric", backend=backend
         )
@@ -251,7 +251,8 @@ def race_without_a_wait(kernel, folder, scenario, device):
 
 def on_two(folder, rank):
     symmetric_on_cpu.share_memory(folder)
-    found = life_of_a_pool(rank.device) | compiled(rank.device, "aot_eager")
+    # A second count of tokens compiles all again for any count, which is done below, with LoRA.
+    found = life_of_a_pool(rank.device) | compiled(rank.device, "aot_eager", counts=[24])
     rank.tell(found | {"lora": compiled(rank.device, "aot_eager", ADAPTED)} | abandoned(rank.device))
 
 
