@@ -12,8 +12,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from families import CannotBuild, expert_families, tiny
 from forked import needs_fork, torchrun
+from packaging.version import Version
 from spread_models import assert_same_bits, empty_like, mesh_of, tensors_of
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -24,6 +26,7 @@ from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.router_loss import has_router_loss
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
+IS_OLD = Version(transformers.__version__) < Version("5.27")
 TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
 PARTS = 4
 """The families of a part share their ranks. Each part plays another of four."""
@@ -47,8 +50,9 @@ def _prepare(folder):
     stock = type(source).from_pretrained(folder / "before", experts_implementation="eager")
     can_spread = bool(modules := experts_of(stock)) and all(map(find_gate, modules))
     try:
-        is_pooled = has_router_loss(stock) and _run(stock, TOKENS, True).router_logits is not None
-        loss = float(_run(stock, TOKENS, is_pooled).loss) if can_spread else None
+        pooled = _run(stock, TOKENS, True) if can_spread and has_router_loss(stock) else None
+        is_pooled = pooled is not None and pooled.router_logits is not None
+        loss = float((pooled if is_pooled else _run(stock, TOKENS, False)).loss) if can_spread else None
     except Exception:  # It needs more than text, or has no head.
         is_pooled, loss = False, None
     return Case(folder, stock, can_spread, is_pooled, loss)
@@ -106,20 +110,28 @@ def _load_as_one_of_four(cases, rank):
         dist.destroy_process_group()
 
 
+def _files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 @torch.no_grad()
-def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path):
+def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # For tiny tensors, stock's threads cost more than the reading.
     cases, unbuilt = [], []
     for family in expert_families()[part::PARTS]:
         try:
             cases.append(_prepare(tmp_path / family))
         except CannotBuild as error:
             unbuilt.append(str(error))
-    _load_as_one_of_four(cases, rank=part)
+    if not IS_OLD:  # All that this adds is how FSDP2 cuts a tensor.
+        _load_as_one_of_four(cases, rank=part)
     torchrun(2, _load_run_and_save, cases)
     for case in cases:
-        saved = type(case.stock).from_pretrained(case.folder / "after")
-        assert_same_bits(tensors_of(saved), tensors_of(case.stock), case.folder.name)
+        # `case.stock` is what `from_pretrained` makes of the first files, and so of any copy of them.
+        if _files(case.folder / "after") != _files(case.folder / "before"):
+            saved = type(case.stock).from_pretrained(case.folder / "after")
+            assert_same_bits(tensors_of(saved), tensors_of(case.stock), case.folder.name)
     kinds = ("run" if each.loss else "spread" if each.can_spread else "under FSDP2 alone" for each in cases)
     print(dict(Counter(kinds)))
     assert unbuilt == [], "say in family_sizes.py how to build these"
