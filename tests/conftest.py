@@ -2,6 +2,7 @@
 
 import gc
 import os
+from multiprocessing import forkserver
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Every core has a worker. Idle threads of torch and NumPy, here and in children, would spin on the others' cores.
@@ -27,6 +28,10 @@ if not HAS_GPU:
     import sparsemesh.sparse.dispatch  # noqa: F401
 
     worker._serve = quick_workers.serve
+
+# Most workers and ranks come to import these, at a second each time. Neither brings Triton into their server.
+_preload = forkserver.set_forkserver_preload
+forkserver.set_forkserver_preload = lambda names: _preload([*names, "pytest", "torch.fx.experimental.symbolic_shapes"])
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Whatever the developer has tuned or forced must not reach the tests.
@@ -62,7 +67,7 @@ def plain_cpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
-@pytest.fixture(params=["kernels", "plain"])
+@pytest.fixture(params=[pytest.param("kernels", marks=pytest.mark.newest_only), "plain"])
 def device(request):
     """The device on which each of the two paths runs."""
     if request.param == "plain":

@@ -114,6 +114,7 @@ def test_an_option_that_a_later_release_adds_is_not_dropped(monkeypatch):
         _against_eager(Doubling(MixtralConfig(hidden_size=16, intermediate_size=7)), experts_forward, "cpu")
 
 
+@pytest.mark.newest_only
 def test_clamped_swiglu_compiled_once_for_layers_with_different_limits(device):
     torch.compiler.reset()
     compiled = torch.compile(experts_forward, fullgraph=True, backend="aot_eager")
@@ -122,6 +123,7 @@ def test_clamped_swiglu_compiled_once_for_layers_with_different_limits(device):
 
 
 @pytest.mark.usefixtures("plain_cpu")
+@pytest.mark.newest_only
 def test_equal_layers_share_compiled_code_and_different_ones_do_not():
     torch.compiler.reset()
     compiled = torch.compile(experts_forward, fullgraph=True, backend="aot_eager")

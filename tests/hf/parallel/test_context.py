@@ -75,6 +75,7 @@ def test_the_mean_of_the_ranks_loss_and_gradients_is_one_devices(family, options
     torch.testing.assert_close(means, _step(stock, batch), rtol=1e-4, atol=2e-6)
 
 
+@pytest.mark.newest_only
 def test_fsdp2_over_data_and_context_gives_one_devices_gradients():
     stock, batch = _model(), _batch()
 

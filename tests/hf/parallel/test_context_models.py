@@ -198,6 +198,7 @@ def _roberta():
 
 
 @pytest.mark.parametrize("build", [_smeared, _roberta])
+@pytest.mark.newest_only
 def test_a_miniature_that_is_wrong_gives_every_rank_the_figure_and_stays_refused(build):
     miniature = build()
 

@@ -167,6 +167,7 @@ def test_the_switches_that_are_off_by_default_are_right():
     assert not _faults(_sweep(cases), cases)
 
 
+@pytest.mark.newest_only
 def test_the_sweep_fails_on_a_wrong_entry(monkeypatch):
     """One is recurrent, one counts positions from 2, one keeps the plan from its attention, and one has sinks."""
     cases = {"xlstm": {}, "roberta": {"is_decoder": True}, "stablelm": {}, "gpt_oss": {}, "llama": {}}

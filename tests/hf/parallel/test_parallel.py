@@ -41,7 +41,9 @@ def step(model, tokens):
     torch.optim.SGD(model.parameters(), lr=1).step()
 
 
-@pytest.mark.parametrize(("model_type", "replicas"), [("qwen3_moe", 2), ("gpt_oss", 1)])
+@pytest.mark.parametrize(
+    ("model_type", "replicas"), [pytest.param("qwen3_moe", 2, marks=pytest.mark.newest_only), ("gpt_oss", 1)]
+)
 def test_loaded_from_the_meta_device_trained_and_saved_it_is_the_stock_model(model_type, replicas, tmp_path):
     stock, ranks = build(model_type, num_hidden_layers=4), 2 * replicas
     stock.save_pretrained(tmp_path / "before")

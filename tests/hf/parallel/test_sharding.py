@@ -73,7 +73,7 @@ def test_the_pooled_router_loss_leaves_out_padding_and_the_unpooled_one_differs(
     assert apart != pytest.approx(pooled, rel=1e-3)
 
 
-@pytest.mark.parametrize("sizes", [{"ep": 2}, {"cp": 2, "ep": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [{"ep": 2}, pytest.param({"cp": 2, "ep": 2}, marks=pytest.mark.newest_only)], ids=str)
 @pytest.mark.parametrize("is_counted", [True, False], ids=["with num_items_in_batch", "without"])
 def test_a_rank_that_has_only_padding_adds_nothing_to_a_copy_of_the_pooled_model(sizes, is_counted):
     stock, tokens, mask = build(), TOKENS[:2], (torch.arange(10) < torch.tensor([[7], [0]])).long()
