@@ -1,20 +1,29 @@
-PYTHON ?= python3
+# The system's Python, if it is the same release as `python3` and has pip and its headers. Distributions build theirs
+# with profile-guided optimisation, as pyenv does not, and the tests then take a sixth less time.
+RELEASE := import sys; print(sys.version_info[:2])
+IS_WHOLE := import ensurepip, sysconfig; open(sysconfig.get_path("include") + "/Python.h").close()
+PYTHON ?= $(shell test "$$(/usr/bin/python3 -c '$(IS_WHOLE); $(RELEASE)' 2>&1)" = "$$(python3 -c '$(RELEASE)')" \
+	&& echo /usr/bin/python3 || echo python3)
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+WORKERS := auto
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 # Of transformers. constraints.txt has the newest.
 OLDEST := 5.17
 # The install compiles nothing, so without cached bytecode each process of the tests would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint pytest pytest-oldest docs
+.PHONY: run test beside-pytest lint pytest pytest-oldest docs
 
 run: .venv/installed
 	$(BIN)/sparsemesh trial $(ARGS)
 
-# The installs run side by side, and so do mypy and the tests.
+# The installs run side by side. Then the linters, and after them the oldest transformers, take one process beside the
+# tests' workers, so that no core waits for a second run to start and to end.
 test:
-	$(MAKE) --no-print-directory --jobs lint pytest .venv/transformers-$(OLDEST)
-	$(MAKE) --no-print-directory pytest-oldest
+	$(MAKE) --no-print-directory --jobs pytest beside-pytest
+
+beside-pytest: lint .venv/transformers-$(OLDEST)
+	$(MAKE) --no-print-directory pytest-oldest WORKERS=0
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -27,7 +36,7 @@ pytest: .venv/installed .venv/triton-3.6 .venv/triton-3.9
 
 # The newer huggingface_hub in .venv announces a pytest plugin that the older one lacks.
 pytest-oldest: .venv/installed .venv/transformers-$(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST)/site-packages $(PYTEST) -p no:huggingface_hub \
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST)/site-packages $(PYTEST) -p no:huggingface_hub \
 		-m 'not newest_only' tests/hf
 
 # Rewrites the tables and the chart in docs/ from benchmarks/results/.
