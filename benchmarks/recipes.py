@@ -41,6 +41,11 @@ _OURS = [f"{_COMPILE} {name}" for name in WORKLOADS]
 _PEERS = ("sonic-moe", "liger-kernel")
 _LORA, _LORA_PEERS = "moe --lora 16 --lora 64 --eager --narrow-peers", ("unsloth-zoo", "axolotl")
 _FORMATS = "moe --format mxfp4 --format int4 --format fp8 --format nf4"
+_QLORA = {
+    "gpt-oss": "--model gpt-oss-120b-shape --format mxfp4 --seq-len 4096",
+    "qwen3": "--model qwen3-30b-shape --format mxfp4 --seq-len 2048",
+    "qwen3-nf4": "--model qwen3-30b-shape --format nf4 --seq-len 2048 --factors bfloat16",
+}
 _RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name != "error")
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
@@ -57,6 +62,11 @@ RECIPES = {
     "lora-model-h100": Recipe(_bench("model --lora 16 --layers 32"), packages=["peft"]),
     "lora-model-h200": Recipe(_bench("model --lora 16"), packages=["peft"]),
     **{f"quantized-{gpu}": Recipe(_bench(_FORMATS), packages=("vllm", "humming-kernels")) for gpu in GPUS},
+    **{
+        f"qlora-{name}-{gpu}": Recipe(_bench(f"model --lora 8 --batch-size 1 {options}"), packages=["peft"])
+        for name, options in _QLORA.items()
+        for gpu in GPUS
+    },
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),

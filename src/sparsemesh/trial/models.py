@@ -30,6 +30,7 @@ SAME_LOSS = 0.01
 """On the same weights, losses further apart than this fraction are not explained by rounding."""
 
 TINY, GRANITE, TINY_QWEN, QWEN = "tiny", "granite-1b-shape", "qwen3-tiny", "qwen3-30b-shape"
+GPT_OSS = "gpt-oss-120b-shape"
 _BUILT_IN: dict[str, dict[str, Any]] = {
     TINY: {
         "model_type": "granitemoe",
@@ -57,6 +58,12 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48,
         "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_local_experts": 128,
         "num_experts_per_tok": 8, "norm_topk_prob": True, "max_position_embeddings": 40960,
+    },
+    GPT_OSS: {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_local_experts": 128,
+        "num_experts_per_tok": 4,
     },
 }  # fmt: skip
 

@@ -33,13 +33,14 @@ from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.bench import run_workload
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape
+from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape, stored_layers
 from sparsemesh.tools.moe.lora.command import bench_lora
 from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
 from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
 from sparsemesh.tools.moe.peers import PEERS
 from sparsemesh.tools.moe.quantized.command import NO_PEER, STEP_SECONDS, Stage, bench_formats, rows_of
 from sparsemesh.tools.moe.quantized.peers.table import PEERS as FORMAT_PEERS
+from sparsemesh.tools.moe.quantized.report import step_tables
 from sparsemesh.tools.moe.quantized.rows import Part
 from sparsemesh.tools.moe.report import model_tables, moe_tables
 from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
@@ -48,6 +49,15 @@ from sparsemesh.tools.op import NamedProblem, OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, fail
 from sparsemesh.tools.ranks import BackendOption
 from sparsemesh.tools.tune.sweep import Sweep
+
+_TUNED_FORMATS = (*FORMATS, "bfloat16")
+
+
+class Factors(StrEnum):
+    """The dtypes of an adapter."""
+
+    float32 = "float32"
+    bfloat16 = "bfloat16"
 
 
 class Half(StrEnum):
@@ -168,6 +178,16 @@ def bench_model(
         ),
     ] = None,
     layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Fewer layers of a built-in model.")] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help=f"With --lora: measure whole steps on random experts in {', '.join(FORMATS)}."
+        ),
+    ] = None,
+    attention: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --format: transformers' attn_implementation.")
+    ] = None,
+    factors: Annotated[Factors, typer.Option(help="With --format: the adapter's dtype.")] = Factors.float32,
     output: OutputOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -175,7 +195,13 @@ def bench_model(
 
     Example: sparsemesh bench model --batch-size 2
     """
-    large = ("granite-1b-shape", "qwen3-30b-shape")
+    if format is None and (attention or factors != Factors.float32):
+        fail("--attention and --factors need a --format; give one, or leave them out", status=2)
+    if format is not None:
+        chosen([format], FORMATS, "--format")
+        if not lora:
+            fail("quantized experts are frozen, so --format needs --lora RANK", status=2)
+    large = ("granite-1b-shape", "qwen3-30b-shape", "gpt-oss-120b-shape")
     model = model or large[bool(lora)]
     device = bench_device(model not in large, "a smaller --model")
 
@@ -183,20 +209,27 @@ def bench_model(
         require("hf")
         from sparsemesh.tools.moe.lora.model import require_peft
         from sparsemesh.tools.moe.model import run_model
+        from sparsemesh.tools.moe.quantized.model import Recipe, run_step
         from sparsemesh.trial.train import is_out_of_memory
 
         if lora:
             require_peft()
         note("checking and timing")
         try:
+            if format and lora:
+                return run_step(
+                    name, Recipe(format, lora, batch_size, seq_len, layers, attention, factors), device, note
+                )
             return run_model(name, batch_size, seq_len, device, layers, lora)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             fail("out of memory; lower --layers, --batch-size or --seq-len")
 
-    result = new_result("model", device, output) | ({"peft": version_of("peft")} if lora else {})
-    run_all([model], run, result, model_tables, output, json)
+    result = new_result("quantized-model" if format else "model", device, output) | (
+        {"peft": version_of("peft")} if lora else {}
+    )
+    run_all([model], run, result, step_tables if format else model_tables, output, json)
 
 
 def tuning_jobs(
@@ -219,16 +252,19 @@ def tuning_jobs(
     ] = None,
     format: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Repeatable. Tune quantized experts: {', '.join(FORMATS)}."),
+        typer.Option(
+            metavar="NAME", help=f"Repeatable. The experts': {', '.join(_TUNED_FORMATS)}. Default: a --model's own."
+        ),
     ] = None,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
     check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
-    check_names(format or (), FORMATS, "--format")
+    check_names(format or (), _TUNED_FORMATS, "--format")
     layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [NAMED[name]])]
-    layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in model_layers(name))]
+    layers_of = model_layers if format else stored_layers
+    layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in layers_of(name))]
     if format:
-        layers = [layer.quantize(each) for each in format for layer in layers]
+        layers = [layer.quantize(each) if each in FORMATS else layer for each in format for layer in layers]
     return moe_jobs(layers, group_size or [1], sweep, lora or ())
 
 

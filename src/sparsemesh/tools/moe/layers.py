@@ -57,6 +57,14 @@ def model_layers(name: str) -> list[Layer]:
     return list(dict.fromkeys(layers))
 
 
+def stored_layers(name: str) -> list[Layer]:
+    """The same, in the format that the model's checkpoint has them in."""
+    layers = model_layers(name)
+    from sparsemesh.tools.moe.quantized.checkpoints import as_stored
+
+    return as_stored(name, layers)
+
+
 def _top_k(model: Any, experts: Any, name: str) -> int:
     """The router, which stands beside the experts, knows it under one name; configs have several."""
     block = next(module for module in model.modules() if any(child is experts for child in module.children()))

@@ -8,19 +8,20 @@ import torch
 from sparsemesh.tools.bench.report import OURS, Record
 from sparsemesh.tools.bench.timing import measure, with_peak
 from sparsemesh.tools.moe.lora.model import with_adapter
-from sparsemesh.trial.models import SAME_LOSS, is_built_in, load_model, outline
+from sparsemesh.trial.models import SAME_LOSS, config_of, is_built_in, load_model, outline
 
 _SAME_GRADIENT = 0.1
 """Of the gradients' norms. Rounding sends a few tokens to other experts, so the gradients themselves differ more."""
 
 
-def _load(name: str, layers: int | None, device: torch.device) -> Any:
-    most = outline(name).config.get_text_config().num_hidden_layers
+def fewer_layers(name: str, layers: int | None) -> dict[str, Any]:
+    """The change to a built-in model's config that `--layers` asks for."""
+    most = config_of(name).get_text_config().num_hidden_layers
     if layers and not is_built_in(name):
         raise ValueError(f"--layers is for the built-in models, and {name!r} is not one; leave it out")
     if layers and layers > most:
         raise ValueError(f"--layers must be at most {most} for {name}, got {layers}")
-    return load_model(name, device, torch.bfloat16, None, **({"num_hidden_layers": layers} if layers else {}))
+    return {"num_hidden_layers": layers} if layers else {}
 
 
 def run_model(
@@ -30,7 +31,8 @@ def run_model(
 
     With a `rank`, only a LoRA adapter learns.
     """
-    model = _load(name, layers, device)
+    outline(name)
+    model = load_model(name, device, torch.bfloat16, None, **fewer_layers(name, layers))
     config = model.config.get_text_config()
     stock, generator = config._experts_implementation, torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (batch_size, seq_len), generator=generator).to(device)

@@ -81,17 +81,16 @@ def moe_jobs(
 ) -> list[MoEJob]:
     """Each pass of each layer, for one rank of a group of each size.
 
-    With `ranks`, backward is that of LoRA at each of them. Forward takes the same config with LoRA as without.
+    With `ranks`, backward is that of LoRA at each of them. Forward takes the same config with LoRA as without,
+    and so do quantized experts in both passes.
     """
     for layer in layers:
         check_tunable(layer, sweep.tokens)
-        if ranks and layer.format:
-            raise ValueError(f"--lora is not for {layer}: a format's rows serve with LoRA and without; leave it out")
     whole = [
         MoEJob(replace(layer, ranks=(rank, rank)), backward, sweep.tokens)
         for layer in dict.fromkeys(layers)
         for backward in sweep.backward
-        for rank in dict.fromkeys(ranks if backward and ranks else [0])
+        for rank in dict.fromkeys(ranks if backward and ranks and not layer.format else [0])
     ]
     jobs = [job.in_group(size) for size in dict.fromkeys(group_sizes) for job in whole]
     if sweep.interpreted:

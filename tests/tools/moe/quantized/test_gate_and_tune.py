@@ -83,9 +83,9 @@ def test_tune_writes_rows_that_answer_for_their_format_alone(tuning_dir):
 def test_tune_takes_each_format_in_a_checkpoints_layout(monkeypatch):
     jobs = []
     monkeypatch.setattr(Search, "run", lambda search, given: jobs.extend(given))
-    command = "tune --workload gpt-oss-20b --format mxfp4 --format fp8 --format fp8 --group-size 2"
+    command = "tune --workload gpt-oss-20b --format mxfp4 --format fp8 --format fp8 --group-size 2 --lora 8"
     assert CliRunner().invoke(app, command).exit_code == 0
-    assert [job.shapes[0].format for job in jobs] == ["mxfp4", "mxfp4", "fp8", "fp8"]
+    assert [job.shapes[0][-2:] for job in jobs] == [(0, "mxfp4")] * 2 + [(0, "fp8")] * 2
     assert {(job.layer.transposed, job.layer.bias, job.probe.problem.is_frozen) for job in jobs} == {
         (False, True, True)
     }
@@ -95,7 +95,6 @@ def test_tune_takes_each_format_in_a_checkpoints_layout(monkeypatch):
     ("command", "message"),
     [
         ("tune --shape 32,32,2,2 --format int3", "--format must be one of fp8"),
-        ("tune --shape 32,32,2,2 --format nf4 --lora 8", "with LoRA and without"),
         ("tune --select 8 --format nf4", "--format needs"),
     ],
 )
