@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from forked import fork_children
 from moe_cases import HALF, KERNEL_DEVICE
 from tables import H100
 from typer.testing import CliRunner
@@ -70,7 +71,8 @@ def test_a_probe_is_traced_on_packed_meta_tensors(monkeypatch):
 
 
 @interpreted
-def test_tune_writes_rows_that_answer_for_their_format_alone(tuning_dir):
+def test_tune_writes_rows_that_answer_for_their_format_alone(tuning_dir, monkeypatch):
+    fork_children(monkeypatch)
     result = CliRunner().invoke(app, "tune --shape 32,32,2,2 --tokens 1 --format nf4 --only backward")
     assert result.exit_code == 0, result.output
     forget()
