@@ -4,52 +4,23 @@ Each layout and tiling takes seconds to build, so most tests share the usual one
 """
 
 from functools import partial
-from itertools import count
 
 import cuda_on_cpu
 import pytest
 import torch
-from hopper_cases import LAYOUTS, MENU, forced, with_counts
+from hopper_cases import LAYOUTS, MENU, forced
 from moe_cases import assert_same_bits, check
+from moe_on_cpu import case_of, edited, needs_emulator, plain_thin_gemms  # noqa: F401
 
 from sparsemesh import fused_moe
-from sparsemesh.hopper import launch
-from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.hopper import gemms
-from sparsemesh.moe.backends.hopper.steps import HopperBackend
-from sparsemesh.moe.backends.torch import TorchBackend
-from sparsemesh.moe.backends.triton import factors
 from sparsemesh.moe.configs import to_numbers
 from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
 from sparsemesh.moe.problem import Call, Kept, Routing, gradients_of
 
-pytestmark = pytest.mark.skipif(
-    torch.cuda.is_available() or bool(cuda_on_cpu.why_missing()), reason="needs g++ on x86-64, and no GPU"
-)
+pytestmark = needs_emulator
 
 USUAL = forced(MENU["hopper-2x128"])
-
-
-@pytest.fixture(autouse=True)
-def edited(monkeypatch, dirty_memory):
-    """By a kernel's name, a folder to take it from. No test here may pass on the Triton kernels instead."""
-    folders, seeds = {}, count()
-
-    def run(plan, device, *arguments):
-        for step in plan(*arguments):
-            path = step.source.path
-            source = step.source._replace(path=folders.get(path.stem, path.parent) / path.name)
-            cuda_on_cpu.start(step._replace(source=source), next(seeds))
-
-    monkeypatch.setattr(launch, "run", run)
-    monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
-    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)
-    yield folders
-    assert next(seeds)
-
-
-def case_of(counts, *sizes, **layout):
-    return with_counts(counts, *sizes, dtype=torch.bfloat16, **layout)
 
 
 @pytest.mark.parametrize(
@@ -63,20 +34,8 @@ def test_layouts(layout, name):
 @pytest.mark.parametrize(
     ("layout", "ranks", "name"), [("default", (16, 80), "hopper-2x128"), ("gpt-oss", (64, 5), "hopper-16")]
 )
-def test_lora_is_further_steps_of_k(layout, ranks, name, monkeypatch):
-    """The thin GEMMs run in plain PyTorch here, since Triton's interpreter computes bfloat16 wrongly."""
-
-    def on(backend):
-        backend._launch()
-        return TorchBackend(backend.experts, backend.routing, backend.chunk)
-
-    def copy_factors(pairs):
-        for source, target in pairs:
-            target.zero_()[:, : source.shape[1]] = source
-
-    monkeypatch.setattr(HopperBackend, "shrink", lambda backend, *given: on(backend).shrink(*given))
-    monkeypatch.setattr(HopperBackend, "factor_gradient", lambda backend, *given: on(backend).factor_gradient(*given))
-    monkeypatch.setattr(factors, "copy_factors", copy_factors)
+@pytest.mark.usefixtures("plain_thin_gemms")
+def test_lora_is_further_steps_of_k(layout, ranks, name):
     case = case_of([70, 0, 3, 260], 264, 136, ranks=ranks, **LAYOUTS[layout])
     check(case, frozen=["gate_up", "down"], config=forced(MENU[name]))
 
@@ -148,7 +107,7 @@ OMISSIONS = {
 
 
 @pytest.mark.parametrize("change", OMISSIONS.values(), ids=OMISSIONS)
-def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):
+def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):  # noqa: F811
     case = case_of([260, 250], 328, 8)
     forward = partial(case.call, fused_moe, case.tensors, config=USUAL)
     expected = forward()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from sparsemesh import fused_moe
+from sparsemesh import QuantizedWeight, fused_moe, quantize
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import as_activation
 from sparsemesh.moe.configs import SKEW
@@ -69,3 +69,25 @@ def assert_zero_b_changes_no_bit(case, **options):
     plain = {name: each for name, each in case.tensors.items() if name not in FACTORS}
     cases = (replace(case, tensors=tensors) for tensors in (case.tensors | zeros, plain))
     assert torch.equal(*(each.call(fused_moe, each.leaves(), **options) for each in cases))
+
+
+def every_weight(format, block=None):
+    """A 64 x 64 matrix with every byte but a NaN's, under scales far apart."""
+    size, generator = 64, torch.Generator().manual_seed(0)
+    like = quantize(torch.ones(1, size, size), format, block=block)
+    codes = torch.arange(like.data.nbytes).remainder(256)[torch.randperm(like.data.nbytes, generator=generator)]
+    codes = codes.where(codes % 128 < 127, 0) if format == "fp8" else codes
+    if like.scales.dtype == torch.uint8:
+        scales = torch.linspace(0, 252, like.scales.numel()).to(torch.uint8)
+    else:
+        scales = torch.logspace(-30, 30, like.scales.numel()).to(like.scales.dtype)
+    data = codes.to(torch.uint8).view(like.data.dtype).view_as(like.data)
+    return QuantizedWeight(data, scales.view_as(like.scales), format)
+
+
+def every_code(format, block, dtype, device, **options):
+    """Each token is a unit vector that the first matrix and relu2 pass on, so the output should be `down` itself."""
+    down = every_weight(format, block).to(device)
+    eye = torch.eye(64, dtype=dtype, device=device)
+    out = fused_moe(eye, eye[:, :1].long() * 0, eye[:, :1] * 0 + 1, eye[None], down, activation="relu2", **options)
+    return out, down.dequantize(dtype)[0].T

@@ -47,6 +47,11 @@ inline void cp_async_16(u32 to, const void* from, bool read) {
                ::"r"(to), "l"(from), "r"((u32)read) : "memory");
 }
 
+// The same for 8 bytes, of which the first so many are read.
+inline void cp_async_8(u32 to, const void* from, u32 read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
+}
+
 // Starts a copy of a multiple of 16 bytes from shared to global memory.
 inline void store_bulk(void* to, const void* from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"

@@ -55,6 +55,51 @@ struct Float16 {
   }
 };
 
+// Arithmetic on pairs of bfloat16. Each rounds once, and flushes no subnormal.
+inline u32 multiply_pairs(u32 one, u32 other) {
+  u32 result;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(one), "r"(other));
+  return result;
+}
+
+inline u32 subtract_pairs(u32 one, u32 other) {
+  u32 result;
+  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(one), "r"(other));
+  return result;
+}
+
+inline u32 fma_pairs(u32 one, u32 other, u32 term) {
+  u32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(one), "r"(other), "r"(term));
+  return result;
+}
+
+inline u32 maximum_pairs(u32 one, u32 other) {
+  u32 result;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(one), "r"(other));
+  return result;
+}
+
+// The two codes in the lower 16 bits.
+inline u32 e4m3_to_float16(u32 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)codes));
+  return pair;
+}
+
+// `__byte_perm` for `places` whose nibbles are all under 8, which spares a mask.
+inline u32 pick_bytes(u32 low, u32 high, u32 places) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(places));
+  return result;
+}
+
+// bits & mask | set, in one instruction, where two constants would make two.
+inline u32 mask_and_set(u32 bits, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
 template <class Number>
 struct Eight {
   uint4 pairs;

@@ -21,9 +21,15 @@
 //   TAIL_K_STEPS                      K steps of a second GEMM that is added to the first. Its B is never gathered
 //   count_tail_bytes, load_tail       how its stages are filled
 //   bias_at, finish                   what is added before rounding, and the epilogue
+//
+// If `Quantized` names a format, A is decoded from it by quantized_mainloop.cuh. The TMA producer then loads only A, and
+// the next two warps only B.
 #pragma once
 #include "copies.cuh"
 #include "mainloop.cuh"
+#ifdef Quantized
+#include "quantized_mainloop.cuh"
+#endif
 
 template <class Gemm>
 __forceinline__ void schedule(const Gemm& gemm, SharedStorage<Gemm>& shared) {
@@ -47,7 +53,7 @@ __forceinline__ void load(const Gemm& gemm, SharedStorage<Gemm>& shared) {
       shared.empty[state.stage].wait(state.phase - 1);
       shared.full[state.stage].arrive_expecting(bytes);
       gemm.load(tile, k_tile, shared.stages[state.stage], shared.full[state.stage]);
-      if (k_tile == max(k_tiles - LOOKAHEAD, 0)) shared.wanted.arrive();
+      if (!QUANTIZED && k_tile == max(k_tiles - LOOKAHEAD, 0)) shared.wanted.arrive();
     }
     if constexpr (Gemm::TAIL_K_STEPS > 0) {
 #pragma unroll 1
@@ -79,10 +85,17 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
         shared.full[state.stage].arrive_after_copies();
       }
     }
+    if constexpr (Gemm::TAIL_K_STEPS > 0) {
 #pragma unroll 1
-    for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
-      shared.empty[state.stage].wait(state.phase - 1);  // Or this arrival would count for the stage's previous use.
-      shared.full[state.stage].arrive();
+      for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
+        shared.empty[state.stage].wait(state.phase - 1);  // Or this arrival would count for the stage's previous use.
+        if (QUANTIZED && warp == 0 && lane() == 0) {
+          shared.full[state.stage].arrive_expecting(gemm.count_tail_bytes(tile));
+          gemm.load_tail(tile, k, shared.stages[state.stage], shared.full[state.stage]);
+        } else {
+          shared.full[state.stage].arrive();
+        }
+      }
     }
   });
 }
@@ -116,22 +129,32 @@ __forceinline__ void run(const Gemm& gemm) {
   int warp = from_lane(threadIdx.x / 32, 0);
   // The 512 registers of a thread's place in the four warpgroups. Holding half a tile takes 16 more, and a bias 8.
   constexpr bool HOLDS = Consumer<Gemm>::HELD_PAIRS > 0;
-  constexpr int CONSUMER_REGISTERS = !HOLDS ? 160 : BIASED ? 184 : 176, PRODUCER_REGISTERS = HOLDS ? 56 : 64;
+  // Decoding takes 64 beside the accumulators.
+  constexpr bool DECODES_WIDE = QUANTIZED && Gemm::BLOCK_N > 96;
+  constexpr int CONSUMER_REGISTERS = DECODES_WIDE ? Gemm::BLOCK_N + 64 : !HOLDS ? 160 : BIASED ? 184 : 176;
+  constexpr int PRODUCER_REGISTERS = HOLDS || DECODES_WIDE ? 56 : 64;
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
       if (block_rank() == 0) schedule(gemm, shared);
     } else if (warp == 1) {
-      if (elect_one()) load(gemm, shared);
+      if constexpr (QUANTIZED) load_slabs(gemm, shared);
+      else if (elect_one()) load(gemm, shared);
     } else if constexpr (GATHERED) {
       gather(gemm, shared, warp - 2);
+    } else if constexpr (QUANTIZED) {
+      if (warp == 2 && elect_one()) load(gemm, shared);
     }
   } else if (warp < 8) {
     shrink_registers<512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS>();
     run_epilogue(gemm, shared, threadIdx.x - 128);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
+#ifdef Quantized
+    QuantizedConsumer<Gemm>{gemm, shared, warp & 7}.run();
+#else
     Consumer<Gemm>{gemm, shared, warp / 4 % 2}.run();
+#endif
   }
   __syncwarp();
   sync_cluster();  // No block may leave while another can still signal it.

@@ -25,25 +25,65 @@ struct Staging {
   alignas(16) ElementD rows[HEIGHT][WIDTH + 16 / sizeof(ElementD)];
 };
 
-template <class Gemm>
-struct SharedStorage {
+#ifdef Quantized
+#include "slab.cuh"
+constexpr bool QUANTIZED = true;
+
+// The operands, in so many BYTES. The stages hold B, and A lies in slabs, which span several K tiles.
+template <int BLOCK_N, int BYTES>
+struct Stages {
+  struct alignas(1024) Stage {
+    ElementB b[BLOCK_N * BLOCK_K];
+  };
+  static constexpr int at_most(int most, int count) { return count < most ? count : most; }
+  static constexpr int SLABS = at_most(4, (BYTES - 1024 - 4 * sizeof(Stage)) / sizeof(Slab));
+  static constexpr int STAGES = at_most(8, (BYTES - 1024 - SLABS * sizeof(Slab)) / sizeof(Stage));
+  static_assert(SLABS >= 2 && STAGES >= SLABS);
+
+  Stage stages[STAGES];
+  Slab slabs[SLABS];
+  Barrier slab_full[SLABS], slab_empty[SLABS];
+
+  void init_slabs() {
+    for (Barrier& barrier : slab_full) barrier.init(1 + 32);
+    for (Barrier& barrier : slab_empty) barrier.init(MMA_WARPS);
+  }
+};
+#else
+constexpr bool QUANTIZED = false;
+
+template <int BLOCK_N, int BYTES>
+struct Stages {
   struct alignas(1024) Stage {
     ElementA a[BLOCK_M * BLOCK_K];
-    ElementB b[Gemm::BLOCK_N * BLOCK_K];
+    ElementB b[BLOCK_N * BLOCK_K];
   };
+  static constexpr int STAGES = BYTES / sizeof(Stage);
+
+  Stage stages[STAGES];
+
+  void init_slabs() {}
+};
+#endif
+
+template <class Gemm>
+using StagingOf = Staging<Gemm::SUBTILE_ROWS, Gemm::N_ON_ROWS ? BLOCK_M : Gemm::BLOCK_N>;
+template <class Gemm>
+using StagesOf = Stages<Gemm::BLOCK_N, SHARED_BYTES - 1024 - sizeof(StagingOf<Gemm>)>;
+
+template <class Gemm>
+struct SharedStorage : StagesOf<Gemm> {
   // A tile goes through staging as one or two subtiles. Halving it makes room for a stage.
   static constexpr int SUBTILE_N = Gemm::N_ON_ROWS ? Gemm::SUBTILE_ROWS : Gemm::BLOCK_N;
   static constexpr int SUBTILE_M = Gemm::N_ON_ROWS ? BLOCK_M : Gemm::SUBTILE_ROWS;
-  using Staged = Staging<Gemm::SUBTILE_ROWS, Gemm::N_ON_ROWS ? BLOCK_M : Gemm::BLOCK_N>;
 
-  static constexpr int STAGES = (SHARED_BYTES - 1024 - sizeof(Staged)) / sizeof(Stage);
+  static constexpr int STAGES = StagesOf<Gemm>::STAGES;
   // A tile is posted once the TMA producer has a stage for the one before. The consumers are then at most STAGES tiles
   // further back, and the epilogue three behind them, so nobody has to say when a place in the queue is free.
   static constexpr int QUEUE = 16;
   static_assert(QUEUE >= STAGES + 5);
 
-  Stage stages[STAGES];
-  Staged staging;
+  StagingOf<Gemm> staging;
   Tile queue[QUEUE];
   Barrier wanted, posted[QUEUE];        // from the TMA producer to the scheduler, and from it to everyone
   Barrier full[STAGES], empty[STAGES];  // between the producers and the consumers of the whole cluster
@@ -54,10 +94,11 @@ struct SharedStorage {
   void init() {
     wanted.init(1);
     for (Barrier& barrier : posted) barrier.init(1);
-    for (Barrier& barrier : full) barrier.init(1 + (GATHERED ? 32 * GATHER_WARPS : 0));
+    for (Barrier& barrier : full) barrier.init(GATHERED ? !QUANTIZED + 32 * GATHER_WARPS : 1);
     for (Barrier& barrier : empty) barrier.init(MMA_WARPS * CLUSTER);
     staged.init(MMA_WARPS);
     drained.init(EPILOGUE_WARPS);
+    this->init_slabs();
     fence_barrier_init();
   }
 

@@ -68,6 +68,7 @@ class HopperConfig:
     """Thread blocks that take different rows of one expert, and share each load of its matrix.
 
     Clusters of two claim tiles as they fall free. Single blocks, which are for few rows, take them in turn.
+    On a quantized matrix, 2 gives single blocks that claim their tiles.
     """
 
     def __post_init__(self) -> None:

@@ -75,7 +75,12 @@ _HOPPER_FORWARD = _hopper_menu(
     _ANY_FORWARD,
     {"16x64": ForwardConfig(_NARROW, _NARROW), "128x256": ForwardConfig(_LARGE, _LARGE_LOOP)},
     {"16x64": (0, 0.5), "64x128": (24, 256)},
-)
+) | {
+    "hopper-64": Option(
+        ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1)),
+        lambda shape: bool(shape.format) and not shape.is_awkward and 4 <= shape.rows_each <= 64,
+    )
+}
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
     "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
     "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),
@@ -111,6 +116,8 @@ _RULES = {
     100: {12: "16x128", 96: "64x128", inf: "blackwell"},
 }
 _PORTABLE_RULE = {12: "16x128", 96: "64x128", inf: "portable"}
+# A busy expert's second tile decodes its weights again, and so costs as much as the first. Taller tiles start sooner.
+_DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64"}
 
 
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
@@ -120,8 +127,10 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
 
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
-    # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
     name = _by_rule(shape, gpu)
+    if shape.format and name.startswith("hopper"):
+        return next((taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most), name)
+    # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
     return f"{name}-copy" if name in ("blackwell", "portable") and shape.expert_width > 2048 else name
 
 

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from moe_cases import HALF, assert_accurate, assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
+from moe_cases import (
+    HALF,
+    assert_accurate,
+    assert_same_bits,
+    assert_zero_b_changes_no_bit,
+    check,
+    every_code,
+    make_case,
+)
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import QuantizedWeight, fused_moe, quantize
@@ -55,20 +63,7 @@ def test_fp8_may_be_transposed_and_have_e8m0_scales(device):
 
 @pytest.mark.parametrize(("format", "block"), SCHEMES)
 def test_every_code_is_decoded_exactly_under_scales_far_apart(device, format, block):
-    """Each token is a unit vector that the first matrix and relu2 pass on, so the output is `down` itself."""
-    size, generator = 64, torch.Generator().manual_seed(0)
-    like = quantize(torch.ones(1, size, size), format, block=block)
-    codes = torch.arange(like.data.nbytes).remainder(256)[torch.randperm(like.data.nbytes, generator=generator)]
-    codes = codes.where(codes % 128 < 127, 0) if format == "fp8" else codes
-    if like.scales.dtype == torch.uint8:
-        scales = torch.linspace(0, 252, like.scales.numel()).to(torch.uint8)
-    else:
-        scales = torch.logspace(-30, 30, like.scales.numel()).to(like.scales.dtype)
-    data = codes.to(torch.uint8).view(like.data.dtype).view_as(like.data)
-    down = QuantizedWeight(data, scales.view_as(like.scales), format).to(device)
-    eye = torch.eye(size, device=device)
-    out = fused_moe(eye, eye[:, :1].long() * 0, eye[:, :1] * 0 + 1, eye[None], down, activation="relu2")
-    assert torch.equal(out, down.dequantize(torch.float32)[0].T)
+    assert torch.equal(*every_code(format, block, torch.float32, device))
 
 
 @pytest.mark.parametrize(("format", "spoil"), [("fp8", lambda w: w.data), ("mxfp4", lambda w: w.scales)])

@@ -36,6 +36,11 @@ inline void cp_async_16(u32 to, const void* from, bool read) {
   read ? std::memcpy(in_shared<char>(to, 16), from, 16) : std::memset(in_shared<char>(to, 16), 0, 16);
 }
 
+inline void cp_async_8(u32 to, const void* from, u32 read) {
+  if (u64(from) % 8 || read > 8) fail("a misaligned copy");
+  std::memcpy(std::memset(in_shared<char>(to, 8), 0, 8), from, read);
+}
+
 inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, CacheHint) {
   if (u64(from) % 16) fail("a misaligned copy");
   std::memcpy(in_shared<char>(shared_address(to), bytes), from, bytes);

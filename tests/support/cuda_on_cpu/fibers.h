@@ -22,9 +22,9 @@ asm(R"(
 
 // What a thread has started, and is only done once it waits for it.
 struct Pending : std::vector<std::function<void()>> {
-  void finish() {
-    for (auto& work : *this) work();
-    clear();
+  void finish(size_t left = 0) {
+    for (size_t at = 0; at + left < size(); ++at) (*this)[at]();
+    erase(begin(), end() - left);
   }
 };
 
@@ -33,6 +33,7 @@ struct Fiber {
   uint64_t rank;
   unsigned block, thread, cluster_phase;
   Pending mmas, stores;
+  size_t committed, last_group;  // of the MMAs
 };
 
 struct LowerRank {

@@ -27,7 +27,7 @@ using i64 = long long;
 using std::max, std::min;
 
 struct Coordinate {
-  u32 x;
+  u32 x, y = 0;
 };
 
 struct uint4 {
@@ -107,6 +107,11 @@ inline int __popcll(u64 bits) { return std::popcount(bits); }
 inline int __ffs(u32 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by % 32 >> 32; }
+inline u32 __byte_perm(u32 low, u32 high, u32 places) {
+  u32 word = 0;
+  for (int at = 0; at < 4; ++at) word |= u32((u64(high) << 32 | low) >> 8 * (places >> 4 * at & 7) & 255) << 8 * at;
+  return word;
+}
 inline u32 append_if_above(u32 bits, u32 value, u32 bound) { return 2 * bits + (value > bound); }
 
 inline u32 negated_if_finite(u32 bits) {

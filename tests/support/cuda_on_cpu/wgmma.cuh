@@ -6,9 +6,21 @@
 #include "layouts.cuh"
 
 inline void wgmma_fence() { __syncwarp(); }
-inline void wgmma_commit() {}
+inline void wgmma_commit() {
+  current->last_group = current->mmas.size() - current->committed;
+  current->committed = current->mmas.size();
+}
 
-inline void wgmma_wait() { __syncwarp(), current->mmas.finish(), __syncwarp(); }
+template <int RUNNING = 0>
+void wgmma_wait() {
+  static_assert(RUNNING <= 1);
+  __syncwarp();
+  current->committed = current->last_group *= RUNNING;
+  current->mmas.finish(current->committed);
+  __syncwarp();
+}
+
+inline void fence_fragment(u32 (&)[4]) {}
 
 template <int COUNT>
 void fence_accumulator(float (&)[COUNT]) {}
@@ -60,9 +72,17 @@ void wgmma(float (&acc)[COUNT], const u32 (&a)[4], u32 b, bool add) {
   current->mmas.push_back([=, &acc] { accumulate<B, B_MN_MAJOR>(acc, rows, b, add); });
 }
 
-inline void ldmatrix(u32 (&to)[4], u32 row) {
+template <bool TRANSPOSE = false>
+void ldmatrix(u32 (&to)[4], u32 row) {
   const u32* rows = exchange(row);
-  for (int matrix = 0; matrix < 4; ++matrix) to[matrix] = in_shared<u32>(rows[8 * matrix + lane() / 4], 16)[lane() % 4];
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    to[matrix] = 0;
+    for (int half = 0; half < 2; ++half) {
+      int down = lane() / 4, along = lane() % 4 * 2 + half;
+      if (TRANSPOSE) std::swap(down, along);
+      to[matrix] |= u32(in_shared<unsigned short>(rows[8 * matrix + down], 16)[along]) << 16 * half;
+    }
+  }
 }
 
 template <bool TRANSPOSE>

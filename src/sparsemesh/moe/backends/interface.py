@@ -45,7 +45,7 @@ class Backend(ABC):
 
     @abstractmethod
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
-        """Fill `out [R, H]` with `hidden` through `down`."""
+        """Fill `out [R, H]` with `hidden` through `down`. Afterwards `hidden` may hold anything."""
 
     @abstractmethod
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:

@@ -63,17 +63,21 @@ struct BackwardEpilogue {
       Pre batch[BATCH];
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) batch[at] = ahead[at];
-      if (base + BATCH < count) fetch(base + BATCH);
+      if (!QUANTIZED && base + BATCH < count) fetch(base + BATCH);
 
       float partials[BATCH] = {};
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) {
         // A branch keeps ptxas from interleaving the rows, which would spill. The whole warp takes it alike.
-        if (REGISTER_HEAVY && base + at >= count) break;
+        if ((REGISTER_HEAVY || QUANTIZED) && base + at >= count) break;
         auto g = Eight<ElementD>::at(&staging.rows[warp + EPILOGUE_WARPS * (base + at)][8 * lane()]);
         float weight = from_lane(weight_of_row, base + at);
         float partial = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
         partials[at] = inside ? partial : 0;
+        // Decoding leaves no registers for a second batch, so each row is replaced once it is done.
+        if (QUANTIZED && base + BATCH + at < count) {
+          ahead[at] = Pre::streamed(pre.at(row(base + BATCH + at), 0), unit, units);
+        }
       }
       float sum = sum_four(partials);
       int at = base + lane() / 8;

@@ -14,6 +14,7 @@ from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import View
 from sparsemesh.hopper.pipeline import MMA_M, GemmTypes, GroupedGemm
+from sparsemesh.moe.backends.hopper import quantized
 from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 _FOLDER = Path(__file__).parent
@@ -100,9 +101,12 @@ def _row_gemm(
     more: Constants | None = None,
 ) -> GroupedGemm:  # fmt: skip
     """`rows` times the matrix, or in forward its transpose. A pair are the result's halves, or the terms of a sum."""
-    matrices = halves(given.values) if in_halves and given.second is None else given.parts
+    is_quantized = given.scales is not None
+    parts = [quantized.as_bytes(each) for each in given.parts] if is_quantized else given.parts
+    matrices = halves(parts[0]) if in_halves and given.second is None else parts
     factor, bias = (given.b, given.bias) if transpose else (given.a, None)
-    size_k, size_m = matrices[0].shape[:0:-1] if transpose else matrices[0].shape[1:]
+    columns = layer.experts.sizes[2 if given is layer.experts.down else 1]
+    size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
     terms, box_rows = 1 if in_halves else len(matrices), 16 if layer.block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose
@@ -114,17 +118,33 @@ def _row_gemm(
         maps += [matrix_map(factor), _rows_map(low, 1, box_rows)]
     bias_words = (0, 0, 0) if bias is None else (bias.address, *bias.strides)
     words = (terms, size_k, size_m, *b_words, *bias_words, *epilogue)
-    types = GemmTypes(_one_dtype(*matrices, factor), _one_dtype(rows, low), result)
-    return GroupedGemm(_FOLDER / f"{name}.cu", types, constants | (more or {}), tuple(maps), words)
+    if is_quantized:
+        decoding = quantized.decoding(given, columns, in_halves)
+        constants, words = constants | decoding.constants, words + decoding.words
+    types = GemmTypes(_one_dtype(*([rows] if is_quantized else matrices), factor), _one_dtype(rows, low), result)
+    return GroupedGemm(_FOLDER / f"{name}.cu", types, constants | (more or {}), tuple(maps), words, not is_quantized)
 
 
-def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None) -> GroupedGemm:
+def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, permutes: bool = False) -> GroupedGemm:
     """From the tokens `x [T, H]`, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     experts = layer.experts
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
-        gathered=True, in_halves=experts.activation.gated and not experts.interleaved, more=_activation(experts),
+        gathered=True, in_halves=experts.activation.gated and not experts.interleaved,
+        more=_activation(experts) | {"PERMUTES": permutes},
     )  # fmt: skip
+
+
+up_permuting = partial(up, permutes=True)
+"""`up`, and `permute` of `hidden`."""
+
+
+def permute(layer: Layer, rows: View, out: View) -> Launch:
+    """Fill contiguous `out`, which may be `rows`, with the columns in the order of a 4-bit matrix's forward."""
+    (count, width), threads = rows.shape, 128
+    words = (rows.address, out.address, _vectors(rows, rows.strides[0]), count * width // 32, width // 32)
+    source = source_of(_FOLDER / "permute.cu", {"ARGUMENT_WORDS": len(words)})
+    return Launch(source, -(-count * width // (32 * threads)), threads, 0, (), words)
 
 
 def down(layer: Layer, hidden: View, out: View, low: View | None) -> GroupedGemm:
@@ -142,6 +162,8 @@ def activation_backward(
     parts: View | None, low: View | None,
 ) -> GroupedGemm:  # fmt: skip
     """From `grad_out [T, H]`. Float32 `parts [R, ceil(I / BLOCK_M)]` gets the routing weights' gradient in terms."""
+    if layer.experts.down.scales is not None:  # Wider tiles and decoding would leave this epilogue too few registers.
+        layer = layer._replace(block_n=min(layer.block_n, 112))
     outputs = (*_rows(grad_pre), *_rows(hidden), parts.address if parts else 0)
     return _row_gemm(
         "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, grad_pre, hidden),

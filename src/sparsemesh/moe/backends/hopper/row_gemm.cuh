@@ -6,8 +6,9 @@
 
 template <class Epilogue>
 struct RowGemm {
-  // Up to 96 rows, four stages fit beside the whole staging tile. A REGISTER_HEAVY epilogue needs the registers more.
-  static constexpr int BLOCK_N = ROWS, SUBTILE_ROWS = ROWS > 96 && !Epilogue::REGISTER_HEAVY ? 64 : ROWS;
+  // Up to 96 rows, four stages fit beside the whole staging tile. A REGISTER_HEAVY epilogue needs the registers more,
+  // and so does decoding.
+  static constexpr int BLOCK_N = ROWS, SUBTILE_ROWS = ROWS > 96 && !Epilogue::REGISTER_HEAVY && !QUANTIZED ? 64 : ROWS;
   static constexpr bool B_MN_MAJOR = false, A_MN_MAJOR = M_MAJOR, N_ON_ROWS = true, K_GROUPED = false;
   // With HALVES, a tile has the same columns of the gate and of the up half, side by side.
   static constexpr int COLUMNS = HALVES ? BLOCK_M / 2 : BLOCK_M;
@@ -22,6 +23,16 @@ struct RowGemm {
   const Bias* bias;
   i64 bias_strides[2];
   Epilogue epilogue;
+#ifdef Quantized
+  Scales scales[2];
+
+  // A slab's boxes are the panels in forward. In backward they go along M as far as the tile does, and then along K.
+  Corner corner(Tile tile, int term, int k, int box) const {
+    constexpr int ACROSS = BLOCK_M / BOX_COLUMNS;
+    if (M_MAJOR) return {term, k + box / ACROSS * BOX_HEIGHT, tile.m + box % ACROSS * BOX_COLUMNS};
+    return {HALVES ? box / 2 : 0, tile.m + box * BOX_HEIGHT % COLUMNS, k};
+  }
+#endif
 
   int count_tiles(int rows) const { return ceil_div(rows, CLUSTER * ROWS) * ceil_div(size_m, COLUMNS); }
 
@@ -41,7 +52,7 @@ struct RowGemm {
   static int count_boxes(Tile tile) { return ceil_div(tile.end - tile.start, BOX_ROWS); }
 
   static int bytes_with(int boxes) {
-    return (BLOCK_M * sizeof(ElementA) + boxes * BOX_ROWS * sizeof(ElementB)) * BLOCK_K;
+    return (!QUANTIZED * BLOCK_M * sizeof(ElementA) + boxes * BOX_ROWS * sizeof(ElementB)) * BLOCK_K;
   }
 
   int count_bytes(Tile tile) const { return bytes_with(GATHERED ? 0 : count_boxes(tile)); }
@@ -51,12 +62,13 @@ struct RowGemm {
   template <class From>
   static void load_panels(Tile tile, int k, ElementA* a, Barrier& full, int second_half, From from) {
     constexpr int PER_BLOCK = BLOCK_M / MMA_M / CLUSTER;
+    constexpr bool ALONG_M = M_MAJOR && !QUANTIZED;  // Beside a quantized matrix, LoRA's factor is always K-major.
 #pragma unroll
     for (int at = 0; at < PER_BLOCK; ++at) {
       int panel = block_rank() * PER_BLOCK + at, half = HALVES ? panel / 2 : 0;
       int column = tile.m + panel * MMA_M % COLUMNS + half * second_half;
       from(half)->template load<CLUSTER>(
-          a + panel * MMA_M * BLOCK_K, full, M_MAJOR ? column : k, M_MAJOR ? k : column, tile.group);
+          a + panel * MMA_M * BLOCK_K, full, ALONG_M ? column : k, ALONG_M ? k : column, tile.group);
     }
   }
 
@@ -71,14 +83,19 @@ struct RowGemm {
   template <class Stage>
   void load(Tile tile, int k_tile, Stage& stage, Barrier& full) const {
     int term = k_tile * BLOCK_K >= size_k, k = (k_tile - term * ceil_div(size_k, BLOCK_K)) * BLOCK_K;
-    load_panels(tile, k, stage.a, full, 0, [&](int half) { return &matrices[HALVES ? half : term]; });
+    auto matrix = [&](int half) { return &matrices[HALVES ? half : term]; };
+    if constexpr (!QUANTIZED) load_panels(tile, k, stage.a, full, 0, matrix);
     if (!GATHERED) load_rows(sorted, tile, k, term, stage.b, full);
   }
 
   // The factor has both halves. Past the gate's last column a tile gets some of up's, and nobody reads those results.
+  void load_factor(Tile tile, int k, ElementA* a, Barrier& full) const {
+    load_panels(tile, k, a, full, size_m, [&](int) { return &matrices[RANK ? 2 : 0]; });
+  }
+
   template <class Stage>
   void load_tail(Tile tile, int k, Stage& stage, Barrier& full) const {
-    load_panels(tile, k, stage.a, full, size_m, [&](int) { return &matrices[RANK ? 2 : 0]; });
+    if constexpr (!QUANTIZED) load_factor(tile, k, stage.a, full);
     load_rows(matrices[RANK ? 3 : 0], tile, k, 0, stage.b, full);
   }
 

@@ -16,7 +16,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
-from sparsemesh.moe.backends.hopper import gemms
+from sparsemesh.moe.backends.hopper import gemms, quantized
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.operands import is_aligned
@@ -25,7 +25,8 @@ from sparsemesh.moe.backends.triton.routing import sort_slots
 from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
-from sparsemesh.moe.weights import Experts, is_transposed
+from sparsemesh.moe.quantized.formats import FP8
+from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
 _MOST_GEMMS = 5
 _REACH = 2**36
@@ -40,18 +41,23 @@ def most_rows(experts: Experts[View], backward: bool) -> int:
     """
 
     def readable(matrices: View) -> bool:
-        found = gemms.matrix_map(matrices)
-        is_aligned = found.address % 16 == 0 and all(0 < n < 2**39 and n % 8 == 0 for n in found.strides)
+        found, size = gemms.matrix_map(matrices), matrices.dtype.itemsize
+        is_aligned = found.address % 16 == 0 and all(0 < n < 2**39 and n * size % 16 == 0 for n in found.strides)
         return 1 in matrices.strides[1:] and is_aligned
 
-    (_, model_width, expert_width), down, gate_up = experts.sizes, experts.down.values, experts.gate_up.parts
-    if experts.columns is not None:
+    def takes(matrix: ExpertMatrix[View]) -> bool:
+        if matrix.scales is None:
+            return all(map(readable, matrix.parts)) and len(set(map(gemms.is_transposed, matrix.parts))) == 1
+        return quantized.is_readable(matrix) and all(readable(quantized.as_bytes(each)) for each in matrix.parts)
+
+    (_, model_width, expert_width), is_plain = experts.sizes, experts.columns is None
+    if experts.dtype != torch.bfloat16 and (backward or experts.dtype != torch.float16 or not is_plain):
         return 0
-    if down.dtype != torch.bfloat16 and (backward or down.dtype != torch.float16):
+    if math.gcd(model_width, expert_width) % (8 if is_plain else 32):
         return 0
-    if model_width % 8 or expert_width % 8 or (backward and 4 * math.prod(gate_up[0].shape) > _REACH):
+    if backward and any(each.scales is None and 4 * math.prod(each.values.shape) > _REACH for each in experts[:2]):
         return 0
-    if not all(map(readable, (down, *gate_up))) or len(set(map(gemms.is_transposed, gate_up))) > 1:
+    if not (takes(experts.gate_up) and takes(experts.down)):
         return 0
     return _REACH // (2 * max(model_width, experts.kept_width))
 
@@ -66,7 +72,7 @@ def _plan(
     steps: tuple[tuple[Any, int], ...], experts: Experts[View], chunk: Chunk, config: HopperConfig, gpu: GPU,
     launched: int, counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View, *operands: View | None,
 ) -> list[Launch]:  # fmt: skip
-    """Each step is a function of `gemms`, and how many of the operands it takes. Only the last may be no GEMM."""
+    """Each step is a function of `gemms`, and how many of the operands it takes."""
     counters = counters and counters._replace(address=counters.address + 4 * launched)
     layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows), iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
@@ -79,7 +85,13 @@ def _plan(
         planned = pipeline.launches(work, offsets, counters, config.cluster, budget, **options)
         return [each._replace(early=not sms) for each in planned]
 
-    return within(chunk.first_sms)[:1] + within(chunk.other_sms)[1:] + built[len(work) :]
+    launches = iter(within(chunk.first_sms)[:1] + within(chunk.other_sms)[1:])
+    return [each if isinstance(each, Launch) else next(launches) for each in built]
+
+
+def _permutes(matrix: ExpertMatrix[Tensor]) -> bool:
+    """Whether its forward takes rows with their columns permuted, as slab.cuh explains."""
+    return matrix.scales is not None and matrix.format is not FP8
 
 
 class HopperBackend(Backend):
@@ -115,8 +127,8 @@ class HopperBackend(Backend):
         return super().gather(readable_rows(tokens))
 
     def lay_out_factors(self, dtype: torch.dtype, backward: bool) -> None:
-        """The MMAs take a factor in its matrix's layout."""
-        gate_up, down = (is_transposed(each.values) == backward for each in (self.experts.gate_up, self.experts.down))
+        """The MMAs take a factor in its matrix's layout, and beside a quantized one with the rank innermost."""
+        gate_up, down = (each.scales is not None or is_transposed(each.values) == backward for each in self.experts[:2])
         self.experts = laid_out(self.experts, dtype, backward, (gate_up, down))
         self._views = self.experts.with_tensors(views(*self.experts.tensors))
 
@@ -125,9 +137,18 @@ class HopperBackend(Backend):
         shrink(rows, factor, scale, low, self.routing, self.chunk)
 
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
-        self._queue(gemms.up, x.tokens, pre, hidden, low)
+        tokens = x.tokens
+        if _permutes(self.experts.gate_up):
+            tokens = tokens.new_empty(*tokens.shape)
+            self._queue(gemms.permute, x.tokens, tokens)
+        self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
+        if _permutes(self.experts.down):
+            if self._steps and self._steps[-1][0] is gemms.up:  # Nobody else has read `hidden`.
+                self._steps[-1] = gemms.up_permuting, self._steps[-1][1]
+            else:
+                self._queue(gemms.permute, hidden, hidden)
         self._queue(gemms.down, hidden, out, low)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:

@@ -21,7 +21,13 @@ struct ActivationEpilogue {
       float results[8];
 #pragma unroll
       for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
-      Eight<ElementD>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
+      if constexpr (PERMUTES) {  // as permute.cu would
+        ElementD* first = hidden.at(tile.start + row, unit / 32 * 32 + unit % 32 / 4);
+#pragma unroll
+        for (int at = 0; at < 4; ++at) store_two(first + 8 * at, results[at], results[at + 4]);
+      } else {
+        Eight<ElementD>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
+      }
     }
   }
 };

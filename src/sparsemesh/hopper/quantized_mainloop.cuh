@@ -1,0 +1,199 @@
+// The mainloop for a quantized A, which the consumers decode into the registers that an MMA can take A from. A has a
+// ring of slabs beside the stages, which hold only B. Blocks come in no clusters: there is little of A to share.
+#pragma once
+#include "mainloop.cuh"
+
+// One warp keeps the slabs full, and asks for the next tile. LoRA's factor comes through them too.
+template <class Gemm>
+__forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
+  static_assert(CLUSTER == 1 && IS_SAME<ElementB, Bfloat16>);
+  PipelineState<SharedStorage<Gemm>::SLABS> state;
+  auto start = [&](auto load_boxes) {
+    shared.slab_empty[state.stage].wait(state.phase - 1);
+    __syncwarp();
+    if (elect_one()) {
+      shared.slab_full[state.stage].arrive_expecting(BOXES * BOX_BYTES);
+      load_boxes(shared.slabs[state.stage].codes, shared.slab_full[state.stage]);
+    }
+  };
+  shared.for_each_tile([&](Tile tile) {
+    int each = ceil_div(gemm.size_k, SLAB_K), slabs = gemm.terms * each;
+#pragma unroll 1
+    for (int slab = 0; slab < slabs; ++slab, state.advance()) {
+      int term = slab >= each, k = (slab - term * each) * SLAB_K;
+      auto corner_of = [&](int box) { return gemm.corner(tile, term, k, box); };
+      start([&](char* codes, Barrier& full) {
+#pragma unroll
+        for (int box = 0; box < BOXES; ++box) {
+          auto [part, row, column] = corner_of(box);
+          gemm.matrices[part].load(codes + box * BOX_BYTES, full, column / (8 / Quantized::BITS), row, tile.group);
+        }
+        if (slab == max(slabs - 2, 0)) shared.wanted.arrive();
+      });
+      shared.slabs[state.stage].load_scales(gemm.scales, tile.group, shared.slab_full[state.stage], corner_of);
+    }
+#pragma unroll 1
+    for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
+      start([&](char* codes, Barrier& full) { gemm.load_factor(tile, k, reinterpret_cast<ElementA*>(codes), full); });
+      shared.slab_full[state.stage].arrive();
+    }
+  });
+}
+
+// A warp decodes a step while the MMAs of the step before still run, so it has two sets of fragments.
+template <class Gemm>
+struct QuantizedConsumer {
+  using Shared = SharedStorage<Gemm>;
+  // Whether the accumulators leave no registers for loading anything early.
+  template <int COUNT>
+  static constexpr bool IS_WIDE = COUNT > 32 && 2 * COUNT + 32 > Gemm::BLOCK_N;
+
+  const Gemm& gemm;
+  Shared& shared;
+  int warp;
+  typename Shared::State state;
+  PipelineState<Shared::SLABS> slab;
+  Tile tile;
+  u32 tiles_taken = 0;
+  Quantized format;
+
+  void acquire_stage() {
+    shared.full[state.stage].template wait<NoTimeout>(state.phase);
+    if constexpr (GATHERED) fence_proxy_async();
+  }
+
+  void acquire_slab() { shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase); }
+  void release_slab() { arrive_as_warp(shared.slab_empty[slab.stage]), slab.advance(); }
+
+  // The one before the current.
+  void release_stage() {
+    wgmma_wait();
+    if (lane() == 0) shared.empty[state.stage ? state.stage - 1 : Shared::STAGES - 1].arrive();
+  }
+
+  template <int K_STEPS = 2>
+  static void fence_fragments(Fragments& a) {
+#pragma unroll
+    for (int at = 0; at < 2 * K_STEPS; ++at) fence_fragment(a[at % 2][at / 2]);
+  }
+
+  template <int K_STEPS, int COUNT>
+  __forceinline__ void issue(float (&acc)[2][COUNT], Fragments& a, int first_k_step) {
+    Operand<ElementB, false> b(shared.stages[0].b);
+    fence_fragments<K_STEPS>(a);
+    wgmma_fence();
+#pragma unroll
+    for (int at = 0; at < 2 * K_STEPS; ++at) {
+      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]), first_k_step + at / 2);
+      wgmma<ElementA, ElementB, false>(acc[at % 2], a[at % 2][at / 2], of_b, true);
+    }
+    wgmma_commit();
+  }
+
+  Slab::Reader start_slab(int k) {
+    Slab::Reader reader(shared.slabs[slab.stage], gemm.scales[0], warp, M_MAJOR ? tile.m : k);
+    acquire_slab();
+    return reader;
+  }
+
+  // No MMA runs on into the next turn of the loop, or ptxas would keep the fragments of all widths alive at once.
+  // The last turn decodes a step that nobody uses, since ptxas serialises the MMAs if it may be left halfway.
+  template <int COUNT>
+  __forceinline__ void multiply(float (&acc)[2][COUNT]) {
+    Fragments even, odd;
+    Slab::Reader reader = start_slab(0);
+    reader.read(0).decode(format, even);
+    acquire_stage();
+#pragma unroll 1
+    for (u32 k = 0, left = count_k_tiles(gemm, tile); left > 0;) {
+      issue<2>(acc, even, 0);
+      reader.read(k % SLAB_K / STEP_K + 1).decode(format, odd);
+      issue<2>(acc, odd, 2);
+      state.advance();
+      --left;
+      k = k + BLOCK_K < gemm.size_k ? k + BLOCK_K : 0;
+      if (k % SLAB_K == 0 && left) release_slab(), reader = start_slab(k);
+      if constexpr (IS_WIDE<COUNT>) wgmma_wait<1>();
+      auto packed = reader.read(k % SLAB_K / STEP_K);
+      if constexpr (!IS_WIDE<COUNT>) wgmma_wait<1>();
+      packed.decode(format, even);
+      fence_fragments(even);
+      if (left) acquire_stage();  // Its branch also keeps ptxas from moving the next wait above the decoding.
+      release_stage();
+    }
+    release_slab();
+  }
+
+  // The factor's rows are read in the order of the accumulator's.
+  template <int COUNT>
+  __forceinline__ void add_tail(float (&acc)[2][COUNT]) {
+#pragma unroll 1
+    for (int left = Gemm::TAIL_K_STEPS; left > 0; left -= BLOCK_K / MMA_K) {
+      acquire_slab(), acquire_stage();
+#pragma unroll 1
+      for (int k_step = 0; k_step < min(left, BLOCK_K / MMA_K); ++k_step) {
+        Fragments a;
+#pragma unroll
+        for (int panel = 0; panel < 2; ++panel) {
+          u32 row = place_along_m(warp, panel, lane() / 8 % 2, lane() % 8);
+          u32 codes = shared_address(shared.slabs[slab.stage].codes);
+          ldmatrix(a[panel][0], codes + swizzled_place(row, 2 * k_step + lane() / 16));
+        }
+        issue<1>(acc, a, k_step);
+        wgmma_wait();
+      }
+      state.advance(), release_slab(), release_stage();
+    }
+  }
+
+  template <int N>
+  __forceinline__ void mainloop() {
+    float acc[2][N / 2] = {}, bias[2][2] = {};
+    auto load_bias = [&] {
+#pragma unroll
+      for (int at = 0; at < 4 && BIASED; ++at) {
+        bias[at / 2][at % 2] = gemm.bias_at(tile, place_along_m(warp, at / 2, at % 2, lane() / 4));
+      }
+    };
+    if constexpr (!IS_WIDE<N / 2>) load_bias();
+#pragma unroll
+    for (auto& values : acc) fence_accumulator(values);
+    multiply(acc);
+    if constexpr (IS_WIDE<N / 2>) load_bias();
+    add_tail(acc);
+#pragma unroll
+    for (auto& values : acc) fence_accumulator(values);
+
+    shared.drained.template wait<NoTimeout>(tiles_taken - 2);
+#pragma unroll
+    for (int panel = 0; panel < 2; ++panel) {
+      auto sum = [&](int at) { return BIASED ? acc[panel][at] + bias[panel][at / 2 % 2] : acc[panel][at]; };
+      if constexpr (M_MAJOR) {
+        ElementD* first = &shared.staging.rows[accumulator_column()][place_along_m(warp, panel, 0, lane() / 4)];
+#pragma unroll
+        for (int at = 0; at < N / 4; ++at) {
+          ElementD* place = first + (at / 2 * 8 + at % 2) * (sizeof(shared.staging.rows[0]) / sizeof(ElementD));
+          store_two(place, sum(at / 2 * 4 + at % 2), sum(at / 2 * 4 + at % 2 + 2));
+        }
+      } else {
+        auto pair = [&](int at) { return ElementD::pack(sum(2 * at), sum(2 * at + 1)); };
+        stage_panel<true, N / 4>(shared.staging, warp / 4 + 2 * panel, pair);
+      }
+    }
+    arrive_as_warp(shared.staged);
+  }
+
+  template <int N>
+  __forceinline__ void narrowest_mainloop(int rows) {
+    if constexpr (N > 16) {
+      if (rows <= N - 16) return narrowest_mainloop<N - 16>(rows);
+    }
+    mainloop<N>();
+  }
+
+  __forceinline__ void run() {
+    while ((tile = shared.template wait_for_tile<NoTimeout>(tiles_taken++)).group >= 0) {
+      narrowest_mainloop<Gemm::BLOCK_N>(extent_n<Gemm>(tile));
+    }
+  }
+};

@@ -1,0 +1,67 @@
+"""What the kernels are told of a quantized matrix, and which ones they can read."""
+
+from typing import NamedTuple
+
+import torch
+
+from sparsemesh.hopper.compiler import Constants
+from sparsemesh.hopper.launch import View
+from sparsemesh.moe.quantized.formats import E8M0, FP8, INT4
+from sparsemesh.moe.weights import ExpertMatrix
+
+
+class Decoding(NamedTuple):
+    """Its share of a GEMM's constants, and the words of slab.cuh's two `Scales`."""
+
+    constants: Constants
+    words: tuple[int, ...]
+
+
+def as_bytes(data: View) -> View:
+    """The codes as TMA copies them."""
+    size, (experts, rows, columns) = data.dtype.itemsize, data.shape
+    strides = size * data.strides[0], size * data.strides[1], data.strides[2]
+    return View(data.address, (experts, rows, size * columns), strides, torch.uint8)
+
+
+def is_readable(matrix: ExpertMatrix[View]) -> bool:
+    """Whether slab.cuh takes its scales, and its codes lie by rows. Those must be aligned like any matrix's values."""
+    strides = set()
+    for data, scales in matrix.scaled_parts:
+        assert scales is not None
+        size, (expert_stride, row_stride, step) = scales.dtype.itemsize, scales.strides
+        if data.strides[2] != 1 or (step != 1 and scales.shape[2] > 1) or size * row_stride * data.shape[1] >= 2**30:
+            return False
+        if matrix.format is not FP8 and (scales.address % 8 or size * expert_stride % 8):
+            return False
+        if matrix.format is INT4 and scales.dtype != torch.bfloat16:
+            return False
+        strides.add(row_stride)
+    return len(strides) == 1
+
+
+def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool) -> Decoding:
+    """For a GEMM that takes a pair, the halves of one matrix, or else a whole one."""
+    found, first, rows = matrix.format, matrix.scales, matrix.values.shape[1]
+    assert found is not None
+    assert first is not None
+    height, width = found.find_block(rows, columns, first.shape[1:]) or found.blocks[0]
+    size = first.dtype.itemsize
+    row_stride, second, rows_before = size * first.strides[1], matrix.second_scales or first, 0
+    if in_halves and matrix.second is None:
+        rows //= 2
+        if height == 1:
+            second = first._replace(address=first.address + rows * row_stride)
+        else:
+            rows_before = rows
+    constants: Constants = {
+        "Quantized": found.name.capitalize(),
+        "SCALE_COLUMNS": width,
+        "SCALES_E8M0": first.dtype in E8M0,
+        "SCALES_ALIGNED": found is FP8 or row_stride % min(256 // width * size, 8) == 0,
+    }
+    words = [
+        (scales.address, size * scales.strides[0], row_stride, before, rows, columns)
+        for scales, before in ((first, 0), (second, rows_before))
+    ]
+    return Decoding(constants, words[0] + words[1])

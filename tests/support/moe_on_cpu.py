@@ -1,0 +1,57 @@
+"""The layer's Hopper kernels on the CPU emulator. A test module imports the fixture that it needs."""
+
+from itertools import count
+
+import cuda_on_cpu
+import pytest
+import torch
+from hopper_cases import with_counts
+
+from sparsemesh.hopper import launch
+from sparsemesh.moe import dispatch
+from sparsemesh.moe.backends.hopper.steps import HopperBackend
+from sparsemesh.moe.backends.torch import TorchBackend
+from sparsemesh.moe.backends.triton import factors
+
+needs_emulator = pytest.mark.skipif(
+    torch.cuda.is_available() or bool(cuda_on_cpu.why_missing()), reason="needs g++ on x86-64, and no GPU"
+)
+
+
+@pytest.fixture(autouse=True)
+def edited(monkeypatch, dirty_memory):
+    """By a kernel's name, a folder to take it from. No test here may pass on the Triton kernels instead."""
+    folders, seeds = {}, count()
+
+    def run(plan, device, *arguments):
+        for step in plan(*arguments):
+            path = step.source.path
+            source = step.source._replace(path=folders.get(path.stem, path.parent) / path.name)
+            cuda_on_cpu.start(step._replace(source=source), next(seeds))
+
+    monkeypatch.setattr(launch, "run", run)
+    monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
+    monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)
+    yield folders
+    assert next(seeds)
+
+
+def case_of(counts, *sizes, **layout):
+    return with_counts(counts, *sizes, dtype=torch.bfloat16, **layout)
+
+
+@pytest.fixture
+def plain_thin_gemms(monkeypatch):
+    """The thin GEMMs run in plain PyTorch here, since Triton's interpreter computes bfloat16 wrongly."""
+
+    def on(backend):
+        backend._launch()
+        return TorchBackend(backend.experts, backend.routing, backend.chunk)
+
+    def copy_factors(pairs):
+        for source, target in pairs:
+            target.zero_()[:, : source.shape[1]] = source
+
+    monkeypatch.setattr(HopperBackend, "shrink", lambda backend, *given: on(backend).shrink(*given))
+    monkeypatch.setattr(HopperBackend, "factor_gradient", lambda backend, *given: on(backend).factor_gradient(*given))
+    monkeypatch.setattr(factors, "copy_factors", copy_factors)
