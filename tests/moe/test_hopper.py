@@ -2,37 +2,19 @@
 
 import pytest
 import torch
-from hopper_cases import LAYOUTS, MENU, forced, with_counts
+from hopper_cases import LAYOUTS, MENU, forced, launched, needs_hopper, with_counts  # noqa: F401
 from moe_cases import assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
 
 from sparsemesh import Activation, HopperConfig
-from sparsemesh.hopper import launch
 from sparsemesh.tools.moe.cases import MATRICES
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="not sm_90"),
-]
-
-
-@pytest.fixture(autouse=True)
-def launched(monkeypatch):
-    """No test here may pass on the Triton kernels instead."""
-    names, run = [], launch.run
-
-    def recording(plan, device, *arguments):
-        names.extend(planned.source.path.stem for planned in plan(*arguments))
-        run(plan, device, *arguments)
-
-    monkeypatch.setattr(launch, "run", recording)
-    yield names
-    assert names
+pytestmark = needs_hopper
 
 
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["hopper-16", "hopper-2x128"])
-def test_layouts(name, layout, launched):
+def test_layouts(name, layout, launched):  # noqa: F811
     case = make_case(3001, 1032, 520, 13, 2, **LAYOUTS[layout])
     case.indices[case.indices == 1] = -1
     results = check(case, config=forced(MENU[name]))
@@ -89,7 +71,7 @@ def test_each_gradient_alone(learning):
 
 
 @pytest.mark.usefixtures("dirty_memory")
-def test_float16_runs_forward_here_and_backward_on_triton(launched):
+def test_float16_runs_forward_here_and_backward_on_triton(launched):  # noqa: F811
     check(with_counts([70, 3, 129, 300], dtype=torch.float16, bias=True), config=forced(MENU["hopper-2x128"]))
     assert launched == ["up", "project", "combine"]
 
@@ -127,7 +109,7 @@ def test_a_limit_past_float32_clamps_nothing():
 @pytest.mark.parametrize(
     ("name", "layout"), [*(("hopper-2x128", layout) for layout in LAYOUTS), ("hopper-16", "transposed-pair")]
 )
-def test_lora_in_every_layout(name, layout, launched):
+def test_lora_in_every_layout(name, layout, launched):  # noqa: F811
     case, config = make_case(3001, 1032, 520, 13, 2, ranks=(16, 24), **LAYOUTS[layout]), forced(MENU[name])
     case.indices[case.indices == 1] = -1
     check(case, frozen=MATRICES, config=config)

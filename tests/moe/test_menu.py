@@ -17,7 +17,8 @@ from sparsemesh.tuning.table import SHIPPED
 
 each_op = pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)
 SHAPES = [
-    MoEShape(*sizes)
+    MoEShape(*sizes, format=format)
+    for format in ("", "nf4")
     for sizes in product([1, *(3**n for n in range(2, 19))], (1, 8, 512), (2047, 2048), (768, 14336), (2, 4))
 ]
 

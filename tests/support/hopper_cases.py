@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from moe_cases import make_case
 
 from sparsemesh import MoEConfig
+from sparsemesh.hopper import launch
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 
 LAYOUTS = {
@@ -30,3 +32,23 @@ def with_counts(counts, width=200, inner=136, **options):
     order = torch.randperm(len(experts), generator=torch.Generator().manual_seed(0))
     case.indices = experts[order].view(-1, 2).to(case.indices.device)
     return case
+
+
+needs_hopper = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="not sm_90"),
+]
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch):
+    """No test here may pass on the Triton kernels instead."""
+    names, run = [], launch.run
+
+    def recording(plan, device, *arguments):
+        names.extend(planned.source.path.stem for planned in plan(*arguments))
+        run(plan, device, *arguments)
+
+    monkeypatch.setattr(launch, "run", recording)
+    yield names
+    assert names

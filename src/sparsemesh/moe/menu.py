@@ -75,12 +75,12 @@ _HOPPER_FORWARD = _hopper_menu(
     _ANY_FORWARD,
     {"16x64": ForwardConfig(_NARROW, _NARROW), "128x256": ForwardConfig(_LARGE, _LARGE_LOOP)},
     {"16x64": (0, 0.5), "64x128": (24, 256)},
-) | {
-    "hopper-64": Option(
-        ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1)),
-        lambda shape: bool(shape.format) and not shape.is_awkward and 4 <= shape.rows_each <= 64,
-    )
-}
+)
+# Beside 64 rows, there is room for twice as many slabs of a quantized matrix as beside 128.
+_HOPPER_FORWARD["hopper-64"] = Option(
+    ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1)),
+    lambda shape: bool(shape.format) and not shape.is_awkward and 4 <= shape.rows_each <= 64,
+)
 _BLACKWELL_FORWARD = _ANY_FORWARD | {
     "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
     "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),

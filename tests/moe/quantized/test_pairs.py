@@ -40,9 +40,8 @@ def evaluate(text, constraints, arguments, dtype, is_pure, pack):
     assert constraints.split(",") == ["=r"] * pack + ["r"] * len(given)
     assert all(each.itemsize * pack == 4 for each in given)
     registers = {f"${pack + at}": each.ravel().copy().view(np.uint32) for at, each in enumerate(given)}
-    for name, operands in re.findall(
-        r"(?<![\w.])([a-z][\w.]+) ([^;]+);", re.sub(r"\.reg[^;]+;", "", getattr(text, "value", text))
-    ):
+    code = re.sub(r"\.reg[^;]+;", "", getattr(text, "value", text))
+    for name, operands in re.findall(r"([a-z][\w.]+) ([^;]+);", code):
         target, *sources = operands.split(", ")
         values = [registers[each] if each in registers else int(each, 0) for each in sources]
         registers[target] = INSTRUCTIONS[name](*values).astype(np.uint32)

@@ -1,0 +1,43 @@
+"""Compile the GEMMs of quantized layers for one architecture, as ahead_of_time.py does. Prints a JSON line for each."""
+
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+
+import torch
+import triton
+
+from sparsemesh import Activation
+from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tools.check.compile_only import compile_only
+from sparsemesh.tools.moe.cases import Layer
+
+QWEN = Layer(2048, 768, 128, 8)
+GPT_OSS = Layer(2880, 2880, 32, 4, activation=Activation("gpt_oss"), interleaved=True, bias=True)
+# By architecture: a layer, its format, the tokens, and the pass. Many tokens take the tiles with the fewest registers to
+# spare, and NF4 and FP8 need the most.
+PROBLEMS = {
+    "sm_90": [
+        (GPT_OSS, "fp8", 8192, FORWARD),
+        (GPT_OSS, "nf4", 8192, BACKWARD),
+        (QWEN, "mxfp4", 16, FORWARD),
+        (QWEN, "int4", 16, BACKWARD),
+    ],
+    "portable": [
+        (GPT_OSS, "mxfp4", 8192, FORWARD),
+        (QWEN, "nf4", 8192, BACKWARD),
+        (QWEN, "int4", 16, FORWARD),
+        (replace(QWEN, dtype=torch.float16), "fp8", 16, FORWARD),
+    ],
+}
+
+if __name__ == "__main__":
+    gpu, meta = TYPICAL_GPUS[sys.argv[1]], torch.device("meta")
+    for layer, format, tokens, op in PROBLEMS[sys.argv[1]]:
+        case = layer.case(layer.parameters(meta), layer.route(tokens, 0, meta)).quantize(format)
+        config = op.menu(gpu)[op.heuristic(layer.shape(tokens)._replace(format=format), gpu)].config
+        for binary in compile_only(partial(case.bare_pass(op is BACKWARD, gpu), config), gpu):
+            print(json.dumps({"format": format, "misfit": binary.misfit(gpu), **binary._asdict()}))
+    print(json.dumps({"triton": triton.__version__}))
