@@ -16,8 +16,8 @@ from sparsemesh.tools.moe.cases import Layer
 
 QWEN = Layer(2048, 768, 128, 8)
 GPT_OSS = Layer(2880, 2880, 32, 4, activation=Activation("gpt_oss"), interleaved=True, bias=True)
-# By architecture: a layer, its format, the tokens, and the pass. Many tokens take the tiles with the fewest registers to
-# spare, and NF4 and FP8 need the most.
+# By architecture: a layer, its format, the tokens, and the pass. Many tokens take the tiles with the fewest registers
+# to spare, and NF4 and FP8 need the most.
 PROBLEMS = {
     "sm_90": [
         (GPT_OSS, "fp8", 8192, FORWARD),
@@ -33,11 +33,17 @@ PROBLEMS = {
     ],
 }
 
+
+def launch(layer, format, tokens, op, gpu):
+    meta = torch.device("meta")
+    case = layer.case(layer.parameters(meta), layer.route(tokens, 0, meta)).quantize(format)
+    name = op.heuristic(layer.shape(tokens)._replace(format=format), gpu)
+    case.bare_pass(op is BACKWARD, gpu)(op.configs[name])
+
+
 if __name__ == "__main__":
-    gpu, meta = TYPICAL_GPUS[sys.argv[1]], torch.device("meta")
+    gpu = TYPICAL_GPUS[sys.argv[1]]
     for layer, format, tokens, op in PROBLEMS[sys.argv[1]]:
-        case = layer.case(layer.parameters(meta), layer.route(tokens, 0, meta)).quantize(format)
-        config = op.menu(gpu)[op.heuristic(layer.shape(tokens)._replace(format=format), gpu)].config
-        for binary in compile_only(partial(case.bare_pass(op is BACKWARD, gpu), config), gpu):
+        for binary in compile_only(partial(launch, layer, format, tokens, op, gpu), gpu):
             print(json.dumps({"format": format, "misfit": binary.misfit(gpu), **binary._asdict()}))
     print(json.dumps({"triton": triton.__version__}))

@@ -105,7 +105,7 @@ def _row_gemm(
     parts = [quantized.as_bytes(each) for each in given.parts] if is_quantized else given.parts
     matrices = halves(parts[0]) if in_halves and given.second is None else parts
     factor, bias = (given.b, given.bias) if transpose else (given.a, None)
-    columns = layer.experts.sizes[2 if given is layer.experts.down else 1]
+    columns = layer.experts.sizes[2 if given is layer.experts.down else 1] if is_quantized else parts[0].shape[2]
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
     terms, box_rows = 1 if in_halves else len(matrices), 16 if layer.block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
