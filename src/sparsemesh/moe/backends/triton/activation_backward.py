@@ -132,5 +132,5 @@ def activation_backward(
         WEIGHTED=not weights_upstream(pre.dtype),
         PACKED=is_packed,
         TILE=tile,
-        **launch_options(tile),
+        **launch_options(tile, state_limit=is_packed),
     )

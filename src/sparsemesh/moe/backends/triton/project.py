@@ -95,5 +95,5 @@ def project(
         TRANSPOSED=transposed,
         PACKED=matrix.scales is not None,
         TILE=tile,
-        **launch_options(tile, state_limit=lora is not None),
+        **launch_options(tile, state_limit=lora is not None or matrix.scales is not None),
     )

@@ -139,5 +139,5 @@ def project_up(
         SLICES=slices,
         PACKED=gate_up.scales is not None,
         TILE=tile,
-        **launch_options(tile),
+        **launch_options(tile, state_limit=gate_up.scales is not None),
     )
