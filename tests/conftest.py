@@ -53,6 +53,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """So do the imports inside tests. On a GPU, what a fixture held would never be given back."""
+    if not HAS_GPU:
+        gc.collect()
+        gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     # These take minutes each. Started last, one would keep a single worker busy while the others stand idle.
     items.sort(key=lambda item: item.path.name != "test_compiles.py")
