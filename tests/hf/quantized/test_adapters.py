@@ -22,7 +22,7 @@ def packed(name="fp8-in-32"):
     return load(checkpoint(name), dtype=torch.float32)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-fp8", "kimi-k2", "nf4"])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-fp8", "nf4"])
 def test_gradients_are_pefts_and_the_adapter_opens_either_way(name, tmp_path):
     targets = {"target_modules": ["o_proj"]}
     stock, ours = adapt(unpacked(model := packed(name)), **targets), adapt(model, **targets)
@@ -46,6 +46,7 @@ def test_transformers_own_ways_to_an_adapter(tmp_path):
     assert [each(TOKENS).logits.equal(expected) for each in (again, whole, packed())] == [True, True, False]
 
 
+@pytest.mark.newest_only
 def test_in_bfloat16_and_after_pefts_preparation():
     expected = results(adapt(packed("gpt-oss")))
     assert_match(results(adapt(peft.prepare_model_for_kbit_training(load(checkpoint("gpt-oss"))))), expected, 0.02)

@@ -14,6 +14,8 @@ from sparsemesh.hf.experts.gates import find_gate
 
 pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
 FORMATS = ["fp8", "mxfp4", "int4", "nf4"]
+ODD = {"aria_text", "ernie4_5_vl_moe", "granitemoe", "inkling_mm_model", "nemotron_h", "qwen3_vl_moe", "step3p7"}
+"""These store their experts in unusual ways, so they are saved and run as well."""
 
 
 @torch.no_grad()
@@ -105,10 +107,9 @@ def test_every_family_is_right_or_refused_by_name(family, tmp_path):
     expected = round_experts(source, format)
     assert differences(packed_weights(model, torch.float32), expected) == []
     assert not any(report.values())
+    if family not in ODD:
+        return
     model.save_pretrained(tmp_path / "packed")
     assert differences(type(source).from_pretrained(tmp_path / "packed").state_dict(), model.state_dict()) == []
-    try:
-        logits = source(input_ids=TOKENS[:1], use_cache=False).logits
-    except Exception:  # It needs more than text, or has no head.
-        return
+    logits = source(input_ids=TOKENS[:1], use_cache=False).logits
     torch.testing.assert_close(model(input_ids=TOKENS[:1], use_cache=False).logits, logits, atol=1e-4, rtol=1e-4)

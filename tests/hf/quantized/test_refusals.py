@@ -68,6 +68,8 @@ def test_an_unknown_scheme(name, change, message, tmp_path):
         ("gpt-oss", {f"{STACK}_scales": None, f"{STACK}_blocks": None}, f"nothing for {STACK}"),
         ("gpt-oss", {f"{STACK}_blocks": lambda each: each[1:]}, rf"{STACK}_blocks is \[3, 96, 3, 16\]"),
         ("deepseek-v4", {"layers.1.ffn.experts.0.w2.scale": None}, "layers.1.ffn.experts.0.w2.weight, but no"),
+        ("deepseek-v4", {"layers.1.attn.wkv.scale": torch.Tensor.squeeze}, r"layers.1.attn.wkv.scale is \[\]"),
+        ("gpt-oss", {f"{QUERY}.weight": lambda each: each.to(torch.int8)}, f"{QUERY}.weight is torch.int8"),
         ("kimi-k2", {f"{EXPERT}.weight_scale": None}, f"no {EXPERT}.weight_scale"),
         ("kimi-k2", {f"{EXPERT}.weight_shape": lambda each: each - 1}, rf"{EXPERT}.weight_shape says \[31, 63\]"),
         ("kimi-k2", {f"{EXPERT}.weight_zero_point": lambda _: torch.ones(1)}, f"{EXPERT}.weight_zero_point"),

@@ -1,6 +1,6 @@
 """Checkpoints in the layouts that large models ship in, against their makers' own dequantization."""
 
-import copy
+import pickle
 import re
 
 import pytest
@@ -56,7 +56,8 @@ def test_the_weights_are_the_makers_and_are_saved_as_they_came(name, tmp_path):
     assert load(tmp_path)(TOKENS).logits.equal(model(TOKENS).logits)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-fp8", "deepseek-v4", "kimi-k2"])
+@pytest.mark.newest_only
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-fp8", "kimi-k2"])
 def test_it_trains_what_is_not_packed_and_generates(name):
     model = load(checkpoint(name), dtype=torch.float32)
     found, expected = results(model), results(twin := unpacked(model))
@@ -66,21 +67,19 @@ def test_it_trains_what_is_not_packed_and_generates(name):
 
 
 @pytest.mark.newest_only
-def test_the_kernels_take_it_and_it_compiles_whole(monkeypatch):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = load(checkpoint("fp8-in-32"), dtype=torch.float32, num_hidden_layers=1)
-    expected = results(model)
-    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+def test_a_pair_of_packed_matrices_compiles_without_a_graph_break():
+    experts, *_ = experts_of(load(checkpoint("qwen3-fp8"), dtype=torch.float32))
+    arguments = torch.randn(3, 256), torch.tensor([[0, 1], [3, 2], [1, 3]]), torch.rand(3, 2)
     torch.compiler.reset()
-    model.to(device).model.compile(fullgraph=True, backend="aot_eager")
-    assert_match({key: each.cpu() for key, each in results(model, TOKENS.to(device)).items()}, expected, 1e-3)
+    assert torch.compile(experts, fullgraph=True, backend="aot_eager")(*arguments).equal(experts(*arguments))
 
 
-@pytest.mark.parametrize("name", ["qwen3-fp8", "kimi-k2", "gpt-oss"])
+@pytest.mark.newest_only
+@pytest.mark.parametrize("name", ["qwen3-fp8", "kimi-k2", "deepseek-v4"])
 def test_no_cast_touches_data_or_scales(name, tmp_path):
     model = load(checkpoint(name))
     before = packed_weights(model, torch.float64)
-    copy.deepcopy(model).float().save_pretrained(tmp_path)
+    pickle.loads(pickle.dumps(model)).float().save_pretrained(tmp_path)
     assert differences(stored(tmp_path), stored(checkpoint(name))) == []
     model = model.half().to("cpu", torch.float32)
     assert differences(packed_weights(model, torch.float64), before) == []

@@ -1,5 +1,7 @@
 """Packed experts on a mesh, against one device."""
 
+from unittest import mock
+
 import pytest
 import torch
 from adapted import adapt, assert_match, results
@@ -24,7 +26,12 @@ def whole(found):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("qwen3-fp8", {"dp": 2, "ep": 2}), ("gpt-oss", {"ep": 2}), ("kimi-k2", {"dp": 3})]
+    ("name", "sizes"),
+    [
+        ("gpt-oss", {"ep": 2}),
+        pytest.param("fp8-in-32", {"dp": 2, "ep": 2}, marks=pytest.mark.newest_only),
+        pytest.param("kimi-k2", {"dp": 3}, marks=pytest.mark.newest_only),
+    ],
 )
 def test_load_keeps_them_packed_and_save_gives_the_checkpoint_back(name, sizes, tmp_path):
     folder = checkpoint(name)
@@ -40,6 +47,7 @@ def test_load_keeps_them_packed_and_save_gives_the_checkpoint_back(name, sizes, 
     assert settings_of(tmp_path)["quantization_config"] == settings_of(folder)["quantization_config"]
 
 
+@pytest.mark.newest_only
 def test_a_rank_quantizes_only_its_own_experts(tmp_path, monkeypatch):
     folder, options = plain("fp8-in-32"), {"quantization_config": hf.ExpertsQuantConfig("nf4")}
     expected, calls, quantize = tensors_of(load(folder, **options)), [], matrices.quantize
@@ -57,6 +65,18 @@ def test_a_rank_quantizes_only_its_own_experts(tmp_path, monkeypatch):
     assert differences(on_ranks(program), expected) == []
     assert sum(calls) == 2 * 2 * 4
     assert differences(tensors_of(load(tmp_path)), expected) == []
+
+
+@pytest.mark.newest_only
+def test_a_torch_whose_fsdp_takes_no_integers_is_named():
+    model = load(checkpoint("fp8-in-32"))
+
+    def program():
+        mesh = mesh_of(dp=1)
+        with mock.patch.object(torch, "__version__", "2.11.0"), pytest.raises(ValueError, match="install torch>="):
+            hf.fully_shard(model, mesh)
+
+    on_ranks(program, 1)
 
 
 def one_layer(name):

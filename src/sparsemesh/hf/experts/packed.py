@@ -30,7 +30,8 @@ class Packing(NamedTuple):
 
 def packings(module: nn.Module) -> dict[str, Packing]:
     """By the name of the matrix. Most modules have none."""
-    return getattr(module, "packings", {}) if hasattr(type(module), "_apply_gate") else {}
+    found: dict[str, Packing] = vars(module).get("packings", {})
+    return found
 
 
 def has_packed(model: nn.Module) -> bool:

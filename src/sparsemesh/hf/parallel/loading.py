@@ -98,10 +98,11 @@ def _take_scheme(model: PreTrainedModel, twin: PreTrainedModel) -> None:
     """Saving gives back what was read packed. A copy of what was dequantized must not be read as quantized."""
     for each in _configs(model.config):
         vars(each).pop("quantization_config", None)
-    vars(model).pop(PLAN, None)
     if PLAN in vars(twin):
         attach(model, vars(twin)[PLAN])
         model.config.quantization_config = holder_of(twin.config).quantization_config
+    elif PLAN in vars(model):
+        vars(model)[PLAN] = None
 
 
 def _module_at(model: nn.Module, path: str) -> Any:

@@ -5,6 +5,8 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import torch
+from packaging.version import Version
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sparsemesh.core.groups import all_ranks_of, check_mesh
 from sparsemesh.hf.experts.adapters import unwrapped, wrappers_in
 from sparsemesh.hf.experts.forward import experts_of, is_spread
+from sparsemesh.hf.experts.packed import has_packed
 from sparsemesh.hf.parallel.misuse import replacing_parameters
 from sparsemesh.hf.parallel.saving import guard_saving
 from sparsemesh.moe.parallel.sharded import is_sharded
@@ -60,6 +63,10 @@ def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options:
         raise ValueError("model is under FSDP2 already; call fully_shard once")
     if taken := {"mesh", "shard_placement_fn"} & options.keys():
         raise ValueError(f"{taken.pop()} is chosen here; leave it out, or apply torch's fully_shard yourself")
+    if has_packed(model) and Version(torch.__version__).release < (2, 12):
+        raise ValueError(
+            f"torch {torch.__version__} cannot shard the integers of quantized experts; install torch>=2.12"
+        )
     has_ep = "ep" in (mesh.mesh_dim_names or ())
     if has_ep and not spread:
         raise ValueError("mesh has a dimension 'ep', but model's experts are not spread; call parallelize first")

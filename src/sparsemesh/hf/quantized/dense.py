@@ -47,6 +47,7 @@ def as_stored(weight: Stored, checkpoint: Checkpoint, scales: Tensor, value: Ten
     if value.shape != shape_of(weight, checkpoint):
         return None
     (name, (height, width)), (rows, columns) = checkpoint.format_of(weight), value.shape
+    scales = scales.view(checkpoint.dtype(weight.scales))
     beside = scales.to(value.device)
     factors = scale_values(beside, torch.float32).repeat_interleave(height, 0).repeat_interleave(width, 1)
     levels = value.float() / factors.where(factors != 0, 1.0)[:rows, :columns]

@@ -20,7 +20,7 @@ from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 
-from sparsemesh.hf.experts.packed import SCALES, pack
+from sparsemesh.hf.experts.packed import SCALES, as_held, pack
 from sparsemesh.hf.quantized import dense, matrices
 from sparsemesh.hf.quantized.choice import choose
 from sparsemesh.hf.quantized.plan import PLAN, Plan, attach, make_plan
@@ -148,7 +148,8 @@ def _without_packed(plan: Plan, routes: dict[str, Route], state: dict[str, Any],
     taken |= {key for each in plan.dense for key in each.keys}
     rest = {key: each for key, each in state.items() if key not in taken}
     for weight in plan.dense:
-        scales = plan.dense_scales[weight.name] = state[str(weight.scales)][...].to("cpu", copy=True)
+        scales = state[str(weight.scales)][...].to("cpu", copy=True)
+        plan.dense_scales[weight.name] = as_held(scales)
         empty = torch.empty(dense.shape_of(weight, plan.checkpoint), device="meta")
         rest[weight.name] = empty if is_empty else dense.Expanded(state[weight.data], scales, empty.shape[1])
     return rest

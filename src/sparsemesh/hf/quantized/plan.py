@@ -25,16 +25,16 @@ class Plan(NamedTuple):
     dense: list[Stored]
     """The other quantized weights."""
     dense_scales: dict[str, Tensor]
-    """Theirs, by the weight's name, once they are read."""
+    """Theirs, by the weight's name, once they are read. They are bytes, since torch cannot pickle e8m0."""
     stored_names: dict[str, str]
     """By the model's name, for each other tensor that is only renamed."""
 
 
 def attach(model: Any, plan: Plan) -> None:
     """Make it the model's."""
-    vars(model)[PLAN] = plan
-    if _before_loading not in [getattr(each, "hook", None) for each in model._load_state_dict_pre_hooks.values()]:
+    if PLAN not in vars(model):
         model.register_load_state_dict_pre_hook(_before_loading)
+    vars(model)[PLAN] = plan
 
 
 def _before_loading(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -71,6 +71,9 @@ def make_plan(model: Any, conversions: list[Any], checkpoint: Checkpoint) -> tup
     others = list(dict.fromkeys(each for route in routes.values() for each in route.all_weights if each.scales))
     for weight in others:
         dense.shape_of(weight, checkpoint)
+    for name in routes.keys() & dict(model.named_parameters()).keys():
+        for weight in routes[name].all_weights if model.get_parameter(name).is_floating_point() else ():
+            checkpoint.check_not_codes(weight)
     names = {name: route.all_weights[0].name for name, route in routes.items() if route.converter is None}
     return Plan(checkpoint, matrices, others, {}, names), taken
 

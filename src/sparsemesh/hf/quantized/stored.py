@@ -68,11 +68,9 @@ class Checkpoint(NamedTuple):
                 yield Stored(name := key.removesuffix("_scale_inv"), name, key)
             elif method == "fp8" and leaf in ("scale", "qscale_weight") and len(shape) == 2:
                 yield Stored(f"{stem}.weight", f"{stem}.weight", key)
-            elif method == "fp8" and dtype in _NARROW[:3] and not self._has_other_scale(stem):
-                yield Stored(key, key, f"{key}_scale_inv")
-
-    def _has_other_scale(self, stem: str) -> bool:
-        return f"{stem}.scale" in self.headers or f"{stem}.qscale_weight" in self.headers
+            elif method == "fp8" and dtype in _NARROW[:3]:
+                names = [f"{stem}.{each}" for each in ("scale", "qscale_weight") if leaf == "weight"]
+                yield Stored(key, key, next((each for each in names if each in headers), f"{key}_scale_inv"))
 
     def refusal(self, cause: str) -> ValueError:
         """For a checkpoint that may be whole, and that we cannot keep packed."""
@@ -98,6 +96,11 @@ class Checkpoint(NamedTuple):
         for key in (f"{weight.name.rpartition('.')[0]}.{leaf}" for leaf in _UNKNOWN):
             if key in self.headers:
                 raise self.refusal(f"the checkpoint has {key}, which the fused experts would not apply")
+
+    def check_not_codes(self, weight: Stored) -> None:
+        """Raise ValueError for codes without scales, which transformers would cast and take for the weights."""
+        if weight.scales is None and (dtype := self.headers[weight.data].dtype) not in FLOATS:
+            raise self.refusal(f"the checkpoint's {weight.data} is {dtype}, and has no scales that we know")
 
     def check(self, weight: Stored, shape: tuple[int, ...], is_flipped: bool = False) -> None:
         """Raise ValueError unless it holds a weight of `[..., N, K]`, or if `is_flipped` its transpose."""

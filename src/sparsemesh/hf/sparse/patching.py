@@ -52,7 +52,9 @@ def patch(model: Model) -> Model:
             'to switch only the experts of a model, call its set_experts_implementation("sparsemesh")'
         )
     if any(getattr(module, "hf_quantizer", None) and getattr(module, "is_quantized", False) for module in modules):
-        raise ValueError("patch cannot run quantized weights: load the model dequantized, in bfloat16")
+        raise ValueError(
+            'patch cannot run quantized attention: give from_pretrained experts_implementation="sparsemesh"'
+        )
     if Version(transformers.__version__) > Version(NEWEST_TESTED):
         with _blaming_the_release():
             for decoder in decoders:
