@@ -75,7 +75,7 @@ def _describe(name, thing):
         members = {key: each for key, each in vars(thing).items() if key == "__call__" or not key.startswith("_")}
         methods = {key: each for key, each in members.items() if inspect.isfunction(each)}
         attributes = [f".{key}" for key in dict.fromkeys([*fields, *members]) if key not in (*methods, "model_config")]
-        is_only_returned = name.count(".") > 1 and name != "sparsemesh.sim.Chip"
+        is_only_returned = name.count(".") > 1 and not name.endswith((".sim.Chip", ".hf.ExpertsQuantConfig"))
         yield name, attributes if is_only_returned else [*_parameters(thing), *attributes]
         yield from ((f"{name}.{key}", list(_parameters(each))) for key, each in methods.items())
 
