@@ -1,9 +1,4 @@
-# The system's Python, if it is the same release as `python3` and has pip and its headers. Distributions build theirs
-# with profile-guided optimisation, as pyenv does not, and the tests then take a sixth less time.
-RELEASE := import sys; print(sys.version_info[:2])
-IS_WHOLE := import ensurepip, sysconfig; open(sysconfig.get_path("include") + "/Python.h").close()
-PYTHON ?= $(shell test "$$(/usr/bin/python3 -c '$(IS_WHOLE); $(RELEASE)' 2>&1)" = "$$(python3 -c '$(RELEASE)')" \
-	&& echo /usr/bin/python3 || echo python3)
+PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := auto
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal

@@ -14,21 +14,8 @@ struct Barrier {
     return blocks[rank].mbarriers[there];
   }
 
-  void init(int arrivals) {
-    number = own_block().mbarriers.size();
-    own_block().mbarriers.push_back({arrivals, arrivals});
-  }
-
-  void count(int arrivals, int bytes, int rank = current->block) {
-    Phases& own = phases(rank);
-    own.pending -= arrivals, own.bytes += bytes;
-    if (own.pending < 0) fail("too many arrivals in one phase");
-    if (own.pending || own.bytes) return;
-    own.pending = own.expected, ++own.ended;
-    for (Fiber* fiber : own.waiting) runnable.push(fiber);
-    own.waiting.clear();
-    runnable.push(current), suspend();  // Whoever was woken may overtake this thread.
-  }
+  void init(int arrivals) { number = own_block().new_mbarrier(arrivals); }
+  void count(int arrivals, int bytes, int rank = current->block) { phases(rank).count(arrivals, bytes); }
 
   void arrive() { count(1, 0); }
   void arrive_expecting(int bytes) { count(1, bytes); }
@@ -40,7 +27,7 @@ struct Barrier {
 
   template <class Limit = Timeout, bool PUBLISHED = false>
   void wait(int phase) {
-    while (!is_past(phase)) phases(current->block).waiting.push_back(current), suspend();
+    while (!is_past(phase)) phases(current->block).sleep();
   }
 };
 

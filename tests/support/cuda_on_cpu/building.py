@@ -16,10 +16,10 @@ from sparsemesh.hopper import compiler
 
 _STAND_INS = sorted(Path(__file__).parent.glob("*.*h"))
 _CACHE = compiler.cache_folder() / "on-cpu"
-_OPTIONS = ("-std=c++20", "-O1", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique")
+_OPTIONS = ("-std=c++20", "-O1", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique", "-fno-exceptions")
 _ENTRY = """
 extern "C" const char* start_grid(const char* job, u32 blocks, u32 shared_bytes, u32 seed) {
-  return run_grid<KERNEL_NAME>(KERNEL_NAME, job, blocks, shared_bytes, seed);
+  return run_grid<KERNEL_NAME>(KERNEL_NAME, job, blocks, CLUSTER, 32 * WARPS, shared_bytes, seed);
 }
 """
 
@@ -57,6 +57,15 @@ def _standard_headers():
 
 
 @cache
+def _runtime():
+    text, headers = (
+        Path(__file__).with_name("runtime.cpp").read_text(),
+        {each.name: each.read_text() for each in _STAND_INS},
+    )
+    return _compiled(text, headers, ".o", "-O2", "-c", "-x", "c++")
+
+
+@cache
 def entry_of(source, threads, copy=0):
     """The emulator's state is global to a library, so ranks that run at once each need their own `copy`."""
     constants = {"CLUSTER": 1, "WARPS": threads // 32, "KERNEL_NAME": source.path.stem} | dict(source.constants)
@@ -64,7 +73,7 @@ def entry_of(source, threads, copy=0):
     # The stand-ins come last, and replace the headers that hold PTX.
     files = [*compiler.headers_for(source), *_STAND_INS]
     # Lazy binding would take more stack than a fiber has.
-    options = ("-include", _standard_headers(), "-shared", "-Wl,-z,now,-Bsymbolic", "-x", "c++")
+    options = ("-include", _standard_headers(), "-shared", "-Wl,-z,now,-Bsymbolic", _runtime(), "-x", "c++")
     library = _compiled(text, {file.name: file.read_text() for file in files}, ".so", *options)
     with tempfile.TemporaryDirectory() as folder:
         entry = ctypes.CDLL(shutil.copy(library, folder)).start_grid

@@ -5,9 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <deque>
 #include <numeric>
-#include <random>
 
 #include "fibers.h"
 
@@ -18,7 +16,7 @@
 #define __cluster_dims__(...)
 #define threadIdx (Coordinate{current->thread})
 #define blockIdx (Coordinate{first_block + current->block})
-#define blockDim (Coordinate{32 * WARPS})
+#define blockDim (Coordinate{block_size})
 #define gridDim (Coordinate{grid_size})
 
 using u32 = unsigned;
@@ -50,19 +48,24 @@ struct Warp {
 struct Phases {
   int expected, pending, bytes = 0, ended = 0;
   std::vector<Fiber*> waiting;
+
+  void count(int arrivals, int more_bytes);
+  void sleep();
 };
 
 struct SM {
-  Meeting barrier{32 * WARPS}, warpgroup{128};
-  std::deque<Phases> mbarriers;
-  Warp warps[WARPS];
+  Meeting barrier, warpgroup{128};
+  std::vector<Phases> mbarriers;
+  Warp warps[32];
   u32 started = 0, exited = 0;
   std::vector<u32> shared;
+
+  u64 new_mbarrier(int arrivals);
 };
 
-static std::vector<SM> blocks;
-static Meeting cluster;
-static u32 first_block, grid_size;
+extern std::vector<SM> blocks;
+extern Meeting cluster;
+extern u32 first_block, grid_size, block_size;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
@@ -71,13 +74,7 @@ inline int lane() { return current->thread % 32; }
 inline SM& own_block() { return blocks[current->block]; }
 
 // Every lane's value. No lane can be two exchanges ahead of another, so two sets of values are enough.
-inline const u32* exchange(u32 value) {
-  Warp& warp = own_block().warps[current->thread / 32];
-  u32* values = warp.values[warp.barrier.phase % 2];
-  values[lane()] = value;
-  warp.barrier.wait(warp.barrier.arrive());
-  return values;
-}
+const u32* exchange(u32 value);
 
 template <class Value>
 Value from_lane(Value value, int source) { return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[source]); }
@@ -181,7 +178,7 @@ inline int atomicAdd(int* in_global, int value) { return (*in_global += value) -
 template <class Value>
 Value* in_block(Value* pointer, int rank) {
   if (blocks[rank].started == 0) fail("an access to a block that has not started");
-  if (blocks[rank].exited == 32 * WARPS) fail("an access to a block that has exited");
+  if (blocks[rank].exited == block_size) fail("an access to a block that has exited");
   return (Value*)&blocks[rank].shared[place_in_shared((const u32*)pointer)];
 }
 
@@ -189,33 +186,11 @@ inline u32 load_from_block(const u32* pointer, int rank) { return *in_block(poin
 inline void store_in_block(int* pointer, int rank, int value) { *in_block(pointer, rank) = value; }
 
 // Runs a grid, a cluster at a time, on shared memory full of noise. Returns what went wrong, if anything.
+const char* run_clusters(void (*kernel)(), u32 block_count, u32 cluster_size, u32 threads, u32 shared_bytes, u32 seed);
+
 template <auto KERNEL, class Argument>
-const char* run_grid(void (*)(Argument), const char* given, u32 block_count, u32 shared_bytes, u32 seed) {
+const char* run_grid(void (*)(Argument), const char* given, u32 blocks, u32 size, u32 threads, u32 bytes, u32 seed) {
   static Argument argument;
   std::memcpy(&argument, given, sizeof(argument));
-  grid_size = block_count, fault = nullptr;
-  std::mt19937 random(seed);
-  for (first_block = 0; first_block < block_count && !fault; first_block += CLUSTER) {
-    blocks.assign(CLUSTER, {});
-    cluster = {32 * WARPS * CLUSTER};
-    std::vector<Fiber> fibers;
-    for (u32 block = 0; block < CLUSTER; ++block) {
-      std::generate_n(std::back_inserter(blocks[block].shared), shared_bytes / 4, std::ref(random));
-      u64 block_rank = random() % 0x10000, warp_rank = 0;
-      for (u32 thread = 0; thread < 32 * WARPS; ++thread) {
-        if (thread % 32 == 0) warp_rank = random() % 0x10000;
-        fibers.push_back({.rank = block_rank << 48 | warp_rank << 32 | random(), .block = block, .thread = thread});
-      }
-    }
-    run_fibers(fibers, [] {
-      ++own_block().started;
-      KERNEL(argument);
-      ++own_block().exited;
-      suspend();
-    });
-    for (auto& block : blocks) {
-      if (!fault && block.exited < 32 * WARPS) fault = "a deadlock";
-    }
-  }
-  return fault;
+  return run_clusters([] { KERNEL(argument); }, blocks, size, threads, bytes, seed);
 }

@@ -7,8 +7,8 @@
 
 inline void wgmma_fence() { __syncwarp(); }
 inline void wgmma_commit() {
-  current->last_group = current->mmas.size() - current->committed;
-  current->committed = current->mmas.size();
+  current->last_group = current->mmas.queued.size() - current->committed;
+  current->committed = current->mmas.queued.size();
 }
 
 template <int RUNNING = 0>
