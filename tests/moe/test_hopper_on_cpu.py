@@ -10,13 +10,10 @@ import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced
 from moe_cases import assert_same_bits, check
-from moe_on_cpu import case_of, edited, needs_emulator, plain_thin_gemms  # noqa: F401
+from moe_on_cpu import case_of, edited, in_chunks, needs_emulator, plain_thin_gemms  # noqa: F401
 
 from sparsemesh import fused_moe
 from sparsemesh.moe.backends.hopper import gemms
-from sparsemesh.moe.configs import to_numbers
-from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
-from sparsemesh.moe.problem import Call, Kept, Routing, gradients_of
 
 pytestmark = needs_emulator
 
@@ -68,29 +65,9 @@ def test_each_gradient_alone():
         assert torch.equal(case.run(frozen=case.tensors.keys() - {name}, config=USUAL)[name], together[name]), name
 
 
-def in_chunks(case, chunks):
-    """One rank's local experts, with the tokens going to the chunks in turn. Rows are given by slot."""
-    x, weights, experts = case.arguments()
-    chunk_of_slot = (torch.arange(len(x)) % chunks)[:, None].expand_as(case.indices)
-    groups = torch.where(case.indices < 0, -1, case.indices * chunks + chunk_of_slot)
-    routing = Routing(*sort_slots(groups, experts.sizes[0] * chunks, groups.numel()))
-    needed = gradients_of(experts, True, True, *(each is not None for each in experts.tensors))
-    call = Call(*map(to_numbers, (USUAL.forward, USUAL.backward)), *[x.dtype] * 3, needed)
-    forward = Forward(x, experts, routing, call, groups.numel(), SMBudget())
-    kept = Kept(x, weights, forward.pre, routing)
-    backward = Backward(case.upstream, kept, experts, call, groups.numel(), SMBudget())
-    rows, chunk_of_row = routing.row_of_slot[groups >= 0], chunk_of_slot[groups >= 0]
-    for chunk in range(chunks):
-        forward.run(chunk)
-        backward.run(chunk)
-        for filled in (forward.results, backward.rows.pre, backward.rows.hidden, backward.rows.x):
-            assert torch.equal(filled[rows].isnan().any(1), chunk_of_row > chunk)
-    return {"results": forward.results[rows], "x": backward.rows.x[rows]}
-
-
 def test_a_chunk_fills_its_own_rows_and_no_others():
     case = case_of([70, 1, 0, 300], 72, 40)
-    assert_same_bits(in_chunks(case, 3), in_chunks(case, 1))
+    assert_same_bits(in_chunks(case, 3, USUAL), in_chunks(case, 1, USUAL))
 
 
 OMISSIONS = {

@@ -12,6 +12,9 @@ from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.hopper.steps import HopperBackend
 from sparsemesh.moe.backends.torch import TorchBackend
 from sparsemesh.moe.backends.triton import factors
+from sparsemesh.moe.configs import to_numbers
+from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
+from sparsemesh.moe.problem import Call, Kept, Routing, gradients_of
 
 needs_emulator = pytest.mark.skipif(
     torch.cuda.is_available() or bool(cuda_on_cpu.why_missing()), reason="needs g++ on x86-64, and no GPU"
@@ -55,3 +58,23 @@ def plain_thin_gemms(monkeypatch):
     monkeypatch.setattr(HopperBackend, "shrink", lambda backend, *given: on(backend).shrink(*given))
     monkeypatch.setattr(HopperBackend, "factor_gradient", lambda backend, *given: on(backend).factor_gradient(*given))
     monkeypatch.setattr(factors, "copy_factors", copy_factors)
+
+
+def in_chunks(case, chunks, config):
+    """One rank's local experts, with the tokens going to the chunks in turn. Rows are given by slot."""
+    x, weights, experts = case.arguments()
+    chunk_of_slot = (torch.arange(len(x)) % chunks)[:, None].expand_as(case.indices)
+    groups = torch.where(case.indices < 0, -1, case.indices * chunks + chunk_of_slot)
+    routing = Routing(*sort_slots(groups, experts.sizes[0] * chunks, groups.numel()))
+    needed = gradients_of(experts, True, True, *(each is not None and not case.quantized for each in experts.tensors))
+    call = Call(*map(to_numbers, (config.forward, config.backward)), *[x.dtype] * 3, needed)
+    forward = Forward(x, experts, routing, call, groups.numel(), SMBudget())
+    kept = Kept(x, weights, forward.pre, routing)
+    backward = Backward(case.upstream, kept, experts, call, groups.numel(), SMBudget())
+    rows, chunk_of_row = routing.row_of_slot[groups >= 0], chunk_of_slot[groups >= 0]
+    for chunk in range(chunks):
+        forward.run(chunk)
+        backward.run(chunk)
+        for filled in (forward.results, *(each for each in backward.rows if each is not None)):
+            assert torch.equal(filled[rows].isnan().any(1), chunk_of_row > chunk)
+    return {"results": forward.results[rows], "x": backward.rows.x[rows]}

@@ -22,15 +22,16 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
     for (int slab = 0; slab < slabs; ++slab, state.advance()) {
       int term = slab >= each, k = (slab - term * each) * SLAB_K;
       auto corner_of = [&](int box) { return gemm.corner(tile, term, k, box); };
-      start([&](char* codes, Barrier& full) {
+      auto load_boxes = [&](char* codes, Barrier& full) {
 #pragma unroll
         for (int box = 0; box < BOXES; ++box) {
           auto [part, row, column] = corner_of(box);
           gemm.matrices[part].load(codes + box * BOX_BYTES, full, column / (8 / Quantized::BITS), row, tile.group);
         }
         if (slab == max(slabs - 2, 0)) shared.wanted.arrive();
-      });
-      shared.slabs[state.stage].load_scales(gemm.scales, tile.group, shared.slab_full[state.stage], corner_of);
+      };
+      Barrier& full = shared.slab_full[state.stage];
+      shared.slabs[state.stage].load(gemm.scales, tile.group, full, corner_of, [&] { start(load_boxes); });
     }
 #pragma unroll 1
     for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {

@@ -59,8 +59,10 @@ struct alignas(1024) NibbleSlab {
   }
 
   // The whole warp calls this, and each lane arrives. Whatever lies outside the matrix gets a scale of all zero bits.
-  template <class Where>
-  void load_scales(const Scales (&parts)[2], int expert, Barrier& full, Where corner_of) {
+  // `start` waits until the slab is empty, and starts the copies of its codes.
+  template <class Where, class Start>
+  void load(const Scales (&parts)[2], int expert, Barrier& full, Where corner_of, Start start) {
+    start();
     int copy = lane() % LANES, row = lane() / LANES;
 #pragma unroll
     for (int box = 0; box < BOXES && copy < COPIES; ++box) {
@@ -129,18 +131,20 @@ struct alignas(1024) ByteSlab {
   char codes[BOXES * BOX_BYTES];
   float scales[BOXES][2][4];  // for each 32 x 32 weights
 
-  template <class Where>
-  void load_scales(const Scales (&parts)[2], int expert, Barrier& full, Where corner_of) {
+  // A lane's scale is on its way during the wait for the slab.
+  template <class Where, class Start>
+  void load(const Scales (&parts)[2], int expert, Barrier& full, Where corner_of, Start start) {
     Corner corner = corner_of(lane() / 8);
     const Scales& given = parts[corner.part];
     int row = corner.row + lane() / 4 % 2 * 32, column = corner.column + lane() % 4 * 32;
     const char* from = given.of(expert) + (given.rows_before + row) / SCALE_COLUMNS * given.row_stride;
-    float scale = 0;
+    u32 bits = 0;
     if (row < given.rows && column < given.columns) {
-      scale = SCALES_E8M0 ? Fp8::from_e8m0(reinterpret_cast<const unsigned char*>(from)[column / SCALE_COLUMNS])
-                          : reinterpret_cast<const float*>(from)[column / SCALE_COLUMNS];
+      u32 at = column / SCALE_COLUMNS;
+      bits = SCALES_E8M0 ? reinterpret_cast<const unsigned char*>(from)[at] : reinterpret_cast<const u32*>(from)[at];
     }
-    scales[lane() / 8][lane() / 4 % 2][lane() % 4] = scale;
+    start();
+    scales[lane() / 8][lane() / 4 % 2][lane() % 4] = SCALES_E8M0 ? Fp8::from_e8m0(bits) : __uint_as_float(bits);
     full.arrive();
   }
 

@@ -4,6 +4,7 @@ A Triton config's name mostly gives the accumulator of its largest GEMM, and a H
 Users' tables and scripts hold the names, so each must keep its meaning.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 from typing import TypeVar
@@ -40,6 +41,17 @@ _GENERIC = Tile(64, 64, 16, warps=8, slices=2)
 def _between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
     """A config for 16-bit layers of aligned widths, whose average expert has this many rows."""
     return Option(config, lambda shape: not shape.is_awkward and fewest <= shape.rows_each <= most)
+
+
+def _large_on_blackwell(configs: dict[str, Config], portable: Config) -> Menu[Config]:
+    """Decoded weights go through tensor memory, which has no room for them beside the widest accumulators."""
+
+    def suits(is_quantized: bool) -> Callable[[MoEShape], bool]:
+        return lambda shape: not shape.is_awkward and shape.rows_each >= 32 and bool(shape.format) == is_quantized
+
+    return {name: Option(each, suits(False)) for name, each in configs.items()} | {
+        "portable": Option(portable, suits(True))
+    }
 
 
 def _awkward(config: Config) -> Option[MoEShape, Config]:
@@ -81,14 +93,17 @@ _HOPPER_FORWARD["hopper-64"] = Option(
     ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1)),
     lambda shape: bool(shape.format) and not shape.is_awkward and 4 <= shape.rows_each <= 64,
 )
-_BLACKWELL_FORWARD = _ANY_FORWARD | {
-    "blackwell": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP)),
-    "blackwell-copy": _between(32, inf, ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True)),
-}
 _PORTABLE_FORWARD = _ANY_FORWARD | {
     "portable": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE)),
     "portable-copy": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE, gather_once=True)),
 }
+_BLACKWELL_FORWARD = _ANY_FORWARD | _large_on_blackwell(
+    {
+        "blackwell": ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP),
+        "blackwell-copy": ForwardConfig(_BLACKWELL_UP, _BLACKWELL_LOOP, gather_once=True),
+    },
+    _PORTABLE_FORWARD["portable"].config,
+)
 
 # Past a few rows an expert, copy once: a weight gradient would otherwise wait for indices at every step.
 _ANY_BACKWARD = {
@@ -101,14 +116,13 @@ _HOPPER_BACKWARD = _hopper_menu(
     {"128x256": BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)},
     {"16x128": (0, 12), "64x128": (24, 256)},
 )
-_BLACKWELL_BACKWARD = _ANY_BACKWARD | {
-    "blackwell": _between(
-        32, inf, BackwardConfig(replace(_BLACKWELL, slices=8), _BLACKWELL_LOOP, _BLACKWELL, gather_once=True)
-    ),
-}
 _PORTABLE_BACKWARD = _ANY_BACKWARD | {
     "portable": _between(32, inf, BackwardConfig(replace(_PORTABLE, slices=4), _PORTABLE, _PORTABLE, gather_once=True)),
 }
+_BLACKWELL_BACKWARD = _ANY_BACKWARD | _large_on_blackwell(
+    {"blackwell": BackwardConfig(replace(_BLACKWELL, slices=8), _BLACKWELL_LOOP, _BLACKWELL, gather_once=True)},
+    _PORTABLE_BACKWARD["portable"].config,
+)
 
 # By architecture: the config for up to this many rows an expert.
 _RULES = {
@@ -123,7 +137,8 @@ _DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64"}
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.is_awkward:
         return "generic"
-    return next(name for most, name in _RULES.get(gpu.arch, _PORTABLE_RULE).items() if shape.rows_each <= most)
+    rule = _PORTABLE_RULE if shape.format and gpu.arch != 90 else _RULES.get(gpu.arch, _PORTABLE_RULE)
+    return next(name for most, name in rule.items() if shape.rows_each <= most)
 
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
@@ -131,7 +146,7 @@ def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.format and name.startswith("hopper"):
         return next((taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most), name)
     # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
-    return f"{name}-copy" if name in ("blackwell", "portable") and shape.expert_width > 2048 else name
+    return f"{name}-copy" if shape.expert_width > 2048 and f"{name}-copy" in FORWARD.menu(gpu) else name
 
 
 FORWARD = Op(

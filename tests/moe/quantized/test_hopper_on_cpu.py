@@ -9,8 +9,8 @@ import cuda_on_cpu
 import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced
-from moe_cases import assert_zero_b_changes_no_bit, check, every_code
-from moe_on_cpu import case_of, edited, needs_emulator, plain_thin_gemms  # noqa: F401
+from moe_cases import assert_same_bits, assert_zero_b_changes_no_bit, check, every_code
+from moe_on_cpu import case_of, edited, in_chunks, needs_emulator, plain_thin_gemms  # noqa: F401
 
 from sparsemesh import HopperConfig, QuantizedWeight, fused_moe
 from sparsemesh.moe.backends.hopper import gemms
@@ -66,6 +66,11 @@ def test_a_bad_scale_spoils_only_its_own_expert():
     results, spoiled = case.run(config=SHORT), case.indices[:, 0] == 1
     assert results["out"][spoiled].isnan().all()
     assert all(torch.equal(results[name][~spoiled], clean[name][~spoiled]) for name in ("out", "x"))
+
+
+def test_a_chunk_permutes_its_own_tokens():
+    case = case_of([20, 1, 0, 9], 64, 32).quantize("mxfp4")
+    assert_same_bits(in_chunks(case, 3, SHORT), in_chunks(case, 1, SHORT))
 
 
 OMISSIONS = {

@@ -66,7 +66,7 @@ def _packed(codes: Tensor, found: Format, columns: int) -> Tensor:
 def _nearest(values: Tensor, levels: tuple[float, ...]) -> Tensor:
     """The index of each value's nearest among rising `levels`, or in a tie the lower."""
     rising = values.new_tensor(levels)
-    return torch.bucketize(values, (rising[1:] + rising[:-1]) / 2, out_int32=True)
+    return torch.bucketize(values.contiguous(), (rising[1:] + rising[:-1]) / 2, out_int32=True)
 
 
 def _fp8(blocks: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 The binaries land in Triton's cache under the keys that a real launch looks for.
 """
 
+import os
 import re
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch as hopper_launch
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.tools.check.sass import overwritten_operand
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -29,9 +31,13 @@ class Binary(NamedTuple):
     """Bytes of stack a thread."""
     tensor_cores: tuple[str, ...]
     """The families of matrix instruction that it uses."""
+    race: str | None = None
+    """What `overwritten_operand` found."""
 
     def misfit(self, gpu: GPU) -> str | None:
-        """Why it cannot be launched, if it cannot."""
+        """Why it cannot be launched, or must not be."""
+        if self.race:
+            return f"is miscompiled: in {self.kernel}, {self.race}"
         if self.shared_memory > gpu.shared_memory:
             return (
                 f"does not fit: {self.kernel} needs {self.shared_memory} of {gpu.shared_memory} bytes of shared memory"
@@ -88,18 +94,27 @@ def _describe_hopper(launch: Launch) -> Binary:
     """A kernel whose MMAs ptxas has serialised does not count as using the tensor cores."""
     compiled = compile_source(launch.source)
     instructions = ("wgmma.mma",) if launch.maps and not compiled.serialized else ()
-    return Binary(launch.source.path.stem, compiled.key, launch.shared_bytes, 0, compiled.spilled, instructions)
+    # The other kernels wait for all their MMAs before they go on, and listing each would take a second.
+    race = overwritten_operand(_dump(compiled.cubin, "-sass")) if "Quantized" in dict(launch.source.constants) else None
+    return Binary(launch.source.path.stem, compiled.key, launch.shared_bytes, 0, compiled.spilled, instructions, race)
+
+
+def _dump(cubin: bytes, option: str) -> str:
+    import triton
+
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
+        command = [tools.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
 
 
 @cache
 def _describe(kernel: Any) -> Binary:
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = _dump(kernel.asm["cubin"], "-res-usage")
+    has_a_in_registers = re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", kernel.asm["ptx"])
     return Binary(
         kernel=kernel.name,
         key=kernel.hash,
@@ -107,4 +122,5 @@ def _describe(kernel: Any) -> Binary:
         tensor_memory=getattr(kernel.metadata, "tmem_size", None) or 0,
         spilled=int(re.findall(r"STACK:(\d+)", usage)[0]),
         tensor_cores=tuple(sorted(set(re.findall(r"\s(mma\.sync|wgmma\.mma|tcgen05\.mma)", kernel.asm["ptx"])))),
+        race=overwritten_operand(_dump(kernel.asm["cubin"], "-sass")) if has_a_in_registers else None,
     )

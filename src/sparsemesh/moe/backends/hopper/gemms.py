@@ -15,6 +15,7 @@ from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import View
 from sparsemesh.hopper.pipeline import MMA_M, GemmTypes, GroupedGemm
 from sparsemesh.moe.backends.hopper import quantized
+from sparsemesh.moe.problem import WHOLE, Chunk
 from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 _FOLDER = Path(__file__).parent
@@ -28,6 +29,8 @@ class Layer(NamedTuple):
     row_of_slot: View
     block_n: int
     """The most rows of a tile."""
+    offsets: View | None = None
+    chunk: Chunk = WHOLE
 
 
 def is_transposed(matrices: View) -> bool:
@@ -140,11 +143,19 @@ up_permuting = partial(up, permutes=True)
 
 
 def permute(layer: Layer, rows: View, out: View) -> Launch:
-    """Fill contiguous `out`, which may be `rows`, with the columns in the order of a 4-bit matrix's forward."""
-    (count, width), threads = rows.shape, 128
-    words = (rows.address, out.address, _vectors(rows, rows.strides[0]), count * width // 32, width // 32)
-    source = source_of(_FOLDER / "permute.cu", {"ARGUMENT_WORDS": len(words)})
-    return Launch(source, -(-count * width // (32 * threads)), threads, 0, (), words)
+    """Give contiguous `out` the columns of `rows` in the order of a 4-bit matrix's forward.
+
+    Tokens go to a buffer of their own, and sorted rows stay in place.
+    """
+    assert layer.offsets is not None
+    (count, width), chunk, threads = rows.shape, layer.chunk, 128
+    top_k = layer.row_of_slot.shape[1] if chunk.of > 1 and rows != out else 0
+    pieces = (layer.slot_of_row.shape[0] if top_k else count) * width // 32
+    words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // 32)
+    routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number)
+    constants: Constants = {"CHUNKS": chunk.of, "TOP_K": top_k, "ARGUMENT_WORDS": len(words + routing)}
+    source = source_of(_FOLDER / "permute.cu", constants)
+    return Launch(source, -(-pieces // threads), threads, 0, (), words + routing, early=not chunk.first_sms)
 
 
 def down(layer: Layer, hidden: View, out: View, low: View | None) -> GroupedGemm:

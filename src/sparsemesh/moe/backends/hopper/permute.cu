@@ -5,22 +5,34 @@
 struct Permute {
   const uint4* from;
   uint4* to;
-  u64 from_stride, groups;  // in vectors of 16 bytes, and all the groups of 32 columns
-  alignas(8) u32 groups_each;
+  u64 from_stride, pieces;  // in vectors of 16 bytes, and all the pieces of 32 columns
+  alignas(8) u32 pieces_each;
+  // With several CHUNKS, only one's rows are taken, or with a TOP_K their tokens. The others' may not be there yet.
+  const int* offsets;
+  const int* slot_of_row;
+  alignas(8) int groups, chunk;
+
+  bool is_in_chunk(int row) const {
+    int low = 0, high = groups + 1;
+    while (high - low > 1) (offsets[(low + high) / 2] <= row ? low : high) = (low + high) / 2;
+    return low < groups && low % CHUNKS == chunk;
+  }
 };
 static_assert(sizeof(Permute) == 8 * ARGUMENT_WORDS);
 
 extern "C" __global__ void __launch_bounds__(128) permute(const __grid_constant__ Permute job) {
-  u32 group = blockIdx.x * blockDim.x + threadIdx.x;
+  u32 piece = blockIdx.x * blockDim.x + threadIdx.x, row = piece / job.pieces_each, column = piece % job.pieces_each;
   wait_for_earlier_kernel();
   admit_next_kernel();
-  if (group >= job.groups) return;
+  if (piece >= job.pieces || (CHUNKS > 1 && !job.is_in_chunk(row))) return;
+  if constexpr (TOP_K > 0) row = job.slot_of_row[row] / TOP_K;
 
-  const uint4* from = job.from + group / job.groups_each * job.from_stride + group % job.groups_each * 4;
+  const uint4* from = job.from + row * job.from_stride + 4 * column;
+  uint4* to = job.to + 4 * (u64(row) * job.pieces_each + column);
   uint4 given[4] = {from[0], from[1], from[2], from[3]};
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     auto pair = [&](uint4 v) { return __byte_perm(j < 2 ? v.x : v.y, j < 2 ? v.z : v.w, j % 2 ? 0x7632 : 0x5410); };
-    job.to[4 * u64(group) + j] = {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
+    to[j] = {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
   }
 }

@@ -74,7 +74,7 @@ def _plan(
 ) -> list[Launch]:  # fmt: skip
     """Each step is a function of `gemms`, and how many of the operands it takes."""
     counters = counters and counters._replace(address=counters.address + 4 * launched)
-    layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows), iter(operands)
+    layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows, offsets, chunk), iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
     work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
 

@@ -117,7 +117,7 @@ def activation_backward(
     _activation_backward_kernel[row_grid(schedule, triton.cdiv(expert_width, tile.block_n), tile, gpu)](
         schedule.table,
         row_operand(grad_out, (tile.block_m, tile.block_k), gpu),
-        packed_parts(down, expert_width)[0] if is_packed else matrix_operand(down.values, block, gpu),
+        packed_parts(down, expert_width, gpu)[0] if is_packed else matrix_operand(down.values, block, gpu),
         lora,
         weights,
         slot_of_row,

@@ -1,6 +1,6 @@
 """From a tile's packed bytes and scales to its weights.
 
-Every step is elementwise, so Triton decodes in the layout of the dot's operand. Four-bit codes become bfloat16 two at a
+Every step is elementwise, so Triton can decode in the layout of the dot's operand. Four-bit codes become bfloat16 two at a
 time, as in hopper/decoding.cuh. All else goes through float32, and has the bits of `formats.decode`.
 """
 
@@ -102,7 +102,7 @@ def _times(one, other):
 @triton.jit
 def _twice(bits):
     """A bfloat16's bits in both halves."""
-    return (bits * 0x10001)[:, :, None]
+    return (bits << 16 | bits)[:, :, None]
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def _in_pairs(data, scales, FORMAT: tl.constexpr):
     data = _in_blocks(data, scales)
     codes, ones = data.to(tl.int32), tl.full([1, 1, 1], 1, tl.int32)
     if FORMAT == "mxfp4":
-        tiny = codes * 0x40040 & 0x01C001C0 | codes * 0x1001000 & -0x7FFF8000
+        tiny = codes * 0x40040 & 0x01C001C0 | tl.mul(codes, 0x1001000, sanitize_overflow=False) & -0x7FFF8000
         pairs = _times(_times(tiny, ones * 0x7E807E80), _twice(tl.maximum(scales.to(tl.int32) << 7, 0x40)))
     elif FORMAT == "int4":
         values = _fma_pairs(codes * 0x1001 & 0x000F000F | 0x43004300, ones * 0x3F803F80, ones * -0x3CF73CF8)

@@ -78,7 +78,7 @@ def project(
         matrices = [matrix_operand(each, (tile.block_k, tile.block_n), gpu) for each in parts]
         transposed = tuple(map(is_transposed, parts))
     else:
-        matrices, transposed = packed_parts(matrix, (rows if forward else out).shape[1]), (forward,)
+        matrices, transposed = packed_parts(matrix, (rows if forward else out).shape[1], gpu), (forward,)
     operands = [
         operand
         for term, part in zip(terms, matrices, strict=True)

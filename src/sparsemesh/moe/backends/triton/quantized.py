@@ -1,7 +1,7 @@
 """The main loop over a quantized matrix.
 
-The weights are the dot's left operand, which every GPU takes from registers. So only packed bytes pass through shared
-memory, and few rows cost a narrow MMA, not a mostly empty one.
+In forward the weights are the dot's left operand, which an MMA can take from registers, and few rows cost a narrow MMA
+instead of a mostly empty one.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsemesh.core.devices import GPU, INTERPRETER
 from sparsemesh.moe.backends.triton.decoding import decode
 from sparsemesh.moe.backends.triton.gemm import accumulate, new_total
 from sparsemesh.moe.backends.triton.operands import load_rows
@@ -30,18 +31,24 @@ class Packed(NamedTuple):
     block: tl.constexpr
     shape: tl.constexpr
     """N and K."""
+    is_on_hopper: tl.constexpr
 
 
-def packed_parts(matrix: ExpertMatrix[Any], columns: int) -> list[Packed]:
+def packed_parts(matrix: ExpertMatrix[Any], columns: int, gpu: GPU) -> list[Packed]:
     """A quantized matrix of so many columns, or both of a pair."""
     found, shape, parts = matrix.format, (matrix.values.shape[1], columns), []
+    is_on_hopper = gpu.arch == 90 and gpu != INTERPRETER
     assert found is not None
     for codes, scales in matrix.scaled_parts:
         assert scales is not None
         data = codes.view(torch.uint8)
         facts = data.stride(), scales.stride(), found.name, found.find_block(*shape, scales.shape[1:]), shape
         parts.append(
-            Packed(data, scales.view(torch.uint8) if scales.dtype in E8M0 else scales, *map(tl.constexpr, facts))
+            Packed(
+                data,
+                scales.view(torch.uint8) if scales.dtype in E8M0 else scales,
+                *map(tl.constexpr, (*facts, is_on_hopper)),
+            )
         )
     return parts
 
@@ -87,6 +94,9 @@ def multiply_by_rows(tokens, span, matrix, expert, rows, live, TILE: tl.constexp
             _load_codes(matrix, expert, rows, live, k, TILE.block_k),
         )
         total = accumulate(total, decode(codes, scales, matrix.format, values.dtype), values.T)
+        if matrix.is_on_hopper:
+            # A use of the total, so that no MMA runs on into the next turn. ptxas would overwrite its operand there.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
     return total.T
 
 

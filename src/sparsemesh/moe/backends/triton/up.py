@@ -119,7 +119,7 @@ def project_up(
         is_stacked, block = stacked is not None, (tile.block_k, columns)
         operands = [stacked, None] if is_stacked else [matrix_operand(half, block, gpu) for half in matrices]
     else:
-        matrices, operands = [], [*packed_parts(gate_up, model_width), None][:2]
+        matrices, operands = [], [*packed_parts(gate_up, model_width, gpu), None][:2]
     _up_kernel[row_grid(schedule, triton.cdiv(expert_width, units), tile, gpu)](
         schedule.table,
         row_operand(x, (tile.block_m, tile.block_k), gpu),
