@@ -1,7 +1,7 @@
 """From a tile's packed bytes and scales to its weights.
 
-Every step is elementwise, so Triton can decode in the layout of the dot's operand. Four-bit codes become bfloat16 two at a
-time, as in hopper/decoding.cuh. All else goes through float32, and has the bits of `formats.decode`.
+Every step is elementwise, so Triton can decode in the layout of the dot's operand. Four-bit codes become bfloat16 two
+at a time, as in hopper/decoding.cuh. All else goes through float32, and has the bits of `formats.decode`.
 """
 
 import torch
