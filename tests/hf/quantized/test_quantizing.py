@@ -82,6 +82,17 @@ def test_what_it_saved_is_not_misread(tmp_path):
         load(write(tmp_path / "short", tensors, config))
 
 
+@pytest.mark.newest_only
+def test_scales_in_float16_are_not_taken_for_bfloat16():
+    options = {"quantization_config": ExpertsQuantConfig("int4")}
+    half, brain = (load(plain("fp8-in-32"), dtype=each, **options) for each in (torch.float16, torch.bfloat16))
+    before = packed_weights(half, torch.float64)
+    assert differences(packed_weights(half.bfloat16(), torch.float64), before) == []
+    for model, other in ((half, brain), (brain, half)):
+        with pytest.raises(ValueError, match="gate_up_proj_scales in another dtype"):
+            model.load_state_dict(other.state_dict())
+
+
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
     tensors = stored(plain("fp8-in-32"))
     tensors[key] = tensors[key := "model.layers.1.mlp.experts.3.down_proj.weight"] / 0

@@ -40,8 +40,10 @@ def has_packed(model: nn.Module) -> bool:
 
 
 def as_held(tensor: Tensor) -> Tensor:
-    """A view in the dtype that a module holds it in."""
-    return tensor.view(torch.uint8) if tensor.is_floating_point() else tensor
+    """A view in the dtype that a module holds it in. float16 has its own, so a state dict tells it from bfloat16."""
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.view(torch.int8 if tensor.dtype == torch.float16 else torch.uint8)
 
 
 def pack(module: Any, name: str, packing: Packing, data: Tensor, scales: Tensor) -> None:
@@ -70,6 +72,11 @@ def _before_loading(module: Any, state: dict[str, Tensor], prefix: str, *_: Any)
                     f"state_dict has {each} in {state[each].dtype}, and the model holds it packed in "
                     f"{packing.format}; give a state_dict of such a model, or load with from_pretrained"
                 )
+        if scales is not None and state[key + SCALES].dtype != getattr(module, name + SCALES).dtype:
+            raise ValueError(
+                f"state_dict has {key}{SCALES} in another dtype than the model's {packing.scale_dtype}; "
+                "load both models with the same dtype and quantization_config"
+            )
 
 
 def unpacked_like(module: Any, name: str) -> Tensor:
