@@ -16,10 +16,10 @@ from sparsemesh.hf import ExpertsQuantConfig
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 
 
-def packed(name="fp8-in-32"):
+def packed(name="fp8-in-32", **options):
     if name == "nf4":
         return load(plain("fp8-in-32"), dtype=torch.float32, quantization_config=ExpertsQuantConfig(name))
-    return load(checkpoint(name), dtype=torch.float32)
+    return load(checkpoint(name), dtype=torch.float32, **options)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen3-fp8", "nf4"])
@@ -77,14 +77,26 @@ def test_an_adapter_beside_the_experts_merges_and_is_saved(tmp_path):
     assert_match({"logits": load(tmp_path)(TOKENS).logits}, {"logits": expected})
 
 
-def test_what_would_take_pefts_own_path_is_refused(monkeypatch):
+def test_what_would_train_the_codes_or_take_pefts_own_path_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="on quantized experts: the active adapters' ranks"):
         adapt(packed(), r=257)(TOKENS)
     with pytest.raises(ValueError, match="down_proj_scales holds scales"):
         adapt(packed(), target_parameters=["down_proj_scales"])
+    with pytest.raises(ValueError, match="modules_to_save names a Qwen3MoeSparseMoeBlock"):
+        adapt(packed(), target_modules=["q_proj"], target_parameters=None, modules_to_save=["mlp"])
     monkeypatch.setattr(peft, "__version__", "0.18.0")
     with pytest.raises(ValueError, match=r"on quantized experts: PEFT is at 0\.18"):
         adapt(packed())
+
+
+@pytest.mark.newest_only
+def test_an_adapter_on_offloaded_experts_is_refused_with_a_cure_that_works(tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path}
+    with pytest.raises(ValueError, match="device_map offloads these experts"):
+        adapt(packed(**options))(TOKENS)
+    first = {"target_parameters": ["layers.0.mlp.experts.down_proj"]}
+    assert adapt(packed(**options), **first)(TOKENS).logits.equal(adapt(packed(), **first)(TOKENS).logits)
 
 
 def _trained(model, folder):

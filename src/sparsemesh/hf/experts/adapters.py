@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from sparsemesh.hf.experts.factors import cannot_spread, cannot_unpack, stay_whole, warn_of_merging
 from sparsemesh.hf.experts.forward import asks, is_experts, is_spread
 from sparsemesh.hf.experts.meta_factors import note_loaded, watch_if_empty
-from sparsemesh.hf.experts.packed import packings
+from sparsemesh.hf.experts.packed import has_packed, packings
 
 PEFT_RELEASE = "0.22"
 """Releases differ in which factor is which, and nothing public says."""
@@ -25,14 +25,21 @@ def watch_adapters() -> None:
 
 
 def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None:
+        return
     if watch_if_empty(child) and not _other_release():
         from sparsemesh.hf.experts.peft_layer import guard_hotswap
 
         guard_hotswap()
     if _is_wrapper(child):
         adopt(child)
-    if name == "base_layer" and child is not None and packings(unwrapped(child)):
+    if name == "base_layer" and packings(unwrapped(child)):
         _adopt_early(parent)
+    if name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper" and has_packed(child):
+        raise ValueError(
+            f"modules_to_save names a {type(child).__name__}, whose quantized experts cannot be trained in full; "
+            "leave it out, and give their matrices as target_parameters"
+        )
 
 
 def _adopt_early(wrapper: nn.Module) -> None:

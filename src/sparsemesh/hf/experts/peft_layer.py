@@ -117,7 +117,12 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
         if not self._fuses(adapters):
             return super().forward(x, *arguments, **named)
         factors = named.pop("factors", None) or Factors()
-        factors.terms[self.parameter_name] = summed([self._term(name) for name in adapters])
+        factors.terms[self.parameter_name] = term = summed([self._term(name) for name in adapters])
+        if term.a.is_meta and self._held().is_meta and not x.is_meta:
+            raise ValueError(
+                "device_map offloads these experts, which leaves their adapter without values; keep them on a device, "
+                'or give target_parameters only the layers that are, such as "layers.0.mlp.experts.down_proj"'
+            )
         out = self.base_layer(x, *arguments, factors=factors, **named)
         if not factors.is_taken:
             raise RuntimeError(
