@@ -100,6 +100,8 @@ def test_what_from_pretrained_is_given():
             state_dict=stored(folder),
             experts_implementation="sparsemesh",
         )
+    with pytest.raises(TypeError, match="quantization_config must be a config"):
+        load(plain("fp8-in-32"), quantization_config="nf4")
     with pytest.raises(ValueError, match="format must be one of"):
         ExpertsQuantConfig("int8")
     with pytest.raises(ValueError, match="block must be 32 or 128"):

@@ -37,6 +37,8 @@ def holder_of(config: Any) -> Any:
 def _as_dict(settings: Any) -> dict[str, Any]:
     if settings is None or isinstance(settings, dict):
         return settings or {}
+    if not hasattr(settings, "to_dict"):
+        raise TypeError(f'quantization_config must be a config, such as ExpertsQuantConfig("nf4"); got {settings!r}')
     return dict(settings.to_dict(), **({"dequantize": True} if getattr(settings, "dequantize", False) else {}))
 
 
