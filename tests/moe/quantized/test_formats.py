@@ -1,5 +1,8 @@
 """Each format against its maker's own code, and `quantize`."""
 
+import io
+import pickle
+
 import pytest
 import torch
 
@@ -76,6 +79,23 @@ def test_quantize_errs_as_little_as_its_bits_allow_at_any_size(format, most, dty
     assert not found.scales.requires_grad
     assert (back - given).norm() < most * given.norm()
     assert torch.equal(found[1:].dequantize(torch.float64), back[1:])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_dtypes_largest_weights_stay_finite(format):
+    for dtype in (*DTYPES, torch.float16):
+        weight = torch.tensor([[[-1.0, 1.0]]], dtype=dtype) * torch.finfo(dtype).max
+        assert (quantize(weight, format).dequantize(dtype) / weight - 1).abs().max() < 0.26
+
+
+def test_pickle_and_torchs_safe_load_give_it_back():
+    made = quantize(weights(2, 5, 31), "mxfp4")
+    in_e8m0 = QuantizedWeight(made.data, made.scales.view(torch.float8_e8m0fnu), "mxfp4", made.shape)
+    for weight in (in_e8m0, quantize(weights(2, 5, 31), "fp8")):
+        torch.save(weight, file := io.BytesIO())
+        for again in (pickle.loads(pickle.dumps(weight)), torch.load(io.BytesIO(file.getvalue()))):
+            assert (again.data.dtype, again.scales.dtype) == (weight.data.dtype, weight.scales.dtype)
+            assert torch.equal(again.dequantize(), weight.dequantize())
 
 
 def test_mxfp4_gives_back_what_it_holds_exactly():

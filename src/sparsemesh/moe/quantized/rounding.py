@@ -45,6 +45,9 @@ def quantize(weight: Tensor, format: str, *, block: int | None = None) -> Quanti
         largest = blocks.abs().amax((1, 3), keepdim=True)
         if not largest.isfinite().all():
             raise ValueError(f"weight has an infinity or a NaN in expert {expert}, which no format holds; replace it")
+        if found in (INT4, MXFP4):  # They may round up by a seventh, which the weights' dtype has to hold.
+            limit = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max) * 7 / 8
+            blocks, largest = blocks.clamp(-limit, limit), largest.clamp(max=limit)
         codes, chosen = _ROUNDINGS[format](blocks, largest, scale_dtype)
         data[expert] = _packed(codes.view(padded.shape)[:rows], found, columns)
         scales[expert] = chosen.view(grid)

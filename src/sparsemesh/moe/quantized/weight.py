@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,9 +90,23 @@ class QuantizedWeight:
         data = self.data[experts]
         return QuantizedWeight(data, self.scales[experts], self.format, (data.shape[0], *self.shape[1:]))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With 8-bit floats as their bytes, since `pickle` cannot read them back."""
+        tensors = [
+            (each.view(torch.uint8) if each.itemsize == 1 else each, each.dtype) for each in (self.data, self.scales)
+        ]
+        return {"tensors": tensors, "format": self.format, "shape": tuple(self.shape)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What a file holds is checked like any arguments."""
+        data, scales = (each if each.dtype == dtype else each.view(dtype) for each, dtype in state["tensors"])
+        QuantizedWeight.__init__(self, data, scales, state["format"], state["shape"])
+
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format!r}, shape={list(self.shape)}, block={self.block}, device='{self.device}')"
 
+
+torch.serialization.add_safe_globals([QuantizedWeight])
 
 Matrix = Tensor | QuantizedWeight
 """What `fused_moe` takes for a matrix of the experts."""
