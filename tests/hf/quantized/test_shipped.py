@@ -21,6 +21,7 @@ from shipped import (
 )
 from transformers import AutoModel, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from sparsemesh.hf import ExpertsQuantConfig
 from sparsemesh.hf.experts.forward import experts_of
@@ -54,6 +55,21 @@ def test_the_weights_are_the_makers_and_are_saved_as_they_came(name, tmp_path):
         >= settings_of(checkpoint(name))["quantization_config"].items()
     )
     assert load(tmp_path)(TOKENS).logits.equal(model(TOKENS).logits)
+
+
+def test_what_transformers_quantized_to_fp8_and_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # It asks for a GPU.
+    settings = FineGrainedFP8Config(weight_block_size=(32, 32))
+    theirs = load(plain("w4a16"), quantization_config=settings, experts_implementation=None, device_map="cpu")
+    theirs.save_pretrained(tmp_path / "theirs")
+    model, state = load(tmp_path / "theirs"), theirs.state_dict()
+    found, decode = packed_weights(model, torch.float32), Fp8Dequantize(None)._dequantize_one
+    assert len(found) == 4
+    assert (
+        differences(found, {key: decode(state[key], state[f"{key}_scale_inv"], torch.float32) for key in found}) == []
+    )
+    model.save_pretrained(tmp_path / "ours")
+    assert differences(stored(tmp_path / "ours"), stored(tmp_path / "theirs")) == []
 
 
 @pytest.mark.newest_only

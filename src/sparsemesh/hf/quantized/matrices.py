@@ -21,11 +21,18 @@ class Source(NamedTuple):
     is_stacked: bool
     is_flipped: bool
     """Whether it is stored `[K, N]`."""
+    shares_scales: bool = False
+    """Whether each expert's part has codes of its own, and one tensor has the scales of the whole matrix."""
 
     @property
     def is_quantized(self) -> bool:
         """Once it is checked, all its weights are, or none."""
         return self.parts[0][0].scales is not None
+
+    @property
+    def of_scales(self) -> "Source":
+        """Where its scales lie."""
+        return Source([self.parts[0][:1]], True, self.is_flipped) if self.shares_scales else self
 
 
 class Matrix(NamedTuple):
@@ -63,7 +70,7 @@ def as_stored(name: str, shape: tuple[int, ...], source: Source, checkpoint: Che
     ((data_dtype, scale_dtype),), (format, (height, width)) = dtypes, checkpoint.format_of(weights[0])
     if format == FP8.name and scale_dtype.itemsize == 2:
         scale_dtype = torch.float32
-    (count, rows, columns), parts = shape, len(source.parts)
+    (count, rows, columns), parts = shape, len(source.of_scales.parts)
     packing = Packing(format, shape, data_dtype, scale_dtype, is_pair=parts > 1 and rows // parts % height != 0)
     return Matrix(name, packing, (count, parts * -(-(rows // parts) // height), -(-columns // width)), source)
 
@@ -88,10 +95,9 @@ def read(
     whole = convert(matrix.name) if source is None and not data.is_meta else None
     for place, expert in enumerate(() if data.is_meta else experts):
         if source is not None and source.is_quantized:
-            for index, out in ((1, data[place]), (2, scales[place])):
-                for part, piece in zip(
-                    out.chunk(len(source.parts)), _pieces(source, tensors, expert, index), strict=True
-                ):
+            for index, where, out in ((1, source, data[place]), (2, source.of_scales, scales[place])):
+                pieces = _pieces(where, tensors, expert, index)
+                for part, piece in zip(out.chunk(len(where.parts)), pieces, strict=True):
                     part.copy_(piece.reshape(part.shape))
             _check_sizes(matrix, source, tensors, expert)
             continue
@@ -133,6 +139,7 @@ def write(matrix: Matrix, checkpoint: Checkpoint, name: str, held: Tensor) -> It
         # No matrix has this shape, so transformers refuses it unless it has our loader.
         yield name, whole.flatten(1) if is_data else whole
         return
+    source = source if is_data else source.of_scales
     for part, rows in zip(source.parts, whole.chunk(len(source.parts), 1), strict=True):
         for weight, piece in zip(part, [rows] if source.is_stacked else rows, strict=True):
             key, piece = weight.data if is_data else str(weight.scales), piece.mT if source.is_flipped else piece

@@ -55,6 +55,7 @@ def make_plan(model: Any, conversions: list[Any], checkpoint: Checkpoint) -> tup
     """With the route of each packed matrix. The model is not changed."""
     weights, is_ours = checkpoint.weights(), checkpoint.scheme.method == NAME
     routes = find_routes(model, conversions, weights, {each.name for each in weights if is_ours and each.scales})
+    routes = {name: _with_shared_scales(route, checkpoint) for name, route in routes.items()}
     matrices = [
         matrix
         for path, module in model.named_modules()
@@ -76,6 +77,19 @@ def make_plan(model: Any, conversions: list[Any], checkpoint: Checkpoint) -> tup
             checkpoint.check_not_codes(weight)
     names = {name: route.all_weights[0].name for name, route in routes.items() if route.converter is None}
     return Plan(checkpoint, matrices, others, {}, names), taken
+
+
+def _with_shared_scales(route: Route, checkpoint: Checkpoint) -> Route:
+    """Saving what it has quantized to FP8, transformers splits the codes by expert, and leaves the scales stacked."""
+    headers, parts = checkpoint.headers, {key: part for key, part in route.weights.items() if key is not None}
+    if checkpoint.scheme.method != "fp8" or route.layout != "by expert" or len(route.weights.get(None, ())) != 1:
+        return route
+    (stack,) = route.weights[None]
+    if stack.data in headers or any(each.scales in headers for part in parts.values() for each in part):
+        return route
+    return route._replace(
+        weights={key: [each._replace(scales=stack.scales) for each in part] for key, part in parts.items()}
+    )
 
 
 def _plan_matrix(model: Any, name: str, routes: dict[str, Route], checkpoint: Checkpoint) -> Matrix | None:
@@ -121,9 +135,11 @@ def _source(
     is_flipped = is_transposed and not (first.scales and checkpoint.scheme.method in (NAME, "mxfp4"))
     if route.layout == "either way round":
         is_flipped ^= checkpoint.headers[first.data].shape[1] != (columns if is_transposed else rows)
+    is_shared = first.scales is not None and not is_stacked and first.scales.endswith("_proj_scale_inv")
     for weight in route.all_weights:
-        checkpoint.check(weight, (count,) * is_stacked + (rows // len(parts), columns), is_flipped)
-    return Source(parts, is_stacked, is_flipped)
+        own = (count,) * is_stacked + (rows // len(parts), columns)
+        checkpoint.check(weight, own, is_flipped, shape if is_shared else None)
+    return Source(parts, is_stacked, is_flipped, is_shared)
 
 
 def _check_count(name: str, part: list[Stored], count: int) -> None:

@@ -102,8 +102,13 @@ class Checkpoint(NamedTuple):
         if weight.scales is None and (dtype := self.headers[weight.data].dtype) not in FLOATS:
             raise self.refusal(f"the checkpoint's {weight.data} is {dtype}, and has no scales that we know")
 
-    def check(self, weight: Stored, shape: tuple[int, ...], is_flipped: bool = False) -> None:
-        """Raise ValueError unless it holds a weight of `[..., N, K]`, or if `is_flipped` its transpose."""
+    def check(
+        self, weight: Stored, shape: tuple[int, ...], is_flipped: bool = False, scaled: tuple[int, ...] | None = None
+    ) -> None:
+        """Raise ValueError unless it holds a weight of `[..., N, K]`, or if `is_flipped` its transpose.
+
+        `scaled` is the shape that its scales are for, if they are those of a whole stack.
+        """
         self.check_present(weight)
         *experts, rows, columns = shape
         if weight.scales is None:
@@ -118,6 +123,7 @@ class Checkpoint(NamedTuple):
         # Qwen ships some of its FP8 scales in bfloat16.
         scale_dtypes = (*found.scale_dtypes, torch.bfloat16, torch.float16) if found is FP8 else found.scale_dtypes
         self._expect(weight.data, found.data_dtypes, data, is_flipped, whose)
+        *experts, rows, columns = scaled or shape
         grid = (*experts, -(-rows // height), -(-columns // width))
         return self._expect(weight.scales, scale_dtypes, grid, is_flipped, whose)
 
