@@ -1,4 +1,4 @@
-"""`patch` for models with sparse attention. Importing this also offers `experts_implementation="sparsemesh"`."""
+"""`patch`, and models on a mesh. Importing this also offers `experts_implementation="sparsemesh"`."""
 
 from sparsemesh.core.extras import require
 
@@ -17,10 +17,10 @@ from sparsemesh.hf.parallel.loading import load  # noqa: E402
 from sparsemesh.hf.parallel.router_loss import pool_router_loss  # noqa: E402
 from sparsemesh.hf.parallel.saving import save  # noqa: E402
 from sparsemesh.hf.parallel.sharding import fully_shard  # noqa: E402
+from sparsemesh.hf.patching import patch  # noqa: E402
 from sparsemesh.hf.quantized.config import ExpertsQuantConfig  # noqa: E402
 from sparsemesh.hf.quantized.loading import watch_loading  # noqa: E402
 from sparsemesh.hf.quantized.saving import watch_saving  # noqa: E402
-from sparsemesh.hf.sparse.patching import patch  # noqa: E402
 
 ExpertsInterface.register(NAME, experts_forward)
 watch_models()

@@ -64,7 +64,8 @@ def test_a_release_that_differs_is_refused_and_the_model_left_alone(owner, name,
 
 
 def test_a_release_that_lacks_a_name_is_refused(monkeypatch):
+    model = build("deepseek_v32")
     monkeypatch.delitem(sys.modules, "sparsemesh.hf.sparse.layers", raising=False)
     monkeypatch.delattr(deepseek, "DeepseekV32Indexer")
     with pytest.raises(ImportError, match=REFUSAL.format("DeepseekV32Indexer")):
-        patch(torch.nn.Identity())
+        patch(model)

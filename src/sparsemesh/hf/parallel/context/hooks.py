@@ -10,11 +10,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreT
 
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.core.groups import meeting_place
+from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.parallel.context.attention import attention_forward, describe_mask
 from sparsemesh.hf.parallel.context.batch import PLAN
 from sparsemesh.hf.parallel.context.shard import ShardMask
 from sparsemesh.hf.parallel.router_loss import is_pooled
-from sparsemesh.hf.sparse.patching import copy_configs
 from sparsemesh.ring.plan import SequencePlan
 
 NAME = "sparsemesh_ring"

@@ -1,0 +1,1 @@
+"""Decoder layers under `torch.compile`, for `patch(model, compile=True)`."""
