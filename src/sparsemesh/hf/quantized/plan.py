@@ -10,7 +10,7 @@ from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.quantized import dense
 from sparsemesh.hf.quantized.matrices import Matrix, Source, as_stored, to_be_quantized
 from sparsemesh.hf.quantized.routes import Route, find_routes
-from sparsemesh.hf.quantized.stored import Checkpoint, Stored
+from sparsemesh.hf.quantized.stored import STACKED_SCALES, Checkpoint, Stored
 from sparsemesh.moe.quantized.formats import FP8
 
 PLAN = "_sparsemesh_plan"
@@ -80,16 +80,18 @@ def make_plan(model: Any, conversions: list[Any], checkpoint: Checkpoint) -> tup
 
 
 def _with_shared_scales(route: Route, checkpoint: Checkpoint) -> Route:
-    """Saving what it has quantized to FP8, transformers splits the codes by expert, and leaves the scales stacked."""
-    headers, parts = checkpoint.headers, {key: part for key, part in route.weights.items() if key is not None}
-    if checkpoint.scheme.method != "fp8" or route.layout != "by expert" or len(route.weights.get(None, ())) != 1:
+    """Saving what it has quantized to FP8, transformers renames or splits the codes, and leaves the scales alone."""
+    strays = [each for each in route.all_weights if each.data not in checkpoint.headers]
+    codes = [each for each in route.all_weights if each not in strays]
+    if len(strays) != 1 or not str(scales := strays[0].scales).endswith(STACKED_SCALES):
         return route
-    (stack,) = route.weights[None]
-    if stack.data in headers or any(each.scales in headers for part in parts.values() for each in part):
+    if not codes or any(each.scales is None or each.scales in checkpoint.headers for each in codes):
         return route
-    return route._replace(
-        weights={key: [each._replace(scales=stack.scales) for each in part] for key, part in parts.items()}
-    )
+    parts = {
+        key: [each._replace(scales=scales) for each in part if each not in strays]
+        for key, part in route.weights.items()
+    }
+    return route._replace(weights={key: part for key, part in parts.items() if part})
 
 
 def _plan_matrix(model: Any, name: str, routes: dict[str, Route], checkpoint: Checkpoint) -> Matrix | None:
@@ -135,7 +137,7 @@ def _source(
     is_flipped = is_transposed and not (first.scales and checkpoint.scheme.method in (NAME, "mxfp4"))
     if route.layout == "either way round":
         is_flipped ^= checkpoint.headers[first.data].shape[1] != (columns if is_transposed else rows)
-    is_shared = first.scales is not None and not is_stacked and first.scales.endswith("_proj_scale_inv")
+    is_shared = first.scales is not None and any(each.scales == first.scales for each in route.all_weights[1:])
     for weight in route.all_weights:
         own = (count,) * is_stacked + (rows // len(parts), columns)
         checkpoint.check(weight, own, is_flipped, shape if is_shared else None)

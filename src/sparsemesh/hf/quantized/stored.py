@@ -11,6 +11,8 @@ from sparsemesh.hf.experts.packed import SCALES
 from sparsemesh.hf.quantized.schemes import COMPRESSED, Scheme, cure
 from sparsemesh.moe.quantized.formats import FORMATS, FP8, MXFP4
 
+STACKED_SCALES = "_proj_scale_inv"
+"""How the name of FP8 scales ends, if they are for all of a layer's experts."""
 _NARROW = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8, torch.int32)
 _UNKNOWN = ("weight_zero_point", "weight_g_idx", "weight_global_scale", "input_scale", "activation_scale")
 
