@@ -149,10 +149,11 @@ def test_load_state_dict_takes_what_was_saved_as_trainer_gives_it_and_no_floats_
     assert differences(again.state_dict(), ours.state_dict()) == []
     with pytest.raises(ValueError, match=r"state_dict has .*gate_up_proj in torch\.bfloat16"):
         ours.load_state_dict(load(source).state_dict(), strict=False)
-    for name in ("fp8-in-32", "w4a16"):
-        (model := damaged(load(checkpoint(name)))).load_state_dict(stored(checkpoint(name)), strict=False)
-        found, expected = (each.model.layers[0].self_attn.state_dict() for each in (model, load(checkpoint(name))))
-        assert differences(found, expected) == []
+    for name in ("deepseek-v4", "w4a16"):  # The first is stored under other names than the model's.
+        model = load(checkpoint(name))
+        expected = {key: each.clone() for key, each in model.named_parameters() if each.requires_grad}
+        damaged(model).load_state_dict(stored(checkpoint(name)), strict=False)
+        assert differences({key: model.get_parameter(key) for key in expected}, expected) == []
 
 
 def test_a_matrix_that_its_makers_spared_stays_in_16_bits(tmp_path):

@@ -38,17 +38,21 @@ def attach(model: Any, plan: Plan) -> None:
 
 
 def _before_loading(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Trainer resumes with `load_state_dict`, which would take the saved codes of attention for its weights."""
+    """Trainer resumes with `load_state_dict`, which knows neither the saved names nor the saved codes of attention."""
     plan: Plan | None = vars(model).get(PLAN)
-    for weight in plan.dense if plan else ():
+    if plan is None:
+        return
+    for weight in plan.dense:
         data, scales = state.get(prefix + weight.data), state.get(f"{prefix}{weight.scales}")
-        if plan is None or data is None or data.dtype != plan.checkpoint.dtype(weight.data):
+        if data is None or data.dtype != plan.checkpoint.dtype(weight.data):
             continue
         if scales is None:
             raise ValueError(f"state_dict has the codes of {weight.name}, but no {weight.scales}; give both together")
         for key in weight.keys:
             state.pop(prefix + key, None)
         state[prefix + weight.name] = dense.Expanded(data, scales, dense.shape_of(weight, plan.checkpoint)[1])[...]
+    names = {prefix + name: prefix + stored for name, stored in plan.stored_names.items()}
+    state |= {name: state.pop(stored) for name, stored in names.items() if name not in state and stored in state}
 
 
 def make_plan(model: Any, conversions: list[Any], checkpoint: Checkpoint) -> tuple[Plan, dict[str, Route]]:
