@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from adapted import TOKENS, assert_match, results
+from families import tiny
 from shipped import (
     NAMES,
     checkpoint,
@@ -57,10 +58,14 @@ def test_the_weights_are_the_makers_and_are_saved_as_they_came(name, tmp_path):
     assert load(tmp_path)(TOKENS).logits.equal(model(TOKENS).logits)
 
 
-def test_what_transformers_quantized_to_fp8_and_saved(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("granitemoe", marks=pytest.mark.newest_only)])
+def test_what_transformers_quantized_to_fp8_and_saved(family, tmp_path, monkeypatch):
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # It asks for a GPU.
+    source = plain("w4a16")
+    if family == "granitemoe":
+        tiny(family, hidden_size=128, intermediate_size=64).bfloat16().save_pretrained(source := tmp_path / "plain")
     settings = FineGrainedFP8Config(weight_block_size=(32, 32))
-    theirs = load(plain("w4a16"), quantization_config=settings, experts_implementation=None, device_map="cpu")
+    theirs = load(source, quantization_config=settings, experts_implementation=None, device_map="cpu")
     theirs.save_pretrained(tmp_path / "theirs")
     model, state = load(tmp_path / "theirs"), theirs.state_dict()
     found, decode = packed_weights(model, torch.float32), Fp8Dequantize(None)._dequantize_one
@@ -70,6 +75,18 @@ def test_what_transformers_quantized_to_fp8_and_saved(tmp_path, monkeypatch):
     )
     model.save_pretrained(tmp_path / "ours")
     assert differences(stored(tmp_path / "ours"), stored(tmp_path / "theirs")) == []
+    if any(key.endswith("_proj_scale_inv") for key in stored(tmp_path / "theirs")):  # Older releases split them too.
+        with pytest.raises(ValueError, match=r"would not apply the checkpoint's .*down_proj_scale_inv"):
+            load(tmp_path / "theirs", quantization_config=FineGrainedFP8Config(dequantize=True))
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_dequantizing_applies_the_scales_of_stacked_experts(place, tmp_path):
+    name, settings = "qwen3-vl-fp8", FineGrainedFP8Config(dequantize=True)
+    places = {"device_map": {"model": place, "lm_head": "cpu"}, "offload_folder": tmp_path}
+    model = load(checkpoint(name), quantization_config=settings, **places)
+    with torch.no_grad():
+        assert model(TOKENS).logits.equal(load(checkpoint(name))(TOKENS).logits)
 
 
 @pytest.mark.newest_only

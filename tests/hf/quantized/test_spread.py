@@ -63,8 +63,20 @@ def test_a_rank_quantizes_only_its_own_experts(tmp_path, monkeypatch):
         return tensors_of(model)
 
     assert differences(on_ranks(program), expected) == []
-    assert sum(calls) == 2 * 2 * 4
-    assert differences(tensors_of(load(tmp_path)), expected) == []
+    assert sum(calls) == 2 * 4
+    assert differences(tensors_of(load(tmp_path / "out")), expected) == []
+
+
+@pytest.mark.newest_only
+def test_load_dequantizes_stacked_experts_for_a_model_that_is_not_packed():
+    folder = checkpoint("qwen3-vl-fp8")
+    expected = unpacked(load(folder))
+
+    def program():
+        hf.load(model := hf.parallelize(empty_like(expected), mesh_of(ep=1)), folder)
+        return tensors_of(model)
+
+    assert differences(on_ranks(program, 1), tensors_of(expected)) == []
 
 
 @pytest.mark.newest_only

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from sparsemesh.hf.experts.adapters import factors_of, transformers_model, unwrapped
-from sparsemesh.hf.experts.forward import NAME
+from sparsemesh.hf.experts.forward import NAME, experts_of
 from sparsemesh.hf.experts.meta_factors import note_loaded
 from sparsemesh.hf.experts.packed import has_packed
 from sparsemesh.hf.parallel.shards import mesh_device, put, reshard, under_fsdp
@@ -66,12 +66,13 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
         else:
             stream.take(own, initial)
     stored, _ = PreTrainedConfig.get_config_dict(name)
-    config, experts = _config_for(model, stored), NAME if has_packed(model) else "eager"
+    config = _config_for(model, stored)
+    is_ours = has_packed(model) or (hasattr(config, "quantization_config") and bool(experts_of(model)))
     # Without a config.json, transformers would fail as it looks for these settings.
     settings = None if stored else getattr(model, "generation_config", None)
     try:
         twin, report = stream.read(
-            model, name, config=config, generation_config=settings, experts_implementation=experts
+            model, name, config=config, generation_config=settings, experts_implementation=NAME if is_ours else "eager"
         )
     except SafetensorError as error:
         raise OSError(f"a file of name_or_dir {name!r} cannot be read, so fetch or save it again: {error}") from error

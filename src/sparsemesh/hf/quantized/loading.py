@@ -21,7 +21,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 
 from sparsemesh.hf.experts.packed import SCALES, as_held, pack
-from sparsemesh.hf.quantized import dense, matrices
+from sparsemesh.hf.quantized import dense, dequantizing, matrices
 from sparsemesh.hf.quantized.choice import choose
 from sparsemesh.hf.quantized.plan import PLAN, Plan, attach, make_plan
 from sparsemesh.hf.quantized.routes import Route
@@ -95,10 +95,7 @@ class Quantizer(HfQuantizer):
             plain = dataclasses.replace(plain, dtype_plan=wide)
         places = settings.device_map or {"": "cpu"}
         rest = _without_packed(plan, routes, state, is_empty={str(each) for each in places.values()} == {"meta"})
-        # What is offloaded to disk is read from the checkpoint if the index has it, and else written anew.
-        changed = {key for each in plan.dense for key in each.keys} | (state.keys() - rest.keys())
-        for name in [name for name, entry in (offloaded or {}).items() if entry["weight_name"] in changed]:
-            del offloaded[name]
+        _forget(offloaded, {key for each in plan.dense for key in each.keys} | (state.keys() - rest.keys()))
         report, offloaded = stock(model, rest, plain, offloaded)
 
         def convert(name: str) -> Tensor:
@@ -155,6 +152,20 @@ def _without_packed(plan: Plan, routes: dict[str, Route], state: dict[str, Any],
     return rest
 
 
+def _forget(offloaded: Any, keys: set[str]) -> None:
+    """What is offloaded to disk is read from the checkpoint if this index has it, and else written anew."""
+    for name in [name for name, entry in (offloaded or {}).items() if entry["weight_name"] in keys]:
+        del offloaded[name]
+
+
+def _load_dequantized(stock: Any, model: Any, state: dict[str, Any], settings: Any, offloaded: Any) -> Any:
+    scaled = dequantizing.with_stacks_scaled(state, settings.hf_quantizer.quantization_config, settings.dtype)
+    _forget(offloaded, {key for key in state if scaled.get(key) is not state[key]})
+    report, offloaded = stock(model, scaled, settings, offloaded)
+    dequantizing.check_applied(model, report.unexpected_keys)
+    return report, offloaded
+
+
 def watch_loading() -> None:
     """Wrap transformers' choice of a quantizer, and its loader. A model that does not ask for us passes through."""
     module: Any = modeling_utils
@@ -170,6 +181,8 @@ def watch_loading() -> None:
     def convert_and_load(model: Any, state_dict: Any, load_config: Any, disk_offload_index: Any = None) -> Any:
         if isinstance(ours := load_config.hf_quantizer, Quantizer):
             return ours.load(load, model, state_dict, load_config, disk_offload_index)
+        if dequantizing.is_dequantizing(model, getattr(ours, "quantization_config", None)):
+            return _load_dequantized(load, model, state_dict, load_config, disk_offload_index)
         return load(model, state_dict, load_config, disk_offload_index)
 
     module.get_hf_quantizer, module.convert_and_load_state_dict_in_model = get_hf_quantizer, convert_and_load

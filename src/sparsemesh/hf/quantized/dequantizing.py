@@ -1,0 +1,60 @@
+"""`FineGrainedFP8Config(dequantize=True)`, for a model that asks for us.
+
+transformers skips the scales of stacked experts, such as Qwen3-VL's, and takes their codes for the weights.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemesh.hf.experts.forward import asks, experts_of
+from sparsemesh.hf.quantized.schemes import method_of
+from sparsemesh.hf.quantized.stored import STACKED_SCALES
+from sparsemesh.moe.quantized.formats import FP8
+from sparsemesh.moe.quantized.weight import QuantizedWeight
+
+
+def is_dequantizing(model: Any, settings: Any) -> bool:
+    """Whether a quantizer's `settings` are those, and the model such a one."""
+    is_asked = getattr(settings, "dequantize", False) and method_of(vars(settings)) == "fp8"
+    return is_asked and any(map(asks, experts_of(model)))
+
+
+@dataclass
+class _Stack:
+    """Stands for a slice of a safetensors file in transformers' loader, which indexes it when its turn comes."""
+
+    data: Any
+    scales: Any
+    dtype: torch.dtype
+
+    def get_shape(self) -> list[int]:
+        return list(self.data[...].shape)
+
+    def is_floating_point(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return QuantizedWeight(self.data[...], self.scales[...].float(), FP8.name).dequantize(self.dtype)[index]
+
+
+def with_stacks_scaled(state: dict[str, Any], settings: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """A checkpoint with each stack's weights in the place of its codes and scales."""
+    state = dict(state)
+    for key in list(state) if tuple(settings.weight_block_size or ()) in FP8.blocks else ():
+        if key.endswith(STACKED_SCALES) and (name := key.removesuffix("_scale_inv")) in state:
+            state[name] = _Stack(state[name], state.pop(key), dtype)
+    return state
+
+
+def check_applied(model: Any, unexpected: Iterable[str]) -> None:
+    """Raise ValueError if the loader has passed over the scales of one of the model's matrices."""
+    scales = {f"{name}_scale_inv" for name, each in model.named_parameters() if each.dim() == 3}
+    if skipped := scales.intersection(unexpected):
+        raise ValueError(
+            f"with dequantize=True, transformers would not apply the checkpoint's {min(skipped)}; "
+            "leave quantization_config out to keep the experts packed, or load the 16-bit checkpoint"
+        )
