@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparsemesh import quantize
 from sparsemesh.hf import ExpertsQuantConfig
-from sparsemesh.hf.experts.forward import experts_of, matrix_names
+from sparsemesh.hf.experts.forward import experts_of, is_experts, matrix_names
 from sparsemesh.hf.experts.gates import find_gate
 
 pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
@@ -22,7 +22,7 @@ ODD = {"aria_text", "ernie4_5_vl_moe", "granitemoe", "inkling_mm_model", "nemotr
 def round_experts(model, format, block=None):
     """In place. Gives the matrices."""
     rounded = {}
-    for path, module in ((path, each) for path, each in model.named_modules() if each in experts_of(model)):
+    for path, module in ((path, each) for path, each in model.named_modules() if is_experts(each)):
         for name in matrix_names(module):
             weight = getattr(module, name).mT if module.is_transposed else getattr(module, name)
             weight.copy_(quantize(weight, format, block=block).dequantize(weight.dtype))
@@ -51,11 +51,11 @@ class Largest(TorchDispatchMode):
     ],
 )
 def test_an_expert_at_a_time_is_quantized_and_what_is_saved_loads_again(name, format, block, dtype, tmp_path):
-    options = {"dtype": dtype, "experts_implementation": None}
+    folder, options = plain(name), {"dtype": dtype, "experts_implementation": None}
     with Largest() as largest:
-        model = load(plain(name), quantization_config=ExpertsQuantConfig(format, block=block), **options)
+        model = load(folder, quantization_config=ExpertsQuantConfig(format, block=block), **options)
     with Largest() as usual:
-        stock = load(plain(name), dtype=dtype)
+        stock = load(folder, dtype=dtype)
     assert largest.most <= 1
     assert usual.most == 4 or name == "gpt-oss"  # Whose experts are stored stacked.
     expected = round_experts(stock, format, block)

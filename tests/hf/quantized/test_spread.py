@@ -1,11 +1,12 @@
 """Packed experts on a mesh, against one device."""
 
+import math
 from unittest import mock
 
 import pytest
 import torch
 from adapted import adapt, assert_match, results
-from shipped import checkpoint, differences, load, plain, settings_of, stored, unpacked
+from shipped import checkpoint, differences, load, plain, settings_of, stored, unpacked, write
 from spread_models import empty_like, mesh_of, spread, tensors_of
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
@@ -21,6 +22,19 @@ def on_ranks(program, ranks=2):
     return simulate(program, "h100-8", ranks=ranks).returns[-1]
 
 
+def last_layer_of(folder, place):
+    """A checkpoint of that layer alone, since the simulator takes long for each tensor."""
+    config = settings_of(folder)
+    last = f".layers.{config['num_hidden_layers'] - 1}."
+    tensors = {
+        key.replace(last, ".layers.0."): each
+        for key, each in stored(folder).items()
+        if last in key or "layers" not in key
+    }
+    config |= {key: each[-1:] for key, each in config.items() if key.endswith("layer_types")}
+    return write(place, tensors, config | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
+
+
 def whole(found):
     return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
 
@@ -34,32 +48,35 @@ def whole(found):
     ],
 )
 def test_load_keeps_them_packed_and_save_gives_the_checkpoint_back(name, sizes, tmp_path):
-    folder = checkpoint(name)
-    expected, empties = tensors_of(load(folder)), [load(folder, **EMPTY) for _ in range(4)]
+    folder, ranks = last_layer_of(checkpoint(name), tmp_path / "in"), math.prod(sizes.values())
+    expected, empties = tensors_of(load(folder)), [load(folder, **EMPTY) for _ in range(ranks)]
+    assert "model.layers.0.mlp.experts.down_proj_scales" in expected
 
     def program():
         hf.load(model := spread(empties.pop().requires_grad_(False), mesh_of(**sizes)), folder)
-        hf.save(model, tmp_path)
+        hf.save(model, tmp_path / "out")
         return tensors_of(model)
 
-    assert differences(on_ranks(program, sizes.get("dp", 1) * sizes.get("ep", 1)), expected) == []
-    assert differences(stored(tmp_path), stored(folder)) == []
-    assert settings_of(tmp_path)["quantization_config"] == settings_of(folder)["quantization_config"]
+    assert differences(on_ranks(program, ranks), expected) == []
+    assert differences(stored(tmp_path / "out"), stored(folder)) == []
+    assert settings_of(tmp_path / "out")["quantization_config"] == settings_of(folder)["quantization_config"]
 
 
 @pytest.mark.newest_only
 def test_a_rank_quantizes_only_its_own_experts(tmp_path, monkeypatch):
-    folder, options = plain("fp8-in-32"), {"quantization_config": hf.ExpertsQuantConfig("nf4")}
+    """In float16, whose scales are held in a dtype of their own."""
+    folder, other = (last_layer_of(each("fp8-in-32"), tmp_path / each.__name__) for each in (plain, checkpoint))
+    options = {"quantization_config": hf.ExpertsQuantConfig("int4"), "dtype": torch.float16}
     expected, calls, quantize = tensors_of(load(folder, **options)), [], matrices.quantize
     monkeypatch.setattr(matrices, "quantize", lambda w, *a, **k: calls.append(not w.is_meta) or quantize(w, *a, **k))
 
     def program():
         hf.load(model := spread(load(folder, **EMPTY, **options), mesh_of(ep=2)), folder)
-        hf.save(model, tmp_path)
+        hf.save(model, tmp_path / "out")
         with pytest.raises(ValueError, match="not quantized as the model's are"):
-            hf.load(model, checkpoint("fp8-in-32"))
+            hf.load(model, other)
         with pytest.raises(ValueError, match="that ExpertsQuantConfig quantized"):
-            hf.load(spread(empty_like(load(folder)), mesh_of(ep=2)), tmp_path)
+            hf.load(spread(empty_like(load(folder)), mesh_of(ep=2)), tmp_path / "out")
         return tensors_of(model)
 
     assert differences(on_ranks(program), expected) == []
