@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from sparsemesh.sparse import operators
 from sparsemesh.sparse.backends.triton import backward
 
 
@@ -15,5 +16,6 @@ def force(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _dirty_memory_with_atomics(dirty_memory, monkeypatch):
-    """Fresh buffers hold NaN, but our backward is not told to be deterministic."""
-    monkeypatch.setattr(backward, "are_deterministic_algorithms_enabled", lambda: False)
+    """Fresh buffers hold NaN, but our ops are not told to be deterministic."""
+    for module in (backward, operators):
+        monkeypatch.setattr(module, "are_deterministic_algorithms_enabled", lambda: False)

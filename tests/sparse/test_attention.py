@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsemesh import sparse_attention
 from sparsemesh.core.devices import gpu_of
-from sparsemesh.sparse import reference
+from sparsemesh.sparse import operators, reference
 from sparsemesh.sparse.backends.triton import backward
 from sparsemesh.sparse.configs import count_splits
 from sparsemesh.sparse.menu import ATTEND, GRADIENT
@@ -81,6 +81,20 @@ def test_a_list_is_split_when_there_are_few_and_a_part_may_be_empty(force):
     q, kv, indices = attention(1, 2, 4, 32, 300, 190, KERNEL_DEVICE)
     indices[..., 32:] = -1
     assert_attention_right(q, kv, indices, backward=False, value_dim=16)
+
+
+def test_under_deterministic_algorithms_a_query_has_the_same_bits_in_any_batch(monkeypatch):
+    q, kv, indices = attention(1, 6, 4, 32, 600, 512, KERNEL_DEVICE)
+    many = 1 if KERNEL_DEVICE == "cpu" else 500
+
+    def differs():
+        batches = (q[:, :1], indices[:, :1]), (q.repeat(1, many, 1, 1), indices.repeat(1, many, 1))
+        outs = [sparse_attention(own, kv, listed, value_dim=32, scale=0.2)[:, 0] for own, listed in batches]
+        return not torch.equal(*outs)
+
+    assert differs()
+    monkeypatch.setattr(operators, "are_deterministic_algorithms_enabled", lambda: True)
+    assert not differs()
 
 
 def test_splits_fill_the_gpu_and_no_more():

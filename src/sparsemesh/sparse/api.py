@@ -122,7 +122,8 @@ def sparse_attention(
     zeros, a log-sum-exp of -inf, and zero gradients. Under autocast, q and kv are cast to autocast's dtype.
 
     On a GPU the gradient of kv is summed with atomics, so its last bits vary. Under
-    `torch.use_deterministic_algorithms(True)` it repeats, more slowly.
+    `torch.use_deterministic_algorithms(True)` it repeats, more slowly, and a query's output has the same bits in any
+    batch.
 
     Args:
         q: `[batch, t_q, heads, dim]`.

@@ -1,5 +1,6 @@
 """Each op on the GPU: on its Hopper kernel if the config asks for that and it can run, and else on Triton's."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -39,12 +40,14 @@ def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU) -> N
         scoring.index_scores(call, out, _in_triton(SCORE, config, shape, gpu))
 
 
-def sparse_forward(call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, gpu: GPU) -> None:
+def sparse_forward(
+    call: Attention, out: Tensor, lse: Tensor, config: AttendConfig, gpu: GPU, may_split: bool = True
+) -> None:
     """Fill `out` and `lse`."""
-    if config.hopper and hopper_runs("sparse_attention", gpu) and hopper_attention.can_attend(call):
-        hopper_attention.attend(call, out, lse, config, gpu)
-    else:
-        forward.attend(call, out, lse, _in_triton(ATTEND, config, _one_query(call), gpu), gpu)
+    attend = hopper_attention.attend
+    if not (config.hopper and hopper_runs("sparse_attention", gpu) and hopper_attention.can_attend(call)):
+        attend, config = forward.attend, _in_triton(ATTEND, config, _one_query(call), gpu)
+    attend(call, out, lse, config if may_split else replace(config, resident=0), gpu)
 
 
 def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, gpu: GPU) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, are_deterministic_algorithms_enabled
 
 from sparsemesh.core.backends import kernels_run, launching, without_autocast
 from sparsemesh.core.devices import gpu_of
@@ -32,6 +32,7 @@ from sparsemesh.tuning.lookup import Op
 
 SCORES_AT_ONCE = 2**29
 """The bytes of scores that `select_keys` holds."""
+_MANY_QUERIES = 4096
 
 _SCORING = (
     "Tensor q, Tensor keys, Tensor? page_table, Tensor weights, Tensor? positions, SymInt first_pos, int pool, "
@@ -41,8 +42,9 @@ _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value
 
 
 def _run(
-    op: Op[Any, Any], shape: Any, like: Tensor, in_torch: Callable[[], object], *work: Any, unfit: str | None = None
-) -> None:
+    op: Op[Any, Any], shape: Any, like: Tensor, in_torch: Callable[[], object], *work: Any, unfit: str | None = None,
+    **options: Any,
+) -> None:  # fmt: skip
     """Give `work` to the function of `dispatch` that has the op's name, or if no kernel runs, call `in_torch`."""
     device = like.device
     if kernels_run(op.name, device, like.dtype, unfit):
@@ -50,7 +52,7 @@ def _run(
 
         gpu = gpu_of(device)
         with launching(device):
-            op.run(partial(getattr(dispatch, op.name), *work, gpu=gpu), shape, gpu)
+            op.run(partial(getattr(dispatch, op.name), *work, gpu=gpu, **options), shape, gpu)
     else:
         op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
         prepare_cublas(like)
@@ -157,7 +159,11 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     (attention, shape, unfit), (out, lse) = _attention(*arguments), _new_attended(*arguments)
     if shape is None:
         return out.zero_(), lse.fill_(-torch.inf)
-    _run(ATTEND, shape, out, partial(attend, attention, out, lse), attention, out, lse, unfit=unfit)
+    # A query keeps its bits in any batch if neither the config nor the splits of its list follow the batch.
+    if is_invariant := are_deterministic_algorithms_enabled():
+        shape = shape._replace(queries=_MANY_QUERIES)
+    in_torch = partial(attend, attention, out, lse)
+    _run(ATTEND, shape, out, in_torch, attention, out, lse, unfit=unfit, may_split=not is_invariant)
     return out, lse
 
 
