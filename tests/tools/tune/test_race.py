@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import count
 
-from sparsemesh.tools.tune.race import LEAST_ROUNDS, MARGINS, race
+from sparsemesh.tools.tune.race import HOST, LEAST_ROUNDS, MARGINS, race
 
 
 def run(speeds, holder=None, clock=lambda turn: 1, fails_on=None):
@@ -31,6 +31,14 @@ def test_the_slow_leave_early_and_the_close_run_to_the_end():
 
 def test_every_kind_of_input_counts():
     assert run({"fragile": {"even": 1, "skewed": 2}, "sturdy": {"even": 1.2, "skewed": 1.2}})[0].winner == "sturdy"
+
+
+def test_the_host_counts_where_the_gpu_would_wait_for_it_and_its_noise_does_not():
+    def finish(device, host):
+        return run({"quick": {"even": device, HOST: host}, "cheap": {"even": 1.05 * device, HOST: 0.1}})[0]
+
+    assert finish(0.04, 1.4) == ("cheap", {"quick": {"even": 0.04}, "cheap": {"even": 1.05 * 0.04}})
+    assert finish(2, 1.4).winner == finish(0.04, 0.13).winner == "quick"
 
 
 def test_the_neighbours_config_wins_only_a_tie():

@@ -7,7 +7,10 @@ from typing import NamedTuple
 from sparsemesh.tools.bench.timing import reorder
 
 Times = dict[str, float]
-"""The milliseconds of one config on each kind of input."""
+"""The milliseconds of one config on each kind of input. `run_round` may add those that a call takes the HOST."""
+HOST = "host"
+HOST_SLACK = 1.5
+"""The host's time is noisy, so a config is charged for it only beyond this many times the cheapest one's."""
 
 MARGINS = (2, 1.12, 1.08, 1.05, 1.04, 1.03, 1.03)
 """One for each round: how much slower than the leader a config may be, and stay in."""
@@ -40,13 +43,20 @@ def race(names: Sequence[str], run_round: Callable[[list[str]], dict[str, Times]
     best = min(scores, key=scores.__getitem__)
     winner = holder if holder in scores and scores[holder] <= TIE * scores[best] else best
     times = {
-        name: {kind: median(found[name][kind] for found in rounds if name in found) for kind in kinds}
+        name: {kind: median(found[name][kind] for found in rounds if name in found) for kind in kinds if kind != HOST}
         for name, kinds in rounds[0].items()
     }
     return Finish(winner, times)
 
 
+def _cost(times: Times, least_host: float) -> float:
+    """The GPU's time; and outside a graph, the GPU waits for a slower host."""
+    device = fmean(ms for kind, ms in times.items() if kind != HOST)
+    return device + max(times.get(HOST, 0) - max(device, HOST_SLACK * least_host), 0)
+
+
 def _scores(rounds: list[dict[str, Times]]) -> dict[str, float]:
     """Each survivor's time against the best of the same round, so that a drifting clock favours none."""
-    means = [{name: fmean(found[name].values()) for name in rounds[-1]} for found in rounds]
+    least_host = min(times.get(HOST, 0) for times in rounds[0].values())
+    means = [{name: _cost(found[name], least_host) for name in rounds[-1]} for found in rounds]
     return {name: median_low(mean[name] / min(mean.values()) for mean in means) for name in rounds[-1]}

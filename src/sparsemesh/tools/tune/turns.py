@@ -1,6 +1,7 @@
 """What the tuner asks of an op, and the timing that runs inside its worker."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -11,7 +12,7 @@ import torch
 from sparsemesh.tools.bench.timing import Work, flush_buffer, run_each, time_calls
 from sparsemesh.tools.check.vetting import Probe
 from sparsemesh.tools.check.worker import hold
-from sparsemesh.tools.tune.race import Times
+from sparsemesh.tools.tune.race import HOST, Times
 
 _TURN_MS, _MOST_CALLS = 1.0, 5
 
@@ -45,6 +46,7 @@ class _Track:
     def __init__(self, job: Job, shape: Any, device: torch.device) -> None:
         self.launches, self.flush = job.launches(shape, device), flush_buffer(device)
         self.works: dict[tuple[str, str], Work] = {}
+        self.host_ms: dict[str, float] = {}
         # No two graphs run at once, so all can keep their temporaries in the same memory.
         self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
@@ -56,6 +58,17 @@ class _Track:
         with torch.cuda.graph(graph, self.pool):
             work()
         return graph.replay
+
+
+def _host_ms(work: Work) -> float:
+    """The least that it takes to launch, outside a graph. The first call may have to plan for new addresses."""
+    times = []
+    for _ in range(_MOST_CALLS):
+        began = time.perf_counter()
+        work()
+        times.append(1e3 * (time.perf_counter() - began))
+        torch.cuda.synchronize()
+    return min(times)
 
 
 def prepare(job: Job, shape: Any, device: torch.device) -> None:
@@ -74,4 +87,9 @@ def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
         if more := min(math.floor(_TURN_MS / calls[0]), _MOST_CALLS - 1):
             calls += time_calls(track.works[name, kind], more, track.flush)
         times[kind] = median(calls) / len(track.launches[kind])
-    return times
+    if track.pool is None:
+        return times
+    if name not in track.host_ms:
+        launches = next(iter(track.launches.values()))
+        track.host_ms[name] = _host_ms(partial(run_each, launches, job.probe.op.configs[name])) / len(launches)
+    return times | {HOST: track.host_ms[name]}
