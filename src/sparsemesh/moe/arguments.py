@@ -37,6 +37,8 @@ _SHAPES = {
     "lora.down_b": ("E", "H", "r"),
 }
 _REQUIRED = ("gate_up", "gate_up[0]", "down")
+_passed: dict[object, torch.dtype] = {}
+"""The signatures of recent calls that were in order."""
 
 
 def check_pair(gate: Matrix, up: Matrix) -> None:
@@ -64,6 +66,29 @@ def check_call(
     """Refuse what `fused_moe` cannot take. Return the dtype to compute in."""
     if config is not None and not isinstance(config, MoEConfig):
         raise TypeError(f"config must be a sparsemesh.MoEConfig or None, got {type(config).__name__}")
+    arguments = x, expert_indices, expert_weights, experts
+    if torch.compiler.is_compiling():
+        return _check_tensors(*arguments)
+    try:
+        dtype = _passed.get(signature := _signature(*arguments))
+    except (AttributeError, TypeError):  # Something is no tensor, or has symbolic sizes.
+        return _check_tensors(*arguments)
+    if dtype is None:
+        if len(_passed) > 4096:
+            _passed.clear()
+        dtype = _passed[signature] = _check_tensors(*arguments)
+    return dtype
+
+
+def _signature(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts[Tensor]) -> object:
+    """All that `_check_tensors` reads."""
+    tensors = x, indices, weights, *experts.gate_up, *experts.down
+    described = [t if t is None else (type(t), t.shape, t.dtype, t.device, t.requires_grad) for t in tensors]
+    autocast = is_autocasting(device := x.device) and torch.get_autocast_dtype(device.type)
+    return *described, experts.activation.kind, experts.interleaved, experts.columns, autocast, torch.is_grad_enabled()
+
+
+def _check_tensors(x: Tensor, expert_indices: Tensor, expert_weights: Tensor, experts: Experts[Tensor]) -> torch.dtype:
     named = zip(argument_names(experts), experts.tensors, strict=True)
     parameters: dict[str, Any] = {name: each for name, each in named if each is not None or name in _REQUIRED}
     check_tensor("x", x)

@@ -112,7 +112,7 @@ class Experts(NamedTuple, Generic[T]):
         """Cast to the dtype that is computed in."""
         gate_up, down = self.gate_up.to(dtype), self.down.to(dtype)
         if self.columns is not None:
-            return self._replace(gate_up=gate_up, down=down, decoded=dtype)
+            return Experts(gate_up, down, self.activation, self.interleaved, self.lora_scales, self.columns, dtype)
         return self if gate_up is self.gate_up and down is self.down else self._replace(gate_up=gate_up, down=down)
 
     @property

@@ -85,19 +85,20 @@ def experts_forward(
     # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
     autocast, dtype = is_autocasting(hidden_states.device), _dtype(module, hidden_states)
     experts = fused_moe if parallel is None else partial(parallel, average=True)
+    own_dtype = hidden_states.dtype
     out = experts(
-        hidden_states if autocast else hidden_states.to(dtype),
+        hidden_states if autocast or own_dtype == dtype else hidden_states.to(dtype),
         top_k_index,
         top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float(),
         first,
         down,
-        activation=Activation(kind, limit, alpha),
+        activation=kind if limit is None and alpha is None else Activation(kind, limit, alpha),
         interleaved=interleaved,
         gate_up_bias=first_bias,
         down_bias=down_bias,
         lora=None if factors is None else factors.take(*matrix_names(module)),
     )
-    return out.to(hidden_states.dtype)
+    return out if out.dtype == own_dtype else out.to(own_dtype)
 
 
 def _unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -22,7 +23,7 @@ _CURVES_READ = ("forward", "act", "approximate", "inplace", "precomputed_constan
 
 def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
     if isinstance(value, (int, float)):
-        return "as is", guard_scalar(value)
+        return "as is", guard_scalar(value) if torch.compiler.is_compiling() else value
     if value is None or isinstance(value, (str, FunctionType, BuiltinFunctionType)):
         return "as is", value
     if isinstance(value, MethodType) and value.__self__ is owner:
@@ -41,9 +42,18 @@ def _read(module: nn.Module, name: str) -> Any:
     return getattr(module, name)
 
 
+def _present(module: nn.Module, names: tuple[str, ...]) -> list[str]:
+    """Every call asks, and a module takes microseconds to say that it lacks a name."""
+    kind = type(module)
+    if torch.compiler.is_compiling() or kind.__getattr__ is not nn.Module.__getattr__:
+        return [name for name in names if hasattr(module, name)]
+    own = {**vars(module), **module._modules, **module._parameters, **module._buffers}
+    return [name for name in names if name in own or hasattr(kind, name)]
+
+
 def recipe_of(module: nn.Module, names: tuple[str, ...] = _EXPERTS_READ) -> Recipe:
     """Describe the attributes that the known activations read."""
-    return tuple((name, *_describe(_read(module, name), module)) for name in names if hasattr(module, name))
+    return tuple([(name, *_describe(_read(module, name), module)) for name in _present(module, names)])
 
 
 class StandIn:
