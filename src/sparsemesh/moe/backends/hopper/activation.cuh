@@ -1,4 +1,4 @@
-// The activations and their derivatives, in float32. The same formulas as in triton/activation.py.
+// The activations and their derivatives, in float32. The values have the bits of triton/activation.py's.
 #pragma once
 #include "addresses.cuh"
 
@@ -12,8 +12,8 @@ inline float2 silu(float x) {
 
 // (1 + tanh z) / 2 is sigmoid(2z).
 inline float2 gelu_tanh(float x) {
-  constexpr float LINEAR = 1.5957691216057308, CUBIC = LINEAR * 0.044715;
-  float s = sigmoid(x * (LINEAR + CUBIC * x * x));
+  constexpr float LINEAR = 1.5957691216057308, CUBIC = 1.5957691216057308 * 0.044715;
+  float s = sigmoid(x * fmaf(CUBIC * x, x, LINEAR));
   return {x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)};
 }
 

@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(128, 6) combine(const __grid_consta
         // The weight of "no expert" may be anything, NaN included.
         float weight = job.weights && rows[at] >= 0 ? (float)job.weights[slot + at] : 1;
 #pragma unroll
-        for (int column = 0; column < 8; ++column) total[column] += weight * values[at][column];
+        for (int column = 0; column < 8; ++column) total[column] = fmaf(weight, values[at][column], total[column]);
       }
     }
     store_eight(job.out + (u64)token * job.width + 8 * thread, total);

@@ -1,6 +1,7 @@
 """The activations and their derivatives on the device, in float32.
 
-ACT is an `Activation`, and FLOAT32 says that the results will be kept in float32.
+ACT is an `Activation`, and FLOAT32 says that the results will be kept in float32. Otherwise the values have the
+bits of hopper/activation.cuh's, so keep the two in step.
 """
 
 import triton
@@ -12,6 +13,8 @@ NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
 # (1 + tanh z) / 2 is sigmoid(2z), so tanh GELU is x * sigmoid(x * (LINEAR + CUBIC * x * x)).
 LINEAR = tl.constexpr(1.5957691216057308)
 CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -19,9 +22,9 @@ def _sigmoid(x, FLOAT32: tl.constexpr):
     if FLOAT32:
         s = tl.sigmoid(x)
     else:
-        # exp2 and rsqrt are one instruction each; exp and a division add seven to guard bits that 16-bit floats lack.
-        root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
-        s = root * root
+        # One instruction each, as on Hopper. exp and a division add seven, to guard bits that 16-bit floats lack.
+        s = 1 + tl.exp2(x * -LOG2_E)
+        s = 1 / s if INTERPRETED else tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [s], tl.float32, True, 1)
     return s
 
 
@@ -33,7 +36,7 @@ def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr):
         s = _sigmoid(z, FLOAT32)
         value, slope = x * s, s * (1 + z * (1 - s))
     elif ACT.curve == "gelu_tanh":
-        s = _sigmoid(x * (LINEAR + CUBIC * x * x), FLOAT32)
+        s = _sigmoid(x * tl.fma(x * CUBIC, x, LINEAR), FLOAT32)
         value, slope = x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)
     elif ACT.curve == "gelu":
         s = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,13 +25,14 @@ class Schedule(NamedTuple):
 
 
 @with_fma
-@triton.jit
+@triton.jit(do_not_specialize=["chunk"])
 def _schedule_kernel(
-    offsets, table, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr
+    offsets, table, chunk, EXPERTS: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_M: tl.constexpr, STEP: tl.constexpr
 ):
     """One program lists the blocks of one expert, after those of all earlier experts."""
     expert = tl.program_id(0)
     lanes = tl.arange(0, STEP)
+    offsets += chunk
     first = 0
     for base in range(0, expert, STEP):
         earlier = base + lanes < expert
@@ -56,10 +56,8 @@ def schedule_rows(routing: Routing, block_m: int, chunk: Chunk = WHOLE) -> Sched
     offsets, rows = routing.offsets, routing.slot_of_row.shape[0]
     experts = (offsets.shape[0] - 1) // chunk.of
     most_blocks = (rows + min(experts, rows) * (block_m - 1)) // block_m
-    table = torch.empty(1 + 3 * most_blocks, dtype=torch.int32, device=offsets.device)
-    _schedule_kernel[(experts,)](
-        offsets[chunk.number :] if chunk.number else offsets, table, experts, chunk.of, block_m, STEP=128
-    )
+    table = offsets.new_empty(1 + 3 * most_blocks)
+    _schedule_kernel.launch(experts, (offsets, table), (chunk.number,), (experts, chunk.of, block_m, 128))
     return Schedule(table, most_blocks)
 
 
@@ -152,7 +150,8 @@ def add_bias(tile, bias, expert, column, WIDTH: tl.constexpr):
     if bias is not None:
         columns = column + tl.arange(0, tile.shape[1])
         pointers = bias[0] + expert.to(tl.int64) * bias[1] + columns.to(tl.int64) * bias[2]
-        tile += tl.load(pointers, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :]
+        # After a sum of one step, the compiler would make a plain addition that sum's first term, and not its last.
+        tile = tl.fma(tile, 1.0, tl.load(pointers, mask=columns < WIDTH, other=0.0).to(tl.float32)[None, :])
     return tile
 
 

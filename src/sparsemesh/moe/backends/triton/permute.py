@@ -37,16 +37,17 @@ def _combine_kernel(rows, row_of_slot, weights, out, WIDTH: tl.constexpr, TOP_K:
         slot = token * TOP_K + choice
         row = tl.load(row_of_slot + slot).to(tl.int64)
         values = tl.load(rows + row * WIDTH + columns, mask=(row >= 0) & (columns < WIDTH), other=0.0).to(tl.float32)
-        if weights is not None:
+        if weights is None:
+            total += values
+        else:
             # The weight of "no expert" may be anything, NaN included.
-            values *= tl.where(row >= 0, tl.load(weights + slot).to(tl.float32), 0.0)
-        total += values
+            total = tl.fma(values, tl.where(row >= 0, tl.load(weights + slot).to(tl.float32), 0.0), total)
     tl.store(out + token * WIDTH + columns, total, mask=columns < WIDTH)
 
 
 def _token_grid(tokens: Tensor) -> tuple[tuple[int, int], int]:
-    block = min(1024, triton.next_power_of_2(tokens.shape[1]))
-    return (len(tokens), triton.cdiv(tokens.shape[1], block)), block
+    block = min(1024, 1 << (tokens.shape[1] - 1).bit_length())
+    return (tokens.shape[0], -(-tokens.shape[1] // block)), block
 
 
 def spread(tokens: Tensor, routing: Routing, weights: Tensor | None = None) -> Tensor:

@@ -84,7 +84,7 @@ def project(
         for term, part in zip(terms, matrices, strict=True)
         for operand in (row_operand(term, (tile.block_m, tile.block_k), gpu), part)
     ]
-    _project_kernel[row_grid(schedule, triton.cdiv(out.shape[1], tile.block_n), tile, gpu)](
+    _project_kernel[row_grid(schedule, -(-out.shape[1] // tile.block_n), tile, gpu)](
         schedule.table,
         *(*operands, None, None)[:4],
         lora,

@@ -41,8 +41,7 @@ from sparsemesh.moe.weights import Experts, is_transposed
 def _up_kernel(
     table, x, first, second, lora, first_bias, second_bias, first_pre, second_pre, hidden,
     H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, FLOAT32: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, PACKED: tl.constexpr,
-    TILE: tl.constexpr,
+    ACT: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, PACKED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units: their pre-activation and activation.
 
@@ -51,6 +50,7 @@ def _up_kernel(
     """
     WIDTH: tl.constexpr = 2 * I if INTERLEAVED else I
     COLUMN_BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    DTYPE: tl.constexpr = hidden.dtype if isinstance(hidden, tl.tensor_descriptor) else hidden.base.dtype.element_ty
     row_blocks = tl.load(table)
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
         return
@@ -95,7 +95,8 @@ def _up_kernel(
                 column //= 2
             else:
                 gate, up = firsts[part], seconds[part]
-            values, _, _ = activate(gate, up, ACT, FLOAT32)
+            # Of the rounded values, as backward and the Hopper kernels take it.
+            values, _, _ = activate(gate.to(DTYPE), up.to(DTYPE), ACT, tl.float32 == DTYPE)
             store_block(hidden, start, end, column, I, values)
 
 
@@ -120,7 +121,7 @@ def project_up(
         operands = [stacked, None] if is_stacked else [matrix_operand(half, block, gpu) for half in matrices]
     else:
         matrices, operands = [], [*packed_parts(gate_up, model_width, gpu), None][:2]
-    _up_kernel[row_grid(schedule, triton.cdiv(expert_width, units), tile, gpu)](
+    _up_kernel[row_grid(schedule, -(-expert_width // units), tile, gpu)](
         schedule.table,
         row_operand(x, (tile.block_m, tile.block_k), gpu),
         *operands,
@@ -134,10 +135,9 @@ def project_up(
         STACKED=is_stacked,
         INTERLEAVED=experts.interleaved,
         ACT=experts.activation,
-        FLOAT32=hidden.element_size() == 4,
         COLUMNS=columns,
         SLICES=slices,
         PACKED=gate_up.scales is not None,
         TILE=tile,
-        **launch_options(tile, state_limit=gate_up.scales is not None),
+        **launch_options(tile, state_limit=lora is not None or gate_up.scales is not None),
     )
