@@ -52,6 +52,13 @@ inline void cp_async_8(u32 to, const void* from, u32 read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
 }
 
+// Ends a group of this thread's `cp_async` copies, which may be empty.
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once only so many of its last groups are still on their way.
+template <int PENDING>
+void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 // Starts a copy of a multiple of 16 bytes from shared to global memory.
 inline void store_bulk(void* to, const void* from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"

@@ -53,6 +53,13 @@ inline void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: 
 // Once all blocks have called this, the next kernel may take each SM that falls free.
 inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// Adds one, and returns the count before. Whoever comes later sees what this thread wrote, or had seen, until now.
+inline int count_arrival(int* counter) {
+  int before;
+  asm volatile("atom.add.acq_rel.gpu.global.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The shared memory that the launch asked for. The whole warp must call this. Without the shuffle, ptxas works the

@@ -1,4 +1,4 @@
-// What goes with wgmma. The instruction itself is in a header that wgmma.py generates.
+// What goes with wgmma, and a warp's own MMA. wgmma itself is in a header that wgmma.py generates.
 #pragma once
 #include "layouts.cuh"
 
@@ -21,6 +21,19 @@ void fence_accumulator(float (&values)[COUNT]) {
 inline void fence_fragment(u32 (&values)[4]) {
 #pragma unroll
   for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// One warp's MMA of 16 x 16 by 16 x 8. Its fragments are those of a warp of wgmma with A in registers.
+template <class Number>
+void mma(float (&acc)[4], const u32 (&a)[4], u32 early, u32 late) {
+#define MMA(TYPE)                                                                                         \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                              \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(early), "r"(late))
+  if constexpr (IS_SAME<Number, Bfloat16>) MMA("bf16");
+  else MMA("f16");
+#undef MMA
 }
 
 // The reverse of `stmatrix`.

@@ -1,4 +1,4 @@
-"""How the MoE kernels divide their work. A config changes speed and rounding, never the function computed."""
+"""How the MoE kernels divide their work. No automatic config changes a bit of the output."""
 
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
@@ -16,7 +16,7 @@ _CHOICES = {
     "slices": (1, 2, 4, 8),
     "occupancy": (1, 2, 3, 4),
 }
-_HOPPER_CHOICES = {"rows": (16, 32, 48, 64, 80, 96, 112, 128), "cluster": (1, 2)}
+_HOPPER_CHOICES = {"rows": (8, 16, 32, 48, 64, 80, 96, 112, 128), "cluster": (1, 2)}
 
 SKEW = 0.6
 """The spread of the experts' popularity, in logits. With 8 of 128 experts, the busiest gets about 6 times its share."""
@@ -63,7 +63,10 @@ class HopperConfig:
     """How the kernels for Hopper GPUs tile all the GEMMs of a pass. A tile is 256 columns wide."""
 
     rows: int = 128
-    """The most rows of an expert in one thread block's tile. Under 48 leave room for a deeper load pipeline."""
+    """The most rows of an expert in one thread block's tile. Under 48 leave room for a deeper load pipeline.
+
+    8 gives the two skinny kernels, for a forward without LoRA on one device. Anywhere else it stands for 16.
+    """
     cluster: int = 2
     """Thread blocks that take different rows of one expert, and share each load of its matrix.
 

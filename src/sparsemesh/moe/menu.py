@@ -54,6 +54,10 @@ def _large_on_blackwell(configs: dict[str, Config], portable: Config) -> Menu[Co
     }
 
 
+def _unless_quantized(option: Option[MoEShape, Config]) -> Option[MoEShape, Config]:
+    return Option(option.config, lambda shape: not shape.format and option.suits(shape))
+
+
 def _awkward(config: Config) -> Option[MoEShape, Config]:
     return Option(config, lambda shape: shape.is_awkward)
 
@@ -87,6 +91,13 @@ _HOPPER_FORWARD = _hopper_menu(
     _ANY_FORWARD,
     {"16x64": ForwardConfig(_NARROW, _NARROW), "128x256": ForwardConfig(_LARGE, _LARGE_LOOP)},
     {"16x64": (0, 0.5), "64x128": (24, 256)},
+)
+# The Hopper kernels sum a 4-bit matrix's columns in another order than Triton's, and a token's bits must not depend on
+# its batch. So a quantized layer takes the same kernels at every token count.
+_HOPPER_FORWARD |= {name: _unless_quantized(_HOPPER_FORWARD[name]) for name in ("16x64", "64x128")}
+_HOPPER_FORWARD["hopper-8"] = Option(
+    ForwardConfig(_SHORT, _SHORT, hopper=HopperConfig(8, cluster=1)),
+    lambda shape: not shape.is_awkward and shape.rows_each <= 4 and shape.rows <= 512,
 )
 # Beside 64 rows, there is room for twice as many slabs of a quantized matrix as beside 128.
 _HOPPER_FORWARD["hopper-64"] = Option(
@@ -143,6 +154,9 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     name = _by_rule(shape, gpu)
+    # Each slot's blocks read all the slots, and an expert's ninth row reads its matrix again.
+    if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
+        return "hopper-8"
     if shape.format and name.startswith("hopper"):
         return next((taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most), name)
     # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.

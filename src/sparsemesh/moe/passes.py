@@ -62,6 +62,8 @@ def forward(backend: Backend, x: Tensor, kept: Tensor | None, results: Tensor | 
 
 def sorted_forward(backend: Backend, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor:
     """The whole layer on one device: `forward`, between the sort and the sum over each token's rows."""
+    if (out := backend.forward_at_once(x, indices, weights, kept)) is not None:
+        return out
     backend.sort(indices)
     results = forward(backend, x, kept)
     out = x.new_empty(*x.shape)

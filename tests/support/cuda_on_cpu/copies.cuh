@@ -31,14 +31,35 @@ struct alignas(64) TensorMap {
   }
 };
 
+// Once a thread commits its copies in groups, each spoils its place at once, and lands only when it is waited for.
+inline void copy_async(char* to, const void* from, u32 size, u32 read) {
+  auto land = [=] { std::memcpy(std::memset(to, 0, size), from, read); };
+  if (current->load_groups.empty()) return land();
+  std::memset(to, 0xff, size);
+  current->loads.push_back(land);
+}
+
+inline void commit_copies() {
+  current->load_groups.push_back(current->loads.queued.size() - current->grouped_loads);
+  current->grouped_loads = current->loads.queued.size();
+}
+
+template <int PENDING>
+void wait_for_copies() {
+  auto& groups = current->load_groups;
+  size_t ungrouped = current->loads.queued.size() - current->grouped_loads;
+  current->grouped_loads = std::accumulate(groups.end() - min<size_t>(PENDING, groups.size()), groups.end(), 0);
+  current->loads.finish(current->grouped_loads + ungrouped);
+}
+
 inline void cp_async_16(u32 to, const void* from, bool read) {
   if (u64(from) % 16) fail("a misaligned copy");
-  read ? std::memcpy(in_shared<char>(to, 16), from, 16) : std::memset(in_shared<char>(to, 16), 0, 16);
+  copy_async(in_shared<char>(to, 16), from, 16, 16 * read);
 }
 
 inline void cp_async_8(u32 to, const void* from, u32 read) {
   if (u64(from) % 8 || read > 8) fail("a misaligned copy");
-  std::memcpy(std::memset(in_shared<char>(to, 8), 0, 8), from, read);
+  copy_async(in_shared<char>(to, 8), from, 8, read);
 }
 
 inline void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, CacheHint) {

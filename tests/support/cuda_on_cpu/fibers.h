@@ -21,6 +21,9 @@ struct Fiber {
   unsigned block, thread, cluster_phase;
   Pending mmas, stores;
   size_t committed, last_group;  // of the MMAs
+  Pending loads;
+  std::vector<size_t> load_groups;  // how many of them each group has
+  size_t grouped_loads;
 };
 
 extern Fiber* current;

@@ -127,6 +127,8 @@ inline void prefetch(const void* from, int bytes) {
 }
 
 inline void __nanosleep(u32) {}
+template <class Value>
+Value __ldcg(const Value* place) { return *place; }
 template <int>
 void grow_registers() {}
 template <int>
@@ -173,6 +175,7 @@ inline void __stcs(uint4* place, uint4 value) {
 inline void atomicAdd(u32* pointer, u32 value) { own_block().shared[place_in_shared(pointer)] += value; }
 
 inline int atomicAdd(int* in_global, int value) { return (*in_global += value) - value; }
+inline int count_arrival(int* counter) { return (*counter)++; }
 
 // The same place in another block of the cluster.
 template <class Value>

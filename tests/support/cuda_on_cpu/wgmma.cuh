@@ -72,6 +72,22 @@ void wgmma(float (&acc)[COUNT], const u32 (&a)[4], u32 b, bool add) {
   current->mmas.push_back([=, &acc] { accumulate<B, B_MN_MAJOR>(acc, rows, b, add); });
 }
 
+template <class Number>
+void mma(float (&acc)[4], const u32 (&a)[4], u32 early, u32 late) {
+  Terms rows[2], columns[2];
+  auto take = [](const u32* lanes, int quad, float* to) {
+    std::copy_n(reinterpret_cast<const Number*>(lanes + 4 * quad), 8, to);
+  };
+  for (int matrix = 0; matrix < 4; ++matrix) take(exchange(a[matrix]), lane() / 4, &rows[matrix % 2][matrix / 2 * 8]);
+  for (int half = 0; half < 2; ++half) {
+    const u32* lanes = exchange(half ? late : early);
+    for (int at = 0; at < 2; ++at) take(lanes, lane() % 4 * 2 + at, &columns[at][8 * half]);
+  }
+  for (int at = 0; at < 4; ++at) {
+    acc[at] = std::inner_product(columns[at % 2].begin(), columns[at % 2].end(), rows[at / 2].begin(), 0.0 + acc[at]);
+  }
+}
+
 template <bool TRANSPOSE = false>
 void ldmatrix(u32 (&to)[4], u32 row) {
   const u32* rows = exchange(row);

@@ -24,6 +24,10 @@ class Backend(ABC):
     def __init__(self, experts: Experts[Tensor], routing: Routing, chunk: Chunk) -> None:
         self.experts, self.routing, self.chunk = experts, routing, chunk
 
+    def forward_at_once(self, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor | None:
+        """What `passes.sorted_forward` gives, bit for bit, if there are kernels that join its steps for this call."""
+        return None
+
     @abstractmethod
     def sort(self, indices: Tensor) -> None:
         """Fill `routing` from `indices [T, K]`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -70,10 +71,17 @@ class MoEJob:
         routings = {kind: router.route(draws, skew, device).view(tokens, -1) for kind, skew in ROUTINGS.items()}
         case = layer.case(layer.parameters(device), routings["even"])
         frozen = MATRICES if self.is_frozen else ()
-        return {
-            kind: [replace(case, indices=indices).bare_pass(self.backward, gpu_of(device), frozen=frozen)]
+        passes = {
+            kind: replace(case, indices=indices).bare_pass(self.backward, gpu_of(device), frozen=frozen)
             for kind, indices in routings.items()
         }
+        return {kind: [partial(_on_a_rank, each) if self.multi_rank else each] for kind, each in passes.items()}
+
+
+def _on_a_rank(launch: Callable[[Any], object], config: Any) -> object:
+    """A rank's rows come sorted, so it never takes the skinny kernels."""
+    hopper = config.hopper and replace(config.hopper, rows=max(config.hopper.rows, 16))
+    return launch(config if hopper == config.hopper else replace(config, hopper=hopper))
 
 
 def moe_jobs(

@@ -85,7 +85,8 @@ def _within_float32(positive: float) -> float:
     return min(max(positive, 1.2e-38), 3.4e38)
 
 
-def _activation(experts: Experts[View]) -> Constants:
+def activation_constants(experts: Experts[View]) -> Constants:
+    """Those of activation.cuh."""
     activation = experts.activation
     return {
         "CURVE": activation.curve,
@@ -134,7 +135,7 @@ def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, 
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
         gathered=True, in_halves=experts.activation.gated and not experts.interleaved,
-        more=_activation(experts) | {"PERMUTES": permutes},
+        more=activation_constants(experts) | {"PERMUTES": permutes},
     )  # fmt: skip
 
 
@@ -179,7 +180,7 @@ def activation_backward(
     return _row_gemm(
         "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, grad_pre, hidden),
         (weights.address, layer.slot_of_row.address, *_rows(pre), *outputs),
-        transpose=False, gathered=True, more=_activation(layer.experts) | {"RoutingWeight": weights.dtype},
+        transpose=False, gathered=True, more=activation_constants(layer.experts) | {"RoutingWeight": weights.dtype},
     )  # fmt: skip
 
 

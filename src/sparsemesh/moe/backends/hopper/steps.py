@@ -16,7 +16,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
-from sparsemesh.moe.backends.hopper import gemms, quantized
+from sparsemesh.moe.backends.hopper import gemms, quantized, skinny
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.operands import is_aligned
@@ -74,7 +74,7 @@ def _plan(
 ) -> list[Launch]:  # fmt: skip
     """Each step is a function of `gemms`, and how many of the operands it takes."""
     counters = counters and counters._replace(address=counters.address + 4 * launched)
-    layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, config.rows, offsets, chunk), iter(operands)
+    layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, max(config.rows, 16), offsets, chunk), iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
     work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
 
@@ -118,6 +118,16 @@ class HopperBackend(Backend):
     def _queue(self, build: object, *operands: Any) -> None:
         self._steps.append((build, len(operands)))
         self._operands += operands
+
+    def forward_at_once(self, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor | None:
+        slots, experts = indices.numel(), self.experts
+        if self._config.rows > 8 or experts.lora_scales or slots > skinny.MOST_SLOTS:
+            return None
+        x, indices, (tokens, width) = readable_rows(x), indices.contiguous(), x.shape
+        scratch = x.new_empty(skinny.scratch_size(tokens, slots, width, experts.sizes[2]))
+        out = x.new_empty(tokens, width)
+        launch.run(skinny.plan, x.device, self._views, *views(x, indices, weights, kept, scratch, out, *self.routing))
+        return out
 
     def sort(self, indices: Tensor) -> None:
         sort_slots(indices.contiguous(), self.routing)

@@ -1,0 +1,89 @@
+"""The whole forward pass of few tokens in two launches: the arguments of skinny_up.cu and skinny_down.cu."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from sparsemesh.hopper.compiler import Constants, source_of
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View
+from sparsemesh.moe.backends.hopper import gemms, quantized
+from sparsemesh.moe.quantized.formats import FP8
+from sparsemesh.moe.weights import ExpertMatrix, Experts
+
+MOST_SLOTS = 2**14
+"""Every block reads all of them, so the time grows with their square."""
+_FOLDER = Path(__file__).parent
+_THREADS, _HEIGHT, _GROUP = 128, 64, 8
+
+
+class _Gemm(NamedTuple):
+    constants: Constants
+    words: tuple[int, ...]
+    """skinny.cuh's `Matrix`."""
+    blocks_each: int
+    shared_bytes: int
+
+
+def _shared_bytes(bits: int, scales_each: float, stages: int) -> int:
+    """skinny.cuh's `Shared`, for so many bytes of scales a weight of a row."""
+    block_k = 256 if bits == 4 else 128
+    scales = _HEIGHT * ((int(block_k * scales_each) + 15) // 8 * 8) if scales_each else 16
+    stage = _HEIGHT * block_k * bits // 8 + _GROUP * (2 * block_k + (64 if bits == 4 else 16))
+    return stages * -(-(stage + scales) // 128) * 128 + 2 * _GROUP * _HEIGHT + 128
+
+
+def _gemm(matrix: ExpertMatrix[View], size_k: int, in_halves: bool, experts: Experts[View]) -> _Gemm:
+    constants: Constants = {"SCALE_BYTES": 0}
+    parts, bits, scales_each, scales = matrix.parts, 16, 0.0, (0,) * 12
+    if matrix.scales is not None:
+        parts, decoding = tuple(map(quantized.as_bytes, parts)), quantized.decoding(matrix, size_k, in_halves)
+        size, width = matrix.scales.dtype.itemsize, decoding.constants["SCALE_COLUMNS"]
+        assert isinstance(width, int)
+        constants, bits = decoding.constants | {"SCALE_BYTES": size}, 8 if matrix.format is FP8 else 4
+        scales_each, scales = size / width, decoding.words
+    if in_halves and matrix.second is None:
+        parts = gemms.halves(parts[0])
+    m_major, size_m, bias, words = gemms.is_transposed(parts[0]), parts[0].shape[1], matrix.bias, list[int]()
+    for part, own_scales in ((parts[0], scales[:4]), (parts[-1], scales[6:10])):
+        size = part.dtype.itemsize
+        words += part.address, size * part.strides[0], size * part.strides[2 if m_major else 1], *own_scales
+    words += size_m, size_k, *((bias.address, *bias.strides) if bias else (0, 0, 0))
+
+    # Three blocks share an SM, or four of MXFP4's.
+    stages = 6 if bits == 8 else 4
+    shared_bytes = _shared_bytes(bits, scales_each, stages)
+    constants |= {"STAGES": stages, "SHARED_BYTES": shared_bytes, "M_MAJOR": m_major, "HALVES": in_halves}
+    constants |= {"Element": experts.dtype, "BIASED": bias is not None, "Bias": bias.dtype if bias else experts.dtype}
+    return _Gemm(constants, tuple(words), -(-size_m * (1 + in_halves) // _HEIGHT), shared_bytes)
+
+
+def scratch_size(tokens: int, slots: int, model_width: int, expert_width: int) -> int:
+    """In 16-bit elements: the activation, the results by slot, and an int32 for each token and block of columns."""
+    return slots * (expert_width + model_width) + 2 * tokens * -(-model_width // _HEIGHT)
+
+
+def plan(
+    experts: Experts[View], x: View, indices: View, weights: View, pre: View | None, scratch: View, out: View,
+    offsets: View, slot_of_row: View, row_of_slot: View,
+) -> list[Launch]:  # fmt: skip
+    """Fill `out`, the routing, and `pre` if it is given. All but x are contiguous."""
+    (count, model_width, expert_width), (tokens, top_k) = experts.sizes, indices.shape
+    slots, hidden = tokens * top_k, scratch.address
+    results, arrivals = hidden + 2 * slots * expert_width, hidden + 2 * slots * (expert_width + model_width)
+    up = _gemm(experts.gate_up, model_width, experts.activation.gated and not experts.interleaved, experts)
+    down = _gemm(experts.down, expert_width, False, experts)
+
+    def launch(name: str, gemm: _Gemm, more: Constants, more_blocks: int, *own: int) -> Launch:
+        words = (indices.address, slots, count, *gemm.words, *own)
+        constants = gemm.constants | more | {"Index": indices.dtype, "TOP_K": top_k, "ARGUMENT_WORDS": len(words)}
+        source = source_of(_FOLDER / f"{name}.cu", constants)
+        return Launch(source, more_blocks + slots * gemm.blocks_each, _THREADS, gemm.shared_bytes, (), words)
+
+    activation = gemms.activation_constants(experts) | {"ElementD": experts.dtype}
+    inputs = x.address, x.strides[0], pre.address if pre else 0, hidden
+    tables = offsets.address, slot_of_row.address, row_of_slot.address, arrivals, tokens * down.blocks_each
+    outputs = hidden, results, arrivals, weights.address, out.address
+    return [
+        launch("skinny_up", up, activation, count // _THREADS + 1, *inputs, *tables),
+        launch("skinny_down", down, {"RoutingWeight": weights.dtype}, 0, *outputs),
+    ]

@@ -1,0 +1,48 @@
+// For kernels that take so few tokens that each warp reads all their choices, and nothing is sorted beforehand.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int GROUP = 8;  // an MMA's N
+
+// Up to GROUP slots that have the same expert, and so neighbouring rows in the sorted order.
+struct Group {
+  int expert;  // `Slots::experts` for none
+  int first_row, count;
+  bool leads;  // Whether the slot that was asked for is the first of a group. Else another block has its work.
+};
+
+struct Slots {
+  const Index* indices;
+  alignas(8) int count;
+  alignas(8) int experts;
+
+  // "No expert" sorts last.
+  int expert_of(int slot) const {
+    Index index = slot < count ? __ldcg(indices + slot) : -1;
+    return index >= 0 && index < experts ? index : experts;
+  }
+
+  // The whole warp calls this. It lists the group's slots in `members`, to which all warps write the same.
+  Group group_from(int slot, int* members) const {
+    constexpr int BATCH = 4;  // loads in flight
+    int own = expert_of(slot), lower = 0, earlier = 0, found = 0;
+#pragma unroll 1
+    for (int first = lane(); first < count + lane(); first += 32 * BATCH) {
+      int theirs[BATCH];
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) theirs[at] = expert_of(first + 32 * at);
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) {
+        int other = first + 32 * at;
+        bool joins = theirs[at] == own && (own < experts ? other >= slot : other == slot);
+        u32 joining = __ballot_sync(ALL_LANES, joins);
+        int place = found + __popc(joining & ~(ALL_LANES << lane()));
+        if (joins && place < GROUP) members[place] = other;
+        found += __popc(joining), lower += theirs[at] < own, earlier += theirs[at] == own && other < slot;
+      }
+    }
+    lower = __reduce_add_sync(ALL_LANES, lower), earlier = __reduce_add_sync(ALL_LANES, earlier);
+    __syncwarp();
+    return {own, lower + earlier, min(found, GROUP), own == experts || earlier % GROUP == 0};
+  }
+};
