@@ -33,7 +33,7 @@ def test_the_real_kernels_pass_and_it_says_what_it_left_out():
     result = check_moe("--config", "hopper-32", "--json")
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
-    assert [arm["caught"] for arm in report["red_arms"]] == [True] * 8
+    assert [arm["caught"] for arm in report["red_arms"]] == [True] * 9
     assert [check["finding"] for check in report["checks"]] == [None] * 23
     assert "hopper-16" in report["not_checked"][1]
     assert any("bfloat16" in line for line in report["not_checked"]) != torch.cuda.is_available()
@@ -93,7 +93,7 @@ def test_the_probe_sees_a_gradient_that_a_kernel_left_unwritten(monkeypatch, for
 def test_compiling_finds_what_does_not_fit_or_spills_or_fails():
     probe = MoEProbe(Problem(Layer(2048, 768, 128, 8), 8192), backward=False)
     misaligned = MoEProbe(Problem(Layer(2047, 767, 128, 8), 8192), backward=False)
-    compiled = dict(compile_all([(probe, "blackwell"), (misaligned, "portable"), (probe, "unknown")], H100, 300, 1))
+    compiled = dict(compile_all([(probe, "blackwell"), (misaligned, "blackwell"), (probe, "unknown")], H100, 300, 1))
     assert objection(compiled[0], H100, allow_spills=False) is None
     assert objection(compiled[0], H100._replace(shared_memory=99 * 1024), True).startswith("does not fit: _up_kernel")
     assert objection(compiled[1], H100, allow_spills=False).startswith("spills")

@@ -76,6 +76,11 @@ class Case:
         packed = [tensor for each in self.quantized.values() for tensor in (each.data, each.scales)]
         return kept_bytes(lambda *_: self.call(function, leaves), [*leaves.values(), *packed, self.indices])
 
+    def of_tokens(self, tokens: Tensor) -> Self:
+        """With only these tokens, in this order."""
+        tensors = {name: each[tokens] if name in BY_TOKEN else each for name, each in self.tensors.items()}
+        return replace(self, tensors=tensors, indices=self.indices[tokens], upstream=self.upstream[tokens])
+
     def double(self) -> Self:
         """The same values in float64."""
         return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()})

@@ -95,6 +95,7 @@ def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
     if gpu == INTERPRETER:
         not_checked += [
             "bfloat16, which the interpreter computes wrongly: float16 ran instead",
+            "that all configs give the same bits, which only a GPU's sums show",
             f"the full sizes, which would take hours: {_EVEN}; {_RAGGED}",
         ]
     return Plan(red_arms, checks, not_checked + blind_spots(gpu))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from sparsemesh.core.backends import path_for
-from sparsemesh.core.devices import GPU, gpu_of
+from sparsemesh.core.devices import GPU, INTERPRETER, gpu_of
 from sparsemesh.moe import reference
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, change, dirty_memory, flaw
+from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, change, flaw
 from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, attempt, flip_a_bit, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.moe.cases import BY_TOKEN, FACTORS, LORA_SCALES, MATRICES, Case, Layer
@@ -21,6 +21,8 @@ from sparsemesh.tools.moe.quantized.weights import of_experts
 from sparsemesh.tuning.lookup import Op
 
 NOT_FROZEN_BITS = "with B at zero, the output has not the frozen layer's bits"
+BATCH_VARIANT = "not batch invariant"
+_MANY_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,13 @@ def _leak_through_zero(run: Run, case: Case, repeat: int) -> Tensors:
     return results
 
 
+def _round_otherwise(run: Run, case: Case, repeat: int) -> Tensors:
+    results = run(case)
+    if results.keys() == {"out"}:
+        flip_a_bit(results["out"][-1])
+    return results
+
+
 DROPPED_SCALE = RedArm("LoRA's scale is dropped from the gradient of down's A", INACCURATE, _drop_a_scale)
 LORA_RED_ARMS = (
     DROPPED_SCALE,
@@ -114,6 +123,7 @@ RED_ARMS = (
     RedArm("one row of a weight gradient is left at zero", INACCURATE, _lose_a_row),
     RedArm("one value of x's gradient is NaN", NOT_FINITE, _add_a_nan),
     VARYING,
+    RedArm("in a smaller batch, one bit of a token differs", BATCH_VARIANT, _round_otherwise),
 )
 
 
@@ -150,11 +160,20 @@ class MoEProbe:
             FORWARD.configs[FORWARD.heuristic(shape, gpu) if self.backward else name],
             BACKWARD.configs[name if self.backward else BACKWARD.heuristic(shape, gpu)],
         )
-        run = partial(Case.run, frozen=self.problem.frozen, config=config)
-        finding = repeated(run, truth.case, partial(_judge, truth), self.red_arm, device)
+        run, judged = partial(Case.run, frozen=self.problem.frozen, config=config), dict[str, Tensor]()
+
+        def judge(results: Tensors) -> tuple[str | None, Tensors]:
+            judged["out"] = results["out"]
+            return _judge(truth, results)
+
+        finding = repeated(run, truth.case, judge, self.red_arm, device)
         if finding or self.backward:
             return finding
-        return _check_inference(truth, config) or _check_zero_b(truth.case, config, self.red_arm)
+        return (
+            _check_other_batches(truth.case, config, judged["out"], self.red_arm)
+            or _check_against_many_tokens(truth.case, self.problem.layer, name, judged["out"], gpu)
+            or _check_zero_b(truth.case, config, self.red_arm)
+        )
 
 
 def _judge(truth: _Truth, results: Tensors) -> tuple[str | None, Tensors]:
@@ -165,11 +184,34 @@ def _judge(truth: _Truth, results: Tensors) -> tuple[str | None, Tensors]:
     return _stray_gradient(results, truth.busy) or next(filter(None, flaws), None), own
 
 
-def _check_inference(truth: _Truth, config: MoEConfig) -> str | None:
-    """Without gradients, forward keeps nothing, and is another binary."""
-    with torch.no_grad(), dirty_memory():
-        out = truth.case.call(fused_moe, truth.case.tensors, config=config)
-    return flaw("out under no_grad", out, truth.plain["out"], truth.exact["out"])
+@torch.no_grad()
+def _inferred(case: Case, config: MoEConfig) -> Tensors:
+    return {"out": case.call(fused_moe, case.tensors, config=config)}
+
+
+def _check_other_batches(case: Case, config: MoEConfig, out: Tensor, arm: RedArm | None) -> str | None:
+    """Tokens keep their bits among other neighbours, and without gradients, where forward may be another binary.
+
+    In the interpreter they keep their places, since NumPy's sums depend on a row's place in its tile.
+    """
+    order = torch.arange(len(out), device=out.device)
+    for tokens in (order[1:].flip(0), order[-13:], order[-1:]) if out.is_cuda else (order[: len(out) // 4 + 1],):
+        found = attempt(partial(_inferred, config=config), case.of_tokens(tokens), arm, 0)
+        if change(found, {"out": out[tokens]}, 0):
+            return f"{BATCH_VARIANT}: out differs in a batch of {len(tokens)} of the tokens, under no_grad"
+    return None
+
+
+def _check_against_many_tokens(case: Case, layer: Layer, name: str, out: Tensor, gpu: GPU) -> str | None:
+    """Every config that a token count can bring has the bits of the one for many.
+
+    The interpreter sums a tile's step as NumPy likes, so there the length of a step shows in the bits.
+    """
+    suits, anchor = FORWARD.menu(gpu)[name].suits, FORWARD.heuristic(layer.shape(_MANY_TOKENS), gpu)
+    if gpu == INTERPRETER or name == anchor or not any(suits(layer.shape(2**power)) for power in range(21)):
+        return None
+    differs = change(_inferred(case, MoEConfig(FORWARD.configs[anchor])), {"out": out}, 0)
+    return differs and f"{BATCH_VARIANT}: out differs from that of {anchor!r}, which larger batches take"
 
 
 def _check_zero_b(case: Case, config: MoEConfig, arm: RedArm | None) -> str | None:
