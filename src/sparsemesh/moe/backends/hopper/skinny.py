@@ -34,7 +34,8 @@ def _shared_bytes(bits: int, scales_each: float, stages: int) -> int:
 
 def _gemm(matrix: ExpertMatrix[View], size_k: int, in_halves: bool, experts: Experts[View]) -> _Gemm:
     constants: Constants = {"SCALE_BYTES": 0}
-    parts, bits, scales_each, scales = matrix.parts, 16, 0.0, (0,) * 12
+    scales: tuple[int, ...] = (0,) * 12
+    parts, bits, scales_each = matrix.parts, 16, 0.0
     if matrix.scales is not None:
         parts, decoding = tuple(map(quantized.as_bytes, parts)), quantized.decoding(matrix, size_k, in_halves)
         size, width = matrix.scales.dtype.itemsize, decoding.constants["SCALE_COLUMNS"]
@@ -75,8 +76,8 @@ def plan(
 
     def launch(name: str, gemm: _Gemm, more: Constants, more_blocks: int, *own: int) -> Launch:
         words = (indices.address, slots, count, *gemm.words, *own)
-        constants = gemm.constants | more | {"Index": indices.dtype, "TOP_K": top_k, "ARGUMENT_WORDS": len(words)}
-        source = source_of(_FOLDER / f"{name}.cu", constants)
+        constants: Constants = {"Index": indices.dtype, "TOP_K": top_k, "ARGUMENT_WORDS": len(words)}
+        source = source_of(_FOLDER / f"{name}.cu", gemm.constants | more | constants)
         return Launch(source, more_blocks + slots * gemm.blocks_each, _THREADS, gemm.shared_bytes, (), words)
 
     activation = gemms.activation_constants(experts) | {"ElementD": experts.dtype}
