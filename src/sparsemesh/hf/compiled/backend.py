@@ -14,6 +14,12 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+_SETTINGS = {
+    "force_non_lazy_backward_lowering": True,  # A failure in the middle of backward would leave no way out.
+    "activation_memory_budget": 1.0,  # On a budget of 0, the partitioner saves nothing, whatever it is told.
+    "donated_buffer": False,  # Backward would overwrite what forward saved, and so refuse `retain_graph`.
+}
+
 
 def _tensors(nodes: Sequence[fx.Node]) -> list[Tensor]:
     return [each for each in tree_leaves([node.meta.get("val") for node in nodes]) if isinstance(each, Tensor)]
@@ -41,10 +47,9 @@ class KeepChoices(CustomPartitionerFn):  # type: ignore[misc]
 
 
 def lower(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Compile both directions now, since a failure in the middle of backward would leave no way out."""
+    """A backend for `torch.compile`."""
     from torch._inductor.compile_fx import compile_fx
 
-    # On a budget of 0, the partitioner saves nothing, whatever it is told.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, activation_memory_budget=1.0):
+    with torch._functorch.config.patch(_SETTINGS):
         compiled: Any = compile_fx(graph, inputs, config_patches={"custom_partitioner_fn": KeepChoices()})
     return compiled  # type: ignore[no-any-return]

@@ -7,39 +7,51 @@ that may have been compiled in between. So each graph gets a function of its own
 from collections.abc import Callable
 from itertools import count
 from types import FunctionType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import exc
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch.fx.experimental import _config as shapes_config
 from torch.utils._pytree import tree_leaves
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.compiled import backend
-from sparsemesh.hf.compiled.outputs import Recorded, abandon_recording, recording
+from sparsemesh.hf.compiled.obstacles import find_obstacle
+from sparsemesh.hf.compiled.outputs import Recorded, record_in_graph, recording_across_graphs
 
 MOST_GRAPHS = 32
 """For one kind of layer. Training and evaluation, with and without padding and adapters, take about a dozen."""
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # Or a hook that is added later would never run.
-    "specialize_float": True,  # Or a norm's epsilon becomes an input, and the layer is traced twice.
+    "specialize_float": True,  # Or a float that differs among layers becomes an input, and they are traced twice.
 }
 _IN_PIECES = _SETTINGS | {"recompile_limit": MOST_GRAPHS, "suppress_errors": True}
 _numbers = count()
+_shapes: Any = shapes_config
 
 Result = tuple[Any, Recorded]
 Forward = Callable[..., Any]
 
 
-def _whole(names: tuple[str, ...], forward: Forward, layer: nn.Module, args: Any, kwargs: Any) -> Result | None:
+class Call(NamedTuple):
+    """`forward(*args, **kwargs)`, where `args` start with the layer and its hidden states."""
+
+    forward: Forward
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _whole(names: tuple[str, ...], forward: Forward, args: Any, kwargs: Any) -> Result | None:
     if not torch.compiler.is_dynamo_compiling():  # The graph's guards have refused the call.
         return None
-    return recording(names, forward, layer, *args, **kwargs)
+    return record_in_graph(names, forward, args, kwargs)
 
 
-def _pieces(names: tuple[str, ...], forward: Forward, layer: nn.Module, args: Any, kwargs: Any) -> Result:
-    return recording(names, forward, layer, *args, **kwargs)
+def _pieces(forward: Forward, args: Any, kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _copy(function: Any, name: str) -> Forward:
@@ -47,29 +59,34 @@ def _copy(function: Any, name: str) -> Forward:
     return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
 
 
-def _mark_sizes(arguments: object, width: int) -> None:
-    """Left to itself, Dynamo compiles for the first length alone, and again at the second."""
-    for each in tree_leaves(arguments):
+def _has_graph(function: Forward) -> bool:
+    return bool(_debug_get_cache_entry_list(function))
+
+
+def _mark_sizes(call: Call) -> None:
+    """Left to itself, Dynamo compiles for the first batch size and length alone, and again at the second."""
+    for each in tree_leaves((call.args, call.kwargs)):
         if isinstance(each, Tensor) and not isinstance(each, nn.Parameter):
-            has_features = each.is_floating_point() and (each.dim() == 3 or each.shape[-1:] == (width,))
-            has_features &= each.dim() != 4 or each.shape[-1] != each.shape[-2]
-            torch._dynamo.maybe_mark_dynamic(each, list(range(each.dim() - has_features)))
+            ends_in_features = each.is_floating_point() and each.dim() == 3
+            torch._dynamo.maybe_mark_dynamic(each, list(range(each.dim() - ends_in_features)))
 
 
 def _first_line(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
-    return f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0]}"
+    line, *_ = str(inner).strip().split("\n")
+    return f"{type(inner).__name__}: {line}"
 
 
 class Graphs:
-    """Runs a layer as one graph; or where Dynamo has to break that, as several; or else as it is."""
+    """Runs a layer as one graph, or as several where Dynamo has to break that."""
 
-    def __init__(self, name: str, names: tuple[str, ...]) -> None:
-        self.name, self.names = name, names
-        self._own_name = f"{name}_{next(_numbers)}"
-        self._graphs: list[Callable[..., Result | None]] = []
+    def __init__(self, name: str, recorded: tuple[str, ...]) -> None:
+        self._name, self._recorded = name, recorded
+        self._code_name = f"{name}_{next(_numbers)}"
+        self._graphs: dict[Forward, Callable[..., Result | None]] = {}
+        """For each copy of `_whole`, a wrapper that runs its graph and never compiles."""
         self._pieces: Forward | None = None
-        self._has_given_up = False
+        self._failure: str | None = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy of the model, such as a reference model, runs the same graphs."""
@@ -77,51 +94,59 @@ class Graphs:
 
     def __reduce__(self) -> tuple[type, tuple[str, tuple[str, ...]]]:
         """Another process compiles for itself."""
-        return type(self), (self.name, self.names)
+        return type(self), (self._name, self._recorded)
 
-    def run(self, forward: Forward, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
-        """The result of `forward(layer, *args, **kwargs)`, whose first argument is the hidden states."""
-        call = self.names, forward, layer, args, kwargs
-        result: Result | None
-        try:
-            for graph in self._graphs:
-                result = graph(*call)
-                if result is not None:
-                    return result
-            if self._pieces is not None:
-                return self._run_pieces(self._pieces, call)
-            return _pieces(*call) if self._has_given_up else self._compile(call)
-        except BaseException:
-            abandon_recording()
-            raise
+    def run(self, call: Call) -> Result | None:
+        """The layer's result, and what was recorded in it. None if nothing has run, and the layer must run as it is."""
+        for graph in self._graphs.values():
+            result = graph(self._recorded, *call)
+            if result is not None:
+                return result
+        if self._failure:
+            return None
+        if obstacle := find_obstacle(call.args[0]):
+            self.warn(obstacle)
+            return None
+        return self._compile(call) if self._pieces is None else self._run_pieces(self._pieces, call)
 
-    def _compile(self, call: tuple[Any, ...]) -> Result:
+    def warn(self, cause: str) -> None:
+        """Say why these layers are slower than the user expects."""
+        warn_once(f"{self._name} runs without torch.compile: {cause}")
+
+    def _compile(self, call: Call) -> Result | None:
         """With `fullgraph`, nothing has run when compiling fails, so the call can be made again in another way."""
-        if len(self._graphs) == MOST_GRAPHS:
-            return self._give_up(call, f"it has been compiled {MOST_GRAPHS} times")
-        function, (*_, args, kwargs) = _copy(_whole, self._own_name), call
-        _mark_sizes((args, kwargs), args[0].shape[-1])
+        # `torch.compiler.reset` empties them.
+        self._graphs = {function: graph for function, graph in self._graphs.items() if _has_graph(function)}
+        if len(self._graphs) >= MOST_GRAPHS:
+            return self._give_up(call, f"it has been compiled {MOST_GRAPHS} times, for calls that keep changing")
+        function = _copy(_whole, self._code_name)
+        _mark_sizes(call)
         try:
             with torch._dynamo.config.patch(_SETTINGS):
-                result: Result | None = torch.compile(function, backend=backend.lower, fullgraph=True)(*call)
-        except (exc.Unsupported, exc.UserError):
-            pass
-        except exc.TorchDynamoException as error:
-            return self._give_up(call, _first_line(error))
-        else:
-            if result is None:  # The user has turned the compiler off.
-                return _pieces(*call)
-            self._graphs.append(torch._dynamo.run(function))
+                compiled = torch.compile(function, backend=backend.lower, fullgraph=True)
+                result: Result | None = compiled(self._recorded, *call)
             return result
-        pieces = torch.compile(_copy(_pieces, self._own_name), backend=self._lower_piece, dynamic=True)
+        except Exception as error:
+            if _has_graph(function):  # It failed as it ran, perhaps for want of memory.
+                raise
+            is_break, cause = isinstance(error, exc.Unsupported | exc.UserError), _first_line(error)
+        finally:
+            if _has_graph(function):
+                self._graphs = self._graphs | {function: torch._dynamo.run(function)}
+        if not is_break:
+            return self._give_up(call, cause)
+        pieces = torch.compile(_copy(_pieces, self._code_name), backend=self._lower_piece, dynamic=True)
         result = self._run_pieces(pieces, call)
         self._pieces = pieces  # Not before, since the cause may have been a mistake in this one call.
         return result
 
-    def _run_pieces(self, pieces: Forward, call: tuple[Any, ...]) -> Result:
-        with torch._dynamo.config.patch(_IN_PIECES):
-            result: Result = pieces(*call)
-        return result
+    def _run_pieces(self, pieces: Forward, call: Call) -> Result:
+        with (
+            torch._dynamo.config.patch(_IN_PIECES),
+            _shapes.patch(use_duck_shape=False),  # Or a first length that equals a width would be tied to it.
+            recording_across_graphs(self._recorded) as recorded,
+        ):
+            return pieces(*call), recorded
 
     def _lower_piece(self, graph: fx.GraphModule, inputs: list[Any]) -> Forward:
         try:
@@ -132,12 +157,8 @@ class Graphs:
             self.warn(_first_line(error))
             return graph.forward
 
-    def _give_up(self, call: tuple[Any, ...], cause: str) -> Result:
-        result = _pieces(*call)  # If the call itself is at fault, this says so, and the next one is compiled.
-        self._has_given_up = True
+    def _give_up(self, call: Call, cause: str) -> Result:
+        out = _pieces(*call)  # If the call itself is at fault, this says so, and the next one is compiled.
+        self._failure = cause
         self.warn(cause)
-        return result
-
-    def warn(self, cause: str) -> None:
-        """Say why these layers are slower than the user expects."""
-        warn_once(f"{self.name} runs without torch.compile: {cause}")
+        return out, {}

@@ -5,7 +5,8 @@ own, and returns those. It does so whether or not they are asked for, because a 
 asked, and has to run the same graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,10 +33,10 @@ def wants_attentions() -> bool:
     return any("attentions" in name for name in _active_collector.get() or ())
 
 
-def recording(
-    names: tuple[str, ...], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+def record_in_graph(
+    names: tuple[str, ...], forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> tuple[Any, Recorded]:
-    """The result of `forward`, and what the hooks recorded during it."""
+    """For Dynamo to trace whole. No other thread sees the lists, since they exist only while it does."""
     recorded: Recorded = {name: [] for name in names}
     token = _active_collector.set(recorded)
     out = forward(*args, **kwargs)
@@ -43,9 +44,15 @@ def recording(
     return out, recorded
 
 
-def abandon_recording() -> None:
-    """After an error in `recording`, where a `finally` would keep Dynamo from resuming after a graph break."""
-    _active_collector.reset(None)
+@contextmanager
+def recording_across_graphs(names: tuple[str, ...]) -> Iterator[Recorded]:
+    """Keep the lists where transformers does under `torch.compile`, for hooks inside and between the graphs."""
+    recorded: Recorded = {name: [] for name in names}
+    _active_collector.global_var, _active_collector.compiling = recorded, True
+    try:
+        yield recorded
+    finally:
+        _active_collector.reset(None)
 
 
 def hand_over(recorded: Recorded) -> None:

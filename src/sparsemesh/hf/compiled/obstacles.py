@@ -1,0 +1,34 @@
+"""What keeps a layer from being compiled for as long as it lasts."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn.modules import module as everywhere
+
+_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_KNOWN = ("sparsemesh.", "transformers.utils.output_capturing", "torch.distributed.", "peft.")
+
+
+def _is_known(hook: object) -> bool:
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__module__", None)).startswith(_KNOWN)
+
+
+def find_obstacle(layer: nn.Module) -> str | None:
+    """Why this call should run as it is, if so.
+
+    Dynamo would trace a user's hook. One that counts or collects would then be compiled anew at every call.
+    """
+    if torch._C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode is active, as under selective checkpointing"
+    if any(getattr(everywhere, f"_global{kind}") for kind in _KINDS):
+        return "a hook is registered for all modules"
+    for name, module in layer.named_modules():
+        if not name:  # The layer's own hooks run outside the graph.
+            continue
+        if getattr(vars(module).get("_hf_hook"), "offload", False):
+            return "device_map offloads its weights"
+        if not all(_is_known(hook) for kind in _KINDS for hook in getattr(module, kind).values()):
+            return "a module inside it has a hook; remove that, or put it on the layer"
+    return None
