@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.compiled import backend
-from sparsemesh.hf.compiled.obstacles import find_obstacle
+from sparsemesh.hf.compiled.obstacles import clear_obstacles, find_obstacle
 from sparsemesh.hf.compiled.outputs import Recorded, record_in_graph, recording_across_graphs
 
 MOST_GRAPHS = 32
@@ -42,6 +42,21 @@ class Call(NamedTuple):
     forward: Forward
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class _Graph(NamedTuple):
+    outline: object
+    function: Forward
+    """A copy of `_whole`."""
+    run: Callable[..., Result | None]
+    """Runs the function's graph, and never compiles."""
+
+
+def _outline(call: Call) -> object:
+    """The usual differences between calls. A graph's guards would find them too, but only after checking much else."""
+    layer, hidden, *rest = call.args
+    absent = [each is None for each in (*rest, *call.kwargs.values())]
+    return layer.training, hidden.requires_grad, hidden.shape[0] == 1, absent
 
 
 def _whole(names: tuple[str, ...], forward: Forward, args: Any, kwargs: Any) -> Result | None:
@@ -83,8 +98,7 @@ class Graphs:
     def __init__(self, name: str, recorded: tuple[str, ...]) -> None:
         self._name, self._recorded = name, recorded
         self._code_name = f"{name}_{next(_numbers)}"
-        self._graphs: dict[Forward, Callable[..., Result | None]] = {}
-        """For each copy of `_whole`, a wrapper that runs its graph and never compiles."""
+        self._graphs: list[_Graph] = []
         self._pieces: Forward | None = None
         self._failure: str | None = None
 
@@ -98,15 +112,17 @@ class Graphs:
 
     def run(self, call: Call) -> Result | None:
         """The layer's result, and what was recorded in it. None if nothing has run, and the layer must run as it is."""
-        for graph in self._graphs.values():
-            result = graph(self._recorded, *call)
-            if result is not None:
+        outline = _outline(call)
+        for graph in self._graphs:
+            if graph.outline == outline and (result := graph.run(self._recorded, *call)) is not None:
                 return result
         if self._failure:
             return None
         if obstacle := find_obstacle(call.args[0]):
             self.warn(obstacle)
             return None
+        if clear_obstacles(call.args[0]):
+            return self.run(call)
         return self._compile(call) if self._pieces is None else self._run_pieces(self._pieces, call)
 
     def warn(self, cause: str) -> None:
@@ -116,7 +132,7 @@ class Graphs:
     def _compile(self, call: Call) -> Result | None:
         """With `fullgraph`, nothing has run when compiling fails, so the call can be made again in another way."""
         # `torch.compiler.reset` empties them.
-        self._graphs = {function: graph for function, graph in self._graphs.items() if _has_graph(function)}
+        self._graphs = [graph for graph in self._graphs if _has_graph(graph.function)]
         if len(self._graphs) >= MOST_GRAPHS:
             return self._give_up(call, f"it has been compiled {MOST_GRAPHS} times, for calls that keep changing")
         function = _copy(_whole, self._code_name)
@@ -132,7 +148,7 @@ class Graphs:
             is_break, cause = isinstance(error, exc.Unsupported | exc.UserError), _first_line(error)
         finally:
             if _has_graph(function):
-                self._graphs = self._graphs | {function: torch._dynamo.run(function)}
+                self._graphs.append(_Graph(_outline(call), function, torch._dynamo.run(function)))
         if not is_break:
             return self._give_up(call, cause)
         pieces = torch.compile(_copy(_pieces, self._code_name), backend=self._lower_piece, dynamic=True)

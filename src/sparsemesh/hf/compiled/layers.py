@@ -21,6 +21,8 @@ from sparsemesh.hf.compiled.outputs import install_hooks, recordable
 from sparsemesh.hf.experts.forward import experts_of
 
 _GRAPHS = "_sparsemesh_graphs"
+_FOR_THE_MODEL = {"num_items_in_batch", "shift_labels", "output_hidden_states", "output_router_logits", "return_dict"}
+"""Keywords that a model hands down to layers that do not name them. Each set of them would take a graph."""
 
 
 def compile_layers(model: nn.Module) -> None:
@@ -73,11 +75,13 @@ def _without_checkpointing(forward: Any) -> Forward:
 @cache
 def _subclass(stock: Any) -> type[nn.Module]:
     inner = _without_checkpointing(stock.forward)
+    unread = _FOR_THE_MODEL - inspect.signature(inner).parameters.keys()
 
     @wraps(inner)
     def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The whole model is being compiled or exported, as `generate` may do.
             return inner(layer, *args, **kwargs)
+        kwargs = {name: each for name, each in kwargs.items() if name not in unread}
         return run_layer(vars(layer)[_GRAPHS], inner, layer, args, kwargs)
 
     def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What keeps a layer from being compiled for as long as it lasts."""
+"""What keeps a layer from being compiled: removing what we can, and naming the rest."""
 
 from functools import partial
 
@@ -6,13 +6,24 @@ import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
 
+from sparsemesh.hf.experts.adapters import _other_release
+
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_KNOWN = ("sparsemesh.", "transformers.utils.output_capturing", "torch.distributed.", "peft.")
+_KNOWN = ("sparsemesh.", "transformers.utils.output_capturing", "torch.distributed.")
 
 
 def _is_known(hook: object) -> bool:
     function = hook.func if isinstance(hook, partial) else hook
     return str(getattr(function, "__module__", None)).startswith(_KNOWN)
+
+
+def clear_obstacles(layer: nn.Module) -> bool:
+    """Make its adapters traceable, and say whether that changed anything. They may have come after `patch`."""
+    if _other_release():
+        return False
+    from sparsemesh.hf.compiled.peft_router import take_over
+
+    return take_over(layer)
 
 
 def find_obstacle(layer: nn.Module) -> str | None:
