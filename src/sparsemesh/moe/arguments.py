@@ -122,7 +122,7 @@ def _set_quantized_apart(columns: tuple[int, ...], parameters: dict[str, Tensor]
                 "call .requires_grad_(False) on both, and train lora= instead"
             )
         del shapes[f"{name}.scales"]
-        shapes[name] = (data.shape[0], data.shape[1], columns[name == "down"])
+        shapes[name] = (data.shape[0], data.shape[1], columns[1 if name == "down" else 0])
 
 
 def _check_dtypes(x: Tensor, weights: Tensor, parameters: dict[str, Tensor]) -> torch.dtype:
