@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
 
-from sparsemesh.hf.experts.adapters import _other_release
+from sparsemesh.hf.experts.adapters import other_release
 
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _KNOWN = ("sparsemesh.", "transformers.utils.output_capturing", "torch.distributed.")
@@ -19,7 +19,7 @@ def _is_known(hook: object) -> bool:
 
 def clear_obstacles(layer: nn.Module) -> bool:
     """Make its adapters traceable, and say whether that changed anything. They may have come after `patch`."""
-    if _other_release():
+    if other_release():
         return False
     from sparsemesh.hf.compiled.peft_router import take_over
 
@@ -40,6 +40,8 @@ def find_obstacle(layer: nn.Module) -> str | None:
             continue
         if getattr(vars(module).get("_hf_hook"), "offload", False):
             return "device_map offloads its weights"
+        if type(module).__name__ == "ParamWrapper" and getattr(module, "is_parametrizing", True):
+            return "PEFT adds an adapter to a copy of one of its parameters at every call"
         if not all(_is_known(hook) for kind in _KINDS for hook in getattr(module, kind).values()):
             return "a module inside it has a hook; remove that, or put it on the layer"
     return None

@@ -16,6 +16,8 @@ _Stock: Any = lora.ParamWrapper
 class ParamWrapper(_Stock):  # type: ignore[misc]
     """It has the name of PEFT's class, which PEFT goes by."""
 
+    is_parametrizing = False
+
     def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
         """Call the wrapped module with the active adapters added to its weight."""
         adapters = [name for name in self.active_adapters if name in self.lora_A]

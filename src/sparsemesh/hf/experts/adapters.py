@@ -27,7 +27,7 @@ def watch_adapters() -> None:
 def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
-    if watch_if_empty(child) and not _other_release():
+    if watch_if_empty(child) and not other_release():
         from sparsemesh.hf.experts.peft_layer import guard_hotswap
 
         guard_hotswap()
@@ -94,7 +94,7 @@ def without_adapter_layers(model: nn.Module, state: dict[str, Tensor]) -> dict[s
     return {re.sub(r"\.(base_layer|original_module)(?=\.)", "", name): each for name, each in state.items()}
 
 
-def _other_release() -> str | None:
+def other_release() -> str | None:
     version = getattr(sys.modules.get("peft"), "__version__", "an unknown release")
     if version.split(".")[:2] == PEFT_RELEASE.split("."):
         return None
@@ -103,7 +103,7 @@ def _other_release() -> str | None:
 
 def _why_foreign(wrapper: Any) -> str | None:
     """Why we cannot be sure what this layer means, if so."""
-    if cause := _other_release():
+    if cause := other_release():
         return cause
     from sparsemesh.hf.experts.peft_layer import is_known
 
@@ -176,7 +176,7 @@ def factors_of(model: Any) -> dict[Tensor, Tensor | None]:
     """LoRA's factors in a model that is about to be loaded, with a whole initial value for each that has none."""
     if not hasattr(model, "peft_config"):
         return {}
-    if cause := _other_release():
+    if cause := other_release():
         raise ValueError(f"load before you add the adapter, since {cause}")
     from sparsemesh.hf.experts.peft_layer import factors_beside_loading
 

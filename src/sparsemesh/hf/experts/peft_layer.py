@@ -1,6 +1,6 @@
 """PEFT's layer for a parameter, made to hand its factors to our experts. PEFT's private names stay here.
 
-This is the only module that imports PEFT, and it is imported once a model has an adapter.
+This module imports PEFT, and so is imported only once a model has an adapter.
 
 PEFT stores A as `[E * r, in]` and B as `[out, r * E]`, so a rank's experts are no slice of B. On spread experts they
 are therefore DTensors of `[E, r, in]` and `[out, r, E]`, cut along E. Whole, those are reshapes of PEFT's.
@@ -129,6 +129,12 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
                 "the adapter's factors did not reach the experts; let their hooks pass every keyword argument on"
             )
         return out
+
+    @property
+    def is_parametrizing(self) -> bool:
+        """Whether a call takes PEFT's own path, which Dynamo cannot trace."""
+        adapters = [name for name in self.active_adapters if name in self.lora_A]
+        return bool(adapters) and not (self.disable_adapters or self.merged or self._fuses(adapters))
 
     def _fuses(self, adapters: list[str]) -> bool:
         experts = self.get_base_layer()
