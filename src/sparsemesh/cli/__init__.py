@@ -5,7 +5,7 @@ from io import TextIOWrapper
 
 import typer
 
-from sparsemesh.cli import check, info, simulate, trial, tune
+from sparsemesh.cli import check, info, run, simulate, trial, tune
 from sparsemesh.tools.op import registered
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for tools in registered():
     for name, benchmark in tools.benchmarks.items():
         bench.command(name)(benchmark)
 app.command()(trial.trial)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.add_typer(bench, name="bench")
 app.command(help=tune.HELP)(tune.tune)
 app.add_typer(check.app, name="check")
