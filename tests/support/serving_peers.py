@@ -97,9 +97,11 @@ PACKAGE, FORCED = SimpleNamespace(forced=None), []
 
 
 @part_of(f"{LAYERS}.fused_moe.fused_moe")
-def fused_experts_impl(hidden_states, w1, w2, topk_weights, topk_ids, use_fp8_w8a8, w1_scale, w2_scale, block_shape):
+def fused_experts_impl(
+    hidden_states, w1, w2, topk_weights, topk_ids, use_fp8_w8a8=False, w1_scale=None, w2_scale=None, block_shape=None
+):
     FORCED.append(PACKAGE.forced)
-    matrices = _plain(w1, w1_scale, "fp8"), _plain(w2, w2_scale, "fp8")
+    matrices = (_plain(w1, w1_scale, "fp8"), _plain(w2, w2_scale, "fp8")) if use_fp8_w8a8 else (w1.float(), w2.float())
     return reference.fused_moe(hidden_states.float(), topk_ids, topk_weights, *matrices).bfloat16()
 
 

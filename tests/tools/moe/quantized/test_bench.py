@@ -74,6 +74,15 @@ def test_a_peer_that_fails_in_any_way_costs_only_its_own_cells(bench, monkeypatc
 
 
 @needs_fork
+def test_bfloat16_has_a_row_for_forward_alone(bench):
+    result = bench(f"{TOY} --format bfloat16 --tokens 1 --peer none --only time --json")
+    assert (result.exit_code, statuses(result)) == (0, [{"sparsemesh": "ok"}]), result.output
+    saved = json.loads(result.stdout)
+    assert saved["workloads"]["toy, bfloat16, T=1"]["weight_bytes"] == 2 * 3 * 256 * 128 * 2
+    assert quantized_tables(saved)[0].title.startswith("Forward in bfloat16")
+
+
+@needs_fork
 def test_compiling_alone_names_a_peer_that_hangs_and_times_nothing(bench, monkeypatch):
     peers = with_peers(monkeypatch, "hangs", "missing")
     result = bench(f"{TOY} --format mxfp4 --part forward --tokens 1 --only compile --timeout 2{peers}")
@@ -98,12 +107,13 @@ def test_a_wrong_answer_of_ours_is_not_timed_and_fails_the_command(bench, monkey
 
 def test_by_default_each_peer_runs_at_its_least_sizes_and_in_whole_tiles():
     planned = {str(row): row for row in rows.plan_rows(list(rows.TOKENS), LORA_SET, list(rows.Part), list(PEERS))}
-    assert len(planned) == 2 * (4 + 4 + 3 + 4)
+    assert len(planned) == 2 * (4 + 4 + 3 + 4 + 4)
 
     def sizes(name):
         return {each.name: (each.layer.model_width, each.layer.expert_width) for each in planned[name].entrants}
 
     assert set(sizes("qwen3-30b, fp8, T=256").values()) == {(2048, 768)}
+    assert sizes("qwen3-30b, bfloat16, T=1") == dict.fromkeys(("sparsemesh", "vllm"), (2048, 768))
     assert sizes("gpt-oss-20b, fp8, T=1")["vllm-a8"] == (2944, 2944)
     own, whole = ("sparsemesh", "our Triton", "humming", "humming-grouped", "openai"), (3072, 2944)
     padded = {f"{name}, padded": whole for name in own[2:]} | {"marlin": whole}

@@ -29,7 +29,7 @@ def statuses(monkeypatch):
     found = {}
     for name, peer in PEERS.items():
         for format in peer.formats:
-            row = Row("toy", Layer(256, 128, 3, 2, format=format), 5, False, ())
+            row = Row("toy", Layer(256, 128, 3, 2, format=format.replace("bfloat16", "")), 5, False, ())
             steps.begin(row, CPU)
             record = steps.enter(row, Entrant(name, row.layer, peer.load), False, CPU)
             found[name, format] = record.get("reason", record["status"])
@@ -47,8 +47,10 @@ def test_vllm_also_tries_its_tables_of_the_other_hopper_gpus(tmp_path):
     name = "E=3,N=128,device_name=NVIDIA_{},dtype=fp8_w8a8,block_shape=[128,128].json"
     for gpu in ("H200", "B200"):
         (tmp_path / name.format(gpu)).write_text(json.dumps({"triton_version": "3", "1": {gpu: 1}, "8": {gpu: 8}}))
-    down = Layer(256, 128, 3, 2, format="fp8").parameters(torch.device("meta"))["down"]
-    assert list(vllm_triton._candidates(tmp_path, down, 7, 2))[:-2] == [None, {"H200": 8}]
+    (tmp_path / "E=3,N=128,device_name=NVIDIA_H200.json").write_text(json.dumps({"1": {"bfloat16": 1}}))
+    for format, expected in (("fp8", {"H200": 8}), ("", {"bfloat16": 1})):
+        down = Layer(256, 128, 3, 2, format=format).parameters(torch.device("meta"))["down"]
+        assert list(vllm_triton._candidates(tmp_path, down, 7, 2))[:-2] == [None, expected]
 
 
 def real_signature(module, name):

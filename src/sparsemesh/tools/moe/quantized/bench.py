@@ -64,7 +64,7 @@ class Bench(AbstractContextManager["Bench"]):
     def run(self, row: Row, note: Callable[[str], None]) -> Record:
         """Check each entrant, and time those that are right against each other."""
         layer = row.layer
-        shape = {"workload": row.workload, "format": layer.format, "tokens": row.tokens, "backward": row.is_training}
+        shape = {"workload": row.workload, "format": row.format, "tokens": row.tokens, "backward": row.is_training}
         shape |= {name: getattr(layer, name) for name in ("model_width", "expert_width", "experts", "top_k")}
         try:
             self._copy_rate = self._copy_rate or self._worker.call(steps.copy_rate, self._device)

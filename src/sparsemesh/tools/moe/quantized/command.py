@@ -5,14 +5,13 @@ from pathlib import Path
 
 import typer
 
-from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.bench.command import bench_device, chosen, new_result, run_all
 from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.layers import check_tunable
 from sparsemesh.tools.moe.quantized.bench import Bench
 from sparsemesh.tools.moe.quantized.peers.table import PACKAGES, PEERS
 from sparsemesh.tools.moe.quantized.report import quantized_tables
-from sparsemesh.tools.moe.quantized.rows import OWN, Part, Row, plan_rows
+from sparsemesh.tools.moe.quantized.rows import OWN, TOKENS, Part, Row, plan_rows
 from sparsemesh.tools.moe.report import runs_of
 from sparsemesh.tools.moe.workloads import LORA_SET, LORA_WORKLOADS
 from sparsemesh.tools.output import fail, progress, user_errors, warn
@@ -34,14 +33,17 @@ def rows_of(
 ) -> list[Row]:
     """Those that the options name."""
     formats, names = (
-        chosen(format, FORMATS, "--format"),
+        chosen(format, TOKENS, "--format"),
         chosen(workload or list(LORA_SET), LORA_WORKLOADS, "--workload"),
     )
     peers = [name for name in chosen(peer, [*PEERS, NO_PEER], "--peer") if name != NO_PEER]
     with user_errors():
         counts = None if tokens is None else parse_counts(tokens, "--tokens")
         if not (rows := plan_rows(formats, names, part or list(Part), peers, counts)):
-            raise ValueError("nothing is left to time: --part triton is for mxfp4, and forward in nf4 needs --tokens")
+            raise ValueError(
+                "nothing is left to time: --part triton is for mxfp4, forward in nf4 needs --tokens, "
+                "and bfloat16 has only forward"
+            )
         for row in rows:
             check_tunable(row.layer, (row.tokens,))
     return rows
@@ -78,7 +80,7 @@ def _report_compiled(rows: list[Row], failures: list[tuple[str, Row, str]]) -> N
     for name in dict.fromkeys(each.name for row in rows for each in row.entrants if each.load is None):
         warn(f"{name} is not installed")
     for name, row, reason in failures:
-        warn(f"{name} failed on {row if name in OWN else f'{row.workload}, {row.layer.format}'}: {reason}")
+        warn(f"{name} failed on {row if name in OWN else f'{row.workload}, {row.format}'}: {reason}")
     if any(name in OWN for name, _, _ in failures):
         fail("sparsemesh itself did not run; run `sparsemesh check moe`")
     typer.echo(f"Compiled for {len(rows)} rows. Time them with the same options and --only time.")

@@ -16,14 +16,15 @@ from sparsemesh.tools.bench.report import OURS
 from sparsemesh.tools.moe.bench import OUR_BOUND
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.peers import Implementation
-from sparsemesh.tools.moe.quantized.peers.table import OPENAI, PEERS, Load
+from sparsemesh.tools.moe.quantized.peers.table import BFLOAT16, OPENAI, PEERS, Load
 from sparsemesh.tools.moe.workloads import LORA_WORKLOADS
 
 TRITON, PLAIN = "our Triton", "our bfloat16"
 OWN = (OURS, TRITON, PLAIN)
 """Those that are held to the accuracy rule. All others are peers."""
 PADDED = ", padded"
-TOKENS = {"mxfp4": (1, 16, 256, 4096), "int4": (1, 16, 256, 4096), "fp8": (1, 16, 256), "nf4": ()}
+_COUNTS = (1, 16, 256, 4096)
+TOKENS = {"fp8": _COUNTS[:3], "mxfp4": _COUNTS, "int4": _COUNTS, "nf4": (), BFLOAT16: _COUNTS}
 """Forward's, by default. No peer takes NF4, and at 4096 tokens FP8 activations are another class of arithmetic."""
 
 
@@ -56,8 +57,13 @@ class Row(NamedTuple):
     """Forward+backward on frozen matrices, or else forward with nothing kept."""
     entrants: tuple[Entrant, ...]
 
+    @property
+    def format(self) -> str:
+        """As the option has it."""
+        return self.layer.format or BFLOAT16
+
     def __str__(self) -> str:
-        return f"{self.workload}, {self.layer.format}, T={self.tokens}{', training' * self.is_training}"
+        return f"{self.workload}, {self.format}, T={self.tokens}{', training' * self.is_training}"
 
 
 def _as_chosen(gate_up: Any, down: Any) -> Implementation:
@@ -86,7 +92,7 @@ def _forward_entrants(layer: Layer, parts: Collection[Part], peers: Sequence[str
     elif Part.forward not in parts:
         return ()
     for name in peers:
-        if layer.format in (peer := PEERS[name]).formats and (Part.forward in parts or name == OPENAI):
+        if (layer.format or BFLOAT16) in (peer := PEERS[name]).formats and (Part.forward in parts or name == OPENAI):
             load = peer.load if peer.is_installed else None
             found += [Entrant(name + PADDED * at, each, load, peer.bound) for at, each in enumerate(peer.layers(layer))]
     return tuple(found)
@@ -101,10 +107,10 @@ def plan_rows(
     for format in formats:
         for name in workloads:
             plain, most = LORA_WORKLOADS[name].layer, LORA_WORKLOADS[name].tokens
-            layer = plain.quantize(format)
+            layer = plain if format == BFLOAT16 else plain.quantize(format)
             if entrants := _forward_entrants(layer, parts, peers):
                 rows += [Row(name, layer, count, False, entrants) for count in tokens or TOKENS[format]]
-            if Part.training in parts:
+            if Part.training in parts and layer.format:
                 both = Entrant(OURS, layer, _as_chosen), Entrant(PLAIN, plain, _as_chosen)
                 rows.append(Row(name, layer, most, True, both))
     return rows

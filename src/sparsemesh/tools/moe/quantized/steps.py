@@ -102,6 +102,7 @@ def begin(row: Row, device: torch.device) -> Record:
     stage.begin(row.tokens, row.is_training)
     case, shape = stage.case(row.layer), row.layer.shape(row.tokens)
     packed = sum(each.data.nbytes + each.scales.nbytes for each in case.quantized.values())
+    packed += sum(each.nbytes for name, each in case.tensors.items() if name in MATRICES)
     ops = (FORWARD, BACKWARD) if row.is_training else (FORWARD,)
     return {
         "weight_bytes": packed // row.layer.experts * len(case.indices.unique()),

@@ -15,6 +15,8 @@ Load = Callable[[Any, Any], Implementation]
 """From `gate_up` and `down`. It is sent to other processes, so it must pickle."""
 
 OPENAI = "openai"
+BFLOAT16 = "bfloat16"
+"""What `--format` calls experts that are not quantized."""
 WIDEST = (256, 128)
 """The multiples of H and of I that fill every peer's tiles."""
 _FP8_BOUND = 32
@@ -61,6 +63,7 @@ PEERS = {
     "humming-grouped": Peer(humming.grouped, ("mxfp4", "int4"), _HUMMING),
     "humming-a8": Peer(partial(humming.indexed, fp8_activations=True), ("fp8",), _HUMMING, bound=_FP8_BOUND),
     "humming-a8-grouped": Peer(partial(humming.grouped, fp8_activations=True), ("fp8",), _HUMMING, bound=_FP8_BOUND),
+    "vllm": Peer(vllm_triton.load, (BFLOAT16,)),
     "vllm-a8": Peer(vllm_triton.load, ("fp8",), bound=_FP8_BOUND),
     OPENAI: Peer(_openai, ("mxfp4",), multiples=(32, 64)),
 }
