@@ -67,6 +67,8 @@ RECIPES = {
         for name, options in _QLORA.items()
         for gpu in GPUS
     },
+    **{f"jobs-{gpu}": Recipe(_bench("model --job all"), packages=("peft", "trl")) for gpu in GPUS},
+    **{f"serving-{gpu}": Recipe(_bench("moe --format bfloat16"), packages=["vllm"]) for gpu in GPUS},
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),

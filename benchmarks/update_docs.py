@@ -16,9 +16,10 @@ from sparsemesh.core.atomic import replacing, write_file
 from sparsemesh.tools.bench.report import OURS, Record
 from sparsemesh.tools.moe.bench import LIMIT
 from sparsemesh.tools.moe.lora.report import lora_tables
+from sparsemesh.tools.moe.model.report import TABLES as MODEL_TABLES
 from sparsemesh.tools.moe.parallel.report import experts_tables
-from sparsemesh.tools.moe.quantized.report import quantized_tables, step_tables
-from sparsemesh.tools.moe.report import TITLES, model_tables, moe_tables
+from sparsemesh.tools.moe.quantized.report import quantized_tables
+from sparsemesh.tools.moe.report import TITLES, moe_tables
 from sparsemesh.tools.moe.workloads import TRAINING_SET
 from sparsemesh.tools.ring.report import ring_tables
 from sparsemesh.tools.selection.report import select_tables
@@ -31,8 +32,7 @@ _TABLES = {
     "moe": moe_tables,
     "lora": lora_tables,
     "quantized": quantized_tables,
-    "quantized-model": step_tables,
-    "model": model_tables,
+    **MODEL_TABLES,
     "experts": experts_tables,
     "ring": ring_tables,
     "select": select_tables,

@@ -7,20 +7,24 @@ import signal
 from dataclasses import replace
 
 import pytest
+import shipped
 import torch
 from forked import fork_children, needs_fork
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from sparsemesh.cli import app
+from sparsemesh.trial import plan as planning
 from sparsemesh.trial import train
+from sparsemesh.trial.models import config_of
 from sparsemesh.trial.plan import make_plan
+from sparsemesh.trial.recipe import Recipe
 from sparsemesh.trial.train import Run
 from sparsemesh.trial.verdict import judge
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-RUN = Run("a path", [5.0, 4.0, 3.0], tokens_per_second=100, peak_bytes=1000)
+RUN = Run("a path", [5.0, 4.0, 3.0], [1.0] * 3, tokens_per_second=100, peak_bytes=1000)
 
 
 def trial(*arguments):
@@ -33,7 +37,14 @@ def save_model(folder, model_type, vocab_size=256):
     return folder
 
 
-def test_the_tiny_model_learns_and_both_runs_agree(tmp_path):
+def test_the_tiny_model_learns_and_both_runs_agree(tmp_path, monkeypatch):
+    def fork_the_second(*arguments, first=train.train):
+        run = first(*arguments)
+        if not torch.cuda.is_available():
+            fork_children(monkeypatch)
+        return run
+
+    monkeypatch.setattr(train, "train", fork_the_second)
     result = trial("--model", "tiny", "--steps", 8, "--json", "--plot-file", tmp_path / "curves.png")
     assert result.exit_code == 0, result.output
     stock, ours = json.loads(result.stdout)["runs"].values()
@@ -58,14 +69,43 @@ def test_a_saved_model_on_a_very_short_utf16_file(tmp_path):
     (tmp_path / "short.txt").write_text("Hi\r\n", encoding="utf-16", newline="")
     result = trial("--model", folder, "--text", tmp_path / "short.txt", "--steps", 2)
     assert result.exit_code == 0, result.output
-    for expected in ("[red] $model$", "2 steps of 1 x 2", "Loss:    the same", "tokens/s", "peak GiB"):
+    for expected in ("[red] $model$", "2 steps of 1 x 2", "Loss:    the same", "tokens/s", "x in generate"):
         assert expected in result.stdout
+
+
+@pytest.mark.usefixtures("forked_runs")
+def test_qlora_on_records_says_what_stock_is_and_follows_it(tmp_path):
+    import peft  # noqa: F401  Once, for both forks.
+
+    (file := tmp_path / "data.jsonl").write_text('{"text": "one two three"}\n{"text": "four five six"}\n')
+    recipe = "--lora", 4, "--quantize", "int4", "--checkpointing"
+    result = trial("--model", "tiny", "--text", file, "--steps", 3, "--batch-size", 1, *recipe)
+    assert result.exit_code == 0, result.output
+    for expected in ("30 bytes of 2 records", "rank 4", "packed in int4", "same values, dequantized", "in generate"):
+        assert expected in result.stdout
+
+
+def test_stock_is_left_out_if_only_packed_experts_fit(monkeypatch):
+    monkeypatch.setattr(planning, "_memory_of", lambda device: 2 * 2**20)
+    plan, tokens = make_plan("tiny", None, torch.device("cpu"), recipe=Recipe(lora=1, format="mxfp4"))
+    assert "left out: dequantized" in train.train(plan, tokens, False, lambda run: None).failure
+    with pytest.raises(ValueError, match="give a smaller model or --quantize FORMAT"):
+        make_plan("tiny", None, torch.device("cpu"), recipe=Recipe(lora=1))
+
+
+@needs_fork
+def test_training_counts_although_generate_fails(monkeypatch):
+    fork_children(monkeypatch)
+    monkeypatch.setattr(train, "generation_speed", lambda *_: 1 / 0)
+    result = trial("--model", "tiny", "--steps", 1, "--seq-len", 4)
+    assert (result.exit_code, "generate failed in the stock run" in result.stderr) == (0, True), result.output
 
 
 def test_mistakes_get_a_message_and_no_traceback(tmp_path):
     (tmp_path / "one.txt").write_text("a")
     (save_model(tmp_path / "bare", "mixtral") / "model.safetensors").unlink()
     os.truncate(save_model(tmp_path / "cut", "mixtral") / "model.safetensors", 5000)
+    config_of("tiny", quantization_config={"quant_method": "gptq"}).save_pretrained(tmp_path / "gptq")
     mistakes = {
         "cannot read": ["--text", tmp_path / "missing.txt"],
         "shorter than two tokens": ["--model", "tiny", "--text", tmp_path / "one.txt"],
@@ -77,6 +117,9 @@ def test_mistakes_get_a_message_and_no_traceback(tmp_path):
         "cannot write": ["--plot-file", tmp_path / "missing" / "curves.png"],
         "must end in .png": ["--plot-file", tmp_path / "one.txt"],
         "--steps": ["--steps", 0],
+        "--quantize must be one of": ["--quantize", "int3"],
+        "is in mxfp4 already": ["--model", shipped.checkpoint("gpt-oss"), "--quantize", "int4"],
+        "its gptq experts cannot run packed": ["--model", tmp_path / "gptq"],
     }
     for message, arguments in mistakes.items():
         result = trial(*arguments)
@@ -88,7 +131,7 @@ def test_a_run_that_fails_says_why(tmp_path):
     folder = save_model(tmp_path, "mixtral")
     plan, tokens = make_plan(str(folder), None, torch.device("cpu"))
     (folder / "model.safetensors").unlink()
-    assert "--model: cannot load" in train.train(plan, tokens, None, lambda run: None).failure
+    assert "--model: cannot load" in train.train(plan, tokens, False, lambda run: None).failure
 
 
 @needs_fork
@@ -100,7 +143,7 @@ def test_a_run_that_is_killed_keeps_its_steps(monkeypatch, number, failure):
 
     fork_children(monkeypatch)
     monkeypatch.setattr(train, "steps", one_step)
-    run = train.train(*make_plan("tiny", None, torch.device("cpu")), None, lambda run: None)
+    run = train.train(*make_plan("tiny", None, torch.device("cpu")), False, lambda run: None)
     assert (run.losses, failure in run.failure) == ([5.0], True)
 
 
@@ -114,7 +157,7 @@ def test_a_run_that_is_killed_keeps_its_steps(monkeypatch, number, failure):
     ],
 )
 def test_a_bad_outcome_fails_the_command(monkeypatch, ours, message):
-    monkeypatch.setattr(train, "train", lambda plan, tokens, experts, on_step: ours if experts else RUN)
+    monkeypatch.setattr(train, "train", lambda plan, tokens, is_ours, on_step: ours if is_ours else RUN)
     result = trial("--model", "tiny")
     assert (result.exit_code, message in result.stderr) == (1, True), result.output
 

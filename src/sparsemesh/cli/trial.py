@@ -20,6 +20,7 @@ from sparsemesh.tools.output import (
     print_table,
     progress_bar,
     user_errors,
+    warn,
     writing,
 )
 from sparsemesh.tools.ranks import BackendOption
@@ -33,6 +34,8 @@ _MODEL_HELP = (
     "A folder, a name on huggingface.co, or a built-in: granite-1b-shape (default on a GPU), tiny (on a CPU) or "
     "qwen3-tiny (on a mesh)."
 )
+_TEXT_HELP = "Text to learn, or a .jsonl of text or messages records. Default: Python's manual."
+_QUANTIZE_HELP = "Pack the experts in fp8, mxfp4, int4 or nf4. Stock gets the same values, dequantized."
 _STEPS_HELP = "Default: 40 for the default model, 10 for yours, 20 on a mesh."
 _RANKS_HELP = "Default: torchrun's, or ep x cp. Those beyond ep x cp are data parallel."
 _TIMEOUT_HELP = "On a mesh, end the run if a rank takes this long over one step."
@@ -40,11 +43,17 @@ _TIMEOUT_HELP = "On a mesh, end the run if a rank takes this long over one step.
 
 def trial(
     model: Annotated[str | None, typer.Option(metavar="NAME_OR_DIR", help=_MODEL_HELP)] = None,
-    text: Annotated[Path | None, typer.Option(metavar="FILE", help="Text to learn. Default: Python's manual.")] = None,
+    text: Annotated[Path | None, typer.Option(metavar="FILE", help=_TEXT_HELP)] = None,
     steps: Annotated[int | None, typer.Option(min=1, help=_STEPS_HELP)] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Sequences in a step.")] = None,
     seq_len: Annotated[int | None, typer.Option(min=2, help="Tokens in a sequence.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="bfloat16|float32", help="Default: bfloat16 on a GPU.")] = None,
+    lora: Annotated[
+        int | None, typer.Option(min=1, max=256, metavar="RANK", help="Train only LoRA, on attention and experts.")
+    ] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="FORMAT", help=_QUANTIZE_HELP)] = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Compile each decoder layer, in both runs.")] = False,
+    checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Recompute each layer in backward.")] = False,
     ep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Spread the experts over N ranks.")] = None,
     cp: Annotated[int | None, typer.Option(min=1, metavar="N", help="Split each sequence among N ranks.")] = None,
     ranks: Annotated[int | None, typer.Option(min=1, metavar="N", help=_RANKS_HELP)] = None,
@@ -62,6 +71,8 @@ def trial(
 
     Example: sparsemesh trial --model ibm-granite/granite-3.1-1b-a400m-instruct --text notes.txt --plot
 
+    Example: sparsemesh trial --lora 16 --quantize mxfp4 --compile --checkpointing
+
     Example: torchrun --nproc-per-node 4 -m sparsemesh trial --ep 2 --cp 2
     """
     picture = plot_file or (Path("trial.png") if plot else None)
@@ -72,6 +83,7 @@ def trial(
             check_writable(picture, "--plot-file" if plot_file else "--plot")
             check_picture(picture, "--plot-file")
         from sparsemesh.trial.plan import make_plan
+        from sparsemesh.trial.recipe import Recipe
         from sparsemesh.trial.split import Split
         from sparsemesh.trial.verdict import judge
 
@@ -81,8 +93,9 @@ def trial(
             job = plan_job(backend, ranks if is_under_torchrun() else ranks or ep * cp, timeout)
             split, device = Split.of(job.size, ep, cp), job.device(job.own_ranks[0])
         plan, tokens = make_plan(
-            model, text, device, steps=steps, batch_size=batch_size, seq_len=seq_len, dtype=dtype, split=split
-        )
+            model, text, device, steps=steps, batch_size=batch_size, seq_len=seq_len, dtype=dtype, split=split,
+            recipe=Recipe(lora, quantize, compile, checkpointing),
+        )  # fmt: skip
 
     machine = describe(device)
     draw = partial(_draw, picture, f"{plan.model} on {machine['device']}")
@@ -90,10 +103,7 @@ def trial(
         return run_across(job, split, plan, tokens, json, draw)
     if not json:
         typer.echo(plan.describe(str(machine["device"])))
-    runs = {
-        "stock": _train(plan, tokens, "stock", None),
-        "sparsemesh": _train(plan, tokens, "sparsemesh", "sparsemesh"),
-    }
+    runs = {name: _train(plan, tokens, name) for name in ("stock", "sparsemesh")}
     verdict = judge(*runs.values())
     if json:
         print_json({"machine": machine} | as_record(plan, verdict, runs))
@@ -101,6 +111,9 @@ def trial(
         _print_result(runs, verdict)
         if device.type != "cuda":
             typer.echo("The kernels need an NVIDIA GPU. Without one, this compares two plain-PyTorch paths.")
+    for name, run in runs.items():
+        if run.generate_failure:
+            warn(f"generate failed in the {name} run: {run.generate_failure}")
     draw(runs)
     if verdict is None:
         fail("; ".join(f"the {name} run {run.failure}" for name, run in runs.items() if run.failure))
@@ -117,25 +130,28 @@ def _draw(picture: Path | None, title: str, runs: "dict[str, Run]") -> None:
         typer.echo(f"The curves are in {picture}", err=True)
 
 
-def _train(plan: "Plan", tokens: list[int], name: str, experts: str | None) -> "Run":
+def _train(plan: "Plan", tokens: list[int], name: str) -> "Run":
     from sparsemesh.trial.train import train
 
     with user_errors(), progress_bar(name, plan.steps) as update:
-        return train(plan, tokens, experts, lambda run: update(completed=len(run.losses)))
+        return train(plan, tokens, name != "stock", lambda run: update(completed=len(run.losses)))
+
+
+def _row(name: str, run: "Run") -> list[str]:
+    speeds = [f"{run.tokens_per_second:,.0f}", f"{run.generated_per_second:,.1f}" if run.generated_per_second else ""]
+    losses, peak = (f"{run.losses[at]:.4f}" for at in (0, -1)), f"{(run.peak_bytes or 0) / 2**30:.2f}"
+    return [name, *losses, *speeds, peak, f"{run.seconds[0]:.1f}", run.code_path or ""]
 
 
 def _print_result(runs: "dict[str, Run]", verdict: "Verdict | None") -> None:
-    rows = [
-        [name, f"{run.losses[0]:.4f}", f"{run.losses[-1]:.4f}", f"{speed:,.0f}", f"{peak / 2**30:.2f}", path]
-        for name, run in runs.items()
-        if (speed := run.tokens_per_second) and (peak := run.peak_bytes) and (path := run.code_path)
-    ]
-    if rows:
-        print_table([["", "first loss", "last loss", "tokens/s", "peak GiB", "code path"], *rows], justify_right=False)
+    heading = ["", "first loss", "last loss", "tokens/s", "generated/s", "peak GiB", "step 1, s", "code path"]
+    if rows := [_row(name, run) for name, run in runs.items() if run.tokens_per_second]:
+        print_table([heading, *rows], justify_right=False)
     if verdict is not None:
+        generating = f" in training, {verdict.generate_speedup:.2f}x in generate" if verdict.generate_speedup else ""
         typer.echo(
             f"Loss:    {'the same' if verdict.same_loss else 'DIFFERENT'} (apart by {verdict.first_gap:.1g} at first, "
             f"{verdict.mean_gap:.1g} on average, {verdict.largest_gap:.1g} at most)\n"
-            f"Speed:   {verdict.speedup:.2f}x stock's\n"
+            f"Speed:   {verdict.speedup:.2f}x stock's{generating}\n"
             f"Memory:  {abs(verdict.memory_saved):.0%} {'less' if verdict.memory_saved >= 0 else 'more'} at the peak"
         )

@@ -10,8 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.core.launch import Rank, RankError
-from sparsemesh.trial.models import code_path, load_model
+from sparsemesh.hf.parallel.sharding import layers_of
+from sparsemesh.trial.adapter import draw_b
+from sparsemesh.trial.models import code_path
 from sparsemesh.trial.plan import Plan
+from sparsemesh.trial.recipe import prepare
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.step import in_one_dtype, spread
 from sparsemesh.trial.train import OUT_OF_MEMORY, Run, is_out_of_memory, record_step, steps
@@ -31,13 +34,17 @@ def count_steps(plan: Plan) -> int:
     return 2 * plan.steps + 2
 
 
-def _load(plan: Plan, rank: Rank, experts: str | None) -> Any:
+def _load(plan: Plan, rank: Rank, is_ours: bool) -> Any:
     """Without dropout or a router's noise, which the ranks would draw otherwise than one device."""
     dtype = getattr(torch, plan.dtype)
     try:
-        return in_one_dtype(load_model(plan.model, rank.device, dtype, experts), dtype).eval()
+        model = in_one_dtype(prepare(plan.model, plan.recipe, rank.device, dtype, is_ours, on_mesh=True), dtype).eval()
     except ValueError as error:
         raise RankError(str(error)) from None
+    draw_b(model)
+    for layer in layers_of(model) if plan.recipe.checkpointing else ():
+        layer.training = True  # Only then is it checkpointed. The modules inside it stay as they are.
+    return model
 
 
 def _gradients(model: Any) -> Iterator[tuple[str, Tensor]]:
@@ -51,7 +58,7 @@ def _train_alone(plan: Plan, tokens: Tensor, rank: Rank, run: Run) -> dict[str, 
     first: dict[str, Tensor] = {}
     rank.begin("loading the stock model")
     if leads := dist.get_rank() == 0:
-        model = _load(plan, rank, None)
+        model = _load(plan, rank, is_ours=False)
         run.code_path = code_path(model)
 
         def keep() -> None:
@@ -77,7 +84,9 @@ def _gaps(model: Any, expected: dict[str, Tensor]) -> dict[str, float]:
     for name, grad in _gradients(model):
         whole = grad.full_tensor()
         if expected:
-            gaps[name] = float((whole.cpu().float() - expected.pop(name).float()).norm()) / max(norms[name], least)
+            # The factors of spread experts have a dimension more than PEFT's.
+            gap = whole.cpu().float().flatten() - expected.pop(name).float().flatten()
+            gaps[name] = float(gap.norm()) / max(norms[name], least)
     return gaps
 
 
@@ -86,7 +95,7 @@ def _train_both(plan: Plan, split: Split, tokens: Tensor, rank: Rank) -> None:
     expected = _train_alone(plan, tokens, rank, report.alone)
     rank.begin("spreading the model")
     gc.collect()
-    model = _load(plan, rank, "sparsemesh")
+    model = _load(plan, rank, is_ours=True)
     spread(model, mesh := split.mesh(rank.device.type))
     report.together.code_path = code_path(model)
     if rank.device.type == "cuda":

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -16,15 +17,16 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
     PreTrainedConfig,
 )
 from transformers.utils import logging
 
 from sparsemesh.core.backends import path_for
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.forward import NAME, experts_of
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.streaming import check_files
+from sparsemesh.hf.quantized.config import ExpertsQuantConfig
+from sparsemesh.trial.packed import fill_packed, rounded_normal, stored_format
 
 SAME_LOSS = 0.01
 """On the same weights, losses further apart than this fraction are not explained by rounding."""
@@ -74,7 +76,8 @@ def is_built_in(name: str) -> bool:
 
 
 @contextmanager
-def _loading(name: str, errors: tuple[type[Exception], ...] = (OSError, ValueError, ImportError)) -> Iterator[None]:
+def loading(name: str, errors: tuple[type[Exception], ...] = (OSError, ValueError, ImportError)) -> Iterator[None]:
+    """Turn what transformers raises into a message about `--model`."""
     logging.disable_progress_bar()
     try:
         yield
@@ -111,7 +114,7 @@ def head_for(config: Any) -> Any:
 def skeleton(name: str, *, with_head: bool = False) -> Any:
     """The model without its weights. Refuses one that has nothing for us to run."""
     # On a config that it cannot use, transformers raises errors of every type.
-    with _loading(name, (Exception,)), torch.device("meta"):
+    with loading(name, (Exception,)), torch.device("meta"):
         config = config_of(name)
         model = (head_for(config) if with_head else AutoModel).from_config(config, trust_remote_code=False)
     if not experts_of(model):
@@ -127,10 +130,9 @@ def causal_skeleton(name: str) -> Any:
 def outline(name: str) -> Any:
     """The skeleton of a model that can be trained. Refuses any other before anything large is fetched."""
     model = causal_skeleton(name)
-    if getattr(model.config, "quantization_config", None):
-        raise ValueError(f"--model: {name!r} is quantized; give a checkpoint in bfloat16, float16 or float32")
-    if os.path.isdir(name) and not is_built_in(name):
-        with _loading(name):
+    # transformers' reader of headers does not know every dtype of a quantized checkpoint.
+    if not stored_format(model.config) and os.path.isdir(name) and not is_built_in(name):
+        with loading(name):
             check_files(name, model.config)
     return model
 
@@ -143,7 +145,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str
     torch.manual_seed(0)
     options: dict[str, Any] = {"dtype": dtype, "experts_implementation": experts}
     model: Any
-    with _loading(name):
+    with loading(name):
         if is_built_in(name):
             with device:
                 model = AutoModelForCausalLM.from_config(config_of(name, **changes), **options)
@@ -151,6 +153,29 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, experts: str
             model = head_for(config_of(name)).from_pretrained(
                 name, trust_remote_code=False, use_kernels=False, **options
             )
+    return model.to(device).train()
+
+
+def empty_model(config: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
+    """On the meta device, with the head of a language model."""
+    with torch.device("meta"):
+        return head_for(config).from_config(config, trust_remote_code=False, dtype=dtype, attn_implementation=attention)
+
+
+def load_packed(name: str, device: torch.device, dtype: torch.dtype, format: str) -> Any:
+    """The same as `load_model`, on our experts in that format. Those of a quantized checkpoint stay as they are."""
+    torch.manual_seed(0)
+    with loading(name):
+        config = config_of(name)
+        if is_built_in(name):
+            draw = partial(rounded_normal, format, config.initializer_range, device)
+            return fill_packed(empty_model(config, dtype), device, draw).train()
+        options: dict[str, Any] = {"dtype": dtype, "experts_implementation": NAME}
+        if not stored_format(config):
+            options["quantization_config"] = ExpertsQuantConfig(format)
+        if find_spec("accelerate"):  # The experts are then quantized on the device, which is far quicker.
+            options["device_map"] = device
+        model = head_for(config).from_pretrained(name, trust_remote_code=False, use_kernels=False, **options)
     return model.to(device).train()
 
 
@@ -167,22 +192,3 @@ def code_path(model: Any) -> str:
         if fused == len(modules)
         else f"unfused (unknown activation) in {len(modules) - fused} layers; {path} in {fused}"
     )
-
-
-def tokenize(name: str, text: str, vocabulary: int) -> tuple[list[int], str]:
-    """The text's tokens, and what made them: the model's tokenizer, or UTF-8 bytes where it has none."""
-    has_none = is_built_in(name) or (Path(name).is_dir() and not any(Path(name).glob("tokenizer*")))
-    if has_none:
-        tokens, source = list(text.encode()), "bytes"
-    else:
-        with _loading(name):
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            tokens, source = tokenizer(text, verbose=False)["input_ids"], "tokens"
-    if len(tokens) < 2:
-        raise ValueError("--text is shorter than two tokens, so there is nothing to predict; give a longer file")
-    if max(tokens) >= vocabulary:
-        raise ValueError(
-            f"--model: the text's {source} reach {max(tokens)}, but {name!r} has {vocabulary} embeddings; "
-            "save the model's own tokenizer beside it"
-        )
-    return tokens, source

@@ -1,14 +1,22 @@
 """What a trial will do: everything that its two runs have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from sparsemesh.core.devices import host_memory
-from sparsemesh.trial.models import GRANITE, TINY, TINY_QWEN, is_built_in, outline, tokenize
+from sparsemesh.moe.quantized.formats import FORMATS
+from sparsemesh.moe.quantized.rounding import quantize
+from sparsemesh.trial.adapter import require_peft
+from sparsemesh.trial.models import GRANITE, TINY, TINY_QWEN, is_built_in, outline
+from sparsemesh.trial.packed import shapes_of, stored_format
+from sparsemesh.trial.recipe import Recipe
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.text import default_text, read_text
+from sparsemesh.trial.tokens import tokenize
 
 _GIB = 2**30
 
@@ -28,14 +36,21 @@ class Plan:
     seq_len: int
     text_length: int
     text_unit: str
+    records: int | None
+    """How many the text has, unless it is plain."""
+    recipe: Recipe
+    stock_misfit: str | None
+    """Why stock's run is not started, if only packed experts fit the device."""
 
     def describe(self, where: str) -> str:
-        """In two lines."""
-        return (
-            f"{self.model}: {self.parameters / 1e6:,.1f}M parameters in {self.dtype}, on {where}\n"
+        """In a few lines."""
+        source = "text" if self.records is None else f"{self.records:,} record{'s' * (self.records > 1)}"
+        lines = [
+            f"{self.model}: {self.parameters / 1e6:,.1f}M parameters in {self.dtype}, on {where}",
             f"{self.steps} steps of {self.batch_size} x {self.seq_len} with {self.optimizer}, "
-            f"on {self.text_length:,} {self.text_unit} of text"
-        )
+            f"on {self.text_length:,} {self.text_unit} of {source}",
+        ]
+        return "\n".join([*lines, *self.recipe.describe(self.dtype)])
 
 
 def _memory_of(device: torch.device) -> int:
@@ -66,6 +81,37 @@ def _dtype(name: str | None, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" or (name is None and is_native) else torch.float32
 
 
+def _settle(recipe: Recipe, name: str, shell: Any, split: Split | None) -> Recipe:
+    """With a checkpoint's own format. Refuses what this model or a mesh cannot do."""
+    stored = stored_format(shell.config)
+    if stored and recipe.format not in (None, stored):
+        raise ValueError(f"--quantize {recipe.format}: {name!r} is in {stored} already; leave --quantize out")
+    if recipe.checkpointing and not shell.supports_gradient_checkpointing:
+        raise ValueError(f"--checkpointing: transformers has none for {name!r}; leave it out")
+    if split and (stored or recipe.format):
+        what = f"--model {name!r}, which is quantized," if stored else "--quantize"
+        raise ValueError(f"{what} is for one device; leave out --ep, --cp, --ranks, --backend and torchrun")
+    return replace(recipe, format=stored or recipe.format)
+
+
+def _bytes(shell: Any, recipe: Recipe, dtype: torch.dtype) -> tuple[int, int, int]:
+    """Of the weights on stock's side and on ours, and of those that learn."""
+    shapes = shapes_of(shell).values()
+    whole, experts = shell.num_parameters() * dtype.itemsize, sum(map(prod, shapes)) * dtype.itemsize
+    adapter = 4 * (recipe.lora or 0) * sum(count * (rows + columns) for count, rows, columns in shapes)
+    if recipe.format is None:
+        return whole + adapter, whole + adapter, adapter or whole
+    packed = [quantize(torch.empty(shape, device="meta"), recipe.format) for shape in shapes]
+    ours = whole - experts + sum(each.data.nbytes + each.scales.nbytes for each in packed)
+    return whole + adapter, ours + adapter, adapter or whole - experts
+
+
+def _misfit(needed: int, device: torch.device) -> str | None:
+    if needed <= _memory_of(device):
+        return None
+    return f"takes over {needed / _GIB:,.0f} GiB, and this device has {_memory_of(device) / _GIB:,.0f}"
+
+
 def make_plan(
     model: str | None,
     text: Path | None,
@@ -76,23 +122,31 @@ def make_plan(
     seq_len: int | None = None,
     dtype: str | None = None,
     split: Split | None = None,
+    recipe: Recipe | None = None,
 ) -> tuple[Plan, list[int]]:
     """Fill in the defaults, and tokenize the text. Raises ValueError for a model, text or split that will not do."""
-    on_gpu, weights = device.type == "cuda", _dtype(dtype, device)
+    on_gpu, weights, recipe = device.type == "cuda", _dtype(dtype, device), recipe or Recipe()
+    if recipe.format not in (None, *FORMATS):
+        raise ValueError(f"--quantize must be one of {', '.join(FORMATS)}; got {recipe.format!r}")
+    if recipe.lora:
+        require_peft()
     model = model or (TINY_QWEN if split else GRANITE if on_gpu else TINY)
     content = default_text() if text is None else read_text(text)
     shell = outline(model)
+    recipe = _settle(recipe, model, shell, split)
     tokens, unit = tokenize(model, content, shell.get_input_embeddings().num_embeddings)
-    size = shell.num_parameters() * weights.itemsize
-    # AdamW holds two more copies of the weights, beside them and their gradients. Adafactor holds next to nothing,
-    # but its statistics would be those of a shard.
-    adam = split is not None or 4 * size < _memory_of(device) / 2
-    if (needed := (4 if adam else 2) * size) > _memory_of(device):
+    stock, ours, learning = _bytes(shell, recipe, weights)
+    # AdamW holds two more copies of what learns, beside its gradients. Adafactor holds next to nothing, but its
+    # statistics would be those of a shard, and its steps are relative to weights that in LoRA start at zero.
+    adam = split is not None or recipe.lora is not None or 4 * learning < (_memory_of(device) - stock + learning) / 2
+    state = (3 if adam else 1) * learning
+    if misfit := _misfit(ours + state, device):
+        cures = ["a smaller model", *["--lora RANK"] * (not recipe.lora)]
+        cures += ["--quantize FORMAT"] * (not recipe.format and not split)
         raise ValueError(
-            f"--model: training {model!r} on one device takes over {needed / _GIB:,.0f} GiB, and this one has "
-            f"{_memory_of(device) / _GIB:,.0f}; give a smaller model, or see `sparsemesh simulate plan`"
+            f"--model: training {model!r} {misfit}; give {' or '.join(cures)}, or see `sparsemesh simulate plan`"
         )
-    adam_rate = {TINY: 3e-3, TINY_QWEN: 1e-3, GRANITE: 5e-4}.get(model, 2e-5)
+    adam_rate = {TINY: 3e-3, TINY_QWEN: 1e-3, GRANITE: 5e-4}.get(model, 2e-4 if recipe.lora else 2e-5)
     default_size, default_length = _default_batch(model, device)
     readers = split.readers if split else 1
     positions = getattr(shell.config.get_text_config(), "max_position_embeddings", default_length)
@@ -108,6 +162,9 @@ def make_plan(
         seq_len=min(seq_len or min(default_length, positions), len(tokens)),
         text_length=len(tokens),
         text_unit=unit,
+        records=None if isinstance(content, str) else len(content),
+        recipe=recipe,
+        stock_misfit=_misfit(stock + state, device),
     )
     if split:
         split.check(shell, plan.batch_size, plan.seq_len)

@@ -34,9 +34,10 @@ def spread(model: Any, mesh: DeviceMesh, **options: Any) -> None:
 
 def make_optimizer(model: Any, name: str, learning_rate: float) -> torch.optim.Optimizer:
     """AdamW or Adafactor."""
+    learning = [each for each in model.parameters() if each.requires_grad]
     if name == "Adafactor":
-        return torch.optim.Adafactor(model.parameters(), learning_rate, foreach=False)
-    return torch.optim.AdamW(model.parameters(), learning_rate, betas=(0.9, 0.95), fused=True)
+        return torch.optim.Adafactor(learning, learning_rate, foreach=False)
+    return torch.optim.AdamW(learning, learning_rate, betas=(0.9, 0.95), fused=True)
 
 
 class Learner:

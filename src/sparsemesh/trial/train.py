@@ -16,11 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh.core.children import cause_of_death
 from sparsemesh.core.launch import Job, Rank, run_ranks
-from sparsemesh.trial.models import code_path, load_model
+from sparsemesh.trial.generation import NEW_TOKENS, generation_speed
+from sparsemesh.trial.models import code_path
 from sparsemesh.trial.plan import Plan
+from sparsemesh.trial.recipe import prepare
 from sparsemesh.trial.step import Learner, make_optimizer
 
-OUT_OF_MEMORY = "ran out of memory; lower --batch-size or --seq-len"
+OUT_OF_MEMORY = "ran out of memory; lower --batch-size or --seq-len, or give --checkpointing"
 # One rank waits for no other, so it gets as long as a large download or a slow CPU may need.
 _ALONE = Job("gloo", size=1, timeout=7 * 86400, local_size=1)
 
@@ -36,6 +38,9 @@ class Run:
     peak_bytes: int | None = None
     """What torch allocated on a GPU; on the CPU, the whole process's resident memory."""
     failure: str | None = None
+    generated_per_second: float | None = None
+    generate_failure: str | None = None
+    """The training counts all the same."""
 
 
 def steps(
@@ -78,26 +83,36 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
-def _train(plan: Plan, tokens: list[int], experts: str | None, rank: Rank) -> None:
+def _train(plan: Plan, tokens: list[int], is_ours: bool, rank: Rank) -> None:
     """Tell the run so far after every step, so that the parent has it even if this process is killed."""
     rank.begin("training")
-    run, device = Run(), torch.device(plan.device)
+    run, device, text = Run(), torch.device(plan.device), torch.tensor(tokens)
     try:
-        model = load_model(plan.model, device, getattr(torch, plan.dtype), experts)
+        model = prepare(plan.model, plan.recipe, device, getattr(torch, plan.dtype), is_ours)
         run.code_path = code_path(model)
-        for loss, seconds in steps(plan, model, torch.tensor(tokens), device):
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)  # Stock's dequantizing is our doing.
+        for loss, seconds in steps(plan, model, text, device):
             record_step(run, plan, device, loss, seconds)
             rank.tell(run)
+        run.generated_per_second = generation_speed(model, text[: max(plan.seq_len - NEW_TOKENS, 1)])
     except Exception as error:
-        run.failure = OUT_OF_MEMORY if is_out_of_memory(error) else f"failed: {error}"
-        rank.tell(run)
+        if len(run.losses) == plan.steps:
+            run.generate_failure = f"{type(error).__name__}: {error}"
+        else:
+            run.failure = OUT_OF_MEMORY if is_out_of_memory(error) else f"failed: {error}"
+    rank.tell(run)
 
 
-def train(plan: Plan, tokens: list[int], experts: str | None, on_step: Callable[[Run], None]) -> Run:
-    """Train on one experts implementation (None is transformers' default). A failure is recorded, not raised."""
-    with run_ranks(_ALONE, partial(_train, plan, tokens, experts), on_told=lambda _, run: on_step(run)) as outcome:
+def train(plan: Plan, tokens: list[int], is_ours: bool, on_step: Callable[[Run], None]) -> Run:
+    """Train on our experts or on transformers' default, and then generate. A failure is recorded, not raised."""
+    if plan.stock_misfit and not is_ours:
+        return Run(failure=f"was left out: dequantized, it {plan.stock_misfit}")
+    with run_ranks(_ALONE, partial(_train, plan, tokens, is_ours), on_told=lambda _, run: on_step(run)) as outcome:
         run: Run = outcome.told[0][-1] if outcome.told[0] else Run()
     if outcome.fault and run.failure is None and len(run.losses) < plan.steps:
         is_killed = cause_of_death(-signal.SIGKILL) in outcome.fault.message
         run.failure = f"was killed; most likely it {OUT_OF_MEMORY}" if is_killed else f"ended: {outcome.fault.message}"
+    elif outcome.fault and run.failure is None and run.generated_per_second is None:
+        run.generate_failure = run.generate_failure or outcome.fault.message
     return run

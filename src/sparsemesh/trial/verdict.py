@@ -25,6 +25,7 @@ class Verdict:
     speedup: float
     memory_saved: float
     """As a fraction of stock's peak."""
+    generate_speedup: float | None
 
 
 def judge(stock: Run, ours: Run) -> Verdict | None:
@@ -34,6 +35,7 @@ def judge(stock: Run, ours: Run) -> Verdict | None:
     assert stock.tokens_per_second and ours.tokens_per_second and stock.peak_bytes and ours.peak_bytes  # noqa: PT018
     gaps = [abs(mine - theirs) for mine, theirs in zip(ours.losses, stock.losses, strict=True)]
     mean_gap, scale = sum(gaps) / len(gaps), stock.losses[0]
+    theirs, mine = stock.generated_per_second, ours.generated_per_second
     return Verdict(
         same_loss=math.isfinite(mean_gap) and gaps[0] <= SAME_LOSS * scale and mean_gap <= DRIFT * scale,
         first_gap=gaps[0],
@@ -41,6 +43,7 @@ def judge(stock: Run, ours: Run) -> Verdict | None:
         largest_gap=max(gaps),
         speedup=ours.tokens_per_second / stock.tokens_per_second,
         memory_saved=1 - ours.peak_bytes / stock.peak_bytes,
+        generate_speedup=mine / theirs if mine and theirs else None,
     )
 
 

@@ -14,11 +14,9 @@ from sparsemesh.cli import app
 from sparsemesh.moe.backends.triton import steps
 from sparsemesh.moe.menu import BACKWARD
 from sparsemesh.tools.bench import timing
-from sparsemesh.tools.moe import model
 from sparsemesh.tools.moe.cases import MATRICES
 from sparsemesh.tools.moe.lora import peers
 from sparsemesh.tools.moe.lora.report import lora_tables
-from sparsemesh.tools.moe.report import model_tables
 from sparsemesh.tools.moe.workloads import LORA_WORKLOADS, Workload
 from sparsemesh.tools.tune.search import Search
 from sparsemesh.tuning.lookup import Op, forget
@@ -105,25 +103,6 @@ def test_a_peer_is_imported_without_its_init(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("factor", [1, 2])
-def test_the_models_step_is_timed_only_if_the_adapters_gradients_agree(bench, monkeypatch, factor):
-    with_adapter, learning = model.with_adapter, []
-
-    def planting(base, rank):
-        for name, parameter in (adapted := with_adapter(base, rank)).named_parameters():
-            if parameter.requires_grad:
-                learning.append(name)
-                parameter.register_hook(lambda g: g * factor ** (base.config._experts_implementation == "sparsemesh"))
-        assert base.is_gradient_checkpointing
-        return adapted
-
-    monkeypatch.setattr(model, "with_adapter", planting)
-    result = bench(MODEL)
-    assert (result.exit_code, "forward_backward" in records_of(result)["sparsemesh"]) == (factor - 1, factor == 1)
-    assert (sum("attn" in name for name in learning), sum("experts" in name for name in learning)) == (8, 4)
-    assert "1 layers, 4 x 16 tokens, LoRA of rank 4" in model_tables(json.loads(result.stdout))[0].title
-
-
 @pytest.mark.parametrize(
     ("command", "message"),
     [

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from sparsemesh.core.devices import gpu_of
-from sparsemesh.core.extras import require
 from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.lora import MAX_RANK
@@ -36,13 +35,13 @@ from sparsemesh.tools.moe.check import plan_moe
 from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape, stored_layers
 from sparsemesh.tools.moe.lora.command import bench_lora
 from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
+from sparsemesh.tools.moe.model.command import bench_model
 from sparsemesh.tools.moe.parallel.transports import check_transports, count_steps
 from sparsemesh.tools.moe.peers import PEERS
 from sparsemesh.tools.moe.quantized.command import NO_PEER, STEP_SECONDS, Stage, bench_formats, rows_of
 from sparsemesh.tools.moe.quantized.peers.table import PEERS as FORMAT_PEERS
-from sparsemesh.tools.moe.quantized.report import step_tables
-from sparsemesh.tools.moe.quantized.rows import Part
-from sparsemesh.tools.moe.report import model_tables, moe_tables
+from sparsemesh.tools.moe.quantized.rows import TOKENS, Part
+from sparsemesh.tools.moe.report import moe_tables
 from sparsemesh.tools.moe.tune import MoEJob, moe_jobs
 from sparsemesh.tools.moe.workloads import LORA_SET, WORKLOADS
 from sparsemesh.tools.op import NamedProblem, OpTools
@@ -51,13 +50,6 @@ from sparsemesh.tools.ranks import BackendOption
 from sparsemesh.tools.tune.sweep import Sweep
 
 _TUNED_FORMATS = (*FORMATS, "bfloat16")
-
-
-class Factors(StrEnum):
-    """The dtypes of an adapter."""
-
-    float32 = "float32"
-    bfloat16 = "bfloat16"
 
 
 class Half(StrEnum):
@@ -119,12 +111,12 @@ def bench_moe(
     ] = None,
     format: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Repeatable. Time quantized experts instead: {', '.join(FORMATS)}."),
+        typer.Option(metavar="NAME", help=f"Repeatable. Time frozen experts as servers do: {', '.join(TOKENS)}."),
     ] = None,
     part: Annotated[list[Part] | None, typer.Option(help="With --format. Repeatable. Default: all.")] = None,
     tokens: Annotated[
         str | None,
-        typer.Option(metavar="COUNTS", help="With --format, forward's. Default: 1,16,256, and in 4 bits also 4096."),
+        typer.Option(metavar="COUNTS", help="With --format, forward's. Default: 1,16,256, and except in FP8 4096."),
     ] = None,
     only: Annotated[Stage | None, typer.Option(help="With --format. Default: compile side by side, then time.")] = None,
     timeout: TimeoutOption = STEP_SECONDS,
@@ -159,77 +151,6 @@ def bench_moe(
         return run_workload(WORKLOADS[name], device, peers=peers, narrow=narrow_peers, graphs=not eager, note=note)
 
     run_all(names, run, result, moe_tables, output, json)
-
-
-def bench_model(
-    model: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME_OR_DIR",
-            help="As for `sparsemesh trial`. Default: granite-1b-shape, or with --lora qwen3-30b-shape.",
-        ),
-    ] = None,
-    batch_size: Annotated[int, typer.Option(min=1)] = 4,
-    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
-    lora: Annotated[
-        int | None,
-        typer.Option(
-            min=1, max=MAX_RANK, metavar="RANK", help="Train LoRA on attention and experts, through PEFT, checkpointed."
-        ),
-    ] = None,
-    layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Fewer layers of a built-in model.")] = None,
-    format: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help=f"With --lora: measure whole steps on random experts in {', '.join(FORMATS)}."
-        ),
-    ] = None,
-    attention: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With --format: transformers' attn_implementation.")
-    ] = None,
-    factors: Annotated[Factors, typer.Option(help="With --format: the adapter's dtype.")] = Factors.float32,
-    output: OutputOption = None,
-    json: JsonOption = False,
-) -> None:
-    """Time forward+backward of a whole transformers model, on its default experts and on ours.
-
-    Example: sparsemesh bench model --batch-size 2
-    """
-    if format is None and (attention or factors != Factors.float32):
-        fail("--attention and --factors need a --format; give one, or leave them out", status=2)
-    if format is not None:
-        chosen([format], FORMATS, "--format")
-        if not lora:
-            fail("quantized experts are frozen, so --format needs --lora RANK", status=2)
-    large = ("granite-1b-shape", "qwen3-30b-shape", "gpt-oss-120b-shape")
-    model = model or large[bool(lora)]
-    device = bench_device(model not in large, "a smaller --model")
-
-    def run(name: str, note: Callable[[str], None]) -> Record:
-        require("hf")
-        from sparsemesh.tools.moe.lora.model import require_peft
-        from sparsemesh.tools.moe.model import run_model
-        from sparsemesh.tools.moe.quantized.model import Recipe, run_step
-        from sparsemesh.trial.train import is_out_of_memory
-
-        if lora:
-            require_peft()
-        note("checking and timing")
-        try:
-            if format and lora:
-                return run_step(
-                    name, Recipe(format, lora, batch_size, seq_len, layers, attention, factors), device, note
-                )
-            return run_model(name, batch_size, seq_len, device, layers, lora)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            fail("out of memory; lower --layers, --batch-size or --seq-len")
-
-    result = new_result("quantized-model" if format else "model", device, output) | (
-        {"peft": version_of("peft")} if lora else {}
-    )
-    run_all([model], run, result, step_tables if format else model_tables, output, json)
 
 
 def tuning_jobs(

@@ -1,4 +1,4 @@
-"""The benchmarks of the MoE layer and of a whole model as tables."""
+"""The benchmark of the MoE layer as tables."""
 
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
@@ -79,31 +79,3 @@ def _layer_tables(runs: dict[str, Record]) -> Iterator[Table]:
 def moe_tables(result: Record) -> list[Table]:
     """The tables of what `sparsemesh bench moe` wrote."""
     return [table for table in _layer_tables(runs_of(result)) if len(table.rows) > 1]
-
-
-def model_tables(result: Record) -> list[Table]:
-    """The tables of what `sparsemesh bench model` wrote."""
-    tables = []
-    for model, run in runs_of(result).items():
-        rows = [
-            [
-                name,
-                milliseconds(record["forward_backward"]) if "forward_backward" in record else "not timed",
-                "" if record["peak_bytes"] is None else f"{record['peak_bytes'] / 2**30:.1f}",
-                f"{record['loss']:.4f}",
-            ]
-            for name, record in run.items()
-        ]
-        heading = ["experts", "median ms (spread)", "peak GiB", "loss"]
-        title, shape = f"{model}, forward+backward", result["workloads"][model]["shape"]
-        if shape.get("rank"):
-            title = (
-                f"{model}, {shape['layers']} layers, {shape['batch_size']} x {shape['seq_len']} tokens, LoRA of rank "
-                f"{shape['rank']}, forward+backward with checkpointing and no optimizer"
-            )
-            heading += ["norm of the experts' gradients", "stock / this"]
-            times = [record["forward_backward"]["ms"] for record in run.values() if "forward_backward" in record]
-            for at, (row, record) in enumerate(zip(rows, run.values(), strict=True)):
-                row += [f"{record['gradient_norm']:.4g}", f"{times[0] / times[at]:.2f}" if times else ""]
-        tables.append(Table(title, [heading, *rows]))
-    return tables

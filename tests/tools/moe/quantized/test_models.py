@@ -11,11 +11,12 @@ from sparsemesh.cli import app
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.moe.commands import tuning_jobs
-from sparsemesh.tools.moe.quantized import model
-from sparsemesh.tools.moe.quantized.random_model import random_model
-from sparsemesh.tools.moe.quantized.report import step_tables
+from sparsemesh.tools.moe.model import quantized, subject
+from sparsemesh.tools.moe.model.report import quantized_step_tables
+from sparsemesh.tools.moe.quantized.weights import random_weight
 from sparsemesh.tools.tune.sweep import Sweep
-from sparsemesh.trial.models import GPT_OSS, TINY_QWEN, config_of
+from sparsemesh.trial.models import GPT_OSS, TINY_QWEN, config_of, empty_model
+from sparsemesh.trial.packed import fill_packed
 
 pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore::FutureWarning")]
 SMALL_GPT_OSS = {
@@ -48,21 +49,21 @@ def test_a_step_trains_an_adapter_on_packed_experts(bench, tmp_path, factors, si
     assert "time" in record
     assert (
         f"2 x 16 tokens, eager attention, LoRA of rank 4 in {factors}"
-        in step_tables(json.loads(result.stdout))[0].title
+        in quantized_step_tables(json.loads(result.stdout))[0].title
     )
 
 
 @pytest.mark.parametrize(("factor", "named", "reason"), [(-1, "lora", "does not fall"), (0, "experts", "no gradient")])
 def test_a_step_that_does_not_learn_is_not_timed(bench, monkeypatch, factor, named, reason):
-    with_adapter = model.with_adapter
+    learner = subject.Subject.learner.func
 
-    def planting(*arguments):
-        for name, parameter in (adapted := with_adapter(*arguments)).named_parameters():
+    def planting(self):
+        for name, parameter in (adapted := learner(self)).named_parameters():
             if parameter.requires_grad and named in name:
                 parameter.register_hook(lambda grad: grad * factor)
         return adapted
 
-    monkeypatch.setattr(model, "with_adapter", planting)
+    monkeypatch.setattr(subject.Subject.learner, "func", planting)
     result = bench(QWEN_STEP)
     assert (result.exit_code, reason in result.stderr, "time" in record_of(result)) == (1, True, False), result.stderr
 
@@ -79,11 +80,12 @@ def test_the_experts_never_exist_in_16_bits_and_the_chunked_loss_is_the_models(m
             return made
 
     with Watching() as watch:
-        made = random_model(config_of(GPT_OSS, **SMALL_GPT_OSS), "int4", torch.device("cpu"), None)
+        shell, cpu = empty_model(config_of(GPT_OSS, **SMALL_GPT_OSS), torch.bfloat16), torch.device("cpu")
+        made = fill_packed(shell, cpu, lambda shape: random_weight(shape, "int4", cpu, 0))
     assert watch.largest == 64 * 96 < experts_of(made)[0].down_proj.numel() * 8
-    monkeypatch.setattr(model, "_LOSS_TOKENS", 7)
+    monkeypatch.setattr(quantized, "_LOSS_TOKENS", 7)
     tokens = torch.arange(40).view(2, 20)
-    torch.testing.assert_close(model.chunked_loss(made, tokens), made(input_ids=tokens, labels=tokens).loss)
+    torch.testing.assert_close(quantized.chunked_loss(made, tokens), made(input_ids=tokens, labels=tokens).loss)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,7 @@ def test_the_experts_never_exist_in_16_bits_and_the_chunked_loss_is_the_models(m
         (f"{STEP} --model qwen3-tiny --format int3", "--format must be one of"),
         (f"{STEP} --model qwen3-tiny --factors bfloat16", "need a --format"),
         (f"{QWEN_STEP} --attention unheard_of", "attn_implementation"),
+        (f"{QWEN_STEP} --job step", "not for --format"),
     ],
 )
 def test_a_mistake_is_named(bench, command, message):

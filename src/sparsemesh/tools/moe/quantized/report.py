@@ -3,22 +3,12 @@
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from sparsemesh.tools.bench.report import OURS, Record, Table, time_cell, with_spread
+from sparsemesh.tools.bench.report import OURS, Record, Table, with_spread
 from sparsemesh.tools.moe.quantized.peers.table import OPENAI
 from sparsemesh.tools.moe.quantized.rows import OWN, PLAIN, TRITON
 from sparsemesh.tools.moe.report import BEST
 
 _FORWARD, _TRAINING = "forward", "forward_backward"
-_STEP_TITLE = (
-    "{model} in {format}, {layers} layers, {batch_size} x {seq_len} tokens, {attention} attention, LoRA of rank {rank} "
-    "in {factors}: a step with checkpointing, a chunked loss and AdamW"
-)
-_SIZES = {
-    "peak GiB": "peak_bytes",
-    "reserved GiB": "reserved_bytes",
-    "experts, GiB": "expert_bytes",
-    "adapter, GiB": "adapter_bytes",
-}
 
 
 def _label(row: Record) -> str:
@@ -100,14 +90,3 @@ def quantized_tables(result: Record) -> list[Table]:
         (training if row["shape"]["backward"] else by_format.setdefault(row["shape"]["format"], [])).append(row)
     tables = [table for format, rows in by_format.items() for table in _forward_tables(format, rows)]
     return [table for table in (*tables, _training_table(training)) if table.rows[1:]]
-
-
-def step_tables(result: Record) -> list[Table]:
-    """The tables of what `sparsemesh bench model --format` wrote."""
-    tables = []
-    for model, found in result["workloads"].items():
-        record, title = found["implementations"][OURS], _STEP_TITLE.format(model=model, **found["shape"])
-        sizes = ["" if record[key] is None else f"{record[key] / 2**30:.1f}" for key in _SIZES.values()]
-        losses = ", ".join("not finite" if loss is None else f"{loss:.3f}" for loss in record["losses"])
-        tables.append(Table(title, [[*_SIZES, "median ms (spread)", "losses"], [*sizes, time_cell(record, 0), losses]]))
-    return tables

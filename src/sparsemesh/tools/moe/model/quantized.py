@@ -1,41 +1,23 @@
 """`bench model --format`: the memory and the time of a whole LoRA step on quantized experts."""
 
-from collections.abc import Callable
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sparsemesh.hf.experts.forward import experts_of
-from sparsemesh.hf.experts.packed import SCALES, packings
 from sparsemesh.tools.bench.report import OURS, Record, verdict
 from sparsemesh.tools.bench.timing import measure, with_peak
-from sparsemesh.tools.moe.lora.model import with_adapter
-from sparsemesh.tools.moe.model import fewer_layers
-from sparsemesh.tools.moe.quantized.random_model import random_model
-from sparsemesh.trial.models import causal_skeleton, config_of
+from sparsemesh.tools.moe.model.entering import Note
+from sparsemesh.tools.moe.model.subject import Subject
+from sparsemesh.trial.packed import packed_bytes
 
 _LOSS_TOKENS = 256
 _CHECKED_STEPS = 3
 """From the second on, the optimizer's state is there."""
 _LEARNING_RATE = 1e-4
-
-
-class Recipe(NamedTuple):
-    """What is trained, and on how many tokens."""
-
-    format: str
-    rank: int
-    batch_size: int
-    seq_len: int
-    layers: int | None
-    attention: str | None
-    """transformers' `attn_implementation`."""
-    factors: str
-    """Their dtype, and so that of their gradients and of AdamW's state."""
 
 
 def chunked_loss(model: Any, tokens: Tensor) -> Tensor:
@@ -60,22 +42,12 @@ def _finding(losses: list[float], learner: Any, optimizer: torch.optim.Optimizer
     return None
 
 
-def run_step(name: str, recipe: Recipe, device: torch.device, note: Callable[[str], None]) -> Record:
+def run_quantized(subject: Subject, note: Note) -> Record:
     """Train a model of this one's shape for a few steps. Only its config is read."""
-    causal_skeleton(name)
-    config = config_of(name, **fewer_layers(name, recipe.layers))
-    text, generator = config.get_text_config(), torch.Generator().manual_seed(0)
-    tokens = torch.randint(text.vocab_size, (recipe.batch_size, recipe.seq_len), generator=generator).to(device)
-
-    def build() -> tuple[Any, int, Any]:
-        made = random_model(config, recipe.format, device, recipe.attention)
-        packed = [
-            getattr(each, own + end) for each in experts_of(made) for own in packings(each) for end in ("", SCALES)
-        ]
-        return made, sum(each.nbytes for each in packed), with_adapter(made, recipe.rank, recipe.factors == "float32")
-
+    settings, device = subject.settings, subject.device
     note("drawing the weights")
-    (model, expert_bytes, learner), building_peak = with_peak(build, device)
+    learner, building_peak = with_peak(lambda: subject.learner, device)
+    model, tokens = learner.get_base_model(), subject.tokens(settings.batch_size, settings.seq_len)
     factors = [each for each in learner.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(factors, lr=_LEARNING_RATE, fused=True)
 
@@ -92,11 +64,12 @@ def run_step(name: str, recipe: Recipe, device: torch.device, note: Callable[[st
         "losses": losses,
         "peak_bytes": peak and max(peak, building_peak or 0),
         "reserved_bytes": peak and torch.cuda.max_memory_reserved(device),
-        "expert_bytes": expert_bytes,
+        "expert_bytes": packed_bytes(model),
         "adapter_bytes": sum(each.nbytes for each in factors),
     }
     if record["status"] == "ok":
         note("timing")
         record["time"] = measure({OURS: step}, device)[OURS]
-    shape = recipe._asdict() | {"layers": text.num_hidden_layers, "attention": text._attn_implementation}
+    shape = {name: getattr(settings, name) for name in ("format", "rank", "batch_size", "seq_len", "factors")}
+    shape |= {"layers": subject.config.num_hidden_layers, "attention": subject.config._attn_implementation}
     return {"shape": shape, "implementations": {OURS: record}}
