@@ -111,6 +111,8 @@ def test_a_planted_mistake_is_caught(line, model, folder, monkeypatch):
 
 @blocks("yaml")
 def test_a_topology_loads(code, tmp_path):
+    if code.startswith("# sft.yaml"):
+        pytest.skip("tests/cli/test_run.py trains with this one")
     (tmp_path / "ours.yaml").write_text(code)
     assert load_topology(tmp_path / "ours.yaml").devices > 1
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from pathlib import Path
 
 import torch
@@ -19,8 +19,10 @@ PROGRAM = get_command(app)
 STAND_INS = {
     "train.py": "import torch, torch.distributed as d\nd.init_process_group()\nd.all_reduce(torch.ones(9).cuda())",
     "notes.txt": "A few words to learn. " * 20,
+    "data.jsonl": '{"text": "A few words to learn."}\n' * 20,
 }
 _STARTS_OF_WORK = (
+    "os.execve",
     "rich.progress.Progress.start",
     "sparsemesh.core.children.start",
     "sparsemesh.sim.engine.Engine.run",
@@ -55,6 +57,8 @@ def check_names(words):
         command, words = known.get(words[0]) or known["run"], words[1:]
     options = {"--help"}.union(*(parameter.opts for parameter in command.params))
     own = words[: words.index("--")] if "--" in words else words
+    if not command.context_settings.get("allow_interspersed_args", True):
+        own = list(takewhile(lambda word: word.startswith("-"), own))
     assert {word for word in own if word.startswith("--")} <= options, f"{command.name} lacks an option of {own}"
 
 
@@ -102,5 +106,7 @@ def check_command(words, model, monkeypatch):
         match _under_torchrun(words[1:], patch) if words[:1] == ["torchrun"] else words:
             case ["sparsemesh" | ".venv/bin/sparsemesh", *arguments] | ["python", "-m", "sparsemesh", *arguments]:
                 _check_ours(arguments, model, patch)
+            case ["accelerate", "launch", *rest]:
+                _check_ours(rest[rest.index("sparsemesh") + 1 :], model, patch)
             case ["make", target, *_]:
                 assert f"\n{target}:" in (ROOT / "Makefile").read_text(), f"there is no target {target}"
