@@ -158,6 +158,7 @@ MISTAKES = {
     "causal must be True or False": lambda plan: ring_attention(_x(), _x(), _x(), plan, causal=1),
     "window must be from 1": lambda plan: ring_attention(_x(), _x(), _x(), plan, window=0),
     "scale must be positive": lambda plan: ring_attention(_x(), _x(), _x(), plan, scale=-1),
+    r"sinks must be \[heads=2\]": lambda plan: ring_attention(_x(), _x(), _x(), plan, sinks=torch.zeros(1)),
     "give the last 1 to 8": lambda plan: ring_attention_by_head(_x(9), _x(), _x(), plan),
     "ring_decode has no gradient": lambda plan: ring_decode(_x(requires_grad=True), _x(), _x(), plan),
 }

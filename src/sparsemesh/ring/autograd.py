@@ -15,11 +15,12 @@ from sparsemesh.ring.schedule import Step
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, resume: Resume, steps: list[Step], comm: Communicator, scale: float
-    ) -> Tensor:
-        out, lse = passes.forward(q, k, v, steps, comm, scale)
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+        resume: Resume, steps: list[Step], comm: Communicator, scale: float,
+    ) -> Tensor:  # fmt: skip
+        out, lse = passes.forward(q, k, v, sinks, steps, comm, scale)
         ctx.resume, ctx.steps, ctx.comm, ctx.scale = resume, steps, comm, scale
-        ctx.save_for_backward(out, lse, q, k, v)
+        ctx.save_for_backward(out, lse, q, k, v, sinks)
         return out
 
     @staticmethod
@@ -27,16 +28,18 @@ class _RingAttention(torch.autograd.Function):
         refuse_create_graph("ring_attention")
         refuse_batched("ring_attention", grad_out)
         # First, since a checkpoint may recompute here on one rank, and earlier on another.
-        out, lse, q, k, v = ctx.saved_tensors
+        out, lse, q, k, v, sinks = ctx.saved_tensors
         ctx.resume()
         grads = passes.backward(grad_out.contiguous(), out, lse, q, k, v, ctx.steps, ctx.comm, ctx.scale)
-        return *grads, None, None, None, None
+        grad_sinks = passes.sink_gradient(grad_out, out, lse, sinks) if ctx.needs_input_grad[3] else None
+        return *grads, grad_sinks, None, None, None, None
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, steps: list[Step], comm: Communicator, scale: float, resume: Resume
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+    steps: list[Step], comm: Communicator, scale: float, resume: Resume,
+) -> Tensor:  # fmt: skip
     """From checked inputs. They are made contiguous once here, and not by every block and message."""
     run: Any = _RingAttention.apply
-    out: Tensor = run(q.contiguous(), k.contiguous(), v.contiguous(), resume, steps, comm, scale)
+    out: Tensor = run(q.contiguous(), k.contiguous(), v.contiguous(), sinks, resume, steps, comm, scale)
     return out

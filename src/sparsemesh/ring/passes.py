@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from sparsemesh.ring.accumulator import Accumulator
@@ -17,7 +18,7 @@ Name = TypeVar("Name")
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, steps: list[Step], comm: Communicator, scale: float
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, steps: list[Step], comm: Communicator, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The output, and its log-sum-exp as `[batch, heads, rows]`."""
     out = Accumulator(q, width=v.shape[3], weighted=True)
@@ -25,7 +26,23 @@ def forward(
         for kv_block, keys, values in kv_blocks:
             for block in kv_block.blocks:
                 out.add(block.rows, *block_forward(*_call(block, q, keys, values, scale)))
-    return out.finish(), out.lse
+    return _finish(out, q, sinks), out.lse
+
+
+def _finish(out: Accumulator, q: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more key, with a value of zero. Once it is in the log-sum-exp, backward's blocks are right."""
+    if sinks is not None:
+        values, lse = out.room_for(rows := range(q.shape[1]))
+        out.add(rows, values.zero_(), lse.copy_(sinks[:, None]))
+    return out.finish()
+
+
+def sink_gradient(grad_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """From this rank's queries."""
+    if grad_out.dtype == torch.float16:  # A scaled loss's products may be out of its range.
+        grad_out = grad_out.float()
+    delta = (grad_out * out).sum(3, dtype=lse.dtype).mT
+    return -((sinks[:, None] - lse).exp() * delta).sum((0, 2)).to(sinks.dtype)
 
 
 def backward(
@@ -61,8 +78,9 @@ def backward(
 
 
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, blocks: Pairing, sizes: Sequence[int], comm: Communicator, scale: float
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+    blocks: Pairing, sizes: Sequence[int], comm: Communicator, scale: float,
+) -> Tensor:  # fmt: skip
     """The queries go to the ranks whose keys they see, and each block's result comes back. `sizes` has their counts."""
     me, out = comm.rank, Accumulator(q, width=v.shape[3], weighted=True)
     others = [rank for rank in range(len(sizes)) if rank != me]
@@ -81,7 +99,7 @@ def decode(
         out.add(block.rows, *block_forward(*_call(block, q, k, v, scale)))
     for part in _with_pairs([rows for _, rows in asked], arrival()):
         out.add(*part)
-    return out.finish()
+    return _finish(out, q, sinks)
 
 
 def _prefetched(

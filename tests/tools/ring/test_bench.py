@@ -35,4 +35,4 @@ def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(accumulator, "merge", lambda *_: None)
     result, workloads = _bench(tmp_path)
     assert result.exit_code == 1
-    assert [set(each["implementations"][OURS]) for each in workloads.values()] == [{"status", "reason"}] * 3
+    assert [set(each["implementations"][OURS]) for each in workloads.values()] == [{"status", "reason"}] * 4

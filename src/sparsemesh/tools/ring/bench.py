@@ -20,7 +20,7 @@ from sparsemesh.tools.check.accuracy import error_norms
 from sparsemesh.tools.ring.cases import RESULTS, Case, on_one_device, with_gradients
 from sparsemesh.tools.ring.rehearsal import Rehearsal
 
-WHOLE = "one device"
+WHOLE, NO_SINKS = "one device", "without sinks"
 Workload = Callable[[torch.device, bool], Record]
 """It is told whether to time in CUDA graphs."""
 Attention = Callable[..., Tensor]
@@ -114,6 +114,22 @@ def run_speed(case: Case, ranks: int, device: torch.device, graphs: bool) -> Rec
     return record
 
 
+def run_sinks(case: Case, ranks: int, device: torch.device, graphs: bool) -> Record:
+    """One rank with sinks, against the same without. A sink so low that it takes no share must change no result."""
+    inputs = (with_sinks := case._replace(sinks=True)).inputs(device)
+    inputs[4].fill_(-100)
+    rings = {OURS: Rehearsal(with_sinks, inputs, ranks), NO_SINKS: Rehearsal(case, inputs, ranks)}
+    expected = with_gradients(_dense, *inputs[:4])
+    wrong = next(filter(None, [_disagreement(ring.results(), expected) for ring in rings.values()]), None)
+    found: Record = {name: verdict(wrong) for name in rings}
+    for phase in () if wrong else PHASES:
+        works = {name: partial(getattr(ring, phase), 0) for name, ring in rings.items()}
+        times = measure({name: in_graph(work, device) if graphs else work for name, work in works.items()}, device)
+        for name, timing in times.items():
+            found[name][phase] = timing
+    return {"shape": {"ranks": ranks, "tokens": case.length}, "implementations": found}
+
+
 def error_ratios(case: Case, inputs: list[Tensor], results: list[Tensor]) -> dict[str, list[float]]:
     """Each result's error against float64, overall and in the worst row, over one device's.
 
@@ -140,7 +156,7 @@ def _workloads(layer: Case, ranks: int, medians: dict[str, int], error: Case, lo
     speeds: dict[str, Workload] = {
         name: partial(run_speed, case, ranks) for name, case in {"causal": layer, **packed}.items()
     }
-    return speeds | {"error": partial(run_error, error, long_ring)}
+    return speeds | {"sinks": partial(run_sinks, layer, ranks), "error": partial(run_error, error, long_ring)}
 
 
 LAYER = Case(8 * 8192, heads=64, kv_heads=8, dim=128, value_dim=128)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sparsemesh.core.groups import all_gather_single
@@ -36,9 +37,10 @@ class Case(NamedTuple):
     split: Literal["sequence", "head", "decode"] = "sequence"
     queries: int | None = None
     """The last so many tokens. Only a split by sequence needs all."""
+    sinks: bool = False
 
     def inputs(self, device: torch.device) -> list[Tensor]:
-        """q, k, v, and the output's gradient."""
+        """q, k, v, the output's gradient, and any sinks. Those are in float32, and take a good share of most rows."""
         normal, rows = sampler(device, self.dtype, seed=self.length), self.queries or self.length
         sizes = (
             (rows, self.heads, self.dim),
@@ -46,7 +48,8 @@ class Case(NamedTuple):
             (self.length, self.kv_heads, self.value_dim),
             (rows, self.heads, self.value_dim),
         )
-        return [normal((self.batch, *size), 1) for size in sizes]
+        tensors = [normal((self.batch, *size), 1) for size in sizes]
+        return [*tensors, (normal((self.heads,), 1) + 2).float()] if self.sinks else tensors
 
     def plan(self) -> SequencePlan:
         """For decoding, that of the cache before the queries."""
@@ -54,44 +57,49 @@ class Case(NamedTuple):
         return SequencePlan(length, cu_seqlens=self.cu_seqlens and (*self.cu_seqlens[:-1], length))
 
 
-def with_gradients(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> list[Tensor]:
-    """The `RESULTS` of some attention."""
-    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
-    out = attend(*leaves)
+def with_gradients(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor, *sinks: Tensor
+) -> list[Tensor]:
+    """The `RESULTS` of some attention, and then the gradient of any sinks."""
+    leaves = [each.detach().requires_grad_() for each in (q, k, v, *sinks)]
+    out = attend(*leaves[:3], sinks=leaves[3]) if sinks else attend(*leaves)
     # torch takes seconds to import what it checks an explicit gradient with.
     return [out.detach(), *torch.autograd.grad((out * grad_out).sum(), leaves)]
 
 
 def on_one_device(case: Case, inputs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """The reference's `RESULTS` in a dtype, for a few queries at a time."""
-    q, k, v, grad_out = (each.to(dtype) for each in inputs)
+    q, k, v, grad_out, *sinks = (each.to(dtype) for each in inputs)
     places = torch.arange(case.length - q.shape[1], case.length, device=q.device)
     step = max(_SCORES_AT_ONCE // (case.batch * case.heads * case.length), 1)
-    sums = [torch.zeros_like(each, dtype=torch.float64) for each in (grad_out, q, k, v)]
+    sums = [torch.zeros_like(each, dtype=torch.float64) for each in (grad_out, q, k, v, *sinks)]
     for rows in (slice(start, start + step) for start in range(0, len(places), step)):
         seen = reference.visible(
             places[rows], case.length, causal=case.causal, window=case.window, cu_seqlens=case.cu_seqlens
         )
-        parts = with_gradients(partial(reference.attention, seen=seen), q[:, rows], k, v, grad_out[:, rows])
+        parts = with_gradients(partial(reference.attention, seen=seen), q[:, rows], k, v, grad_out[:, rows], *sinks)
         for total, part in zip((sums[0][:, rows], sums[1][:, rows], *sums[2:]), parts, strict=True):
             total += part
-    return [total.to(dtype) for total in sums]
+    return [torch.atleast_2d(total).to(dtype) for total in sums]
 
 
 def on_the_ring(case: Case, inputs: list[Tensor], plan: SequencePlan) -> list[Tensor]:
     """Our `RESULTS`, whole, on every rank. Decoding has only the first."""
     if case.split == "decode":
-        return [_decoded(case, plan, *inputs[:3])]
+        return [_decoded(case, plan, *inputs[:3], *inputs[4:])]
     if case.split == "head":
         return _by_head(case, plan, *inputs)
     attend = partial(ring_attention, plan=plan, causal=case.causal, window=case.window)
-    return [plan.unshard(each, 1) for each in with_gradients(attend, *(plan.shard(x, 1) for x in inputs))]
+    results = with_gradients(attend, *(plan.shard(x, 1) for x in inputs[:4]), *inputs[4:])
+    for grad_sinks in results[4:]:
+        dist.all_reduce(grad_sinks, group=plan.group)
+    return [*(plan.unshard(each, 1) for each in results[:4]), *(each[None].to(case.dtype) for each in results[4:])]
 
 
 def finding(case: Case, inputs: list[Tensor], results: list[Tensor]) -> str | None:
     """How results break the accuracy rule, if they do."""
     plain, truth = (on_one_device(case, inputs, dtype) for dtype in (case.dtype, torch.float64))
-    for name, result, theirs, exact in zip(RESULTS, results, plain, truth, strict=False):
+    for name, result, theirs, exact in zip((*RESULTS, "dsinks"), results, plain, truth, strict=False):
         # A query with one key has a gradient of exactly zero, which a fused op reaches only as a difference.
         is_zero = not exact.any() and result.abs().max() <= torch.finfo(case.dtype).eps
         if not is_zero and (found := inaccuracy(name, result, theirs, exact, ulps=1)):
@@ -114,7 +122,7 @@ def _by_head(case: Case, plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor, gr
     return [*map(all_heads, results[:2]), *(plan.unshard(each, 1) for each in results[2:])]
 
 
-def _decoded(case: Case, plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _decoded(case: Case, plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
     first, outs = plan.length, []
     cache = [plan.shard(each[:, :first], 1) for each in (k, v)]
     for count in (q.shape[1] - sum(_STEPS), *_STEPS):
@@ -122,5 +130,5 @@ def _decoded(case: Case, plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor) ->
         new = slice(plan.length - count, plan.length)
         cache = [torch.cat([old, plan.shard(each[:, new], 1)], 1) for old, each in zip(cache, (k, v), strict=True)]
         own = plan.shard(q[:, new.start - first : new.stop - first], 1)
-        outs.append(plan.unshard(ring_decode(own, cache[0], cache[1], plan, window=case.window), 1))
+        outs.append(plan.unshard(ring_decode(own, cache[0], cache[1], plan, window=case.window, sinks=sinks), 1))
     return torch.cat(outs, 1)

@@ -35,13 +35,15 @@ def cases(ranks: int, device: torch.device) -> dict[str, Case]:
         "packed, with a window, a batch of 2": Case(odd, window=shard // 3, cu_seqlens=documents, batch=2),
         "packed, not causal": Case(odd, causal=False, cu_seqlens=documents),
         "packed, a long document": Case(long, cu_seqlens=(0, 3, long), heads=2, kv_heads=1),
+        "sinks": Case(odd, heads=32, dim=16, value_dim=16, sinks=True),
+        "sinks, packed, with a window": Case(odd, window=5, cu_seqlens=documents, heads=32, dim=16, sinks=True),
         "keys of 192 and values of 128": Case(even, dim=192, value_dim=128),
         "keys of 20 and values of 36": Case(odd, window=shard, dim=20, value_dim=36),
         "float32": Case(odd, dtype=torch.float32),
         "split by head": Case(even, heads=2 * ranks, split="head", queries=shard),
         "split by head, 4 queries": Case(odd, causal=False, heads=ranks, kv_heads=1, split="head", queries=4),
         "decoding": Case(odd + PAGE + 9, batch=2, split="decode", queries=PAGE + 9),
-        "decoding with a window": Case(odd + 7, window=shard, split="decode", queries=7),
+        "decoding with a window and sinks": Case(odd + 7, window=shard, split="decode", queries=7, sinks=True),
     }
 
 

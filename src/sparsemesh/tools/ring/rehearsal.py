@@ -51,13 +51,15 @@ class Rehearsal:
         self.steps = [RankPlan(partition, comm).steps(window) for comm in self._comms]
         tokens = [[token for span in spans for token in span] for spans in partition.spans]
         self._tokens = [torch.tensor(own, dtype=torch.int64, device=inputs[0].device) for own in tokens]
-        self._shards = [[each[:, own].contiguous() for each in inputs] for own in self._tokens]
+        self._shards = [[each[:, own].contiguous() for each in inputs[:4]] for own in self._tokens]
+        self._sinks = inputs[4].detach().requires_grad_() if case.sinks else None
 
     def forward(self, rank: int) -> Tensor:
         """One rank's output."""
         comm, (q, k, v, _) = self._comms[rank], self._shards[rank]
         comm.counts.clear()
-        return attend(q, k, v, self.steps[rank], comm, self._scale, comm.begin("ring_attention", {}, q.device))
+        resume = comm.begin("ring_attention", {}, q.device)
+        return attend(q, k, v, self._sinks, self.steps[rank], comm, self._scale, resume)
 
     def forward_backward(self, rank: int) -> list[Tensor]:
         """Its output, and its gradients of q, k and v."""
@@ -66,7 +68,8 @@ class Rehearsal:
             for leaf in leaves:
                 leaf.requires_grad_()
             out = self.forward(rank)
-        return [out.detach(), *torch.autograd.grad(out, leaves, grad_out)]
+        learning = leaves if self._sinks is None else [*leaves, self._sinks]
+        return [out.detach(), *torch.autograd.grad(out, learning, grad_out)[:3]]
 
     def results(self) -> list[Tensor]:
         """Those of all ranks, whole. It takes a round for the KV blocks to arrive, and one more for their gradients."""

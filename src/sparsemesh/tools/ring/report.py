@@ -1,7 +1,7 @@
 """The benchmark of ring attention as tables."""
 
 from sparsemesh.tools.bench.report import OURS, PHASES, Record, Table, with_spread
-from sparsemesh.tools.ring.bench import WHOLE
+from sparsemesh.tools.ring.bench import NO_SINKS, WHOLE
 
 _FLOPS = {"forward": 1, "forward_backward": 3.5}
 
@@ -26,6 +26,15 @@ def error_table(workload: Record) -> Table:
     return Table(title.format(**workload["shape"]), [heading, *rows])
 
 
+def _sinks_table(found: Record) -> Table:
+    rows = [["pass", "ms without sinks (spread)", "with them", "ratio"]]
+    for phase in (phase for phase in PHASES if phase in found[OURS]):
+        plain, ours = found[NO_SINKS][phase], found[OURS][phase]
+        times = with_spread(plain, 2), with_spread(ours, 2), f"{ours['ms'] / plain['ms']:.3f}"
+        rows.append([phase.replace("_", "+"), *times])
+    return Table("What sinks cost one rank", rows)
+
+
 def ring_tables(result: Record) -> list[Table]:
     """The tables of what `sparsemesh bench ring` wrote."""
     workloads = result["workloads"]
@@ -36,4 +45,5 @@ def ring_tables(result: Record) -> list[Table]:
         f"Each rank's whole schedule with its KV blocks already there, against one call on the whole sequence, {how}"
     )
     speed = [Table(title, [[*heading, "TFLOP/s", "share of the peer's rate"], *rows])] if rows else []
-    return [*speed, *(error_table(each) for each in workloads.values() if "ratios" in each)]
+    sinks = [_sinks_table(found) for each in workloads.values() if NO_SINKS in (found := each["implementations"])]
+    return [*speed, *sinks, *(error_table(each) for each in workloads.values() if "ratios" in each)]
