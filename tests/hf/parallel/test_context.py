@@ -21,6 +21,8 @@ SIZES = {
     **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
 }
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 1.0}
+HYBRID = MOE | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
 PACKED = {"position_ids": torch.cat([torch.arange(length) for length in (3, 19, 7)]).expand(2, -1)}
 
 REAL = torch.arange(LENGTH) < torch.tensor([[LENGTH - 2], [14]])
@@ -59,8 +61,18 @@ def _mesh():
         ("Qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, {}),
         ("Qwen3Moe", MOE | {"output_router_logits": True}, _padded()),
         ("Llama", {}, _padded(position_ids=(REAL.cumsum(1) - 1).masked_fill(~REAL, 1))),
+        ("Qwen3Next", HYBRID | {"output_router_logits": True}, _padded()),
     ],
-    ids=["llama", "packed", "qwen3-moe", "window and packed", "a window in one layer", "padded", "padded positions"],
+    ids=[
+        "llama",
+        "packed",
+        "qwen3-moe",
+        "window and packed",
+        "a window in one layer",
+        "padded",
+        "padded positions",
+        "linear attention",
+    ],
 )
 def test_the_mean_of_the_ranks_loss_and_gradients_is_one_devices(family, options, extra):
     stock, batch = _model(family, **options), _batch() | extra
@@ -120,6 +132,12 @@ def _switch_attention(mesh):
     model(**shard_batch(_batch(), mesh))
 
 
+def _replace_linear_attention(mesh):
+    model = parallelize(_model("Qwen3Next", **HYBRID), mesh)
+    model.model.layers[0].linear_attn.forward = lambda hidden_states, **_: hidden_states
+    model(**shard_batch(_batch(), mesh))
+
+
 HOLED = torch.arange(LENGTH).expand(2, -1) > 0
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 REFUSALS = {
@@ -132,11 +150,10 @@ REFUSALS = {
     "give it to shard_batch": lambda mesh: _run(_model(), mesh, attention_mask=torch.zeros(2, 1, 15, 15)),
     "more than causal with a window": _custom_mask,
     "no dropout": lambda mesh: _run(_model(attention_dropout=0.1), mesh),
-    "attention sinks": lambda mesh: parallelize(_model("GptOss", num_local_experts=4), mesh),
     "capped scores": lambda mesh: _run(_model("Gemma2"), mesh),
     "cannot honour position_bias": lambda mesh: _run(_model(), mesh, position_bias=torch.zeros(1)),
     "dynamic RoPE": lambda mesh: parallelize(_model(**DYNAMIC), mesh),
-    "layers of conv": lambda mesh: parallelize(_model("Lfm2", full_attn_idxs=[1]), mesh),
+    "ran without transformers' causal_conv1d_fn": _replace_linear_attention,
     "its head is not": lambda mesh: parallelize(_model(head="ForSequenceClassification"), mesh),
     "context-parallel already": lambda mesh: parallelize(parallelize(_model(), mesh), mesh),
     "keeps no KV cache": lambda mesh: _run(_model(), mesh, use_cache=True),

@@ -81,10 +81,12 @@ def _llama(build=skeleton, **classes):
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "not causal"),
         ("gemma2", {}, "capped scores"),
         ("biogpt", {"layerdrop": 0.1}, "layerdrop"),
-        ("granitemoehybrid", {}, "layers of linear_attention"),
+        ("minimax", {}, "layers of linear_attention"),
+        ("jamba", {}, "JambaMambaMixer is a convolution or a recurrence"),
+        ("bamba", {"z_loss_coefficient": 0.1}, "z-loss"),
         ("phimoe", {"rope_parameters": YARN | {"short_mscale": 1.0, "long_mscale": 1.3}}, "yarn RoPE would go by"),
         ("mellum", {"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": DYNAMIC}}, "dynamic RoPE"),
-        ("gemma3", {}, "more than a decoder of text"),
+        ("gemma3", {}, "gemma3 models have not been shown"),
         ("bloom", {}, "AttentionInterface"),
     ],
 )
@@ -178,7 +180,9 @@ def test_a_miniature_that_is_right_admits_its_own_classes_and_no_more():
     ],
     ids=["with a router's loss", "a bare decoder"],
 )
-def test_a_family_that_is_not_listed_can_be_admitted(build):
+def test_a_family_that_is_not_listed_can_be_admitted(build, monkeypatch):
+    for listed in ("FAMILIES", "VISION_FAMILIES"):
+        monkeypatch.setattr(f"sparsemesh.hf.parallel.context.models.{listed}", frozenset())
     miniature = build()
     with pytest.raises(ValueError, match="verify_context"):
         check_context(miniature)

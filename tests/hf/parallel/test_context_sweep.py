@@ -17,16 +17,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.utils.rnn import pad_sequence
 
 from sparsemesh.hf import parallelize, shard_batch
-from sparsemesh.hf.parallel.context.families import FAMILIES
+from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, VISION_FAMILIES
 from sparsemesh.hf.parallel.context.models import check_context
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu")]
 IS_OLD = Version(transformers.__version__) < Version("5.27")
 RANKS, DOCUMENTS, TOLERANCE = 2, (4, 17, 9), 2e-4
+MULTI_AXIS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 SETTINGS = {
     **{family: {"is_decoder": True} for family in ("bert", "bert-generation", "electra", "ernie", "roc_bert")},
     **{family: {"attn_logit_softcapping": None} for family in ("gemma2", "vaultgemma")},
-    "granitemoehybrid": {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "position_embedding_type": "rope"},
+    **{family: {"rope_parameters": MULTI_AXIS} for family in ("qwen2_vl", "qwen2_5_vl", "glm4v")},
     "dory": {"initializer_range": 1.0},  # It divides scales by this, and at 0.02 float32 is too coarse.
 }
 """For listed families whose default config is refused, or ill-conditioned."""
@@ -49,12 +51,13 @@ SWITCHES = [
     *((family, WINDOW) for family in ("ministral3", "mixtral", "phi3", "phimoe", "starcoder2")),
     *((family, SOME_WINDOWS) for family in ("dots1", "laguna", "mellum")),
     *((family, SOME_WINDOWS | {"use_sliding_window": True}) for family in ("qwen2", "qwen2_moe", "qwen3", "smollm3")),
+    *((family, WINDOW) for family in ("flint", "gpt_oss", "granitemoe_swa", "lara_mini", "mimo_v2_flash")),
     ("qwen3_moe", WINDOW | {"use_sliding_window": True}),
 ]
 """What bears on positions or on attention, and is off by default."""
 
 
-def _batches():
+def _batches(model):
     """Each kind of batch, and what one device is given for it.
 
     Packed documents must act as they do in a row each. That is what flash attention gives, and also eager attention in
@@ -64,7 +67,17 @@ def _batches():
     positions = torch.cat([torch.arange(size) for size in DOCUMENTS])[None]
     packed = {"input_ids": ids[:1], "labels": ids[:1].masked_fill(positions == 0, -100), "position_ids": positions}
     plain, padded = {"input_ids": ids, "labels": ids}, _padded([ids[0], ids[1, :11]])
-    return {"plain": (plain, plain), "packed": (packed, _padded(ids[0].split(DOCUMENTS))), "padded": (padded, padded)}
+    kinds = {"plain": (plain, plain), "packed": (packed, _padded(ids[0].split(DOCUMENTS))), "padded": (padded, padded)}
+    if not hasattr(model.base_model, "get_rope_index"):
+        return kinds
+    # Time, height and width go back and forth, as in an image. The packed batch has the text's positions before them.
+    axes = torch.stack([positions // 4, positions // 2 % 3, positions % 2])
+    rows = pad_sequence(axes[:, 0].T.split(DOCUMENTS), batch_first=True).permute(2, 0, 1)
+    with_axes = (
+        packed | {"position_ids": torch.cat([positions[None], axes])},
+        kinds["packed"][1] | {"position_ids": rows},
+    )
+    return kinds | {"packed": with_axes, "multi-axis": [plain | {"position_ids": axes.expand(3, 2, -1)}] * 2}
 
 
 def _padded(rows):
@@ -86,7 +99,8 @@ def _for_training(model):
 def _step(model, batch):
     # Under transformers 5.17, these raise if they are asked for their routers' logits.
     is_broken = IS_OLD and model.config.model_type.startswith(("dbrx", "granitemoe"))
-    routers = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") and not is_broken else {}
+    config = model.config.get_text_config()
+    routers = {"output_router_logits": True} if hasattr(config, "output_router_logits") and not is_broken else {}
     model.zero_grad()
     (loss := model(**batch, **routers, use_cache=False).loss).backward()
     gradients = {
@@ -97,13 +111,13 @@ def _step(model, batch):
 
 def _prepare(family, settings):
     """The model and one device's results. One that will be refused needs no weights."""
-    model = skeleton(family, causal=True, **settings)
+    model = skeleton(family, **{"causal": True} | settings)
     try:
         check_context(model)
     except ValueError:
         return model, None
-    model = _for_training(tiny(family, causal=True, **settings))
-    return model, {kind: _step(model, alike) for kind, (_, alike) in _batches().items()}
+    model = _for_training(tiny(family, **{"causal": True} | settings))
+    return model, {kind: _step(model, alike) for kind, (_, alike) in _batches(model).items()}
 
 
 def _judge(model, expected, mesh):
@@ -111,7 +125,7 @@ def _judge(model, expected, mesh):
         parallelize(model, mesh)
     except ValueError as error:
         return f"refused: {error}"
-    for kind, (batch, _) in _batches().items():
+    for kind, (batch, _) in _batches(model).items():
         try:
             found = _step(model, shard_batch(batch, mesh))
         except Exception as error:
@@ -158,8 +172,18 @@ def test_every_causal_family_is_right_or_refused():
     for outcome in ("right", "refused", "unbuilt"):
         names = [name for name, verdict in verdicts.items() if verdict.startswith(outcome)]
         print(f"{len(names)} {outcome}:", *names)
-    assert not _faults(verdicts, FAMILIES - {"codegen", "gptj", "moshi"} if IS_OLD else FAMILIES)
+    assert not _faults(verdicts, FAMILIES - {"codegen", "gptj", *SINCE} if IS_OLD else FAMILIES)
     assert IS_OLD or verdicts.keys() >= FAMILIES
+
+
+@pytest.mark.parametrize(
+    "families",
+    [pytest.param(sorted(VISION_FAMILIES - {"qwen3_vl_moe"}), marks=pytest.mark.newest_only), ["qwen3_vl_moe"]],
+    ids=["most", "one"],
+)
+def test_every_listed_vision_language_model_is_right_on_text_and_with_positions_of_several_axes(families):
+    cases = {family: (family, SETTINGS.get(family, {}) | {"causal": False}) for family in families}
+    assert not _faults(_sweep(cases), cases)
 
 
 def test_the_switches_that_are_off_by_default_are_right():
@@ -169,9 +193,9 @@ def test_the_switches_that_are_off_by_default_are_right():
 
 @pytest.mark.newest_only
 def test_the_sweep_fails_on_a_wrong_entry(monkeypatch):
-    """One is recurrent, one counts positions from 2, one keeps the plan from its attention, and one has sinks."""
-    cases = {"xlstm": {}, "roberta": {"is_decoder": True}, "stablelm": {}, "gpt_oss": {}, "llama": {}}
+    """One is recurrent, one counts positions from 2, one keeps the plan from its attention, and one has chunks."""
+    cases = {"xlstm": {}, "roberta": {"is_decoder": True}, "stablelm": {}, "llama4_text": {}, "llama": {}}
     monkeypatch.setattr("sparsemesh.hf.parallel.context.models.FAMILIES", frozenset(cases))
     faults = _faults(_sweep({family: (family, settings) for family, settings in cases.items()}), cases)
     outcomes = {family: re.match(r"\w+", verdict)[0] for family, verdict in faults.items()}
-    assert outcomes == {"xlstm": "wrong", "roberta": "wrong", "stablelm": "failed", "gpt_oss": "refused"}
+    assert outcomes == {"xlstm": "wrong", "roberta": "wrong", "stablelm": "failed", "llama4_text": "refused"}

@@ -99,12 +99,12 @@ def test_a_rank_that_has_only_padding_adds_nothing_to_a_copy_of_the_pooled_model
 def test_a_refusal_names_the_cause_and_leaves_the_model_as_it_was():
     def program():
         mesh, model = mesh_of(cp=3, ep=1), build("gpt_oss")
-        before = dict(model.named_parameters())
+        model.config.attn_logit_softcapping, before = 30.0, dict(model.named_parameters())
         mixed = build()
         mixed.model.layers[1].mlp.gate.double()
         refusals = {
             r"layers\.1\.mlp\.gate\.weight in torch\.float64": lambda: hf.fully_shard(mixed, mesh["cp"]),
-            "attention sinks": lambda: hf.parallelize(model, mesh),
+            "capped scores": lambda: hf.parallelize(model, mesh),
             "call parallelize first": lambda: hf.fully_shard(model, mesh),
             "do not divide in any dimension": lambda: hf.fully_shard(hf.parallelize(build(), mesh), mesh),
             "over another mesh": lambda: hf.fully_shard(hf.parallelize(build(), mesh), mesh["cp"]),

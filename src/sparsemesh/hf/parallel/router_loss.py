@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
 
 from sparsemesh.core.groups import Group, all_ranks_of, process_group
 from sparsemesh.hf.parallel.context.batch import PLAN
@@ -53,7 +54,9 @@ def pool_router_loss(model: Model, mesh: Group = None) -> Model:
     model.register_forward_pre_hook(pool.before, with_kwargs=True)
     # First, so that FSDP2's hook sees the loss that backward will start from.
     model.register_forward_hook(pool.after, with_kwargs=True, prepend=True)
-    setattr(model.base_model, _POOLED, True)
+    for each in model.modules():
+        if isinstance(each, PreTrainedModel):  # A vision-language model has its decoder further in.
+            setattr(each, _POOLED, True)
     return model
 
 

@@ -12,7 +12,7 @@ from sparsemesh.ring.api import ring_attention
 
 _HARMLESS = {"position_ids", "cache_position", "shift_labels", "num_items_in_batch"}
 """Tensors that pass through attention on their way elsewhere."""
-_KNOWN = {"s_aux": "attention sinks", "softcap": "capped scores", "output_attentions": "output_attentions"}
+_KNOWN = {"softcap": "capped scores", "output_attentions": "output_attentions"}
 
 
 class Causal:
@@ -41,7 +41,7 @@ def describe_mask(mask_function: Callable[..., Any], local_size: int | None = No
 
 def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object,
-    dropout: float = 0.0, scaling: float | None = None, **kwargs: Any,
+    dropout: float = 0.0, scaling: float | None = None, s_aux: Tensor | None = None, **kwargs: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`, as `AttentionInterface` asks."""
     if dropout:
@@ -54,7 +54,8 @@ def attention_forward(
             f"{type(module).__name__} has a mask of its own, or is not handed {PLAN}: leave `cp` out of the mesh"
         )
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-    return ring_attention(q, k, v, kwargs[PLAN], causal=True, window=attention_mask.window, scale=scaling), None
+    window, sinks = attention_mask.window, None if s_aux is None else s_aux.flatten()
+    return ring_attention(q, k, v, kwargs[PLAN], causal=True, window=window, scale=scaling, sinks=sinks), None
 
 
 def _same(one: object, other: object) -> bool:

@@ -40,7 +40,8 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
         batch: `input_ids` or `inputs_embeds` of `[batch, tokens]`, and as transformers takes them, any of `labels`,
             `shift_labels`, `num_items_in_batch`, `position_ids`, and an `attention_mask` for padding on the right.
             Documents are packed where the positions start anew, or by `cu_seq_lens_q`; those two are read on the
-            host. Entries that are not tensors pass through.
+            host. Positions may be a vision-language model's `[3 or 4, batch, tokens]`. Entries that are not tensors
+            pass through.
         mesh: A `DeviceMesh` with a dimension `cp`, or the group itself. Default: all ranks.
 
     Returns:
@@ -66,7 +67,7 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
         whole["shift_labels"] = pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets
     length = tokens.shape[1]
     for name, each in whole.items():
-        if each.dim() < 2 or each.shape[1] != length:
+        if each.dim() < 2 or each.shape[_token_dim(name)] != length:
             raise ValueError(f"{name} must be [batch, {length}] like the tokens, got {list(each.shape)}")
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]):
         raise ValueError(f"attention_mask must be a tensor of {list(tokens.shape[:2])}, as it may only hide padding")
@@ -76,7 +77,7 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
     if min(plan.sizes) == 0:
         raise ValueError(f"batch has {plan.length} tokens for {len(plan.sizes)} ranks, and each needs one: pad it")
     places = without_waiting(plan.shard(torch.arange(length, device="cpu"), 0), tokens.device)
-    own: dict[str, Any] = {name: each.index_select(1, places.to(each.device)) for name, each in whole.items()}
+    own: dict[str, Any] = {name: x.index_select(_token_dim(name), places.to(x.device)) for name, x in whole.items()}
     if "position_ids" not in own:
         own["position_ids"] = (places if bounds is None else plan.positions.to(tokens.device))[None]
     if "shift_labels" in own:
@@ -86,6 +87,11 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
         # A head that overlooked `shift_labels` would shift these within the shard. So it gets NaN, not a wrong loss.
         own["labels"] = torch.full_like(own["shift_labels"], IGNORED)
     return rest | own | {PLAN: plan, "attention_mask": ShardMask(whole, mask, places, plan)}
+
+
+def _token_dim(name: str) -> int:
+    """Positions with several axes are `[axes, batch, tokens]`."""
+    return -1 if name == "position_ids" else 1
 
 
 def _context_of(mesh: Group) -> Group:
@@ -101,6 +107,8 @@ def _context_of(mesh: Group) -> Group:
 
 def _documents(positions: Tensor | None, mask: Tensor | None) -> list[int] | None:
     """As in transformers, one starts wherever a position is not the one before it plus one. Padding starts none."""
+    if positions is not None and positions.dim() == 3 and len(positions) == 4:
+        positions = positions[0]  # Those of the text, ahead of time, height and width.
     if positions is None or positions.dim() != 2:
         return None
     jumps = positions.cpu().diff() != 1

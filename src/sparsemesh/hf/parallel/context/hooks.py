@@ -13,6 +13,8 @@ from sparsemesh.core.groups import meeting_place
 from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.parallel.context.attention import attention_forward, describe_mask
 from sparsemesh.hf.parallel.context.batch import PLAN
+from sparsemesh.hf.parallel.context.mixers import shard_mixers
+from sparsemesh.hf.parallel.context.models import text_model
 from sparsemesh.hf.parallel.context.shard import ShardMask
 from sparsemesh.hf.parallel.router_loss import is_pooled
 from sparsemesh.ring.plan import SequencePlan
@@ -34,11 +36,13 @@ def is_context_parallel(model: PreTrainedModel) -> bool:
 
 
 def parallelize_context(model: PreTrainedModel, members: dist.ProcessGroup) -> None:
-    """Switch a decoder that `check_context` accepted to ring attention, in place."""
+    """Switch a model that `check_context` accepted to ring attention, in place."""
     copy_configs(list(model.modules()))
-    model.set_attn_implementation(NAME)
+    text = text_model(model)
+    text.set_attn_implementation(NAME)
+    shard_mixers(text)
     hooks = _DecoderHooks(dist.get_process_group_ranks(members))
-    decoder = getattr(model.base_model, "decoder", model.base_model)  # OPT's head skips its base model.
+    decoder = getattr(text.base_model, "decoder", text.base_model)  # OPT's head skips its base model.
     decoder.register_forward_pre_hook(hooks.before, with_kwargs=True)
     decoder.register_forward_hook(hooks.after, with_kwargs=True)
     setattr(model.base_model, _APPLIED, True)
@@ -90,7 +94,7 @@ class _DecoderHooks:
             raise ValueError("attention_mask hides tokens of a shard: give it to shard_batch, with the whole batch")
         # Without a mask, transformers would take each jump in a shard's positions for the start of a document.
         given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        tokens = next((each for each in given if each is not None), positions)
+        tokens = next((each for each in given if each is not None), positions[0] if positions.dim() > 2 else positions)
         everything = positions.new_ones(tokens.shape[:2], dtype=torch.bool)
         return args, kwargs | {PLAN: plan, "attention_mask": everything, "use_cache": False}
 

@@ -103,7 +103,10 @@ def _raise_first(faults: list[float]) -> None:
 def _digest(batch: list[Tensor], device: torch.device) -> Tensor:
     """A hash of every value and its place, in arithmetic that wraps around."""
     tensors = (without_waiting(each.detach(), device) for each in batch)
-    words = (each.sum(-1, dtype=torch.float32).view(torch.int32) if each.dim() > 2 else each for each in tensors)
+    words = (
+        x.sum(-1, dtype=torch.float32).view(torch.int32) if x.is_floating_point() and x.dim() > 2 else x
+        for x in tensors
+    )
     values = torch.cat([each.flatten().long() for each in words])
     mixed = (values + torch.arange(len(values), device=device) * _ODD[0]) * _ODD[1]
     return ((mixed ^ (mixed >> 32)) * _ODD[0]).sum()
