@@ -56,7 +56,10 @@ def _switch_experts(model: nn.Module) -> None:
     owners = [each for each in _outermost(model) if experts_of(each)]
     if not owners:
         name = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
-        raise ValueError(f"patch takes a whole model with experts that transformers lets us replace, got {name}")
+        raise ValueError(
+            f"patch takes a whole model with experts that transformers lets us replace, got {name}; "
+            f'if it is a quantized MoE model, give from_pretrained experts_implementation="{NAME}"'
+        )
     if not all(map(asks, experts_of(model))):
         copy_configs(list(model.modules()))
     for owner in owners:

@@ -8,18 +8,20 @@ from collections.abc import Callable
 from itertools import count
 from types import FunctionType
 from typing import Any, NamedTuple, Self
+from weakref import ref
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch.fx.experimental import _config as shapes_config
-from torch.utils._pytree import tree_leaves
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.compiled import backend
+from sparsemesh.hf.compiled.lengths import TiedToLengthError, check_any_length, mark_sizes
 from sparsemesh.hf.compiled.obstacles import clear_obstacles, find_obstacle
 from sparsemesh.hf.compiled.outputs import Recorded, record_in_graph, recording_across_graphs
+from sparsemesh.hf.experts.bypass import check_before_compiling
 
 MOST_GRAPHS = 32
 """For one kind of layer. Training and evaluation, with and without padding and adapters, take about a dozen."""
@@ -78,18 +80,10 @@ def _has_graph(function: Forward) -> bool:
     return bool(_debug_get_cache_entry_list(function))
 
 
-def _mark_sizes(call: Call) -> None:
-    """Left to itself, Dynamo compiles for the first batch size and length alone, and again at the second."""
-    for each in tree_leaves((call.args, call.kwargs)):
-        if isinstance(each, Tensor) and not isinstance(each, nn.Parameter):
-            ends_in_features = each.is_floating_point() and each.dim() == 3
-            torch._dynamo.maybe_mark_dynamic(each, list(range(each.dim() - ends_in_features)))
-
-
 def _first_line(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", error)
     line, *_ = str(inner).strip().split("\n")
-    return f"{type(inner).__name__}: {line}"
+    return line if isinstance(inner, TiedToLengthError) else f"{type(inner).__name__}: {line}"
 
 
 class Graphs:
@@ -118,11 +112,12 @@ class Graphs:
                 return result
         if self._failure:
             return None
+        if clear_obstacles(call.args[0]):
+            return self.run(call)
         if obstacle := find_obstacle(call.args[0]):
             self.warn(obstacle)
             return None
-        if clear_obstacles(call.args[0]):
-            return self.run(call)
+        check_before_compiling(call.args[0])
         return self._compile(call) if self._pieces is None else self._run_pieces(self._pieces, call)
 
     def warn(self, cause: str) -> None:
@@ -135,11 +130,16 @@ class Graphs:
         self._graphs = [graph for graph in self._graphs if _has_graph(graph.function)]
         if len(self._graphs) >= MOST_GRAPHS:
             return self._give_up(call, f"it has been compiled {MOST_GRAPHS} times, for calls that keep changing")
-        function = _copy(_whole, self._code_name)
-        _mark_sizes(call)
+        function, hidden = _copy(_whole, self._code_name), ref(call.args[1])  # Dynamo keeps the backend for good.
+
+        def lower(graph: fx.GraphModule, inputs: list[Any]) -> Forward:
+            check_any_length(graph, inputs, hidden())
+            return backend.lower(graph, inputs)
+
+        mark_sizes((call.args, call.kwargs))
         try:
             with torch._dynamo.config.patch(_SETTINGS):
-                compiled = torch.compile(function, backend=backend.lower, fullgraph=True)
+                compiled = torch.compile(function, backend=lower, fullgraph=True)
                 result: Result | None = compiled(self._recorded, *call)
             return result
         except Exception as error:

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.compiled.calls import has_cache, run_layer
 from sparsemesh.hf.compiled.graphs import Forward, Graphs
 from sparsemesh.hf.compiled.outputs import install_hooks, recordable
@@ -28,7 +29,9 @@ _FOR_THE_MODEL = {"num_items_in_batch", "shift_labels", "output_hidden_states", 
 def compile_layers(model: nn.Module) -> None:
     """Compile each decoder layer at its first call, whichever experts it runs. Doing so again changes nothing."""
     shared: dict[tuple[type, ...], Graphs] = {}
-    for decoder, layers in _stacks(model, model):
+    if not (stacks := list(_stacks(model, model))):
+        warn_once(f"{type(model).__name__} has no list of layers with experts in it, so nothing is compiled")
+    for decoder, layers in stacks:
         if _before_decoder not in decoder._forward_pre_hooks.values():
             decoder.register_forward_pre_hook(_before_decoder, with_kwargs=True)
         for layer in layers:

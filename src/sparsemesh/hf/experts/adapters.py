@@ -95,6 +95,7 @@ def without_adapter_layers(model: nn.Module, state: dict[str, Tensor]) -> dict[s
 
 
 def other_release() -> str | None:
+    """Why the PEFT that is imported, if any, is not one whose layers we know."""
     version = getattr(sys.modules.get("peft"), "__version__", "an unknown release")
     if version.split(".")[:2] == PEFT_RELEASE.split("."):
         return None

@@ -126,6 +126,14 @@ def _warn_of_liger(module: Any) -> None:
         warn_once(_LIGER)
 
 
+def check_before_compiling(layer: nn.Module) -> None:
+    """Make the checks that a call of the layer would, and a compiled one leaves out."""
+    for module in layer.modules():
+        for check in (_before_experts, _before_block):
+            if check in module._forward_pre_hooks.values():
+                check(module, None)
+
+
 def _before_experts(module: Any, _: object) -> None:
     if torch.compiler.is_compiling():
         return
