@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sparsemesh import hf
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.compiled import backend, graphs
+from sparsemesh.hf.compiled.obstacles import find_obstacle
 
 pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("error:sparsemesh")]
 LAYERS = 3
@@ -201,6 +202,10 @@ def test_an_adapter_that_peft_merges_at_every_call_is_not_compiled(models):
     models[1].set_experts_implementation("eager")
     with expecting(compiled=0, calls=0), one_warning("PEFT adds an adapter"):
         assert_same(models)
+    experts = (layer := models[1].get_decoder().layers[0]).mlp.experts
+    for wrapper in (experts, experts.base_layer):
+        wrapper.forward = torch.compiler.disable(wrapper.forward)
+    assert find_obstacle(layer) is None
 
 
 def test_experts_that_liger_has_replaced_are_noticed():

@@ -17,6 +17,13 @@ def _is_known(hook: object) -> bool:
     return str(getattr(function, "__module__", None)).startswith(_KNOWN)
 
 
+def _parametrizes(module: nn.Module) -> bool:
+    """Whether Dynamo would follow PEFT as it gives a module a new class. `torch.compiler.disable` keeps it out."""
+    if type(module).__name__ != "ParamWrapper" or getattr(module.forward, "_torchdynamo_disable", False):
+        return False
+    return getattr(module, "is_parametrizing", True)
+
+
 def clear_obstacles(layer: nn.Module) -> bool:
     """Make its adapters traceable, and say whether that changed anything. They may have come after `patch`."""
     if other_release():
@@ -40,7 +47,7 @@ def find_obstacle(layer: nn.Module) -> str | None:
             continue
         if getattr(vars(module).get("_hf_hook"), "offload", False):
             return "device_map offloads its weights"
-        if type(module).__name__ == "ParamWrapper" and getattr(module, "is_parametrizing", True):
+        if _parametrizes(module):
             return "PEFT adds an adapter to a copy of one of its parameters at every call"
         if not all(_is_known(hook) for kind in _KINDS for hook in getattr(module, kind).values()):
             return "a module inside it has a hook; remove that, or put it on the layer"
