@@ -208,6 +208,19 @@ def test_an_adapter_that_peft_merges_at_every_call_is_not_compiled(models):
     assert find_obstacle(layer) is None
 
 
+@pytest.mark.newest_only
+def test_the_layers_of_a_device_map_share_the_graph(models):
+    hooks = pytest.importorskip("accelerate.hooks", reason="needs the dev extra")
+    layers = models[1].get_decoder().layers
+    for layer in layers:
+        hooks.attach_execution_device_hook(layer, "cpu")
+    with expecting(compiled=0, calls=2 * LAYERS):
+        assert_same(models)
+    hooks.add_hook_to_module(layers[0].self_attn, hooks.AlignDevicesHook(torch.device("cpu", 0)))
+    with expecting(compiled=0, calls=2 * (LAYERS - 1)), one_warning("device_map"):
+        assert_same(models)
+
+
 def test_experts_that_liger_has_replaced_are_noticed():
     def forward(*arguments, **named):
         raise LookupError

@@ -17,7 +17,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 _SETTINGS = {
     "force_non_lazy_backward_lowering": True,  # A failure in the middle of backward would leave no way out.
     "activation_memory_budget": 1.0,  # On a budget of 0, the partitioner saves nothing, whatever it is told.
-    "donated_buffer": False,  # Backward would overwrite what forward saved, and so refuse `retain_graph`.
 }
 
 

@@ -1,6 +1,7 @@
 """What keeps a layer from being compiled: removing what we can, and naming the rest."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,8 +25,34 @@ def _parametrizes(module: nn.Module) -> bool:
     return getattr(module, "is_parametrizing", True)
 
 
+def _device_hook(module: nn.Module) -> Any:
+    """The one that accelerate gives every module of a model with a `device_map`."""
+    return vars(module).get("_hf_hook")
+
+
+def _only_moves(hook: Any, device: object) -> bool:
+    return type(hook).__name__ == "AlignDevicesHook" and not hook.offload and hook.execution_device == device
+
+
+def _drop_device_hooks(layer: nn.Module) -> bool:
+    """Each would tie the graph to its layer. They do nothing where the layer's own has moved the inputs already."""
+    inner = [each for each in layer.modules() if each is not layer and _device_hook(each)]
+    device = getattr(_device_hook(layer), "execution_device", None)
+    if not inner or not all(_only_moves(_device_hook(each), device) for each in (layer, *inner)):
+        return False
+    from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
+
+    for module in inner:
+        remove_hook_from_module(module)
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
+    return True
+
+
 def clear_obstacles(layer: nn.Module) -> bool:
-    """Make its adapters traceable, and say whether that changed anything. They may have come after `patch`."""
+    """Make its modules traceable, and say whether that changed anything. Adapters may have come after `patch`."""
+    if _drop_device_hooks(layer):
+        return True
     if other_release():
         return False
     from sparsemesh.hf.compiled.peft_router import take_over
@@ -45,8 +72,8 @@ def find_obstacle(layer: nn.Module) -> str | None:
     for name, module in layer.named_modules():
         if not name:  # The layer's own hooks run outside the graph.
             continue
-        if getattr(vars(module).get("_hf_hook"), "offload", False):
-            return "device_map offloads its weights"
+        if _device_hook(module):
+            return "device_map offloads it, or puts it on several devices"
         if _parametrizes(module):
             return "PEFT adds an adapter to a copy of one of its parameters at every call"
         if not all(_is_known(hook) for kind in _KINDS for hook in getattr(module, kind).values()):
