@@ -1,7 +1,7 @@
 """The activations and their derivatives on the device, in float32.
 
-ACT is an `Activation`, and FLOAT32 says that the results will be kept in float32. Otherwise the values have the
-bits of hopper/activation.cuh's, so keep the two in step.
+ACT is an `Activation`, and FLOAT32 says that the results will be kept in float32. Otherwise FORWARD's values have
+the bits of hopper/activation.cuh's, so keep the two in step.
 """
 
 import triton
@@ -18,25 +18,28 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _sigmoid(x, FLOAT32: tl.constexpr):
+def _sigmoid(x, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
+    """Each step is one instruction. exp and a division add seven, to guard bits that 16-bit floats lack."""
     if FLOAT32:
         s = tl.sigmoid(x)
-    else:
-        # One instruction each, as on Hopper. exp and a division add seven, to guard bits that 16-bit floats lack.
+    elif FORWARD:
         s = 1 + tl.exp2(x * -LOG2_E)
         s = 1 / s if INTERPRETED else tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [s], tl.float32, True, 1)
+    else:  # With that assembly, backward's epilogue spills on sm_100.
+        root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+        s = root * root
     return s
 
 
 @triton.jit
-def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr):
+def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
     """The curve's value and slope. The compiler drops the slope where nobody reads it."""
     if ACT.curve == "silu":
         z = x if ACT.slope == 1.0 else x * ACT.slope
-        s = _sigmoid(z, FLOAT32)
+        s = _sigmoid(z, FLOAT32, FORWARD)
         value, slope = x * s, s * (1 + z * (1 - s))
     elif ACT.curve == "gelu_tanh":
-        s = _sigmoid(x * tl.fma(x * CUBIC, x, LINEAR), FLOAT32)
+        s = _sigmoid(x * tl.fma(x * CUBIC, x, LINEAR), FLOAT32, FORWARD)
         value, slope = x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)
     elif ACT.curve == "gelu":
         s = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
@@ -48,7 +51,7 @@ def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr):
 
 
 @triton.jit
-def activate(gate, up, ACT: tl.constexpr, FLOAT32: tl.constexpr):
+def activate(gate, up, ACT: tl.constexpr, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
     """The activation, and its derivatives by gate and by up. An ungated kind reads only `gate`."""
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     if ACT.clamp is not None:
@@ -57,7 +60,7 @@ def activate(gate, up, ACT: tl.constexpr, FLOAT32: tl.constexpr):
         up = tl.where(up_clamped, tl.where(up < 0, -ACT.clamp, ACT.clamp), up)
     if ACT.shifted:
         up += 1
-    by_up, by_gate = _curve(gate, ACT, FLOAT32)
+    by_up, by_gate = _curve(gate, ACT, FLOAT32, FORWARD)
     value = by_up
     if ACT.gated:
         value, by_gate = value * up, by_gate * up

@@ -90,7 +90,7 @@ def _activation_backward_kernel(
             gate, up = ahead
             if part + 1 < len(parts):
                 ahead = _load_pre(first_pre, second_pre, start, end, column + UNITS, I, INTERLEAVED, TILE)
-            hidden, by_gate, by_up = activate(gate, up, ACT, gate.dtype == tl.float32)
+            hidden, by_gate, by_up = activate(gate, up, ACT, gate.dtype == tl.float32, FORWARD=False)
             weight_grad += tl.sum(parts[part] * hidden, axis=1)
             store_block(hidden_out, start, end, column, I, hidden * weight if WEIGHTED else hidden)
             grad = parts[part] * weight

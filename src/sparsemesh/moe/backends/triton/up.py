@@ -96,7 +96,7 @@ def _up_kernel(
             else:
                 gate, up = firsts[part], seconds[part]
             # Of the rounded values, as backward and the Hopper kernels take it.
-            values, _, _ = activate(gate.to(DTYPE), up.to(DTYPE), ACT, tl.float32 == DTYPE)
+            values, _, _ = activate(gate.to(DTYPE), up.to(DTYPE), ACT, tl.float32 == DTYPE, FORWARD=True)
             store_block(hidden, start, end, column, I, values)
 
 
