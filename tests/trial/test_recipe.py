@@ -4,6 +4,7 @@ import pytest
 import shipped
 import torch
 
+from sparsemesh.hf.compiled.obstacles import find_obstacle
 from sparsemesh.hf.experts.packed import has_packed
 from sparsemesh.trial import recipe
 from sparsemesh.trial.models import code_path, config_of
@@ -40,5 +41,6 @@ def test_both_sides_get_the_adapter_the_checkpointing_and_the_compiler(monkeypat
     assert calls == [(stock, {}), (ours, {"compile": True})]
     assert all(side.model.layers[0].gradient_checkpointing for side in (stock, ours))
     assert stock.model.layers[0].block_sparse_moe.experts.forward._torchdynamo_disable
+    assert find_obstacle(stock.model.layers[0]) is None
     torch.testing.assert_close(learning(ours), learning(stock), atol=0, rtol=0)
     assert [sum(part in name for name in learning(ours)) for part in ("attn", "experts", "")] == [16, 8, 24]

@@ -67,7 +67,7 @@ def test_a_bad_record_is_named_with_its_line(learned):
         '{"text": "\\ud83d"}': "half of a character",
         '{"messages": "[]"}': "messages: .*list",
         '{"messages": ["yes"]}': r"messages\[0\]: .*object",
-        '{"messages": [{"role": "human", "content": "yes"}]}': r"messages\[0\].role: .*'user'",
+        '{"messages": [{"role": "human", "content": "yes"}]}': r"messages\[0\].role: .*'user'.*, not 'human'",
         '{"messages": [{"role": "user", "text": "yes"}]}': r"messages\[0\].content: Field required",
         '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "no images",
         '{"messages": [{"role": "system", "content": "yes"}]}': r"template refuses it \(no system\)",

@@ -57,7 +57,7 @@ def prepare(
     if recipe.checkpointing:
         checkpoint_layers(model)
     if recipe.lora:
-        # PEFT's wrapper would go around the model's hooks, through which a mesh pools the router's loss.
+        # The adapter is added in place, and the router's loss is found and pooled only on an unwrapped model.
         model = with_adapter(model, recipe.lora, in_float32=not on_mesh).get_base_model()
     return (compiled(model, is_ours) if recipe.compile else model).train()
 

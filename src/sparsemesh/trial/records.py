@@ -90,6 +90,7 @@ def _document(where: str, value: Any) -> str | Chat | None:
         first = error.errors()[0]
         field = "".join(f"[{each}]" if isinstance(each, int) else f".{each}" for each in first["loc"])[1:]
         cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        cause += f", not {first['input']!r:.40}" if first["type"] == "literal_error" else ""
         raise ValueError(f"{where}, {field}: {cause.removeprefix('Value error, ')}; {_FORM}") from error
     if record.messages:
         # A table's export gives every message the keys of all, with nulls, and templates ask whether a key is there.

@@ -74,11 +74,13 @@ def test_no_job_times_a_wrong_result(bench, monkeypatch):
     assert {(row[OURS]["status"], is_timed(row[OURS])) for row in rows.values()} == {("wrong", False)}
 
 
-def test_a_variant_that_raises_costs_only_its_own_cells(bench, monkeypatch):
+def test_a_variant_that_raises_or_is_not_compiled_costs_only_its_own_cells(bench, monkeypatch):
     def compiled(model, is_ours):
-        raise torch.OutOfMemoryError if is_ours else KeyError("planted")
+        if is_ours:
+            raise torch.OutOfMemoryError
+        return model
 
     monkeypatch.setattr(subject, "compiled", compiled)
     result, rows = bench("--lora 4 --compiled both")
     assert [is_timed(each) for each in rows["qwen3-tiny"].values()] == [True, True, False, False]
-    assert (result.exit_code, "out of memory" in result.stderr, "planted" in result.stderr) == (1, True, True)
+    assert (result.exit_code, "out of memory" in result.stderr, "no layer was" in result.stderr) == (1, True, True)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo.utils import counters
 
 from sparsemesh.tools.bench.report import OURS, Record, failure, verdict
+from sparsemesh.tools.moe.model.settings import COMPILED
 from sparsemesh.trial.models import SAME_LOSS
 from sparsemesh.trial.train import is_out_of_memory
 
@@ -18,13 +20,20 @@ Note = Callable[[str], None]
 _BOUNDS = {"loss": SAME_LOSS, "gradient_norm": 0.1}
 
 
+def count_graphs() -> int:
+    """Those that Dynamo has compiled in this process."""
+    return int(counters["stats"]["unique_graphs"])
+
+
 def enter_each(entrants: Iterable[Entrant], enter: Callable[[Entrant], Record], note: Note) -> dict[str, Record]:
     """The record that `enter` gives for each, or that of its error."""
     records = {}
     for entrant in entrants:
         note(f"checking {(name := str(entrant))}")
         try:
-            records[name] = enter(entrant)
+            before, records[name] = count_graphs(), enter(entrant)
+            if name.endswith(COMPILED) and count_graphs() == before:
+                records[name] = {"status": "failed", "reason": "no layer was compiled; the warning above says why"}
         except Exception as error:
             if is_out_of_memory(error):
                 records[name] = {

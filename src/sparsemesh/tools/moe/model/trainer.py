@@ -13,13 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo.utils import counters
 from transformers import PrinterCallback, TrainerCallback
 from transformers.models.byt5.tokenization_byt5 import ByT5Tokenizer
 
 from sparsemesh.tools.bench.report import Record
 from sparsemesh.tools.bench.timing import summarize, with_peak
-from sparsemesh.tools.moe.model.entering import Note, enter_each, hold_to_stock
+from sparsemesh.tools.moe.model.entering import Note, count_graphs, enter_each, hold_to_stock
 from sparsemesh.tools.moe.model.settings import Variant
 from sparsemesh.tools.moe.model.subject import Subject
 
@@ -36,7 +35,7 @@ class _Clock(TrainerCallback):
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         self.times.append(time.perf_counter())
-        self.graphs.append(counters["stats"]["unique_graphs"])
+        self.graphs.append(count_graphs())
 
     on_train_begin = on_step_end
 
