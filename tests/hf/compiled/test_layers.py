@@ -299,12 +299,18 @@ class InChunks(torch.nn.Module):
 
 
 @pytest.mark.newest_only
-def test_a_layer_that_loops_over_the_tokens_is_not_compiled():
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_layer_that_loops_over_the_tokens_is_not_compiled(has_break):
     stock = base()
     for layer in stock.model.layers:
         layer.self_attn = InChunks()
-    with expecting(compiled=0), one_warning("its code loops over the tokens"):
-        assert_same(with_twin(stock))
+    models = checkpointed(with_twin(stock))
+    for layer in models[1].model.layers if has_break else ():
+        layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
+    with expecting(compiled=int(has_break)), one_warning("its code loops over the tokens"):
+        assert_same(models)
+    with expecting(compiled=0, calls=0):
+        assert_same(models, ids=tokens(2, 13))
 
 
 @pytest.mark.newest_only

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from itertools import count
 from types import FunctionType
 from typing import Any, NamedTuple, Self
-from weakref import ref
 
 import torch
 from torch import fx
@@ -95,6 +94,10 @@ class Graphs:
         self._graphs: list[_Graph] = []
         self._pieces: Forward | None = None
         self._failure: str | None = None
+        self._tokens: tuple[int, ...] = ()
+        """The batch size and length of the last call that may have compiled."""
+        self._tied_to: tuple[int, ...] | None = None
+        """Those of a call whose pieces hold for no others. It keeps them, as its recomputation must match it."""
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy of the model, such as a reference model, runs the same graphs."""
@@ -110,7 +113,7 @@ class Graphs:
         for graph in self._graphs:
             if graph.outline == outline and (result := graph.run(self._recorded, *call)) is not None:
                 return result
-        if self._failure:
+        if self._failure or self._tied_to not in (None, call.args[1].shape[:2]):
             return None
         if clear_obstacles(call.args[0]):
             return self.run(call)
@@ -118,6 +121,7 @@ class Graphs:
             self.warn(obstacle)
             return None
         check_before_compiling(call.args[0])
+        self._tokens = call.args[1].shape[:2]
         return self._compile(call) if self._pieces is None else self._run_pieces(self._pieces, call)
 
     def warn(self, cause: str) -> None:
@@ -130,16 +134,11 @@ class Graphs:
         self._graphs = [graph for graph in self._graphs if _has_graph(graph.function)]
         if len(self._graphs) >= MOST_GRAPHS:
             return self._give_up(call, f"it has been compiled {MOST_GRAPHS} times, for calls that keep changing")
-        function, hidden = _copy(_whole, self._code_name), ref(call.args[1])  # Dynamo keeps the backend for good.
-
-        def lower(graph: fx.GraphModule, inputs: list[Any]) -> Forward:
-            check_any_length(graph, inputs, hidden())
-            return backend.lower(graph, inputs)
-
+        function = _copy(_whole, self._code_name)
         mark_sizes((call.args, call.kwargs))
         try:
             with torch._dynamo.config.patch(_SETTINGS):
-                compiled = torch.compile(function, backend=lower, fullgraph=True)
+                compiled = torch.compile(function, backend=self._lower, fullgraph=True)
                 result: Result | None = compiled(self._recorded, *call)
             return result
         except Exception as error:
@@ -164,12 +163,18 @@ class Graphs:
         ):
             return pieces(*call), recorded
 
+    def _lower(self, graph: fx.GraphModule, inputs: list[Any]) -> Forward:
+        check_any_length(graph, inputs, self._tokens)
+        return backend.lower(graph, inputs)
+
     def _lower_piece(self, graph: fx.GraphModule, inputs: list[Any]) -> Forward:
         try:
-            return backend.lower(graph, inputs)
+            return self._lower(graph, inputs)
         except exc.RestartAnalysis:
             raise
         except Exception as error:
+            if isinstance(error, TiedToLengthError):
+                self._tied_to = self._tokens
             self.warn(_first_line(error))
             return graph.forward
 

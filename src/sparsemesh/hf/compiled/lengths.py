@@ -22,19 +22,22 @@ def mark_sizes(arguments: object) -> None:
             torch._dynamo.maybe_mark_dynamic(each, list(range(each.dim() - ends_in_features)))
 
 
-def check_any_length(graph: fx.GraphModule, inputs: list[Any], hidden: Any) -> None:
-    """Raise if the graph holds only near the length of `hidden [batch, length, ...]`, which is among its inputs.
+def _is_tied(length: Any, value: int) -> bool:
+    if not isinstance(length, torch.SymInt) or (symbol := length.node.expr).is_number:
+        return True
+    shapes = length.node.shape_env
+    guards = [shapes.replace(guard.expr) for guard in shapes.guards]
+    equations = [each for each in guards if each.is_Equality and each.free_symbols == {symbol}]
+    return not all(each.subs(symbol, value + _FAR) for each in equations)
+
+
+def check_any_length(graph: fx.GraphModule, inputs: list[Any], tokens: tuple[int, ...]) -> None:
+    """Raise if the graph holds only near the length of its first input of `[*tokens, ...]`.
 
     Dynamo unrolls a loop over chunks, as linear attention has without its kernels, and guards on their number.
     """
-    nodes = [node for node, each in zip(graph.graph.nodes, inputs, strict=False) if each is hidden]
-    if not nodes or hidden.dim() < 3 or hidden.shape[1] < 2:
-        return
-    length = nodes[0].meta["example_value"].shape[1]
-    if isinstance(length, torch.SymInt) and (symbol := length.node.expr).is_symbol:
-        shapes = length.node.shape_env
-        guards = [shapes.replace(guard.expr) for guard in shapes.guards]
-        equations = [each for each in guards if each.is_Equality and each.free_symbols == {symbol}]
-        if all(each.subs(symbol, hidden.shape[1] + _FAR) for each in equations):
+    for node, each in zip(graph.graph.nodes, inputs, strict=False):
+        if type(each) is Tensor and each.dim() >= 3 and each.shape[:2] == tokens and tokens[1] > 1:
+            if _is_tied(node.meta["example_value"].shape[1], tokens[1]):
+                raise TiedToLengthError("its code loops over the tokens, so each length would need a graph of its own")
             return
-    raise TiedToLengthError("its code loops over the tokens, so each length would need a graph of its own")
