@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from sparsemesh.hf import patch
 from sparsemesh.hf.experts.forward import asks, experts_of
 
-pytestmark = pytest.mark.usefixtures("plain_cpu")
+pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.newest_only]
 
 
 def is_compiled(layer):

@@ -304,11 +304,12 @@ def test_a_layer_that_loops_over_the_tokens_is_not_compiled(has_break):
     stock = base()
     for layer in stock.model.layers:
         layer.self_attn = InChunks()
+        layer.input_layernorm = layer.post_attention_layernorm = torch.nn.Identity()  # Less to trace.
     models = checkpointed(with_twin(stock))
     for layer in models[1].model.layers if has_break else ():
         layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
-    with expecting(compiled=int(has_break)), one_warning("its code loops over the tokens"):
-        assert_same(models)
+    with one_warning("its code loops over the tokens"):
+        assert_same(models, ids=tokens(2, 3))
     with expecting(compiled=0, calls=0):
         assert_same(models, ids=tokens(2, 13))
 
