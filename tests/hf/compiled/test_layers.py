@@ -233,21 +233,18 @@ def test_experts_that_liger_has_replaced_are_noticed():
 
 
 @pytest.mark.newest_only
-def test_padding_and_the_reference_model_are_compiled_once_each(models):
-    def plain_and_padded(model, length):
-        """The second graph is compiled while the first forward waits for its backward."""
+def test_a_padded_reference_model_is_compiled_once_while_a_forward_waits_for_its_backward(models):
+    def with_reference(model, length):
         ids, mask = tokens(2, length), torch.arange(length) < torch.tensor([[length], [3]])
-        (model(ids, labels=ids).loss + model(ids, attention_mask=mask.long(), labels=ids).loss).backward()
-        return gradients(model)
-
-    def as_reference(model, length):
+        loss = model(ids, labels=ids).loss
         with torch.no_grad(), model.disable_adapter():
-            return step(model, tokens(2, length), use_cache=False)
+            logits = model(ids, attention_mask=mask.long(), use_cache=False).logits
+        loss.backward()
+        return {"logits": logits} | gradients(model)
 
-    for length, compiled in ((8, 2), (11, 0)):
-        with expecting(compiled=compiled, calls=5 * LAYERS):
-            assert_same(models, plain_and_padded, length=length)
-            assert_same(models, as_reference, length=length)
+    for length, compiled in ((8, 1), (11, 0)):
+        with expecting(compiled=compiled, calls=3 * LAYERS):
+            assert_same(models, with_reference, length=length)
 
 
 def _sharded():
