@@ -11,7 +11,7 @@ from sparsemesh.core.arguments import is_autocasting
 from sparsemesh.hf.experts.factors import Factors
 from sparsemesh.hf.experts.gates import apply_gate, find_gate, other_option
 from sparsemesh.hf.experts.packed import matrix_of, packings
-from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.reference import mix_experts
 
@@ -92,7 +92,7 @@ def experts_forward(
         top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float(),
         first,
         down,
-        activation=kind if limit is None and alpha is None else Activation(kind, limit, alpha),
+        activation=as_activation(kind) if limit is None and alpha is None else Activation(kind, limit, alpha),
         interleaved=interleaved,
         gate_up_bias=first_bias,
         down_bias=down_bias,
