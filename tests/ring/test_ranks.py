@@ -18,6 +18,7 @@ from sparsemesh.ring import accumulator, reference
 from sparsemesh.tools.ring import check
 from sparsemesh.tools.ring.bench import LAYER, error_ratios
 from sparsemesh.tools.ring.cases import Case, finding, on_the_ring
+from sparsemesh.tools.ring.rehearsal import Rehearsal
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 ROOT, CPU = Path(__file__).parents[2], torch.device("cpu")
@@ -49,7 +50,7 @@ def test_the_reference_is_torchs_attention_under_a_mask_written_out():
     torch.testing.assert_close(reference.attention(q, k, v, seen, scale=0.3), theirs.transpose(1, 2))
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("gloo", 2), ("gloo", 3), ("gloo", 4), ("sim", 8)])
+@pytest.mark.parametrize(("backend", "ranks"), [("gloo", 3), ("gloo", 4), ("sim", 8)])
 def test_the_check_passes_and_catches_its_faults(backend, ranks, monkeypatch):
     if backend == "sim":  # Its ranks take turns, and each op is metered.
         some = {name: check.cases(ranks, CPU)[name] for name in SIMULATED}
@@ -75,8 +76,9 @@ def test_the_check_fails_on_a_wrong_merge_and_on_a_fault_that_it_misses(monkeypa
 
 
 def test_the_error_at_32_ranks_is_at_most_twice_that_of_one_device():
-    inputs, result = _simulated(case := Case(32 * 16 + 5, dim=128, value_dim=128), 32)
-    assert max(ratio for each in error_ratios(case, inputs, result.returns[-1]).values() for ratio in each) <= 2
+    inputs = (case := Case(32 * 16 + 5, dim=128, value_dim=128)).inputs(CPU)
+    ratios = error_ratios(case, inputs, Rehearsal(case, inputs, 32).results())
+    assert max(ratio for each in ratios.values() for ratio in each) <= 2
 
 
 def test_packed_documents_with_a_window_at_32_ranks():

@@ -40,6 +40,8 @@ PROBLEMS = {
     ),
     "odd": (8192, 2047, 2077, 128, 8, {"bias": True}),
 }
+PORTABLE_AS_IT_IS = ("float32", "odd")
+"""They take the one config for awkward layers, which uses nothing that is new in sm_100."""
 
 
 def step(tokens, width, inner, experts, top_k, options):
@@ -86,7 +88,8 @@ def main(gpu, triton_only):
     dispatch.gpu_of = lambda device: gpu
     dispatch.kernels_run = lambda *_: True
     usual = Layer(*PROBLEMS["many-rows"][1:5])
-    works = {name: partial(step, *problem) for name, problem in PROBLEMS.items()}
+    left_out = PORTABLE_AS_IT_IS if gpu.arch == 100 else ()
+    works = {name: partial(step, *problem) for name, problem in PROBLEMS.items() if name not in left_out}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
         works |= {f"{probe.op.name} {name}": partial(probe.trace, name, gpu) for name in probe.op.menu(gpu)}
     if triton_only:

@@ -22,7 +22,8 @@ PROBLEMS = {
     "sm_90": [
         (GPT_OSS, "fp8", 8192, FORWARD),
         (GPT_OSS, "nf4", 8192, BACKWARD),
-        (QWEN, "mxfp4", 16, FORWARD),
+        (QWEN, "mxfp4", 32, FORWARD),
+        (QWEN, "nf4", 1, FORWARD),
         (QWEN, "int4", 16, BACKWARD),
         (replace(QWEN, dtype=torch.float16), "int4", 512, FORWARD),  # Triton's, whose MMAs take A from registers.
     ],

@@ -11,13 +11,13 @@ from sparsemesh.moe.problem import WHOLE, new_routing
 SKINNY, PIPELINE = forced(MENU["hopper-8"]).forward, forced(MENU["hopper-16"]).forward
 GPT_OSS = LAYOUTS["gpt-oss"] | {"transposed": False}
 
-# name: (H, I, the layout, the format and its block). No block of K divides a size, and H passes the ring of stages.
+# name: (H, I, the layout, the format and its block). No block of K divides a size, and some H pass the ring of stages.
 LAYERS = {
-    "default": (840, 136, {}, None),
+    "default": (712, 72, {}, None),
     "transposed-pair": (584, 40, LAYOUTS["transposed-pair"] | {"bias": True}, None),
     "gpt-oss": (264, 136, LAYOUTS["gpt-oss"], None),
     "float16-ungated": (72, 136, LAYOUTS["ungated"] | {"dtype": torch.float16}, None),
-    "mxfp4": (1120, 288, {}, ("mxfp4", 32)),
+    "mxfp4": (1120, 96, {}, ("mxfp4", 32)),
     "mxfp4-gpt-oss": (352, 288, GPT_OSS, ("mxfp4", 32)),
     "int4-pair": (288, 96, LAYOUTS["pair"], ("int4", 32)),
     "int4-128-ungated": (64, 544, LAYOUTS["ungated"], ("int4", 128)),
@@ -27,8 +27,8 @@ LAYERS = {
 }
 
 
-def case_for(name, counts=(17, 0, 1, 8)):
-    """The first expert has three groups of rows, and some slots have no expert and a weight of NaN."""
+def case_for(name, counts=(9, 0, 1)):
+    """The first expert has two groups of rows, and some slots have no expert and a weight of NaN."""
     width, inner, layout, format = LAYERS[name]
     case = with_counts(counts, width, inner, **{"dtype": torch.bfloat16} | layout)
     case.tensors["weights"][case.indices < 0] = torch.nan

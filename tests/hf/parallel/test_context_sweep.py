@@ -58,7 +58,7 @@ SWITCHES = [
 
 
 def _batches(model):
-    """Each kind of batch, and what one device is given for it.
+    """Each kind of batch, and what one device is given for it. The padded one has a full row too.
 
     Packed documents must act as they do in a row each. That is what flash attention gives, and also eager attention in
     all but a few families of transformers 5.17, which let one document see the last.
@@ -67,7 +67,7 @@ def _batches(model):
     positions = torch.cat([torch.arange(size) for size in DOCUMENTS])[None]
     packed = {"input_ids": ids[:1], "labels": ids[:1].masked_fill(positions == 0, -100), "position_ids": positions}
     plain, padded = {"input_ids": ids, "labels": ids}, _padded([ids[0], ids[1, :11]])
-    kinds = {"plain": (plain, plain), "packed": (packed, _padded(ids[0].split(DOCUMENTS))), "padded": (padded, padded)}
+    kinds = {"packed": (packed, _padded(ids[0].split(DOCUMENTS))), "padded": (padded, padded)}
     if not hasattr(model.base_model, "get_rope_index"):
         return kinds
     # Time, height and width go back and forth, as in an image. The packed batch has the text's positions before them.
