@@ -84,6 +84,22 @@ def time_calls(work: Work, calls: int, flush: torch.Tensor) -> list[float]:
     return [start.elapsed_time(end) for start, end in events]
 
 
+def time_host(work: Work, calls: int, device: torch.device) -> tuple[list[float], list[float]]:
+    """The milliseconds that the host spends in each of several calls, and those until the device has done too.
+
+    The device is idle at the start of each, so no full queue holds the host up.
+    """
+    wait, host, whole = partial(torch.get_device_module(device).synchronize, device), [], []
+    wait()
+    for _ in range(calls):
+        began = time.perf_counter()
+        work()
+        host.append(1e3 * (time.perf_counter() - began))
+        wait()
+        whole.append(1e3 * (time.perf_counter() - began))
+    return host, whole
+
+
 def with_peak(work: Callable[[], Result], device: torch.device) -> tuple[Result, int | None]:
     """What the work returns, and on a GPU the most bytes that were allocated meanwhile, earlier ones included."""
     if device.type != "cuda":

@@ -1,7 +1,6 @@
 """Each rank's schedule of ring attention, with its KV blocks in place, against one call on the whole sequence."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
@@ -15,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparsemesh.tools.bench.report import OURS, PHASES, Record, verdict
-from sparsemesh.tools.bench.timing import Work, in_graph, measure
+from sparsemesh.tools.bench.timing import Work, in_graph, measure, time_host
 from sparsemesh.tools.check.accuracy import error_norms
 from sparsemesh.tools.ring.cases import RESULTS, Case, on_one_device, with_gradients
 from sparsemesh.tools.ring.rehearsal import Rehearsal
@@ -76,15 +75,6 @@ def _disagreement(ours: list[Tensor], theirs: list[Tensor]) -> str | None:
     return None
 
 
-def _host_ms(work: Work, device: torch.device) -> float:
-    """What it takes Python to launch the work. Where that nears the GPU's time, an eager call waits for it."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    began = time.perf_counter()
-    work()
-    return 1e3 * (time.perf_counter() - began)
-
-
 def run_speed(case: Case, ranks: int, device: torch.device, graphs: bool) -> Record:
     """All ranks are timed, in turns with the peer, and the slowest counts."""
     inputs, (op, peer) = case.inputs(device), _peer(case.cu_seqlens, device)
@@ -109,7 +99,7 @@ def run_speed(case: Case, ranks: int, device: torch.device, graphs: bool) -> Rec
         times = measure({name: in_graph(work, device) if graphs else work for name, work in works.items()}, device)
         whole[phase], by_rank = times[WHOLE], [times[str(rank)]["ms"] for rank in range(ranks)]
         slowest = by_rank.index(max(by_rank))
-        host = min(_host_ms(partial(play, slowest), device) for _ in range(3))
+        host = min(time_host(partial(play, slowest), 3, device)[0])
         ours[phase] = {**times[str(slowest)], "rank": slowest, "host_ms": host, "ms_by_rank": by_rank}
     return record
 

@@ -1,7 +1,6 @@
 """What the tuner asks of an op, and the timing that runs inside its worker."""
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from sparsemesh.tools.bench.timing import Work, flush_buffer, run_each, time_calls
+from sparsemesh.tools.bench.timing import Work, flush_buffer, run_each, time_calls, time_host
 from sparsemesh.tools.check.vetting import Probe
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.tune.race import HOST, Times
@@ -60,17 +59,6 @@ class _Track:
         return graph.replay
 
 
-def _host_ms(work: Work) -> float:
-    """The least that it takes to launch, outside a graph. The first call may have to plan for new addresses."""
-    times = []
-    for _ in range(_MOST_CALLS):
-        began = time.perf_counter()
-        work()
-        times.append(1e3 * (time.perf_counter() - began))
-        torch.cuda.synchronize()
-    return min(times)
-
-
 def prepare(job: Job, shape: Any, device: torch.device) -> None:
     """Make a shape's inputs. A failure here is no config's fault."""
     hold(_Track, job, shape, device)
@@ -91,5 +79,6 @@ def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
         return times
     if name not in track.host_ms:
         launches = next(iter(track.launches.values()))
-        track.host_ms[name] = _host_ms(partial(run_each, launches, job.probe.op.configs[name])) / len(launches)
+        host, _ = time_host(partial(run_each, launches, job.probe.op.configs[name]), _MOST_CALLS, device)
+        track.host_ms[name] = min(host) / len(launches)  # The first call may have to plan for new addresses.
     return times | {HOST: track.host_ms[name]}

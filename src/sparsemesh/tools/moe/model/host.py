@@ -1,7 +1,6 @@
 """How long one forward of the experts module keeps the host, on each of transformers' implementations and on ours."""
 
 import copy
-import time
 from functools import partial
 from typing import Any
 
@@ -35,16 +34,9 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def _turn(work: timing.Work, calls: int, device: torch.device, whole: list[float]) -> list[float]:
-    """The host's milliseconds in each call. The GPU is idle at its start, so no full queue holds the host up."""
-    wait, times = torch.get_device_module(device).synchronize, []
-    wait()
-    for _ in range(calls):
-        began = time.perf_counter()
-        work()
-        times.append(1e3 * (time.perf_counter() - began))
-        wait()
-        whole.append(1e3 * (time.perf_counter() - began))
-    return times
+    host, until_done = timing.time_host(work, calls, device)
+    whole += until_done
+    return host
 
 
 def _measure(works: dict[str, timing.Work], device: torch.device) -> dict[str, Record]:
