@@ -127,6 +127,11 @@ class Experts(NamedTuple, Generic[T]):
         return self.decoded or self.down.values.dtype
 
     @property
+    def in_halves(self) -> bool:
+        """Whether `gate_up` has all of gate, and then all of up."""
+        return self.activation.gated and not self.interleaved
+
+    @property
     def pre_width(self) -> int:
         """Columns of the pre-activation: 2I, or I if ungated."""
         return self.sizes[2] * (2 if self.activation.gated else 1)
@@ -140,7 +145,7 @@ class Experts(NamedTuple, Generic[T]):
 
     def halves(self, both: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """Split dimension 1 into views of gate and up. Interleaved and ungated tensors stay whole, as the first."""
-        if both is None or self.interleaved or not self.activation.gated:
+        if both is None or not self.in_halves:
             return both, None
         gate, up = both.chunk(2, dim=1)
         return gate, up

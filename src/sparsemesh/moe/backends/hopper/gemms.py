@@ -134,7 +134,7 @@ def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, 
     experts = layer.experts
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
-        gathered=True, in_halves=experts.activation.gated and not experts.interleaved,
+        gathered=True, in_halves=experts.in_halves,
         more=activation_constants(experts) | {"PERMUTES": permutes},
     )  # fmt: skip
 

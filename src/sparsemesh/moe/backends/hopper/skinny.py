@@ -71,7 +71,7 @@ def plan(
     (count, model_width, expert_width), (tokens, top_k) = experts.sizes, indices.shape
     slots, hidden = tokens * top_k, scratch.address
     results, arrivals = hidden + 2 * slots * expert_width, hidden + 2 * slots * (expert_width + model_width)
-    up = _gemm(experts.gate_up, model_width, experts.activation.gated and not experts.interleaved, experts)
+    up = _gemm(experts.gate_up, model_width, experts.in_halves, experts)
     down = _gemm(experts.down, expert_width, False, experts)
 
     def launch(name: str, gemm: _Gemm, more: Constants, more_blocks: int, *own: int) -> Launch:

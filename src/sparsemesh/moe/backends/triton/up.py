@@ -106,7 +106,7 @@ def project_up(
 ) -> None:  # fmt: skip
     """From the sorted rows of x, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     _, model_width, expert_width = experts.sizes
-    in_halves = experts.activation.gated and not experts.interleaved
+    in_halves = experts.in_halves
     columns = tile.block_n // 2 if in_halves else tile.block_n
     # Halves are already a cut in two. Interleaved columns need a finer one: their stores have two shapes to stage.
     slices = max(tile.slices // 2, 1) if in_halves else min(tile.slices * (1 + experts.interleaved), columns // 32)
