@@ -23,7 +23,7 @@ _CURVES_READ = ("forward", "act", "approximate", "inplace", "precomputed_constan
 
 def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
     if isinstance(value, (int, float)):
-        return "as is", guard_scalar(value) if torch.compiler.is_compiling() else value
+        return "as is", guard_scalar(value)
     if value is None or isinstance(value, (str, FunctionType, BuiltinFunctionType)):
         return "as is", value
     if isinstance(value, MethodType) and value.__self__ is owner:
@@ -35,9 +35,14 @@ def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
     return "withheld", None
 
 
+def has_hub_kernel(module: nn.Module) -> bool:
+    """Whether a kernel from the hub has taken the place of its `forward`."""
+    return "_kernel_repo" in vars(module)
+
+
 def _read(module: nn.Module, name: str) -> Any:
     """A kernel from the hub computes what the class's own `forward` does, but only on a GPU."""
-    if name == "forward" and "_kernel_repo" in vars(module):
+    if name == "forward" and has_hub_kernel(module):
         return MethodType(type(module).forward, module)
     return getattr(module, name)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsemesh.hf.experts.stand_in import has_hub_kernel
 from sparsemesh.hf.parallel.context.batch import PLAN
 from sparsemesh.hf.parallel.shards import class_before_fsdp
 from sparsemesh.ring.convolution import with_halo
@@ -113,7 +114,7 @@ def shard_mixers(decoder: nn.Module) -> None:
         for name in (*_SHARDED, *_HELPERS):
             if name in home and not isinstance(home[name], _Switch):
                 home[name] = _Switch(name, home[name])
-        if "_kernel_repo" in vars(mixer):  # A kernel from the hub for the whole layer.
+        if has_hub_kernel(mixer):
             vars(mixer).pop("forward", None)
         mixer.register_forward_pre_hook(_before, with_kwargs=True)
         mixer.register_forward_hook(_after, with_kwargs=True)
