@@ -147,7 +147,7 @@ def hold(make: Callable[..., Result], *arguments: object) -> Result:
 
 
 def _use(device: torch.device) -> None:
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
 
 
