@@ -91,3 +91,11 @@ def every_code(format, block, dtype, device, **options):
     eye = torch.eye(64, dtype=dtype, device=device)
     out = fused_moe(eye, eye[:, :1].long() * 0, eye[:, :1] * 0 + 1, eye[None], down, activation="relu2", **options)
     return out, down.dequantize(dtype)[0].T
+
+
+def assert_hopper_decodes(format, device, config):
+    """Past the stated range, a 4-bit weight is never finite and wrong. One of NF4's may be the nearest's neighbour."""
+    out, expected = every_code(format, None, torch.bfloat16, device, config=config)
+    refused = ~out.isfinite() & (expected.abs().amax(0) >= 2**27) & (format != "fp8")
+    atol, rtol = 0 if format == "fp8" else 2**-100, 2**-7 if format == "nf4" else 0
+    torch.testing.assert_close(out[~refused], expected[~refused], atol=atol, rtol=rtol)

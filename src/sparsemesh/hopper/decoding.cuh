@@ -2,90 +2,125 @@
 //
 // A word of eight 4-bit codes gives four pairs. Pair j has column j of the word's lower half, and column j of its upper
 // half, since one mask takes both. Each half has a scale of its own.
+//
+// Masks make a code into a bfloat16 near the smallest, and one multiplication by the scale's `Factors` makes that the
+// weight over the format's GAIN. Whoever sums the products multiplies by GAIN, which is exact. Without it, the factor
+// of a scale over 2^-6 could overflow.
 #pragma once
 #include "numbers.cuh"
 
 using Pairs = u32[4];
 
+// Of two scales, as pairs.
+template <int COUNT>
+struct Factors {
+  u32 pairs[COUNT];
+
+  // Those of the lane that has this one's KEPT bits, and else those of `rest`.
+  template <u32 KEPT>
+  Factors from_neighbour(int rest) const {
+    Factors found;
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) found.pairs[at] = from_lane_keeping<KEPT>(pairs[at], rest);
+    return found;
+  }
+
+  // One of the two, for both halves of a word.
+  Factors only(int half) const {
+    Factors found;
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) found.pairs[at] = twice(pairs[at], half);
+    return found;
+  }
+};
+
 struct Fp8 {
   static constexpr int BITS = 8;
+  static constexpr float GAIN = 1;
 
   // A byte s stands for 2^(s - 127), and 255 for NaN.
   static float from_e8m0(u32 byte) { return __uint_as_float(byte << 23 | (byte == 0 || byte == 255) << 22); }
 
-  // The lower 16 bits' two codes, times a scale.
-  static float2 decode(u32 codes, float scale) {
-    u32 pair = e4m3_to_float16(codes);
+  // The two codes in a half of a word, times a scale.
+  static float2 decode(u32 codes, int half, float scale) {
+    u32 pair = e4m3_to_float16(codes, half);
     return {Float16::low(pair) * scale, Float16::high(pair) * scale};
   }
 };
 
-struct Mxfp4 {
+struct FourBits {
   static constexpr int BITS = 4;
+  static constexpr float GAIN = 0x1p32f;
+};
+
+struct Mxfp4 : FourBits {
   using Scale = unsigned char;
 
+  static Factors<1> factors(Scale low, Scale high) {
+    return {multiply_pairs(low * 0x80u + high * 0x800000u, 0x6e806e80)};  // 2^126 / GAIN
+  }
+
   // A code's sign, and its other three bits astride a bfloat16's exponent and fraction, make its value times 2^-126.
-  // One multiplication puts a copy of the code in both places.
-  static void decode(u32 word, Scale low, Scale high, Pairs& pairs) {
-    u32 scales = maximum_pairs(low * 0x80u + high * 0x800000u, 0x00400040);  // 2^-127 is subnormal.
+  // So the sign must move six places up from the others, which the two codes of a byte can do at once.
+  static void decode(u32 word, Factors<1> factors, Pairs& pairs) {
+    u32 early = pick_bits(word, word << 6, 0xfe00fe00), late = pick_bits(word >> 6, word, 0xfe00fe00);
+    u32 placed[4] = {early << 6, early << 2, late << 4, late};
 #pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      u32 codes = word >> at / 2 * 8 & 0x000f000f << at % 2 * 4, tiny = codes * (0x1040 >> at % 2 * 4) & 0x81c081c0;
-      pairs[at] = multiply_pairs(multiply_pairs(tiny, 0x7e807e80), scales);
-    }
+    for (int at = 0; at < 4; ++at) pairs[at] = multiply_pairs(placed[at] & 0x81c081c0, factors.pairs[0]);
   }
 };
 
-struct Int4 {
-  static constexpr int BITS = 4;
+struct Int4 : FourBits {
   using Scale = unsigned short;  // a bfloat16
 
-  // As the fraction of 128, a code is its value plus 136.
-  static void decode(u32 word, Scale low, Scale high, Pairs& pairs) {
+  static Factors<1> factors(Scale low, Scale high) {
+    return {multiply_pairs(__byte_perm(low, high, 0x5410), 0x72007200)};  // 2^133 / GAIN
+  }
+
+  // A bfloat16's lower byte counts in steps of 2^-133, and a code is its value plus 8.
+  static void decode(u32 word, Factors<1> factors, Pairs& pairs) {
+    u32 ones = factors.pairs[0], sixteenths = multiply_pairs(ones, 0x3d803d80);
+    u32 minus_eight = multiply_pairs(ones, 0x80088008);
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
-      u32 values = subtract_pairs(mask_and_set(word >> 4 * at, 0x000f000f, 0x43004300), 0x43084308);
-      pairs[at] = multiply_pairs(values, __byte_perm(low, high, 0x5410));
+      pairs[at] = fma_pairs(word >> at / 2 * 8 & 0x000f000f << at % 2 * 4, at % 2 ? sixteenths : ones, minus_eight);
     }
   }
 };
 
-struct Nf4 {
-  static constexpr int BITS = 4;
+// The codebook is looked up in bfloat16, times STRETCH * 2^-133. Codes 2 n and 2 n + 1 then have the same upper byte,
+// so each table has eight entries, which is what one instruction picks among. Of the stretches that do so, this one
+// rounds least: by at most 0.19%, where the codebook itself would by 0.31%.
+struct Nf4 : FourBits {
   using Scale = float;
+  static constexpr float STRETCH = 1471.375f;
 
-  // The lower and the upper bytes of the codebook in bfloat16, for four codes each. An instruction takes one constant,
-  // and ptxas loads the other anew each time unless it may differ between threads. threadIdx.y is 0.
+  // An instruction takes one constant, and ptxas loads the other anew each time unless it may differ between threads.
+  // threadIdx.y is 0.
   struct Table {
-    u32 first, second, third, fourth;
+    u32 first, second;
   };
-  Table lower{0xca063280 + threadIdx.y, 0x00ba3d92, 0xad7c25a3 + threadIdx.y, 0x803910e2};
-  Table upper{0xbebfbfbf + threadIdx.y, 0x00bdbebe, 0x3e3e3e3d + threadIdx.y, 0x3f3f3f3e};
+  Table upper{0x80818182 + threadIdx.y, 0x02010100};
+  Table lower_even{0x8651c138 + threadIdx.y, 0x05a23575}, lower_odd{0x00089100 + threadIdx.y, 0x38cf79ed};
 
-  // Four lookups at once. `sides` says for each in which half of the table.
-  static u32 look_up(Table table, u32 places, u32 sides) {
-    u32 early = pick_bytes(table.first, table.second, places), late = pick_bytes(table.third, table.fourth, places);
-    return pick_bytes(early, late, sides);
+  // A float32 is applied as the sum of two bfloat16.
+  static Factors<2> factors(Scale low, Scale high) {
+    low = __fmul_rn(low, 0x1p101f / STRETCH), high = __fmul_rn(high, 0x1p101f / STRETCH);  // never fused
+    u32 large = Bfloat16::pack(low, high);
+    return {large, Bfloat16::pack(low - Bfloat16::low(large), high - Bfloat16::high(large))};
   }
 
   // A byte's high nibble is its first column.
-  void unpack(u32 word, Pairs& pairs) const {
-    u32 codes = __byte_perm(word, 0, 0x3120), sides = mask_and_set(codes >> 1, 0x44444444, 0x32103210);
-    codes &= 0x77777777;
+  void decode(u32 word, Factors<2> factors, Pairs& pairs) const {
+    u32 codes = __byte_perm(word, 0, 0x3120);
+    u32 places = codes >> 1 & 0x77777777, sides = mask_and_set(codes << 2, 0x44444444, 0x32103210);
 #pragma unroll
     for (int at = 0; at < 4; at += 2) {
-      u32 low = look_up(lower, codes >> 8 * at, sides >> 8 * at);
-      u32 high = look_up(upper, codes >> 8 * at, sides >> 8 * at);
+      auto look_up = [&](Table table) { return pick_bytes(table.first, table.second, places >> 8 * at); };
+      u32 low = pick_bytes(look_up(lower_even), look_up(lower_odd), sides >> 8 * at), high = look_up(upper);
       pairs[at] = __byte_perm(low, high, 0x7351), pairs[at + 1] = __byte_perm(low, high, 0x6240);
     }
-  }
-
-  // A float32 scale is applied as the sum of two bfloat16.
-  void decode(u32 word, Scale low, Scale high, Pairs& pairs) const {
-    u32 large = Bfloat16::pack(low, high);
-    u32 small = Bfloat16::pack(low - Bfloat16::low(large), high - Bfloat16::high(large));
-    unpack(word, pairs);
 #pragma unroll
-    for (u32& pair : pairs) pair = fma_pairs(pair, large, multiply_pairs(pair, small));
+    for (u32& pair : pairs) pair = fma_pairs(pair, factors.pairs[0], multiply_pairs(pair, factors.pairs[1]));
   }
 };

@@ -62,29 +62,24 @@ inline u32 multiply_pairs(u32 one, u32 other) {
   return result;
 }
 
-inline u32 subtract_pairs(u32 one, u32 other) {
-  u32 result;
-  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(one), "r"(other));
-  return result;
-}
-
 inline u32 fma_pairs(u32 one, u32 other, u32 term) {
   u32 result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(one), "r"(other), "r"(term));
   return result;
 }
 
-inline u32 maximum_pairs(u32 one, u32 other) {
-  u32 result;
-  asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(one), "r"(other));
-  return result;
+// One half of a pair, in both. Beside that arithmetic, it takes no instruction.
+inline u32 twice(u32 pair, int half) {
+  if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  return pair;
 }
 
-// The two codes in the lower 16 bits.
-inline u32 e4m3_to_float16(u32 codes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)codes));
-  return pair;
+// The two codes in a half of a word.
+inline u32 e4m3_to_float16(u32 codes, int half) {
+  if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; cvt.rn.f16x2.e4m3x2 %0, high; }" : "+r"(codes));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; cvt.rn.f16x2.e4m3x2 %0, low; }" : "+r"(codes));
+  return codes;
 }
 
 // `__byte_perm` for `places` whose nibbles are all under 8, which spares a mask.
@@ -98,6 +93,12 @@ inline u32 pick_bytes(u32 low, u32 high, u32 places) {
 inline u32 mask_and_set(u32 bits, u32 mask, u32 set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
   return bits;
+}
+
+// `set`'s bits where the mask has a one, and `clear`'s elsewhere, also in one instruction.
+inline u32 pick_bits(u32 clear, u32 set, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xd8;" : "+r"(clear) : "r"(set), "r"(mask));
+  return clear;
 }
 
 template <class Number>

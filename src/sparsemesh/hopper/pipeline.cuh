@@ -45,14 +45,17 @@ __forceinline__ void schedule(const Gemm& gemm, SharedStorage<Gemm>& shared) {
 template <class Gemm>
 __forceinline__ void load(const Gemm& gemm, SharedStorage<Gemm>& shared) {
   // The next tile is claimed this many K tiles ahead: no sooner than it must be, so that clusters finish together.
-  constexpr int LOOKAHEAD = 8;
+  constexpr int LOOKAHEAD = 8, EACH = SharedStorage<Gemm>::K_TILES;
   typename SharedStorage<Gemm>::State state;
   shared.for_each_tile([&](Tile tile) {
     int k_tiles = count_k_tiles(gemm, tile), bytes = gemm.count_bytes(tile);
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
+    for (int k_tile = 0; k_tile < k_tiles; k_tile += EACH, state.advance()) {
+      int count = EACH > 1 ? min(k_tiles - k_tile, EACH) : 1;
       shared.empty[state.stage].wait(state.phase - 1);
-      shared.full[state.stage].arrive_expecting(bytes);
-      gemm.load(tile, k_tile, shared.stages[state.stage], shared.full[state.stage]);
+      shared.full[state.stage].arrive_expecting(count * bytes);
+      for (int at = 0; at < count; ++at) {
+        gemm.load(tile, k_tile + at, shared.stages[state.stage], shared.full[state.stage]);
+      }
       if (!QUANTIZED && k_tile == max(k_tiles - LOOKAHEAD, 0)) shared.wanted.arrive();
     }
     if constexpr (Gemm::TAIL_K_STEPS > 0) {
@@ -72,17 +75,20 @@ constexpr int ROUND = 4;
 
 template <class Gemm>
 __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int warp) {
+  constexpr int EACH = SharedStorage<Gemm>::K_TILES;
   typename SharedStorage<Gemm>::State state;
   shared.for_each_tile([&](Tile tile) {
     typename Gemm::Gatherer gatherer(gemm, tile, warp);
 #pragma unroll 1
     for (int left = count_k_tiles(gemm, tile); left > 0; left -= ROUND, gatherer.next_round()) {
 #pragma unroll
-      for (int k_tile = 0; k_tile < ROUND && k_tile < left; ++k_tile, state.advance()) {
+      for (int k_tile = 0; k_tile < ROUND && k_tile < left; ++k_tile) {
         gatherer.prepare(k_tile);
-        shared.empty[state.stage].wait(state.phase - 1);
-        gatherer.copy(k_tile, shared_address(shared.stages[state.stage].b));
+        if (k_tile % EACH == 0) shared.empty[state.stage].wait(state.phase - 1);
+        gatherer.copy(k_tile, shared_address(shared.stages[state.stage].b + k_tile % EACH * Gemm::BLOCK_N * BLOCK_K));
+        if ((k_tile + 1) % EACH && k_tile + 1 < left) continue;
         shared.full[state.stage].arrive_after_copies();
+        state.advance();
       }
     }
     if constexpr (Gemm::TAIL_K_STEPS > 0) {

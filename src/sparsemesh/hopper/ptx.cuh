@@ -14,6 +14,13 @@ inline int lane() { return threadIdx.x % 32; }
 template <class Value>
 Value from_lane(Value value, int source) { return __shfl_sync(ALL_LANES, value, source); }
 
+// From the lane whose number has this one's KEPT bits, and else those of `rest`. That needs no register for the source.
+template <u32 KEPT>
+u32 from_lane_keeping(u32 value, int rest) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, %2, 0xffffffff;" : "+r"(value) : "r"(rest), "n"(KEPT << 8 | 31));
+  return value;
+}
+
 // Shifts `bits` up, and sets the lowest if `value` is above `bound`. Through the carry, that takes two instructions.
 inline u32 append_if_above(u32 bits, u32 value, u32 bound) {
   asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0; }" : "+r"(bits) : "r"(value), "r"(~bound));

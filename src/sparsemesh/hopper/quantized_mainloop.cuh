@@ -78,14 +78,16 @@ struct QuantizedConsumer {
     for (int at = 0; at < 2 * K_STEPS; ++at) fence_fragment(a[at % 2][at / 2]);
   }
 
+  // `k_tile` counts within the stage.
   template <int K_STEPS, int COUNT>
-  __forceinline__ void issue(float (&acc)[2][COUNT], Fragments& a, int first_k_step) {
+  __forceinline__ void issue(float (&acc)[2][COUNT], Fragments& a, int k_tile, int first_k_step) {
     Operand<ElementB, false> b(shared.stages[0].b);
     fence_fragments<K_STEPS>(a);
     wgmma_fence();
 #pragma unroll
     for (int at = 0; at < 2 * K_STEPS; ++at) {
-      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]), first_k_step + at / 2);
+      u32 place = state.stage * sizeof(shared.stages[0]) + k_tile * Gemm::BLOCK_N * SWIZZLE_BYTES;
+      u32 of_b = b.at(place, first_k_step + at / 2);
       wgmma<ElementA, ElementB, false>(acc[at % 2], a[at % 2][at / 2], of_b, true);
     }
     wgmma_commit();
@@ -97,31 +99,49 @@ struct QuantizedConsumer {
     return reader;
   }
 
-  // No MMA runs on into the next turn of the loop, or ptxas would keep the fragments of all widths alive at once.
-  // The last turn decodes a step that nobody uses, since ptxas serialises the MMAs if it may be left halfway.
+  // A slab's K tiles from the one AT on, whose first step is decoded already. They are unrolled, which makes their
+  // addresses constants. Returns whether more slabs follow the one that begins at `k`.
+  // No MMA runs on into the next K tile, or ptxas would keep the fragments of all widths alive at once.
+  // The last one decodes a step that nobody uses, since ptxas serialises the MMAs if it may be left halfway.
+  template <int AT, int COUNT>
+  __forceinline__ bool multiply_slab(float (&acc)[2][COUNT], int k, Slab::Reader& reader, Slab::Packed& packed,
+                                     Fragments& even) {
+    constexpr bool ENDS_SLAB = (AT + 1) * BLOCK_K == SLAB_K, ENDS_STAGE = (AT + 1) % Shared::K_TILES == 0;
+    bool goes_on = k + (AT + 1) * BLOCK_K < gemm.size_k;
+    Fragments odd;
+    issue<2>(acc, even, AT % Shared::K_TILES, 0);
+    packed.decode(format, 1, odd);
+    if constexpr (!ENDS_SLAB) packed = reader.read(AT + 1);
+    issue<2>(acc, odd, AT % Shared::K_TILES, 2);
+    if constexpr (ENDS_SLAB) {
+      if (goes_on) release_slab(), reader = start_slab(k + SLAB_K);
+      packed = reader.read(0);
+    }
+    wgmma_wait<1>();
+    packed.decode(format, 0, even);
+    fence_fragments(even);
+    if constexpr (ENDS_STAGE) {
+      state.advance();
+      if (goes_on) acquire_stage();  // Its branch also keeps ptxas from moving the next wait above the decoding.
+      release_stage();
+    } else {
+      wgmma_wait();
+      if (!goes_on) state.advance(), release_stage();
+    }
+    if constexpr (ENDS_SLAB) return goes_on;
+    else return goes_on && multiply_slab<AT + 1>(acc, k, reader, packed, even);
+  }
+
+  // One term of the sum.
   template <int COUNT>
   __forceinline__ void multiply(float (&acc)[2][COUNT]) {
-    Fragments even, odd;
+    Fragments even;
     Slab::Reader reader = start_slab(0);
-    reader.read(0).decode(format, even);
+    Slab::Packed packed = reader.read(0);
+    packed.decode(format, 0, even);
     acquire_stage();
 #pragma unroll 1
-    for (u32 k = 0, left = count_k_tiles(gemm, tile); left > 0;) {
-      issue<2>(acc, even, 0);
-      reader.read(k % SLAB_K / STEP_K + 1).decode(format, odd);
-      issue<2>(acc, odd, 2);
-      state.advance();
-      --left;
-      k = k + BLOCK_K < gemm.size_k ? k + BLOCK_K : 0;
-      if (k % SLAB_K == 0 && left) release_slab(), reader = start_slab(k);
-      if constexpr (IS_WIDE<COUNT>) wgmma_wait<1>();
-      auto packed = reader.read(k % SLAB_K / STEP_K);
-      if constexpr (!IS_WIDE<COUNT>) wgmma_wait<1>();
-      packed.decode(format, even);
-      fence_fragments(even);
-      if (left) acquire_stage();  // Its branch also keeps ptxas from moving the next wait above the decoding.
-      release_stage();
-    }
+    for (int k = 0; multiply_slab<0>(acc, k, reader, packed, even);) k += SLAB_K;
     release_slab();
   }
 
@@ -140,7 +160,7 @@ struct QuantizedConsumer {
           u32 codes = shared_address(shared.slabs[slab.stage].codes);
           ldmatrix(a[panel][0], codes + swizzled_place(row, 2 * k_step + lane() / 16));
         }
-        issue<1>(acc, a, k_step);
+        issue<1>(acc, a, 0, k_step);
         wgmma_wait();
       }
       state.advance(), release_slab(), release_stage();
@@ -159,8 +179,18 @@ struct QuantizedConsumer {
     if constexpr (!IS_WIDE<N / 2>) load_bias();
 #pragma unroll
     for (auto& values : acc) fence_accumulator(values);
-    multiply(acc);
+#pragma unroll 1
+    for (int term = 0; term < (M_MAJOR ? gemm.terms : 1); ++term) multiply(acc);
     if constexpr (IS_WIDE<N / 2>) load_bias();
+    if constexpr (Quantized::GAIN != 1) {
+#pragma unroll
+      for (auto& values : acc) {
+        fence_accumulator(values);
+#pragma unroll
+        for (float& value : values) value = __fmul_rn(value, Quantized::GAIN);
+        if constexpr (Gemm::TAIL_K_STEPS > 0) fence_accumulator(values);
+      }
+    }
     add_tail(acc);
 #pragma unroll
     for (auto& values : acc) fence_accumulator(values);

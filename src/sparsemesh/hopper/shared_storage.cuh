@@ -32,8 +32,10 @@ constexpr bool QUANTIZED = true;
 // The operands, in so many BYTES. The stages hold B, and A lies in slabs, which span several K tiles.
 template <int BLOCK_N, int BYTES>
 struct Stages {
+  // With few rows the consumers' own instructions set the pace, and a stage of two K tiles halves those on barriers.
+  static constexpr int K_TILES = BLOCK_N <= 64 && !M_MAJOR ? 2 : 1;
   struct alignas(1024) Stage {
-    ElementB b[BLOCK_N * BLOCK_K];
+    ElementB b[K_TILES * BLOCK_N * BLOCK_K];
   };
   static constexpr int at_most(int most, int count) { return count < most ? count : most; }
   static constexpr int SLABS = at_most(4, (BYTES - 1024 - 4 * sizeof(Stage)) / sizeof(Slab));
@@ -58,7 +60,7 @@ struct Stages {
     ElementA a[BLOCK_M * BLOCK_K];
     ElementB b[BLOCK_N * BLOCK_K];
   };
-  static constexpr int STAGES = BYTES / sizeof(Stage);
+  static constexpr int STAGES = BYTES / sizeof(Stage), K_TILES = 1;
 
   Stage stages[STAGES];
 

@@ -2,7 +2,7 @@
 //
 // A slab is four TMA boxes of 64 rows and 128 bytes, and their scales. It covers a tile's BLOCK_M and SLAB_K of its K.
 // A matrix's rows lie along M in forward, and along K in backward, which is M_MAJOR. Both read the same bytes.
-// Consumers take a slab in steps of 32 along K, which is what the smallest block of scales covers.
+// Consumers read a slab by K tile, and decode that in two steps of 32, which the smallest block of scales covers.
 #pragma once
 #include "copies.cuh"
 #include "decoding.cuh"
@@ -69,26 +69,39 @@ struct alignas(1024) NibbleSlab {
       Corner corner = corner_of(box);
       const Scales& given = parts[corner.part];
       int byte = first_byte(corner.column) + 8 * copy - lead(given, row, corner.column);
-      int bytes = max(min(int(first_byte(given.columns + SCALE_COLUMNS - 1)) - byte, 8), 0);
+      int end = first_byte(given.columns + SCALE_COLUMNS - 1);
       const char* from = given.of(expert) + ((corner.row + row) * given.row_stride + byte);
       u32 to = shared_address(scales) + (box * BOX_HEIGHT + row) * PITCH + 8 * copy;
+      auto copy_rows = [&](auto bytes_of) {
 #pragma unroll
-      for (int down = 0; down < BOX_HEIGHT; down += 32 / LANES) {
-        cp_async_8(to + down * PITCH, from + down * given.row_stride, corner.row + row + down < given.rows ? bytes : 0);
+        for (int down = 0; down < BOX_HEIGHT; down += 32 / LANES) {
+          cp_async_8(to + down * PITCH, from + down * given.row_stride, bytes_of(corner.row + row + down));
+        }
+      };
+      // A copy of variable size takes three times the instructions.
+      if (corner.row + BOX_HEIGHT <= given.rows && first_byte(corner.column) + PITCH <= end) {
+        copy_rows([](int) { return 8; });
+      } else {
+        copy_rows([&](int own) { return own < given.rows ? max(min(end - byte, 8), 0) : 0; });
       }
     }
     full.arrive_after_copies();
   }
 
-  // A consumer thread's part of a step, before it is decoded.
+  // A consumer thread's part of a K tile, before it is decoded. Several lanes need each scale, and one of them prepares
+  // it. In forward a lane has one row's for both steps, and in backward two neighbouring rows'.
   struct Packed {
-    u32 words[4];
-    Scale scales[4][2];
+    u32 words[2][4];
+    decltype(Format::factors({}, {})) own;
 
-    void decode(const Format& format, Fragments& a) const {
+    void decode(const Format& format, int step, Fragments& a) const {
       Pairs pairs[4];
 #pragma unroll
-      for (int at = 0; at < 4; ++at) format.decode(words[at], scales[at][0], scales[at][1], pairs[at]);
+      for (int at = 0; at < 4; ++at) {
+        auto factors = M_MAJOR ? own.template from_neighbour<3>(16 * step + 4 * at)
+                               : own.template from_neighbour<28>(at).only(step);
+        format.decode(words[step][at], factors, pairs[at]);
+      }
 #pragma unroll
       for (int at = 0; at < 16; ++at) {
         int of_m = M_MAJOR ? at % 4 : at / 4, of_k = M_MAJOR ? at / 4 : at % 4;
@@ -99,37 +112,39 @@ struct alignas(1024) NibbleSlab {
 
   struct Reader {
     u32 codes;
-    const char* scales[2];  // In backward, those of the rows of a pair's two halves.
+    const char* scales[2];
 
     Reader(const NibbleSlab& slab, const Scales& given, int warp, int column) {
       u32 row = M_MAJOR ? lane() : place_along_m(warp, lane() / 16, lane() / 8 % 2, lane() % 8);
       codes = shared_address(slab.codes) + swizzled_place(row, M_MAJOR ? warp : 0);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        u32 own = M_MAJOR ? lane() % 4 * 2 + half : place_along_m(warp, 0, 0, lane() / 4);
-        scales[half] = slab.scales + (own * PITCH + lead(given, own, column) + (M_MAJOR ? first_byte(32 * warp) : 0));
+        u32 own = M_MAJOR ? 2 * lane() + half : place_along_m(warp, lane() / 2 % 2, lane() % 2, lane() / 4);
+        u32 along = first_byte(M_MAJOR ? 32 * warp : half * STEP_K);
+        scales[half] = slab.scales + (own * PITCH + lead(given, own, column) + along);
       }
     }
 
-    Packed read(u32 step) const {
+    Packed read(u32 k_tile) const {
       Packed packed;
-      if constexpr (M_MAJOR) ldmatrix<true>(packed.words, codes + step * STEP_K * SWIZZLE_BYTES);
-      else ldmatrix(packed.words, codes ^ 16 * step);
-      u32 along = M_MAJOR ? step * STEP_K * PITCH : first_byte(step * STEP_K);
+      u32 along = M_MAJOR ? k_tile * BLOCK_K * PITCH : first_byte(k_tile * BLOCK_K);
+      auto scale = [&](int half) { return *reinterpret_cast<const Scale*>(scales[half] + along); };
+      packed.own = Format::factors(scale(0), scale(1));
 #pragma unroll
-      for (int at = 0; at < 8; ++at) {
-        int word = at / 2, down = M_MAJOR ? 8 * word : place_along_m(0, word / 2, word % 2, 0);
-        packed.scales[word][at % 2] = *reinterpret_cast<const Scale*>(scales[M_MAJOR && at % 2] + along + down * PITCH);
+      for (u32 step = 2 * k_tile; step < 2 * k_tile + 2; ++step) {
+        if constexpr (M_MAJOR) ldmatrix<true>(packed.words[step % 2], codes + step * STEP_K * SWIZZLE_BYTES);
+        else ldmatrix(packed.words[step % 2], codes ^ 16 * step);
       }
       return packed;
     }
   };
 };
 
-// FP8 codes, with scales for square blocks. B is in its own order.
+// FP8 codes, with scales for square blocks. In forward a thread gets four neighbours along K. So B comes permuted by
+// pairs of columns: of every 8 pairs, place 4 j + i has pair 2 i + j.
 struct alignas(1024) ByteSlab {
   char codes[BOXES * BOX_BYTES];
-  float scales[BOXES][2][4];  // for each 32 x 32 weights
+  float scales[BOXES * 2 * 4];  // for each 32 x 32 weights of each box
 
   // A lane's scale is on its way during the wait for the slab.
   template <class Where, class Start>
@@ -144,53 +159,56 @@ struct alignas(1024) ByteSlab {
       bits = SCALES_E8M0 ? reinterpret_cast<const unsigned char*>(from)[at] : reinterpret_cast<const u32*>(from)[at];
     }
     start();
-    scales[lane() / 8][lane() / 4 % 2][lane() % 4] = SCALES_E8M0 ? Fp8::from_e8m0(bits) : __uint_as_float(bits);
+    scales[lane()] = SCALES_E8M0 ? Fp8::from_e8m0(bits) : __uint_as_float(bits);
     full.arrive();
   }
 
+  // A whole K tile's codes would take too many registers, so its second step's are read as they are decoded.
   struct Packed {
-    u32 codes[2][M_MAJOR ? 4 : 8];  // By panel. In backward, two columns of two rows each; in forward, two columns.
-    float scales[2];
+    u32 first[2][4];  // by panel. A word has four columns of a row, or in backward two columns of two rows.
+    u32 second_places[2];
+    const float* scales;
 
-    void decode(Fp8, Fragments& a) const {
+    void decode(Fp8, int step, Fragments& a) const {
 #pragma unroll
-      for (int at = 0; at < 16; at += 2) {
-        int panel = at / 8;
-        u32 *to = &a[panel][at / 4 % 2][at % 4], word = codes[panel][M_MAJOR ? at % 8 / 2 : at % 8];
-        float2 one = Fp8::decode(word, scales[panel]);
-        float2 other = Fp8::decode(M_MAJOR ? word >> 16 : codes[panel][M_MAJOR ? 0 : at % 8 + 1], scales[panel]);
-        to[0] = Bfloat16::pack(one.x, M_MAJOR ? other.x : one.y);
-        to[1] = Bfloat16::pack(M_MAJOR ? one.y : other.x, other.y);
+      for (int panel = 0; panel < 2; ++panel) {
+        u32 words[4] = {first[panel][0], first[panel][1], first[panel][2], first[panel][3]};
+        if (step == 1) ldmatrix<M_MAJOR>(words, second_places[panel]);
+        float scale = scales[M_MAJOR ? 4 * step : 16 * panel + step];
+#pragma unroll
+        for (int at = 0; at < 4; ++at) {
+          float2 one = Fp8::decode(words[at], 0, scale), other = Fp8::decode(words[at], 1, scale);
+          u32* to = &a[panel][at / 2][M_MAJOR ? at % 2 * 2 : at % 2];
+          to[0] = Bfloat16::pack(one.x, M_MAJOR ? other.x : one.y);
+          to[M_MAJOR ? 1 : 2] = Bfloat16::pack(M_MAJOR ? one.y : other.x, other.y);
+        }
       }
     }
   };
 
   struct Reader {
-    const ByteSlab* slab;
-    int warp;
+    u32 codes;
+    const float* scales;
 
-    Reader(const ByteSlab& slab, const Scales&, int warp, int) : slab(&slab), warp(warp) {}
+    Reader(const ByteSlab& slab, const Scales&, int warp, int) {
+      u32 row = M_MAJOR ? warp / 4 * BOX_HEIGHT + lane() : place_along_m(warp, 0, lane() / 8 % 2, lane() % 8);
+      codes = shared_address(slab.codes) + swizzled_place(row, M_MAJOR ? warp % 4 * 2 : lane() / 16);
+      scales = slab.scales + 8 * (warp / 4) + (M_MAJOR ? warp % 4 : warp % 4 / 2 * 4);
+    }
 
-    Packed read(u32 step) const {
+    u32 place(u32 step, int panel) const {
+      if (M_MAJOR) return (codes ^ 16 * panel) + (step / 2 * 2 * BOX_HEIGHT + step % 2 * STEP_K) * SWIZZLE_BYTES;
+      return (codes ^ 32 * step) + place_along_m(0, panel, 0, 0) * SWIZZLE_BYTES;
+    }
+
+    Packed read(u32 k_tile) const {
       Packed packed;
 #pragma unroll
       for (int panel = 0; panel < 2; ++panel) {
-        if constexpr (M_MAJOR) {
-          u32 box = step / 2 * 2 + warp / 4, row = box * BOX_HEIGHT + step % 2 * STEP_K;
-          u32 place = row * SWIZZLE_BYTES + swizzled_place(lane(), warp % 4 * 2 + panel);
-          ldmatrix<true>(reinterpret_cast<u32(&)[4]>(packed.codes[panel]), shared_address(slab->codes) + place);
-          packed.scales[panel] = slab->scales[box][step % 2][warp % 4];
-        } else {
-          u32 first = swizzled_place(place_along_m(warp, 0, 0, lane() / 4), 0) + lane() % 4 * 2;
-#pragma unroll
-          for (int at = 0; at < 8; ++at) {
-            const char* place = slab->codes + (first ^ 16 * (2 * step + at / 4));
-            place += place_along_m(0, panel, at % 2, 0) * SWIZZLE_BYTES + at / 2 % 2 * 8;
-            packed.codes[panel][M_MAJOR ? 0 : at] = *reinterpret_cast<const unsigned short*>(place);
-          }
-          packed.scales[panel] = slab->scales[warp / 4 + 2 * panel][warp % 4 / 2][step];
-        }
+        ldmatrix<M_MAJOR>(packed.first[panel], place(2 * k_tile, panel));
+        packed.second_places[panel] = place(2 * k_tile + 1, panel);
       }
+      packed.scales = scales + k_tile * (M_MAJOR ? 16 : 2);
       return packed;
     }
   };

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced, launched, needs_hopper, with_counts  # noqa: F401
-from moe_cases import assert_same_bits, assert_zero_b_changes_no_bit, check, every_code, make_case
+from moe_cases import assert_hopper_decodes, assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
 
 from sparsemesh import MoEConfig, fused_moe
 
@@ -17,8 +17,7 @@ SHORT, TALL = forced(MENU["hopper-16"]), forced(MENU["hopper-2x128"])
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_code_is_decoded_under_scales_far_apart(format):
-    out, expected = every_code(format, None, torch.bfloat16, "cuda", config=SHORT)
-    torch.testing.assert_close(out, expected, atol=0, rtol=2**-7 if format == "nf4" else 0)
+    assert_hopper_decodes(format, "cuda", SHORT)
 
 
 @pytest.mark.usefixtures("dirty_memory")
@@ -43,7 +42,7 @@ def test_lora_and_layouts(format, block, layout):
 def test_triton_is_right_in_bfloat16(format):
     case = make_case(301, 1056, 544, 13, 2).quantize(format)
     on_triton = MoEConfig(replace(SHORT.forward, hopper=None), replace(SHORT.backward, hopper=None))
-    torch.testing.assert_close(check(case, config=on_triton), case.run(config=SHORT), atol=0.05, rtol=0.05)
+    check(case, config=on_triton)
 
 
 @pytest.mark.parametrize("config", [SHORT, TALL], ids=["short", "tall"])

@@ -9,7 +9,7 @@ import cuda_on_cpu
 import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced
-from moe_cases import assert_same_bits, assert_zero_b_changes_no_bit, check, every_code
+from moe_cases import assert_hopper_decodes, assert_same_bits, assert_zero_b_changes_no_bit, check
 from moe_on_cpu import case_of, edited, in_chunks, needs_emulator, plain_thin_gemms  # noqa: F401
 
 from sparsemesh import HopperConfig, QuantizedWeight, fused_moe
@@ -51,9 +51,7 @@ def test_lora_comes_through_the_slabs(format, layout):
 
 @pytest.mark.parametrize("format", ["mxfp4", "int4", "nf4", "fp8"])
 def test_every_code_is_decoded_under_scales_far_apart(format):
-    """NF4's codebook is rounded to bfloat16 here, so a weight may be the neighbour of the nearest."""
-    out, expected = every_code(format, None, torch.bfloat16, "cpu", config=SHORT)
-    torch.testing.assert_close(out, expected, atol=0, rtol=2**-7 if format == "nf4" else 0)
+    assert_hopper_decodes(format, "cpu", SHORT)
 
 
 def test_a_bad_scale_spoils_only_its_own_expert():

@@ -46,19 +46,17 @@ inline u32 fma_pairs(u32 one, u32 other, u32 term) {
   return Bfloat16::pack(half(Bfloat16::low), half(Bfloat16::high));
 }
 inline u32 multiply_pairs(u32 one, u32 other) { return fma_pairs(one, other, 0x80008000); }
-inline u32 subtract_pairs(u32 one, u32 other) { return fma_pairs(other, 0xbf80bf80, one); }
-inline u32 maximum_pairs(u32 one, u32 other) {
-  auto half = [&](auto of) { return std::fmax(of(one), of(other)); };
-  return Bfloat16::pack(half(Bfloat16::low), half(Bfloat16::high));
-}
+inline u32 twice(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
 inline u32 pick_bytes(u32 low, u32 high, u32 places) {
   if (places & 0x8888) fail("a selector that would spread a byte's sign");
   return __byte_perm(low, high, places);
 }
 inline u32 mask_and_set(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
+inline u32 pick_bits(u32 clear, u32 set, u32 mask) { return (clear & ~mask) | (set & mask); }
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 
-inline u32 e4m3_to_float16(u32 codes) {
+inline u32 e4m3_to_float16(u32 codes, int half) {
+  codes >>= 16 * half;
   auto value = [](u32 code) {
     int exponent = code >> 3 & 15;
     float size = code % 128 == 127 ? NAN : std::ldexp(code % 8 + 8 * (exponent > 0), max(exponent, 1) - 10);

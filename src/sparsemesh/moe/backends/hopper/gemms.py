@@ -135,7 +135,7 @@ def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, 
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
         gathered=True, in_halves=experts.in_halves,
-        more=activation_constants(experts) | {"PERMUTES": permutes},
+        more=activation_constants(experts) | {"PERMUTES_FOR": quantized.bits_of(experts.down) if permutes else 0},
     )  # fmt: skip
 
 
@@ -144,9 +144,9 @@ up_permuting = partial(up, permutes=True)
 
 
 def permute(layer: Layer, rows: View, out: View) -> Launch:
-    """Give contiguous `out` the columns of `rows` in the order of a 4-bit matrix's forward.
+    """Give contiguous `out` the columns of `rows` in the order of a quantized matrix's forward.
 
-    Tokens go to a buffer of their own, and sorted rows stay in place.
+    Tokens go to a buffer of their own, for `gate_up`. Sorted rows stay in place, for `down`.
     """
     assert layer.offsets is not None
     (count, width), chunk, threads = rows.shape, layer.chunk, 128
@@ -155,7 +155,8 @@ def permute(layer: Layer, rows: View, out: View) -> Launch:
     words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // 32)
     routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number)
     constants: Constants = {"CHUNKS": chunk.of, "TOP_K": top_k, "ARGUMENT_WORDS": len(words + routing)}
-    source = source_of(_FOLDER / "permute.cu", constants)
+    bits = quantized.bits_of(layer.experts.down if rows == out else layer.experts.gate_up)
+    source = source_of(_FOLDER / "permute.cu", constants | {"BITS": bits})
     return Launch(source, -(-pieces // threads), threads, 0, (), words + routing, early=not chunk.first_sms)
 
 

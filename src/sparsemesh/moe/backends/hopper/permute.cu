@@ -1,4 +1,4 @@
-// Puts rows in the order that a 4-bit matrix's forward wants: of every 32 columns, place 8 j + i gets column 4 i + j.
+// Puts rows' columns in the order that slab.cuh gives for the forward of a matrix whose codes have so many BITS.
 // A thread takes 32 columns, so `to` may be `from`.
 #include "numbers.cuh"
 
@@ -33,6 +33,8 @@ extern "C" __global__ void __launch_bounds__(128) permute(const __grid_constant_
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     auto pair = [&](uint4 v) { return __byte_perm(j < 2 ? v.x : v.y, j < 2 ? v.z : v.w, j % 2 ? 0x7632 : 0x5410); };
-    to[j] = {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
+    uint4 one = given[j / 2 * 2], other = given[j / 2 * 2 + 1];
+    if constexpr (BITS == 4) to[j] = {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
+    else to[j] = j % 2 ? uint4{one.y, one.w, other.y, other.w} : uint4{one.x, one.z, other.x, other.z};
   }
 }

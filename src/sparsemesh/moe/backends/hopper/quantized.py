@@ -17,6 +17,11 @@ class Decoding(NamedTuple):
     words: tuple[int, ...]
 
 
+def bits_of(matrix: ExpertMatrix[View]) -> int:
+    """Of one weight."""
+    return 16 if matrix.scales is None else 8 if matrix.format is FP8 else 4
+
+
 def as_bytes(data: View) -> View:
     """The codes as TMA copies them."""
     size, (experts, rows, columns) = data.dtype.itemsize, data.shape

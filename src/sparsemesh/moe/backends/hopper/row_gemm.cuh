@@ -85,7 +85,8 @@ struct RowGemm {
     int term = k_tile * BLOCK_K >= size_k, k = (k_tile - term * ceil_div(size_k, BLOCK_K)) * BLOCK_K;
     auto matrix = [&](int half) { return &matrices[HALVES ? half : term]; };
     if constexpr (!QUANTIZED) load_panels(tile, k, stage.a, full, 0, matrix);
-    if (!GATHERED) load_rows(sorted, tile, k, term, stage.b, full);
+    constexpr int TILE_VALUES = ROWS * BLOCK_K, EACH = sizeof(stage.b) / sizeof(ElementB) / TILE_VALUES;
+    if (!GATHERED) load_rows(sorted, tile, k, term, stage.b + k_tile % EACH * TILE_VALUES, full);
   }
 
   // The factor has both halves. Past the gate's last column a tile gets some of up's, and nobody reads those results.

@@ -11,6 +11,7 @@
 #ifndef Quantized
 struct Quantized {
   static constexpr int BITS = 16;
+  static constexpr float GAIN = 1;
 };
 constexpr int SCALE_COLUMNS = 1;
 #endif
@@ -33,7 +34,7 @@ struct Part {
 
 struct alignas(128) Stage {
   uint4 weights[LINES][LINE_VECTORS];  // swizzled
-  uint4 tokens[GROUP][BLOCK_K / 8 + (BITS == 4 ? 4 : 1)];  // padded, for either way of reading them
+  uint4 tokens[GROUP][BLOCK_K / 8 + 16 / BITS];  // padded, for each way of reading them
   alignas(16) char scales[SCALE_COPIES ? HEIGHT : 1][SCALE_COPIES ? 8 * SCALE_COPIES : 16];
 };
 
@@ -113,7 +114,10 @@ struct SkinnyGemm {
     for (int at = 0; at < SCALE_COPIES; at += 2) {
       int copy = at + threadIdx.x % 2, first = byte + 8 * copy;
       u32 to = shared_address(stage.scales[threadIdx.x / 2]) + 8 * copy;
-      if (copy < SCALE_COPIES) cp_async_8(to, own_scales + first, max(min(end - first, 8), 0));
+      if (copy >= SCALE_COPIES) continue;
+      // A copy of variable size takes three times the instructions.
+      if (scale_byte(k) + 8 * SCALE_COPIES <= end) cp_async_8(to, own_scales + first, 8);
+      else cp_async_8(to, own_scales + first, max(min(end - first, 8), 0));
     }
   }
 
@@ -141,17 +145,24 @@ struct SkinnyGemm {
 
   // As in slab.cuh, an MMA's places have other columns than their own, for the weights and so for the tokens.
   void multiply_nibbles(float (&acc)[4], const Stage& stage, int k) const {
+    // Four lanes share a row, and each prepares the factors of two steps.
+    auto prepare = [&](int half) {
+      auto of_step = [&](int step) { return scale<typename Format::Scale>(stage, k, lane() % 4 * 2 + step, half); };
+      return Format::factors(of_step(0), of_step(1));
+    };
+    decltype(prepare(0)) own[2] = {prepare(0), prepare(1)}, factors[2];
 #pragma unroll
     for (int both = 0; both < BLOCK_K / STEP_K; both += 2) {
       u32 words[4];
       read_lines(words, stage, both);
 #pragma unroll
+      for (int half = 0; half < 2; ++half) factors[half] = own[half].template from_neighbour<28>(both / 2);
+#pragma unroll
       for (int step = both; step < both + 2; ++step) {
         Pairs rows[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          auto factor = scale<typename Format::Scale>(stage, k, step, half);
-          format.decode(words[step % 2 * 2 + half], factor, factor, rows[half]);
+          format.decode(words[step % 2 * 2 + half], factors[half].only(step % 2), rows[half]);
         }
         uint4 eight = stage.tokens[lane() / 4][4 * step + lane() % 4];
 #pragma unroll
@@ -164,41 +175,52 @@ struct SkinnyGemm {
     }
   }
 
-  // Operand A of the stage's MMA with this `number`.
-  void read_weights(u32 (&a)[4], const Stage& stage, int k, int number) const {
-    if constexpr (BITS == 8) {
+  // Likewise.
+  void multiply_bytes(float (&acc)[4], const Stage& stage, int k) const {
+#pragma unroll
+    for (int step = 0; step < BLOCK_K / STEP_K; ++step) {
+      u32 words[4], a[4];
+      read_lines(words, stage, 2 * step);
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
-        float factor = SCALE_BYTES == 1 ? Fp8::from_e8m0(scale<unsigned char>(stage, k, number / 2, at % 2))
-                                        : scale<float>(stage, k, number / 2, at % 2);
-        const uint4* codes = &stage.weights[accumulator_inside(at % 2)][number ^ lane() / 4];
-        float2 two = Fp8::decode(reinterpret_cast<const unsigned short*>(codes)[at / 2 * 4 + lane() % 4], factor);
-        a[at] = Bfloat16::pack(two.x, two.y);
+        float factor = SCALE_BYTES == 1 ? Fp8::from_e8m0(scale<unsigned char>(stage, k, step, at % 2))
+                                        : scale<float>(stage, k, step, at % 2);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          float2 two = Fp8::decode(words[at], half, factor);
+          a[at % 2 + 2 * half] = Bfloat16::pack(two.x, two.y);
+        }
+        if (at % 2 == 0) continue;
+        int2 four = reinterpret_cast<const int2*>(&stage.tokens[lane() / 4][4 * step + at / 2 * 2])[lane() % 4];
+        mma<Element>(acc, a, four.x, four.y);
       }
-    } else if constexpr (M_MAJOR) {
-      int line = 16 * number + lane() / 16 * 8 + lane() % 8, vector = threadIdx.x / 32 * 2 + lane() / 8 % 2;
-      ldmatrix<true>(a, shared_address(&stage.weights[line][vector ^ line % 8]));
-    } else {
-      read_lines(a, stage, 2 * number);
+    }
+  }
+
+  void multiply_plain(float (&acc)[4], const Stage& stage) const {
+#pragma unroll
+    for (int number = 0; number < BLOCK_K / 16; number += 2) {
+      u32 a[4], b[4];
+      ldmatrix(b, shared_address(&stage.tokens[lane() % 8][2 * number + lane() / 8]));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (M_MAJOR) {
+          int line = 16 * (number + half) + lane() / 16 * 8 + lane() % 8;
+          int vector = threadIdx.x / 32 * 2 + lane() / 8 % 2;
+          ldmatrix<true>(a, shared_address(&stage.weights[line][vector ^ line % 8]));
+        } else {
+          read_lines(a, stage, 2 * (number + half));
+        }
+        mma<Element>(acc, a, b[2 * half], b[2 * half + 1]);
+      }
     }
   }
 
   // The MMA's columns past the group's end get whatever is there.
   void multiply(float (&acc)[4], const Stage& stage, int k) const {
-    if constexpr (Format::BITS == 4) {
-      multiply_nibbles(acc, stage, k);
-    } else {
-#pragma unroll
-      for (int step = 0; step < BLOCK_K / STEP_K; ++step) {
-        u32 a[4], b[4];
-        ldmatrix(b, shared_address(&stage.tokens[lane() % 8][4 * step + lane() / 8]));
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          read_weights(a, stage, k, 2 * step + half);
-          mma<Element>(acc, a, b[2 * half], b[2 * half + 1]);
-        }
-      }
-    }
+    if constexpr (Format::BITS == 4) multiply_nibbles(acc, stage, k);
+    else if constexpr (Format::BITS == 8) multiply_bytes(acc, stage, k);
+    else multiply_plain(acc, stage);
   }
 
   // Fills `shared.results`. If the tokens are LATE, the kernel ahead still writes them while the first weights load.
@@ -234,7 +256,7 @@ struct SkinnyGemm {
     }
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
-      float sum = BIASED ? acc[at] + bias[at / 2] : acc[at];
+      float sum = BIASED ? fmaf(acc[at], Format::GAIN, bias[at / 2]) : acc[at] * Format::GAIN;
       shared.results[lane() % 4 * 2 + at % 2][accumulator_inside(at / 2)] = rounded<Element>(sum);
     }
     __syncthreads();

@@ -7,7 +7,6 @@ from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View
 from sparsemesh.moe.backends.hopper import gemms, quantized
-from sparsemesh.moe.quantized.formats import FP8
 from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 MOST_SLOTS = 2**14
@@ -28,19 +27,19 @@ def _shared_bytes(bits: int, scales_each: float, stages: int) -> int:
     """skinny.cuh's `Shared`, for so many bytes of scales a weight of a row."""
     block_k = 256 if bits == 4 else 128
     scales = _HEIGHT * ((int(block_k * scales_each) + 15) // 8 * 8) if scales_each else 16
-    stage = _HEIGHT * block_k * bits // 8 + _GROUP * (2 * block_k + (64 if bits == 4 else 16))
+    stage = _HEIGHT * block_k * bits // 8 + _GROUP * (2 * block_k + 256 // bits)
     return stages * -(-(stage + scales) // 128) * 128 + 2 * _GROUP * _HEIGHT + 128
 
 
 def _gemm(matrix: ExpertMatrix[View], size_k: int, in_halves: bool, experts: Experts[View]) -> _Gemm:
     constants: Constants = {"SCALE_BYTES": 0}
     scales: tuple[int, ...] = (0,) * 12
-    parts, bits, scales_each = matrix.parts, 16, 0.0
+    parts, bits, scales_each = matrix.parts, quantized.bits_of(matrix), 0.0
     if matrix.scales is not None:
         parts, decoding = tuple(map(quantized.as_bytes, parts)), quantized.decoding(matrix, size_k, in_halves)
         size, width = matrix.scales.dtype.itemsize, decoding.constants["SCALE_COLUMNS"]
         assert isinstance(width, int)
-        constants, bits = decoding.constants | {"SCALE_BYTES": size}, 8 if matrix.format is FP8 else 4
+        constants = decoding.constants | {"SCALE_BYTES": size}
         scales_each, scales = size / width, decoding.words
     if in_halves and matrix.second is None:
         parts = gemms.halves(parts[0])

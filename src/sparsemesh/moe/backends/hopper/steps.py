@@ -25,7 +25,6 @@ from sparsemesh.moe.backends.triton.routing import sort_slots
 from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
-from sparsemesh.moe.quantized.formats import FP8
 from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
 _MOST_GEMMS = 5
@@ -89,11 +88,6 @@ def _plan(
     return [each if isinstance(each, Launch) else next(launches) for each in built]
 
 
-def _permutes(matrix: ExpertMatrix[Tensor]) -> bool:
-    """Whether its forward takes rows with their columns permuted, as slab.cuh explains."""
-    return matrix.scales is not None and matrix.format is not FP8
-
-
 class HopperBackend(Backend):
     """Its steps are documented in `Backend`."""
 
@@ -148,13 +142,13 @@ class HopperBackend(Backend):
 
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         tokens = x.tokens
-        if _permutes(self.experts.gate_up):
+        if self.experts.gate_up.scales is not None:  # Its columns come in another order, as slab.cuh explains.
             tokens = tokens.new_empty(*tokens.shape)
             self._queue(gemms.permute, x.tokens, tokens)
         self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
-        if _permutes(self.experts.down):
+        if self.experts.down.scales is not None:
             if self._steps and self._steps[-1][0] is gemms.up:  # Nobody else has read `hidden`.
                 self._steps[-1] = gemms.up_permuting, self._steps[-1][1]
             else:

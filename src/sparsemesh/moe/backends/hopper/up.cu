@@ -21,10 +21,14 @@ struct ActivationEpilogue {
       float results[8];
 #pragma unroll
       for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
-      if constexpr (PERMUTES) {  // as permute.cu would
+      if constexpr (PERMUTES_FOR == 4) {  // as permute.cu would for those BITS
         ElementD* first = hidden.at(tile.start + row, unit / 32 * 32 + unit % 32 / 4);
 #pragma unroll
         for (int at = 0; at < 4; ++at) store_two(first + 8 * at, results[at], results[at + 4]);
+      } else if constexpr (PERMUTES_FOR == 8) {
+        ElementD* first = hidden.at(tile.start + row, unit / 16 * 16 + unit % 16 / 2);
+#pragma unroll
+        for (int at = 0; at < 4; ++at) store_two(first + at % 2 * 8 + at / 2 * 2, results[2 * at], results[2 * at + 1]);
       } else {
         Eight<ElementD>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
       }
