@@ -17,9 +17,14 @@ inline float2 gelu_tanh(float x) {
   return {x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)};
 }
 
+// The normal distribution's tail is a power of two, and triton/activation.py says how its exponent was fitted.
 inline float2 gelu(float x) {
-  constexpr float SQRT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
-  float s = 0.5f + 0.5f * erff(x * SQRT_HALF);
+  constexpr float TAIL[] = {5.3813026e-05, -0.00087885105, 0.008340464, -0.053685233, -0.45867899, -1.1511852, -1};
+  constexpr float NORMAL_PEAK = 0.3989422804014327;
+  float exponent = -1.3809259e-06;
+#pragma unroll
+  for (float term : TAIL) exponent = fmaf(exponent, fabsf(x), term);
+  float tail = fast_exp2(exponent), s = x < 0 ? tail : 1 - tail;
   return {x * s, s + x * NORMAL_PEAK * __expf(-0.5f * x * x)};
 }
 

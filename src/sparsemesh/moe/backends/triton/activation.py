@@ -13,6 +13,11 @@ NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
 # (1 + tanh z) / 2 is sigmoid(2z), so tanh GELU is x * sigmoid(x * (LINEAR + CUBIC * x * x)).
 LINEAR = tl.constexpr(1.5957691216057308)
 CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+# A minimax fit of log2 of the normal distribution's tail, highest power first. The tail errs by at most 1.3e-6, and up
+# to 5.5 deviations by 0.004% of itself.
+TAIL = tl.constexpr(
+    (-1.3809259e-06, 5.3813026e-05, -0.00087885105, 0.008340464, -0.053685233, -0.45867899, -1.1511852, -1.0)
+)
 RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -32,6 +37,16 @@ def _sigmoid(x, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
 
 
 @triton.jit
+def _normal_below(x):
+    """Triton's and CUDA's own erf differ in their last bits, which would make a token's depend on its batch."""
+    exponent = tl.full(x.shape, TAIL[0], tl.float32)
+    for power in tl.static_range(1, 8):
+        exponent = tl.fma(exponent, tl.abs(x), TAIL[power])
+    tail = tl.exp2(exponent)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
     """The curve's value and slope. The compiler drops the slope where nobody reads it."""
     if ACT.curve == "silu":
@@ -42,7 +57,7 @@ def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
         s = _sigmoid(x * tl.fma(x * CUBIC, x, LINEAR), FLOAT32, FORWARD)
         value, slope = x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)
     elif ACT.curve == "gelu":
-        s = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+        s = 0.5 + 0.5 * tl.erf(x * SQRT_HALF) if FLOAT32 else _normal_below(x)
         value, slope = x * s, s + x * NORMAL_PEAK * tl.exp(-0.5 * x * x)
     else:
         positive = tl.where(x < 0, 0.0, x)  # unlike tl.maximum, this keeps a NaN
