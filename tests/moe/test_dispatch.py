@@ -25,7 +25,7 @@ from sparsemesh.moe.backends.triton.steps import TritonBackend
 from sparsemesh.moe.configs import from_numbers, to_numbers
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 
-FORWARD_KERNELS = ["up", "project", "combine"]
+FORWARD_KERNELS = ["sort", "up", "project", "combine"]
 BACKWARD_KERNELS = ["activation_backward", "weight_gradient", "weight_gradient", "project", "combine"]
 
 
@@ -135,7 +135,7 @@ def test_only_the_gradients_of_both_matrices_and_of_x_overlap_and_each_has_its_o
 def test_the_products_have_next_to_no_multiplications_that_stop_the_tensor_cores(planned, tmp_path):
     """With plain indexing, those that gather have about 30 each."""
     case, binary = layer(top_k=8, experts=8), tmp_path / "product.cubin"
-    for product in [*planned(case)[:-1], *planned(case, backward=True)[:-1]]:
+    for product in [*planned(case)[1:-1], *planned(case, backward=True)[:-1]]:
         binary.write_bytes(compile_source(product.source).cubin)
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", binary], text=True)
         assert "HGMMA" in code

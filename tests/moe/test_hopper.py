@@ -19,7 +19,7 @@ def test_layouts(name, layout, launched):  # noqa: F811
     case.indices[case.indices == 1] = -1
     results = check(case, config=forced(MENU[name]))
     assert not results["down"][1].any()
-    assert set(launched) == {"up", "project", "activation_backward", "weight_gradient", "combine"}
+    assert set(launched) == {"up", "project", "activation_backward", "weight_gradient", "combine", "sort"}
 
 
 @pytest.mark.usefixtures("dirty_memory")
@@ -73,7 +73,7 @@ def test_each_gradient_alone(learning):
 @pytest.mark.usefixtures("dirty_memory")
 def test_float16_runs_forward_here_and_backward_on_triton(launched):  # noqa: F811
     check(with_counts([70, 3, 129, 300], dtype=torch.float16, bias=True), config=forced(MENU["hopper-2x128"]))
-    assert launched == ["up", "project", "combine"]
+    assert launched == ["sort", "up", "project", "combine"]
 
 
 def test_two_streams_at_once():
@@ -113,7 +113,7 @@ def test_lora_in_every_layout(name, layout, launched):  # noqa: F811
     case, config = make_case(3001, 1032, 520, 13, 2, ranks=(16, 24), **LAYOUTS[layout]), forced(MENU[name])
     case.indices[case.indices == 1] = -1
     check(case, frozen=MATRICES, config=config)
-    assert set(launched) == {"up", "project", "activation_backward", "combine"}
+    assert set(launched) == {"up", "project", "activation_backward", "combine", "sort"}
     assert_zero_b_changes_no_bit(case, config=config)
 
 

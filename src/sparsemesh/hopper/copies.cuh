@@ -47,6 +47,11 @@ inline void cp_async_16(u32 to, const void* from, bool read) {
                ::"r"(to), "l"(from), "r"((u32)read) : "memory");
 }
 
+inline void cp_async_16(u32 to, const void* from, bool read, CacheHint hint) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+               ::"r"(to), "l"(from), "r"((u32)read), "l"(u64(hint)) : "memory");
+}
+
 // The same for 8 bytes, of which the first so many are read.
 inline void cp_async_8(u32 to, const void* from, u32 read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");

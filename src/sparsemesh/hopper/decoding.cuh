@@ -3,36 +3,13 @@
 // A word of eight 4-bit codes gives four pairs. Pair j has column j of the word's lower half, and column j of its upper
 // half, since one mask takes both. Each half has a scale of its own.
 //
-// Masks make a code into a bfloat16 near the smallest, and one multiplication by the scale's `Factors` makes that the
+// Masks make a code into a bfloat16 near the smallest, and one multiplication by the scale's factor makes that the
 // weight over the format's GAIN. Whoever sums the products multiplies by GAIN, which is exact. Without it, the factor
 // of a scale over 2^-6 could overflow.
 #pragma once
 #include "numbers.cuh"
 
 using Pairs = u32[4];
-
-// Of two scales, as pairs.
-template <int COUNT>
-struct Factors {
-  u32 pairs[COUNT];
-
-  // Those of the lane that has this one's KEPT bits, and else those of `rest`.
-  template <u32 KEPT>
-  Factors from_neighbour(int rest) const {
-    Factors found;
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) found.pairs[at] = from_lane_keeping<KEPT>(pairs[at], rest);
-    return found;
-  }
-
-  // One of the two, for both halves of a word.
-  Factors only(int half) const {
-    Factors found;
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) found.pairs[at] = twice(pairs[at], half);
-    return found;
-  }
-};
 
 struct Fp8 {
   static constexpr int BITS = 8;
@@ -56,34 +33,33 @@ struct FourBits {
 struct Mxfp4 : FourBits {
   using Scale = unsigned char;
 
-  static Factors<1> factors(Scale low, Scale high) {
-    return {multiply_pairs(low * 0x80u + high * 0x800000u, 0x6e806e80)};  // 2^126 / GAIN
+  static u32 factors(Scale low, Scale high) {
+    return multiply_pairs(low * 0x80u + high * 0x800000u, 0x6e806e80);  // 2^126 / GAIN
   }
 
   // A code's sign, and its other three bits astride a bfloat16's exponent and fraction, make its value times 2^-126.
   // So the sign must move six places up from the others, which the two codes of a byte can do at once.
-  static void decode(u32 word, Factors<1> factors, Pairs& pairs) {
+  static void decode(u32 word, u32 factors, Pairs& pairs) {
     u32 early = pick_bits(word, word << 6, 0xfe00fe00), late = pick_bits(word >> 6, word, 0xfe00fe00);
     u32 placed[4] = {early << 6, early << 2, late << 4, late};
 #pragma unroll
-    for (int at = 0; at < 4; ++at) pairs[at] = multiply_pairs(placed[at] & 0x81c081c0, factors.pairs[0]);
+    for (int at = 0; at < 4; ++at) pairs[at] = multiply_pairs(placed[at] & 0x81c081c0, factors);
   }
 };
 
 struct Int4 : FourBits {
   using Scale = unsigned short;  // a bfloat16
 
-  static Factors<1> factors(Scale low, Scale high) {
-    return {multiply_pairs(__byte_perm(low, high, 0x5410), 0x72007200)};  // 2^133 / GAIN
+  static u32 factors(Scale low, Scale high) {
+    return multiply_pairs(__byte_perm(low, high, 0x5410), 0x72007200);  // 2^133 / GAIN
   }
 
   // A bfloat16's lower byte counts in steps of 2^-133, and a code is its value plus 8.
-  static void decode(u32 word, Factors<1> factors, Pairs& pairs) {
-    u32 ones = factors.pairs[0], sixteenths = multiply_pairs(ones, 0x3d803d80);
-    u32 minus_eight = multiply_pairs(ones, 0x80088008);
+  static void decode(u32 word, u32 factors, Pairs& pairs) {
+    u32 sixteenths = multiply_pairs(factors, 0x3d803d80), minus_eight = multiply_pairs(factors, 0x80088008);
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
-      pairs[at] = fma_pairs(word >> at / 2 * 8 & 0x000f000f << at % 2 * 4, at % 2 ? sixteenths : ones, minus_eight);
+      pairs[at] = fma_pairs(word >> at / 2 * 8 & 0x000f000f << at % 2 * 4, at % 2 ? sixteenths : factors, minus_eight);
     }
   }
 };
@@ -103,24 +79,26 @@ struct Nf4 : FourBits {
   Table upper{0x80818182 + threadIdx.y, 0x02010100};
   Table lower_even{0x8651c138 + threadIdx.y, 0x05a23575}, lower_odd{0x00089100 + threadIdx.y, 0x38cf79ed};
 
-  // A float32 is applied as the sum of two bfloat16.
-  static Factors<2> factors(Scale low, Scale high) {
-    low = __fmul_rn(low, 0x1p101f / STRETCH), high = __fmul_rn(high, 0x1p101f / STRETCH);  // never fused
-    u32 large = Bfloat16::pack(low, high);
-    return {large, Bfloat16::pack(low - Bfloat16::low(large), high - Bfloat16::high(large))};
+  static u32 factors(Scale low, Scale high) {
+    constexpr float UNDO = 0x1p101f / STRETCH;  // 2^133 / GAIN
+    return Bfloat16::pack(low * UNDO, high * UNDO);
   }
 
+  // Of bits that are no NaN. A shift would take the unit that the lookups need, and a multiplication by 1 takes another.
+  static u32 upper_half(u32 bits) { return multiply_pairs(twice(bits, 1), 0x3f803f80); }
+
   // A byte's high nibble is its first column.
-  void decode(u32 word, Factors<2> factors, Pairs& pairs) const {
+  void decode(u32 word, u32 factors, Pairs& pairs) const {
     u32 codes = __byte_perm(word, 0, 0x3120);
     u32 places = codes >> 1 & 0x77777777, sides = mask_and_set(codes << 2, 0x44444444, 0x32103210);
 #pragma unroll
     for (int at = 0; at < 4; at += 2) {
-      auto look_up = [&](Table table) { return pick_bytes(table.first, table.second, places >> 8 * at); };
-      u32 low = pick_bytes(look_up(lower_even), look_up(lower_odd), sides >> 8 * at), high = look_up(upper);
+      if (at > 0) places = upper_half(places), sides = upper_half(sides);
+      auto look_up = [&](Table table) { return pick_bytes(table.first, table.second, places); };
+      u32 low = pick_bytes(look_up(lower_even), look_up(lower_odd), sides), high = look_up(upper);
       pairs[at] = __byte_perm(low, high, 0x7351), pairs[at + 1] = __byte_perm(low, high, 0x6240);
     }
 #pragma unroll
-    for (u32& pair : pairs) pair = fma_pairs(pair, factors.pairs[0], multiply_pairs(pair, factors.pairs[1]));
+    for (u32& pair : pairs) pair = multiply_pairs(pair, factors);
   }
 };

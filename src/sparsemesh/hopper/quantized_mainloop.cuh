@@ -18,6 +18,7 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
   };
   shared.for_each_tile([&](Tile tile) {
     int each = ceil_div(gemm.size_k, SLAB_K), slabs = gemm.terms * each;
+    ExpertScales scales(gemm.scales, tile.group);
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab, state.advance()) {
       int term = slab >= each, k = (slab - term * each) * SLAB_K;
@@ -31,7 +32,7 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
         if (slab == max(slabs - 2, 0)) shared.wanted.arrive();
       };
       Barrier& full = shared.slab_full[state.stage];
-      shared.slabs[state.stage].load(gemm.scales, tile.group, full, corner_of, [&] { start(load_boxes); });
+      shared.slabs[state.stage].load(scales, full, corner_of, [&] { start(load_boxes); });
     }
 #pragma unroll 1
     for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
@@ -66,10 +67,15 @@ struct QuantizedConsumer {
   void acquire_slab() { shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase); }
   void release_slab() { arrive_as_warp(shared.slab_empty[slab.stage]), slab.advance(); }
 
-  // The one before the current.
-  void release_stage() {
+  Barrier& leave_stage() {
+    Barrier& empty = shared.empty[state.stage];
+    state.advance();
+    return empty;
+  }
+
+  static void release_stage(Barrier& empty) {
     wgmma_wait();
-    if (lane() == 0) shared.empty[state.stage ? state.stage - 1 : Shared::STAGES - 1].arrive();
+    if (lane() == 0) empty.arrive();
   }
 
   template <int K_STEPS = 2>
@@ -121,12 +127,12 @@ struct QuantizedConsumer {
     packed.decode(format, 0, even);
     fence_fragments(even);
     if constexpr (ENDS_STAGE) {
-      state.advance();
+      Barrier& empty = leave_stage();
       if (goes_on) acquire_stage();  // Its branch also keeps ptxas from moving the next wait above the decoding.
-      release_stage();
+      release_stage(empty);
     } else {
       wgmma_wait();
-      if (!goes_on) state.advance(), release_stage();
+      if (!goes_on) release_stage(leave_stage());
     }
     if constexpr (ENDS_SLAB) return goes_on;
     else return goes_on && multiply_slab<AT + 1>(acc, k, reader, packed, even);
@@ -163,7 +169,7 @@ struct QuantizedConsumer {
         issue<1>(acc, a, 0, k_step);
         wgmma_wait();
       }
-      state.advance(), release_slab(), release_stage();
+      release_slab(), release_stage(leave_stage());
     }
   }
 
@@ -214,10 +220,12 @@ struct QuantizedConsumer {
     arrive_as_warp(shared.staged);
   }
 
+  // Each width takes seconds to compile, and tall tiles seldom have few rows.
   template <int N>
   __forceinline__ void narrowest_mainloop(int rows) {
-    if constexpr (N > 16) {
-      if (rows <= N - 16) return narrowest_mainloop<N - 16>(rows);
+    constexpr int NARROWER = N - (Gemm::BLOCK_N > 64 && N <= 64 ? 32 : 16);
+    if constexpr (NARROWER > 0) {
+      if (rows <= NARROWER) return narrowest_mainloop<NARROWER>(rows);
     }
     mainloop<N>();
   }

@@ -26,6 +26,17 @@ struct Scales {
   const char* of(int expert) const { return base + expert * expert_stride; }
 };
 
+// Those of a GEMM's two matrices, for one expert.
+struct ExpertScales {
+  const Scales (&parts)[2];
+  const char *first, *second;
+
+  ExpertScales(const Scales (&parts)[2], int expert)
+      : parts(parts), first(parts[0].of(expert)), second(parts[1].of(expert)) {}
+
+  const char* base(int part) const { return part ? second : first; }
+};
+
 // A step's operand A, by panel and by MMA.
 using Fragments = u32[2][2][4];
 
@@ -61,21 +72,21 @@ struct alignas(1024) NibbleSlab {
   // The whole warp calls this, and each lane arrives. Whatever lies outside the matrix gets a scale of all zero bits.
   // `start` waits until the slab is empty, and starts the copies of its codes.
   template <class Where, class Start>
-  void load(const Scales (&parts)[2], int expert, Barrier& full, Where corner_of, Start start) {
+  void load(const ExpertScales& expert, Barrier& full, Where corner_of, Start start) {
     start();
     int copy = lane() % LANES, row = lane() / LANES;
 #pragma unroll
     for (int box = 0; box < BOXES && copy < COPIES; ++box) {
       Corner corner = corner_of(box);
-      const Scales& given = parts[corner.part];
+      const Scales& given = expert.parts[corner.part];
       int byte = first_byte(corner.column) + 8 * copy - lead(given, row, corner.column);
       int end = first_byte(given.columns + SCALE_COLUMNS - 1);
-      const char* from = given.of(expert) + ((corner.row + row) * given.row_stride + byte);
+      const char* from = expert.base(corner.part) + ((corner.row + row) * given.row_stride + byte);
       u32 to = shared_address(scales) + (box * BOX_HEIGHT + row) * PITCH + 8 * copy;
       auto copy_rows = [&](auto bytes_of) {
 #pragma unroll
-        for (int down = 0; down < BOX_HEIGHT; down += 32 / LANES) {
-          cp_async_8(to + down * PITCH, from + down * given.row_stride, bytes_of(corner.row + row + down));
+        for (int down = 0; down < BOX_HEIGHT; down += 32 / LANES, from += u32(32 / LANES * given.row_stride)) {
+          cp_async_8(to + down * PITCH, from, bytes_of(corner.row + row + down));
         }
       };
       // A copy of variable size takes three times the instructions.
@@ -92,14 +103,14 @@ struct alignas(1024) NibbleSlab {
   // it. In forward a lane has one row's for both steps, and in backward two neighbouring rows'.
   struct Packed {
     u32 words[2][4];
-    decltype(Format::factors({}, {})) own;
+    u32 own, of_rows[4];
 
-    void decode(const Format& format, int step, Fragments& a) const {
+    void decode(const Format& format, int step, Fragments& a) {
       Pairs pairs[4];
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
-        auto factors = M_MAJOR ? own.template from_neighbour<3>(16 * step + 4 * at)
-                               : own.template from_neighbour<28>(at).only(step);
+        if (!M_MAJOR && step == 0) of_rows[at] = from_lane_keeping<28>(own, at);
+        u32 factors = M_MAJOR ? from_lane_keeping<3>(own, 16 * step + 4 * at) : twice(of_rows[at], step);
         format.decode(words[step][at], factors, pairs[at]);
       }
 #pragma unroll
@@ -148,11 +159,11 @@ struct alignas(1024) ByteSlab {
 
   // A lane's scale is on its way during the wait for the slab.
   template <class Where, class Start>
-  void load(const Scales (&parts)[2], int expert, Barrier& full, Where corner_of, Start start) {
+  void load(const ExpertScales& expert, Barrier& full, Where corner_of, Start start) {
     Corner corner = corner_of(lane() / 8);
-    const Scales& given = parts[corner.part];
+    const Scales& given = expert.parts[corner.part];
     int row = corner.row + lane() / 4 % 2 * 32, column = corner.column + lane() % 4 * 32;
-    const char* from = given.of(expert) + (given.rows_before + row) / SCALE_COLUMNS * given.row_stride;
+    const char* from = expert.base(corner.part) + (given.rows_before + row) / SCALE_COLUMNS * given.row_stride;
     u32 bits = 0;
     if (row < given.rows && column < given.columns) {
       u32 at = column / SCALE_COLUMNS;

@@ -28,6 +28,8 @@ _SHORT_SUM = Tile(128, 128, 32, occupancy=2)
 _LARGE = Tile(128, 256, 64, warps=8, stages=4, slices=2)
 _LARGE_LOOP = replace(_LARGE, persistent=True)
 _LARGE_EPILOGUE = replace(_LARGE, slices=8)
+# Triton waits for each step's MMAs before it decodes more weights, so a second program must fill the gaps.
+_DECODING = Tile(128, 128, 64, slices=2, occupancy=2)
 # On Blackwell that tile leaves room for three stages beside a bias, and spills in the up GEMM. Compiled, not run.
 _BLACKWELL = replace(_LARGE, stages=3)
 _BLACKWELL_UP = replace(_LARGE, block_n=128)
@@ -94,7 +96,7 @@ _HOPPER_FORWARD = _hopper_menu(
 )
 # The Hopper kernels sum a 4-bit matrix's columns in another order than Triton's, and a token's bits must not depend on
 # its batch. So a quantized layer takes the same kernels at every token count.
-_HOPPER_FORWARD |= {name: _unless_quantized(_HOPPER_FORWARD[name]) for name in ("16x64", "64x128")}
+_HOPPER_FORWARD |= {name: _unless_quantized(_HOPPER_FORWARD[name]) for name in ("16x64", "64x128", "hopper-2x128")}
 _HOPPER_FORWARD["hopper-8"] = Option(
     ForwardConfig(_SHORT, _SHORT, hopper=HopperConfig(8, cluster=1)),
     lambda shape: not shape.is_awkward and shape.rows_each <= 4 and shape.rows <= 512,
@@ -103,6 +105,10 @@ _HOPPER_FORWARD["hopper-8"] = Option(
 _HOPPER_FORWARD["hopper-64"] = Option(
     ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1)),
     lambda shape: bool(shape.format) and not shape.is_awkward and 4 <= shape.rows_each <= 64,
+)
+_HOPPER_FORWARD["hopper-tall"] = Option(
+    ForwardConfig(_DECODING, _DECODING, hopper=HopperConfig(128, cluster=2)),
+    lambda shape: bool(shape.format) and not shape.is_awkward and shape.rows_each >= 32,
 )
 _PORTABLE_FORWARD = _ANY_FORWARD | {
     "portable": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE)),
@@ -142,7 +148,7 @@ _RULES = {
 }
 _PORTABLE_RULE = {12: "16x128", 96: "64x128", inf: "portable"}
 # A busy expert's second tile decodes its weights again, and so costs as much as the first. Taller tiles start sooner.
-_DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64"}
+_DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-128", inf: "hopper-tall"}
 
 
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
@@ -158,7 +164,7 @@ def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
         return "hopper-8"
     if shape.format and name.startswith("hopper"):
-        return next((taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most), name)
+        return next(taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most)
     # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
     return f"{name}-copy" if shape.expert_width > 2048 and f"{name}-copy" in FORWARD.menu(gpu) else name
 

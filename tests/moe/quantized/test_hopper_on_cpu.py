@@ -73,7 +73,7 @@ def test_a_chunk_permutes_its_own_tokens():
 
 OMISSIONS = {
     "the wait for an empty slab": ("shared.slab_empty[state.stage].wait(state.phase - 1);", ""),
-    "the wait for a stage's MMAs": ("    wgmma_wait();\n    if (lane() == 0) shared", "if (lane() == 0) shared"),
+    "the wait for a stage's MMAs": ("    wgmma_wait();\n    if (lane() == 0) empty", "if (lane() == 0) empty"),
 }
 
 

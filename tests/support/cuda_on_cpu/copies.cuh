@@ -52,7 +52,7 @@ void wait_for_copies() {
   current->loads.finish(current->grouped_loads + ungrouped);
 }
 
-inline void cp_async_16(u32 to, const void* from, bool read) {
+inline void cp_async_16(u32 to, const void* from, bool read, CacheHint = EVICT_NORMAL) {
   if (u64(from) % 16) fail("a misaligned copy");
   copy_async(in_shared<char>(to, 16), from, 16, 16 * read);
 }

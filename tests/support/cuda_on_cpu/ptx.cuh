@@ -92,6 +92,10 @@ inline u32 __reduce_add_sync(u32, u32 value) {
   const u32* values = exchange(value);
   return std::accumulate(values, values + 32, 0u);
 }
+inline u32 __reduce_min_sync(u32, u32 value) {
+  const u32* values = exchange(value);
+  return *std::min_element(values, values + 32);
+}
 inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(ALL_LANES, u32(vote) << lane()); }
 inline bool __any_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) != 0; }
 inline bool __all_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) == ALL_LANES; }
@@ -104,6 +108,7 @@ inline bool elect_one() { return __syncwarp(), lane() == 0; }
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __popcll(u64 bits) { return std::popcount(bits); }
 inline int __ffs(u32 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
+inline int __ffsll(u64 bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline u32 __funnelshift_l(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) << by % 32 >> 32; }
 inline u32 __byte_perm(u32 low, u32 high, u32 places) {

@@ -143,7 +143,7 @@ up_permuting = partial(up, permutes=True)
 """`up`, and `permute` of `hidden`."""
 
 
-def permute(layer: Layer, rows: View, out: View) -> Launch:
+def permute(layer: Layer, rows: View, out: View, independent: bool = False) -> Launch:
     """Give contiguous `out` the columns of `rows` in the order of a quantized matrix's forward.
 
     Tokens go to a buffer of their own, for `gate_up`. Sorted rows stay in place, for `down`.
@@ -153,11 +153,15 @@ def permute(layer: Layer, rows: View, out: View) -> Launch:
     top_k = layer.row_of_slot.shape[1] if chunk.of > 1 and rows != out else 0
     pieces = (layer.slot_of_row.shape[0] if top_k else count) * width // 32
     words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // 32)
-    routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number)
+    routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number, independent)
     constants: Constants = {"CHUNKS": chunk.of, "TOP_K": top_k, "ARGUMENT_WORDS": len(words + routing)}
     bits = quantized.bits_of(layer.experts.down if rows == out else layer.experts.gate_up)
     source = source_of(_FOLDER / "permute.cu", constants | {"BITS": bits})
     return Launch(source, -(-pieces // threads), threads, 0, (), words + routing, early=not chunk.first_sms)
+
+
+permute_beside_sort = partial(permute, independent=True)
+"""It reads nothing that the kernel ahead of it writes, so the two run at once."""
 
 
 def down(layer: Layer, hidden: View, out: View, low: View | None) -> GroupedGemm:

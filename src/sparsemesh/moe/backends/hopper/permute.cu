@@ -11,6 +11,7 @@ struct Permute {
   const int* offsets;
   const int* slot_of_row;
   alignas(8) int groups, chunk;
+  alignas(8) int independent;  // of the kernel ahead, which admits this one only once all before it have ended
 
   bool is_in_chunk(int row) const {
     int low = 0, high = groups + 1;
@@ -22,7 +23,8 @@ static_assert(sizeof(Permute) == 8 * ARGUMENT_WORDS);
 
 extern "C" __global__ void __launch_bounds__(128) permute(const __grid_constant__ Permute job) {
   u32 piece = blockIdx.x * blockDim.x + threadIdx.x, row = piece / job.pieces_each, column = piece % job.pieces_each;
-  wait_for_earlier_kernel();
+  // The end of this kernel must mean the end of all before it. One warp sees to that.
+  if (!job.independent || piece < 32) wait_for_earlier_kernel();
   admit_next_kernel();
   if (piece >= job.pieces || (CHUNKS > 1 && !job.is_in_chunk(row))) return;
   if constexpr (TOP_K > 0) row = job.slot_of_row[row] / TOP_K;

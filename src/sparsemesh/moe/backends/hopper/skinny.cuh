@@ -106,7 +106,7 @@ struct SkinnyGemm {
     for (int at = 0; at < COPIES; ++at) {
       int line = threadIdx.x / LINE_VECTORS + at * LINES_APART;
       bool inside = k + (M_MAJOR ? line : vector * 128 / BITS) < matrix.size_k;
-      cp_async_16(shared_address(&stage.weights[line][vector ^ line % 8]), sources[at] + along, inside);
+      cp_async_16(shared_address(&stage.weights[line][vector ^ line % 8]), sources[at] + along, inside, EVICT_FIRST);
     }
     int byte = scale_byte(k) - (u64(own_scales) + scale_byte(k)) % 8;
     int end = scale_byte(matrix.size_k + SCALE_COLUMNS - 1);
@@ -150,19 +150,19 @@ struct SkinnyGemm {
       auto of_step = [&](int step) { return scale<typename Format::Scale>(stage, k, lane() % 4 * 2 + step, half); };
       return Format::factors(of_step(0), of_step(1));
     };
-    decltype(prepare(0)) own[2] = {prepare(0), prepare(1)}, factors[2];
+    u32 own[2] = {prepare(0), prepare(1)}, factors[2];
 #pragma unroll
     for (int both = 0; both < BLOCK_K / STEP_K; both += 2) {
       u32 words[4];
       read_lines(words, stage, both);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) factors[half] = own[half].template from_neighbour<28>(both / 2);
+      for (int half = 0; half < 2; ++half) factors[half] = from_lane_keeping<28>(own[half], both / 2);
 #pragma unroll
       for (int step = both; step < both + 2; ++step) {
         Pairs rows[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          format.decode(words[step % 2 * 2 + half], factors[half].only(step % 2), rows[half]);
+          format.decode(words[step % 2 * 2 + half], twice(factors[half], step % 2), rows[half]);
         }
         uint4 eight = stage.tokens[lane() / 4][4 * step + lane() % 4];
 #pragma unroll

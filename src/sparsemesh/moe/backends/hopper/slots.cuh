@@ -1,4 +1,4 @@
-// For kernels that take so few tokens that each warp reads all their choices, and nothing is sorted beforehand.
+// The tokens' choices, for kernels that read them unsorted.
 #pragma once
 #include "ptx.cuh"
 
@@ -22,7 +22,8 @@ struct Slots {
     return index >= 0 && index < experts ? index : experts;
   }
 
-  // The whole warp calls this. It lists the group's slots in `members`, to which all warps write the same.
+  // The whole warp calls this, and reads all the slots. It lists the group's slots in `members`, to which all warps
+  // write the same.
   Group group_from(int slot, int* members) const {
     constexpr int BATCH = 4;  // loads in flight
     int own = expert_of(slot), lower = 0, earlier = 0, found = 0;

@@ -1,4 +1,4 @@
-"""The steps on the Hopper kernels. The sort, the small sums and LoRA's thin GEMMs are Triton's.
+"""The steps on the Hopper kernels. The sort of many slots, the small sums and LoRA's thin GEMMs are Triton's.
 
 The GEMMs are queued until something reads their results, and are then launched from one cached plan. That saves the
 host's time, and lets those of backward overlap.
@@ -16,7 +16,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
-from sparsemesh.moe.backends.hopper import gemms, quantized, skinny
+from sparsemesh.moe.backends.hopper import gemms, quantized, skinny, sort
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.operands import is_aligned
@@ -27,7 +27,8 @@ from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
 from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
-_MOST_GEMMS = 5
+_MOST_STEPS = 6
+"""Of a pass. Each has a counter for the tiles that it claims."""
 _REACH = 2**36
 """The bytes of one buffer: the kernels count 16 at a time, in 32 bits. A weight gradient may be float32."""
 
@@ -124,7 +125,11 @@ class HopperBackend(Backend):
         return out
 
     def sort(self, indices: Tensor) -> None:
-        sort_slots(indices.contiguous(), self.routing)
+        if not sort.suits(indices.numel(), self.experts.sizes[0], self._gpu):
+            sort_slots(indices.contiguous(), self.routing)
+            return
+        self._counters = self.routing.offsets.new_empty(_MOST_STEPS) if self._config.cluster > 1 else None
+        self._queue(sort.sort, indices.contiguous(), self._counters)
 
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
         assert weights is None, "only float16's backward weights its rows, and `can_take` refuses that"
@@ -144,7 +149,8 @@ class HopperBackend(Backend):
         tokens = x.tokens
         if self.experts.gate_up.scales is not None:  # Its columns come in another order, as slab.cuh explains.
             tokens = tokens.new_empty(*tokens.shape)
-            self._queue(gemms.permute, x.tokens, tokens)
+            follows_sort = bool(self._steps) and self._steps[-1][0] is sort.sort
+            self._queue(gemms.permute_beside_sort if follows_sort else gemms.permute, x.tokens, tokens)
         self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
@@ -192,7 +198,8 @@ class HopperBackend(Backend):
             routing, config = self.routing, self._config
             # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
             if not self._launched:
-                self._counters = routing.offsets.new_zeros(_MOST_GEMMS) if config.cluster > 1 else None
+                if config.cluster > 1 and self._counters is None:
+                    self._counters = routing.offsets.new_zeros(_MOST_STEPS)
                 self._tables = views(self._counters, *routing)
             settings = self._views, self.chunk, config, self._gpu, self._launched, *self._tables
             launch.run(_plan, routing.offsets.device, steps, *settings, *views(*self._operands))

@@ -1,0 +1,27 @@
+"""The arguments of sort.cu. One launch of it costs the host a fraction of Triton's three, and the GPU less too."""
+
+from pathlib import Path
+
+from sparsemesh.core.devices import GPU
+from sparsemesh.hopper.compiler import source_of
+from sparsemesh.hopper.descriptors import Launch
+from sparsemesh.hopper.launch import View
+from sparsemesh.moe.backends.hopper.gemms import Layer
+
+_MOST_WARPS, _MOST_TURNS, _BATCH = 32, 64, 8
+
+
+def suits(slots: int, experts: int, gpu: GPU) -> bool:
+    """Every block reads all the slots, so an SM may have only as many as one block can take."""
+    return slots * -(-(experts + 1) // gpu.sms) <= 32 * _MOST_WARPS * _MOST_TURNS
+
+
+def sort(layer: Layer, indices: View, zeros: View | None) -> Launch:
+    """Fill the layer's routing from contiguous `indices [T, K]`, and int32 `zeros` with zeros."""
+    assert layer.offsets is not None
+    slots, experts = indices.shape[0] * indices.shape[1], layer.offsets.shape[0] - 1
+    turns = _BATCH * max(-(-slots // (32 * _MOST_WARPS * _BATCH)), 1)
+    routing = layer.offsets.address, layer.slot_of_row.address, layer.row_of_slot.address
+    words = (indices.address, slots, experts, *routing, *((zeros.address, zeros.shape[0]) if zeros else (0, 0)), turns)
+    source = source_of(Path(__file__).with_suffix(".cu"), {"Index": indices.dtype, "ARGUMENT_WORDS": len(words)})
+    return Launch(source, experts + 1, 32 * max(-(-slots // (32 * turns)), 1), 8 * _MOST_WARPS, (), words)
