@@ -173,6 +173,29 @@ struct QuantizedConsumer {
     }
   }
 
+  // Rounds the tile's `sum(panel, at)` into the staging tile.
+  template <int N, class Sum>
+  __forceinline__ void stage(Sum sum) {
+    if constexpr (M_MAJOR) {
+      ElementD* first = &shared.staging.rows[accumulator_column()][place_along_m(warp, 0, 0, lane() / 4)];
+#pragma unroll
+      for (int at = 0; at < N / 4; ++at) {
+        ElementD* place = first + (at / 2 * 8 + at % 2) * (sizeof(shared.staging.rows[0]) / sizeof(ElementD));
+        int own = at / 2 * 4 + at % 2;
+        auto pair = [&](int panel) { return int(ElementD::pack(sum(panel, own), sum(panel, own + 2))); };
+        // The panels' pairs are neighbours in 4 bits, and apart they would meet in the same banks.
+        if constexpr (Quantized::BITS == 4) *reinterpret_cast<int2*>(place) = {pair(0), pair(1)};
+        else *reinterpret_cast<int*>(place) = pair(0), *reinterpret_cast<int*>(place + 16) = pair(1);
+      }
+    } else {
+#pragma unroll
+      for (int panel = 0; panel < 2; ++panel) {
+        auto pair = [&](int at) { return ElementD::pack(sum(panel, 2 * at), sum(panel, 2 * at + 1)); };
+        stage_panel<true, N / 4>(shared.staging, warp / 4 + 2 * panel, pair);
+      }
+    }
+  }
+
   template <int N>
   __forceinline__ void mainloop() {
     float acc[2][N / 2] = {}, bias[2][2] = {};
@@ -202,21 +225,7 @@ struct QuantizedConsumer {
     for (auto& values : acc) fence_accumulator(values);
 
     shared.drained.template wait<NoTimeout>(tiles_taken - 2);
-#pragma unroll
-    for (int panel = 0; panel < 2; ++panel) {
-      auto sum = [&](int at) { return BIASED ? acc[panel][at] + bias[panel][at / 2 % 2] : acc[panel][at]; };
-      if constexpr (M_MAJOR) {
-        ElementD* first = &shared.staging.rows[accumulator_column()][place_along_m(warp, panel, 0, lane() / 4)];
-#pragma unroll
-        for (int at = 0; at < N / 4; ++at) {
-          ElementD* place = first + (at / 2 * 8 + at % 2) * (sizeof(shared.staging.rows[0]) / sizeof(ElementD));
-          store_two(place, sum(at / 2 * 4 + at % 2), sum(at / 2 * 4 + at % 2 + 2));
-        }
-      } else {
-        auto pair = [&](int at) { return ElementD::pack(sum(2 * at), sum(2 * at + 1)); };
-        stage_panel<true, N / 4>(shared.staging, warp / 4 + 2 * panel, pair);
-      }
-    }
+    stage<N>([&](int panel, int at) { return BIASED ? acc[panel][at] + bias[panel][at / 2 % 2] : acc[panel][at]; });
     arrive_as_warp(shared.staged);
   }
 

@@ -1,5 +1,5 @@
 // Puts rows' columns in the order that slab.cuh gives for the forward of a matrix whose codes have so many BITS.
-// A thread takes 32 columns, so `to` may be `from`.
+// A warp takes 32 pieces of 32 columns, and reads them before it writes, so `to` may be `from`.
 #include "numbers.cuh"
 
 struct Permute {
@@ -21,22 +21,39 @@ struct Permute {
 };
 static_assert(sizeof(Permute) == 8 * ARGUMENT_WORDS);
 
-extern "C" __global__ void __launch_bounds__(128) permute(const __grid_constant__ Permute job) {
-  u32 piece = blockIdx.x * blockDim.x + threadIdx.x, row = piece / job.pieces_each, column = piece % job.pieces_each;
-  // The end of this kernel must mean the end of all before it. One warp sees to that.
-  if (!job.independent || piece < 32) wait_for_earlier_kernel();
-  admit_next_kernel();
-  if (piece >= job.pieces || (CHUNKS > 1 && !job.is_in_chunk(row))) return;
-  if constexpr (TOP_K > 0) row = job.slot_of_row[row] / TOP_K;
-
-  const uint4* from = job.from + row * job.from_stride + 4 * column;
-  uint4* to = job.to + 4 * (u64(row) * job.pieces_each + column);
-  uint4 given[4] = {from[0], from[1], from[2], from[3]};
-#pragma unroll
-  for (int j = 0; j < 4; ++j) {
+// Vector `j` of a piece.
+inline uint4 permuted(const uint4 (&given)[4], int j) {
+  if constexpr (BITS == 4) {
     auto pair = [&](uint4 v) { return __byte_perm(j < 2 ? v.x : v.y, j < 2 ? v.z : v.w, j % 2 ? 0x7632 : 0x5410); };
-    uint4 one = given[j / 2 * 2], other = given[j / 2 * 2 + 1];
-    if constexpr (BITS == 4) to[j] = {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
-    else to[j] = j % 2 ? uint4{one.y, one.w, other.y, other.w} : uint4{one.x, one.z, other.x, other.z};
+    return {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
+  }
+  uint4 one = j < 2 ? given[0] : given[2], other = j < 2 ? given[1] : given[3];
+  return j % 2 ? uint4{one.y, one.w, other.y, other.w} : uint4{one.x, one.z, other.x, other.z};
+}
+
+// Four lanes share a piece, so that each store fills whole sectors.
+extern "C" __global__ void __launch_bounds__(128) permute(const __grid_constant__ Permute job) {
+  u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+  // The end of this kernel must mean the end of all before it. One warp sees to that.
+  if (!job.independent || thread < 32) wait_for_earlier_kernel();
+  admit_next_kernel();
+
+  uint4 *places[4], results[4];
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    u32 piece = thread - lane() + 8 * at + lane() / 4, row = piece / job.pieces_each, column = piece % job.pieces_each;
+    bool is_own = piece < job.pieces && (CHUNKS == 1 || job.is_in_chunk(row));
+    if constexpr (TOP_K > 0) row = is_own ? job.slot_of_row[row] / TOP_K : 0;
+    const uint4* from = job.from + row * job.from_stride + 4 * column;
+    uint4 given[4];
+#pragma unroll
+    for (int vector = 0; vector < 4; ++vector) given[vector] = is_own ? from[vector] : uint4{};
+    results[at] = permuted(given, lane() % 4);
+    places[at] = is_own ? job.to + 4 * (u64(row) * job.pieces_each + column) + lane() % 4 : nullptr;
+  }
+  __syncwarp();
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    if (places[at]) *places[at] = results[at];
   }
 }

@@ -36,14 +36,15 @@ struct RowGemm {
 
   int count_tiles(int rows) const { return ceil_div(rows, CLUSTER * ROWS) * ceil_div(size_m, COLUMNS); }
 
-  // An expert's rows are partitioned evenly, in eights. A short last tile would load as much of A as any.
+  // An expert's rows are partitioned evenly, in the MMAs' steps. A short last tile would load as much of A as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
-    int blocks = ceil_div(end - start, CLUSTER * ROWS), units = ceil_div(end - start, CLUSTER * 8);
+    constexpr int STEP = QUANTIZED ? 16 : 8;
+    int blocks = ceil_div(end - start, CLUSTER * ROWS), units = ceil_div(end - start, CLUSTER * STEP);
     // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
     int band = terms * size_k > 8192 ? min(BAND, 6) : BAND;
     auto [block, column] = rasterize(number, blocks, ceil_div(size_m, COLUMNS), band);
-    int each = units / blocks, spare = units % blocks, rows = 8 * (each + (block < spare));
-    int first = start + CLUSTER * 8 * (block * each + min(block, spare)) + rank * rows;
+    int each = units / blocks, spare = units % blocks, rows = STEP * (each + (block < spare));
+    int first = start + CLUSTER * STEP * (block * each + min(block, spare)) + rank * rows;
     return {expert, min(first, end), min(first + rows, end), 0, column * COLUMNS};
   }
 

@@ -18,7 +18,7 @@ constexpr int SCALE_COLUMNS = 1;
 
 constexpr int THREADS = 128, HEIGHT = 64, BITS = Quantized::BITS;
 constexpr int COLUMNS = HALVES ? HEIGHT / 2 : HEIGHT;  // of the result. With HALVES, a block has them of both.
-constexpr int BLOCK_K = BITS == 4 ? 256 : 128, STEP_K = 32;
+constexpr int BLOCK_K = BITS < 16 ? 256 : 128, STEP_K = 32;
 // A stage's weights lie in lines, which run along K unless the matrix is M_MAJOR.
 constexpr int LINES = M_MAJOR ? BLOCK_K : HEIGHT, LINE_VECTORS = (M_MAJOR ? HEIGHT : BLOCK_K) * BITS / 128;
 // A row's scales may begin at any byte, so it gets the aligned 8 bytes that cover them.

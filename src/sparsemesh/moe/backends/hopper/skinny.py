@@ -25,7 +25,7 @@ class _Gemm(NamedTuple):
 
 def _shared_bytes(bits: int, scales_each: float, stages: int) -> int:
     """skinny.cuh's `Shared`, for so many bytes of scales a weight of a row."""
-    block_k = 256 if bits == 4 else 128
+    block_k = 256 if bits < 16 else 128
     scales = _HEIGHT * ((int(block_k * scales_each) + 15) // 8 * 8) if scales_each else 16
     stage = _HEIGHT * block_k * bits // 8 + _GROUP * (2 * block_k + 256 // bits)
     return stages * -(-(stage + scales) // 128) * 128 + 2 * _GROUP * _HEIGHT + 128
@@ -50,7 +50,7 @@ def _gemm(matrix: ExpertMatrix[View], size_k: int, in_halves: bool, experts: Exp
     words += size_m, size_k, *((bias.address, *bias.strides) if bias else (0, 0, 0))
 
     # Three blocks share an SM, or four of MXFP4's.
-    stages = 6 if bits == 8 else 4
+    stages = 3 if bits == 8 else 4
     shared_bytes = _shared_bytes(bits, scales_each, stages)
     constants |= {"STAGES": stages, "SHARED_BYTES": shared_bytes, "M_MAJOR": m_major, "HALVES": in_halves}
     constants |= {"Element": experts.dtype, "BIASED": bias is not None, "Bias": bias.dtype if bias else experts.dtype}

@@ -19,7 +19,7 @@ struct Slots {
   // "No expert" sorts last.
   int expert_of(int slot) const {
     Index index = slot < count ? __ldcg(indices + slot) : -1;
-    return index >= 0 && index < experts ? index : experts;
+    return sizeof(Index) == 8 ? min(u64(index), u64(experts)) : min(u32(index), u32(experts));
   }
 
   // The whole warp calls this, and reads all the slots. It lists the group's slots in `members`, to which all warps
