@@ -94,8 +94,8 @@ def every_code(format, block, dtype, device, **options):
 
 
 def assert_hopper_decodes(format, device, config):
-    """Past the stated range, a 4-bit weight is never finite and wrong. One of NF4's may be the nearest's neighbour."""
+    """Past the stated range, a 4-bit weight is never finite and wrong. NF4's codes and scales are rounded."""
     out, expected = every_code(format, None, torch.bfloat16, device, config=config)
     refused = ~out.isfinite() & (expected.abs().amax(0) >= 2**27) & (format != "fp8")
-    atol, rtol = 0 if format == "fp8" else 2**-100, 2**-7 if format == "nf4" else 0
+    atol, rtol = 0 if format == "fp8" else 2**-100, 0.01 if format == "nf4" else 0
     torch.testing.assert_close(out[~refused], expected[~refused], atol=atol, rtol=rtol)

@@ -94,8 +94,8 @@ _HOPPER_FORWARD = _hopper_menu(
     {"16x64": ForwardConfig(_NARROW, _NARROW), "128x256": ForwardConfig(_LARGE, _LARGE_LOOP)},
     {"16x64": (0, 0.5), "64x128": (24, 256)},
 )
-# The Hopper kernels sum a 4-bit matrix's columns in another order than Triton's, and a token's bits must not depend on
-# its batch. So a quantized layer takes the same kernels at every token count.
+# The Hopper kernels sum a quantized matrix's columns in another order than Triton's, and a token's bits must not depend
+# on its batch. So a quantized layer takes the same kernels at every token count.
 _HOPPER_FORWARD |= {name: _unless_quantized(_HOPPER_FORWARD[name]) for name in ("16x64", "64x128", "hopper-2x128")}
 _HOPPER_FORWARD["hopper-8"] = Option(
     ForwardConfig(_SHORT, _SHORT, hopper=HopperConfig(8, cluster=1)),
