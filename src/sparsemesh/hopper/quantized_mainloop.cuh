@@ -105,12 +105,12 @@ struct QuantizedConsumer {
     return reader;
   }
 
-  // A slab's K tiles from the one AT on, whose first step is decoded already. They are unrolled, which makes their
-  // addresses constants. Returns whether more slabs follow the one that begins at `k`.
+  // The K tiles of the slab that begins at `k`, from the one AT on, whose first step is decoded already. They are
+  // unrolled, which makes their addresses constants.
   // No MMA runs on into the next K tile, or ptxas would keep the fragments of all widths alive at once.
   // The last one decodes a step that nobody uses, since ptxas serialises the MMAs if it may be left halfway.
   template <int AT, int COUNT>
-  __forceinline__ bool multiply_slab(float (&acc)[2][COUNT], int k, Slab::Reader& reader, Slab::Packed& packed,
+  __forceinline__ void multiply_slab(float (&acc)[2][COUNT], int k, Slab::Reader& reader, Slab::Packed& packed,
                                      Fragments& even) {
     constexpr bool ENDS_SLAB = (AT + 1) * BLOCK_K == SLAB_K, ENDS_STAGE = (AT + 1) % Shared::K_TILES == 0;
     bool goes_on = k + (AT + 1) * BLOCK_K < gemm.size_k;
@@ -134,8 +134,9 @@ struct QuantizedConsumer {
       wgmma_wait();
       if (!goes_on) release_stage(leave_stage());
     }
-    if constexpr (ENDS_SLAB) return goes_on;
-    else return goes_on && multiply_slab<AT + 1>(acc, k, reader, packed, even);
+    if constexpr (!ENDS_SLAB) {
+      if (goes_on) multiply_slab<AT + 1>(acc, k, reader, packed, even);
+    }
   }
 
   // One term of the sum.
@@ -147,7 +148,7 @@ struct QuantizedConsumer {
     packed.decode(format, 0, even);
     acquire_stage();
 #pragma unroll 1
-    for (int k = 0; multiply_slab<0>(acc, k, reader, packed, even);) k += SLAB_K;
+    for (int k = 0; k < gemm.size_k; k += SLAB_K) multiply_slab<0>(acc, k, reader, packed, even);
     release_slab();
   }
 

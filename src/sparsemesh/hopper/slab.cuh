@@ -110,7 +110,8 @@ struct alignas(1024) NibbleSlab {
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         if (!M_MAJOR && step == 0) of_rows[at] = from_lane_keeping<28>(own, at);
-        u32 factors = M_MAJOR ? from_lane_keeping<3>(own, 16 * step + 4 * at) : twice(of_rows[at], step);
+        u32 factors = M_MAJOR ? from_lane_keeping<3>(own, 16 * step + 4 * at) : of_rows[at];
+        if (!M_MAJOR && SCALE_COLUMNS == STEP_K) factors = twice(factors, step);  // Or both halves are alike.
         format.decode(words[step][at], factors, pairs[at]);
       }
 #pragma unroll
