@@ -228,6 +228,7 @@ struct QuantizedConsumer {
     shared.drained.template wait<NoTimeout>(tiles_taken - 2);
     stage<N>([&](int panel, int at) { return BIASED ? acc[panel][at] + bias[panel][at / 2 % 2] : acc[panel][at]; });
     arrive_as_warp(shared.staged);
+    __syncwarp();  // Or ptxas may take the warp to stay divided, and give up its uniform registers.
   }
 
   // Each width takes seconds to compile, and tall tiles seldom have few rows.
