@@ -42,7 +42,8 @@ def test_lora_and_layouts(format, block, layout):
 def test_triton_is_right_in_bfloat16(format):
     case = make_case(301, 1056, 544, 13, 2).quantize(format)
     on_triton = MoEConfig(replace(SHORT.forward, hopper=None), replace(SHORT.backward, hopper=None))
-    check(case, config=on_triton)
+    ours, on_hopper = check(case, config=on_triton), case.run(config=SHORT)
+    torch.testing.assert_close(ours["out"], on_hopper["out"], atol=0.05, rtol=0.05)
 
 
 @pytest.mark.parametrize("config", [SHORT, TALL], ids=["short", "tall"])

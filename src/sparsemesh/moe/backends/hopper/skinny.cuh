@@ -78,6 +78,12 @@ struct SkinnyGemm {
   }
 
   static u32 scale_byte(u32 column) { return column / SCALE_COLUMNS * SCALE_BYTES; }
+
+  // How far into its first copy a row's window begins, given the first stage's. Mostly all stages have the same.
+  static u32 lead_at(int k, u32 first) {
+    return BLOCK_K / SCALE_COLUMNS * SCALE_BYTES % 8 ? (first + scale_byte(k)) % 8 : first;
+  }
+
   static int accumulator_inside(int half) { return threadIdx.x / 32 * 16 + 8 * half + lane() / 4; }
 
   // `token_of(n)` is the group's n-th row of operand B.
@@ -108,17 +114,19 @@ struct SkinnyGemm {
       bool inside = k + (M_MAJOR ? line : vector * 128 / BITS) < matrix.size_k;
       cp_async_16(shared_address(&stage.weights[line][vector ^ line % 8]), sources[at] + along, inside, EVICT_FIRST);
     }
-    int byte = scale_byte(k) - (u64(own_scales) + scale_byte(k)) % 8;
+    int byte = scale_byte(k) - lead_at(k, u64(own_scales) % 8);
     int end = scale_byte(matrix.size_k + SCALE_COLUMNS - 1);
+    auto copy_scales = [&](auto bytes_from) {
 #pragma unroll
-    for (int at = 0; at < SCALE_COPIES; at += 2) {
-      int copy = at + threadIdx.x % 2, first = byte + 8 * copy;
-      u32 to = shared_address(stage.scales[threadIdx.x / 2]) + 8 * copy;
-      if (copy >= SCALE_COPIES) continue;
-      // A copy of variable size takes three times the instructions.
-      if (scale_byte(k) + 8 * SCALE_COPIES <= end) cp_async_8(to, own_scales + first, 8);
-      else cp_async_8(to, own_scales + first, max(min(end - first, 8), 0));
-    }
+      for (int at = 0; at < SCALE_COPIES; at += 2) {
+        int copy = min(at + int(threadIdx.x % 2), SCALE_COPIES - 1), first = byte + 8 * copy;  // cheaper than a branch
+        u32 to = shared_address(stage.scales[threadIdx.x / 2]) + 8 * copy;
+        cp_async_8(to, own_scales + first, bytes_from(first));
+      }
+    };
+    // A copy of variable size takes three times the instructions.
+    if (scale_byte(k) + 8 * SCALE_COPIES <= end) copy_scales([](int) { return 8; });
+    else copy_scales([&](int first) { return max(min(end - first, 8), 0); });
   }
 
   void load_tokens(int k, Stage& stage) const {
@@ -133,7 +141,7 @@ struct SkinnyGemm {
   // Of this thread's row in a `half` of its warp's.
   template <class Scale>
   Scale scale(const Stage& stage, int k, int step, int half) const {
-    const char* first = stage.scales[accumulator_inside(half)] + (scale_leads[half] + scale_byte(k)) % 8;
+    const char* first = stage.scales[accumulator_inside(half)] + lead_at(k, scale_leads[half]);
     return *reinterpret_cast<const Scale*>(first + scale_byte(step * STEP_K));
   }
 
@@ -144,7 +152,7 @@ struct SkinnyGemm {
   }
 
   // As in slab.cuh, an MMA's places have other columns than their own, for the weights and so for the tokens.
-  void multiply_nibbles(float (&acc)[4], const Stage& stage, int k) const {
+  __forceinline__ void multiply_nibbles(float (&acc)[4], const Stage& stage, int k, int steps) const {
     // Four lanes share a row, and each prepares the factors of two steps.
     auto prepare = [&](int half) {
       auto of_step = [&](int step) { return scale<typename Format::Scale>(stage, k, lane() % 4 * 2 + step, half); };
@@ -152,7 +160,7 @@ struct SkinnyGemm {
     };
     u32 own[2] = {prepare(0), prepare(1)}, factors[2];
 #pragma unroll
-    for (int both = 0; both < BLOCK_K / STEP_K; both += 2) {
+    for (int both = 0; both < BLOCK_K / STEP_K && both < steps; both += 2) {
       u32 words[4];
       read_lines(words, stage, both);
 #pragma unroll
@@ -176,9 +184,9 @@ struct SkinnyGemm {
   }
 
   // Likewise.
-  void multiply_bytes(float (&acc)[4], const Stage& stage, int k) const {
+  __forceinline__ void multiply_bytes(float (&acc)[4], const Stage& stage, int k, int steps) const {
 #pragma unroll
-    for (int step = 0; step < BLOCK_K / STEP_K; ++step) {
+    for (int step = 0; step < BLOCK_K / STEP_K && step < steps; ++step) {
       u32 words[4], a[4];
       read_lines(words, stage, 2 * step);
 #pragma unroll
@@ -216,10 +224,10 @@ struct SkinnyGemm {
     }
   }
 
-  // The MMA's columns past the group's end get whatever is there.
-  void multiply(float (&acc)[4], const Stage& stage, int k) const {
-    if constexpr (Format::BITS == 4) multiply_nibbles(acc, stage, k);
-    else if constexpr (Format::BITS == 8) multiply_bytes(acc, stage, k);
+  // At least so many steps. The MMA's columns past the group's end get whatever is there.
+  __forceinline__ void multiply(float (&acc)[4], const Stage& stage, int k, int steps) const {
+    if constexpr (Format::BITS == 4) multiply_nibbles(acc, stage, k, steps);
+    else if constexpr (Format::BITS == 8) multiply_bytes(acc, stage, k, steps);
     else multiply_plain(acc, stage);
   }
 
@@ -251,7 +259,9 @@ struct SkinnyGemm {
       load_weights(k + (STAGES - 1) * BLOCK_K, shared.stages[before]);
       load_tokens(k + (STAGES - 1) * BLOCK_K, shared.stages[before]);
       commit_copies();
-      multiply(acc, shared.stages[now], k);
+      // Decoding sets the pace, so a short last stage has code of its own, which stops at K's end.
+      if (BITS == 16 || k + BLOCK_K <= matrix.size_k) multiply(acc, shared.stages[now], k, BLOCK_K / STEP_K);
+      else multiply(acc, shared.stages[now], k, (matrix.size_k - k) / STEP_K);
       before = now, now = now + 1 < STAGES ? now + 1 : 0;
     }
 #pragma unroll

@@ -31,7 +31,7 @@ inline void sum_choices(const Down& job, i64 token, int column) {
 extern "C" __global__ void __launch_bounds__(THREADS, 4) skinny_down(const __grid_constant__ Down job) {
   auto& shared = dynamic_shared<Shared>();
   int width = job.matrix.size_m, blocks_each = ceil_div(width, COLUMNS), block = blockIdx.x % blocks_each;
-  Group group = job.slots.group_from(blockIdx.x / blocks_each, shared.members);
+  Group group = job.slots.group_from(blockIdx.x / blocks_each, shared.members, false);
   if (!group.leads) return;  // The first slot's blocks always stay, so this kernel ends after the one ahead.
   bool is_routed = group.expert < job.slots.experts;
   auto token_of = [&](int member) { return job.hidden + i64(group.first_row + member) * job.matrix.size_k; };

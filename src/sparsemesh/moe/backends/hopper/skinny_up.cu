@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) skinny_up(const __grid_
   if (blockIdx.x < counting) return count_rows(job, counting);
 
   int slot = (blockIdx.x - counting) / blocks_each, m = (blockIdx.x - counting) % blocks_each * COLUMNS;
-  Group group = job.slots.group_from(slot, shared.members);
+  Group group = job.slots.group_from(slot, shared.members, m == 0);
   bool is_routed = group.expert < job.slots.experts;
   if (m == 0 && threadIdx.x == 0) {
     job.row_of_slot[slot] = is_routed ? group.first_row : -1;
