@@ -25,7 +25,7 @@ LAYOUTS = {
     "gpt-oss": ("mxfp4", {"interleaved": True, "activation": "gpt_oss", "bias": True, "ranks": (8, 3)}),
     "ungated": ("nf4", {"activation": "relu2", "ranks": (0, 16)}),
     "odd": ("int4", {"width": 37, "inner": 21, "dtype": torch.float32}),
-    "odd-pair": ("nf4", {"width": 67, "inner": 5, "pair": True, "ranks": (4, 0)}),
+    "odd-pair": ("nf4", {"width": 67, "inner": 29, "pair": True, "ranks": (4, 0)}),
 }
 
 

@@ -26,6 +26,8 @@ from sparsemesh.tuning.lookup import Op
 _LAUNCHES = 5
 _WITHOUT_A_TABLE = 1.15
 """The time over the roofline that the H100's tables typically have."""
+_OTHER_BANDWIDTHS = {"NVIDIA H200": 4.3e12}
+"""Of a GPU that shares the H100's tables and tensor cores, as a large copy measures it."""
 
 Counts = NDArray[np.int64]
 
@@ -74,7 +76,9 @@ def _seconds_of(work: Work, counts: Counts, backward: bool, context: Context) ->
         return _WITHOUT_A_TABLE * seconds
     timed = MoEShape(**row["shape"])
     even = np.random.default_rng(0).multinomial(timed.rows, np.full(timed.experts, 1 / timed.experts))
-    return float(seconds * row["ms"]["even"] / 1e3 / _whole_pass(timed, backward).roofline(even, device)[0])
+    bandwidth = _OTHER_BANDWIDTHS.get(row["machine"]["card"], device.memory_bandwidth)
+    timed_on = device.model_copy(update={"memory_bandwidth": bandwidth})
+    return float(seconds * row["ms"]["even"] / 1e3 / _whole_pass(timed, backward).roofline(even, timed_on)[0])
 
 
 def _experts(given: dict[str, Any]) -> Experts[Tensor]:
