@@ -31,7 +31,7 @@ PROBLEMS = {
     "portable": [
         (GPT_OSS, "mxfp4", 8192, FORWARD),
         (QWEN, "nf4", 8192, BACKWARD),
-        (QWEN, "int4", 16, FORWARD),
+        (replace(QWEN, pair=True), "int4", 16, FORWARD),
         (replace(QWEN, dtype=torch.float16), "fp8", 16, FORWARD),
     ],
 }

@@ -41,12 +41,14 @@ from sparsemesh.moe.weights import Experts, is_transposed
 def _up_kernel(
     table, x, first, second, lora, first_bias, second_bias, first_pre, second_pre, hidden,
     H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, PACKED: tl.constexpr, TILE: tl.constexpr,
+    ACT: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, PACKED: tl.constexpr, PAIR: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units: their pre-activation and activation.
 
     First and second are the gate and the up half, COLUMNS wide each. An interleaved or ungated matrix is all first.
     If STACKED, `first` brings both halves in one load, for one wide MMA instead of two narrow ones.
+    PAIR says whether there is a `second`, since Triton 3.6 cannot compare a quantized one with None.
     """
     WIDTH: tl.constexpr = 2 * I if INTERLEAVED else I
     COLUMN_BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -55,7 +57,7 @@ def _up_kernel(
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
         return
     # With two accumulators in a flattened loop, ptxas makes every MMA wait for the one before.
-    FLAT: tl.constexpr = TILE.persistent and second is None and lora is None
+    FLAT: tl.constexpr = TILE.persistent and not PAIR and lora is None
     for turn in tl.range(count_turns(row_blocks * COLUMN_BLOCKS, TILE), flatten=FLAT):
         expert, start, end, column_block = take_tile(table, turn, row_blocks, COLUMN_BLOCKS)
         left = column_block * COLUMNS
@@ -65,7 +67,7 @@ def _up_kernel(
         first_sum, second_sum = new_total(TILE.block_m, across.shape[0]), new_total(TILE.block_m, COLUMNS)
         if PACKED:
             first_sum = multiply_by_rows(x, span, first, expert, units + across // COLUMNS * I, units < WIDTH, TILE)
-            if second is not None:
+            if PAIR:
                 second_sum = multiply_by_rows(x, span, second, expert, units, units < WIDTH, TILE)
         else:
             for k in range(0, H, TILE.block_k):
@@ -75,11 +77,11 @@ def _up_kernel(
                 else:
                     matrix = load_matrix(first, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[0])
                 first_sum = accumulate(first_sum, tokens, matrix)
-                if second is not None:
+                if PAIR:
                     matrix = load_matrix(second, expert, (k, left), (H, WIDTH), TILE.block_k, COLUMNS, TRANSPOSED[1])
                     second_sum = accumulate(second_sum, tokens, matrix)
         first_sum = expand(first_sum, lora, expert, start, end, units + across // COLUMNS * I, units < WIDTH)
-        if second is not None:
+        if PAIR:
             second_sum = expand(second_sum, lora, expert, start, end, units + I, units < WIDTH)
         if STACKED:
             first_sum, second_sum = slice_columns(first_sum, 2)
@@ -138,6 +140,7 @@ def project_up(
         COLUMNS=columns,
         SLICES=slices,
         PACKED=gate_up.scales is not None,
+        PAIR=operands[1] is not None,
         TILE=tile,
         **launch_options(tile, state_limit=lora is not None or gate_up.scales is not None),
     )
