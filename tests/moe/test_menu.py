@@ -12,6 +12,7 @@ from sparsemesh import MoEConfig
 from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS, gpu_of
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.moe.layers import NAMED
 from sparsemesh.tuning.table import SHIPPED
 
@@ -56,6 +57,14 @@ def test_the_h100s_table_has_every_named_layer_from_1_to_32768_tokens(op):
         row = op.choose(shape, H100).row
         assert (row["shape"], row["ms"].keys()) == (shape._asdict(), {"even", "skewed"})
         assert row["machine"].keys() >= {"card", "sparsemesh", "torch", "triton"}
+
+
+@each_op
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_has_rows_of_its_own(op, format):
+    for name, power in product(("qwen3-30b", "gpt-oss-20b"), range(16)):
+        shape = NAMED[name].quantize(format).shape(2**power)
+        assert MoEShape(**op.choose(shape, H100).row["shape"]) == shape
 
 
 @each_op
