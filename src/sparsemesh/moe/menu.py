@@ -133,6 +133,8 @@ _HOPPER_BACKWARD = _hopper_menu(
     {"128x256": BackwardConfig(_LARGE_EPILOGUE, _LARGE_LOOP, _LARGE_LOOP, gather_once=True)},
     {"16x128": (0, 12), "64x128": (24, 256)},
 )
+# On quantized matrices they win nowhere, and some spill.
+_HOPPER_BACKWARD |= {name: _unless_quantized(_HOPPER_BACKWARD[name]) for name in ("16x128", "64x128")}
 _PORTABLE_BACKWARD = _ANY_BACKWARD | {
     "portable": _between(32, inf, BackwardConfig(replace(_PORTABLE, slices=4), _PORTABLE, _PORTABLE, gather_once=True)),
 }

@@ -35,7 +35,7 @@ def setting(**changes):
         ("fp8-in-32", setting(activation_scheme="static"), "activation_scheme='static'"),
         ("kimi-k2", setting(format="nvfp4-pack-quantized"), "format='nvfp4-pack-quantized'"),
         ("kimi-k2", setting(transform_config={"config_groups": {}}), "transform_config="),
-        ("kimi-k2", group(symmetric=False), r"symmetric=False.*CompressedTensorsConfig\(dequantize=True\)"),
+        ("kimi-k2", group(symmetric=False), "symmetric=False.*load the 16-bit checkpoint"),
         ("kimi-k2", group(num_bits=8), "num_bits=8"),
         ("kimi-k2", group(group_size=64), "group_size=64"),
         ("kimi-k2", group(actorder="group"), "actorder='group'"),

@@ -50,9 +50,11 @@ def _check(method: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) ->
     for name, values in allowed.items():
         if (value := getattr(found := settings.get(name), "value", found)) not in values:
             known = " or ".join([repr(each) for each in values if each is not None] or ["None"])
+            # transformers cannot dequantize experts that have zero points either.
+            way_out = "load the 16-bit checkpoint, or a symmetric one" if name == "symmetric" else cure(method)
             raise ValueError(
                 f'the checkpoint\'s quantization_config has {name}={value!r}, and experts_implementation="{NAME}" '
-                f"takes only {known}; {cure(method)}"
+                f"takes only {known}; {way_out}"
             )
 
 
