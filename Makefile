@@ -6,6 +6,8 @@ PYTEST := $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 OLDEST := 5.17
 # The install compiles nothing, so without cached bytecode each process of the tests would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
+# A third of the tests' time goes to compilers, which take about a tenth less on huge pages.
+test: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
 .PHONY: run test beside-pytest lint pytest pytest-oldest docs
 

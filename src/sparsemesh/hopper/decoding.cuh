@@ -84,7 +84,7 @@ struct Nf4 : FourBits {
     return Bfloat16::pack(low * UNDO, high * UNDO);
   }
 
-  // Of bits that are no NaN. A shift would take the unit that the lookups need, and a multiplication by 1 takes another.
+  // Of bits that are no NaN. A shift would take the lookups' unit, where a multiplication by 1 takes another.
   static u32 upper_half(u32 bits) { return multiply_pairs(twice(bits, 1), 0x3f803f80); }
 
   // A byte's high nibble is its first column.
