@@ -19,7 +19,7 @@ class Decoding(NamedTuple):
 
 def bits_of(matrix: ExpertMatrix[View]) -> int:
     """Of one weight."""
-    return 16 if matrix.scales is None else 8 if matrix.format is FP8 else 4
+    return matrix.format.bits if matrix.format else 16
 
 
 def as_bytes(data: View) -> View:

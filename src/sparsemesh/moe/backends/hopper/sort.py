@@ -1,4 +1,4 @@
-"""The arguments of sort.cu. One launch of it costs the host a fraction of Triton's three, and the GPU less too."""
+"""The arguments of sort.cu. Its one launch spares the host Triton's three, and on few slots it is quicker too."""
 
 from pathlib import Path
 
