@@ -21,7 +21,7 @@ def test_they_have_the_bits_of_the_pipeline(name):
     assert_same_bits(forward(case, SKINNY), forward(case, PIPELINE))
 
 
-def test_more_slots_than_a_warp_reads_at_once_and_more_experts_than_a_block_counts():
+def test_more_slots_and_more_experts_than_a_warp_reads_at_once():
     case = case_for("default", [*[0] * 126, 2, 0, 125])
     case.tensors = {name: each[..., :8] if name in ("x", "gate_up") else each for name, each in case.tensors.items()}
     case.tensors["down"] = case.tensors["down"][:, :8]

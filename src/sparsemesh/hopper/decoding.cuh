@@ -1,15 +1,17 @@
 // From quantized weights to pairs of bfloat16, in registers.
 //
-// A word of eight 4-bit codes gives four pairs. Pair j has column j of the word's lower half, and column j of its upper
-// half, since one mask takes both. Each half has a scale of its own.
+// A word of eight 4-bit codes gives four pairs. Except in NF4, pair j has column j of the word's lower half, and
+// column j of its upper half, since one mask takes both. Each half of a pair has a scale of its own.
 //
 // Masks make a code into a bfloat16 near the smallest, and one multiplication by the scale's factor makes that the
 // weight over the format's GAIN. Whoever sums the products multiplies by GAIN, which is exact. Without it, the factor
 // of a scale over 2^-6 could overflow.
 #pragma once
+#include "column_order.cuh"
 #include "numbers.cuh"
 
 using Pairs = u32[4];
+using Factors = const u32 (&)[2];  // of a word's first two pairs, and of its last two
 
 struct Fp8 {
   static constexpr int BITS = 8;
@@ -28,6 +30,7 @@ struct Fp8 {
 struct FourBits {
   static constexpr int BITS = 4;
   static constexpr float GAIN = 0x1p32f;
+  static constexpr ColumnOrder ORDER = SPLIT_PAIRS;
 };
 
 struct Mxfp4 : FourBits {
@@ -39,11 +42,11 @@ struct Mxfp4 : FourBits {
 
   // A code's sign, and its other three bits astride a bfloat16's exponent and fraction, make its value times 2^-126.
   // So the sign must move six places up from the others, which the two codes of a byte can do at once.
-  static void decode(u32 word, u32 factors, Pairs& pairs) {
+  static void decode(u32 word, Factors factors, Pairs& pairs) {
     u32 early = pick_bits(word, word << 6, 0xfe00fe00), late = pick_bits(word >> 6, word, 0xfe00fe00);
     u32 placed[4] = {early << 6, early << 2, late << 4, late};
 #pragma unroll
-    for (int at = 0; at < 4; ++at) pairs[at] = multiply_pairs(placed[at] & 0x81c081c0, factors);
+    for (int at = 0; at < 4; ++at) pairs[at] = multiply_pairs(placed[at] & 0x81c081c0, factors[at / 2]);
   }
 };
 
@@ -55,11 +58,12 @@ struct Int4 : FourBits {
   }
 
   // A bfloat16's lower byte counts in steps of 2^-133, and a code is its value plus 8.
-  static void decode(u32 word, u32 factors, Pairs& pairs) {
-    u32 sixteenths = multiply_pairs(factors, 0x3d803d80), minus_eight = multiply_pairs(factors, 0x80088008);
+  static void decode(u32 word, Factors factors, Pairs& pairs) {
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
-      pairs[at] = fma_pairs(word >> at / 2 * 8 & 0x000f000f << at % 2 * 4, at % 2 ? sixteenths : factors, minus_eight);
+      u32 factor = factors[at / 2], minus_eight = multiply_pairs(factor, 0x80088008);
+      if (at % 2) factor = multiply_pairs(factor, 0x3d803d80);  // a sixteenth
+      pairs[at] = fma_pairs(word >> at / 2 * 8 & 0x000f000f << at % 2 * 4, factor, minus_eight);
     }
   }
 };
@@ -70,6 +74,7 @@ struct Int4 : FourBits {
 struct Nf4 : FourBits {
   using Scale = float;
   static constexpr float STRETCH = 1471.375f;
+  static constexpr ColumnOrder ORDER = FOUR_PAIRS;
 
   // An instruction takes one constant, and ptxas loads the other anew each time unless it may differ between threads.
   // threadIdx.y is 0.
@@ -87,18 +92,19 @@ struct Nf4 : FourBits {
   // Of bits that are no NaN. A shift would take the lookups' unit, where a multiplication by 1 takes another.
   static u32 upper_half(u32 bits) { return multiply_pairs(twice(bits, 1), 0x3f803f80); }
 
-  // A byte's high nibble is its first column.
-  void decode(u32 word, u32 factors, Pairs& pairs) const {
-    u32 codes = __byte_perm(word, 0, 0x3120);
+  // Each half of the word gives two pairs. In forward those are its bytes, whose high nibble is the first column.
+  // In backward its bytes are of two rows, so they are its high nibbles, and then its low ones.
+  void decode(u32 codes, Factors factors, Pairs& pairs) const {
     u32 places = codes >> 1 & 0x77777777, sides = mask_and_set(codes << 2, 0x44444444, 0x32103210);
 #pragma unroll
     for (int at = 0; at < 4; at += 2) {
       if (at > 0) places = upper_half(places), sides = upper_half(sides);
       auto look_up = [&](Table table) { return pick_bytes(table.first, table.second, places); };
       u32 low = pick_bytes(look_up(lower_even), look_up(lower_odd), sides), high = look_up(upper);
-      pairs[at] = __byte_perm(low, high, 0x7351), pairs[at + 1] = __byte_perm(low, high, 0x6240);
+      pairs[at] = __byte_perm(low, high, M_MAJOR ? 0x7351 : 0x4051);
+      pairs[at + 1] = __byte_perm(low, high, M_MAJOR ? 0x6240 : 0x6273);
     }
 #pragma unroll
-    for (u32& pair : pairs) pair = multiply_pairs(pair, factors);
+    for (int at = 0; at < 4; ++at) pairs[at] = multiply_pairs(pairs[at], factors[at / 2]);
   }
 };

@@ -35,7 +35,7 @@ __forceinline__ void stage_panel(Staged& staging, int panel, Pair pair) {
 // the next tile's first. Whatever can be done earlier or later is done while its own MMAs run.
 template <class Gemm>
 struct Consumer {
-  static constexpr int PANELS = BLOCK_M / MMA_M / 2, K_STEPS = BLOCK_K / MMA_K;
+  static constexpr int K_STEPS = BLOCK_K / MMA_K;
   using Shared = SharedStorage<Gemm>;
 
   // A thread has a pair of each panel for every 4 along N. So many of each, and so many panels, fit in staging.
@@ -44,7 +44,7 @@ struct Consumer {
 
   const Gemm& gemm;
   Shared& shared;
-  int warpgroup;  // It has this panel, and every second after it.
+  int warpgroup;
   typename Shared::State state;
   Tile tile;
   int used_n;

@@ -1,7 +1,7 @@
 // A persistent, warp-specialised grouped GEMM: D = A B for each group, summed in float32.
 //
-// A block computes tiles of BLOCK_M x BLOCK_N. The blocks of a cluster have the same tile of A, so each loads a part of
-// it and multicasts that. Each of a block's 16 warps has one role:
+// A block computes tiles of BLOCK_M x BLOCK_N. The blocks of a cluster have the same tile of A, or beside a quantized
+// A the same of B, so each loads a part of it and multicasts that. Each of a block's 16 warps has one role:
 //
 //   1 tile scheduler    claims tiles, and posts them to all blocks of the cluster
 //   1 TMA producer      starts the TMA copies into the stages
@@ -121,23 +121,28 @@ __forceinline__ void run_epilogue(const Gemm& gemm, SharedStorage<Gemm>& shared,
   });
 }
 
-// An `independent` GEMM shares no memory with the kernel ahead of it, which must be one of these too. It starts in
-// the gaps that that one leaves at its end.
+// A GEMM that is not the FIRST follows another of these, and starts in the gaps that that one leaves at its end.
+// An INDEPENDENT one shares no memory with it. Of a LATER one, only the scheduler and the slabs go ahead.
+enum Order { FIRST, LATER, INDEPENDENT };
+
 template <class Gemm>
 __forceinline__ void run(const Gemm& gemm) {
   static_assert(sizeof(SharedStorage<Gemm>) <= SHARED_BYTES && sizeof(Gemm) == ceil_div(ARGUMENT_WORDS, 8) * 64);
   auto& shared = aligned_shared<SharedStorage<Gemm>>();
   if (threadIdx.x == 0) shared.init();
   sync_cluster_relaxed();
-  if (!gemm.independent) wait_for_earlier_kernel();
-  admit_next_kernel();
-
   int warp = from_lane(threadIdx.x / 32, 0);
+  if (gemm.order == FIRST || !QUANTIZED || warp > 1) {
+    if (gemm.order != INDEPENDENT) wait_for_earlier_kernel();
+    admit_next_kernel();
+  }
+
   // The 512 registers of a thread's place in the four warpgroups. Holding half a tile takes 16 more, and a bias 8.
-  constexpr bool HOLDS = Consumer<Gemm>::HELD_PAIRS > 0;
+  constexpr bool HOLDS = !QUANTIZED && Consumer<Gemm>::HELD_PAIRS > 0;
   // Decoding takes 64 beside the accumulators.
-  constexpr bool DECODES_WIDE = QUANTIZED && Gemm::BLOCK_N > 96;
-  constexpr int CONSUMER_REGISTERS = DECODES_WIDE ? Gemm::BLOCK_N + 64 : !HOLDS ? 160 : BIASED ? 184 : 176;
+  constexpr int ACCUMULATORS = PANELS * Gemm::BLOCK_N / 2;
+  constexpr bool DECODES_WIDE = QUANTIZED && ACCUMULATORS > 96;
+  constexpr int CONSUMER_REGISTERS = DECODES_WIDE ? ACCUMULATORS + 64 : !HOLDS ? 160 : BIASED ? 184 : 176;
   constexpr int PRODUCER_REGISTERS = HOLDS || DECODES_WIDE ? 56 : 64;
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();

@@ -25,7 +25,7 @@ class GemmTypes(NamedTuple):
 
 
 class GroupedGemm(NamedTuple):
-    """One launch's work. Its struct holds the maps, then `Groups` and `independent`, then the words."""
+    """One launch's work. Its struct holds the maps, then `Groups` and `order`, then the words."""
 
     path: Path
     types: GemmTypes
@@ -33,7 +33,9 @@ class GroupedGemm(NamedTuple):
     maps: tuple[TensorMap | None, ...]
     words: tuple[int, ...]
     multicasts: bool = True
-    """Whether its blocks can share A in a cluster."""
+    """Whether its blocks can share an operand in a cluster."""
+    block_m: int = BLOCK_M
+    """A quantized A may have half of it."""
 
 
 def launches(
@@ -47,13 +49,13 @@ def launches(
     With `chunk` as (c, C), `offsets` marks off C runs of rows in each group, and the GEMMs take only the c-th.
     """
     first, chunks = offsets.address + 4 * chunk[0], chunk[1]
-    for number, (path, types, constants, maps, words, multicasts) in enumerate(gemms):
+    for number, (path, types, constants, maps, words, multicasts, block_m) in enumerate(gemms):
         blocks = cluster if multicasts else 1
         clusters = gpu.sms // blocks
         band = 12 if clusters > 16 else 4  # On a slice of a GPU, the tiles in flight would else all lie in one column.
-        sizes = {"CLUSTER": blocks, "SHARED_BYTES": SHARED_BYTES, "CHUNKS": chunks, "BAND": band}
+        sizes = {"BLOCK_M": block_m, "CLUSTER": blocks, "SHARED_BYTES": SHARED_BYTES, "CHUNKS": chunks, "BAND": band}
         claimed = 0 if counters is None else counters.address + 4 * number
-        words = (first, claimed, (offsets.shape[0] - 1) // chunks, overlap and number > 1, *words)
+        words = (first, claimed, (offsets.shape[0] - 1) // chunks, min(number, 2) if overlap else 0, *words)
         elements = {"ElementA": types.a, "ElementB": types.b, "ElementD": types.d}
         source = source_of(path, constants | elements | sizes | {"ARGUMENT_WORDS": 16 * len(maps) + len(words)})
         yield Launch(source, clusters * blocks, THREADS, SHARED_BYTES, maps, words)

@@ -106,6 +106,8 @@ inline void prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // One warpgroup of a block may use this.
 inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 

@@ -9,7 +9,6 @@ static_assert(IS_SAME<ElementA, ElementB> && sizeof(ElementA) == 2,
               "no mainloop for these operand types: A and B must both be bfloat16, or both float16");
 static_assert(sizeof(ElementD) == 2, "no mainloop for this output type: stmatrix stages only bfloat16 and float16");
 
-constexpr int BLOCK_M = 256;
 constexpr int BLOCK_K = SWIZZLE_BYTES / sizeof(ElementB);  // one stage holds a K tile of this length
 constexpr int MMA_K = MMA_K_BYTES / sizeof(ElementB);      // and one MMA takes a K step of this
 
@@ -18,6 +17,8 @@ template <class Value>
 constexpr int PANEL_BYTES = MMA_M * BLOCK_K * sizeof(Value);
 
 constexpr int GATHER_WARPS = 2, EPILOGUE_WARPS = 4, MMA_WARPS = 8;
+// A consumer warpgroup has the panel of A with its own number, and every second after it.
+constexpr int PANELS = BLOCK_M / MMA_M / 2;
 
 // A rounded subtile on its way to the epilogue. The padding puts eight rows in eight different banks.
 template <int HEIGHT, int WIDTH>
@@ -38,8 +39,10 @@ struct Stages {
     ElementB b[K_TILES * BLOCK_N * BLOCK_K];
   };
   static constexpr int at_most(int most, int count) { return count < most ? count : most; }
-  static constexpr int SLABS = at_most(4, (BYTES - 1024 - 4 * sizeof(Stage)) / sizeof(Slab));
-  static constexpr int STAGES = at_most(8, (BYTES - 1024 - SLABS * sizeof(Slab)) / sizeof(Stage));
+  static constexpr int FEWEST = BLOCK_N > 224 ? 3 : 4;  // stages
+  static constexpr int SLABS = at_most(4, (BYTES - 1024 - FEWEST * sizeof(Stage)) / sizeof(Slab));
+  // The queue of tiles must span one block's slabs, and the stages by which the other block can lag.
+  static constexpr int STAGES = at_most(CLUSTER > 1 ? 6 : 8, (BYTES - 1024 - SLABS * sizeof(Slab)) / sizeof(Stage));
   static_assert(SLABS >= 2 && STAGES >= SLABS);
 
   Stage stages[STAGES];

@@ -1,6 +1,6 @@
 // A quantized A in shared memory, laid out as the checkpoint has it: how a slab of it is loaded, and how it is read.
 //
-// A slab is four TMA boxes of 64 rows and 128 bytes, and their scales. It covers a tile's BLOCK_M and SLAB_K of its K.
+// A slab is TMA boxes of 64 rows and 128 bytes, and their scales. It covers a tile's BLOCK_M and SLAB_K of its K.
 // A matrix's rows lie along M in forward, and along K in backward, which is M_MAJOR. Both read the same bytes.
 // Consumers read a slab by K tile, and decode that in two steps of 32, which the smallest block of scales covers.
 #pragma once
@@ -8,8 +8,11 @@
 #include "decoding.cuh"
 #include "wgmma.cuh"
 
-constexpr int BOX_HEIGHT = 64, BOX_BYTES = BOX_HEIGHT * SWIZZLE_BYTES, BOXES = 4;
-constexpr int BOX_COLUMNS = 8 * SWIZZLE_BYTES / Quantized::BITS, SLAB_K = BOX_COLUMNS, STEP_K = 32;
+constexpr int BOX_HEIGHT = 64, BOX_BYTES = BOX_HEIGHT * SWIZZLE_BYTES, BOXES = BLOCK_M / BOX_HEIGHT;
+// Those that are used. In backward, half of a box of 4-bit codes can lie past the tile.
+constexpr int BOX_COLUMNS = M_MAJOR && BLOCK_M == 128 ? 128 : 8 * SWIZZLE_BYTES / Quantized::BITS;
+constexpr int ACROSS = ceil_div(BLOCK_M, BOX_COLUMNS);  // boxes along M, in backward
+constexpr int SLAB_K = BOX_COLUMNS, STEP_K = 32;
 
 // A box's first weight, in one of a GEMM's two matrices.
 struct Corner {
@@ -38,26 +41,28 @@ struct ExpertScales {
 };
 
 // A step's operand A, by panel and by MMA.
-using Fragments = u32[2][2][4];
+using Fragments = u32[PANELS][2][4];
 
 // Where an accumulator's row lies along M. It is row `row` of eight, in `half` of a consumer warp's 16 in a panel.
-// In backward a warp has 32 columns, which share their scales, in the order that a transposing `ldmatrix` gives.
+// In backward two panels have 32 columns, which share their scales, in the order that a transposing `ldmatrix` gives.
+// They are one warp's, or those of two neighbours.
 inline int place_along_m(int warp, int panel, int half, int row) {
   if (!M_MAJOR) return (warp / 4 + 2 * panel) * MMA_M + warp % 4 * 16 + 8 * half + row;
+  if (PANELS == 1) panel = warp % 2, warp /= 2;
   return 32 * warp + half + (Quantized::BITS == 4 ? 4 * row + 2 * panel : 16 * panel + 2 * row);
 }
 
 // Of 16 bytes in the boxes, whose rows are counted through.
 inline u32 swizzled_place(u32 row, u32 vector) { return row * SWIZZLE_BYTES + 16 * (vector ^ row % 8); }
 
-// 4-bit codes, with scales for each row. In forward a thread gets eight neighbours along K, where an MMA wants four
-// pairs that are 8 apart. So B comes permuted: of every 32 columns, place 8 j + i has column 4 i + j.
+// 4-bit codes, with scales for each row.
 template <class Format>
 struct alignas(1024) NibbleSlab {
   using Scale = typename Format::Scale;
   // Rows of scales may begin at any byte, so TMA cannot copy them. Each gets the aligned 8 bytes that cover its window.
   static constexpr int COPIES = ceil_div(BOX_COLUMNS / SCALE_COLUMNS * sizeof(Scale), 8) + !SCALES_ALIGNED;
   static constexpr int LANES = COPIES == 3 ? 4 : COPIES, PITCH = 8 * COPIES;
+  static constexpr bool SPLITS = Format::ORDER == SPLIT_PAIRS;
 
   char codes[BOXES * BOX_BYTES];
   char scales[BOXES * BOX_HEIGHT * PITCH];
@@ -102,37 +107,47 @@ struct alignas(1024) NibbleSlab {
   // A consumer thread's part of a K tile, before it is decoded. Several lanes need each scale, and one of them prepares
   // it. In forward a lane has one row's for both steps, and in backward two neighbouring rows'.
   struct Packed {
-    u32 words[2][4];
-    u32 own, of_rows[4];
+    static constexpr int WORDS = M_MAJOR ? 4 : 2 * PANELS;  // of a step
+    u32 words[WORDS / 2][4];
+    u32 own, of_rows[WORDS], own_bytes;
 
     void decode(const Format& format, int step, Fragments& a) {
-      Pairs pairs[4];
+      u32 factors[WORDS];
 #pragma unroll
-      for (int at = 0; at < 4; ++at) {
+      for (int at = 0; at < WORDS; ++at) {
         if (!M_MAJOR && step == 0) of_rows[at] = from_lane_keeping<28>(own, at);
-        u32 factors = M_MAJOR ? from_lane_keeping<3>(own, 16 * step + 4 * at) : of_rows[at];
-        if (!M_MAJOR && SCALE_COLUMNS == STEP_K) factors = twice(factors, step);  // Or both halves are alike.
-        format.decode(words[step][at], factors, pairs[at]);
+        factors[at] = M_MAJOR ? from_lane_keeping<3>(own, 16 * step + 4 * at) : of_rows[at];
+        if (!M_MAJOR && SCALE_COLUMNS == STEP_K) factors[at] = twice(factors[at], step);  // Or both halves are alike.
       }
+      auto word = [&](int at) { return words[(step * WORDS + at) / 4][(step * WORDS + at) % 4]; };
 #pragma unroll
-      for (int at = 0; at < 16; ++at) {
-        int of_m = M_MAJOR ? at % 4 : at / 4, of_k = M_MAJOR ? at / 4 : at % 4;
-        a[of_m / 2][of_k / 2][of_m % 2 + of_k % 2 * 2] = pairs[at / 4][at % 4];
+      for (int at = 0; at < 2 * PANELS; ++at) {
+        constexpr bool MERGES = M_MAJOR && PANELS == 1;  // The warp's bytes of two words make one.
+        int first = MERGES ? 2 * at : at, second = first + MERGES;
+        u32 codes = MERGES || (M_MAJOR && !SPLITS) ? pick_bytes(word(first), word(second), own_bytes) : word(at);
+        Pairs pairs;
+        format.decode(codes, {factors[first], factors[second]}, pairs);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+          int of_m = M_MAJOR ? pair % (2 * PANELS) : at, of_k = !M_MAJOR ? pair : pair < 2 ? first : second;
+          a[of_m / 2][of_k / 2][of_m % 2 + of_k % 2 * 2] = pairs[pair];
+        }
       }
     }
   };
 
   struct Reader {
-    u32 codes;
+    u32 codes, own_bytes;
     const char* scales[2];
 
     Reader(const NibbleSlab& slab, const Scales& given, int warp, int column) {
-      u32 row = M_MAJOR ? lane() : place_along_m(warp, lane() / 16, lane() / 8 % 2, lane() % 8);
-      codes = shared_address(slab.codes) + swizzled_place(row, M_MAJOR ? warp : 0);
+      own_bytes = PANELS == 2 ? 0x3120 : (SPLITS ? 0x6240 : 0x6420) + warp % 2 * 0x1111;
+      u32 row = M_MAJOR ? lane() : place_along_m(warp, lane() / 16 % PANELS, lane() / 8 % 2, lane() % 8);
+      codes = shared_address(slab.codes) + swizzled_place(row, M_MAJOR ? warp * PANELS / 2 : lane() / 16 / PANELS);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        u32 own = M_MAJOR ? 2 * lane() + half : place_along_m(warp, lane() / 2 % 2, lane() % 2, lane() / 4);
-        u32 along = first_byte(M_MAJOR ? 32 * warp : half * STEP_K);
+        u32 own = M_MAJOR ? 2 * lane() + half : place_along_m(warp, lane() / 2 % PANELS, lane() % 2, lane() / 4);
+        u32 along = first_byte(M_MAJOR ? 16 * PANELS * warp : half * STEP_K);
         scales[half] = slab.scales + (own * PITCH + lead(given, own, column) + along);
       }
     }
@@ -141,27 +156,26 @@ struct alignas(1024) NibbleSlab {
       Packed packed;
       u32 along = M_MAJOR ? k_tile * BLOCK_K * PITCH : first_byte(k_tile * BLOCK_K);
       auto scale = [&](int half) { return *reinterpret_cast<const Scale*>(scales[half] + along); };
-      packed.own = Format::factors(scale(0), scale(1));
+      packed.own = Format::factors(scale(0), scale(1)), packed.own_bytes = own_bytes;
 #pragma unroll
-      for (u32 step = 2 * k_tile; step < 2 * k_tile + 2; ++step) {
-        if constexpr (M_MAJOR) ldmatrix<true>(packed.words[step % 2], codes + step * STEP_K * SWIZZLE_BYTES);
-        else ldmatrix(packed.words[step % 2], codes ^ 16 * step);
+      for (u32 at = 0; at < Packed::WORDS / 2; ++at) {
+        if constexpr (M_MAJOR) ldmatrix<true>(packed.words[at], codes + (2 * k_tile + at) * STEP_K * SWIZZLE_BYTES);
+        else ldmatrix(packed.words[at], codes ^ 16 * (2 * k_tile + at));
       }
       return packed;
     }
   };
 };
 
-// FP8 codes, with scales for square blocks. In forward a thread gets four neighbours along K. So B comes permuted by
-// pairs of columns: of every 8 pairs, place 4 j + i has pair 2 i + j.
+// FP8 codes, with scales for square blocks.
 struct alignas(1024) ByteSlab {
   char codes[BOXES * BOX_BYTES];
-  float scales[BOXES * 2 * 4];  // for each 32 x 32 weights of each box
+  float scales[32];  // for each 32 x 32 weights of four boxes
 
   // A lane's scale is on its way during the wait for the slab.
   template <class Where, class Start>
   void load(const ExpertScales& expert, Barrier& full, Where corner_of, Start start) {
-    Corner corner = corner_of(lane() / 8);
+    Corner corner = corner_of(lane() / 8 % BOXES);
     const Scales& given = expert.parts[corner.part];
     int row = corner.row + lane() / 4 % 2 * 32, column = corner.column + lane() % 4 * 32;
     const char* from = expert.base(corner.part) + (given.rows_before + row) / SCALE_COLUMNS * given.row_stride;
@@ -175,18 +189,27 @@ struct alignas(1024) ByteSlab {
     full.arrive();
   }
 
-  // A whole K tile's codes would take too many registers, so its second step's are read as they are decoded.
+  // Two panels' codes of a whole K tile would take too many registers, so their second step's are read late.
   struct Packed {
-    u32 first[2][4];  // by panel. A word has four columns of a row, or in backward two columns of two rows.
-    u32 second_places[2];
+    struct Step {
+      u32 words[4];  // A word has four columns of a row, or in backward two columns of two rows.
+      float scale;
+    };
+    Step early[2];  // by panel, or by step
+    u32 second_places[PANELS];
     const float* scales;
+
+    Step read(u32 place, int step, int panel) const {
+      Step found;
+      ldmatrix<M_MAJOR>(found.words, place);
+      found.scale = scales[M_MAJOR ? 4 * step : 16 * panel + step];
+      return found;
+    }
 
     void decode(Fp8, int step, Fragments& a) const {
 #pragma unroll
-      for (int panel = 0; panel < 2; ++panel) {
-        u32 words[4] = {first[panel][0], first[panel][1], first[panel][2], first[panel][3]};
-        if (step == 1) ldmatrix<M_MAJOR>(words, second_places[panel]);
-        float scale = scales[M_MAJOR ? 4 * step : 16 * panel + step];
+      for (int panel = 0; panel < PANELS; ++panel) {
+        auto [words, scale] = PANELS * step < 2 ? early[step + panel] : read(second_places[panel], step, panel);
 #pragma unroll
         for (int at = 0; at < 4; ++at) {
           float2 one = Fp8::decode(words[at], 0, scale), other = Fp8::decode(words[at], 1, scale);
@@ -203,24 +226,25 @@ struct alignas(1024) ByteSlab {
     const float* scales;
 
     Reader(const ByteSlab& slab, const Scales&, int warp, int) {
-      u32 row = M_MAJOR ? warp / 4 * BOX_HEIGHT + lane() : place_along_m(warp, 0, lane() / 8 % 2, lane() % 8);
-      codes = shared_address(slab.codes) + swizzled_place(row, M_MAJOR ? warp % 4 * 2 : lane() / 16);
-      scales = slab.scales + 8 * (warp / 4) + (M_MAJOR ? warp % 4 : warp % 4 / 2 * 4);
+      int m = place_along_m(warp, 0, 0, 0), box = m / (M_MAJOR ? BOX_COLUMNS : BOX_HEIGHT);
+      u32 row = M_MAJOR ? box * BOX_HEIGHT + lane() : m + lane() % 16;
+      codes = shared_address(slab.codes) + swizzled_place(row, M_MAJOR ? m % BOX_COLUMNS / 16 : lane() / 16);
+      scales = slab.scales + 8 * box + (M_MAJOR ? m % BOX_COLUMNS / 32 : m % BOX_HEIGHT / 32 * 4);
     }
 
     u32 place(u32 step, int panel) const {
-      if (M_MAJOR) return (codes ^ 16 * panel) + (step / 2 * 2 * BOX_HEIGHT + step % 2 * STEP_K) * SWIZZLE_BYTES;
+      if (M_MAJOR) return (codes ^ 16 * panel) + (step / 2 * ACROSS * BOX_HEIGHT + step % 2 * STEP_K) * SWIZZLE_BYTES;
       return (codes ^ 32 * step) + place_along_m(0, panel, 0, 0) * SWIZZLE_BYTES;
     }
 
     Packed read(u32 k_tile) const {
       Packed packed;
+      packed.scales = scales + k_tile * (M_MAJOR ? 8 * ACROSS : 2);
 #pragma unroll
-      for (int panel = 0; panel < 2; ++panel) {
-        ldmatrix<M_MAJOR>(packed.first[panel], place(2 * k_tile, panel));
-        packed.second_places[panel] = place(2 * k_tile + 1, panel);
+      for (int at = 0; at < 2; ++at) {
+        packed.early[at] = packed.read(place(2 * k_tile + at / PANELS, at % PANELS), at / PANELS, at % PANELS);
+        packed.second_places[at % PANELS] = place(2 * k_tile + 1, at % PANELS);
       }
-      packed.scales = scales + k_tile * (M_MAJOR ? 16 : 2);
       return packed;
     }
   };

@@ -6,7 +6,7 @@
 struct Tile {
   int group;       // -1 once no work is left
   int start, end;  // rows of the group
-  int n, m;        // where the tile begins. All blocks of a cluster have the same m.
+  int n, m;        // where the tile begins
 };
 
 struct Groups {

@@ -40,8 +40,8 @@ __forceinline__ void wgmma(float (&acc)[{count}], {a_parameter}, u32 b, bool acc
 def header() -> str:
     """Overloads of `wgmma<A, B, ...>(acc, a, b, accumulate)`. The types choose the instruction, and `acc` its N.
 
-    An operand is MN-major if M or N is its contiguous side, and not K. For N = 16, 32, ... 128, `a` can also be the
+    An operand is MN-major if M or N is its contiguous side, and not K. For N up to 128, `a` can also be the
     four registers that `ldmatrix` fills.
     """
-    overloads = [*(_overload(width, False) for width in WIDTHS), *(_overload(width, True) for width in WIDTHS[1:16:2])]
+    overloads = [*(_overload(width, False) for width in WIDTHS), *(_overload(width, True) for width in WIDTHS[:16])]
     return '#pragma once\n#include "tensor_cores.cuh"\n' + "".join(overloads)

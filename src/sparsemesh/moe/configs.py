@@ -60,7 +60,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """How the kernels for Hopper GPUs tile all the GEMMs of a pass. A tile is 256 columns wide."""
+    """How the kernels for Hopper GPUs tile all the GEMMs of a pass. A tile is 256 columns wide, unless it is `tall`."""
 
     rows: int = 128
     """The most rows of an expert in one thread block's tile. Under 48 leave room for a deeper load pipeline.
@@ -71,7 +71,13 @@ class HopperConfig:
     """Thread blocks that take different rows of one expert, and share each load of its matrix.
 
     Clusters of two claim tiles as they fall free. Single blocks, which are for few rows, take them in turn.
-    On a quantized matrix, 2 gives single blocks that claim their tiles.
+    On a quantized matrix, 2 gives single blocks that claim their tiles, unless those are `tall`.
+    """
+    _: KW_ONLY
+    tall: bool = False
+    """On a quantized matrix, the GEMMs that gather no tokens take twice the rows and half the columns.
+
+    They then decode each weight half as often. A cluster's blocks take different columns, and share the rows.
     """
 
     def __post_init__(self) -> None:
@@ -188,7 +194,7 @@ def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
         return []
     tiles, hopper = [getattr(config, name) for name in config.TILES], config.hopper
     numbers = [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
-    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster]
+    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster, int(hopper.tall)]
 
 
 @lru_cache(maxsize=256)
@@ -202,5 +208,5 @@ def from_numbers(kind: type[Pass], *numbers: int) -> Pass | None:
     }
     gather_once, *hopper = rest
     if hopper:
-        fields["hopper"] = HopperConfig(*hopper)
+        fields["hopper"] = HopperConfig(*hopper[:2], tall=bool(hopper[2]))
     return kind(**fields, gather_once=bool(gather_once))

@@ -60,6 +60,10 @@ def _unless_quantized(option: Option[MoEShape, Config]) -> Option[MoEShape, Conf
     return Option(option.config, lambda shape: not shape.format and option.suits(shape))
 
 
+def _quantized_between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
+    return Option(config, lambda shape: bool(shape.format) and _between(fewest, most, config).suits(shape))
+
+
 def _awkward(config: Config) -> Option[MoEShape, Config]:
     return Option(config, lambda shape: shape.is_awkward)
 
@@ -101,15 +105,13 @@ _HOPPER_FORWARD["hopper-8"] = Option(
     ForwardConfig(_SHORT, _SHORT, hopper=HopperConfig(8, cluster=1)),
     lambda shape: not shape.is_awkward and shape.rows_each <= 4 and shape.rows <= 512,
 )
-# Beside 64 rows, there is room for twice as many slabs of a quantized matrix as beside 128.
-_HOPPER_FORWARD["hopper-64"] = Option(
-    ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1)),
-    lambda shape: bool(shape.format) and not shape.is_awkward and 4 <= shape.rows_each <= 64,
-)
-_HOPPER_FORWARD["hopper-tall"] = Option(
-    ForwardConfig(_DECODING, _DECODING, hopper=HopperConfig(128, cluster=2)),
-    lambda shape: bool(shape.format) and not shape.is_awkward and shape.rows_each >= 32,
-)
+_TALL = HopperConfig(128, tall=True)
+_HOPPER_FORWARD |= {
+    # Beside 64 rows, there is room for twice as many slabs of a quantized matrix as beside 128.
+    "hopper-64": _quantized_between(4, 64, ForwardConfig(_MEDIUM, _MEDIUM, hopper=HopperConfig(64, cluster=1))),
+    "hopper-wide": _quantized_between(48, 512, ForwardConfig(_DECODING, _DECODING, hopper=HopperConfig(128))),
+    "hopper-tall": _quantized_between(256, inf, ForwardConfig(_DECODING, _DECODING, hopper=_TALL)),
+}
 _PORTABLE_FORWARD = _ANY_FORWARD | {
     "portable": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE)),
     "portable-copy": _between(32, inf, ForwardConfig(_PORTABLE, _PORTABLE, gather_once=True)),
@@ -135,6 +137,9 @@ _HOPPER_BACKWARD = _hopper_menu(
 )
 # On quantized matrices they win nowhere, and some spill.
 _HOPPER_BACKWARD |= {name: _unless_quantized(_HOPPER_BACKWARD[name]) for name in ("16x128", "64x128")}
+_HOPPER_BACKWARD["hopper-tall"] = _quantized_between(
+    256, inf, replace(_HOPPER_BACKWARD["hopper-2x128"].config, hopper=_TALL)
+)
 _PORTABLE_BACKWARD = _ANY_BACKWARD | {
     "portable": _between(32, inf, BackwardConfig(replace(_PORTABLE, slices=4), _PORTABLE, _PORTABLE, gather_once=True)),
 }
@@ -150,12 +155,14 @@ _RULES = {
 }
 _PORTABLE_RULE = {12: "16x128", 96: "64x128", inf: "portable"}
 # A busy expert's second tile decodes its weights again, and so costs as much as the first. Taller tiles start sooner.
-_DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-128", inf: "hopper-tall"}
+_DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-128", inf: "hopper-wide"}
 
 
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.is_awkward:
         return "generic"
+    if shape.format and gpu.arch == 90 and shape.rows_each > 384:
+        return "hopper-tall"
     rule = _PORTABLE_RULE if shape.format and gpu.arch != 90 else _RULES.get(gpu.arch, _PORTABLE_RULE)
     return next(name for most, name in rule.items() if shape.rows_each <= most)
 
@@ -165,7 +172,7 @@ def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     # Each slot's blocks read all the slots, and an expert's ninth row reads its matrix again.
     if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
         return "hopper-8"
-    if shape.format and name.startswith("hopper"):
+    if shape.format and name.startswith("hopper") and name != "hopper-tall":
         return next(taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most)
     # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
     return f"{name}-copy" if shape.expert_width > 2048 and f"{name}-copy" in FORWARD.menu(gpu) else name

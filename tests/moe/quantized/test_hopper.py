@@ -12,7 +12,7 @@ from sparsemesh import MoEConfig, fused_moe
 pytestmark = needs_hopper
 
 FORMATS = ["fp8", "mxfp4", "int4", "nf4"]
-SHORT, TALL = forced(MENU["hopper-16"]), forced(MENU["hopper-2x128"])
+SHORT, TALL = forced(MENU["hopper-16"]), forced(MENU["hopper-tall"])
 
 
 @pytest.mark.parametrize("format", FORMATS)

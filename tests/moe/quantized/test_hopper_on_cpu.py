@@ -17,7 +17,8 @@ from sparsemesh.moe.backends.hopper import gemms
 
 pytestmark = needs_emulator
 
-SHORT, TALL = forced(MENU["hopper-16"]), forced(HopperConfig(48))
+SHORT, TALL = forced(MENU["hopper-16"]), forced(HopperConfig(16, tall=True))
+TALLER = forced(HopperConfig(48, tall=True))
 GPT_OSS = LAYOUTS["gpt-oss"] | {"transposed": False}
 
 
@@ -32,11 +33,12 @@ GPT_OSS = LAYOUTS["gpt-oss"] | {"transposed": False}
     ],
 )
 def test_formats_and_sizes_that_no_block_divides(format, block, sizes, layout):
-    check(case_of([17, 0, 3], *sizes, **layout).quantize(format, block), config=SHORT)
+    case = case_of([33, 0, 3], *sizes, **layout).quantize(format, block)
+    assert_same_bits(check(case, config=SHORT), case.run(config=TALL))
 
 
 def test_every_width_and_more_tiles_than_the_queue_holds():
-    check(case_of([*range(1, 50, 8), *[0] * 30, 2, 600], 64, 32).quantize("mxfp4"), config=TALL)
+    check(case_of([*range(1, 100, 15), *[0] * 30, 2, 1500], 64, 32).quantize("mxfp4"), config=TALLER)
 
 
 @pytest.mark.usefixtures("plain_thin_gemms")
@@ -45,8 +47,8 @@ def test_lora_comes_through_the_slabs(format, layout):
     case = case_of([17, 12], 288, 96, ranks=(80, 5), **layout).quantize(format, 32)
     for name, each in case.quantized.items() if format == "fp8" else ():
         case.quantized[name] = QuantizedWeight(each.data, each.scales.to(torch.float8_e8m0fnu), format)
-    check(case, config=SHORT)
-    assert_zero_b_changes_no_bit(case, config=SHORT)
+    check(case, config=TALL)
+    assert_zero_b_changes_no_bit(case, config=TALL)
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "int4", "nf4", "fp8"])
@@ -73,7 +75,7 @@ def test_a_chunk_permutes_its_own_tokens():
 
 OMISSIONS = {
     "the wait for an empty slab": ("shared.slab_empty[state.stage].wait(state.phase - 1);", ""),
-    "the wait for a stage's MMAs": ("    wgmma_wait();\n    if (lane() == 0) empty", "if (lane() == 0) empty"),
+    "the wait for a stage's MMAs": ("    wgmma_wait();\n    if (CLUSTER == 1", "if (CLUSTER == 1"),
 }
 
 

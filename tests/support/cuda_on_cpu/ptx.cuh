@@ -181,6 +181,12 @@ inline void __stcs(uint4* place, uint4 value) {
 
 inline void atomicAdd(u32* pointer, u32 value) { own_block().shared[place_in_shared(pointer)] += value; }
 
+inline void prefetch_line(const void*) {}
+
+inline void __builtin_assume(bool holds) {
+  if (!holds) fail("a false assumption");
+}
+
 inline int atomicAdd(int* in_global, int value) { return (*in_global += value) - value; }
 inline int count_arrival(int* counter) { return (*counter)++; }
 

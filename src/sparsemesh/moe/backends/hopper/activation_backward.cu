@@ -2,20 +2,23 @@
 #include "activation.cuh"
 #include "row_gemm.cuh"
 
-// Adds up each of four values over the warp. The lanes of the i-th quarter get the i-th sum.
-inline float sum_four(const float (&values)[4]) {
+// Adds up each of two or four values over the warp. The lanes of the i-th half or quarter get the i-th sum.
+template <int COUNT>
+float sum_each(const float (&values)[COUNT]) {
   auto fold = [](float low, float high, int bit) {
     return (lane() & bit ? high : low) + __shfl_xor_sync(ALL_LANES, lane() & bit ? low : high, bit);
   };
-  float sum = fold(fold(values[0], values[2], 16), fold(values[1], values[3], 16), 8);
+  float sum = fold(values[0], values[COUNT / 2], 16);
+  if constexpr (COUNT == 4) sum = fold(sum, fold(values[1], values[3], 16), 8);
 #pragma unroll
-  for (int bit = 4; bit > 0; bit /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, bit);
+  for (int bit = 16 / COUNT; bit > 0; bit /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, bit);
   return sum;
 }
 
 struct BackwardEpilogue {
   static constexpr bool REGISTER_HEAVY = CLAMPED || CURVE == gelu;
-  static constexpr int BATCH = 4;
+  // Decoding leaves this epilogue few registers, and little of the instruction cache.
+  static constexpr int BATCH = QUANTIZED ? 2 : 4;
 
   const RoutingWeight* weights;
   const int* slot_of_row;
@@ -35,6 +38,7 @@ struct BackwardEpilogue {
       grads[Pre::up_at(at)] = g[at] * weight * by_up;
     }
     Pre::rounded(grads).store_if(grad_pre.at(row, 0), unit, units, live && grad_pre.base);
+    if (QUANTIZED && !weighted_hidden.base) return partial;
     Eight<ElementD>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
     return partial;
   }
@@ -74,15 +78,15 @@ struct BackwardEpilogue {
         float weight = from_lane(weight_of_row, base + at);
         float partial = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
         partials[at] = inside ? partial : 0;
-        // Decoding leaves no registers for a second batch, so each row is replaced once it is done.
+        // Without room for a second batch, each row is replaced once it is done.
         if (QUANTIZED && base + BATCH + at < count) {
           ahead[at] = Pre::streamed(pre.at(row(base + BATCH + at), 0), unit, units);
         }
       }
-      float sum = sum_four(partials);
-      int at = base + lane() / 8;
+      float sum = sum_each(partials);
+      int at = base + lane() / (32 / BATCH);
       u32 part = row(at) * ceil_div(units, BLOCK_M) + tile.m / BLOCK_M;
-      if (routing_partials && lane() % 8 == 0 && at < count) nth(routing_partials, part) = sum;
+      if (routing_partials && lane() % (32 / BATCH) == 0 && at < count) nth(routing_partials, part) = sum;
     }
   }
 };

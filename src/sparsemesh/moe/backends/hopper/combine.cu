@@ -19,6 +19,8 @@ static_assert(sizeof(Combine) == 8 * ARGUMENT_WORDS);
 
 extern "C" __global__ void __launch_bounds__(128, 6) combine(const __grid_constant__ Combine job) {
   u32 token = blockIdx.x / job.blocks_each, thread = blockIdx.x % job.blocks_each * blockDim.x + threadIdx.x;
+  if (threadIdx.x == 0) prefetch_line(job.row_of_slot + token * TOP_K);  // The GEMMs may have pushed them out of L2.
+  if (threadIdx.x == 0 && job.weights) prefetch_line(job.weights + token * TOP_K);
   wait_for_earlier_kernel();
 
   if (8 * thread < job.width) {

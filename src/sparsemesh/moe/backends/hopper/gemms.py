@@ -13,7 +13,7 @@ import torch
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import View
-from sparsemesh.hopper.pipeline import MMA_M, GemmTypes, GroupedGemm
+from sparsemesh.hopper.pipeline import BLOCK_M, MMA_M, GemmTypes, GroupedGemm
 from sparsemesh.moe.backends.hopper import quantized
 from sparsemesh.moe.problem import WHOLE, Chunk
 from sparsemesh.moe.weights import ExpertMatrix, Experts
@@ -31,6 +31,8 @@ class Layer(NamedTuple):
     """The most rows of a tile."""
     offsets: View | None = None
     chunk: Chunk = WHOLE
+    tall: bool = False
+    """`HopperConfig.tall`."""
 
 
 def is_transposed(matrices: View) -> bool:
@@ -111,10 +113,12 @@ def _row_gemm(
     factor, bias = (given.b, given.bias) if transpose else (given.a, None)
     columns = layer.experts.sizes[2 if given is layer.experts.down else 1] if is_quantized else parts[0].shape[2]
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
-    terms, box_rows = 1 if in_halves else len(matrices), 16 if layer.block_n % 32 else 32
+    is_tall = layer.tall and is_quantized and not gathered
+    block_n, block_m = (2 * layer.block_n, BLOCK_M // 2) if is_tall else (layer.block_n, BLOCK_M)
+    terms, box_rows = 1 if in_halves else len(matrices), 16 if block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose
-    constants |= {"ROWS": layer.block_n, "BOX_ROWS": box_rows, "M_MAJOR": m_major, "HALVES": in_halves}
+    constants |= {"ROWS": block_n, "BOX_ROWS": box_rows, "M_MAJOR": m_major, "HALVES": in_halves}
     constants |= {"BIASED": bias is not None, "Bias": bias.dtype if bias else result}
     maps = [None if gathered else _rows_map(rows, terms, box_rows), matrix_map(matrices[0]), matrix_map(matrices[-1])]
     constants["RANK"] = low.shape[1] if low else 0
@@ -123,19 +127,20 @@ def _row_gemm(
     bias_words = (0, 0, 0) if bias is None else (bias.address, *bias.strides)
     words = (terms, size_k, size_m, *b_words, *bias_words, *epilogue)
     if is_quantized:
-        decoding = quantized.decoding(given, columns, in_halves)
+        decoding = quantized.decoding(given, columns, in_halves, 256 if transpose else block_m)
         constants, words = constants | decoding.constants, words + decoding.words
     types = GemmTypes(_one_dtype(*([rows] if is_quantized else matrices), factor), _one_dtype(rows, low), result)
-    return GroupedGemm(_FOLDER / f"{name}.cu", types, constants | (more or {}), tuple(maps), words, not is_quantized)
+    path, multicasts = _FOLDER / f"{name}.cu", is_tall or not is_quantized
+    return GroupedGemm(path, types, constants | (more or {}), tuple(maps), words, multicasts, block_m)
 
 
 def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, permutes: bool = False) -> GroupedGemm:
     """From the tokens `x [T, H]`, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     experts = layer.experts
+    order = quantized.order_for(experts.down) if permutes else "AS_GIVEN"
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
-        gathered=True, in_halves=experts.in_halves,
-        more=activation_constants(experts) | {"PERMUTES_FOR": quantized.bits_of(experts.down) if permutes else 0},
+        gathered=True, in_halves=experts.in_halves, more=activation_constants(experts) | {"HIDDEN_ORDER": order},
     )  # fmt: skip
 
 
@@ -155,8 +160,8 @@ def permute(layer: Layer, rows: View, out: View, independent: bool = False) -> L
     words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // 32)
     routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number, independent)
     constants: Constants = {"CHUNKS": chunk.of, "TOP_K": top_k, "ARGUMENT_WORDS": len(words + routing)}
-    bits = quantized.bits_of(layer.experts.down if rows == out else layer.experts.gate_up)
-    source = source_of(_FOLDER / "permute.cu", constants | {"BITS": bits})
+    order = quantized.order_for(layer.experts.down if rows == out else layer.experts.gate_up)
+    source = source_of(_FOLDER / "permute.cu", constants | {"ORDER": order})
     return Launch(source, -(-pieces // threads), threads, 0, (), words + routing, early=not chunk.first_sms)
 
 
@@ -179,8 +184,6 @@ def activation_backward(
     parts: View | None, low: View | None,
 ) -> GroupedGemm:  # fmt: skip
     """From `grad_out [T, H]`. Float32 `parts [R, ceil(I / BLOCK_M)]` gets the routing weights' gradient in terms."""
-    if layer.experts.down.scales is not None:  # Wider tiles and decoding would leave this epilogue too few registers.
-        layer = layer._replace(block_n=min(layer.block_n, 112))
     outputs = (*_rows(grad_pre), *_rows(hidden), parts.address if parts else 0)
     return _row_gemm(
         "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, grad_pre, hidden),

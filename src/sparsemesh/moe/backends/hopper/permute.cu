@@ -1,6 +1,6 @@
-// Puts rows' columns in the order that slab.cuh gives for the forward of a matrix whose codes have so many BITS.
+// Puts rows' columns in the ORDER that the forward of a quantized matrix wants.
 // A warp takes 32 pieces of 32 columns, and reads them before it writes, so `to` may be `from`.
-#include "numbers.cuh"
+#include "column_order.cuh"
 
 struct Permute {
   const uint4* from;
@@ -23,8 +23,8 @@ static_assert(sizeof(Permute) == 8 * ARGUMENT_WORDS);
 
 // Vector `j` of a piece.
 inline uint4 permuted(const uint4 (&given)[4], int j) {
-  if constexpr (BITS == 4) {
-    auto pair = [&](uint4 v) { return __byte_perm(j < 2 ? v.x : v.y, j < 2 ? v.z : v.w, j % 2 ? 0x7632 : 0x5410); };
+  if constexpr (ORDER != TWO_PAIRS) {
+    auto pair = [&](uint4 eight) { return pair_of<ORDER>(eight, j); };
     return {pair(given[0]), pair(given[1]), pair(given[2]), pair(given[3])};
   }
   uint4 one = j < 2 ? given[0] : given[2], other = j < 2 ? given[1] : given[3];

@@ -6,7 +6,7 @@ import torch
 
 from sparsemesh.hopper.compiler import Constants
 from sparsemesh.hopper.launch import View
-from sparsemesh.moe.quantized.formats import E8M0, FP8, INT4
+from sparsemesh.moe.quantized.formats import E8M0, FP8, INT4, NF4
 from sparsemesh.moe.weights import ExpertMatrix
 
 
@@ -20,6 +20,11 @@ class Decoding(NamedTuple):
 def bits_of(matrix: ExpertMatrix[View]) -> int:
     """Of one weight."""
     return matrix.format.bits if matrix.format else 16
+
+
+def order_for(matrix: ExpertMatrix[View]) -> str:
+    """The `ColumnOrder` of the rows that its forward takes."""
+    return "TWO_PAIRS" if matrix.format is FP8 else "FOUR_PAIRS" if matrix.format is NF4 else "SPLIT_PAIRS"
 
 
 def as_bytes(data: View) -> View:
@@ -45,8 +50,8 @@ def is_readable(matrix: ExpertMatrix[View]) -> bool:
     return len(strides) == 1
 
 
-def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool) -> Decoding:
-    """For a GEMM that takes a pair, the halves of one matrix, or else a whole one."""
+def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool, window: int = 256) -> Decoding:
+    """For a GEMM that takes a pair, the halves of one matrix, or else a whole one, `window` columns at a time."""
     found, first, rows = matrix.format, matrix.scales, matrix.values.shape[1]
     assert found is not None
     assert first is not None
@@ -63,7 +68,7 @@ def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool) -> Decod
         "Quantized": found.name.capitalize(),
         "SCALE_COLUMNS": width,
         "SCALES_E8M0": first.dtype in E8M0,
-        "SCALES_ALIGNED": found is FP8 or row_stride % min(256 // width * size, 8) == 0,
+        "SCALES_ALIGNED": found is FP8 or row_stride % min(window // width * size, 8) == 0,
     }
     words = [
         (scales.address, size * scales.strides[0], row_stride, before, rows, columns)

@@ -13,12 +13,14 @@ struct RowGemm {
   // With HALVES, a tile has the same columns of the gate and of the up half, side by side.
   static constexpr int COLUMNS = HALVES ? BLOCK_M / 2 : BLOCK_M;
   static constexpr int TAIL_K_STEPS = RANK / MMA_K;
+  // The blocks of a cluster share A, and so lie along N. Of a quantized A there is little, so they share B.
+  static constexpr int BLOCKS_N = QUANTIZED ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
 
   TensorMap sorted;  // the rows, BOX_ROWS at a time, unless they are GATHERED
   // The two HALVES, or the two `terms` of a sum of GEMMs. LoRA adds its factor, and the low-rank rows.
   TensorMap matrices[RANK ? 4 : 2];
   Groups groups;
-  alignas(8) int independent, terms, size_k, size_m;  // Each matrix is K by M.
+  alignas(8) int order, terms, size_k, size_m;  // Each matrix is K by M.
   Gathered gathered;
   const Bias* bias;
   i64 bias_strides[2];
@@ -28,24 +30,23 @@ struct RowGemm {
 
   // A slab's boxes are the panels in forward. In backward they go along M as far as the tile does, and then along K.
   Corner corner(Tile tile, int term, int k, int box) const {
-    constexpr int ACROSS = BLOCK_M / BOX_COLUMNS;
     if (M_MAJOR) return {term, k + box / ACROSS * BOX_HEIGHT, tile.m + box % ACROSS * BOX_COLUMNS};
     return {HALVES ? box / 2 : 0, tile.m + box * BOX_HEIGHT % COLUMNS, k};
   }
 #endif
 
-  int count_tiles(int rows) const { return ceil_div(rows, CLUSTER * ROWS) * ceil_div(size_m, COLUMNS); }
+  int count_tiles(int rows) const { return ceil_div(rows, BLOCKS_N * ROWS) * ceil_div(size_m, BLOCKS_M * COLUMNS); }
 
   // An expert's rows are partitioned evenly, in the MMAs' steps. A short last tile would load as much of A as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
     constexpr int STEP = QUANTIZED ? 16 : 8;
-    int blocks = ceil_div(end - start, CLUSTER * ROWS), units = ceil_div(end - start, CLUSTER * STEP);
+    int blocks = ceil_div(end - start, BLOCKS_N * ROWS), units = ceil_div(end - start, BLOCKS_N * STEP);
     // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
     int band = terms * size_k > 8192 ? min(BAND, 6) : BAND;
-    auto [block, column] = rasterize(number, blocks, ceil_div(size_m, COLUMNS), band);
+    auto [block, column] = rasterize(number, blocks, ceil_div(size_m, BLOCKS_M * COLUMNS), band);
     int each = units / blocks, spare = units % blocks, rows = STEP * (each + (block < spare));
-    int first = start + CLUSTER * STEP * (block * each + min(block, spare)) + rank * rows;
-    return {expert, min(first, end), min(first + rows, end), 0, column * COLUMNS};
+    int first = start + BLOCKS_N * STEP * (block * each + min(block, spare)) + (BLOCKS_M > 1 ? 0 : rank * rows);
+    return {expert, min(first, end), min(first + rows, end), 0, (BLOCKS_M * column + rank % BLOCKS_M) * COLUMNS};
   }
 
   int count_k_steps(Tile) const { return terms * ceil_div(size_k, BLOCK_K) * (BLOCK_K / MMA_K); }
@@ -62,13 +63,13 @@ struct RowGemm {
   // This block's panels of A. `from(half)` is a half's map, in which the second begins at `second_half`.
   template <class From>
   static void load_panels(Tile tile, int k, ElementA* a, Barrier& full, int second_half, From from) {
-    constexpr int PER_BLOCK = BLOCK_M / MMA_M / CLUSTER;
+    constexpr int PER_BLOCK = BLOCK_M / MMA_M / BLOCKS_N;
     constexpr bool ALONG_M = M_MAJOR && !QUANTIZED;  // Beside a quantized matrix, LoRA's factor is always K-major.
 #pragma unroll
     for (int at = 0; at < PER_BLOCK; ++at) {
-      int panel = block_rank() * PER_BLOCK + at, half = HALVES ? panel / 2 : 0;
+      int panel = block_rank() % BLOCKS_N * PER_BLOCK + at, half = HALVES ? panel / 2 : 0;
       int column = tile.m + panel * MMA_M % COLUMNS + half * second_half;
-      from(half)->template load<CLUSTER>(
+      from(half)->template load<BLOCKS_N>(
           a + panel * MMA_M * BLOCK_K, full, ALONG_M ? column : k, ALONG_M ? k : column, tile.group);
     }
   }
@@ -76,8 +77,9 @@ struct RowGemm {
   // Rows past the tile's end may hold anything, since each row of the result depends on its own alone.
   static void load_rows(const TensorMap& rows, Tile tile, int k, int term, ElementB* b, Barrier& full) {
 #pragma unroll
-    for (int row = 0; row < ROWS; row += BOX_ROWS) {
-      if (row < count_boxes(tile) * BOX_ROWS) rows.load(b + row * BLOCK_K, full, k, term, tile.start + row);
+    for (int first = 0; first < ROWS; first += BLOCKS_M * BOX_ROWS) {
+      int row = first + block_rank() % BLOCKS_M * BOX_ROWS;
+      if (row < count_boxes(tile) * BOX_ROWS) rows.load<BLOCKS_M>(b + row * BLOCK_K, full, k, term, tile.start + row);
     }
   }
 
@@ -102,7 +104,8 @@ struct RowGemm {
   }
 
   struct Gatherer : GatherLane {
-    static constexpr int COUNT = ROWS / 8;
+    // A branch among the copies costs as much as five of them.
+    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > 64 && QUANTIZED ? 64 : 16;
     const ElementB* sources[COUNT];
     int rows, columns_left;
 
@@ -119,7 +122,7 @@ struct RowGemm {
 
     void copy(int k_tile, u32 b) {
 #pragma unroll
-      for (int at = 0; at < COUNT && at / 2 * 16 < rows; ++at) {
+      for (int at = 0; at < COUNT && at * 8 / AT_ONCE * AT_ONCE < rows; ++at) {
         cp_async_16(b + place + EIGHT_ROWS * at, sources[at] + k_tile * BLOCK_K, k_tile * BLOCK_K < columns_left);
       }
     }

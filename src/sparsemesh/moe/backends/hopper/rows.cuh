@@ -41,11 +41,11 @@ struct GatherLane {
 };
 
 // The plain epilogue: copies the first rows and columns of the staging tile to `out`, which autocast may make another
-// type. A warp starts its copies one by one, so all warps share them.
+// type. A warp starts its bulk copies one by one, so all warps share them, and a narrow tile does without.
 template <class Number, int HEIGHT, int WIDTH>
 void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out, int rows, int columns) {
   rows = min(rows, HEIGHT), columns = min(columns, WIDTH);
-  if constexpr (IS_SAME<Number, ElementD>) {
+  if constexpr (IS_SAME<Number, ElementD> && PANELS == 2) {
     if (columns <= 0) return;
     fence_proxy_async();  // For the consumers, who have no time for it.
 #pragma unroll 1
@@ -60,8 +60,12 @@ void store_staged(Staging<HEIGHT, WIDTH>& staging, int thread, Rows<Number> out,
 #pragma unroll 4
     for (int row = thread / LANES; row < rows; row += 32 * EPILOGUE_WARPS / LANES) {
       auto values = Eight<ElementD>::at(&staging.rows[row][column]);
-      float wide[8] = {values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]};
-      store_eight(out.at(row, column), wide);
+      if constexpr (IS_SAME<Number, ElementD>) {
+        values.store_if(out.at(row, column), true);
+      } else {
+        float wide[8] = {values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]};
+        store_eight(out.at(row, column), wide);
+      }
     }
   }
 }

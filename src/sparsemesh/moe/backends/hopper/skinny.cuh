@@ -5,7 +5,7 @@
 #pragma once
 #include "copies.cuh"
 #include "decoding.cuh"
-#include "slots.cuh"
+#include "histogram.cuh"
 #include "tensor_cores.cuh"
 
 #ifndef Quantized
@@ -16,13 +16,14 @@ struct Quantized {
 constexpr int SCALE_COLUMNS = 1;
 #endif
 
-constexpr int THREADS = 128, HEIGHT = 64, BITS = Quantized::BITS;
+constexpr int HEIGHT = 64, BITS = Quantized::BITS;
 constexpr int COLUMNS = HALVES ? HEIGHT / 2 : HEIGHT;  // of the result. With HALVES, a block has them of both.
 constexpr int BLOCK_K = BITS < 16 ? 256 : 128, STEP_K = 32;
 // A stage's weights lie in lines, which run along K unless the matrix is M_MAJOR.
 constexpr int LINES = M_MAJOR ? BLOCK_K : HEIGHT, LINE_VECTORS = (M_MAJOR ? HEIGHT : BLOCK_K) * BITS / 128;
-// A row's scales may begin at any byte, so it gets the aligned 8 bytes that cover them.
-constexpr int SCALE_COPIES = BITS == 16 ? 0 : ceil_div(BLOCK_K / SCALE_COLUMNS * SCALE_BYTES, 8) + 1;
+// A block loads all its scales at once: each row's, or in FP8 those of each warp's rows. They may begin at any byte, so
+// a row gets the SCALE_COPIES aligned 8 bytes that cover them.
+constexpr int SCALE_HEIGHT = BITS == 4 ? 1 : 16;
 
 // A matrix, or one of its HALVES. Strides are in bytes.
 struct Part {
@@ -35,13 +36,16 @@ struct Part {
 struct alignas(128) Stage {
   uint4 weights[LINES][LINE_VECTORS];  // swizzled
   uint4 tokens[GROUP][BLOCK_K / 8 + 16 / BITS];  // padded, for each way of reading them
-  alignas(16) char scales[SCALE_COPIES ? HEIGHT : 1][SCALE_COPIES ? 8 * SCALE_COPIES : 16];
 };
 
-struct Shared {
-  Stage stages[STAGES];
+// One after the other.
+union Shared {
+  Histogram histogram;
+  struct {
+    Stage stages[STAGES];
+    alignas(8) char scales[HEIGHT / SCALE_HEIGHT][SCALE_COPIES ? 8 * SCALE_COPIES : 8];
+  } operands;
   alignas(16) Element results[GROUP][HEIGHT];
-  int members[GROUP];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -61,15 +65,14 @@ struct SkinnyGemm {
   Shared& shared;
   int expert, m;
   const char* sources[COPIES];
-  const char* own_scales;
   const Element* own_token;  // null past the group's end
-  u32 scale_leads[2];
+  const char* own_scales[2];  // in shared memory, for this thread's row in each half of its warp's
   Format format;
 
   const Part& part_of(int inside) const { return matrix.parts[HALVES ? inside / COLUMNS : 0]; }
 
   // Past the matrix's end, its last `span` rows again. Nobody reads their results.
-  i64 row_of(int inside, int span = 1) const { return min(m + inside % COLUMNS, matrix.size_m - span); }
+  u32 row_of(int inside, int span = 1) const { return min(m + inside % COLUMNS, matrix.size_m - span); }
 
   const char* scales_of(int inside) const {
     const Part& part = part_of(inside);
@@ -79,17 +82,13 @@ struct SkinnyGemm {
 
   static u32 scale_byte(u32 column) { return column / SCALE_COLUMNS * SCALE_BYTES; }
 
-  // How far into its first copy a row's window begins, given the first stage's. Mostly all stages have the same.
-  static u32 lead_at(int k, u32 first) {
-    return BLOCK_K / SCALE_COLUMNS * SCALE_BYTES % 8 ? (first + scale_byte(k)) % 8 : first;
-  }
-
   static int accumulator_inside(int half) { return threadIdx.x / 32 * 16 + 8 * half + lane() / 4; }
 
   // `token_of(n)` is the group's n-th row of operand B.
   template <class Token>
   SkinnyGemm(const Matrix& matrix, Shared& shared, Group group, int m, Token token_of)
       : matrix(matrix), shared(shared), expert(group.expert), m(m) {
+    __builtin_assume(threadIdx.x < THREADS);
     int vector = threadIdx.x % LINE_VECTORS, member = threadIdx.x / 16;
 #pragma unroll
     for (int at = 0; at < COPIES; ++at) {
@@ -99,8 +98,29 @@ struct SkinnyGemm {
       sources[at] = part.values + expert * part.expert_stride + place + (M_MAJOR ? 0 : 16 * vector);
     }
     own_token = member < group.count ? token_of(member) : nullptr;
-    own_scales = scales_of(threadIdx.x / 2);
-    for (int half = 0; half < 2; ++half) scale_leads[half] = u64(scales_of(accumulator_inside(half))) % 8;
+#pragma unroll
+    for (int half = 0; half < 2 && BITS < 16; ++half) {
+      int inside = accumulator_inside(BITS == 4 ? half : 0);
+      own_scales[half] = shared.operands.scales[inside / SCALE_HEIGHT] + u64(scales_of(inside)) % 8;
+    }
+  }
+
+  // Each warp takes those of its own rows.
+  void load_scales() const {
+    constexpr int LANES = BITS == 4 ? 4 : 32;
+    int end = scale_byte(matrix.size_k + SCALE_COLUMNS - 1);
+#pragma unroll
+    for (int half = 0; half < 8 / BITS; ++half) {
+      const char* from = scales_of(accumulator_inside(half));
+      int lead = u64(from) % 8, first = 8 * (lane() % LANES) - lead;
+#pragma unroll
+      for (int at = 0; at < SCALE_COPIES; at += LANES, first += 8 * LANES) {
+        u32 to = shared_address(own_scales[half] + first);
+        // A copy of variable size takes three times the instructions.
+        if (at + LANES <= SCALE_COPIES - 3) cp_async_8(to, from + first, 8);
+        else if (at + lane() % LANES < SCALE_COPIES) cp_async_8(to, from + first, max(min(end - first, 8), 0));
+      }
+    }
   }
 
   // Past K's end come zeros, for the weights, the scales and the tokens alike.
@@ -114,19 +134,6 @@ struct SkinnyGemm {
       bool inside = k + (M_MAJOR ? line : vector * 128 / BITS) < matrix.size_k;
       cp_async_16(shared_address(&stage.weights[line][vector ^ line % 8]), sources[at] + along, inside, EVICT_FIRST);
     }
-    int byte = scale_byte(k) - lead_at(k, u64(own_scales) % 8);
-    int end = scale_byte(matrix.size_k + SCALE_COLUMNS - 1);
-    auto copy_scales = [&](auto bytes_from) {
-#pragma unroll
-      for (int at = 0; at < SCALE_COPIES; at += 2) {
-        int copy = min(at + int(threadIdx.x % 2), SCALE_COPIES - 1), first = byte + 8 * copy;  // cheaper than a branch
-        u32 to = shared_address(stage.scales[threadIdx.x / 2]) + 8 * copy;
-        cp_async_8(to, own_scales + first, bytes_from(first));
-      }
-    };
-    // A copy of variable size takes three times the instructions.
-    if (scale_byte(k) + 8 * SCALE_COPIES <= end) copy_scales([](int) { return 8; });
-    else copy_scales([&](int first) { return max(min(end - first, 8), 0); });
   }
 
   void load_tokens(int k, Stage& stage) const {
@@ -138,11 +145,10 @@ struct SkinnyGemm {
     }
   }
 
-  // Of this thread's row in a `half` of its warp's.
   template <class Scale>
-  Scale scale(const Stage& stage, int k, int step, int half) const {
-    const char* first = stage.scales[accumulator_inside(half)] + lead_at(k, scale_leads[half]);
-    return *reinterpret_cast<const Scale*>(first + scale_byte(step * STEP_K));
+  Scale scale(u32 k, u32 step, int half) const {
+    const char* of_stage = own_scales[half] + k / BLOCK_K * scale_byte(BLOCK_K);
+    return *reinterpret_cast<const Scale*>(of_stage + scale_byte(step * STEP_K));
   }
 
   // Two neighbouring vectors of the warp's 16 lines.
@@ -151,11 +157,11 @@ struct SkinnyGemm {
     ldmatrix(to, shared_address(&stage.weights[line][(vector + lane() / 16) ^ line % 8]));
   }
 
-  // As in slab.cuh, an MMA's places have other columns than their own, for the weights and so for the tokens.
+  // As in column_order.cuh, an MMA's places have other columns than their own, for the weights and so for the tokens.
   __forceinline__ void multiply_nibbles(float (&acc)[4], const Stage& stage, int k, int steps) const {
     // Four lanes share a row, and each prepares the factors of two steps.
     auto prepare = [&](int half) {
-      auto of_step = [&](int step) { return scale<typename Format::Scale>(stage, k, lane() % 4 * 2 + step, half); };
+      auto of_step = [&](int step) { return scale<typename Format::Scale>(k, lane() % 4 * 2 + step, half); };
       return Format::factors(of_step(0), of_step(1));
     };
     u32 own[2] = {prepare(0), prepare(1)}, factors[2];
@@ -170,14 +176,14 @@ struct SkinnyGemm {
         Pairs rows[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          format.decode(words[step % 2 * 2 + half], twice(factors[half], step % 2), rows[half]);
+          u32 factor = twice(factors[half], step % 2);
+          format.decode(words[step % 2 * 2 + half], {factor, factor}, rows[half]);
         }
         uint4 eight = stage.tokens[lane() / 4][4 * step + lane() % 4];
 #pragma unroll
         for (int j = 0; j < 4; j += 2) {
-          u32 low = j ? eight.y : eight.x, high = j ? eight.w : eight.z;
           u32 a[4] = {rows[0][j], rows[1][j], rows[0][j + 1], rows[1][j + 1]};
-          mma<Element>(acc, a, __byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632));
+          mma<Element>(acc, a, pair_of<Format::ORDER>(eight, j), pair_of<Format::ORDER>(eight, j + 1));
         }
       }
     }
@@ -189,10 +195,9 @@ struct SkinnyGemm {
     for (int step = 0; step < BLOCK_K / STEP_K && step < steps; ++step) {
       u32 words[4], a[4];
       read_lines(words, stage, 2 * step);
+      float factor = SCALE_BYTES == 1 ? Fp8::from_e8m0(scale<unsigned char>(k, step, 0)) : scale<float>(k, step, 0);
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
-        float factor = SCALE_BYTES == 1 ? Fp8::from_e8m0(scale<unsigned char>(stage, k, step, at % 2))
-                                        : scale<float>(stage, k, step, at % 2);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           float2 two = Fp8::decode(words[at], half, factor);
@@ -234,15 +239,17 @@ struct SkinnyGemm {
   // Fills `shared.results`. If the tokens are LATE, the kernel ahead still writes them while the first weights load.
   template <bool LATE>
   __forceinline__ void run() const {
+    __syncthreads();  // All have done with the histogram.
+    load_scales();
     if constexpr (LATE) {
 #pragma unroll
-      for (int at = 0; at < STAGES - 1; ++at) load_weights(at * BLOCK_K, shared.stages[at]);
+      for (int at = 0; at < STAGES - 1; ++at) load_weights(at * BLOCK_K, shared.operands.stages[at]);
       wait_for_earlier_kernel();
     }
 #pragma unroll
     for (int at = 0; at < STAGES - 1; ++at) {
-      if constexpr (!LATE) load_weights(at * BLOCK_K, shared.stages[at]);
-      load_tokens(at * BLOCK_K, shared.stages[at]);
+      if constexpr (!LATE) load_weights(at * BLOCK_K, shared.operands.stages[at]);
+      load_tokens(at * BLOCK_K, shared.operands.stages[at]);
       commit_copies();
     }
     float acc[4] = {}, bias[2] = {};
@@ -256,14 +263,15 @@ struct SkinnyGemm {
     for (int k = 0, now = 0, before = STAGES - 1; k < matrix.size_k; k += BLOCK_K) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();  // This stage has landed, and all have done with the one before.
-      load_weights(k + (STAGES - 1) * BLOCK_K, shared.stages[before]);
-      load_tokens(k + (STAGES - 1) * BLOCK_K, shared.stages[before]);
+      load_weights(k + (STAGES - 1) * BLOCK_K, shared.operands.stages[before]);
+      load_tokens(k + (STAGES - 1) * BLOCK_K, shared.operands.stages[before]);
       commit_copies();
       // Decoding sets the pace, so a short last stage has code of its own, which stops at K's end.
-      if (BITS == 16 || k + BLOCK_K <= matrix.size_k) multiply(acc, shared.stages[now], k, BLOCK_K / STEP_K);
-      else multiply(acc, shared.stages[now], k, (matrix.size_k - k) / STEP_K);
+      if (BITS == 16 || k + BLOCK_K <= matrix.size_k) multiply(acc, shared.operands.stages[now], k, BLOCK_K / STEP_K);
+      else multiply(acc, shared.operands.stages[now], k, (matrix.size_k - k) / STEP_K);
       before = now, now = now + 1 < STAGES ? now + 1 : 0;
     }
+    __syncthreads();  // All have done with the stages.
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       float sum = BIASED ? fmaf(acc[at], Format::GAIN, bias[at / 2]) : acc[at] * Format::GAIN;

@@ -31,17 +31,19 @@ inline void sum_choices(const Down& job, i64 token, int column) {
 extern "C" __global__ void __launch_bounds__(THREADS, 4) skinny_down(const __grid_constant__ Down job) {
   auto& shared = dynamic_shared<Shared>();
   int width = job.matrix.size_m, blocks_each = ceil_div(width, COLUMNS), block = blockIdx.x % blocks_each;
-  Group group = job.slots.group_from(blockIdx.x / blocks_each, shared.members, false);
-  if (!group.leads) return;  // The first slot's blocks always stay, so this kernel ends after the one ahead.
+  shared.histogram.fill(job.slots);
+  Group group = shared.histogram.find(job.slots, blockIdx.x / blocks_each);
+  if (group.count == 0) return;  // The first group's blocks always stay, so this kernel ends after the one ahead.
+  // In the end, eight lanes take a member.
+  int member = threadIdx.x / 8, inside = threadIdx.x % 8 * 8, column = block * COLUMNS + inside;
+  bool is_live = member < group.count && column < width;
+  int slot = is_live ? shared.histogram.members[member] : 0, token = slot / TOP_K, before = 0;
+
   bool is_routed = group.expert < job.slots.experts;
   auto token_of = [&](int member) { return job.hidden + i64(group.first_row + member) * job.matrix.size_k; };
   if (is_routed) SkinnyGemm<>(job.matrix, shared, group, block * COLUMNS, token_of).template run<true>();
   else wait_for_earlier_kernel();
 
-  // Eight lanes take a member.
-  int member = threadIdx.x / 8, inside = threadIdx.x % 8 * 8, column = block * COLUMNS + inside;
-  bool is_live = member < group.count && column < width;
-  int slot = is_live ? shared.members[member] : 0, token = slot / TOP_K, before = 0;
   if (is_live && is_routed) {
     Eight<Element>::at(&shared.results[member][inside]).store_if(job.results + i64(slot) * width + column, true);
   }

@@ -1,4 +1,6 @@
-// For few tokens: the sort, the first GEMM and the activation. There is a block for each slot and range of columns.
+// For few tokens: the sort, the first GEMM and the activation.
+// A block takes a range of one group's columns. The grid is for as many groups as there can be, so its last blocks
+// mostly find none, while the GPU has room for them.
 #include "activation.cuh"
 #include "skinny.cuh"
 
@@ -14,34 +16,27 @@ struct Up {
 };
 static_assert(sizeof(Up) == 8 * ARGUMENT_WORDS);
 
-// The grid's first blocks have a thread for each offset.
-inline void count_rows(const Up& job, int blocks) {
-  int own = blockIdx.x * THREADS + threadIdx.x, lower = 0;
-  for (int at = own; at < job.counters; at += blocks * THREADS) job.arrivals[at] = 0;
-  for (int first = 0; first < job.slots.count; first += 32) {
-    int theirs = job.slots.expert_of(first + lane());
-#pragma unroll
-    for (int source = 0; source < 32; ++source) lower += from_lane(theirs, source) < own;
-  }
-  if (own <= job.slots.experts) job.offsets[own] = lower;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 4) skinny_up(const __grid_constant__ Up job) {
   auto& shared = dynamic_shared<Shared>();
   wait_for_earlier_kernel();
   admit_next_kernel();  // Only now, since that one reads the indices and its weights before it waits.
-  int counting = job.slots.experts / THREADS + 1, blocks_each = ceil_div(job.matrix.size_m, COLUMNS);
-  if (blockIdx.x < counting) return count_rows(job, counting);
-
-  int slot = (blockIdx.x - counting) / blocks_each, m = (blockIdx.x - counting) % blocks_each * COLUMNS;
-  Group group = job.slots.group_from(slot, shared.members, m == 0);
-  bool is_routed = group.expert < job.slots.experts;
-  if (m == 0 && threadIdx.x == 0) {
-    job.row_of_slot[slot] = is_routed ? group.first_row : -1;
-    if (is_routed) job.slot_of_row[group.first_row] = slot;
+  Histogram& histogram = shared.histogram;
+  histogram.fill(job.slots);
+  if (blockIdx.x == 0) {  // This one has no group.
+    if (threadIdx.x < 32) histogram.write_offsets(job.slots, job.offsets);
+    for (int at = threadIdx.x; at < job.counters; at += THREADS) job.arrivals[at] = 0;
+    return;
   }
-  if (!is_routed || !group.leads) return;
-  auto token_of = [&](int member) { return job.x + shared.members[member] / TOP_K * job.x_stride; };
+  u32 blocks_each = ceil_div(job.matrix.size_m, COLUMNS), m = (blockIdx.x - 1) % blocks_each * COLUMNS;
+  Group group = histogram.find(job.slots, (blockIdx.x - 1) / blocks_each);
+  bool is_routed = group.expert < job.slots.experts;
+  if (m == 0 && threadIdx.x < group.count) {
+    int slot = histogram.members[threadIdx.x], row = group.first_row + threadIdx.x;
+    job.row_of_slot[slot] = is_routed ? row : -1;
+    if (is_routed) job.slot_of_row[row] = slot;
+  }
+  if (!is_routed) return;
+  auto token_of = [&](int member) { return job.x + u32(histogram.members[member]) / TOP_K * job.x_stride; };
   SkinnyGemm<>(job.matrix, shared, group, m, token_of).template run<false>();
 
   constexpr int UNITS = GATED ? HEIGHT / 2 : HEIGHT, LANES = UNITS / 8, COLUMNS_EACH = INTERLEAVED ? 2 : 1;

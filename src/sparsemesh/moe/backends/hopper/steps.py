@@ -74,7 +74,8 @@ def _plan(
 ) -> list[Launch]:  # fmt: skip
     """Each step is a function of `gemms`, and how many of the operands it takes."""
     counters = counters and counters._replace(address=counters.address + 4 * launched)
-    layer, rest = gemms.Layer(experts, slot_of_row, row_of_slot, max(config.rows, 16), offsets, chunk), iter(operands)
+    layer = gemms.Layer(experts, slot_of_row, row_of_slot, max(config.rows, 16), offsets, chunk, config.tall)
+    rest = iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
     work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
 
@@ -116,7 +117,7 @@ class HopperBackend(Backend):
 
     def forward_at_once(self, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor | None:
         slots, experts = indices.numel(), self.experts
-        if self._config.rows > 8 or experts.lora_scales or slots > skinny.MOST_SLOTS:
+        if self._config.rows > 8 or experts.lora_scales or not skinny.suits(slots, *experts.sizes):
             return None
         x, indices, (tokens, width) = readable_rows(x), indices.contiguous(), x.shape
         scratch = x.new_empty(skinny.scratch_size(tokens, slots, width, experts.sizes[2]))
@@ -128,7 +129,9 @@ class HopperBackend(Backend):
         if not sort.suits(indices.numel(), self.experts.sizes[0], self._gpu):
             sort_slots(indices.contiguous(), self.routing)
             return
-        self._counters = self.routing.offsets.new_empty(_MOST_STEPS) if self._config.cluster > 1 else None
+        # A quantized tile's time depends on its rows, however few they are. This sort zeroes the counters for free.
+        claims_tiles = self._config.cluster > 1 or self.experts.columns is not None
+        self._counters = self.routing.offsets.new_empty(_MOST_STEPS) if claims_tiles else None
         self._queue(sort.sort, indices.contiguous(), self._counters)
 
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
@@ -147,7 +150,7 @@ class HopperBackend(Backend):
 
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         tokens = x.tokens
-        if self.experts.gate_up.scales is not None:  # Its columns come in another order, as slab.cuh explains.
+        if self.experts.gate_up.scales is not None:  # Its columns come in another order, as column_order.cuh says.
             tokens = tokens.new_empty(*tokens.shape)
             follows_sort = bool(self._steps) and self._steps[-1][0] is sort.sort
             self._queue(gemms.permute_beside_sort if follows_sort else gemms.permute, x.tokens, tokens)

@@ -1,5 +1,6 @@
 // The first GEMM: tokens times `gate_up`, then the activation.
 #include "activation.cuh"
+#include "column_order.cuh"
 #include "row_gemm.cuh"
 
 struct ActivationEpilogue {
@@ -21,16 +22,17 @@ struct ActivationEpilogue {
       float results[8];
 #pragma unroll
       for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
-      if constexpr (PERMUTES_FOR == 4) {  // as permute.cu would for those BITS
-        ElementD* first = hidden.at(tile.start + row, unit / 32 * 32 + unit % 32 / 4);
-#pragma unroll
-        for (int at = 0; at < 4; ++at) store_two(first + 8 * at, results[at], results[at + 4]);
-      } else if constexpr (PERMUTES_FOR == 8) {
-        ElementD* first = hidden.at(tile.start + row, unit / 16 * 16 + unit % 16 / 2);
-#pragma unroll
-        for (int at = 0; at < 4; ++at) store_two(first + at % 2 * 8 + at / 2 * 2, results[2 * at], results[2 * at + 1]);
-      } else {
+      if constexpr (HIDDEN_ORDER == AS_GIVEN) {
         Eight<ElementD>::rounded(results).store_if(hidden.at(tile.start + row, unit), true);
+      } else {  // as permute.cu would
+        constexpr int EACH = HIDDEN_ORDER == TWO_PAIRS ? 2 : 4;
+        int first = unit / (8 * EACH) * (8 * EACH) + unit % (8 * EACH) / EACH;
+        u32* places = reinterpret_cast<u32*>(hidden.at(tile.start + row, first));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          int low = HIDDEN_ORDER == SPLIT_PAIRS ? j : 2 * j, high = low + (HIDDEN_ORDER == SPLIT_PAIRS ? 4 : 1);
+          places[j % EACH * 4 + j / EACH] = ElementD::pack(results[low], results[high]);
+        }
       }
     }
   }

@@ -9,7 +9,7 @@ struct WeightGradient {
   // Sliding windows: (x, y, z) is column x of row z + y. A box from a negative y on begins with rows of zeros.
   TensorMap units;
   Groups groups;
-  alignas(8) int independent, size_n, size_m;
+  alignas(8) int order, size_n, size_m;
   Gathered gathered;
   Rows<Out> out;
   alignas(8) u32 expert_stride;  // in vectors
