@@ -169,7 +169,7 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     name = _by_rule(shape, gpu)
-    # Each slot's blocks read all the slots, and an expert's ninth row reads its matrix again.
+    # Each block reads all the slots, and an expert's ninth row reads its matrix again.
     if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
         return "hopper-8"
     if shape.format and name.startswith("hopper") and name != "hopper-tall":

@@ -131,8 +131,9 @@ def take_turns(turns: Mapping[str, Turn], rounds: int, least_ms: float = 0) -> d
 
 
 def measure(
-    variants: Mapping[str, Work], device: torch.device, switch_to: Callable[[str], object] = lambda name: None
-) -> dict[str, Timing]:
+    variants: Mapping[str, Work], device: torch.device, switch_to: Callable[[str], object] = lambda name: None,
+    longer: int = 1,
+) -> dict[str, Timing]:  # fmt: skip
     """Time the variants against each other. `switch_to` gets a variant's name before each of its turns, untimed."""
     flush = flush_buffer(device)
 
@@ -141,7 +142,8 @@ def measure(
         return time_calls(variants[name], calls, flush)
 
     turns = {name: partial(turn, name, calls_a_turn(min(turn(name, 2)))) for name in variants}
-    return {name: summarize(times) for name, times in take_turns(turns, LEAST_TURNS, LEAST_TURNS * TURN_MS).items()}
+    rounds = longer * LEAST_TURNS
+    return {name: summarize(times) for name, times in take_turns(turns, rounds, rounds * TURN_MS).items()}
 
 
 def summarize(times: list[float]) -> Timing:

@@ -131,8 +131,9 @@ def enter(row: Row, entrant: Entrant, graphs: bool, device: torch.device) -> Rec
 
 
 def time_all(row: Row, device: torch.device) -> dict[str, Timing]:
-    """Of those that have entered."""
-    return measure(hold(_Stage, row.layer, device).works, device)
+    """Of those that have entered. In training the GPU's clock swings, by more than the formats differ."""
+    longer = 5 if row.is_training and device.type == "cuda" else 1
+    return measure(hold(_Stage, row.layer, device).works, device, longer=longer)
 
 
 def copy_rate(device: torch.device) -> float:
