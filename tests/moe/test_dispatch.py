@@ -126,8 +126,8 @@ def test_the_path_says_whether_they_can_run(monkeypatch):
 
 def test_only_the_gradients_of_both_matrices_and_of_x_overlap_and_each_has_its_own_counter(planned):
     *products, _ = planned(layer(pair=True), backward=True)
-    _, counters, _, independent = zip(*(product.words[:4] for product in products), strict=True)
-    assert independent == (False, False, True, True, True)
+    _, counters, _, order = zip(*(product.words[:4] for product in products), strict=True)
+    assert order == (0, 1, 2, 2, 2)  # pipeline.cuh's FIRST, LATER and INDEPENDENT
     assert len(set(counters)) == 5
     assert not any(product.words[3] for product in planned(layer())[:2])
 

@@ -31,7 +31,7 @@ PROBLEMS = {
     "portable": [
         (GPT_OSS, "mxfp4", 8192, FORWARD),
         (QWEN, "nf4", 8192, BACKWARD),
-        (replace(QWEN, pair=True), "int4", 16, FORWARD),
+        (replace(QWEN, pair=True, expert_width=29), "int4", 16, FORWARD),  # An odd width takes the shortest steps.
         (replace(QWEN, dtype=torch.float16), "fp8", 16, FORWARD),
     ],
 }

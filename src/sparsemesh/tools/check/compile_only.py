@@ -31,13 +31,13 @@ class Binary(NamedTuple):
     """Bytes of stack a thread."""
     tensor_cores: tuple[str, ...]
     """The families of matrix instruction that it uses."""
-    race: str | None = None
-    """What `overwritten_operand` found."""
+    fault: str | None = None
+    """What its compiler is known to get wrong, and did."""
 
     def misfit(self, gpu: GPU) -> str | None:
         """Why it cannot be launched, or must not be."""
-        if self.race:
-            return f"is miscompiled: in {self.kernel}, {self.race}"
+        if self.fault:
+            return f"is miscompiled: in {self.kernel}, {self.fault}"
         if self.shared_memory > gpu.shared_memory:
             return (
                 f"does not fit: {self.kernel} needs {self.shared_memory} of {gpu.shared_memory} bytes of shared memory"
@@ -113,6 +113,14 @@ def _dump(cubin: bytes, option: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
 
 
+def _repeated_terms(ttgir: str) -> str | None:
+    """Four threads share a row of an MMA's operand. In too short a dot, Triton gives some of them the same terms."""
+    for length, each in re.findall(r"tt\.dot .*: tensor<\d+x(\d+)x\w+, #ttg\.dot_op<\{[^}]*kWidth = (\d+)", ttgir):
+        if int(length) < 4 * int(each):
+            return f"a dot over {length} terms gives each of four threads {each}"
+    return None
+
+
 @cache
 def _describe(kernel: Any) -> Binary:
     usage = _dump(kernel.asm["cubin"], "-res-usage")
@@ -124,5 +132,6 @@ def _describe(kernel: Any) -> Binary:
         tensor_memory=getattr(kernel.metadata, "tmem_size", None) or 0,
         spilled=int(re.findall(r"STACK:(\d+)", usage)[0]),
         tensor_cores=tuple(sorted(set(re.findall(r"\s(mma\.sync|wgmma\.mma|tcgen05\.mma)", kernel.asm["ptx"])))),
-        race=overwritten_operand(_dump(kernel.asm["cubin"], "-sass")) if has_a_in_registers else None,
+        fault=_repeated_terms(kernel.asm["ttgir"])
+        or (overwritten_operand(_dump(kernel.asm["cubin"], "-sass")) if has_a_in_registers else None),
     )

@@ -55,6 +55,7 @@ def _quantized_problems(packed: Problem) -> tuple[list[Problem], list[Problem]]:
         replace(layer, pair=True).quantize("fp8", 32, torch.uint8),
         replace(layer, bias=True).quantize("int4", 128),
         replace(cut, dtype=torch.float16).quantize("mxfp4"),
+        replace(cut, expert_width=cut.expert_width - 3, pair=True).quantize("nf4"),
     )
     return [replace(packed, layer=each) for each in usual], [replace(packed, layer=each) for each in others]
 

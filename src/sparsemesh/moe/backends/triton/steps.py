@@ -1,5 +1,6 @@
 """The steps on the Triton kernels. Each launches at once, and none reads a value back from the device."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,6 +35,9 @@ class TritonBackend(Backend):
 
     def _tiling(self, tile: Tile) -> tuple[Schedule, Tile, GPU]:
         """GEMMs with tiles of one height share a schedule."""
+        if tile.block_k < 32 and self.experts.columns and self.experts.dtype != torch.float32:
+            # Triton gives each of four threads eight neighbouring 4-bit codes. In a shorter step it sums some twice.
+            tile = replace(tile, block_k=32)
         if (height := tile.block_m) not in self._schedules:
             self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
         return self._schedules[height], tile, self._gpu
