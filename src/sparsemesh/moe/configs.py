@@ -33,7 +33,7 @@ class Tile:
     block_n: int
     """Columns of the accumulator. In the gated up projection, half are gate and half are up."""
     block_k: int
-    """The length of one step along the summed dimension. Quantized experts take at least 32, except in float32."""
+    """The length of one step along the summed dimension. For 4-bit experts it is raised to 64, or in backward to 32."""
     _: KW_ONLY
     warps: int = 4
     stages: int = 3

@@ -6,6 +6,7 @@ import pytest
 import torch
 from moe_cases import (
     HALF,
+    KERNEL_DEVICE,
     assert_accurate,
     assert_same_bits,
     assert_zero_b_changes_no_bit,
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import QuantizedWeight, fused_moe, quantize
 from sparsemesh.moe import reference
+from sparsemesh.moe.backends.triton import steps
 from sparsemesh.moe.quantized.formats import FORMATS
 
 SCHEMES = [(name, width) for name, each in FORMATS.items() for _, width in each.blocks]
@@ -43,6 +45,17 @@ def test_layouts_and_lora(device, format, layout):
     check(case)
     if "ranks" in layout:
         assert_zero_b_changes_no_bit(case)
+
+
+@pytest.mark.parametrize(("format", "expected"), [("int4", [64, 32]), ("fp8", [16, 16])])
+def test_a_step_is_long_enough_for_triton_to_sum_nibbles_once_and_in_one_order(monkeypatch, format, expected):
+    """Only `mma.sync` shows those faults, so no GEMM runs here."""
+    lengths = []
+    monkeypatch.setattr(steps, "project", lambda *arguments, forward: lengths.append(arguments[-2].block_k))
+    for name in ("project_up", "activation_backward"):
+        monkeypatch.setattr(steps, name, lambda *arguments: None)
+    make_case(2, 67, 29, 2, device=KERNEL_DEVICE).quantize(format).run()
+    assert lengths == expected
 
 
 def test_each_matrix_has_a_format_of_its_own_and_a_plain_one_learns(device):

@@ -19,9 +19,13 @@ from sparsemesh.moe.backends.triton.routing import sort_slots
 from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.backends.triton.up import project_up
 from sparsemesh.moe.backends.triton.weight_gradient import weight_gradient
-from sparsemesh.moe.configs import Tile
+from sparsemesh.moe.configs import ForwardConfig, Tile
 from sparsemesh.moe.problem import Chunk, Routing
-from sparsemesh.moe.weights import Experts
+from sparsemesh.moe.weights import ExpertMatrix, Experts
+
+
+def _has_nibbles(matrix: ExpertMatrix[Tensor]) -> bool:
+    return matrix.format is not None and matrix.format.bits == 4
 
 
 class TritonBackend(Backend):
@@ -35,9 +39,10 @@ class TritonBackend(Backend):
 
     def _tiling(self, tile: Tile) -> tuple[Schedule, Tile, GPU]:
         """GEMMs with tiles of one height share a schedule."""
-        if tile.block_k < 32 and self.experts.columns and self.experts.dtype != torch.float32:
-            # Triton gives each of four threads eight neighbouring 4-bit codes. In a shorter step it sums some twice.
-            tile = replace(tile, block_k=32)
+        # Triton deals 4-bit codes to `mma.sync` 64 at a time. It sums 32 in another order, and of 16 some twice.
+        least = 64 if isinstance(self._config, ForwardConfig) else 32
+        if tile.block_k < least and self.experts.dtype != torch.float32 and any(map(_has_nibbles, self.experts[:2])):
+            tile = replace(tile, block_k=least, stages=min(tile.stages, 3))
         if (height := tile.block_m) not in self._schedules:
             self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
         return self._schedules[height], tile, self._gpu
