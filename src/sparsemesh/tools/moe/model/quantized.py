@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh.tools.bench.report import OURS, Record, verdict
-from sparsemesh.tools.bench.timing import measure, with_peak
+from sparsemesh.tools.bench.timing import summarize, time_host, with_peak
 from sparsemesh.tools.moe.model.entering import Note
 from sparsemesh.tools.moe.model.subject import Subject
 from sparsemesh.trial.packed import packed_bytes
@@ -17,6 +17,7 @@ from sparsemesh.trial.packed import packed_bytes
 _LOSS_TOKENS = 256
 _CHECKED_STEPS = 3
 """From the second on, the optimizer's state is there."""
+_TIMED_STEPS = 5
 _LEARNING_RATE = 1e-4
 
 
@@ -69,7 +70,8 @@ def run_quantized(subject: Subject, note: Note) -> Record:
     }
     if record["status"] == "ok":
         note("timing")
-        record["time"] = measure({OURS: step}, device)[OURS]
+        # Without `measure`'s buffer for flushing L2, which a model that just fits has no room for.
+        record["time"] = summarize(time_host(step, _TIMED_STEPS, device)[1])
     shape = {name: getattr(settings, name) for name in ("format", "rank", "batch_size", "seq_len", "factors")}
     shape |= {"layers": subject.config.num_hidden_layers, "attention": subject.config._attn_implementation}
     return {"shape": shape, "implementations": {OURS: record}}
