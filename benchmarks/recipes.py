@@ -42,7 +42,7 @@ _PEERS = ("sonic-moe", "liger-kernel")
 _LORA, _LORA_PEERS = "moe --lora 16 --lora 64 --eager --narrow-peers", ("unsloth-zoo", "axolotl")
 _FORMATS = "moe --format mxfp4 --format int4 --format fp8 --format nf4"
 _QLORA = {
-    "gpt-oss": "--model gpt-oss-120b-shape --format mxfp4 --seq-len 4096",
+    "gpt-oss": "--model gpt-oss-120b-shape --format mxfp4 --seq-len 4096 --attention flex_attention",
     "qwen3": "--model qwen3-30b-shape --format mxfp4 --seq-len 2048",
     "qwen3-nf4": "--model qwen3-30b-shape --format nf4 --seq-len 2048 --factors bfloat16",
 }
