@@ -13,4 +13,4 @@ def check_fields(config: Any, **allowed: tuple[int, ...]) -> None:
         if name in allowed and (type(value) is not int or value not in allowed[name]):
             raise ValueError(f"{owner}.{name} must be one of {allowed[name]}, got {value!r}")
         if not isinstance(value, kinds):
-            raise TypeError(f"{owner}.{name} must be a {kinds[0].__name__}, got {type(value).__name__}")
+            raise TypeError(f"{owner}.{name} must be a {kinds[0].__name__}, got {value!r}")

@@ -165,7 +165,9 @@ def _from_text(op: Op[Any, Any], text: str) -> Choice[Any]:
             config = TypeAdapter(op.config_type).validate_json(text, strict=True, extra="forbid")
             return Choice(config, None, op.variable)
         except ValidationError as error:
-            reason = "; ".join(f"{'.'.join(map(str, each['loc'])) or 'it'}: {each['msg']}" for each in error.errors())
+            reason = "; ".join(
+                f"{'.'.join(map(str, each['loc'])) or 'the text'}: {each['msg']}" for each in error.errors()
+            )
     raise ValueError(
         f"{op.variable} is malformed ({reason}); unset it, or give a {op.config_type.__name__} as JSON, "
         f"with the fields {', '.join(each.name for each in fields(op.config_type))}, or one of {', '.join(op.configs)}"
