@@ -14,6 +14,7 @@ import torch
 from hypothesis import settings
 
 from sparsemesh.core.notices import warn_once
+from sparsemesh.core.replay.calls import forget_tapes
 from sparsemesh.tools.check import worker
 from sparsemesh.tuning.lookup import forget
 
@@ -60,6 +61,12 @@ def pytest_runtest_setup():
     if not HAS_GPU:
         gc.collect()
         gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_tapes():
+    """A replay would pass by whatever this test has replaced, or run what an earlier one had."""
+    forget_tapes()
 
 
 def pytest_collection_modifyitems(items):

@@ -4,8 +4,35 @@ It is Triton's default up to 3.9, which warns that 3.10 will turn it off. We che
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
+
+from torch import Tensor
+
+from sparsemesh.core.replay.recorder import Recorder, recording
+
+
+class _Pointer:
+    """What Triton's launcher needs of a tensor, in each replay."""
+
+    def __init__(self, tensor: Tensor, recorder: Recorder) -> None:
+        self._addresses, (self._buffer, self._offset) = recorder.addresses, recorder.place(tensor.data_ptr())
+
+    def data_ptr(self) -> int:
+        return self._addresses[self._buffer] + self._offset
+
+
+def _movable(argument: Any, recorder: Recorder) -> Any:
+    """With a `_Pointer` for each tensor."""
+    if isinstance(argument, Tensor):
+        return _Pointer(argument, recorder)
+    if isinstance(argument, tuple):
+        return tuple.__new__(type(argument), [_movable(each, recorder) for each in argument])
+    if isinstance(getattr(argument, "base", None), Tensor):  # A TMA descriptor.
+        argument = copy(argument)
+        argument.base = _Pointer(argument.base, recorder)
+    return argument
 
 
 class with_fma:  # noqa: N801 (a decorator)
@@ -16,7 +43,22 @@ class with_fma:  # noqa: N801 (a decorator)
         self._compiled: dict[object, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
-        return partial(self._kernel[grid], enable_fp_fusion=True)
+        return partial(self._run, grid)
+
+    def _run(self, grid: tuple[int, ...], *arguments: Any, **named: Any) -> Any:
+        compiled = self._kernel[grid](*arguments, **named, enable_fp_fusion=True)
+        if recorder := recording.get():
+            self._record(recorder, compiled, grid, arguments, named)
+        return compiled
+
+    def _record(self, recorder: Recorder, compiled: Any, grid: tuple[int, ...], arguments: Any, named: Any) -> None:
+        if compiled is None:  # In the interpreter.
+            recorder.is_spoiled = True
+            return
+        signature = self._kernel.signature
+        bound = signature.bind(*arguments, **{name: named[name] for name in named.keys() & signature.parameters.keys()})
+        bound.apply_defaults()
+        recorder.add_launch(partial(compiled[(*grid, 1, 1)[:3]], *_movable(bound.args, recorder)))
 
     def launch(self, blocks: int, tensors: Any, scalars: Any, constants: Any, warps: int = 4) -> None:
         """The same at half the host's time, for a kernel whose parameters are those three tuples, in that order.
@@ -25,7 +67,7 @@ class with_fma:  # noqa: N801 (a decorator)
         """
         addresses, device = [each.data_ptr() for each in tensors], tensors[0].get_device()
         key = device, constants, warps, *[each.dtype for each in tensors], *[each % 16 for each in addresses]
-        if compiled := self._compiled.get(key):
+        if (compiled := self._compiled.get(key)) and not recording.get():
             compiled[blocks, 1, 1](*addresses, *scalars, *constants)
         else:
             # Without a limit, ptxas spills a little to fit one more block on an SM.

@@ -25,6 +25,11 @@ def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., An
     return operator
 
 
+def kernel_of(operator: object) -> Callable[..., Any] | None:
+    """Its `run`, if it is one of ours."""
+    return _runs.get(operator)
+
+
 def define_derivative(operator: Any, op: str, reference: str, record: Callable[..., Any] | None = None) -> None:
     """Give an operator its autograd rule, which then also holds under `vmap` and in an exported graph.
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
 
+from sparsemesh.core.replay.tape import Place
 from sparsemesh.hopper.compiler import Source, compile_source
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 
@@ -98,10 +100,17 @@ def _load(launches: Sequence[Launch], device: int) -> None:
         _loaded[source, device] = kernel
 
 
-def _argument(launch: Launch) -> ctypes.c_char_p:
-    """A pointer to the struct, with room for the padding at its end."""
-    words = struct.pack(f"{len(launch.words)}q", *launch.words)
-    return ctypes.c_char_p(b"".join([*map(_encode, launch.maps), words, bytes(_MAP_ALIGNMENT)]))
+def _argument(launch: Launch) -> memoryview:
+    """The struct, in words. It is aligned for its maps, and has room for the padding at its end."""
+    content = b"".join([*map(_encode, launch.maps), struct.pack(f"{len(launch.words)}q", *launch.words)])
+    room = memoryview(bytearray(len(content) + 2 * _MAP_ALIGNMENT))
+    aligned = room[-_address(room) % _MAP_ALIGNMENT :][: len(content)]
+    aligned[:] = content
+    return aligned.cast("q")
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 @lru_cache(maxsize=1024)
@@ -120,21 +129,61 @@ def prepare(launches: Sequence[Launch], device: int) -> Callable[[], None]:
     Raises Triton's `OutOfResources` for one that does not fit, as Triton's own launches do.
     """
     _enter(device)
+    return _starter(launches, [*map(_argument, launches)], device)
+
+
+def prepare_movable(
+    launches: Sequence[Launch], device: int, place: Callable[[int], Place | None], addresses: list[int]
+) -> Callable[[], None]:
+    """The same for buffers that lie elsewhere at each start, where `addresses` then says.
+
+    `place` tells which of the words are addresses, and in which buffer those and the maps' lie.
+    """
+    _enter(device)
+    arguments, words, maps = [], [], []
+
+    def now(word: int) -> int:
+        return addresses[found.buffer] + found.offset if (found := place(word)) else word
+
+    for launch in launches:
+        placed = tuple(each and each._replace(address=now(each.address)) for each in launch.maps)
+        arguments.append(argument := _argument(launch._replace(maps=placed, words=tuple(map(now, launch.words)))))
+        for at, each in enumerate(launch.maps):
+            if each and (found := place(each.address)):
+                maps.append((cuda.CUtensorMap(_ptr=_address(argument) + at * _MAP_BYTES), *found))
+        for at, word in enumerate(launch.words, len(launch.maps) * _MAP_BYTES // 8):
+            words += [(argument, at, *found)] if (found := place(word)) else []
+    start, replace = _starter(launches, arguments, device), cuda.cuTensorMapReplaceAddress
+
+    def move_and_start() -> None:
+        for argument, at, buffer, offset in words:
+            argument[at] = addresses[buffer] + offset
+        if maps:
+            _enter(device)
+        for tensor_map, buffer, offset in maps:
+            _checked(replace(tensor_map, addresses[buffer] + offset))
+        start()
+
+    return move_and_start
+
+
+def _starter(launches: Sequence[Launch], arguments: list[memoryview], device: int) -> Callable[[], None]:
     _load(launches, device)
     if any((launch.source, device) in _unplaced for launch in launches):
         from triton import OutOfResources
 
         raise OutOfResources(1, 0, "room for a cluster of blocks")
+    pointers = (ctypes.c_void_p * len(launches))(*map(_address, arguments))
     ready = [
-        (_loaded[each.source, device], (each.blocks, each.threads, each.shared_bytes, each.early), _argument(each))
-        for each in launches
+        (_loaded[each.source, device], (each.blocks, each.threads, each.shared_bytes, each.early), pointer)
+        for each, pointer in zip(launches, count(ctypes.addressof(pointers), 8))
     ]
 
-    def start() -> None:
+    def start(kept_alive: object = (pointers, arguments)) -> None:
         _enter(device)
         # The public way to the stream builds an object, which takes as long as a launch.
         stream = torch._C._cuda_getCurrentRawStream(device)
-        for kernel, sizes, argument in ready:
-            _checked(cuda.cuLaunchKernelEx(_configure(*sizes, stream), kernel, ctypes.addressof(argument), 0))
+        for kernel, sizes, pointer in ready:
+            _checked(cuda.cuLaunchKernelEx(_configure(*sizes, stream), kernel, pointer, 0))
 
     return start

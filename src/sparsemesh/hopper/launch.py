@@ -5,11 +5,13 @@ torch's allocator hands out the same addresses at every step of a loop, so most 
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsemesh.core.replay.recorder import Recorder, recording
+from sparsemesh.core.replay.tape import Place
 from sparsemesh.hopper.descriptors import Launch
 
 
@@ -34,6 +36,7 @@ def views(*tensors: Tensor | None) -> list[View | None]:
 
 
 Plan = Callable[..., Sequence[Launch]]
+_MARK = 80
 
 
 @lru_cache(maxsize=2048)
@@ -45,4 +48,28 @@ def _prepared(plan: Plan, device: int, *arguments: Hashable) -> Callable[[], Non
 
 def run(plan: Plan, device: torch.device, *arguments: Hashable) -> None:
     """Start the launches of `plan(*arguments)`, a pure function, on the current stream of the current `device`."""
-    _prepared(plan, device.index, *arguments)()
+    if recorder := recording.get():
+        _record(recorder, plan, device, arguments)
+    else:
+        _prepared(plan, device.index, *arguments)()
+
+
+def _marked(argument: Any, recorder: Recorder) -> Any:
+    """Each address gets the number of its buffer, plus one, above its own bits. A plan's sums keep that."""
+    if isinstance(argument, View) and argument.address:
+        return argument._replace(address=argument.address + (recorder.place(argument.address).buffer + 1 << _MARK))
+    if isinstance(argument, tuple) and not isinstance(argument, View):
+        return tuple.__new__(type(argument), [_marked(each, recorder) for each in argument])
+    return argument
+
+
+def _record(recorder: Recorder, plan: Plan, device: torch.device, arguments: tuple[Hashable, ...]) -> None:
+    from sparsemesh.hopper import driver
+
+    def place(word: int) -> Place | None:
+        buffer, address = divmod(word, 1 << _MARK)
+        return Place(buffer - 1, address - recorder.addresses[buffer - 1]) if buffer > 0 else None
+
+    start = driver.prepare_movable(plan(*_marked(arguments, recorder)), device.index, place, recorder.addresses)
+    start()
+    recorder.add_launch(start)

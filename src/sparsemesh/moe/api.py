@@ -1,6 +1,7 @@
 """`fused_moe`: its documentation, and the way from its arguments to the operator."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.arguments import check_call, check_pair
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.lora import LoRA, scales_of
-from sparsemesh.moe.operators import moe_forward
+from sparsemesh.moe.operators import moe_forward, replayed_forward
 from sparsemesh.moe.quantized.weight import Matrix, QuantizedWeight
-from sparsemesh.moe.weights import ExpertMatrix, Experts
+from sparsemesh.moe.weights import ExpertMatrix, Experts, assemble
 
 
 def fused_moe(
@@ -58,10 +59,17 @@ def fused_moe(
         ValueError: An argument has the wrong shape, device or value.
     """
     experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora)
-    dtype = check_call(x, expert_indices, expert_weights, experts, config)
-    rows = flattened(x, expert_indices, expert_weights)
-    out, *_ = moe_forward(*rows, *config_numbers(config), dtype, False, *experts.flatten())
-    return shaped_like(x, out)
+    return shaped_like(x, _rows_out(x, expert_indices, expert_weights, config, experts[2:], *experts.tensors)[0])
+
+
+@replayed_forward
+def _rows_out(
+    x: Tensor, indices: Tensor, weights: Tensor, config: MoEConfig | None, function: Any, *tensors: Tensor | None
+) -> Sequence[Tensor]:
+    """A replay skips the checks too, which its signature has passed."""
+    dtype = check_call(x, indices, weights, experts := assemble(tensors, *function), config)
+    out, *_ = moe_forward(*flattened(x, indices, weights), *config_numbers(config), dtype, False, *experts.flatten())
+    return (out,)
 
 
 def as_experts(

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsemesh.core.arguments import refuse_create_graph
 from sparsemesh.core.autograd_state import may_stop_early
 from sparsemesh.core.operators import define_derivative
-from sparsemesh.moe.operators import moe_backward, moe_forward, run_forward
+from sparsemesh.moe.operators import forward_in_halves, moe_backward, moe_forward, run_forward
 from sparsemesh.moe.problem import Call, Gradients, Kept, in_places, kept_of
 from sparsemesh.moe.weights import TENSORS, Experts, unflatten
 
@@ -93,9 +93,9 @@ def _record_operator(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Backward needs the pre-activation, so `keep` is overruled: a traced graph cannot know if it will be trained."""
     # A checkpoint stops recomputing once it has its last saved tensor. Where that is ours, `down` need never run.
-    later: list[Callable[[], None]] = []
-    if compute is run_forward and may_stop_early():
-        compute = partial(run_forward, later=later)
+    later: list[Callable[[], object]] = []
+    if compute is run_forward and may_stop_early() and indices.numel():
+        compute = partial(forward_in_halves, later)
     passes, experts = _OneDevice(compute), unflatten(*flat)
     call = Call(config, backward_config, dtype, x.dtype, weights.dtype, find_needed(x, weights, experts))
     try:

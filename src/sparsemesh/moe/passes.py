@@ -4,7 +4,6 @@ The rows' tokens, and their order, are in the backend's `Routing`. So `forward` 
 sorted here, that a transport has brought, or that come already sorted, whose `Routing` is the identity.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -71,19 +70,18 @@ def sorted_forward(backend: Backend, x: Tensor, indices: Tensor, weights: Tensor
     return out
 
 
-def first_half(
-    backend: Backend, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor, out: Tensor
-) -> tuple[Callable[[Backend], None], Experts[Tensor]]:
-    """`sorted_forward`, as far as backward needs it. Returns the steps that would fill `out`, and their experts."""
+def first_half(backend: Backend, x: Tensor, indices: Tensor, kept: Tensor) -> Tensor:
+    """`sorted_forward`, as far as backward needs it. Returns `down`'s input."""
     backend.sort(indices)
-    hidden, low = _before_down(backend, x, kept)
+    return _before_down(backend, x, kept)[0]
 
-    def rest(backend: Backend) -> None:
-        if low is not None:  # It copies nothing, unless this is another backend than the first half's.
-            backend.lay_out_factors(low.dtype, backward=False)
-        backend.combine(_down(backend, hidden, low), weights, out)
 
-    return rest, backend.experts
+def second_half(backend: Backend, hidden: Tensor, weights: Tensor, kept: Tensor, out: Tensor) -> None:
+    """The rest, which fills `out`."""
+    if backend.experts.down.a is not None:
+        backend.lay_out_factors(hidden.dtype, backward=False)
+    low = _split(backend.experts, kept, backend.experts.pre_width)[2]
+    backend.combine(_down(backend, hidden, low), weights, out)
 
 
 class RowGradients(NamedTuple):

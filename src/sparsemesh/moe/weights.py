@@ -101,7 +101,7 @@ class Experts(NamedTuple, Generic[T]):
 
     def with_tensors(self, tensors: Iterable[U | None]) -> "Experts[U]":
         """The same function, with others in the place of `tensors`."""
-        return _assemble(tuple(tensors), *self[2:])
+        return assemble(tuple(tensors), *self[2:])
 
     def flatten(self) -> tuple[Any, ...]:
         """As an operator takes them, by `SCHEMA`."""
@@ -151,7 +151,8 @@ class Experts(NamedTuple, Generic[T]):
         return gate, up
 
 
-def _assemble(tensors: tuple[Any, ...], *function: Any) -> Experts[Any]:
+def assemble(tensors: tuple[Any, ...], *function: Any) -> Experts[Any]:
+    """From `Experts.tensors`, and its fields after the two matrices."""
     return Experts(ExpertMatrix(*tensors[:_FIELDS]), ExpertMatrix(*tensors[_FIELDS:]), *function)
 
 
@@ -164,7 +165,7 @@ def unflatten(
 ) -> Experts[Tensor]:  # fmt: skip
     """Undo `Experts.flatten`."""
     activation = _activation_of(kind, limit, alpha)
-    return _assemble(
+    return assemble(
         flat, activation, interleaved, lora_scales and tuple(lora_scales), columns and tuple(columns), decoded
     )
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.notices import warn_once
+from sparsemesh.core.replay.calls import forget_tapes
 from sparsemesh.tuning.table import FOLDER_VARIABLE, SHIPPED, WRONG, Entry, TableError, TableFile, user_folder
 
 ARGUMENT, HEURISTIC = "config", "heuristic"
@@ -146,6 +147,7 @@ def forget() -> None:
     """Read the tables again. Otherwise a process reads each once, so that its results repeat while a tuner writes."""
     _read_tables.cache_clear()
     _look_up.cache_clear()
+    forget_tapes()
 
 
 def _refusal(choice: Choice[Any], reason: str) -> ValueError:
