@@ -28,13 +28,14 @@ def nodes_so_far() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def _has_saved_tensor_hooks() -> bool:
+def has_saved_tensor_hooks() -> bool:
+    """As inside a non-reentrant checkpoint, or where activations are offloaded."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def may_stop_early() -> bool:
     """Whether this may be a non-reentrant checkpoint's recomputation, which ends as its last tensor is saved."""
-    return running_backward() != NO_BACKWARD and _has_saved_tensor_hooks()
+    return running_backward() != NO_BACKWARD and has_saved_tensor_hooks()
 
 
 def running_checkpoint() -> int | None:
@@ -44,7 +45,7 @@ def running_checkpoint() -> int | None:
     `autograd.Function`, and without the hooks on saved tensors under which a non-reentrant checkpoint does so.
     """
     node: Any = torch._C._current_autograd_node()
-    is_hooked = _has_saved_tensor_hooks()
+    is_hooked = has_saved_tensor_hooks()
     is_reentrant = "Checkpoint" in type(node).__name__ or (isinstance(node, BackwardCFunction) and not is_hooked)
     return node._sequence_nr() + 1 if is_reentrant else None
 

@@ -1,5 +1,6 @@
 """One call of a compiled layer: whether it runs a graph, and making it fit a graph that there is already."""
 
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import Cache
 
 from sparsemesh.core.autograd_state import NO_BACKWARD, running_backward
+from sparsemesh.hf.compiled.checkpoints import taken_over
 from sparsemesh.hf.compiled.graphs import Call, Forward, Graphs, Result
 from sparsemesh.hf.compiled.outputs import hand_over, wants_attentions
 
@@ -23,6 +25,20 @@ def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def run_layer(graphs: Graphs, forward: Forward, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `forward(layer, *args, **kwargs)` gives."""
+    if not (checkpoint := taken_over(layer)):
+        return _run(graphs, forward, layer, kwargs, *args)
+    is_usual = args and isinstance(args[0], Tensor) and not has_cache(args, kwargs) and not _wants_attentions(kwargs)
+    if is_usual and (result := _run_graph(graphs, Call(forward, (layer, *args), kwargs, recomputes=True))):
+        hand_over(result[1])
+        return result[0]
+    return checkpoint(partial(_run, graphs, forward, layer, kwargs), *args)
+
+
+def _wants_attentions(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("output_attentions")) or wants_attentions()
+
+
+def _run(graphs: Graphs, forward: Forward, layer: nn.Module, kwargs: dict[str, Any], *args: Any) -> Any:
     if has_cache(args, kwargs):
         # Each layer has its own place in the cache, so each would need its own graph.
         if layer.training and torch.is_grad_enabled():
@@ -36,8 +52,8 @@ def run_layer(graphs: Graphs, forward: Forward, layer: nn.Module, args: tuple[An
     if _uncompiled and not is_recomputing:
         _uncompiled.discard(hidden.untyped_storage())
     was_uncompiled = is_recomputing and _uncompiled and hidden.untyped_storage() in _uncompiled
-    is_excused = was_uncompiled or kwargs.get("output_attentions") or wants_attentions()
-    result = None if is_excused else _run_graph(graphs, forward, layer, hidden, args[1:], kwargs)
+    is_excused = was_uncompiled or _wants_attentions(kwargs)
+    result = None if is_excused else _run_graph(graphs, Call(forward, (layer, *args), kwargs))
     if result is None:
         _uncompiled.add(hidden.untyped_storage())
         return forward(layer, *args, **kwargs)
@@ -56,20 +72,18 @@ def _is_trained(layer: nn.Module, hidden: Tensor) -> bool:
     return any(each.requires_grad for each in layer.parameters())
 
 
-def _run_graph(
-    graphs: Graphs, forward: Forward, layer: nn.Module, hidden: Tensor, rest: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Result | None:
+def _run_graph(graphs: Graphs, call: Call) -> Result | None:
     """In training there is one graph, also for a first layer whose input needs no gradient, and under `no_grad`.
 
     That saves compiling. And a graph without backward is fused otherwise, so its router would round otherwise: the
     first forward of a reentrant checkpoint could then choose other experts than its recomputation.
     """
-    is_recording = torch.is_grad_enabled()
+    (layer, hidden, *rest), is_recording = call.args, torch.is_grad_enabled()
     if not _is_trained(layer, hidden):
-        return graphs.run(Call(forward, (layer, hidden if is_recording else hidden.detach(), *rest), kwargs))
+        hidden = hidden if is_recording else hidden.detach()
+        return graphs.run(Call(call.forward, (layer, hidden, *rest), call.kwargs))
     if not (is_recording and hidden.requires_grad):
-        hidden = hidden.detach().requires_grad_()
-    call = Call(forward, (layer, hidden, *rest), kwargs)
+        call = call._replace(args=(layer, hidden.detach().requires_grad_(), *rest))
     if is_recording:
         return graphs.run(call)
     with torch.enable_grad():

@@ -5,6 +5,7 @@ that may have been compiled in between. So each graph gets a function of its own
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from types import FunctionType
 from typing import Any, NamedTuple, Self
@@ -43,6 +44,8 @@ class Call(NamedTuple):
     forward: Forward
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    recomputes: bool = False
+    """Whether backward is to compute the layer again, as under a checkpoint."""
 
 
 class _Graph(NamedTuple):
@@ -57,7 +60,7 @@ def _outline(call: Call) -> object:
     """The usual differences between calls. A graph's guards would find them too, but only after checking much else."""
     layer, hidden, *rest = call.args
     absent = [each is None for each in (*rest, *call.kwargs.values())]
-    return layer.training, hidden.requires_grad, hidden.shape[0] == 1, absent
+    return call.recomputes, layer.training, hidden.requires_grad, hidden.shape[0] == 1, absent
 
 
 def _whole(names: tuple[str, ...], forward: Forward, args: Any, kwargs: Any) -> Result | None:
@@ -94,6 +97,7 @@ class Graphs:
         self._graphs: list[_Graph] = []
         self._pieces: Forward | None = None
         self._failure: str | None = None
+        self._can_recompute = True
         self._tokens: tuple[int, ...] = ()
         """The batch size and length of the last call that may have compiled."""
         self._tied_to: tuple[int, ...] | None = None
@@ -111,9 +115,11 @@ class Graphs:
         """The layer's result, and what was recorded in it. None if nothing has run, and the layer must run as it is."""
         outline = _outline(call)
         for graph in self._graphs:
-            if graph.outline == outline and (result := graph.run(self._recorded, *call)) is not None:
+            if graph.outline == outline and (result := graph.run(self._recorded, *call[:3])) is not None:
                 return result
         if self._failure or self._tied_to not in (None, call.args[1].shape[:2]):
+            return None
+        if call.recomputes and not (self._can_recompute and self._pieces is None):
             return None
         if clear_obstacles(call.args[0]):
             return self.run(call)
@@ -133,13 +139,16 @@ class Graphs:
         # `torch.compiler.reset` empties them.
         self._graphs = [graph for graph in self._graphs if _has_graph(graph.function)]
         if len(self._graphs) >= MOST_GRAPHS:
-            return self._give_up(call, f"it has been compiled {MOST_GRAPHS} times, for calls that keep changing")
+            cause = f"it has been compiled {MOST_GRAPHS} times, for calls that keep changing"
+            return None if call.recomputes else self._give_up(call, cause)
         function = _copy(_whole, self._code_name)
         mark_sizes((call.args, call.kwargs))
         try:
             with torch._dynamo.config.patch(_SETTINGS):
-                compiled = torch.compile(function, backend=self._lower, fullgraph=True)
-                result: Result | None = compiled(self._recorded, *call)
+                compiled = torch.compile(
+                    function, backend=partial(self._lower, recomputes=call.recomputes), fullgraph=True
+                )
+                result: Result | None = compiled(self._recorded, *call[:3])
             return result
         except Exception as error:
             if _has_graph(function):  # It failed as it ran, perhaps for want of memory.
@@ -148,6 +157,9 @@ class Graphs:
         finally:
             if _has_graph(function):
                 self._graphs.append(_Graph(_outline(call), function, torch._dynamo.run(function)))
+        if call.recomputes:  # The caller tries again inside a checkpoint.
+            self._can_recompute = False
+            return None
         if not is_break:
             return self._give_up(call, cause)
         pieces = torch.compile(_copy(_pieces, self._code_name), backend=self._lower_piece, dynamic=True)
@@ -161,11 +173,11 @@ class Graphs:
             _shapes.patch(use_duck_shape=False),  # Or a first length that equals a width would be tied to it.
             recording_across_graphs(self._recorded) as recorded,
         ):
-            return pieces(*call), recorded
+            return pieces(*call[:3]), recorded
 
-    def _lower(self, graph: fx.GraphModule, inputs: list[Any]) -> Forward:
+    def _lower(self, graph: fx.GraphModule, inputs: list[Any], recomputes: bool = False) -> Forward:
         check_any_length(graph, inputs, self._tokens)
-        return backend.lower(graph, inputs)
+        return backend.lower(graph, inputs, recomputes)
 
     def _lower_piece(self, graph: fx.GraphModule, inputs: list[Any]) -> Forward:
         try:
@@ -179,7 +191,7 @@ class Graphs:
             return graph.forward
 
     def _give_up(self, call: Call, cause: str) -> Result:
-        out = _pieces(*call)  # If the call itself is at fault, this says so, and the next one is compiled.
+        out = _pieces(*call[:3])  # If the call itself is at fault, this says so, and the next one is compiled.
         self._failure = cause
         self.warn(cause)
         return out, {}

@@ -1,7 +1,7 @@
 """Giving a model's decoder layers a `forward` that runs compiled graphs.
 
-A layer keeps its state and its name, and becomes a subclass. So gradient checkpointing, FSDP2 and the layer's own hooks
-stay outside the graph, whether they come before or after, and the checkpoint's keys stay as they are.
+A layer keeps its state and its name, and becomes a subclass. So FSDP2 and the layer's own hooks stay outside the graph,
+whether they come before or after, and the checkpoint's keys stay as they are.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sparsemesh.core.notices import warn_once
+from sparsemesh.hf.compiled import checkpoints
 from sparsemesh.hf.compiled.calls import has_cache, run_layer
 from sparsemesh.hf.compiled.graphs import Forward, Graphs
 from sparsemesh.hf.compiled.outputs import install_hooks, recordable
@@ -90,7 +91,10 @@ def _subclass(stock: Any) -> type[nn.Module]:
     def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_layer, (stock,), layer.__getstate__()
 
-    return type(stock.__name__, (stock,), {"forward": forward, "__reduce_ex__": reduce, "__module__": stock.__module__})
+    members: dict[str, Any] = {"forward": forward, "__reduce_ex__": reduce, "__module__": stock.__module__}
+    if issubclass(stock, GradientCheckpointingLayer):
+        members[checkpoints.NAME] = checkpoints.FUNCTION
+    return type(stock.__name__, (stock,), members)
 
 
 def _new_layer(stock: Any) -> nn.Module:

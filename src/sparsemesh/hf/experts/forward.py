@@ -35,7 +35,7 @@ def asks(module: torch.nn.Module) -> bool:
 
 def is_spread(module: torch.nn.Module) -> bool:
     """Whether `parallelize` has left each rank a part of these experts."""
-    return hasattr(module, "expert_parallel")
+    return "expert_parallel" in vars(module)
 
 
 def matrix_names(module: Any) -> tuple[str, str]:
@@ -73,7 +73,7 @@ def experts_forward(
 ) -> Tensor:
     """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
     gate = find_gate(module)
-    parallel = getattr(module, "expert_parallel", None)
+    parallel = vars(module).get("expert_parallel")
     if gate is None and parallel is not None:
         raise ValueError("these experts are spread over ranks, and their activation no longer matches a fused one")
     if gate is None and packings(module):

@@ -93,7 +93,7 @@ def _trainer_table(rows: Sequence[Record]) -> Table:
         },
         **_speedups(records, paces),
         "compiling, s": {name: _cell(each, "compile_seconds", ".0f") for name, each in records.items()},
-        "recompiles after warm-up": {name: _cell(each, "recompiles", ".0f") for name, each in records.items()},
+        "recompiles": {name: _cell(each, "recompiles", ".0f") for name, each in records.items()},
         "peak GiB": {name: _gib(each) for name, each in records.items()},
     }
     return _by_variant(title, records, columns)

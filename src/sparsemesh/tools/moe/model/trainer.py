@@ -22,7 +22,9 @@ from sparsemesh.tools.moe.model.entering import Note, count_graphs, enter_each, 
 from sparsemesh.tools.moe.model.settings import Variant
 from sparsemesh.tools.moe.model.subject import Subject
 
-WARM_STEPS, TIMED_STEPS = 4, 10
+LENGTHS = 10
+_COMPILING_STEPS = 4
+"""A graph that comes later is a recompile."""
 
 
 class _Clock(TrainerCallback):
@@ -41,11 +43,14 @@ class _Clock(TrainerCallback):
 
 
 def draw_lengths(most: int) -> list[int]:
-    """Warm-up has the longest, which needs no padding. The timed ones are spread evenly, from a half of it to all."""
+    """Two passes over lengths that are spread evenly, from a half of it to all. The longest needs no padding.
+
+    cuDNN plans attention once for each padded length, in whichever variant meets it first. So only the second pass is
+    timed, as it is like all but the start of a long run.
+    """
     least, generator = max(most // 2, 2), random.Random(0)
-    warm = [most, *(generator.randint(least, most) for _ in range(WARM_STEPS - 1))]
-    timed = [least + (most - least) * at // (TIMED_STEPS - 1) for at in range(TIMED_STEPS)]
-    return [*warm, *generator.sample(timed, len(timed))]
+    lengths = [least + (most - least) * at // (LENGTHS - 1) for at in range(LENGTHS)]
+    return [most, *generator.sample(lengths[:-1], LENGTHS - 1), *generator.sample(lengths, LENGTHS)]
 
 
 def _train(model: Any, rows: list[list[int]], batch_size: int, device: torch.device) -> tuple[_Clock, list[Record]]:
@@ -74,14 +79,14 @@ def _train(model: Any, rows: list[list[int]], batch_size: int, device: torch.dev
 def _figures(clock: _Clock, tokens: list[int]) -> Record:
     """Compiling is all the time beyond the usual pace, so it has our kernels and cuDNN's plans beside Inductor."""
     seconds = [end - start for start, end in pairwise(clock.times)]
-    timed, counts = seconds[WARM_STEPS:], tokens[WARM_STEPS:]
+    timed, counts = seconds[LENGTHS:], tokens[LENGTHS:]
     pace = statistics.median(each / count for each, count in zip(timed, counts, strict=True))
     return {
         "time": summarize([1e3 * each for each in timed]),
         "tokens_per_second": sum(counts) / sum(timed),
         "compile_seconds": max(sum(seconds) - pace * sum(tokens), 0),
         "graphs": clock.graphs[-1] - clock.graphs[0],
-        "recompiles": clock.graphs[-1] - clock.graphs[WARM_STEPS],
+        "recompiles": clock.graphs[-1] - clock.graphs[_COMPILING_STEPS],
         "seconds": seconds,
     }
 
@@ -109,5 +114,5 @@ def run_trainer(subject: Subject, note: Note) -> Record:
     hold_to_stock(records := enter_each(subject.settings.variants, enter, note))
     for name, record in records.items():
         record |= figures[name] if record["status"] == "ok" else {}
-    shape = subject.shape(batch_size=batch_size, lengths=lengths, warm_steps=WARM_STEPS)
+    shape = subject.shape(batch_size=batch_size, lengths=lengths, warm_steps=LENGTHS)
     return {"shape": shape, "implementations": records}
