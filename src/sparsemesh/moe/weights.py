@@ -177,4 +177,6 @@ def is_transposed(matrices: Tensor | None) -> bool:
 
 def new_gradient(of: Tensor) -> Tensor:
     """A matrix's gradient lies as the matrix does, so that autograd adopts it without a copy."""
-    return of.new_empty(*of.mT.shape).mT if of.dim() == 3 and is_transposed(of) else of.new_empty(*of.shape)
+    if of.dim() == 3 and is_transposed(of):
+        return of.new_empty_strided(of.shape, (of.shape[1] * of.shape[2], 1, of.shape[1]))
+    return of.new_empty(*of.shape)

@@ -30,7 +30,7 @@ class Counter:
     def __init__(self):
         self.graphs, self.calls = [], []
 
-    def __call__(self, graph, inputs):
+    def __call__(self, graph, inputs, recomputes):
         self.graphs.append(graph)
 
         def run(*arguments):

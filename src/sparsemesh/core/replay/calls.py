@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -31,9 +31,9 @@ def _is_on_gpu(x: Any) -> bool:
     return type(x) in _PLAIN and x.is_cuda
 
 
-def _is_unobserved(arguments: tuple[Any, ...]) -> bool:
-    """Whether nothing needs to see the ops of this call: no autograd, mode, transform, tracer or other recording."""
-    return not (
+def _is_observed(arguments: tuple[Any, ...]) -> bool:
+    """Whether something has to see the ops of this call: autograd, a mode, a transform, a tracer or a recorder."""
+    return bool(
         (torch.is_grad_enabled() and _C._any_requires_grad(*arguments))
         or _C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
         or forward_ad._current_level >= 0
@@ -43,34 +43,36 @@ def _is_unobserved(arguments: tuple[Any, ...]) -> bool:
 def replayed(*variables: str) -> Callable[[Function], Function]:
     """For a function of flat arguments, the first a tensor, that gives new tensors.
 
-    What it does may depend on its tensors' layouts and 16-byte alignment, on its other arguments, on autocast, and on
-    these environment variables. The first call of a signature compiles and warns, and the second is recorded.
+    What it does may depend on its tensors' layouts and 16-byte alignment, on its other positional arguments, on
+    autocast, and on these environment variables. Those make its signature, and keyword arguments must add nothing to
+    them. The first call of a signature compiles and warns, and the second is recorded.
     """
 
     def decorate(function: Function) -> Function:
         @wraps(function)
-        def call(*arguments: Any) -> Sequence[Tensor]:
-            if torch.compiler.is_compiling() or not (_is_on_gpu(x := arguments[0]) and _is_unobserved(arguments)):
-                return function(*arguments)
-            if x.is_cuda and x.get_device() != _C._cuda_getDevice():
-                with torch.cuda.device(x.device):
-                    return call(*arguments)
-            inputs, pointers, parts = [], [], [function, *map(os.environ.get, variables)]
-            parts.append(torch.is_autocast_enabled(device := x.device.type) and torch.get_autocast_dtype(device))
+        def call(*arguments: Any, **named: Any) -> Sequence[Tensor]:
+            if torch.compiler.is_compiling() or not _is_on_gpu(x := arguments[0]) or _is_observed(arguments):
+                return function(*arguments, **named)
+            if (index := x.get_device()) >= 0 and index != _C._cuda_getDevice():
+                with torch.cuda.device(index):
+                    return call(*arguments, **named)
+            autocast = torch.is_autocast_enabled(kind := "cuda" if index >= 0 else "cpu")
+            parts: list[Any] = [function, autocast and torch.get_autocast_dtype(kind), *map(os.environ.get, variables)]
+            inputs, pointers = [], []
             try:
                 for each in arguments:
-                    if (kind := type(each)) in _PLAIN:
+                    if type(each) in _PLAIN:
                         inputs.append(each)
                         pointers.append(pointer := each.data_ptr())
                         parts += each.shape, each.stride(), each.dtype, each.get_device(), pointer % 16, each.is_neg()
                     else:
-                        parts.append(tuple(each) if kind is list else each)
+                        parts.append(tuple(each) if type(each) is list else each)
                 tape = _tapes.get(signature := tuple(parts))
             except (RuntimeError, TypeError):  # A tensor has no strides or no memory, or an argument no hash.
-                return function(*arguments)
+                return function(*arguments, **named)
             if type(tape) is Tape:
                 return tape.play(inputs, pointers)
-            return _first_calls(function, arguments, inputs, signature)
+            return _first_calls(partial(function, **named), arguments, inputs, signature)
 
         return call
 

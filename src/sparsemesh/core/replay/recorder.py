@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
         try:
             return function(*arguments, **named)
         finally:
-            _pop_mode()  # type: ignore[no-untyped-call]
+            _pop_mode()
             recording.reset(token)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """The forward function that transformers' experts modules call."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 
 from sparsemesh.core.arguments import is_autocasting
 from sparsemesh.hf.experts.factors import Factors
-from sparsemesh.hf.experts.gates import apply_gate, find_gate, other_option
+from sparsemesh.hf.experts.gates import Gate, apply_gate, find_gate, other_option
 from sparsemesh.hf.experts.packed import matrix_of, packings
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe
+from sparsemesh.moe.operators import replayed_forward
 from sparsemesh.moe.reference import mix_experts
 
 NAME = "sparsemesh"
@@ -72,7 +74,28 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, factors: Factors | None = None
 ) -> Tensor:
     """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
-    gate = find_gate(module)
+    gate, own = find_gate(module), vars(module)
+    if gate is None or factors is not None or "expert_parallel" in own or torch.compiler.is_compiling():
+        return _run(module, gate, hidden_states, top_k_index, top_k_weights, factors)
+    parameters, buffers = own["_parameters"], own["_buffers"]
+    layout = (
+        type(module), gate, module.has_gate, module.has_bias, module.is_transposed, *parameters, *buffers,
+        *packings(module).items(),
+    )  # fmt: skip
+    tensors = *parameters.values(), *buffers.values()
+    return _run_plain(hidden_states, top_k_index, top_k_weights, layout, *tensors, module=module, gate=gate)[0]
+
+
+@replayed_forward
+def _run_plain(x: Tensor, indices: Tensor, weights: Tensor, *_: object, module: Any, gate: Gate) -> Sequence[Tensor]:
+    """The unnamed arguments are all that is read of the module, so a replay need not look at it again."""
+    return (_run(module, gate, x, indices, weights, None),)
+
+
+def _run(
+    module: Any, gate: Gate | None, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor,
+    factors: Factors | None,
+) -> Tensor:  # fmt: skip
     parallel = vars(module).get("expert_parallel")
     if gate is None and parallel is not None:
         raise ValueError("these experts are spread over ranks, and their activation no longer matches a fused one")

@@ -6,8 +6,9 @@ function is run on probe values, and an activation is accepted only if it gives 
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import use_experts_implementation
 
 from sparsemesh.core.notices import warn_once
-from sparsemesh.hf.experts.stand_in import ALPHA_NAMES, LIMIT_NAMES, Recipe, StandIn, recipe_of
+from sparsemesh.hf.experts.stand_in import ALPHA_NAMES, LIMIT_NAMES, Recipe, StandIn, reader_of, recipe_of
 from sparsemesh.moe.activation import KINDS, Activation
 from sparsemesh.moe.reference import activate
 
@@ -30,6 +31,8 @@ _OTHER_OPTIONS = tuple(
     if name not in _HONOURED
 )
 """What later releases let an experts module declare, such as a norm on each expert's output, with the defaults."""
+_recent: list[tuple[Callable[[Any], object], object, Gate]] = []
+"""Making a recipe would take a fifth of a decoding call's time."""
 
 
 def other_option(module: nn.Module) -> str | None:
@@ -48,9 +51,29 @@ def apply_gate(module: Any, pre: Tensor) -> Tensor:
 
 def find_gate(module: nn.Module) -> Gate | None:
     """What the module computes, or None (with one warning) if the fused experts cannot."""
+    option, is_eager = other_option(module), not torch.compiler.is_compiling()
+    if is_eager and not option and (known := _as_before(module)):
+        return known
     name = type(module).__name__.removeprefix("Parametrized")  # Its class while PEFT adds an adapter to it.
-    gate: Gate | None = _find_gate(recipe_of(module), name, other_option(module))
+    gate: Gate | None = _find_gate(recipe := recipe_of(module), name, option)
+    if is_eager and gate:
+        _remember(module, recipe, gate)
     return gate
+
+
+def _as_before(module: nn.Module) -> Gate | None:
+    for read, found, gate in _recent:
+        try:
+            if read(module) == found:
+                return gate
+        except (AttributeError, RuntimeError):  # It is another kind of module, or a number has become a tensor.
+            continue
+    return None
+
+
+def _remember(module: nn.Module, recipe: Recipe, gate: Gate) -> None:
+    with suppress(AttributeError):  # A kernel from the hub need not be a method.
+        _recent[:] = [(read := reader_of(recipe), read(module), gate), *_recent[:7]]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -4,11 +4,12 @@ A recipe holds only constants. So `torch.compile` can hand it to ordinary Python
 it, and shares compiled code between layers whose recipes are equal. None of that is true of the module itself.
 """
 
+from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -19,6 +20,11 @@ LIMIT_NAMES = ("limit", "swiglu_limit")
 ALPHA_NAMES = ("alpha", "swiglu_alpha")
 _EXPERTS_READ = ("has_gate", "_apply_gate", "act_fn", *LIMIT_NAMES, *ALPHA_NAMES)
 _CURVES_READ = ("forward", "act", "approximate", "inplace", "precomputed_constant")
+_LEAVES = ("as is", "method", "partial")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
@@ -30,7 +36,7 @@ def _describe(value: Any, owner: nn.Module) -> tuple[str, Any]:
         return "method", value.__func__
     if isinstance(value, partial) and not value.args and all(isinstance(v, str) for v in value.keywords.values()):
         return "partial", (value.func, tuple(value.keywords.items()))
-    if isinstance(value, nn.Module) and not value._forward_hooks and not value._forward_pre_hooks:
+    if isinstance(value, nn.Module) and not _has_hooks(value):
         return "module", recipe_of(value, _CURVES_READ)
     return "withheld", None
 
@@ -47,18 +53,24 @@ def _read(module: nn.Module, name: str) -> Any:
     return getattr(module, name)
 
 
-def _present(module: nn.Module, names: tuple[str, ...]) -> list[str]:
-    """Every call asks, and a module takes microseconds to say that it lacks a name."""
-    kind = type(module)
-    if torch.compiler.is_compiling() or kind.__getattr__ is not nn.Module.__getattr__:
-        return [name for name in names if hasattr(module, name)]
-    own = {**vars(module), **module._modules, **module._parameters, **module._buffers}
-    return [name for name in names if name in own or hasattr(kind, name)]
-
-
 def recipe_of(module: nn.Module, names: tuple[str, ...] = _EXPERTS_READ) -> Recipe:
     """Describe the attributes that the known activations read."""
-    return tuple([(name, *_describe(_read(module, name), module)) for name in _present(module, names)])
+    return tuple([(name, *_describe(_read(module, name), module)) for name in names if hasattr(module, name)])
+
+
+def reader_of(recipe: Recipe) -> Callable[[Any], object]:
+    """A quick way to read again what went into a recipe. A stand-in's functions can have reached nothing else."""
+    own = (f"{name}.__func__" if how == "method" else name for name, how, _ in recipe if how in _LEAVES)
+    read = attrgetter("__class__", *own)
+    inner = [(name, reader_of(source)) for name, how, source in recipe if how == "module"]
+
+    def with_inner(module: Any) -> object:
+        found: list[object] = [read(module)]
+        for name, read_inner in inner:
+            found += read_inner(child := getattr(module, name)), _has_hooks(child)
+        return found
+
+    return with_inner if inner else read
 
 
 class StandIn:
