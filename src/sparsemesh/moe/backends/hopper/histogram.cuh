@@ -1,5 +1,6 @@
 // As much of a counting sort as one block of the skinny kernels needs, to find its group of slots.
 #pragma once
+#include "lanes.cuh"
 #include "slots.cuh"
 
 constexpr int THREADS = 128, GROUP = 8;  // A group is an MMA's N.
@@ -9,15 +10,6 @@ struct Group {
   int expert;  // `Slots::experts` for none
   int first_row, count;
 };
-
-inline int sum_through_lane(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    int below = __shfl_up_sync(ALL_LANES, value, distance);
-    if (lane() >= distance) value += below;
-  }
-  return value;
-}
 
 // In shared memory. The limits are skinny.py's.
 struct Histogram {
@@ -42,7 +34,7 @@ struct Histogram {
   // A whole warp calls this.
   void write_offsets(const Slots& slots, int* offsets) const {
     for (int expert = lane(), before = 0; expert - lane() <= slots.experts; expert += 32) {
-      int through = before + sum_through_lane(counts[expert]);
+      int through = before + inclusive_scan(counts[expert]);
       if (expert <= slots.experts) offsets[expert] = through - counts[expert];
       before = from_lane(through, 31);
     }
@@ -59,7 +51,7 @@ struct Histogram {
       u32 rows[4] = {a, b, c, d}, sum = 0;
 #pragma unroll
       for (int at = 0; at < 4; ++at) through[at] = sum += (rows[at] + GROUP - 1) / GROUP << 16 | rows[at];
-      int after = before + sum_through_lane(sum), start = after - sum;
+      int after = before + inclusive_scan(sum), start = after - sum;
       if (u32 beyond = __ballot_sync(ALL_LANES, after >> 16 > number)) {
         before = start;
 #pragma unroll
