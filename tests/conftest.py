@@ -15,6 +15,7 @@ from hypothesis import settings
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.core.replay.calls import forget_tapes
+from sparsemesh.core.replay.tape import Tape
 from sparsemesh.tools.check import worker
 from sparsemesh.tuning.lookup import forget
 
@@ -75,6 +76,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture
+def plays(monkeypatch, dirty_memory):
+    """A list that grows at each replay of a tape. Without a GPU, the emulator is the driver."""
+    if not HAS_GPU:
+        import driver_on_cpu
+
+        driver_on_cpu.install(monkeypatch)
+    found, play = [], Tape.play
+    monkeypatch.setattr(Tape, "play", lambda *arguments: found.append(1) or play(*arguments))
+    return found
 
 
 @pytest.fixture

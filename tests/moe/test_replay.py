@@ -4,8 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-import cuda_on_cpu
-import driver_on_cpu
 import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced
@@ -15,22 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import MoEConfig, fused_moe
 from sparsemesh.core.replay.calls import forget_tapes
-from sparsemesh.core.replay.tape import Tape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.operators import moe_forward
 
-ON_GPU = KERNEL_DEVICE == "cuda"
-pytestmark = pytest.mark.skipif(not ON_GPU and bool(cuda_on_cpu.why_missing()), reason="needs a GPU, or g++ on x86-64")
-
-
-@pytest.fixture(autouse=True)
-def plays(monkeypatch, dirty_memory):
-    """A list that grows at each replay."""
-    if not ON_GPU:
-        driver_on_cpu.install(monkeypatch)
-    found, play = [], Tape.play
-    monkeypatch.setattr(Tape, "play", lambda *arguments: found.append(1) or play(*arguments))
-    return found
+pytestmark = pytest.mark.usefixtures("plays")
 
 
 def cases(count=4, tokens=20, config="hopper-16", format=None, **layout):

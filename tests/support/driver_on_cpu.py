@@ -4,6 +4,7 @@ import ctypes
 import struct
 
 import cuda_on_cpu
+import pytest
 import torch
 from cuda_on_cpu.building import entry_of
 
@@ -13,14 +14,13 @@ from sparsemesh.moe import dispatch
 
 
 def install(monkeypatch):
-    """Returns a list that gets the name of each kernel that is launched."""
-    launched = []
+    if reason := cuda_on_cpu.why_missing():
+        pytest.skip(reason)
 
     def start(sizes, source, pointer, extra):
         blocks, threads, shared_bytes, *_ = sizes
         argument = ctypes.string_at(ctypes.c_void_p.from_address(pointer).value, lengths[source])
         assert not (fault := entry_of(source, threads, 0)(argument + bytes(64), blocks, shared_bytes, 0)), fault
-        launched.append(source.path.stem)
         return (0,)
 
     def load(launches, device):
@@ -45,4 +45,3 @@ def install(monkeypatch):
     monkeypatch.setattr(calls, "_is_on_gpu", lambda x: type(x) is torch.Tensor)
     monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
     monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)
-    return launched

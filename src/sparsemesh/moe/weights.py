@@ -46,6 +46,11 @@ class ExpertMatrix(NamedTuple, Generic[T]):
         return None if self.scales is None else BY_DTYPES[self.values.dtype, self.scales.dtype]
 
     @property
+    def bits(self: "ExpertMatrix[Any]") -> int:
+        """Of one weight."""
+        return found.bits if (found := self.format) else int(8 * self.values.dtype.itemsize)
+
+    @property
     def scaled_parts(self) -> tuple[tuple[T, T | None], ...]:
         """Each of `parts` with its scales."""
         return tuple(zip(self.parts, (self.scales, self.second_scales), strict=False))

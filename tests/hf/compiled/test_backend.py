@@ -1,15 +1,20 @@
 """Backward takes forward's choices, and does not make them again."""
 
+from functools import partial
+
 import pytest
 import torch
 from adapted import adapt, assert_match, base, results
 from moe_cases import KERNEL_DEVICE
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
 from sparsemesh.hf import patch
 from sparsemesh.hf.compiled import backend
+from sparsemesh.hf.compiled.partitioners import CannotRecomputeError, KeepChoices, KeepOnlyChoices
 
 pytestmark = pytest.mark.newest_only
 
@@ -34,7 +39,66 @@ def choices_in_backward(partition):
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_the_choices_that_torch_would_recompute_are_saved():
     assert choices_in_backward(min_cut_rematerialization_partition)
-    assert not choices_in_backward(backend.KeepChoices())
+    assert not choices_in_backward(KeepChoices())
+
+
+def recomputing(graphs):
+    """Our backend without Inductor's kernels, which take a minute."""
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    compiler = aot_autograd(fw_compiler=keep, partition_fn=KeepOnlyChoices(), decompositions=select_decomp_table())
+    return lambda graph, inputs, *_: compiler(graph, inputs)
+
+
+def targets(graph):
+    return " ".join(str(node.target) for node in graph.graph.nodes)
+
+
+@pytest.mark.usefixtures("plain_cpu")
+@pytest.mark.filterwarnings("error:sparsemesh")
+def test_a_checkpointed_layer_saves_only_its_choices_and_gives_stocks_gradients(monkeypatch):
+    monkeypatch.setattr(backend, "lower", recomputing(graphs := []))
+    stock, ours = (adapt(base(), target_modules=["q_proj", "v_proj"]).train() for _ in range(2))
+    patch(ours, compile=True).gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randint(3, 30, (2, 9), generator=torch.Generator().manual_seed(0))
+    assert_match(results(ours, tokens), results(stock, tokens))
+    forward, backward = graphs
+    _, _, *saved = (node for node in forward.graph.output_node().all_input_nodes if node.op != "placeholder")
+    tensors = [node for node in saved if isinstance(node.meta["val"], torch.Tensor)]
+    assert {node.args[0].target for node in tensors} == {torch.ops.aten.topk.default}
+    assert "moe_recompute" in targets(backward)
+    assert not any(name in targets(backward) for name in ("topk", "moe_forward"))
+
+
+@pytest.mark.gpu
+def test_dropout_is_recomputed_from_its_seed():
+    x, lower = torch.rand(64, 64, device=KERNEL_DEVICE, requires_grad=True), partial(backend.lower, recomputes=True)
+    out = torch.compile(lambda x: torch.dropout(x, 0.5, True) ** 2, backend=lower, dynamic=True)(x)
+    out.sum().backward()
+    torch.testing.assert_close(x.grad * x, 2 * out)
+    assert 0.4 < (out == 0).float().mean() < 0.6
+
+
+@torch.library.custom_op("tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noisy.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda x: x * ((x @ x.mT) > 1).sum(-1, keepdim=True), lambda x: x * noisy(x.detach()), lambda x: x * x.argsort()],
+    ids=["a mask of all pairs", "another library's operator", "wide indices"],
+)
+def test_a_layer_that_would_save_much_is_left_to_a_checkpoint(layer):
+    torch._dynamo.mark_dynamic(x := torch.rand(2, 4, 64, requires_grad=True), 1)
+    with pytest.raises(BackendCompilerFailed, match=CannotRecomputeError.__name__):
+        torch.compile(layer, backend=recomputing([]))(x)
 
 
 @pytest.mark.gpu

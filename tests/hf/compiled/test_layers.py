@@ -110,22 +110,21 @@ def _warm():
     stock, ours = base(num_hidden_layers=LAYERS), hf.patch(base(num_hidden_layers=LAYERS), compile=True)
     for model in (stock, ours):
         model.set_attn_implementation("sdpa")
-    models = checkpointed(
-        [adapt(model, target_modules="all-linear", target_parameters=None) for model in (stock, ours)]
-    )
-    with expecting(compiled=1, calls=2 * LAYERS):
-        assert_same(models, ids=tokens(2, stock.config.hidden_size))  # The length must not be tied to the width.
+    models = [adapt(model, target_modules="all-linear", target_parameters=None) for model in (stock, ours)]
+    for is_reentrant in (True, False):
+        with expecting(compiled=1, calls=LAYERS * (1 + is_reentrant)):  # The length must not be tied to the width.
+            assert_same(checkpointed(models, is_reentrant), ids=tokens(2, stock.config.hidden_size))
     return models
 
 
 @pytest.fixture
 def models():
-    """Stock and ours, with LoRA on attention, the router and the experts. The copies share one graph of a step."""
+    """Stock and ours, with LoRA on attention, the router and the experts. The copies share the graphs of a step."""
     return copy.deepcopy(_warm())
 
 
 def test_the_graph_has_the_whole_layer(models):
-    with expecting(compiled=0, calls=2 * LAYERS):
+    with expecting(compiled=0, calls=LAYERS):
         step(models[1])
     code = COUNTER.calls[0].code
     assert all(each in code for each in ("rsqrt", "scaled_dot_product_attention", "topk", "sparsemesh.moe_forward"))
@@ -133,18 +132,29 @@ def test_the_graph_has_the_whole_layer(models):
 
 
 @pytest.mark.parametrize("is_reentrant", [None, False, True])
-def test_one_graph_serves_every_length_and_kind_of_checkpointing(models, is_reentrant):
+def test_a_graph_serves_every_length(models, is_reentrant):
     checkpointed(models, bool(is_reentrant))
     for model in models if is_reentrant is None else ():
         model.gradient_checkpointing_disable()
         model.disable_input_require_grads()  # So the first layer's input needs no gradient.
-    with expecting(compiled=0, calls=3 * LAYERS * (1 if is_reentrant is None else 2)):
+    with expecting(compiled=0, calls=3 * LAYERS * (2 if is_reentrant else 1)):
         for ids in (tokens(2, 5), tokens(3, 3), tokens(4, 17)):
             assert_same(models, ids=ids, num_items_in_batch=torch.tensor(9))
 
 
-def test_recorded_outputs_and_the_load_balancing_loss_are_stocks(models):
+def test_offloading_is_given_the_hidden_states_and_no_weights(models):
+    def offloaded(model):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.add(each.shape) or each, lambda each: each):
+            return step(model)
+
+    shapes = set()
     with expecting(compiled=0, calls=2 * LAYERS):
+        assert_same(models, offloaded)
+    assert models[1].get_decoder().layers[0].mlp.experts.get_base_layer().down_proj.shape not in shapes
+
+
+def test_recorded_outputs_and_the_load_balancing_loss_are_stocks(models):
+    with expecting(compiled=0, calls=LAYERS):
         found = assert_same(models, output_router_logits=True, output_hidden_states=True)
     assert {f"router_logits[{LAYERS - 1}]", f"hidden_states[{LAYERS}]"} <= found.keys()
 
@@ -186,9 +196,9 @@ def test_a_hook_that_comes_later_runs_and_may_leave_before_backward(models):
         loss.backward()
         return dict(enumerate(seen)) | gradients(model)
 
-    with expecting(compiled=0, calls=2), one_warning("a module inside it has a hook"):
+    with expecting(compiled=0, calls=1), one_warning("a module inside it has a hook"):
         assert 1 in assert_same(models, hooked)
-    with expecting(compiled=0, calls=2 * LAYERS):
+    with expecting(compiled=0, calls=LAYERS):
         assert_same(models)
 
 
@@ -214,10 +224,10 @@ def test_the_layers_of_a_device_map_share_the_graph(models):
     layers = models[1].get_decoder().layers
     for layer in layers:
         hooks.attach_execution_device_hook(layer, "cpu")
-    with expecting(compiled=0, calls=2 * LAYERS):
+    with expecting(compiled=0, calls=LAYERS):
         assert_same(models)
     hooks.add_hook_to_module(layers[0].self_attn, hooks.AlignDevicesHook(torch.device("cpu", 0)))
-    with expecting(compiled=0, calls=2 * (LAYERS - 1)), one_warning("device_map"):
+    with expecting(compiled=0, calls=LAYERS - 1), one_warning("device_map"):
         assert_same(models)
 
 
@@ -243,14 +253,14 @@ def test_a_padded_reference_model_is_compiled_once_while_a_forward_waits_for_its
         return {"logits": logits} | gradients(model)
 
     for length, compiled in ((8, 1), (11, 0)):
-        with expecting(compiled=compiled, calls=3 * LAYERS):
+        with expecting(compiled=compiled, calls=2 * LAYERS):
             assert_same(models, with_reference, length=length)
 
 
 def _sharded():
     dist.init_process_group("gloo")
     models = checkpointed([base(), hf.patch(hf.fully_shard(base(), mesh_of("cpu", dp=1)), compile=True)])
-    with expecting(compiled=1, calls=8):
+    with expecting(compiled=1, calls=4):
         for length in (5, 9):
             assert_same(models, ids=tokens(2, length))
     dist.destroy_process_group()
@@ -279,7 +289,7 @@ def test_a_mistake_is_reported_as_it_is_and_a_layer_that_fails_to_compile_runs(m
     with one_warning("OSError: no compiler"):
         for _ in range(2):
             assert_same(models, output_router_logits=True)
-    failing.assert_called_once()
+    assert [call.args[2] for call in failing.call_args_list] == [True, False]
 
 
 def test_calls_that_keep_changing_are_compiled_only_so_often(monkeypatch):

@@ -21,7 +21,7 @@ OURS = "sparsemesh"
 def bench(monkeypatch, plain_cpu, tmp_path):
     pytest.importorskip("trl", reason="needs the dev extra")
     sizes = {
-        timing: {"TURN_MS": 0.01, "LEAST_TURNS": 2}, trainer: {"WARM_STEPS": 1, "TIMED_STEPS": 2},
+        timing: {"TURN_MS": 0.01, "LEAST_TURNS": 2}, trainer: {"LENGTHS": 2, "_COMPILING_STEPS": 1},
         host: {"TOKENS": (1, 16)}, generate: {"BATCHES": (2,)},
     }  # fmt: skip
     for module, values in sizes.items():

@@ -158,7 +158,6 @@ class Graphs:
             if _has_graph(function):
                 self._graphs.append(_Graph(_outline(call), function, torch._dynamo.run(function)))
         if call.recomputes:  # The caller tries again inside a checkpoint.
-            self._can_recompute = False
             return None
         if not is_break:
             return self._give_up(call, cause)
@@ -177,7 +176,11 @@ class Graphs:
 
     def _lower(self, graph: fx.GraphModule, inputs: list[Any], recomputes: bool = False) -> Forward:
         check_any_length(graph, inputs, self._tokens)
-        return backend.lower(graph, inputs, recomputes)
+        try:
+            return backend.lower(graph, inputs, recomputes)
+        except Exception as error:
+            self._can_recompute &= not recomputes or isinstance(error, exc.RestartAnalysis)
+            raise
 
     def _lower_piece(self, graph: fx.GraphModule, inputs: list[Any]) -> Forward:
         try:

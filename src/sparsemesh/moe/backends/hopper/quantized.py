@@ -17,11 +17,6 @@ class Decoding(NamedTuple):
     words: tuple[int, ...]
 
 
-def bits_of(matrix: ExpertMatrix[View]) -> int:
-    """Of one weight."""
-    return matrix.format.bits if matrix.format else 16
-
-
 def order_for(matrix: ExpertMatrix[View]) -> str:
     """The `ColumnOrder` of the rows that its forward takes."""
     return "TWO_PAIRS" if matrix.format is FP8 else "FOUR_PAIRS" if matrix.format is NF4 else "SPLIT_PAIRS"

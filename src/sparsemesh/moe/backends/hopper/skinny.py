@@ -37,7 +37,7 @@ def _shared_bytes(bits: int, stages: int, scale_copies: int) -> int:
 def _gemm(matrix: ExpertMatrix[View], size_k: int, in_halves: bool, experts: Experts[View]) -> _Gemm:
     constants: Constants = {"SCALE_BYTES": 0}
     scales: tuple[int, ...] = (0,) * 12
-    parts, bits, scale_copies = matrix.parts, quantized.bits_of(matrix), 0
+    parts, bits, scale_copies = matrix.parts, matrix.bits, 0
     if matrix.scales is not None:
         parts, decoding = tuple(map(quantized.as_bytes, parts)), quantized.decoding(matrix, size_k, in_halves)
         size, width = matrix.scales.dtype.itemsize, decoding.constants["SCALE_COLUMNS"]

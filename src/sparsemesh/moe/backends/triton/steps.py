@@ -21,11 +21,7 @@ from sparsemesh.moe.backends.triton.up import project_up
 from sparsemesh.moe.backends.triton.weight_gradient import weight_gradient
 from sparsemesh.moe.configs import ForwardConfig, Tile
 from sparsemesh.moe.problem import Chunk, Routing
-from sparsemesh.moe.weights import ExpertMatrix, Experts
-
-
-def _has_nibbles(matrix: ExpertMatrix[Tensor]) -> bool:
-    return matrix.format is not None and matrix.format.bits == 4
+from sparsemesh.moe.weights import Experts
 
 
 class TritonBackend(Backend):
@@ -41,7 +37,7 @@ class TritonBackend(Backend):
         """GEMMs with tiles of one height share a schedule."""
         # Triton deals 4-bit codes to `mma.sync` 64 at a time. It sums 32 in another order, and of 16 some twice.
         least = 64 if isinstance(self._config, ForwardConfig) else 32
-        if tile.block_k < least and self.experts.dtype != torch.float32 and any(map(_has_nibbles, self.experts[:2])):
+        if tile.block_k < least and self.experts.dtype != torch.float32 and any(m.bits == 4 for m in self.experts[:2]):
             tile = replace(tile, block_k=least, stages=min(tile.stages, 3))
         if (height := tile.block_m) not in self._schedules:
             self._schedules[height] = schedule_rows(self.routing, height, self.chunk)
