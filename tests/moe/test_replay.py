@@ -105,7 +105,8 @@ class Seen(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_a_call_that_autograd_or_a_mode_must_see_runs_the_operator(plays):
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_call_that_autograd_a_mode_or_a_tracer_must_see_runs_the_operator(plays):
     (case,) = cases(1)
     for _ in range(3):
         infer(case)
@@ -113,6 +114,8 @@ def test_a_call_that_autograd_or_a_mode_must_see_runs_the_operator(plays):
         infer(case)
     assert seen.ops == [moe_forward]
     assert case.call(fused_moe, case.leaves()).requires_grad
+    traced = torch.jit.trace(lambda x: case.call(fused_moe, case.tensors | {"x": x}), case.tensors["x"])
+    assert "moe_forward" in str(traced.graph)
 
 
 def test_a_config_from_the_environment_counts_at_once(plays, monkeypatch):

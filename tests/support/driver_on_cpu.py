@@ -42,6 +42,6 @@ def install(monkeypatch):
     monkeypatch.setattr(driver.cuda, "cuTensorMapReplaceAddress", replace_address)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(launch, "_prepared", launch.lru_cache(launch._prepared.__wrapped__))
-    monkeypatch.setattr(calls, "_is_on_gpu", lambda x: type(x) is torch.Tensor)
+    monkeypatch.setattr(calls, "_is_on_gpu", lambda x: True)
     monkeypatch.setattr("sparsemesh.core.backends.path_on", lambda device: cuda_on_cpu.PATH)
     monkeypatch.setattr(dispatch, "hopper_runs", lambda op, gpu: True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -30,6 +31,13 @@ _unplaced: set[tuple[Source, int]] = set()
 """Loaded kernels whose clusters the device has no room for."""
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
 def _checked(results: tuple[Any, ...]) -> Any:
     if results[0]:
         raise RuntimeError(f"CUDA error: {results[0].name}")
@@ -40,6 +48,7 @@ def _enter(device: int) -> None:
     """One of autograd's threads may have had no use for a context yet."""
     if not int(_checked(cuda.cuCtxGetCurrent())):
         _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(device))))))
+    _thread.has_context = True
 
 
 @lru_cache(maxsize=4096)
@@ -158,7 +167,7 @@ def prepare_movable(
     def move_and_start() -> None:
         for argument, at, buffer, offset in words:
             argument[at] = addresses[buffer] + offset
-        if maps:
+        if not _thread.has_context:
             _enter(device)
         for tensor_map, buffer, offset in maps:
             _checked(replace(tensor_map, addresses[buffer] + offset))
@@ -180,7 +189,8 @@ def _starter(launches: Sequence[Launch], arguments: list[memoryview], device: in
     ]
 
     def start(kept_alive: object = (pointers, arguments)) -> None:
-        _enter(device)
+        if not _thread.has_context:
+            _enter(device)
         # The public way to the stream builds an object, which takes as long as a launch.
         stream = torch._C._cuda_getCurrentRawStream(device)
         for kernel, sizes, pointer in ready:

@@ -1,5 +1,7 @@
 """Experts modules share a tape only where it gives each its own result."""
 
+from unittest import mock
+
 import pytest
 import torch
 from adapted import base
@@ -7,6 +9,7 @@ from moe_cases import KERNEL_DEVICE
 
 from sparsemesh import hf
 from sparsemesh.core.replay.calls import forget_tapes
+from sparsemesh.hf.experts import forward
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.moe.menu import FORWARD
 
@@ -30,7 +33,9 @@ def test_layers_share_a_tape_and_a_changed_one_gets_its_own_result(plays, monkey
         for _ in range(2):
             first(x, indices, weights)
         change()
-        outs.append(second(x, indices, weights))
+        with mock.patch.object(forward, "fused_moe", wraps=forward.fused_moe) as planned:
+            outs.append(second(x, indices, weights))
+        assert planned.called == (change is changes[-1])
         forget_tapes()
         assert torch.equal(outs[-1], second(x, indices, weights))
         forget_tapes()

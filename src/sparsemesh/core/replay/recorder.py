@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from sparsemesh.core.operators import kernel_of
-from sparsemesh.core.replay.tape import New, Place, Step, Tape
+from sparsemesh.core.replay.tape import Make, New, Place, Step, Tape
 
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _ZEROS = ("zeros", "new_zeros")
 _COPIES = ("_to_copy", "to", "clone", "contiguous")
 _ALIGNMENT = 512
 """That of torch's allocator."""
+_guards: Any = torch._C._dynamo.guards
 
 recording: ContextVar["Recorder | None"] = ContextVar("recording", default=None)
 
@@ -35,7 +36,7 @@ class _Buffer:
     size: int
     storage: Callable[[], object]
     """None once it is freed."""
-    make: Callable[[Sequence[Tensor]], Tensor] | None = None
+    make: Make | None = None
     layout: object = None
     is_empty: bool = False
     """Whether it starts without values."""
@@ -52,8 +53,12 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
 
 
-def _allocation(new: Callable[..., Tensor], *sizes: object, **options: object) -> Callable[[object], Tensor]:
-    return lambda _: new(*sizes, **options)
+def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Make:
+    """On a GPU it is Inductor's way, past the dispatcher."""
+    sizes = tuple(shape), tuple(strides)
+    if device.type == "cuda":
+        return lambda _: _guards._empty_strided_cuda(*sizes, dtype)
+    return lambda _: torch.empty_strided(*sizes, dtype=dtype, device=device)
 
 
 class Recorder(TorchDispatchMode):
@@ -91,10 +96,10 @@ class Recorder(TorchDispatchMode):
         if op.is_view and all(each.untyped_storage() is args[0].untyped_storage() for each in results):
             return result
         if name in _EMPTY and result.device == self._inputs[0].device:
-            shape, strides, dtype, _ = _layout(result)
-            self._add(result, _allocation(torch.empty_strided, shape, strides, dtype=dtype, device=result.device), True)
+            self._add(result, _empty(result.shape, result.stride(), result.dtype, result.device), True)
         elif name in _ZEROS and result.device == self._inputs[0].device:
-            self._add(result, _allocation(torch.zeros, result.shape, dtype=result.dtype, device=result.device), False)
+            make = _empty(result.shape, result.stride(), result.dtype, result.device)
+            self._add(result, lambda inputs: make(inputs).zero_(), False)
         elif name in _COPIES and source is not None and not any(isinstance(each, Tensor) for each in args[1:]):
             rest = args[1:]
             self._add(result, lambda inputs: op(inputs[source], *rest, **options), False)
@@ -102,7 +107,7 @@ class Recorder(TorchDispatchMode):
             self.is_spoiled = True
         return result
 
-    def _add(self, tensor: Tensor, make: Callable[[Sequence[Tensor]], Tensor], is_empty: bool) -> None:
+    def _add(self, tensor: Tensor, make: Make, is_empty: bool) -> None:
         start, storage, now = tensor.data_ptr(), ref(tensor.untyped_storage()), len(self._starts)
         self._buffers.append(_Buffer(start, _span(tensor), storage, make, _layout(tensor), is_empty, now, now))
         self.addresses.append(start)
@@ -150,4 +155,4 @@ class Recorder(TorchDispatchMode):
         for number in numbers:
             parts.append(Place(number, size))
             size += -(-self._buffers[number].size // _ALIGNMENT) * _ALIGNMENT
-        return New(_allocation(torch.empty, size, dtype=torch.uint8, device=self._inputs[0].device), tuple(parts))
+        return New(_empty((size,), (1,), torch.uint8, self._inputs[0].device), tuple(parts))

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+Make = Callable[[Sequence[Tensor]], Tensor]
+"""It gives a new tensor, and takes the call's inputs in case that is a copy of one."""
+
 
 class Place(NamedTuple):
     """An address, as so many bytes into one of a call's buffers."""
@@ -15,9 +18,9 @@ class Place(NamedTuple):
 
 
 class New(NamedTuple):
-    """An allocation. `make` gets the call's input tensors."""
+    """An allocation."""
 
-    make: Callable[[Sequence[Tensor]], Tensor]
+    make: Make
     parts: tuple[Place, ...]
     """The buffers that it holds, each with its offset. The first gives the allocation its number."""
 

@@ -43,7 +43,7 @@ def run_generate(batch_size: int, subject: Subject, note: Note) -> Record:
     records = enter_each(PLAIN, enter, note)
     note("timing")
     right = {name: partial(generate, each, prompts) for name, each in models.items() if records[name]["status"] == "ok"}
-    for name, timing in measure(right, subject.device, longer=2).items():
+    for name, timing in measure(right, subject.device, longer=4).items():  # The host's pace drifts.
         records[name]["time"] = timing
     shape = subject.shape(batch_size=batch_size, prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS)
     return {"shape": shape, "implementations": records}
