@@ -46,6 +46,8 @@ _QLORA = {
     "qwen3": "--model qwen3-30b-shape --format mxfp4 --seq-len 2048",
     "qwen3-nf4": "--model qwen3-30b-shape --format nf4 --seq-len 2048 --factors bfloat16",
 }
+_BEFORE_INVARIANCE = "649a1b1"
+"""The last commit at which a token's bits depended on its batch."""
 _RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name != "error")
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
@@ -69,6 +71,7 @@ RECIPES = {
     },
     **{f"jobs-{gpu}": Recipe(_bench("model --job all"), packages=("peft", "trl")) for gpu in GPUS},
     **{f"serving-{gpu}": Recipe(_bench("moe --format bfloat16"), packages=["vllm"]) for gpu in GPUS},
+    **{f"invariance-{gpu}": Recipe(f"benchmarks/against_commit.py {_BEFORE_INVARIANCE} {{output}}") for gpu in GPUS},
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from sparsemesh.tools.bench.report import OURS, Record, Table
+from sparsemesh.tools.bench.report import OURS, PHASES, Record, Table
 
 
 def _trial_table(result: Record) -> Table:
@@ -83,6 +83,21 @@ def _scaling_table(result: Record) -> Table:
     return Table("Forward+backward", [["tokens", "median ms", "peak MiB"], *rows, ratios])
 
 
+def _against_commit_table(result: Record) -> Table:
+    def cell(records: Record, kernels: str, phase: str) -> str:
+        if phase not in records["now"]:
+            return ""
+        now, earlier = (records[name + kernels][phase]["ms"] for name in ("now", "earlier"))
+        return f"{now:.3f} ({now / earlier - 1:+.1%})"
+
+    columns = [(kernels, phase) for kernels in ("", ", Triton") for phase in PHASES]
+    rows = [
+        [name, *(cell(row["implementations"], *each) for each in columns)] for name, row in result["workloads"].items()
+    ]
+    heading = ["workload", *(phase.replace("_", "+") + kernels for kernels, phase in columns)]
+    return Table(f"Median ms, and the change since commit `{result['earlier']}`", [heading, *rows])
+
+
 def versions_table(new: Record, old: Record) -> Table:
     """Two results of `sparsemesh bench moe`, under different versions of Triton."""
 
@@ -102,5 +117,6 @@ TABLES = {
     "trial": lambda result: [_trial_table(result)],
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
+    "against-commit": lambda result: [_against_commit_table(result)],
     "scaling": lambda result: [_scaling_table(result)],
 }
