@@ -87,12 +87,14 @@ def test_the_same_values_in_another_layout_take_no_tape_of_the_first(plays, chan
     assert plays
 
 
-def test_inputs_that_overlap_while_recording_need_not_later(plays):
-    given = cases(pair=True)
+@pytest.mark.parametrize(("dtype", "alias"), [(torch.bfloat16, torch.detach), (torch.float32, lambda each: each)])
+def test_inputs_that_overlap_while_recording_need_not_later(dtype, alias):
+    given = cases(pair=True, dtype=dtype)
     for case in given[:3]:
-        case.tensors["gate"] = case.tensors["up"]
-    for found, wanted in zip([infer(each) for each in given], first_calls(infer, given), strict=True):
-        assert_same_bits(found, wanted)
+        case.tensors["gate"] = alias(case.tensors["up"])
+    with torch.autocast(KERNEL_DEVICE, torch.bfloat16):
+        for found, wanted in zip([infer(each) for each in given], first_calls(infer, given), strict=True):
+            assert_same_bits(found, wanted)
 
 
 class Seen(TorchDispatchMode):

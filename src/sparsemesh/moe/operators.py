@@ -27,6 +27,11 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
     return x if x is None or x.dtype == dtype else x.to(dtype)
 
 
+def _cast_down(experts: Experts[Tensor], dtype: torch.dtype) -> Experts[Tensor]:
+    """For steps that do not read the first matrix's values."""
+    return experts.to(dtype) if experts.columns is not None else experts._replace(down=experts.down.to(dtype))
+
+
 def _new_kept(x: Tensor, indices: Tensor, dtype: torch.dtype, keep: bool, experts: Experts[Tensor]) -> tuple[Any, ...]:
     slots = indices.numel()
     pre = x.new_empty(slots if keep else 0, experts.kept_width, dtype=dtype)
@@ -60,9 +65,8 @@ def _second_half(
     offsets: Tensor, slot_of_row: Tensor, row_of_slot: Tensor, *flat: Any,
 ) -> Sequence[Tensor]:  # fmt: skip
     arguments, routing = (hidden, weights.contiguous(), pre, out), Routing(offsets, slot_of_row, row_of_slot)
-    dispatch.run(
-        FORWARD, lambda on: passes.second_half(on, *arguments), unflatten(*flat).to(out.dtype), routing, config
-    )
+    experts = _cast_down(unflatten(*flat), out.dtype)
+    dispatch.run(FORWARD, lambda on: passes.second_half(on, *arguments), experts, routing, config)
     return ()
 
 
@@ -96,8 +100,7 @@ def _backward(
     if pre.shape[0] == 0:
         return [buffer.zero_() for buffer in buffers]
     # Only x's gradient reads the first matrix's values.
-    casts_all = needed.x or experts.columns is not None
-    experts = experts.to(dtype) if casts_all else experts._replace(down=experts.down.to(dtype))
+    experts = experts.to(dtype) if needed.x else _cast_down(experts, dtype)
     grads = gradients_of(experts, *in_places(buffers, needed))
     arguments = (grad_out, _cast(x, dtype), weights.contiguous(), pre, grads, needed)
     routing = Routing(offsets, slot_of_row, row_of_slot)

@@ -13,6 +13,7 @@ from adapted import adapt, assert_match, base
 from forked import needs_fork, torchrun
 from spread_models import mesh_of
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import noop_context_fn
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparsemesh import hf
@@ -140,6 +141,17 @@ def test_a_graph_serves_every_length(models, is_reentrant):
     with expecting(compiled=0, calls=3 * LAYERS * (2 if is_reentrant else 1)):
         for ids in (tokens(2, 5), tokens(3, 3), tokens(4, 17)):
             assert_same(models, ids=ids, num_items_in_batch=torch.tensor(9))
+
+
+def test_a_checkpoint_that_is_wrapped_or_given_hooks_on_the_way_is_not_lost(models):
+    first, second, _ = models[1].get_decoder().layers
+    own = first._gradient_checkpointing_func
+    first._gradient_checkpointing_func = lambda *arguments: own(*arguments, context_fn=noop_context_fn)
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: each, lambda each: each)
+    second.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    second.register_forward_hook(lambda *_: hooks.__exit__(), always_call=True)
+    with expecting(compiled=0, calls=LAYERS + 2):
+        assert_same(models)
 
 
 def test_offloading_is_given_the_hidden_states_and_no_weights(models):

@@ -66,6 +66,9 @@ def test_a_changed_module_is_probed_again():
     assert find_gate(module)[1] == 4
     module.limit = 2.0
     assert find_gate(module)[1] == 2
+    module.limit = torch.tensor(2.0, requires_grad=True)
+    assert find_gate(module) is None
+    module.limit = 2.0
     module.act_fn = torch.nn.GELU("tanh")
     assert find_gate(module)[0] == "geglu_tanh"
     module.act_fn.approximate = "none"

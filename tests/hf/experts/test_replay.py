@@ -1,11 +1,14 @@
 """Experts modules share a tape only where it gives each its own result."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 from adapted import base
 from moe_cases import KERNEL_DEVICE
+from torch.nn.utils import parametrize
 
 from sparsemesh import hf
 from sparsemesh.core.replay.calls import forget_tapes
@@ -41,3 +44,15 @@ def test_layers_share_a_tape_and_a_changed_one_gets_its_own_result(plays, monkey
         forget_tapes()
     assert len(plays) == 2
     assert len({each.sum().item() for each in outs}) == 3
+
+
+def test_no_cache_keeps_a_parametrized_modules_weights(plays, monkeypatch):
+    monkeypatch.setenv(FORWARD.variable, "hopper-8")
+    model = base("gpt_oss", "sparsemesh", hidden_size=64, intermediate_size=64).to(KERNEL_DEVICE, torch.bfloat16)
+    module = parametrize.register_parametrization(experts_of(model)[0], "down_proj", torch.nn.Identity())
+    with torch.no_grad():
+        module(x := module.down_proj_bias[:3], *x[:, :4].topk(2)[::-1])
+    alive = weakref.ref(module)
+    del model, module
+    gc.collect()
+    assert alive() is None

@@ -68,7 +68,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.addresses = [each.data_ptr() for each in inputs]
         """Those of the buffers in the call that is running, be it this one or a replay."""
-        self.is_spoiled = False
+        self.is_spoiled = len(set(map(id, inputs))) < len(inputs)  # A copy could be of either.
         self._inputs, self._starts = inputs, list[Callable[[], object]]()
         self._buffers = [_Buffer(each.data_ptr(), _span(each), ref(each.untyped_storage())) for each in inputs]
 

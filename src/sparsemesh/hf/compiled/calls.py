@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import Cache
 
-from sparsemesh.core.autograd_state import NO_BACKWARD, running_backward
-from sparsemesh.hf.compiled.checkpoints import taken_over
+from sparsemesh.core.autograd_state import NO_BACKWARD, has_saved_tensor_hooks, running_backward
+from sparsemesh.hf.compiled.checkpoints import claim_checkpoint
 from sparsemesh.hf.compiled.graphs import Call, Forward, Graphs, Result
 from sparsemesh.hf.compiled.outputs import hand_over, wants_attentions
 
@@ -25,10 +25,12 @@ def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def run_layer(graphs: Graphs, forward: Forward, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `forward(layer, *args, **kwargs)` gives."""
-    if not (checkpoint := taken_over(layer)):
+    if not (checkpoint := claim_checkpoint()):
         return _run(graphs, forward, layer, kwargs, *args)
     is_usual = args and isinstance(args[0], Tensor) and not has_cache(args, kwargs) and not _wants_attentions(kwargs)
-    if is_usual and (result := _run_graph(graphs, Call(forward, (layer, *args), kwargs, recomputes=True))):
+    # Hooks on saved tensors, as offloading has, would be given the weights too.
+    is_in_graph = is_usual and not has_saved_tensor_hooks() and _is_trained(layer, args[0])
+    if is_in_graph and (result := _run_graph(graphs, Call(forward, (layer, *args), kwargs, recomputes=True))):
         hand_over(result[1])
         return result[0]
     return checkpoint(partial(_run, graphs, forward, layer, kwargs), *args)
@@ -80,8 +82,7 @@ def _run_graph(graphs: Graphs, call: Call) -> Result | None:
     """
     (layer, hidden, *rest), is_recording = call.args, torch.is_grad_enabled()
     if not _is_trained(layer, hidden):
-        hidden = hidden if is_recording else hidden.detach()
-        return graphs.run(Call(call.forward, (layer, hidden, *rest), call.kwargs))
+        return graphs.run(call._replace(args=(layer, hidden if is_recording else hidden.detach(), *rest)))
     if not (is_recording and hidden.requires_grad):
         call = call._replace(args=(layer, hidden.detach().requires_grad_(), *rest))
     if is_recording:

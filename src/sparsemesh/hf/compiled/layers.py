@@ -64,6 +64,8 @@ def _convert(layer: Any, graphs: Graphs) -> None:
         graphs.warn("its forward has been replaced; patch the model first")
         return
     own[_GRAPHS], layer.__class__ = graphs, _subclass(layer.__class__)
+    if checkpoints.NAME in own:
+        setattr(layer, checkpoints.NAME, own.pop(checkpoints.NAME))
     if name in own:
         own[name] = MethodType(type(layer).forward, layer)
 

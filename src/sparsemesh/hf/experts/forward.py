@@ -10,7 +10,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 
 from sparsemesh.core.arguments import is_autocasting
 from sparsemesh.hf.experts.factors import Factors
-from sparsemesh.hf.experts.gates import Gate, apply_gate, find_gate, other_option
+from sparsemesh.hf.experts.gates import Gate, apply_gate, find_gate, is_parametrized, other_option
 from sparsemesh.hf.experts.packed import matrix_of, packings
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe
@@ -75,7 +75,7 @@ def experts_forward(
 ) -> Tensor:
     """Run a transformers experts module on `hidden_states [T, H]`, with `[T, K]` routing, through `fused_moe`."""
     gate, own = find_gate(module), vars(module)
-    if gate is None or factors is not None or "expert_parallel" in own or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or gate is None or factors or is_spread(module) or is_parametrized(module):
         return _run(module, gate, hidden_states, top_k_index, top_k_weights, factors)
     parameters, buffers = own["_parameters"], own["_buffers"]
     layout = (

@@ -43,6 +43,11 @@ def other_option(module: nn.Module) -> str | None:
     return None
 
 
+def is_parametrized(module: nn.Module) -> bool:
+    """Its class then holds it, and its weights, so no cache may keep that."""
+    return "parametrizations" in module._modules
+
+
 def apply_gate(module: Any, pre: Tensor) -> Tensor:
     """The module's own activation, as transformers' implementations call it."""
     hidden: Tensor = module._apply_gate(pre) if module.has_gate else module.act_fn(pre)
@@ -56,7 +61,7 @@ def find_gate(module: nn.Module) -> Gate | None:
         return known
     name = type(module).__name__.removeprefix("Parametrized")  # Its class while PEFT adds an adapter to it.
     gate: Gate | None = _find_gate(recipe := recipe_of(module), name, option)
-    if is_eager and gate:
+    if is_eager and gate and not is_parametrized(module):
         _remember(module, recipe, gate)
     return gate
 
@@ -66,7 +71,7 @@ def _as_before(module: nn.Module) -> Gate | None:
         try:
             if read(module) == found:
                 return gate
-        except (AttributeError, RuntimeError):  # It is another kind of module, or a number has become a tensor.
+        except AttributeError:  # It is another kind of module.
             continue
     return None
 

@@ -61,16 +61,17 @@ def recipe_of(module: nn.Module, names: tuple[str, ...] = _EXPERTS_READ) -> Reci
 def reader_of(recipe: Recipe) -> Callable[[Any], object]:
     """A quick way to read again what went into a recipe. A stand-in's functions can have reached nothing else."""
     own = (f"{name}.__func__" if how == "method" else name for name, how, _ in recipe if how in _LEAVES)
-    read = attrgetter("__class__", *own)
+    read = attrgetter("__class__", "__class__", *own)  # Twice, for a tuple where it has nothing else.
     inner = [(name, reader_of(source)) for name, how, source in recipe if how == "module"]
 
-    def with_inner(module: Any) -> object:
-        found: list[object] = [read(module)]
+    def read_all(module: Any) -> object:
+        leaves = read(module)
+        found: list[object] = [*map(type, leaves), leaves]  # A parameter of one element equals its number.
         for name, read_inner in inner:
             found += read_inner(child := getattr(module, name)), _has_hooks(child)
         return found
 
-    return with_inner if inner else read
+    return read_all
 
 
 class StandIn:
