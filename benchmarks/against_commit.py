@@ -55,8 +55,9 @@ def _compare(workload: Workload) -> Record:
         sys.exit(f"{wrong[0]} is wrong on {workload}")
     for phase in phases:
         works = {name: partial(step, case, layer, phase, workload.backward) for name, layer in layers.items()}
-        for name, timing in measure({name: captured(work) for name, work in works.items()}, GPU).items():
-            records[name][phase] = timing
+        for pair in ([*works][:2], [*works][2:]):  # So that each inherits the clocks of the other, as often.
+            for name, timing in measure({name: captured(works[name]) for name in pair}, GPU, longer=4).items():
+                records[name][phase] = timing
     return {"shape": asdict(workload), "implementations": records}
 
 

@@ -11,9 +11,12 @@ from sparsemesh.moe.backends.hopper.gemms import Layer
 _MOST_WARPS, _MOST_TURNS, _BATCH = 32, 64, 8
 
 
-def suits(slots: int, experts: int, gpu: GPU) -> bool:
-    """Every block reads all the slots, so an SM may have only as many as one block can take."""
-    return slots * -(-(experts + 1) // gpu.sms) <= 32 * _MOST_WARPS * _MOST_TURNS
+def suits(slots: int, experts: int, gpu: GPU, is_hidden: bool) -> bool:
+    """Every block reads all the slots, so an SM may have only as many as one block can take.
+
+    Past half of those, Triton's three launches are quicker, unless this one `is_hidden` behind a permutation.
+    """
+    return slots * -(-(experts + 1) // gpu.sms) * (1 if is_hidden else 2) <= 32 * _MOST_WARPS * _MOST_TURNS
 
 
 def sort(layer: Layer, indices: View, zeros: View | None) -> Launch:

@@ -126,7 +126,7 @@ class HopperBackend(Backend):
         return out
 
     def sort(self, indices: Tensor) -> None:
-        if not sort.suits(indices.numel(), self.experts.sizes[0], self._gpu):
+        if not sort.suits(indices.numel(), self.experts.sizes[0], self._gpu, self.experts.gate_up.scales is not None):
             sort_slots(indices.contiguous(), self.routing)
             return
         # A quantized tile's time depends on its rows, however few they are. This sort zeroes the counters for free.

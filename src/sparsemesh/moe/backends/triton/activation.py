@@ -19,7 +19,20 @@ TAIL = tl.constexpr(
     (-1.3809259e-06, 5.3813026e-05, -0.00087885105, 0.008340464, -0.053685233, -0.45867899, -1.1511852, -1.0)
 )
 RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")
+ROUND_PAIR = tl.constexpr(
+    "{ .reg .b32 both; cvt.rn.bf16x2.f32 both, $3, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
+)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def rounded(x, DTYPE: tl.constexpr):
+    """Float32 values as DTYPE holds them. A cast would round one at a time, on the unit that exp2 needs too."""
+    if INTERPRETED or tl.bfloat16 != DTYPE:
+        x = x.to(DTYPE).to(tl.float32)
+    else:
+        x = tl.inline_asm_elementwise(ROUND_PAIR, "=f,=f,f,f", [x], tl.float32, True, 2)
+    return x
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
-from sparsemesh.moe.backends.triton.activation import activate, deinterleave
+from sparsemesh.moe.backends.triton.activation import activate, deinterleave, rounded
 from sparsemesh.moe.backends.triton.expand import Expansion, expand
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
@@ -98,7 +98,7 @@ def _up_kernel(
             else:
                 gate, up = firsts[part], seconds[part]
             # Of the rounded values, as backward and the Hopper kernels take it.
-            values, _, _ = activate(gate.to(DTYPE), up.to(DTYPE), ACT, tl.float32 == DTYPE, FORWARD=True)
+            values, _, _ = activate(rounded(gate, DTYPE), rounded(up, DTYPE), ACT, tl.float32 == DTYPE, FORWARD=True)
             store_block(hidden, start, end, column, I, values)
 
 
