@@ -16,6 +16,7 @@ from sparsemesh import Activation, LoRA, fused_moe
 from sparsemesh.core import backends
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.moe import dispatch
+from sparsemesh.moe.backends.hopper import sort
 from sparsemesh.moe.backends.triton.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.tools.check.compile_only import compile_only
@@ -106,7 +107,8 @@ def main(gpu, triton_only):
         compiled = compile_only(partial(step, tokens, *PROBLEMS["many-rows"][1:]), gpu)
         binaries.add(frozenset(binary.key for binary in compiled))
         shape = usual.shape(tokens)
-        configs.add((*(op.choose(shape, gpu).name for op in (FORWARD, BACKWARD)), shape.rows <= FEW_SLOTS))
+        in_one = sort.suits(shape.rows, usual.experts, gpu, False) if gpu.arch == 90 else shape.rows <= FEW_SLOTS
+        configs.add((*(op.choose(shape, gpu).name for op in (FORWARD, BACKWARD)), in_one))
     print(json.dumps({"buckets": len(binaries), "choices": len(configs), "triton": triton.__version__}))
 
 

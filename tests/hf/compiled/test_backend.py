@@ -1,6 +1,8 @@
 """Backward takes forward's choices, and does not make them again."""
 
+import shutil
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -80,6 +82,16 @@ def test_dropout_is_recomputed_from_its_seed():
     out.sum().backward()
     torch.testing.assert_close(x.grad * x, 2 * out)
     assert 0.4 < (out == 0).float().mean() < 0.6
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_a_convolutions_backward_serves_every_length():
+    lower = mock.Mock(wraps=backend.lower, __name__="lower")
+    convolve = torch.compile(lambda x: torch.conv1d(x, weight, groups=4), backend=lower, dynamic=True)
+    weight = torch.rand(4, 1, 3)
+    for length in (7, 9):
+        convolve(torch.rand(2, 4, length, requires_grad=True)).sum().backward()
+    lower.assert_called_once()
 
 
 @torch.library.custom_op("tests::noisy", mutates_args=())

@@ -304,6 +304,20 @@ def test_a_mistake_is_reported_as_it_is_and_a_layer_that_fails_to_compile_runs(m
     assert [call.args[2] for call in failing.call_args_list] == [True, False]
 
 
+@pytest.mark.newest_only
+def test_a_layer_that_the_compiler_ties_to_a_length_is_not_compiled_again(monkeypatch):
+    def fix_length(graph, inputs, recomputes):
+        values = (node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder"))
+        int(next(each for each in values if getattr(each, "ndim", 0) == 3).shape[1])
+        return COUNTER(graph, inputs, recomputes)
+
+    monkeypatch.setattr(backend, "lower", fix_length)
+    models = with_twin(base(num_hidden_layers=1))
+    with expecting(compiled=1, calls=0), one_warning("the compiler fixes its length"):
+        for length in (5, 6):
+            assert_same(models, ids=tokens(2, length))
+
+
 def test_calls_that_keep_changing_are_compiled_only_so_often(monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 0)
     with expecting(compiled=0, calls=0), one_warning("it has been compiled 0 times"):

@@ -175,9 +175,11 @@ class Graphs:
             return pieces(*call[:3]), recorded
 
     def _lower(self, graph: fx.GraphModule, inputs: list[Any], recomputes: bool = False) -> Forward:
-        check_any_length(graph, inputs, self._tokens)
+        check_any_length(graph, inputs, self._tokens, "its code loops over the tokens")
         try:
-            return backend.lower(graph, inputs, recomputes)
+            lowered = backend.lower(graph, inputs, recomputes)
+            check_any_length(graph, inputs, self._tokens, "the compiler fixes its length")
+            return lowered
         except Exception as error:
             self._can_recompute &= not recomputes or isinstance(error, exc.RestartAnalysis)
             raise

@@ -31,7 +31,7 @@ def _is_tied(length: Any, value: int) -> bool:
     return not all(each.subs(symbol, value + _FAR) for each in equations)
 
 
-def check_any_length(graph: fx.GraphModule, inputs: list[Any], tokens: tuple[int, ...]) -> None:
+def check_any_length(graph: fx.GraphModule, inputs: list[Any], tokens: tuple[int, ...], cause: str) -> None:
     """Raise if the graph holds only near the length of its first input of `[*tokens, ...]`.
 
     Dynamo unrolls a loop over chunks, as linear attention has without its kernels, and guards on their number.
@@ -39,5 +39,5 @@ def check_any_length(graph: fx.GraphModule, inputs: list[Any], tokens: tuple[int
     for node, each in zip(graph.graph.nodes, inputs, strict=False):
         if type(each) is Tensor and each.dim() >= 3 and each.shape[:2] == tokens and tokens[1] > 1:
             if _is_tied(node.meta["example_value"].shape[1], tokens[1]):
-                raise TiedToLengthError("its code loops over the tokens, so each length would need a graph of its own")
+                raise TiedToLengthError(f"{cause}, so each length would need a graph of its own")
             return

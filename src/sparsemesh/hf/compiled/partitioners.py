@@ -43,6 +43,13 @@ def _is_choice(node: fx.Node) -> bool:
     return reads_floats and not all(each.is_floating_point() for each in _tensors([node]))
 
 
+def _partition(gm: fx.GraphModule, joint_inputs: Sequence[object], options: dict[str, Any]) -> Any:
+    forward, backward = partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)
+    for node in backward.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default):
+        node.meta["should_fallback"] = True  # Inductor's own, from torch 2.13 on, holds for one length only.
+    return forward, backward
+
+
 class KeepChoices(CustomPartitionerFn):  # type: ignore[misc]
     """torch's own partitioner, which is told to save the choices."""
 
@@ -50,7 +57,7 @@ class KeepChoices(CustomPartitionerFn):  # type: ignore[misc]
         """The graphs of forward and of backward."""
         for node in filter(_is_choice, _forward_nodes(gm)):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        return partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)
+        return _partition(gm, joint_inputs, options)
 
     def uuid(self) -> Any:
         """Its part of the key in Inductor's cache on disk."""
@@ -98,7 +105,7 @@ class KeepOnlyChoices(KeepChoices):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE if node in saved else CheckpointPolicy.MUST_RECOMPUTE
         # Only attention without dropout is left of those, and torch would save and restore a generator around it.
         with mock.patch.object(partitioners, "has_recomputable_rng_ops", return_value=False):
-            forward, backward = partitioners.min_cut_rematerialization_partition(gm, joint_inputs, **options)
+            forward, backward = _partition(gm, joint_inputs, options)
         for node in backward.graph.find_nodes(op="call_function", target=moe_forward):
             if not any(user.args[1] == 0 and user.users for user in node.users):
                 node.target = moe_recompute
