@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from sparsemesh.cli import app
 from sparsemesh.sim import load_topology
 from sparsemesh.sim.planner import search
-from sparsemesh.sim.planner.depth import depths_of
-from sparsemesh.sim.planner.step import Prediction, Recipe
+from sparsemesh.sim.planner.depth import Depths, depths_of
+from sparsemesh.sim.planner.step import Prediction, Recipe, predict
 from sparsemesh.trial.models import GRANITE, QWEN, TINY_QWEN, causal_skeleton, config_of
 from sparsemesh.trial.split import Split
 
@@ -36,6 +36,17 @@ def test_on_one_gpu_it_predicts_the_trial_that_was_measured():
     (row,) = json.loads(plan("--model", GRANITE, "--ranks", 1, *batch, "--json").stdout)["splits"]
     assert row["tokens_per_second"] == pytest.approx(measured["tokens_per_second"], rel=0.1)
     assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.02)
+
+
+def test_lora_on_quantized_experts_rests_on_their_codes_and_the_adapters_state():
+    config = config_of(QWEN, num_hidden_layers=1, vocab_size=1024)
+    recipe = Recipe(2, 64, lora=8, format="mxfp4")
+    found = predict(Depths.whole(config), H100, Split(ep=2), recipe)
+    codes = 128 * 3 * 2048 * 768 * (1 / 2 + 1 / 32)
+    others = 2 * 2048 * (2 * 1024 + 2 * 4096 + 2 * 512 + 128)
+    factors = 8 * (128 * (2048 + 1536 + 768 + 2048) + 4 * 2048 + 2 * 4096 + 2 * 512)
+    assert found.resting_bytes == pytest.approx((codes + others + 3 * 2 * factors) / 2, rel=0.01)
+    assert "must be one of" in plan("--model", TINY_QWEN, "--seq-len", 8, "--quantize", "int3").stderr
 
 
 def test_it_leaves_nothing_frozen_for_the_exit_to_leak(request):

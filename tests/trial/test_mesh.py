@@ -72,7 +72,7 @@ def _leave_the_router_loss_unpooled(monkeypatch):
     ("plant", "arguments", "furthest"),
     [
         (None, ["--ep", 2, "--ranks", 4, "--dtype", "bfloat16", "--seq-len", 16], ""),
-        (None, ["--ep", 2, "--lora", 2, "--checkpointing", "--seq-len", 16], ""),
+        (None, ["--ep", 2, "--lora", 2, "--quantize", "int4", "--checkpointing", "--seq-len", 16], ""),
         (_sum_the_experts_gradients, ["--ep", 2, "--dtype", "bfloat16", "--seq-len", 16], "experts"),
         (_shift_within_the_shard, ["--cp", 2], ""),
         (_leave_the_router_loss_unpooled, ["--ranks", 2, "--batch-size", 2, "--seq-len", 16], "gate"),
@@ -109,7 +109,6 @@ def test_a_split_that_does_not_divide_is_refused_before_any_rank_starts():
         "give a multiple of 2": ["--ep", 2, "--batch-size", 3],
         "needs a token for each rank": ["--cp", 4, "--seq-len", 3],
         "--dtype must be": ["--cp", 2, "--dtype", "int8"],
-        "--quantize is for one device": ["--ep", 2, "--quantize", "fp8"],
         "simulate plan": ["--ep", 2, "--model", "qwen3-30b-shape", "--dtype", "float32"],
     }
     for message, arguments in mistakes.items():

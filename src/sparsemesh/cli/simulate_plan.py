@@ -20,6 +20,8 @@ _MODEL_HELP = (
 )
 _BATCH_HELP = "Sequences in a step, on all ranks together. Default: one for each rank."
 _MASTER_HELP = "Keep weights, gradients and AdamW's state in float32, and only compute in bfloat16."
+_LORA_HELP = "Train only a PEFT adapter on attention and experts."
+_QUANTIZE_HELP = "Hold the experts frozen, in fp8, mxfp4, int4 or nf4."
 _HOST_HELP = "The host's microseconds for each op. Default: 26, as measured beside H100s. 0 leaves the host out."
 _MOST_SEQUENCES = 2**20
 
@@ -34,6 +36,8 @@ def plan(
     cp: Annotated[int | None, typer.Option(min=1, metavar="N", help="Try only this size of context parallel.")] = None,
     checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Recompute each layer in backward.")] = False,
     master_weights: Annotated[bool, typer.Option("--master-weights", help=_MASTER_HELP)] = False,
+    lora: Annotated[int | None, typer.Option(min=1, max=256, metavar="RANK", help=_LORA_HELP)] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="FORMAT", help=_QUANTIZE_HELP)] = None,
     host_us: Annotated[float | None, typer.Option(min=0, max=1e4, metavar="US", help=_HOST_HELP)] = None,
     json: JsonOption = False,
 ) -> None:
@@ -52,13 +56,18 @@ def plan(
         require("hf")
         from sparsemesh.sim.planner.search import USABLE, find_splits, rank_splits
         from sparsemesh.sim.planner.step import HOST_SECONDS, Recipe
+        from sparsemesh.trial.adapter import require_peft
         from sparsemesh.trial.models import causal_skeleton
+        from sparsemesh.trial.packed import check_format
 
+        check_format(quantize)
+        if lora:
+            require_peft()
         if host_us is not None and math.isnan(host_us):
             raise ValueError("--host-us must be a number of microseconds; got nan")
         host = HOST_SECONDS if host_us is None else host_us / 1e6
         shell = causal_skeleton(model)
-        recipe = Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host)
+        recipe = Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host, lora, quantize)
         splits, left_out = find_splits(shell, ranks, recipe, ep, cp)
     gc.freeze()  # Each simulation collects its garbage, and need not walk through the libraries for it.
     try:
@@ -83,7 +92,8 @@ def plan(
     }
     print_result(result, json, _print)
     if all(each.prediction.resting_bytes > result["usable_bytes"] for each in candidates):
-        fail("no split fits, as the weights and AdamW's state alone are too large; take more ranks")
+        cures = ", or --lora RANK" * (not lora) + ", or --quantize FORMAT" * (not quantize)
+        fail(f"no split fits, as the weights and AdamW's state alone are too large; take more ranks{cures}")
     if not candidates[0].fits:
         fail(f"no split fits; {'try --checkpointing, or ' * (not checkpointing)}take more ranks or a shorter --seq-len")
 
@@ -104,6 +114,8 @@ def _row(candidate: "Candidate", recipe: "Recipe") -> dict[str, Any]:
 
 def _print(result: dict[str, Any]) -> None:
     weights = "float32 weights" if result["master_weights"] else "bfloat16"
+    weights += f", experts in {result['format']}" * bool(result["format"])
+    weights += f", LoRA of rank {result['lora']}" * bool(result["lora"])
     typer.echo(
         f"{result['model']}: {result['parameters'] / 1e6:,.1f}M parameters, on {result['ranks']} of "
         f"{result['topology']}'s devices, with {result['usable_bytes'] / 2**30:.1f} GiB of each to use\n"

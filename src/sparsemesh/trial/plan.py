@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from sparsemesh.core.devices import host_memory
-from sparsemesh.moe.quantized.formats import FORMATS
+from sparsemesh.hf.parallel.sharding import check_packed_shards
 from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.trial.adapter import require_peft
 from sparsemesh.trial.models import GRANITE, TINY, TINY_QWEN, is_built_in, outline
-from sparsemesh.trial.packed import shapes_of, stored_format
+from sparsemesh.trial.packed import check_format, shapes_of, stored_format
 from sparsemesh.trial.recipe import Recipe
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.text import default_text, read_text
@@ -89,8 +89,7 @@ def _settle(recipe: Recipe, name: str, shell: Any, split: Split | None) -> Recip
     if recipe.checkpointing and not shell.supports_gradient_checkpointing:
         raise ValueError(f"--checkpointing: transformers has none for {name!r}; leave it out")
     if split and (stored or recipe.format):
-        what = f"--model {name!r}, which is quantized," if stored else "--quantize"
-        raise ValueError(f"{what} is for one device; leave out --ep, --cp, --ranks, --backend and torchrun")
+        check_packed_shards()
     return replace(recipe, format=stored or recipe.format)
 
 
@@ -126,8 +125,7 @@ def make_plan(
 ) -> tuple[Plan, list[int]]:
     """Fill in the defaults, and tokenize the text. Raises ValueError for a model, text or split that will not do."""
     on_gpu, weights, recipe = device.type == "cuda", _dtype(dtype, device), recipe or Recipe()
-    if recipe.format not in (None, *FORMATS):
-        raise ValueError(f"--quantize must be one of {', '.join(FORMATS)}; got {recipe.format!r}")
+    check_format(recipe.format)
     if recipe.lora:
         require_peft()
     model = model or (TINY_QWEN if split else GRANITE if on_gpu else TINY)
@@ -142,7 +140,7 @@ def make_plan(
     state = (3 if adam else 1) * learning
     if misfit := _misfit(ours + state, device):
         cures = ["a smaller model", *["--lora RANK"] * (not recipe.lora)]
-        cures += ["--quantize FORMAT"] * (not recipe.format and not split)
+        cures += ["--quantize FORMAT"] * (not recipe.format)
         raise ValueError(
             f"--model: training {model!r} {misfit}; give {' or '.join(cures)}, or see `sparsemesh simulate plan`"
         )

@@ -58,15 +58,21 @@ def _spread_units(model: nn.Module) -> list[nn.Module]:
     return [outermost.get(module, module) for module in experts_of(model) if is_spread(module)]
 
 
+def check_packed_shards() -> None:
+    """Raise ValueError unless this torch's FSDP2 takes quantized experts."""
+    if Version(torch.__version__).release < (2, 12):
+        raise ValueError(
+            f"torch {torch.__version__} cannot shard the integers of quantized experts; install torch>=2.12"
+        )
+
+
 def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options: dict[str, Any]) -> None:
     if any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
         raise ValueError("model is under FSDP2 already; call fully_shard once")
     if taken := {"mesh", "shard_placement_fn"} & options.keys():
         raise ValueError(f"{taken.pop()} is chosen here; leave it out, or apply torch's fully_shard yourself")
-    if has_packed(model) and Version(torch.__version__).release < (2, 12):
-        raise ValueError(
-            f"torch {torch.__version__} cannot shard the integers of quantized experts; install torch>=2.12"
-        )
+    if has_packed(model):
+        check_packed_shards()
     has_ep = "ep" in (mesh.mesh_dim_names or ())
     if has_ep and not spread:
         raise ValueError("mesh has a dimension 'ep', but model's experts are not spread; call parallelize first")

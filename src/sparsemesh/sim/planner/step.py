@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
+from sparsemesh.moe.quantized.rounding import quantize
+from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.sim.api import run_job
 from sparsemesh.sim.compute.routing import Assumption
 from sparsemesh.sim.compute.shapes import MOST_KEPT
@@ -18,7 +20,10 @@ from sparsemesh.sim.planner.depth import Depths
 from sparsemesh.sim.planner.stretches import Figures, Stretches
 from sparsemesh.sim.ranks.rank import Terms
 from sparsemesh.sim.result import Result
-from sparsemesh.trial.models import head_for
+from sparsemesh.trial.adapter import with_adapter
+from sparsemesh.trial.models import empty_model, head_for
+from sparsemesh.trial.packed import Shape, fill_packed
+from sparsemesh.trial.recipe import checkpoint_layers
 from sparsemesh.trial.split import Split
 from sparsemesh.trial.step import Learner, in_one_dtype, make_optimizer, spread
 
@@ -36,6 +41,10 @@ class Recipe:
     checkpointing: bool = False
     master_weights: bool = False
     host_seconds: float = HOST_SECONDS
+    lora: int | None = None
+    """The rank of an adapter on attention and experts, which is then all that learns."""
+    format: str | None = None
+    """That of frozen, quantized experts."""
 
     def tokens_at_once(self, split: Split, passes: int) -> int:
         """Those of one rank in one pass."""
@@ -55,15 +64,30 @@ class Prediction(NamedTuple):
     notes: list[str]
 
 
+def _unfilled(format: str, shape: Shape) -> QuantizedWeight:
+    like = quantize(torch.empty(shape, device="meta"), format)
+    data, scales = (torch.empty_like(each, device="cuda") for each in (like.data, like.scales))
+    return QuantizedWeight(data, scales, format, shape)
+
+
+def _make_model(config: Any, dtype: torch.dtype, format: str | None) -> Any:
+    if format:
+        return fill_packed(empty_model(config, dtype), torch.device("cuda"), partial(_unfilled, format))
+    with torch.device("cuda"):
+        return head_for(config).from_config(config, dtype=dtype, experts_implementation="sparsemesh")
+
+
 def make_learner(config: Any, split: Split, recipe: Recipe) -> Learner:
     """On a simulated rank. One device alone has no FSDP2, as in the trial, unless it has weights to cast."""
     dtype = torch.float32 if recipe.master_weights else torch.bfloat16
-    with torch.device("cuda"):
-        model = head_for(config).from_config(copy.deepcopy(config), dtype=dtype, experts_implementation="sparsemesh")
-    model.train()
-    if recipe.checkpointing:
-        model.gradient_checkpointing_enable()
+    model = _make_model(copy.deepcopy(config), dtype, recipe.format).train()
     mesh = split.mesh("cuda") if split.ranks > 1 or recipe.master_weights else None
+    if recipe.checkpointing:
+        checkpoint_layers(model)
+    elif recipe.lora:
+        model.enable_input_require_grads()  # So that the first layer's backward is like the others'.
+    if recipe.lora:
+        model = with_adapter(model, recipe.lora, in_float32=mesh is None).get_base_model()
     if mesh:
         options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, dtype)} if recipe.master_weights else {}
         spread(in_one_dtype(model, dtype), mesh, **options)
@@ -72,7 +96,7 @@ def make_learner(config: Any, split: Split, recipe: Recipe) -> Learner:
 
 def _fill_gradients(model: Any) -> None:
     for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
 
 def warm_up(learner: Learner) -> None:
