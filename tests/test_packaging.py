@@ -42,5 +42,5 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     found = re.findall(r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?(?:  #.*)?$)", source, re.M)
     imported = {"".join(names) for names in found} - sys.stdlib_module_names - {"sparsemesh"}
     # torch's CUDA builds bring the `cuda` that suits their version of CUDA.
-    # accelerate is imported only once a model has its hooks.
+    # accelerate is imported only once a model has its hooks, or for `Trainer`.
     assert {{"yaml": "pyyaml"}.get(name, name) for name in imported - {"cuda", "accelerate"}} == declared

@@ -1,5 +1,7 @@
 """`patch`, and models on a mesh. Importing this also offers `experts_implementation="sparsemesh"`."""
 
+from importlib.util import find_spec
+
 from sparsemesh.core.extras import require
 
 require("hf")
@@ -27,6 +29,20 @@ watch_models()
 watch_adapters()
 watch_loading()
 watch_saving()
+
+
+def __getattr__(name: str) -> object:
+    """`ParallelismConfig` imports accelerate and `Trainer`, which take seconds and are optional."""
+    if name == "ParallelismConfig":
+        if not find_spec("accelerate"):
+            raise ImportError(
+                "ParallelismConfig needs accelerate, as Trainer does; run `pip install 'accelerate>=1.16'`"
+            )
+        from sparsemesh.hf.parallel.trainer import ParallelismConfig
+
+        return ParallelismConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "ExpertsQuantConfig",

@@ -50,14 +50,26 @@ def pool_router_loss(model: Model, mesh: Group = None) -> Model:
         )
     if is_pooled(model.base_model):
         raise ValueError("model's load-balancing loss is pooled already; call pool_router_loss once")
-    pool = _Pool(process_group(all_ranks_of(mesh) if isinstance(mesh, DeviceMesh) else mesh))
-    model.register_forward_pre_hook(pool.before, with_kwargs=True)
-    # First, so that FSDP2's hook sees the loss that backward will start from.
-    model.register_forward_hook(pool.after, with_kwargs=True, prepend=True)
-    for each in model.modules():
-        if isinstance(each, PreTrainedModel):  # A vision-language model has its decoder further in.
-            setattr(each, _POOLED, True)
+    pool_around(model, model, mesh)
     return model
+
+
+def pool_around(outer: nn.Module, head: Any, mesh: Group) -> None:
+    """With the hooks on `outer`, since PEFT's wrapper calls the head's `forward`, and so passes its hooks by."""
+    pool = _Pool(process_group(all_ranks_of(mesh) if isinstance(mesh, DeviceMesh) else mesh))
+    outer.register_forward_pre_hook(pool.before, with_kwargs=True)
+    # First, so that FSDP2's hook sees the loss that backward will start from.
+    outer.register_forward_hook(pool.after, with_kwargs=True, prepend=True)
+    head.base_model.register_forward_hook(pool.after_decoder)
+    for each in head.modules():
+        if isinstance(each, PreTrainedModel):  # A vision-language model has its decoder further in.
+            setattr(each, _POOLED, pool)
+
+
+def weigh_pooled_loss(model: nn.Module, weight: float) -> None:
+    """Give it that weight in `loss`, if it is pooled. `aux_loss` stays as it is."""
+    if pool := getattr(model, _POOLED, None):
+        pool.weight = weight
 
 
 def _ranks(group: dist.ProcessGroup) -> set[int]:
@@ -83,6 +95,8 @@ class _Pool:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self._mask: Any = None
+        self._logits: Any = None
+        self.weight = 1.0
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy of the model shares the group."""
@@ -97,7 +111,12 @@ class _Pool:
         shown[0, :1] += ~mask.any()
         return ((args[0], shown, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"attention_mask": shown})
 
+    def after_decoder(self, decoder: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        """TRL puts a head of its own in the model's place, which does not hand these on."""
+        self._logits = getattr(output, "router_logits", None)
+
     def after(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        logits, self._logits = self._logits, None
         if isinstance(output, tuple):
             raise ValueError("a model whose load-balancing loss is pooled cannot return a tuple; leave out return_dict")
         if not isinstance(own := getattr(output, "aux_loss", None), Tensor):
@@ -106,9 +125,9 @@ class _Pool:
             raise ValueError(
                 "the load-balancing loss is pooled without the ranks of 'cp'; give pool_router_loss the mesh"
             )
-        if not getattr(output, "router_logits", None):
+        if not logits:
             raise ValueError(f"{type(model).__name__} does not return its router_logits; leave out pool_router_loss")
-        chosen, likelihood = _sums(output.router_logits, model.num_experts_per_tok, self._mask)
+        chosen, likelihood = _sums(logits, model.num_experts_per_tok, self._mask)
         is_empty = ~chosen.any()
         dist.all_reduce(chosen, group=self._group)
         rows = (chosen.sum() / model.num_experts_per_tok).clamp(min=1)
@@ -116,4 +135,5 @@ class _Pool:
         if output.loss is not None:
             rest = output.loss - model.router_aux_loss_coef * own
             # Without `num_items_in_batch`, the mean over no labels is NaN too.
-            output["loss"] = rest.masked_fill(is_empty & rest.isnan(), 0) + model.router_aux_loss_coef * output.aux_loss
+            pooled = self.weight * model.router_aux_loss_coef * output.aux_loss
+            output["loss"] = rest.masked_fill(is_empty & rest.isnan(), 0) + pooled

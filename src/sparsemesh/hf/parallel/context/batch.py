@@ -61,6 +61,8 @@ def shard_batch(batch: Mapping[str, Any], mesh: Group = None) -> dict[str, Any]:
         rest.pop(name, None) for name in ("attention_mask", "labels", "shift_labels", "num_items_in_batch")
     )
     bounds, *_ = [rest.pop(name, None) for name in _FOR_FLASH]
+    if bounds is not None:
+        rest.pop("seq_idx", None)  # Collators give it beside the bounds, and it says the same.
     if unknown := [name for name, given in rest.items() if isinstance(given, Tensor)]:
         raise ValueError(f"shard_batch does not know how to shard {', '.join(unknown)}: take it out of the batch")
     if targets is not None or labels is not None:

@@ -20,7 +20,7 @@ from sparsemesh.hf.parallel.router_loss import is_pooled
 from sparsemesh.ring.plan import SequencePlan
 
 NAME = "sparsemesh_ring"
-_SHARD = "sequence_shard"
+SHARD = "sequence_shard"
 """The keyword that takes the `ShardMask` past the head, whose `attention_mask` goes into the load-balancing loss."""
 _APPLIED = "_sparsemesh_context_parallel"
 
@@ -54,7 +54,7 @@ def _before_head(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     if kwargs.get("labels") is not None and kwargs.get("shift_labels") is None:
         raise ValueError("labels cannot be shifted within a shard: pass the batch that sparsemesh.hf.shard_batch gives")
     if isinstance(shard := kwargs.get("attention_mask"), ShardMask):
-        kwargs = kwargs | {_SHARD: shard, "attention_mask": shard.own if is_pooled(model.base_model) else shard.whole}
+        kwargs = kwargs | {SHARD: shard, "attention_mask": shard.own if is_pooled(model.base_model) else shard.whole}
     return args, kwargs
 
 
@@ -88,7 +88,7 @@ class _DecoderHooks:
         if kwargs.get("use_cache") or any(isinstance(given, Cache) for given in kwargs.values()):
             raise ValueError("a context-parallel model keeps no KV cache: pass none, and leave use_cache off")
         kwargs, mask = dict(kwargs), kwargs.get("attention_mask")
-        if isinstance(shard := kwargs.pop(_SHARD, mask), ShardMask):
+        if isinstance(shard := kwargs.pop(SHARD, mask), ShardMask):
             plan = self._compare(shard, plan)
         elif mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2 and (mask == 1).all()):
             raise ValueError("attention_mask hides tokens of a shard: give it to shard_batch, with the whole batch")
