@@ -38,7 +38,7 @@ def __getattr__(name: str) -> object:
             raise ImportError(
                 "ParallelismConfig needs accelerate, as Trainer does; run `pip install 'accelerate>=1.16'`"
             )
-        from sparsemesh.hf.parallel.trainer import ParallelismConfig
+        from sparsemesh.hf.parallel.trainer.config import ParallelismConfig
 
         return ParallelismConfig
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

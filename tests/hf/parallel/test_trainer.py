@@ -89,13 +89,33 @@ def test_it_logs_and_saves_what_one_device_does_and_resumes_on_another_mesh(kind
     assert_same(found, expected, resumed, stock)
 
 
+def _uneven_evaluation_and_a_loss_of_ones_own(folder, sizes):
+    if sizes:
+        dist.init_process_group("gloo")
+        act_as_torchrun(torch.device("cpu"))
+    trainer = make_trainer("Trainer", folder, sizes)
+    loss = trainer.evaluate(trainer.eval_dataset[:3])["eval_loss"]
+    batch = trainer._prepare_context_parallel_inputs(trainer.model, trainer.data_collator(trainer.eval_dataset[:2]))[1]
+    return loss, trainer.accelerator.reduce(trainer.model(**batch).loss.detach(), "mean").item()
+
+
+@pytest.mark.newest_only
+def test_a_short_last_batch_and_a_call_outside_trainers_loss_have_one_devices_weights(tmp_path):
+    run = _uneven_evaluation_and_a_loss_of_ones_own
+    found = torchrun(2, run, str(tmp_path), {"dp_shard_size": 1, "cp_size": 2})[0]
+    assert found == pytest.approx(torchrun(1, run, str(tmp_path), None)[0], rel=1e-5)
+
+
 def _refusals(folder):
     dist.init_process_group("gloo")
     act_as_torchrun(torch.device("cpu"))
     split = {"dp_shard_size": 1, "cp_size": 2}
-    with pytest.raises(ValueError, match="shift the labels within a shard"):
+    with pytest.raises(ValueError, match="label_smoothing_factor does not work"):
         train("Trainer", folder, split, label_smoothing_factor=0.1)
     trainer = make_trainer("Trainer", folder, split)
+    trainer.__class__ = type("Own", (type(trainer),), {"compute_loss": lambda *_, **__: 0})
+    with pytest.raises(ValueError, match="give cp_size=1 for"):
+        trainer.train()
     with pytest.raises(ValueError, match="only its own tokens' logits"):
         trainer.predict(trainer.eval_dataset)
     with pytest.raises(ValueError, match="there are 2 ranks"):

@@ -1,6 +1,8 @@
 """`pool_router_loss`: the load-balancing loss of all ranks' tokens together."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -66,10 +68,10 @@ def pool_around(outer: nn.Module, head: Any, mesh: Group) -> None:
             setattr(each, _POOLED, pool)
 
 
-def weigh_pooled_loss(model: nn.Module, weight: float) -> None:
-    """Give it that weight in `loss`, if it is pooled. `aux_loss` stays as it is."""
-    if pool := getattr(model, _POOLED, None):
-        pool.weight = weight
+def weighing_pooled_loss(model: nn.Module, weight: float) -> AbstractContextManager[object]:
+    """Meanwhile it has that weight in `loss`, if it is pooled. `aux_loss` stays as it is."""
+    pool = getattr(model, _POOLED, None)
+    return mock.patch.object(pool, "weight", weight) if pool else nullcontext()
 
 
 def _ranks(group: dist.ProcessGroup) -> set[int]:

@@ -1,0 +1,80 @@
+"""accelerate's steps: dividing the data, and sharding the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import accelerate  # type: ignore[import-untyped]
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+
+from sparsemesh.hf.experts.adapters import transformers_model
+from sparsemesh.hf.parallel.api import parallelize
+from sparsemesh.hf.parallel.router_loss import has_router_loss, is_pooled, pool_around
+from sparsemesh.hf.parallel.sharding import fully_shard
+
+_MESH, _PREPARED = "_sparsemesh_mesh", "_sparsemesh_prepared"
+_NOT_FOLLOWED = {
+    "cpu_ram_efficient_loading": "load the model on every rank",
+    "activation_checkpointing": "use TrainingArguments' gradient_checkpointing",
+    "ignored_modules": "let all modules be sharded",
+}
+
+
+def is_ours(accelerator: Any) -> bool:
+    """Whether it, or accelerate's state, has our `ParallelismConfig`."""
+    return hasattr(accelerator.parallelism_config, "_is_sparsemeshs")
+
+
+def mesh_of(accelerator: Any) -> DeviceMesh:
+    """Beside accelerate's, which has no `ep`."""
+    if _MESH not in vars(accelerator):
+        config = accelerator.parallelism_config
+        sizes = {"dp": config.dp_shard_size // config.ep_size, "cp": config.cp_size, "ep": config.ep_size}
+        names = tuple(name for name, size in sizes.items() if size > 1)
+        shape = tuple(sizes[name] for name in names)
+        setattr(accelerator, _MESH, init_device_mesh(accelerator.device.type, shape, mesh_dim_names=names))
+    mesh: DeviceMesh = getattr(accelerator, _MESH)
+    return mesh
+
+
+def divide_data(stock: Callable[..., Any], *arguments: Any, process_index: int, **options: Any) -> Any:
+    """Accelerate gives `cp_size` neighbours the same batch, and our neighbours are those of `ep`."""
+    if is_ours(state := accelerate.state.AcceleratorState()):
+        config = state.parallelism_config
+        group, within = divmod(process_index, config.cp_size * config.ep_size)
+        process_index = (group * config.ep_size + within % config.ep_size) * config.cp_size
+        if config.cp_enabled:  # Its dispatcher would give every rank other rows.
+            options["dispatch_batches"] = False
+    return stock(*arguments, process_index=process_index, **options)
+
+
+def shard_model(stock: Callable[..., Any], accelerator: Any, model: Any) -> Any:
+    """Accelerate then gives the optimizer the new parameters, by their names."""
+    if not is_ours(accelerator) or hasattr(model, _PREPARED):
+        return stock(accelerator, model)
+    plugin, inner = accelerator.state.fsdp_plugin, transformers_model(model, "leave torch_compile off")
+    if any(isinstance(each, FSDPModule) for each in model.modules()):
+        raise ValueError("model is sharded already; give it as it was loaded, and ParallelismConfig will shard it")
+    for name, cure in _NOT_FOLLOWED.items():
+        if getattr(plugin, name):
+            raise ValueError(f"fsdp_config's {name} does not work with this ParallelismConfig; {cure}")
+    if accelerator.mixed_precision != "no":  # As accelerate does.
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter.data = parameter.data.float()
+    if {"ep", "cp"} & set((mesh := mesh_of(accelerator)).mesh_dim_names or ()):
+        parallelize(model, mesh)
+    options = {
+        "reshard_after_forward": plugin.reshard_after_forward,
+        "offload_policy": plugin.cpu_offload,
+        "mp_policy": plugin.mixed_precision_policy,
+    }
+    fully_shard(model, mesh, **{name: each for name, each in options.items() if each is not None})
+    if has_router_loss(inner) and not is_pooled(inner):
+        pool_around(model, inner, mesh)
+    setattr(model, _PREPARED, True)
+    return model
+
+
+def without_torchs_ring(stock: Callable[..., Any], accelerator: Any, *prepared: Any) -> Any:
+    """Its hooks would take away the masks, which tell our attention its window."""
+    return prepared if is_ours(accelerator) else stock(accelerator, *prepared)
