@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 RECORD = Path(__file__).with_suffix(".json")
 _PACKAGES = ("sparsemesh", "sparsemesh.hf", "sparsemesh.sim", "sparsemesh.checks.collectives")
 _REFERENCES = (
+    "sparsemesh.hf.ParallelismConfig",  # It is imported on demand, and so is not in `__all__`.
     "sparsemesh.moe.reference.fused_moe",
     "sparsemesh.sparse.reference.pool_keys",
     "sparsemesh.sparse.reference.index_scores",

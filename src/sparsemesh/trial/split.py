@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.parallel.api import count_experts
 from sparsemesh.hf.parallel.context.models import check_context
+from sparsemesh.hf.parallel.layout import make_mesh, reader_of
 from sparsemesh.hf.parallel.sharding import even_cut
 
 
 class Split(NamedTuple):
-    """The sizes of a mesh. The ranks of `ep` are neighbours, since they talk the most."""
+    """The sizes of a mesh."""
 
     dp: int = 1
     cp: int = 1
@@ -39,12 +40,11 @@ class Split(NamedTuple):
 
     def reader(self, rank: int) -> int:
         """Which of those a rank is."""
-        return rank // (self.cp * self.ep) * self.ep + rank % self.ep
+        return reader_of(rank, self.cp, self.ep)
 
     def mesh(self, device_type: str) -> DeviceMesh:
-        """It has no dimension of size 1, so that nothing is spread in name only."""
-        sizes = {name: size for name, size in self._asdict().items() if size > 1} or {"dp": 1}
-        return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        """Of these sizes."""
+        return make_mesh(device_type, *self)
 
     def check(self, model: Any, batch_size: int, seq_len: int) -> None:
         """Raise ValueError unless this model, which may be a skeleton, can take such batches on this split."""

@@ -9,7 +9,6 @@ from operator import getitem
 from typing import Any
 from unittest import mock
 
-import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 from torch._functorch import partitioners
@@ -82,8 +81,10 @@ def _can_repeat(node: fx.Node) -> bool:
 
 
 def _bytes_when_long(tensor: Tensor) -> int:
-    size = sympy.sympify(tensor.numel() * tensor.element_size())
-    return int(size.subs(dict.fromkeys(size.free_symbols, _LONG)))
+    size: Any = tensor.numel() * tensor.element_size()
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _LONG)))
 
 
 class KeepOnlyChoices(KeepChoices):

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import accelerate  # type: ignore[import-untyped]
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from sparsemesh.hf.experts.adapters import transformers_model
 from sparsemesh.hf.parallel.api import parallelize
+from sparsemesh.hf.parallel.layout import make_mesh, reader_of
 from sparsemesh.hf.parallel.router_loss import has_router_loss, is_pooled, pool_around
 from sparsemesh.hf.parallel.sharding import fully_shard
 
@@ -29,10 +30,8 @@ def mesh_of(accelerator: Any) -> DeviceMesh:
     """Beside accelerate's, which has no `ep`."""
     if _MESH not in vars(accelerator):
         config = accelerator.parallelism_config
-        sizes = {"dp": config.dp_shard_size // config.ep_size, "cp": config.cp_size, "ep": config.ep_size}
-        names = tuple(name for name, size in sizes.items() if size > 1)
-        shape = tuple(sizes[name] for name in names)
-        setattr(accelerator, _MESH, init_device_mesh(accelerator.device.type, shape, mesh_dim_names=names))
+        sizes = config.dp_shard_size // config.ep_size, config.cp_size, config.ep_size
+        setattr(accelerator, _MESH, make_mesh(accelerator.device.type, *sizes))
     mesh: DeviceMesh = getattr(accelerator, _MESH)
     return mesh
 
@@ -41,8 +40,7 @@ def divide_data(stock: Callable[..., Any], *arguments: Any, process_index: int, 
     """Accelerate gives `cp_size` neighbours the same batch, and our neighbours are those of `ep`."""
     if is_ours(state := accelerate.state.AcceleratorState()):
         config = state.parallelism_config
-        group, within = divmod(process_index, config.cp_size * config.ep_size)
-        process_index = (group * config.ep_size + within % config.ep_size) * config.cp_size
+        process_index = reader_of(process_index, config.cp_size, config.ep_size) * config.cp_size
         if config.cp_enabled:  # Its dispatcher would give every rank other rows.
             options["dispatch_batches"] = False
     return stock(*arguments, process_index=process_index, **options)
