@@ -118,7 +118,7 @@ class _Pool:
         self._logits = getattr(output, "router_logits", None)
 
     def after(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        logits, self._logits = self._logits, None
+        logits, self._logits = getattr(output, "router_logits", None) or self._logits, None
         if isinstance(output, tuple):
             raise ValueError("a model whose load-balancing loss is pooled cannot return a tuple; leave out return_dict")
         if not isinstance(own := getattr(output, "aux_loss", None), Tensor):
