@@ -94,7 +94,7 @@ def _record_operator(
     """Backward needs the pre-activation, so `keep` is overruled: a traced graph cannot know if it will be trained."""
     # A checkpoint stops recomputing once it has its last saved tensor. Where that is ours, `down` need never run.
     later: list[Callable[[], object]] = []
-    if compute is run_forward and may_stop_early() and indices.numel():
+    if compute is run_forward and may_stop_early():
         compute = partial(forward_in_halves, later)
     passes, experts = _OneDevice(compute), unflatten(*flat)
     call = Call(config, backward_config, dtype, x.dtype, weights.dtype, find_needed(x, weights, experts))

@@ -75,6 +75,8 @@ def forward_in_halves(
     backward_config: Sequence[int], dtype: torch.dtype, keep: bool, *flat: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """`moe_forward` with `keep`. It leaves in `later` the work that only fills `out`, for the caller to run or drop."""
+    if indices.numel() == 0:
+        return _forward(x, indices, weights, config, backward_config, dtype, keep, *flat)
     hidden, *kept = _first_half(x, indices, config, dtype, *flat)
     out = x.new_empty(*x.shape, dtype=dtype)
     later.append(partial(_second_half, out, weights, config, hidden, *kept, *flat))
@@ -82,7 +84,7 @@ def forward_in_halves(
 
 
 def _recompute(*arguments: Any) -> tuple[Tensor, ...]:
-    return forward_in_halves([], *arguments) if arguments[1].numel() else _forward(*arguments)
+    return forward_in_halves([], *arguments)
 
 
 def _backward(

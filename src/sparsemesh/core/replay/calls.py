@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from sparsemesh.core.arguments import is_autocasting
 from sparsemesh.core.replay.recorder import Recorder
 from sparsemesh.core.replay.tape import Tape
 
@@ -98,7 +99,7 @@ def replayed(*variables: str) -> Callable[[Function], Function]:
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+    return torch.get_autocast_dtype(x.device.type) if is_autocasting(x.device) else None
 
 
 def _note(key: object, arguments: tuple[Any, ...], inputs: list[Tensor]) -> None:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from sparsemesh.moe.operators import moe_forward, moe_recompute
 
 _PURE_NAMESPACES = ("aten", "prims", "sparsemesh")
-_PURE_ELSEWHERE = ("getitem", "flex_attention", "triton_kernel_wrapper_functional")
+_PURE_ELSEWHERE = ("flex_attention", "triton_kernel_wrapper_functional")
 _LONG = 2**16
 
 
