@@ -84,6 +84,8 @@ def act_as_torchrun(device):
         if fsdp_plugin and self.distributed_type == DistributedType.MULTI_CPU:
             self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             self.fsdp_plugin = fsdp_plugin
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
 
     AcceleratorState.__init__ = start_sharding
 

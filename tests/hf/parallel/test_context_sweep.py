@@ -7,22 +7,18 @@ import re
 from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
-import transformers
+from context_steps import IS_OLD, TOLERANCE, across, batches, for_training, largest_error, on_one_device
 from families import CannotBuild, causal_families, skeleton, tiny
 from forked import needs_fork, torchrun
-from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
-from torch.nn.utils.rnn import pad_sequence
 
-from sparsemesh.hf import parallelize, shard_batch
+from sparsemesh.hf import parallelize
 from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, VISION_FAMILIES
 from sparsemesh.hf.parallel.context.models import check_context
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu")]
-IS_OLD = Version(transformers.__version__) < Version("5.27")
-RANKS, DOCUMENTS, TOLERANCE = 2, (4, 17, 9), 2e-4
+RANKS = 2
 MULTI_AXIS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 SETTINGS = {
     **{family: {"is_decoder": True} for family in ("bert", "bert-generation", "electra", "ernie", "roc_bert")},
@@ -57,58 +53,6 @@ SWITCHES = [
 """What bears on positions or on attention, and is off by default."""
 
 
-def _batches(model):
-    """Each kind of batch, and what one device is given for it. The padded one has a full row too.
-
-    Packed documents must act as they do in a row each. That is what flash attention gives, and also eager attention in
-    all but a few families of transformers 5.17, which let one document see the last.
-    """
-    ids = torch.randint(3, 48, (2, sum(DOCUMENTS)), generator=torch.Generator().manual_seed(1))
-    positions = torch.cat([torch.arange(size) for size in DOCUMENTS])[None]
-    packed = {"input_ids": ids[:1], "labels": ids[:1].masked_fill(positions == 0, -100), "position_ids": positions}
-    plain, padded = {"input_ids": ids, "labels": ids}, _padded([ids[0], ids[1, :11]])
-    kinds = {"packed": (packed, _padded(ids[0].split(DOCUMENTS))), "padded": (padded, padded)}
-    if not hasattr(model.base_model, "get_rope_index"):
-        return kinds
-    # Time, height and width go back and forth, as in an image. The packed batch has the text's positions before them.
-    axes = torch.stack([positions // 4, positions // 2 % 3, positions % 2])
-    rows = pad_sequence(axes[:, 0].T.split(DOCUMENTS), batch_first=True).permute(2, 0, 1)
-    with_axes = (
-        packed | {"position_ids": torch.cat([positions[None], axes])},
-        kinds["packed"][1] | {"position_ids": rows},
-    )
-    return kinds | {"packed": with_axes, "multi-axis": [plain | {"position_ids": axes.expand(3, 2, -1)}] * 2}
-
-
-def _padded(rows):
-    ids = pad_sequence(rows, batch_first=True)
-    return {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100), "attention_mask": (ids != 0).long()}
-
-
-def _for_training(model):
-    """Training mode, where a model may drop tokens, but with nothing random, and a router's loss that counts."""
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if isinstance(value, float) and re.search("^p$|dropout|jitter", name):
-                setattr(module, name, 0.0)
-            elif name.endswith("aux_loss_coef"):
-                setattr(module, name, 1.0)
-    return model.train(model.config.model_type != "phimoe")  # Its router always samples in training.
-
-
-def _step(model, batch):
-    # Under transformers 5.17, these raise if they are asked for their routers' logits.
-    is_broken = IS_OLD and model.config.model_type.startswith(("dbrx", "granitemoe"))
-    config = model.config.get_text_config()
-    routers = {"output_router_logits": True} if hasattr(config, "output_router_logits") and not is_broken else {}
-    model.zero_grad()
-    (loss := model(**batch, **routers, use_cache=False).loss).backward()
-    gradients = {
-        name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in model.named_parameters()
-    }
-    return {"loss": loss.detach()} | gradients
-
-
 def _prepare(family, settings):
     """The model and one device's results. One that will be refused needs no weights."""
     model = skeleton(family, **{"causal": True} | settings)
@@ -116,8 +60,8 @@ def _prepare(family, settings):
         check_context(model)
     except ValueError:
         return model, None
-    model = _for_training(tiny(family, **{"causal": True} | settings))
-    return model, {kind: _step(model, alike) for kind, (_, alike) in _batches(model).items()}
+    model = for_training(tiny(family, **{"causal": True} | settings))
+    return model, on_one_device(model)
 
 
 def _judge(model, expected, mesh):
@@ -125,18 +69,14 @@ def _judge(model, expected, mesh):
         parallelize(model, mesh)
     except ValueError as error:
         return f"refused: {error}"
-    for kind, (batch, _) in _batches(model).items():
+    for kind, (batch, _) in batches(model).items():
         try:
-            found = _step(model, shard_batch(batch, mesh))
+            found = across(model, batch, mesh)
         except Exception as error:
             return f"failed on a {kind} batch: {error!r}"
-        dist.all_reduce(total := torch.cat([each.flatten() for each in found.values()]))
-        means = (total / RANKS).split([each.numel() for each in found.values()])
-        # Some gradients, such as that of the keys' bias, are nothing but rounding.
-        floor = 1e-3 * max(each.norm() for name, each in expected[kind].items() if name != "loss")
-        for mean, (name, each) in zip(means, expected[kind].items(), strict=True):
-            if not (error := (mean - each.flatten()).norm() / (each.norm() + floor)) <= TOLERANCE:
-                return f"wrong on a {kind} batch: {name} is off by {error:.2g}"
+        error, name = largest_error(found, expected[kind])
+        if error > TOLERANCE:
+            return f"wrong on a {kind} batch: {name} is off by {error:.2g}"
     return "right"
 
 

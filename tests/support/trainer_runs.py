@@ -1,0 +1,74 @@
+"""Short runs of `Trainer` and `SFTTrainer`, on one device and on a mesh, for ranks on gloo and on a GPU."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from adapted import base, lora
+from safetensors.torch import load_file
+
+from sparsemesh import hf
+
+BATCH, STEPS = 4, 3
+"""Sequences on all ranks together."""
+FIRST, SECOND = {"dp_shard_size": 2, "ep_size": 2, "cp_size": 2}, {"dp_shard_size": 4, "ep_size": 2}
+"""Four ranks as cp x ep, and as dp x ep."""
+OPTIONS = {"Trainer": {}, "SFTTrainer": {"padding_free": True, "max_length": None}}
+
+
+def rows(count):
+    draw = torch.Generator().manual_seed(count)
+    return [torch.randint(3, 30, (9 + 5 * at % 8,), generator=draw).tolist() for at in range(count)]
+
+
+def make_trainer(kind, folder, sizes=None, family="qwen3_moe", **changes):
+    readers = sizes["dp_shard_size"] if sizes else 1
+    settings = {
+        "per_device_train_batch_size": BATCH // readers, "per_device_eval_batch_size": BATCH // readers,
+        "gradient_accumulation_steps": 2, "max_steps": STEPS, "learning_rate": 1e-2, "max_grad_norm": 0.1,
+        "logging_steps": 1, "eval_strategy": "steps", "eval_steps": STEPS, "save_steps": STEPS - 1, "bf16": False,
+        "use_cpu": True, "report_to": "none", "disable_tqdm": True,
+    }  # fmt: skip
+    settings |= {"fsdp": True, "parallelism_config": hf.ParallelismConfig(**sizes)} if sizes else {}
+    settings |= OPTIONS[kind] | changes
+    model = base(family, "sparsemesh" if sizes else "eager", router_aux_loss_coef=0.1, output_router_logits=True)
+    tokenizer = transformers.ByT5Tokenizer()
+    if kind == "Trainer":
+        data = [[{"input_ids": each, "labels": each} for each in rows(count)] for count in (24, 8)]
+        arguments = transformers.TrainingArguments(folder, **settings)
+        return transformers.Trainer(model, arguments, transformers.DataCollatorForSeq2Seq(tokenizer), *data)
+    import datasets
+    import trl
+
+    data = [datasets.Dataset.from_dict({"input_ids": rows(count)}) for count in (24, 8)]
+    arguments, adapter = trl.SFTConfig(folder, **settings), lora(target_modules=["q_proj"])
+    torch.manual_seed(0)
+    return trl.SFTTrainer(model, arguments, None, *data, processing_class=tokenizer, peft_config=adapter)
+
+
+def train(*arguments, resume=None, **options):
+    with mock.patch.dict(os.environ, CI="1"):  # Trainer leaves its settings there, and TRL reports to the hub.
+        (trainer := make_trainer(*arguments, **options)).train(resume)
+        trainer.save_model()
+    keys = ("loss", "grad_norm", "eval_loss", "aux_loss", "mean_token_accuracy", "num_tokens")
+    return [{key: float(entry[key]) for key in keys if key in entry} for entry in trainer.state.log_history]
+
+
+def train_and_resume(kind, folder, **options):
+    """On four ranks. Yields each run's name and log, as it ends."""
+    yield "trained", train(kind, str(folder / "trained"), FIRST, **options)
+    dist.barrier()
+    checkpoint = folder / "trained" / f"checkpoint-{STEPS - 1}"
+    yield "resumed", train(kind, str(folder / "resumed"), SECOND, resume=str(checkpoint), **options)
+
+
+def assert_same(found, expected, folder, stock):
+    """The logs and the saved weights."""
+    if folder.name == "resumed":  # TRL counts from zero again.
+        found, expected = ([entry | {"num_tokens": 0} for entry in log] for log in (found, expected))
+    assert found == [pytest.approx(each, rel=1e-4) for each in expected], f"{found}, and on one device {expected}"
+    (name,) = (each.name for each in stock.glob("*.safetensors"))
+    torch.testing.assert_close(load_file(folder / name), load_file(stock / name), rtol=0, atol=2e-4)
