@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsemesh.hf.experts.bypass import guard
 from sparsemesh.hf.experts.forward import NAME, experts_of, matrix_names
 from sparsemesh.hf.experts.packed import SCALES, Packing, matrix_of, pack, packings
 from sparsemesh.hf.quantized.choice import holder_of
@@ -65,6 +66,7 @@ def fill_packed(shell: Any, device: torch.device, draw: Callable[[Shape], Quanti
         weight = draw(shape)
         packing = Packing(weight.format, shape, weight.data.dtype, weight.scales.dtype)
         pack(module, name, packing, weight.data, weight.scales)
+        guard(module)
     return shell
 
 

@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import adopt, wrappers_in
-from sparsemesh.hf.experts.forward import NAME, asks, experts_of, is_spread
+from sparsemesh.hf.experts.forward import NAME, asks, experts_of, is_experts, is_spread
 from sparsemesh.hf.experts.packed import has_packed, packings
 
 _LIGER_CURE = 'give Trainer liger_kernel_config={"swiglu": False}, or Liger\'s own function swiglu=False'
@@ -61,9 +61,9 @@ def watch_models() -> None:
 def _look_at(model: Any, is_whole: bool) -> None:
     _watch_replacements()
     modules, text = experts_of(model), model.config.get_text_config()
-    for module in modules:
-        _hook_once(module, _before_experts)
-        _warn_of_liger(module)
+    if modules:
+        _hook_once(model, _before_model)
+        _before_model(model, None)
     for wrapper in wrappers_in(model):
         adopt(wrapper)
     if not modules:
@@ -121,9 +121,20 @@ def _has_ligers_forward(module: Any) -> bool:
     return getattr(module.forward, "__qualname__", None) == "LigerExperts.forward"
 
 
-def _warn_of_liger(module: Any) -> None:
-    if _has_ligers_forward(module) and asks(module):
+def _before_model(model: nn.Module, _: object) -> None:
+    """Liger replaces all of a model's experts or none. A hook on each would take a tenth of its time in decoding."""
+    first = None if torch.compiler.is_compiling() else next(filter(is_experts, model.modules()), None)
+    if first is not None and _has_ligers_forward(first) and asks(first) and not _state_of(first):
         warn_once(_LIGER)
+
+
+def guard(module: nn.Module) -> None:
+    """For experts that are now quantized or spread: make a call raise unless it is ours, which alone reads them."""
+    _hook_once(module, _before_experts)
+
+
+def _state_of(module: nn.Module) -> str | None:
+    return "spread over ranks" if is_spread(module) else "quantized" if packings(module) else None
 
 
 def check_before_compiling(layer: nn.Module) -> None:
@@ -135,14 +146,11 @@ def check_before_compiling(layer: nn.Module) -> None:
 
 
 def _before_experts(module: Any, _: object) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not (state := _state_of(module)):
         return
-    state = "spread over ranks" if is_spread(module) else "quantized" if packings(module) else None
-    if state is None:
-        _warn_of_liger(module)
-    elif _has_ligers_forward(module):
+    if _has_ligers_forward(module):
         raise ValueError(f"these experts are {state}, and Liger's, which replaced them, cannot be; {_LIGER_CURE}")
-    elif not asks(module):
+    if not asks(module):
         raise ValueError(
             f"these experts are {state}, which {module.config._experts_implementation!r} cannot run; "
             f'call model.set_experts_implementation("{NAME}")'

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from sparsemesh.core.groups import check_mesh, process_group
 from sparsemesh.hf.experts.adapters import adopt, check_spreadable, transformers_model, wrappers_in
+from sparsemesh.hf.experts.bypass import guard
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
@@ -48,6 +49,7 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
                 shards[whole] = as_sharded(local, mesh, whole.requires_grad)
             setattr(module, name, shards[whole])
         module.expert_parallel = parallel
+        guard(module)
     for wrapper in wrappers_in(model):
         adopt(wrapper)
     model.expert_parallel = parallel

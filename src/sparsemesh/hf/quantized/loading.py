@@ -20,6 +20,7 @@ from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 
+from sparsemesh.hf.experts.bypass import guard
 from sparsemesh.hf.experts.packed import SCALES, as_held, pack
 from sparsemesh.hf.quantized import dense, dequantizing, matrices
 from sparsemesh.hf.quantized.choice import choose
@@ -76,6 +77,7 @@ class Quantizer(HfQuantizer):
             for matrix in plan.matrices:
                 path, _, name = matrix.name.rpartition(".")  # type: ignore[assignment]
                 pack(model.get_submodule(path), name, matrix.packing, *matrix.empty(matrix.grid[0], "meta"))
+                guard(model.get_submodule(path))
             attach(model, plan)
         return weight_conversions
 
