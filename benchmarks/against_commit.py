@@ -27,7 +27,8 @@ EARLIER = "sparsemesh_earlier"
 GPU = torch.device("cuda", 0)
 
 
-def _unpack(commit: str, folder: Path) -> None:
+def unpack(commit: str, folder: Path) -> None:
+    """Put the commit's package in `folder`, under the name `EARLIER`."""
     command = ["git", "archive", "--format=zip", f"{commit}:src/{OURS}"]
     zipfile.ZipFile(io.BytesIO(subprocess.check_output(command, cwd=Path(__file__).parents[1]))).extractall(
         folder / EARLIER
@@ -65,7 +66,7 @@ def main(commit: str, output: Path) -> None:
     """Write the result to `output`."""
     result = new_result("against-commit", GPU, output) | {"earlier": commit, "workloads": {}}
     with tempfile.TemporaryDirectory() as folder:
-        _unpack(commit, Path(folder))
+        unpack(commit, Path(folder))
         sys.path.append(folder)
         for name, workload in WORKLOADS.items():
             result["workloads"][name] = _compare(workload)

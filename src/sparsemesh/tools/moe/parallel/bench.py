@@ -41,7 +41,7 @@ _TURNS_ON_A_GPU = 40
 """At its power limit a GPU's clock swings by a quarter, more slowly than a turn lasts."""
 
 
-def _spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer, Spread]:
+def even_spread(workload: Workload, ranks: int, device: torch.device) -> tuple[Layer, Spread]:
     """With even routing."""
     layer = replace(workload.layer, experts=workload.experts // ranks)
     return layer, Scenario(layer, workload.tokens, skew=0).spread(ranks, device)
@@ -53,7 +53,8 @@ def _alone(spread: Spread, rank: int) -> Case:
     return replace(local, tensors=spread.whole.tensors | {name: local.tensors[name] for name in ("x", "weights")})
 
 
-def _wrongness(found: Tensors, expected: Tensors) -> str | None:
+def wrongness(found: Tensors, expected: Tensors) -> str | None:
+    """The first result that is too far from one device's, in words."""
     for name, values in expected.items():
         apart = float((found[name].float() - values.float()).norm() / values.float().norm())
         if not apart <= _MOST_APART:
@@ -97,7 +98,7 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
     """A rank's body: each transport, beside `fused_moe` on one rank's tokens. Rank 0 tells the records."""
     rank.begin("making the problem")
     ranks, own, device = dist.get_world_size(), dist.get_rank(), rank.device
-    spread = _spread(workload, ranks, device)[1]
+    spread = even_spread(workload, ranks, device)[1]
     expected, local = spread.cut(spread.whole.run(), own), spread.share(own)
     make = partial(ExpertParallel, workload.experts, max_tokens=workload.tokens, timeout=seconds / 2, waves=waves)
     absence = why_unmappable(process_group(None))
@@ -106,7 +107,7 @@ def on_ranks(workload: Workload, waves: int | None, seconds: float, rank: Rank) 
         rank.begin(f"checking {name}")
         found = local.run(layer)
         layer.check()
-        if finding := _wrongness(found, expected):
+        if finding := wrongness(found, expected):
             raise RankError(f"on {name}, {finding}")
 
     cases: dict[str, tuple[Case, Implementation]] = {ALONE: (_alone(spread, own), fused_moe)}
@@ -134,7 +135,7 @@ def on_shared_gpu(
     workload: Workload, ranks: int, waves: int | None, in_turns: bool, device: torch.device
 ) -> dict[str, Any]:
     """For a worker: all ranks as streams, beside `fused_moe` on all their tokens. Forward and backward, in graphs."""
-    layer, spread = _spread(workload, ranks, device)
+    layer, spread = even_spread(workload, ranks, device)
     gpu, cases = SharedGPU(ranks, layer, workload.tokens, device, waves=waves), list(map(spread.share, range(ranks)))
     if in_turns:
         gpu.take_turns()
@@ -148,7 +149,7 @@ def on_shared_gpu(
     gpu.rehearse(together)  # It leaves NaN in `found`.
     together()
     gpu.check()
-    if finding := next(filter(None, (_wrongness(found[n], spread.cut(expected, n)) for n in range(ranks))), None):
+    if finding := next(filter(None, (wrongness(found[n], spread.cut(expected, n)) for n in range(ranks))), None):
         raise RuntimeError(finding)
     timings = _measure_together({ALONE: alone, "symmetric": together}, device)
     gpu.check()
