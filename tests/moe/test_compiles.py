@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from menus import printed_by
 
-from sparsemesh.moe.backends.triton import steps
+from sparsemesh import moe
 
 SCRIPT = Path(__file__).parents[1] / "support" / "ahead_of_time.py"
 TRITON_GEMMS = {"_up_kernel", "_project_kernel", "_activation_backward_kernel", "_weight_gradient_kernel"}
@@ -52,7 +52,7 @@ def test_the_triton_kernels_compile_under_the_oldest_and_the_newest_triton(versi
     kernels, summary = compiled("sm_90", "--triton-only", triton=version)
     assert summary["triton"].startswith(version)
     assert using("wgmma.mma", kernels, "gpt-oss") == TRITON_GEMMS
-    sources = "".join(path.read_text() for path in Path(steps.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(moe.__file__).parent.glob("**/triton/*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
 
 

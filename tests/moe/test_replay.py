@@ -8,6 +8,7 @@ import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced
 from moe_cases import KERNEL_DEVICE, assert_same_bits, make_case
+from moe_on_cpu import in_chunks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -61,6 +62,16 @@ def test_a_checkpoints_recomputation_in_two_halves(plays):
         return checkpoint(lambda: fused_moe(*arguments, **named).sin(), use_reentrant=False)
 
     assert_replays(lambda case: case.run(layer), cases(), plays, each_call=4)
+
+
+def test_the_chunks_of_expert_parallelism(plays):
+    def run(case):
+        return in_chunks(case, 2, forced(MENU["hopper-2x128"]), with_weights=KERNEL_DEVICE == "cuda")
+
+    # The interpreter's launches cannot be recorded: the sort, and the sum for the routing weights' gradient.
+    assert_replays(
+        run, [replace(each, options={}) for each in cases()], plays, each_call=5 if KERNEL_DEVICE == "cuda" else 4
+    )
 
 
 def test_inputs_that_are_cast_or_copied_first(plays):

@@ -17,8 +17,12 @@ from sparsemesh.core import backends
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.hopper import sort
+from sparsemesh.moe.backends.triton.reductions import routing_gradient
 from sparsemesh.moe.backends.triton.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.parallel.collectives.backends.triton import steps as collectives
+from sparsemesh.moe.parallel.terms import COLUMNS
+from sparsemesh.moe.problem import WHOLE, new_routing
 from sparsemesh.tools.check.compile_only import compile_only
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.probe import MoEProbe, Problem
@@ -76,6 +80,18 @@ def step(tokens, width, inner, experts, top_k, options):
     out.backward(torch.empty_like(out))
 
 
+def spread_step():
+    """The kernels of expert parallelism on collectives, for Qwen3-30B on 8 ranks."""
+    indices, table = torch.empty(64, 8, dtype=torch.int64), torch.empty(8, COLUMNS, dtype=torch.int32)
+    slots, choices, rows = indices.int(), indices.byte(), torch.empty(64, 2048, dtype=torch.bfloat16)
+    collectives.count(indices, table, 16, 0)
+    collectives.place(indices, table, slots, slots, choices, 16, 0, 4)
+    collectives.admit(choices, table, slots, slots, 0, 4)
+    collectives.dispatch(rows, slots, rows, rows, rows, slots, rows)
+    collectives.pick(rows.float(), slots, slots, rows[:, :8])
+    routing_gradient(rows[:, :6].float(), rows, None, new_routing(indices, 16, 64), WHOLE, rows[:, 0].float())
+
+
 def on_sm_120():
     gpu = GPU("NVIDIA GeForce RTX 5090", 120, 170, 99 * 1024)
     dispatch.gpu_of = lambda device: gpu
@@ -97,7 +113,7 @@ def main(gpu, triton_only):
         backends.why_missing = lambda: "left out"
         # The largest tiles, with biases beside them, leave the least room. Few tokens take short tiles and one sort.
         few_rows = partial(step, 16, *PROBLEMS["many-rows"][1:5], {"ranks": (0, 16)})
-        works = {"gpt-oss": works["gpt-oss"], "few-rows": few_rows}
+        works = {"gpt-oss": works["gpt-oss"], "few-rows": few_rows, "spread": spread_step}
     for name, work in works.items():
         for binary in compile_only(work, gpu):
             print(json.dumps({"problem": name, "misfit": binary.misfit(gpu), **binary._asdict()}), flush=True)

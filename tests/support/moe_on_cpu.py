@@ -60,13 +60,15 @@ def plain_thin_gemms(monkeypatch):
     monkeypatch.setattr(factors, "copy_factors", copy_factors)
 
 
-def in_chunks(case, chunks, config):
+def in_chunks(case, chunks, config, with_weights=True):
     """One rank's local experts, with the tokens going to the chunks in turn. Rows are given by slot."""
     x, weights, experts = case.arguments()
-    chunk_of_slot = (torch.arange(len(x)) % chunks)[:, None].expand_as(case.indices)
+    chunk_of_slot = (torch.arange(len(x), device=x.device) % chunks)[:, None].expand_as(case.indices)
     groups = torch.where(case.indices < 0, -1, case.indices * chunks + chunk_of_slot)
     routing = Routing(*sort_slots(groups, experts.sizes[0] * chunks, groups.numel()))
-    needed = gradients_of(experts, True, True, *(each is not None and not case.quantized for each in experts.tensors))
+    needed = gradients_of(
+        experts, True, with_weights, *(each is not None and not case.quantized for each in experts.tensors)
+    )
     call = Call(*map(to_numbers, (config.forward, config.backward)), *[x.dtype] * 3, needed)
     forward = Forward(x, experts, routing, call, groups.numel(), SMBudget())
     kept = Kept(x, weights, forward.pre, routing)
@@ -75,6 +77,6 @@ def in_chunks(case, chunks, config):
     for chunk in range(chunks):
         forward.run(chunk)
         backward.run(chunk)
-        for filled in (forward.results, *(each for each in backward.rows if each is not None)):
-            assert torch.equal(filled[rows].isnan().any(1), chunk_of_row > chunk)
+        for filled in (each for each in (forward.results, backward.by_row, *backward.rows) if each is not None):
+            assert torch.equal(filled[rows].isnan().view(len(rows), -1).any(1), chunk_of_row > chunk)
     return {"results": forward.results[rows], "x": backward.rows.x[rows]}

@@ -60,16 +60,18 @@ class with_fma:  # noqa: N801 (a decorator)
         bound.apply_defaults()
         recorder.add_launch(partial(compiled[(*grid, 1, 1)[:3]], *_movable(bound.args, recorder)))
 
-    def launch(self, blocks: int, tensors: Any, scalars: Any, constants: Any, warps: int = 4) -> None:
+    def launch(self, blocks: int | tuple[int, int], tensors: Any, scalars: Any, constants: Any, warps: int = 4) -> None:
         """The same at half the host's time, for a kernel whose parameters are those three tuples, in that order.
 
-        A scalar is a float, or an int of 32 bits that the kernel does not specialize on.
+        Any tensor but the first may be None. A scalar is a float, or an int of 32 bits that is not specialized on.
         """
-        addresses, device = [each.data_ptr() for each in tensors], tensors[0].get_device()
-        key = device, constants, warps, *[each.dtype for each in tensors], *[each % 16 for each in addresses]
+        addresses, device = [None if each is None else each.data_ptr() for each in tensors], tensors[0].get_device()
+        dtypes = [None if each is None else each.dtype for each in tensors]
+        key = device, constants, warps, *dtypes, *[not each or not each % 16 for each in addresses]
+        grid = (blocks, 1, 1) if isinstance(blocks, int) else (*blocks, 1)
         if (compiled := self._compiled.get(key)) and not recording.get():
-            compiled[blocks, 1, 1](*addresses, *scalars, *constants)
+            compiled[grid](*addresses, *scalars, *constants)
         else:
             # Without a limit, ptxas spills a little to fit one more block on an SM.
-            compiled = self[blocks,](*tensors, *scalars, *constants, num_warps=warps, maxnreg=255)
+            compiled = self[grid](*tensors, *scalars, *constants, num_warps=warps, maxnreg=255)
             self._compiled[key] = device >= 0 and compiled

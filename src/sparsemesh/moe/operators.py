@@ -20,6 +20,7 @@ from sparsemesh.moe.weights import SCHEMA, Experts, new_gradient, unflatten
 from sparsemesh.tuning.table import FOLDER_VARIABLE
 
 replayed_forward = replayed(FORWARD.variable, FOLDER_VARIABLE)
+replayed_backward = replayed(BACKWARD.variable, FOLDER_VARIABLE)
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:
@@ -125,6 +126,6 @@ moe_recompute = define_operator(f"moe_recompute{_FORWARD_SCHEMA}", _recompute, _
 moe_backward = define_operator(
     "moe_backward(Tensor grad_out, Tensor? x, Tensor weights, Tensor pre, Tensor offsets, Tensor slot_of_row,"
     f" Tensor row_of_slot, int[] config, ScalarType x_dtype, bool[] needed, {SCHEMA}) -> Tensor[]",
-    replayed(BACKWARD.variable, FOLDER_VARIABLE)(_backward),
+    replayed_backward(_backward),
     lambda *arguments: _backward(*arguments, is_fake=True),
 )

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import ExpertParallel, MoE
 from sparsemesh.moe.backends.torch import TorchBackend
-from sparsemesh.moe.parallel import collectives
+from sparsemesh.moe.parallel.collectives import transport as collectives
 from sparsemesh.moe.parallel.symmetric import memory, optimizers, passes, pool, transport
 from sparsemesh.tools.moe.parallel import shared_gpu
 

@@ -29,7 +29,7 @@ def planned(monkeypatch):
     for module in (dispatch, pool):
         monkeypatch.setattr(module, "gpu_of", lambda device: TYPICAL_GPUS["sm_90"])
     monkeypatch.setattr(dispatch, "kernels_run", lambda *_: True)
-    monkeypatch.setattr(passes, "sort_slots", new_routing)
+    monkeypatch.setattr(passes, "sort_slots", lambda *sizes: [each.zero_() for each in new_routing(*sizes)])
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.extend(plan(*arguments)))
     monkeypatch.setattr(pool, "streams_of", lambda device: LateStreams())
 

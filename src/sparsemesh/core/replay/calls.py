@@ -21,7 +21,7 @@ from sparsemesh.core.replay.tape import Tape
 
 Function = Callable[..., Sequence[Tensor]]
 
-_MOST_KEYS, _MOST_ALIKE = 2048, 8
+_MOST_KEYS, _MOST_ALIKE = 8192, 8
 _PLAIN = {Tensor, torch.nn.Parameter}
 _C: Any = torch._C
 _UNUSUAL_KEYS = ~(_C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)).raw_repr()

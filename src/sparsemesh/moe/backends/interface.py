@@ -10,6 +10,8 @@ from sparsemesh.moe.weights import Experts
 
 Rows = Tensor | Gathered
 """An operand in expert order."""
+COUNTERS = 8
+"""At least the steps of a pass, each of which may count the tiles that it has claimed."""
 
 
 class Backend(ABC):
@@ -20,6 +22,9 @@ class Backend(ABC):
     A step's `low [R, padded rank]` is its input after `shrink`, if its matrix has LoRA. The step adds `low` times the
     other factor to its sums, before it rounds them.
     """
+
+    zeros: Tensor | None = None
+    """int32 `[COUNTERS]`, if the caller has some to spare a launch. A backend may count in them."""
 
     def __init__(self, experts: Experts[Tensor], routing: Routing, chunk: Chunk) -> None:
         self.experts, self.routing, self.chunk = experts, routing, chunk
@@ -63,7 +68,7 @@ class Backend(ABC):
         """Back through `down` and the activation, from the output gradient.
 
         `hidden [R, I]` gets the activation again, times the routing weight unless `weights_upstream`. `grad_weights`
-        gets the routing weights' gradient: by slot as `[T, K]`, or by row as `[R]`.
+        gets the routing weights' gradient: by slot as `[T, K]`, or as `[R]` for the chunk's rows.
         """
 
     @abstractmethod

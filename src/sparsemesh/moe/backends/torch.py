@@ -167,7 +167,7 @@ class TorchBackend(Backend):
         down, function = self.experts.down, (self.experts.activation, self.experts.interleaved)
         # Before the routing weight shrinks it, a scaled loss's gradient may be out of float16's range.
         roomy = torch.float32 if pre.dtype == torch.float16 else pre.dtype
-        if grad_weights is not None:
+        if grad_weights is not None and grad_weights.dim() == 2:
             grad_weights.zero_()
         for expert, rows, grad, weight in self._weighted(upstream, weights):
             grad_hidden = _wide(_backward(grad.to(roomy), _at(low, rows), down, expert, self.experts.sizes[2]))

@@ -16,12 +16,11 @@ from sparsemesh.moe.api import as_experts
 from sparsemesh.moe.arguments import MAX_SLOTS, argument_names, check_call
 from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.lora import LoRA
-from sparsemesh.moe.parallel.collectives import Collectives
-from sparsemesh.moe.parallel.plan import PIECES
+from sparsemesh.moe.parallel.collectives.transport import Collectives
 from sparsemesh.moe.parallel.sharded import local_experts_of
 from sparsemesh.moe.parallel.symmetric import memory
 from sparsemesh.moe.parallel.symmetric.transport import MOST_CHOICES, Symmetric
-from sparsemesh.moe.parallel.terms import REFUSED, agree
+from sparsemesh.moe.parallel.terms import PIECES, REFUSED, agree
 from sparsemesh.moe.parallel.transport import Transport, apply
 from sparsemesh.moe.quantized.weight import Matrix
 

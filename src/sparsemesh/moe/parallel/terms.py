@@ -1,6 +1,8 @@
-"""What the ranks of an `ExpertParallel` must agree on, and the all-to-all in which they compare it."""
+"""What the ranks of an `ExpertParallel` must agree on, and the all-to-alls in which they compare it."""
 
+import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,12 @@ from sparsemesh.moe.weights import Experts
 
 Table = list[list[int]]
 """A row of numbers for each rank."""
+
+PIECES = 12
+"""Dispatched tokens are counted in this many ranges, before the ranks know how many exchanges to make of them."""
+DISPATCHED, SLOTS, COLUMNS = 2, 2 + PIECES, 2 + 2 * PIECES
+"""What a rank tells another in `compare`: the digest of its terms, and how many slots it has in all. Then for each
+piece, the tokens that it dispatches to that rank; and then for each piece, those tokens' slots with an expert there."""
 
 _NAMES = (
     "H", "I", "K", "the activation", "the dtype", "expert_weights' dtype",
@@ -49,3 +57,30 @@ def agree(
     if any(words):
         check_agreement("ExpertParallel", terms, [row[: len(words)] for row in received])
     return [row[len(words) :] for row in sent], [row[len(words) :] for row in received]
+
+
+def digest_of(terms: Terms) -> int:
+    """It fits int32."""
+    return _digest(as_words(terms))
+
+
+@lru_cache(maxsize=256)
+def _digest(words: tuple[int, ...]) -> int:
+    return zlib.crc32(repr(words).encode()) >> 1
+
+
+def compare(group: dist.ProcessGroup, terms: Terms, table: Tensor) -> tuple[Table, Table]:
+    """`agree`, as a call does it. The terms themselves travel only if their digests differ, to say how.
+
+    `table` is int32 `[2, P, COLUMNS]`. It sends the first half, receives the second, and returns both.
+    """
+    dist.all_to_all_single(table[1], table[0], group=group)
+    sent, received = table.tolist()
+    if any(row[0] != sent[0][0] for row in received):
+        agree(group, table.device, terms)
+    return sent, received
+
+
+def meet(group: dist.ProcessGroup, device: torch.device, terms: Terms) -> None:
+    """`compare` with no counts, where other ranks may be in a call."""
+    compare(group, terms, torch.full((2, group.size(), COLUMNS), digest_of(terms), dtype=torch.int32, device=device))

@@ -17,7 +17,7 @@ from sparsemesh.hopper import launch, pipeline
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
 from sparsemesh.moe.backends.hopper import gemms, quantized, skinny, sort
-from sparsemesh.moe.backends.interface import Backend, Rows
+from sparsemesh.moe.backends.interface import COUNTERS, Backend, Rows
 from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.operands import is_aligned
 from sparsemesh.moe.backends.triton.reductions import bias_gradient, routing_gradient
@@ -27,8 +27,6 @@ from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
 from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
-_MOST_STEPS = 6
-"""Of a pass. Each has a counter for the tiles that it claims."""
 _REACH = 2**36
 """The bytes of one buffer: the kernels count 16 at a time, in 32 bits. A weight gradient may be float32."""
 
@@ -131,7 +129,7 @@ class HopperBackend(Backend):
             return
         # A quantized tile's time depends on its rows, however few they are. This sort zeroes the counters for free.
         claims_tiles = self._config.cluster > 1 or self.experts.columns is not None
-        self._counters = self.routing.offsets.new_empty(_MOST_STEPS) if claims_tiles else None
+        self._counters = self.routing.offsets.new_empty(COUNTERS) if claims_tiles else None
         self._queue(sort.sort, indices.contiguous(), self._counters)
 
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
@@ -202,7 +200,7 @@ class HopperBackend(Backend):
             # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
             if not self._launched:
                 if config.cluster > 1 and self._counters is None:
-                    self._counters = routing.offsets.new_zeros(_MOST_STEPS)
+                    self._counters = routing.offsets.new_zeros(COUNTERS) if self.zeros is None else self.zeros
                 self._tables = views(self._counters, *routing)
             settings = self._views, self.chunk, config, self._gpu, self._launched, *self._tables
             launch.run(_plan, routing.offsets.device, steps, *settings, *views(*self._operands))

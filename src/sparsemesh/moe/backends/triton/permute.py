@@ -62,4 +62,4 @@ def spread(tokens: Tensor, routing: Routing, weights: Tensor | None = None) -> T
 def combine(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None, out: Tensor) -> None:
     """Fill contiguous `out [T, C]` with the sum of each token's `rows [T*K, C]`, times `weights [T, K]` if given."""
     grid, block = _token_grid(out)
-    _combine_kernel[grid](rows, row_of_slot, weights, out, out.shape[1], row_of_slot.shape[1], block)
+    _combine_kernel.launch(grid, (rows, row_of_slot, weights, out), (), (out.shape[1], row_of_slot.shape[1], block))

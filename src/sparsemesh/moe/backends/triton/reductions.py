@@ -1,6 +1,5 @@
 """The small gradients: of the routing weights and of the biases. Each is a sum in a fixed order."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,19 +10,38 @@ from sparsemesh.moe.backends.triton.gemm import add_bias, bias_operand, read_blo
 from sparsemesh.moe.backends.triton.operands import find_rows, load_rows, row_pointers
 from sparsemesh.moe.problem import Chunk, Routing
 
+_PROGRAMS = 1024
 
-@with_fma
-@triton.jit(do_not_specialize=["slots"])
-def _routing_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: tl.constexpr, BLOCK: tl.constexpr):
-    """One program adds up the parts of BLOCK slots. A slot with no expert gets zero."""
-    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1).to(tl.int64)
-    total = tl.zeros((BLOCK,), tl.float32)
+
+@triton.jit
+def _sum_parts(parts, bias_terms, row, PARTS: tl.constexpr):
+    """Row -1 gets zero."""
+    total, row = tl.zeros(row.shape, tl.float32), row.to(tl.int64)
     for part in tl.range(PARTS, loop_unroll_factor=min(PARTS, 8)):
         total += tl.load(parts + row * PARTS + part, mask=row >= 0, other=0.0)
     if bias_terms is not None:
         total += tl.load(bias_terms + row, mask=row >= 0, other=0.0)
-    tl.store(out + slot, total, mask=slot < slots)
+    return total
+
+
+@with_fma
+@triton.jit(do_not_specialize=["slots"])
+def _routing_gradient_kernel(parts, row_of_slot, bias_terms, out, slots, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    """One program adds up the parts of BLOCK slots."""
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1)
+    tl.store(out + slot, _sum_parts(parts, bias_terms, row, PARTS), mask=slot < slots)
+
+
+@with_fma
+@triton.jit(do_not_specialize=["chunk", "chunks"])
+def _by_row_kernel(parts, offsets, bias_terms, out, chunk, chunks, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    """The programs of an expert take turns at BLOCK of its rows in this chunk."""
+    bounds = offsets + tl.program_id(0) * chunks + chunk
+    end = tl.load(bounds + 1)
+    for start in range(tl.load(bounds) + tl.program_id(1) * BLOCK, end, tl.num_programs(1) * BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        tl.store(out + row, _sum_parts(parts, bias_terms, tl.where(row < end, row, -1), PARTS), mask=row < end)
 
 
 @with_fma
@@ -45,7 +63,7 @@ def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.cons
 def routing_gradient(
     parts: Tensor, upstream: Rows, bias: Tensor | None, routing: Routing, chunk: Chunk, out: Tensor
 ) -> None:
-    """Fill contiguous `out` with the routing weights' gradient: by slot as `[T, K]`, or by row as `[R]`.
+    """Fill contiguous `out` with the routing weights' gradient: by slot as `[T, K]`, or a chunk's rows of `[R]`.
 
     It is the sum of float32 `parts [R, P]`, and of the output gradient's dot product with `down`'s `bias [E, H]`.
     """
@@ -57,9 +75,9 @@ def routing_gradient(
             schedule.table, row_pointers(upstream), bias_operand(bias), from_bias, bias.shape[1], *block
         )
     if out.dim() == 1:
-        torch.sum(parts, 1, out=out)
-        if from_bias is not None:
-            out += from_bias
+        experts, tensors = (routing.offsets.shape[0] - 1) // chunk.of, (parts, routing.offsets, from_bias, out)
+        grid = experts, min(-(-_PROGRAMS // experts), -(-out.shape[0] // 128))
+        _by_row_kernel.launch(grid, tensors, (chunk.number, chunk.of), (parts.shape[1], 128))
     else:
         slots = out.numel()
         _routing_gradient_kernel[(triton.cdiv(slots, 128),)](

@@ -210,16 +210,15 @@ def backward(
     traffic.dispatch()
 
     local = Backward(traffic.inbound, kept, experts, call, capacity.usual_rows, traffic.budget)
-    by_row, results = [], []
+    addresses = map(_address, (local.rows.x, kept.routing.row_of_slot, None, local.by_row))
+    results = Results._make([*addresses, grad_out.shape[1], top_k])
     for chunk in range(capacity.chunks):
         traffic.await_chunk(chunk)
-        by_row.append(local.run(chunk))
-        addresses = (local.rows.x, kept.routing.row_of_slot, None, by_row[chunk] if needed.weights else None)
-        results.append(Results._make([*map(_address, addresses), grad_out.shape[1], top_k]))
-        traffic.send_back(chunk, results[chunk], aside=True)
+        local.run(chunk)
+        traffic.send_back(chunk, results, aside=True)
     milestones = None if met is None else traffic.settle(met)
     grads = local.finish()
     grad_x = grad_out.new_empty(grad_out.shape, dtype=call.x_dtype) if needed.x else None
     by_slot = grad_out.new_empty(grad_out.shape[0], top_k, dtype=call.weights_dtype) if needed.weights else None
-    traffic.collect(results[0], grad_x, by_slot, None, grads)
+    traffic.collect(results, grad_x, by_slot, None, grads)
     return [grad for grad in (grad_x, by_slot, *grads) if grad is not None], milestones

@@ -19,14 +19,13 @@ from sparsemesh.core.groups import meeting_place
 from sparsemesh.core.operators import define_operator
 from sparsemesh.moe.arguments import MAX_SLOTS
 from sparsemesh.moe.parallel.chunks import count_chunks
-from sparsemesh.moe.parallel.plan import meet
 from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.optimizers import guard_next_step, guard_optimizers, vouch_for
 from sparsemesh.moe.parallel.symmetric.passes import Capacity, DispatchPlan, new_plan
 from sparsemesh.moe.parallel.symmetric.pool import TILE, Layout, Pool
 from sparsemesh.moe.parallel.symmetric.watch import Watch
-from sparsemesh.moe.parallel.terms import REFUSED, agree, terms_of
+from sparsemesh.moe.parallel.terms import REFUSED, agree, meet, terms_of
 from sparsemesh.moe.parallel.transport import Transport
 from sparsemesh.moe.problem import Call, Kept, gradients_of, kept_of, new_gradients, new_routing
 from sparsemesh.moe.weights import SCHEMA, Experts, unflatten

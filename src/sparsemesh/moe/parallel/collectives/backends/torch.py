@@ -1,0 +1,80 @@
+"""The steps around the all-to-alls, in plain PyTorch. `operators` documents them."""
+
+import torch
+from torch import Tensor
+
+from sparsemesh.moe.parallel.terms import DISPATCHED, PIECES, SLOTS
+
+
+def _choices_by_rank(indices: Tensor, ranks: int, experts: int) -> tuple[Tensor, Tensor]:
+    """Each choice's rank, or P for none; and as `[P, PIECES, piece]`, how many of a token's choices a rank has."""
+    (tokens, top_k), piece = indices.shape, -(-len(indices) // PIECES)
+    owners = torch.where((indices >= 0) & (indices < experts * ranks), indices // experts, ranks).long()
+    counts = owners.new_zeros(ranks + 1, PIECES * piece).scatter_add_(0, owners.T, owners.new_ones(top_k, tokens))
+    return owners, counts[:ranks].view(ranks, PIECES, piece)
+
+
+def count(indices: Tensor, sent: Tensor, experts: int, digest: int) -> None:
+    """As `count_tokens`, into these buffers."""
+    counts = _choices_by_rank(indices, len(sent), experts)[1]
+    sent[:, 0], sent[:, 1] = digest, indices.numel()
+    sent[:, DISPATCHED:SLOTS], sent[:, SLOTS:] = (counts > 0).sum(2), counts.sum(2)
+
+
+def _runs(table: Tensor, own: int, chunks: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each rank and piece: its tokens, its exchange, and what to add to a place by rank for that by exchange."""
+    lengths = table[:, DISPATCHED:SLOTS].flatten()
+    pieces = torch.arange(1, PIECES + 1, device=table.device)
+    exchanges = (1 + (pieces * max(chunks - 1, 1) - 1) // PIECES).repeat(len(table), 1)
+    exchanges[own] = 0
+    order = exchanges.flatten().argsort(stable=True)
+    return lengths, exchanges.flatten(), lengths[order].cumsum(0)[order.argsort()] - lengths.cumsum(0)
+
+
+def place(
+    indices: Tensor, sent: Tensor, places: Tensor, sent_slots: Tensor, choices: Tensor, experts: int, own: int,
+    chunks: int,
+) -> None:  # fmt: skip
+    """As `place_tokens`, into these buffers."""
+    top_k, ranks = indices.shape[1], len(sent)
+    owners, counts = _choices_by_rank(indices, ranks, experts)
+    ranked = (counts > 0).flatten().cumsum(0).view_as(counts) - 1
+    by_exchange = ranked + _runs(sent, own, chunks)[2].view(ranks, PIECES, 1)
+    ranked, by_exchange = (each.flatten(1).gather(0, owners.T % ranks).T for each in (ranked, by_exchange))
+    is_routed, is_repeat = owners < ranks, (owners[:, :, None] == owners[:, None, :]).tril(-1).any(2)
+    places.copy_(by_exchange.where(is_routed & ~is_repeat, -1))
+    sent_slots.copy_((ranked * top_k + torch.arange(top_k, device=indices.device)).where(is_routed, -1))
+    _scatter((indices % experts).to(choices.dtype), sent_slots, choices.fill_(experts))
+
+
+def _scatter(by_slot: Tensor, sent_slots: Tensor, out: Tensor) -> None:
+    is_routed = sent_slots >= 0
+    out.view(-1)[sent_slots[is_routed]] = by_slot[is_routed]
+
+
+def admit(choices: Tensor, received: Tensor, groups: Tensor, ranked: Tensor, own: int, chunks: int) -> None:
+    """As `admit_tokens`, into these buffers."""
+    lengths, exchanges, shifts = _runs(received, own, chunks)
+    runs = torch.repeat_interleave(lengths, output_size=len(choices))
+    numbers = torch.arange(len(choices), dtype=torch.int32, device=choices.device)
+    arrivals = numbers + shifts[runs]
+    groups.fill_(-1)[arrivals] = choices.int() * chunks + (exchanges[runs, None] % chunks).int()
+    ranked.zero_()[arrivals] = numbers
+
+
+def dispatch(
+    values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor, weights: Tensor | None, sent_slots: Tensor,
+    sent_weights: Tensor | None,
+) -> None:  # fmt: skip
+    """As `dispatch_rows`."""
+    tokens, choices = torch.where(places >= 0)
+    rows = values.to(staying.dtype)[tokens[places[tokens, choices].argsort()]]
+    staying[:], leaving[:] = rows[: len(staying)], rows[len(staying) :]
+    if weights is not None and sent_weights is not None:
+        _scatter(weights, sent_slots, sent_weights)
+
+
+def pick(values: Tensor, sources: Tensor, order: Tensor | None, out: Tensor) -> None:
+    """As `pick_slots`."""
+    found = values.flatten()[sources].where(sources >= 0, 0).to(out.dtype)
+    out[slice(None) if order is None else order[: len(out)]] = found[: len(out)]

@@ -1,0 +1,190 @@
+"""The steps around the all-to-alls, each in one launch. `operators` documents them.
+
+The plan's kernels have a program for each rank and piece. Its dispatched tokens are one run, in either order.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.parallel import terms
+
+PIECES, DISPATCHED, SLOTS, COLUMNS = map(tl.constexpr, (terms.PIECES, terms.DISPATCHED, terms.SLOTS, terms.COLUMNS))
+_SLOTS_A_STEP, _WARPS = 4096, 8
+
+
+def _rounded_up(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _step(top_k: int, slots: int = _SLOTS_A_STEP) -> tuple[int, int, int]:
+    """K, and the tokens and the choices of a block."""
+    return top_k, max(slots // _rounded_up(top_k), 1), _rounded_up(top_k)
+
+
+@triton.jit
+def _block(first, end, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr):
+    """ROWS tokens as a column, their choices as a row, and which pairs exist."""
+    token, choice = first + tl.arange(0, ROWS)[:, None], tl.arange(0, CHOICES)[None, :]
+    return token, choice, (token < end) & (choice < TOP_K)
+
+
+@triton.jit
+def _piece(tokens):
+    """This program's range of tokens."""
+    length, piece = tl.cdiv(tokens, PIECES), tl.program_id(0) % PIECES
+    return piece * length, tl.minimum((piece + 1) * length, tokens)
+
+
+@triton.jit
+def _exchange_of(run, own, chunks):
+    return tl.where(run // PIECES == own, 0, 1 + ((run % PIECES + 1) * tl.maximum(chunks - 1, 1) - 1) // PIECES)
+
+
+@triton.jit
+def _starts(table, own, chunks, RANKS: tl.constexpr, RUNS: tl.constexpr):
+    """Where this program's run starts, in order of rank and in order of exchange."""
+    run, others = tl.program_id(0), tl.arange(0, RUNS)
+    cells = table + others // PIECES * COLUMNS + DISPATCHED + others % PIECES
+    lengths = tl.load(cells, mask=others < RANKS * PIECES, other=0)
+    is_earlier = _exchange_of(others, own, chunks) < _exchange_of(run, own, chunks) + (others < run).to(tl.int32)
+    return tl.sum(tl.where(others < run, lengths, 0)), tl.sum(tl.where(is_earlier, lengths, 0))
+
+
+@with_fma
+@triton.jit(do_not_specialize=["tokens", "digest"])
+def _count_kernel(
+    indices, sent, tokens, digest, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr
+):
+    rank, piece = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES
+    start, end = _piece(tokens)
+    dispatched, slots = 0, 0
+    for first in range(start, end, ROWS):
+        token, choice, exists = _block(first, end, TOP_K, ROWS, CHOICES)
+        index = tl.load(indices + token * TOP_K + choice, mask=exists, other=-1)
+        taken = tl.sum(((index >= rank * EXPERTS) & (index < (rank + 1) * EXPERTS)).to(tl.int32), 1)
+        dispatched += tl.sum(tl.minimum(taken, 1))
+        slots += tl.sum(taken)
+    row = sent + rank * COLUMNS
+    tl.store(row + DISPATCHED + piece, dispatched)
+    tl.store(row + SLOTS + piece, slots)
+    if piece == 0:
+        tl.store(row, digest)
+        tl.store(row + 1, tokens * TOP_K)
+
+
+def count(indices: Tensor, sent: Tensor, experts: int, digest: int) -> None:
+    """As `count_tokens`, into these buffers."""
+    (tokens, top_k), runs = indices.shape, sent.shape[0] * terms.PIECES
+    _count_kernel.launch(runs, (indices, sent), (tokens, digest), (experts, *_step(top_k)), _WARPS)
+
+
+@with_fma
+@triton.jit(do_not_specialize=["tokens", "own", "chunks"])
+def _place_kernel(
+    indices, sent, places, sent_slots, choices, tokens, own, chunks, EXPERTS: tl.constexpr, RANKS: tl.constexpr,
+    RUNS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
+):  # fmt: skip
+    """A slot is written by its rank's program, and by the first rank's if it has no expert."""
+    rank = tl.program_id(0) // PIECES
+    start, end = _piece(tokens)
+    by_rank, by_exchange = _starts(sent, own, chunks, RANKS, RUNS)
+    seen = 0
+    for first in range(start, end, ROWS):
+        token, choice, exists = _block(first, end, TOP_K, ROWS, CHOICES)
+        index = tl.load(indices + token * TOP_K + choice, mask=exists, other=-1)
+        is_taken = (index >= rank * EXPERTS) & (index < (rank + 1) * EXPERTS)
+        is_written = is_taken | (exists & (rank == 0) & ((index < 0) | (index >= RANKS * EXPERTS)))
+        earliest = tl.min(tl.where(is_taken, choice, TOP_K), 1)
+        goes = (earliest < TOP_K).to(tl.int32)
+        number = (seen + tl.cumsum(goes, 0) - 1)[:, None]
+        place = tl.where(is_taken & (choice == earliest[:, None]), by_exchange + number, -1)
+        sent_slot = (by_rank + number) * TOP_K + choice
+        tl.store(places + token * TOP_K + choice, place, mask=is_written)
+        tl.store(sent_slots + token * TOP_K + choice, tl.where(is_taken, sent_slot, -1), mask=is_written)
+        local = tl.where(is_taken, index - rank * EXPERTS, EXPERTS)
+        tl.store(choices + sent_slot, local, mask=exists & (goes > 0)[:, None])
+        seen += tl.sum(goes)
+
+
+def place(
+    indices: Tensor, sent: Tensor, places: Tensor, sent_slots: Tensor, choices: Tensor, experts: int, own: int,
+    chunks: int,
+) -> None:  # fmt: skip
+    """As `place_tokens`, into these buffers."""
+    (tokens, top_k), runs = indices.shape, (ranks := sent.shape[0]) * terms.PIECES
+    constants = experts, ranks, _rounded_up(runs), *_step(top_k)
+    _place_kernel.launch(runs, (indices, sent, places, sent_slots, choices), (tokens, own, chunks), constants, _WARPS)
+
+
+@with_fma
+@triton.jit(do_not_specialize=["capacity", "own", "chunks"])
+def _admit_kernel(
+    choices, received, groups, ranked, capacity, own, chunks, RANKS: tl.constexpr, RUNS: tl.constexpr,
+    TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
+):  # fmt: skip
+    """One more program than there are runs takes the rows after them."""
+    run = tl.program_id(0)
+    by_rank, by_exchange = _starts(received, own, chunks, RANKS, RUNS)
+    is_real, chunk = run < RANKS * PIECES, _exchange_of(run, own, chunks) % chunks
+    length = tl.load(received + run // PIECES * COLUMNS + DISPATCHED + run % PIECES, mask=is_real, other=0)
+    start, end = tl.where(is_real, by_exchange, by_rank), tl.where(is_real, by_exchange + length, capacity)
+    for first in range(start, end, ROWS):
+        token, choice, exists = _block(first, end, TOP_K, ROWS, CHOICES)
+        source = tl.where(is_real, token - start + by_rank, 0)
+        local = tl.load(choices + source * TOP_K + choice, mask=exists & is_real, other=0).to(tl.int32)
+        tl.store(groups + token * TOP_K + choice, tl.where(is_real, local * chunks + chunk, -1), mask=exists)
+        tl.store(ranked + token, source, mask=token < end)
+
+
+def admit(choices: Tensor, received: Tensor, groups: Tensor, ranked: Tensor, own: int, chunks: int) -> None:
+    """As `admit_tokens`, into these buffers."""
+    (capacity, top_k), runs = groups.shape, (ranks := received.shape[0]) * terms.PIECES
+    constants = ranks, _rounded_up(runs), *_step(top_k)
+    _admit_kernel.launch(runs + 1, (choices, received, groups, ranked), (capacity, own, chunks), constants, _WARPS)
+
+
+@with_fma
+@triton.jit(do_not_specialize=["stay"])
+def _dispatch_kernel(
+    values, places, staying, leaving, weights, sent_slots, sent_weights, stay,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, CHOICES: tl.constexpr,
+):  # fmt: skip
+    """One program reads BLOCK columns of a token once, and writes them for each of its ranks."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(values + token * WIDTH + columns, mask=columns < WIDTH).to(staying.dtype.element_ty)
+    for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
+        place = tl.load(places + token * TOP_K + choice).to(tl.int64)
+        tl.store(staying + place * WIDTH + columns, row, mask=(place >= 0) & (place < stay) & (columns < WIDTH))
+        tl.store(leaving + (place - stay) * WIDTH + columns, row, mask=(place >= stay) & (columns < WIDTH))
+    if weights is not None:
+        slots, exists = token * TOP_K + tl.arange(0, CHOICES), (tl.arange(0, CHOICES) < TOP_K) & (tl.program_id(1) == 0)
+        targets = tl.load(sent_slots + slots, mask=exists, other=-1)
+        tl.store(sent_weights + targets, tl.load(weights + slots, mask=exists), mask=targets >= 0)
+
+
+def dispatch(
+    values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor, weights: Tensor | None, sent_slots: Tensor,
+    sent_weights: Tensor | None,
+) -> None:  # fmt: skip
+    """As `dispatch_rows`."""
+    (tokens, width), top_k, block = values.shape, places.shape[1], min(2048, _rounded_up(values.shape[1]))
+    tensors = values, places, staying, leaving, weights, sent_slots, sent_weights
+    constants = width, top_k, block, _rounded_up(top_k)
+    _dispatch_kernel.launch((tokens, -(-width // block)), tensors, (staying.shape[0],), constants)
+
+
+@with_fma
+@triton.jit(do_not_specialize=["tokens"])
+def _pick_kernel(values, sources, order, out, tokens, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr):
+    token, choice, exists = _block(tl.program_id(0) * ROWS, tokens, TOP_K, ROWS, CHOICES)
+    source = tl.load(sources + token * TOP_K + choice, mask=exists, other=-1)
+    target = token if order is None else tl.load(order + token, mask=token < tokens, other=0)
+    tl.store(out + target * TOP_K + choice, tl.load(values + source, mask=source >= 0, other=0.0), mask=exists)
+
+
+def pick(values: Tensor, sources: Tensor, order: Tensor | None, out: Tensor) -> None:
+    """As `pick_slots`."""
+    tokens, step = out.shape[0], _step(out.shape[1], 512)
+    _pick_kernel.launch(-(-tokens // step[1]), (values, sources, order, out), (tokens,), step)

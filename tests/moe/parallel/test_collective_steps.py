@@ -1,0 +1,76 @@
+"""The steps around the all-to-alls, on both backends, against lists that are built one token at a time."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from sparsemesh.moe.parallel.chunks import padded
+from sparsemesh.moe.parallel.collectives import operators
+from sparsemesh.moe.parallel.collectives.backends.triton import steps
+from sparsemesh.moe.parallel.collectives.plan import schedule_of
+from sparsemesh.moe.parallel.terms import PIECES
+
+pytestmark = pytest.mark.usefixtures("dirty_memory")
+
+
+def by_exchange(pairs, own, chunks):
+    """`pairs` are (rank, piece, ...) in order of rank. Each gets its exchange in front."""
+    cuts = [PIECES * cut // max(chunks - 1, 1) for cut in range(max(chunks, 2))]
+    exchange_of = [number for number, pair in enumerate(pairwise(cuts), 1) for _ in range(*pair)]
+    return sorted((0 if rank == own else exchange_of[piece], rank, piece, *rest) for rank, piece, *rest in pairs)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "experts", "tokens", "top_k", "chunks", "dtype"),
+    [(1, 5, 70, 2, 1, torch.int32), (3, 2, 109, 3, 6, torch.int64), (2, 300, 5, 5, 1, torch.int64)],
+)
+def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, top_k, chunks, dtype):
+    step = steps._step
+    monkeypatch.setattr(steps, "_step", lambda top_k, slots=0: step(top_k, 16))  # A piece takes several blocks.
+    own, generator, piece = ranks // 2, torch.Generator().manual_seed(0), -(-tokens // PIECES)
+    indices = torch.randint(-1, ranks * experts + 1, (tokens, top_k), generator=generator, dtype=dtype)
+    indices[1], indices[2, 0] = -1, torch.iinfo(dtype).min + 1  # Narrowed to 32 bits, an int64 would be expert 1.
+    values, weights = torch.randn(tokens, 5, generator=generator), torch.rand(tokens, top_k, generator=generator)
+    owners = (indices // experts).tolist()
+    ranked = [
+        (rank, token // piece, token) for rank in range(ranks) for token in range(tokens) if rank in owners[token]
+    ]
+    order = by_exchange([(*each, number) for number, each in enumerate(ranked)], own, chunks)
+    asked = torch.tensor(
+        [[n % experts if n // experts == r else experts for n in indices[t].tolist()] for r, _, t in ranked]
+    )
+
+    indices, values, weights = (each.to(device) for each in (indices, values, weights))
+    sent = operators.count_tokens(indices, ranks, experts, 7)[0]
+    schedule = schedule_of(sent.tolist(), sent.tolist(), tokens, experts, own, chunks)
+    assert sent[:, :2].tolist() == [[7, tokens * top_k]] * ranks
+    assert schedule.rows == padded(int((asked < experts).sum()))
+    spans = [range(each.outbound.start, each.outbound.stop) for each in schedule.exchanges]
+    assert [number for number, span in enumerate(spans) for _ in span] == [each[0] for each in order]
+
+    places, sent_slots, choices = operators.place_tokens(indices, sent, len(ranked), experts, own, chunks)
+    assert choices.tolist() == asked.tolist()
+    assert sorted(places[places >= 0].tolist()) == list(range(len(ranked)))
+    rows, sent_weights = values.new_empty(len(ranked), 5), weights.new_zeros(choices.shape)
+    staying, leaving = rows[: len(spans[0])].half(), rows[len(spans[0]) :].half()
+    operators.dispatch_rows(values, places, staying, leaving, weights, sent_slots, sent_weights)
+    assert torch.equal(torch.cat([staying, leaving]), values[[each[3] for each in order]].half())
+    assert torch.equal(sent_weights, weights[[each[2] for each in ranked]] * (choices < experts))
+    operators.pick_slots(sent_weights, sent_slots, None, back := torch.empty_like(weights))
+    assert torch.equal(back, weights * ((indices >= 0) & (indices < ranks * experts)))
+
+    # The same counts, as if they had been received.
+    groups, sources = operators.admit_tokens(choices, sent, len(ranked) + 9, own, chunks)
+    assert sources.tolist() == [each[4] for each in order] + [0] * 9
+    expected = [(asked[each[4]] * chunks + each[0] % chunks).tolist() for each in order]
+    assert groups.tolist() == expected + [[-1] * top_k] * 9
+    slots = torch.arange(groups.numel(), dtype=torch.int32, device=device).view_as(groups)
+    operators.pick_slots(groups.float(), slots, sources, by_rank := torch.empty_like(sent_weights))
+    assert (by_rank // chunks).tolist() == asked.tolist()
+
+
+def test_padding_is_small_and_leaves_few_sizes():
+    sizes = {size: padded(size) for size in range(2**14)}
+    assert all(size <= found <= size * 33 / 32 for size, found in sizes.items())
+    assert len({sizes[size] for size in range(2**13 + 1, 2**14)}) == 32
