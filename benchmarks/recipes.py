@@ -48,7 +48,8 @@ _QLORA = {
 }
 _BEFORE_INVARIANCE = "649a1b1"
 """The last commit at which a token's bits depended on its batch."""
-_RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name != "error")
+_BEFORE_FUSED_COLLECTIVES = "21f9b02"
+_RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name not in ("error", "sinks"))
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
     "-m sparsemesh bench sparse --workload step --workload scores --workload decode",
@@ -77,7 +78,9 @@ RECIPES = {
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),
     "ring-h100": Recipe(_bench("ring")),
     "ring-eager-h100": Recipe(_bench(f"ring --eager {_RING_SPEEDS}")),
-    "experts-h100": Recipe(_bench("experts")),
+    **{f"ring-sinks-{gpu}": Recipe(_bench("ring --workload sinks")) for gpu in GPUS},
+    **{f"experts-{gpu}": Recipe(_bench("experts")) for gpu in GPUS},
+    **{f"launches-{gpu}": Recipe(f"benchmarks/launches.py {_BEFORE_FUSED_COLLECTIVES} {{output}}") for gpu in GPUS},
     "triton-3.6-h100": Recipe(_bench("moe --peer grouped_mm"), _OURS, triton="3.6"),
     "triton-3.9-h100": Recipe(_bench("moe --peer grouped_mm"), triton="3.9"),
     "tuning-h100": Recipe(_script("tuning")),

@@ -98,6 +98,16 @@ def _against_commit_table(result: Record) -> Table:
     return Table(f"Median ms, and the change since commit `{result['earlier']}`", [heading, *rows])
 
 
+def _launches_table(result: Record) -> Table:
+    rows = []
+    for name, key in ((f"commit `{result['earlier']}`", "earlier"), ("now", "now")):
+        counts = result["launches"][key]
+        transfers = sum(count for kernel, count in counts.items() if "nccl" in kernel)
+        rows.append([name, str(sum(counts.values())), str(transfers)])
+    title = f"Kernels, copies and fills in forward+backward on collectives, for one of {result['ranks']} ranks"
+    return Table(title, [["", "launches", "of them NCCL's"], *rows])
+
+
 def versions_table(new: Record, old: Record) -> Table:
     """Two results of `sparsemesh bench moe`, under different versions of Triton."""
 
@@ -118,5 +128,6 @@ TABLES = {
     "tuning": _tuning_tables,
     "kernels": _kernel_tables,
     "against-commit": lambda result: [_against_commit_table(result)],
+    "launches": lambda result: [_launches_table(result)],
     "scaling": lambda result: [_scaling_table(result)],
 }
