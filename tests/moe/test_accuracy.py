@@ -4,7 +4,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from moe_cases import FLOAT16_SCALES, HALF, KERNEL_DEVICE, assert_accurate, assert_same_bits, check, make_case, rescaled
+from moe_cases import (
+    BOUNDED,
+    FLOAT16_SCALES,
+    HALF,
+    KERNEL_DEVICE,
+    assert_accurate,
+    assert_same_bits,
+    check,
+    make_case,
+    rescaled,
+)
 
 from sparsemesh import Activation, BackwardConfig, ForwardConfig, MoEConfig, Tile, fused_moe
 from sparsemesh.core.backends import path_for
@@ -41,11 +51,29 @@ def test_layouts(device, layout, width, inner):
 
 @pytest.mark.parametrize(
     "activation",
-    [*KINDS, Activation("swiglu", limit=1), Activation("gpt_oss", 0.75, 1.25), Activation("silu", alpha=2)],
+    [
+        *KINDS,
+        Activation("swiglu", limit=1),
+        Activation("gpt_oss", 0.75, 1.25),
+        Activation("silu", alpha=2),
+        *BOUNDED.values(),
+    ],
     ids=str,
 )
 def test_activations(device, activation):
     check(make_case(top_k=4, device=device, activation=activation))
+
+
+@pytest.mark.parametrize("caps", [(0.7, 1.3), (1e4, 1e30)], ids=["tight", "far"])
+def test_soft_caps_keep_the_precision_of_float32(caps):
+    check(make_case(dtype=torch.float32, activation=Activation("swiglu_softcap", caps[0], up_limit=caps[1])))
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_bounded_activations_with_lora_on_quantized_matrices(device, name):
+    """In 16 bits, a value that rounds across the clamp in ours alone would outweigh all else in so few tokens."""
+    case = make_case(40, 64, 32, 3, dtype=torch.float32, device=device, activation=BOUNDED[name], ranks=(4, 4))
+    check(case.quantize("int4"))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """The Hopper kernels on a GPU: every tiling in every layout, and what can go wrong with clusters and overlap."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hopper_cases import LAYOUTS, MENU, forced, launched, needs_hopper, with_counts  # noqa: F401
-from moe_cases import assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
+from moe_cases import BOUNDED, assert_same_bits, assert_zero_b_changes_no_bit, check, make_case
 
-from sparsemesh import Activation, HopperConfig
+from sparsemesh import Activation, HopperConfig, MoEConfig
 from sparsemesh.tools.moe.cases import MATRICES
 
 pytestmark = needs_hopper
@@ -97,6 +99,14 @@ def test_what_was_kept_may_come_back_misaligned():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: shifted(t) if t.dim() < 3 else t):
         moved = case.run(config=config)
     assert_same_bits(moved, case.run(config=config))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("activation", [*BOUNDED.values(), "swiglu_softcap"], ids=[*BOUNDED, "inkling2"])
+def test_triton_gives_a_bounded_activation_the_same_bits(activation, dtype):
+    case, config = with_counts([70, 3, 900], 256, 256, activation=activation, dtype=dtype), forced(MENU["hopper-16"])
+    on_triton = MoEConfig(replace(config.forward, hopper=None), replace(config.backward, hopper=None))
+    assert torch.equal(check(case, config=config)["out"], check(case, config=on_triton)["out"])
 
 
 def test_a_limit_past_float32_clamps_nothing():

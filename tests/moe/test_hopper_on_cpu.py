@@ -21,7 +21,7 @@ USUAL = forced(MENU["hopper-2x128"])
 
 
 @pytest.mark.parametrize(
-    ("layout", "name"), [("default", "hopper-2x128"), ("pair", "hopper-2x128"), ("gpt-oss", "hopper-16")]
+    ("layout", "name"), [("default", "hopper-2x128"), ("softcap-pair", "hopper-2x128"), ("gpt-oss", "hopper-16")]
 )
 def test_layouts(layout, name):
     results = check(case_of([70, 0, 3, 260], 264, 136, **LAYOUTS[layout]), config=forced(MENU[name]))
@@ -29,7 +29,7 @@ def test_layouts(layout, name):
 
 
 @pytest.mark.parametrize(
-    ("layout", "ranks", "name"), [("default", (16, 80), "hopper-2x128"), ("gpt-oss", (64, 5), "hopper-16")]
+    ("layout", "ranks", "name"), [("clamp-after", (16, 80), "hopper-2x128"), ("gpt-oss", (64, 5), "hopper-16")]
 )
 @pytest.mark.usefixtures("plain_thin_gemms")
 def test_lora_is_further_steps_of_k(layout, ranks, name):

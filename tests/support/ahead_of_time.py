@@ -12,7 +12,7 @@ from functools import partial
 import torch
 import triton
 
-from sparsemesh import Activation, LoRA, fused_moe
+from sparsemesh import LoRA, fused_moe
 from sparsemesh.core import backends
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.moe import dispatch
@@ -32,7 +32,14 @@ PROBLEMS = {
     "many-rows": (8192, 2048, 768, 128, 8, {}),
     "float32": (8192, 2048, 768, 128, 8, {"dtype": torch.float32}),
     "autocast": (8192, 2048, 768, 128, 8, {"autocast": True}),
-    "pair": (8192, 4096, 14336, 8, 2, {"pair": True, "bias": True, "dtype": torch.float16}),
+    "pair": (
+        8192,
+        4096,
+        14336,
+        8,
+        2,
+        {"activation": "swiglu_softcap", "pair": True, "bias": True, "dtype": torch.float16},
+    ),
     "gpt-oss": (8192, 2880, 2880, 32, 4, {"activation": "gpt_oss", "interleaved": True, "flip": True, "bias": True}),
     "ungated": (8192, 2688, 3712, 128, 6, {"activation": "relu2"}),
     "clamped-transposed-lora": (
@@ -41,7 +48,7 @@ PROBLEMS = {
         2880,
         32,
         4,
-        {"activation": Activation("swiglu", 7), "flip": True, "bias": True, "ranks": (24, 24)},
+        {"activation": "swiglu_clamp_after", "flip": True, "bias": True, "ranks": (24, 24)},
     ),
     "odd": (8192, 2047, 2077, 128, 8, {"bias": True}),
 }

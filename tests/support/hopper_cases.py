@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from moe_cases import make_case
+from moe_cases import BOUNDED, make_case
 
 from sparsemesh import MoEConfig
 from sparsemesh.hopper import launch
@@ -17,6 +17,8 @@ LAYOUTS = {
     "transposed-pair": {"transposed": True, "pair": True, "activation": "geglu"},
     "gpt-oss": {"interleaved": True, "transposed": True, "activation": "gpt_oss", "bias": True},
     "ungated": {"activation": "relu2", "bias": True},
+    "clamp-after": {"activation": BOUNDED["clamp-after"]},
+    "softcap-pair": {"activation": BOUNDED["softcap"], "pair": True, "bias": True},
 }
 MENU = {name: config.hopper for name, config in FORWARD.configs.items() if config.hopper}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from sparsemesh import QuantizedWeight, fused_moe, quantize
+from sparsemesh import Activation, QuantizedWeight, fused_moe, quantize
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import as_activation
 from sparsemesh.moe.configs import SKEW
@@ -19,6 +19,11 @@ FLOAT16_SCALES = [
     {"x": 0.01, "weights": 0.01, "upstream": 1024},
     {"x": 30, "weights": 100, "down": 1e-3, "upstream": 1e-3},
 ]
+# Inputs of unit scale reach these limits.
+BOUNDED = {
+    "clamp-after": Activation("swiglu_clamp_after", 0.6),
+    "softcap": Activation("swiglu_softcap", 0.7, up_limit=1.3),
+}
 
 
 def make_case(

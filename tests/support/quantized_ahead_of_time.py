@@ -24,7 +24,7 @@ PROBLEMS = {
         (GPT_OSS, "nf4", 8192, BACKWARD),
         (QWEN, "mxfp4", 32, FORWARD),
         (QWEN, "nf4", 1, FORWARD),
-        (QWEN, "int4", 16, BACKWARD),
+        (replace(QWEN, activation=Activation("swiglu_softcap")), "int4", 16, BACKWARD),
         (replace(QWEN, dtype=torch.float16), "int4", 512, FORWARD),  # Triton's, whose MMAs take A from registers.
     ],
     "sm_100": [(GPT_OSS, "mxfp4", 8192, FORWARD)],

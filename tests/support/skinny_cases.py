@@ -19,10 +19,10 @@ LAYERS = {
     "float16-ungated": (72, 136, LAYOUTS["ungated"] | {"dtype": torch.float16}, None),
     "mxfp4": (1120, 96, {}, ("mxfp4", 32)),
     "mxfp4-gpt-oss": (352, 288, GPT_OSS, ("mxfp4", 32)),
-    "int4-pair": (288, 96, LAYOUTS["pair"], ("int4", 32)),
+    "int4-pair": (288, 96, LAYOUTS["softcap-pair"], ("int4", 32)),
     "int4-128-ungated": (64, 544, LAYOUTS["ungated"], ("int4", 128)),
     "nf4": (288, 160, {}, ("nf4", 64)),
-    "fp8": (288, 160, {}, ("fp8", 128)),
+    "fp8": (288, 160, LAYOUTS["clamp-after"], ("fp8", 128)),
     "fp8-32-pair": (288, 96, LAYOUTS["pair"], ("fp8", 32)),
 }
 

@@ -19,6 +19,12 @@ inline float reciprocal(float value) {
   return value;
 }
 
+// It errs by at most 2^-11 of its result.
+inline float fast_tanh(float value) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // A NaN stays one, as in torch.
 inline float relu(float value) {
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));

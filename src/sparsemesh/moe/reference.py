@@ -26,13 +26,24 @@ def activate(pre: Tensor, activation: Activation, interleaved: bool = False) -> 
     if not activation.gated:
         return curve(pre, activation)
     gate, up = split_gate_up(pre, 1, interleaved)
+    if caps := activation.caps:
+        return curve(gate, activation) * softcap(up, caps[1])
     if (limit := activation.clamp) is not None:
+        if activation.clamps_after:
+            return curve(gate, activation).clamp(max=limit) * up.clamp(-limit, limit)
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return curve(gate, activation) * (up + 1 if activation.shifted else up)
 
 
+def softcap(x: Tensor, cap: float) -> Tensor:
+    """Close to x near zero, and never beyond `cap`."""
+    return cap * torch.tanh(x / cap)
+
+
 def curve(gate: Tensor, activation: Activation) -> Tensor:
     """The activation without its clamps and its up half."""
+    if caps := activation.caps:
+        return softcap(gate, caps[0]) * torch.sigmoid(gate)
     if activation.curve == "silu":
         return F.silu(gate) if activation.slope == 1 else gate * torch.sigmoid(activation.slope * gate)
     if activation.curve == "relu2":

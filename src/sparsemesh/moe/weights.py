@@ -75,8 +75,8 @@ _FIELDS = len(ExpertMatrix._fields)
 TENSORS = tuple(f"{matrix}_{field}" for matrix in ("gate_up", "down") for field in ExpertMatrix._fields)
 """The names of `Experts.tensors`."""
 _OPTIONS = {
-    "kind": "str", "limit": "float?", "alpha": "float?", "interleaved": "bool", "lora_scales": "float[]?",
-    "columns": "SymInt[]?", "decoded": "ScalarType?",
+    "kind": "str", "limit": "float?", "alpha": "float?", "up_limit": "float?", "interleaved": "bool",
+    "lora_scales": "float[]?", "columns": "SymInt[]?", "decoded": "ScalarType?",
 }  # fmt: skip
 ARGUMENTS = _OPTIONS | dict.fromkeys(TENSORS, "Tensor?")
 SCHEMA = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS.items())
@@ -110,8 +110,8 @@ class Experts(NamedTuple, Generic[T]):
 
     def flatten(self) -> tuple[Any, ...]:
         """As an operator takes them, by `SCHEMA`."""
-        activation, options = self.activation, self[3:]
-        return activation.kind, activation.limit, activation.alpha, *options, *self.gate_up, *self.down
+        function, options = self.activation, self[3:]
+        return function.kind, function.limit, function.alpha, function.up_limit, *options, *self.gate_up, *self.down
 
     def to(self: "Experts[Any]", dtype: torch.dtype) -> "Experts[Tensor]":
         """Cast to the dtype that is computed in."""
@@ -165,11 +165,11 @@ _activation_of = lru_cache(maxsize=64)(Activation)
 
 
 def unflatten(
-    kind: str, limit: float | None, alpha: float | None, interleaved: bool, lora_scales: Sequence[float] | None,
-    columns: Sequence[int] | None, decoded: torch.dtype | None, *flat: Any,
+    kind: str, limit: float | None, alpha: float | None, up_limit: float | None, interleaved: bool,
+    lora_scales: Sequence[float] | None, columns: Sequence[int] | None, decoded: torch.dtype | None, *flat: Any,
 ) -> Experts[Tensor]:  # fmt: skip
     """Undo `Experts.flatten`."""
-    activation = _activation_of(kind, limit, alpha)
+    activation = _activation_of(kind, limit, alpha, up_limit)
     return assemble(
         flat, activation, interleaved, lora_scales and tuple(lora_scales), columns and tuple(columns), decoded
     )

@@ -34,11 +34,13 @@ def mixtral(gate=None, **settings):
 @pytest.mark.parametrize(
     ("owner", "settings", "expected"),
     [
-        (MixtralExperts, {"limit": 3.0}, ("swiglu", None, None, False)),
-        (DeepseekV4Experts, {"limit": 10}, ("swiglu", 10.0, None, False)),
-        (MiniMaxM3VLExperts, {"swiglu_limit": 5.0, "swiglu_alpha": 1.5}, ("gpt_oss", 5.0, 1.5, False)),
-        (Step3p7Experts, {"limit": math.inf}, ("swiglu", None, None, False)),
-        (Step3p7Experts, {"limit": 7.0}, None),  # It clamps after the SiLU, not before.
+        (MixtralExperts, {"limit": 3.0}, ("swiglu", None, None, None, False)),
+        (DeepseekV4Experts, {"limit": 10}, ("swiglu", 10.0, None, None, False)),
+        (MiniMaxM3VLExperts, {"swiglu_limit": 5.0, "swiglu_alpha": 1.5}, ("gpt_oss", 5.0, 1.5, None, False)),
+        (Step3p7Experts, {"limit": math.inf}, ("swiglu", None, None, None, False)),
+        (Step3p7Experts, {"limit": 7.0}, ("swiglu_clamp_after", None, None, None, False)),
+        (Step3p7Experts, {"limit": 4}, ("swiglu_clamp_after", 4.0, None, None, False)),
+        (Step3p7Experts, {"limit": 4, "act_fn": torch.nn.GELU()}, None),
     ],
 )
 def test_gates_of_real_models(owner, settings, expected):
@@ -95,6 +97,27 @@ def _config(hidden_act="silu", **settings):
 
 def test_the_transposed_layout_in_halves(device):
     _against_eager(OpenAIPrivacyFilterExperts(_config(swiglu_alpha=1.702, swiglu_limit=7.0)), experts_forward, device)
+
+
+def test_a_clamp_after_the_curve(device):
+    config = _config(moe_intermediate_size=8, swiglu_limits=[0, 2], limit_after_act=True)
+    _against_eager(module := Step3p7Experts(config, 1), experts_forward, device)
+    assert find_gate(module)[:2] == ("swiglu_clamp_after", 2)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_soft_caps_are_read_again_when_they_change(device, is_compiled):
+    inkling = pytest.importorskip("transformers.models.inkling2.modeling_inkling2", reason="needs a later transformers")
+    config = _config(moe_intermediate_size=8, n_routed_experts=2, mlp_gate_softcap=4.0, mlp_up_softcap=25.0)
+    module = inkling.Inkling2Experts(config)
+    torch.compiler.reset()
+    forward = torch.compile(experts_forward, fullgraph=True, backend="eager") if is_compiled else experts_forward
+    for cap, expected in ((25.0, (None, None, None)), (3, (4, None, 3))):
+        module.act_fn.up_softcap.softcap = cap
+        assert find_gate(module) == ("swiglu_softcap", *expected, False)
+        _against_eager(module, forward, device)
+    module.act_fn.gate_softcap.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert find_gate(module) is None
 
 
 @pytest.mark.parametrize("inner", [8, 7], ids=["aligned", "odd"])

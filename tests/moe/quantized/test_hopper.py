@@ -29,7 +29,14 @@ def test_experts_of_every_size_and_the_tiling_changes_no_bit(format):
 
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize(
-    ("format", "block", "layout"), [("mxfp4", 32, "gpt-oss"), ("fp8", 32, "pair"), ("int4", 128, "ungated")]
+    ("format", "block", "layout"),
+    [
+        ("mxfp4", 32, "gpt-oss"),
+        ("fp8", 32, "pair"),
+        ("int4", 128, "ungated"),
+        ("fp8", 128, "clamp-after"),
+        ("nf4", 64, "softcap-pair"),
+    ],
 )
 def test_lora_and_layouts(format, block, layout):
     case = make_case(3001, 1056, 544, 13, 2, ranks=(16, 80), **LAYOUTS[layout]).quantize(format, block)

@@ -26,7 +26,7 @@ GPT_OSS = LAYOUTS["gpt-oss"] | {"transposed": False}
     ("format", "block", "sizes", "layout"),
     [
         ("mxfp4", 32, (352, 288), {}),
-        ("int4", 32, (288, 96), LAYOUTS["pair"]),
+        ("int4", 32, (288, 96), LAYOUTS["softcap-pair"]),
         ("int4", 128, (64, 544), LAYOUTS["ungated"]),
         ("nf4", 64, (288, 160), {}),
         ("fp8", 128, (288, 160), {}),

@@ -9,6 +9,7 @@ constexpr bool IS_SAME = std::is_same_v<One, Other>;
 
 inline float fast_exp2(float exponent) { return std::exp2(exponent); }
 inline float reciprocal(float value) { return 1 / value; }
+inline float fast_tanh(float value) { return std::tanh(value); }
 inline float relu(float value) { return value < 0 ? 0 : value; }
 inline float __fmul_rn(float one, float other) { return one * other; }
 inline float __fdividef(float over, float under) { return over / under; }

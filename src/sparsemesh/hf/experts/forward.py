@@ -103,7 +103,7 @@ def _run(
         raise ValueError("these experts are quantized, and their activation no longer matches a fused one")
     if gate is None:
         return _unfused(module, hidden_states, top_k_index, top_k_weights)
-    kind, limit, alpha, interleaved = gate
+    kind, limit, alpha, up_limit, interleaved = gate
     first, down, first_bias, down_bias = _parameters(module)
     # Like transformers' default, accept tokens from a float32 norm, and give back their dtype.
     autocast, dtype = is_autocasting(hidden_states.device), _dtype(module, hidden_states)
@@ -115,7 +115,7 @@ def _run(
         top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float(),
         first,
         down,
-        activation=as_activation(kind) if limit is None and alpha is None else Activation(kind, limit, alpha),
+        activation=as_activation(kind) if limit is None and alpha is None else Activation(kind, limit, alpha, up_limit),
         interleaved=interleaved,
         gate_up_bias=first_bias,
         down_bias=down_bias,

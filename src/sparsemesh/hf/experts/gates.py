@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from transformers.integrations.moe import use_experts_implementation
 
 from sparsemesh.core.notices import warn_once
-from sparsemesh.hf.experts.stand_in import ALPHA_NAMES, LIMIT_NAMES, Recipe, StandIn, reader_of, recipe_of
+from sparsemesh.hf.experts.stand_in import ALPHA_NAMES, CAP_NAMES, LIMIT_NAMES, Recipe, StandIn, reader_of, recipe_of
 from sparsemesh.moe.activation import KINDS, Activation
 from sparsemesh.moe.reference import activate
 
-Gate = tuple[str, float | None, float | None, bool]
-"""An activation's kind, limit and alpha, and whether gate and up are interleaved."""
+Gate = tuple[str, float | None, float | None, float | None, bool]
+"""The fields of an `Activation`, and whether gate and up are interleaved."""
 
 _HONOURED = ("experts_class", "experts_interface", "is_concatenated", "is_transposed", "has_bias", "has_gate")
 _OTHER_OPTIONS = tuple(
@@ -113,7 +113,7 @@ def _match(module: StandIn) -> Gate | None:
         for interleaved in (False, True):
             found = activate(pre, activation, interleaved)
             if found.shape == expected.shape and torch.allclose(found, expected.double(), rtol=1e-6, atol=1e-6):
-                return activation.kind, activation.limit, activation.alpha, interleaved
+                return activation.kind, activation.limit, activation.alpha, activation.up_limit, interleaved
     return None
 
 
@@ -129,6 +129,13 @@ def _candidates(module: StandIn) -> Iterator[Activation]:
         plain = Activation(kind)
         if plain.gated == gated:
             yield plain
+            if plain.caps:
+                with suppress(
+                    LookupError, AttributeError, TypeError, ValueError
+                ):  # It has no soft caps, or none that we take.
+                    gate_cap, up_cap = (getattr(module.act_fn, name).softcap for name in CAP_NAMES)
+                    yield Activation(kind, float(gate_cap), up_limit=float(up_cap))
+                continue
             for some_limit in (limit, math.inf) if gated else (None,):
                 for some_alpha in (None, alpha) if plain.curve == "silu" and alpha != math.inf else (None,):
                     yield Activation(kind, some_limit, some_alpha)

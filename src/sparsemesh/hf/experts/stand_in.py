@@ -18,8 +18,10 @@ Recipe = tuple[tuple[str, str, Any], ...]
 
 LIMIT_NAMES = ("limit", "swiglu_limit")
 ALPHA_NAMES = ("alpha", "swiglu_alpha")
+CAP_NAMES = ("gate_softcap", "up_softcap")
+"""Modules of `act_fn`, each with a number named `softcap`."""
 _EXPERTS_READ = ("has_gate", "_apply_gate", "act_fn", *LIMIT_NAMES, *ALPHA_NAMES)
-_CURVES_READ = ("forward", "act", "approximate", "inplace", "precomputed_constant")
+_CURVES_READ = ("forward", "act", "approximate", "inplace", "precomputed_constant", *CAP_NAMES, "softcap")
 _LEAVES = ("as is", "method", "partial")
 
 

@@ -16,7 +16,7 @@ from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.problem import Gathered, Routing, weights_upstream
 from sparsemesh.moe.quantized.formats import decode
-from sparsemesh.moe.reference import activate, curve, split_gate_up
+from sparsemesh.moe.reference import activate, curve, softcap, split_gate_up
 from sparsemesh.moe.weights import ExpertMatrix
 
 
@@ -87,18 +87,30 @@ def _activation_backward(grad: Tensor, pre: Tensor, activation: Activation, inte
     if not activation.gated:
         return _curve_backward(grad, pre, activation)
     gate, up = split_gate_up(pre, 1, interleaved)
-    limit = activation.clamp
-    inner_gate, inner_up = (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+    limit, caps, is_after = activation.clamp, activation.caps, activation.clamps_after
+    inner_gate = gate if limit is None or is_after else gate.clamp(max=limit)
+    inner_up = softcap(up, caps[1]) if caps else up if limit is None else up.clamp(-limit, limit)
     grad_gate = _curve_backward(grad * (inner_up + 1 if activation.shifted else inner_up), inner_gate, activation)
-    grad_up = grad * curve(inner_gate, activation)
+    value = curve(inner_gate, activation)
+    grad_up = grad * (value.clamp(max=limit) if is_after else value)
+    if caps:
+        grad_up = _softcap_backward(grad_up, up, caps[1])
     if limit is not None:
-        grad_gate, grad_up = grad_gate.masked_fill(gate > limit, 0), grad_up.masked_fill(up.abs() > limit, 0)
+        grad_gate = grad_gate.masked_fill((value if is_after else gate) > limit, 0)
+        grad_up = grad_up.masked_fill(up.abs() > limit, 0)
     return torch.stack((grad_gate, grad_up), dim=2 if interleaved else 1).flatten(1)
+
+
+def _softcap_backward(grad: Tensor, x: Tensor, cap: float) -> Tensor:
+    return grad * (1 - torch.tanh(x / cap).square())
 
 
 def _curve_backward(grad: Tensor, gate: Tensor, activation: Activation) -> Tensor:
     result: Tensor
-    if activation.curve == "silu":
+    if caps := activation.caps:
+        s = torch.sigmoid(gate)
+        result = _softcap_backward(grad * s, gate, caps[0]) + grad * softcap(gate, caps[0]) * s * (1 - s)
+    elif activation.curve == "silu":
         result = torch.ops.aten.silu_backward(grad, activation.slope * gate)
     elif activation.curve == "relu2":
         result = 2 * grad * F.relu(gate)

@@ -51,9 +51,9 @@ def model_layers(name: str) -> list[Layer]:
         if (gate := find_gate(module)) is None:
             raise ValueError(f"--model: no fused activation matches the one in {name!r}, so there is nothing to tune")
         experts, width, inner = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
-        layout = {"interleaved": gate[3], "transposed": module.is_transposed, "bias": module.has_bias}
+        layout = {"interleaved": gate[4], "transposed": module.is_transposed, "bias": module.has_bias}
         top_k = _top_k(model, module, name)
-        layers.append(Layer(width, inner, experts, top_k, activation=Activation(*gate[:3]), **layout))
+        layers.append(Layer(width, inner, experts, top_k, activation=Activation(*gate[:4]), **layout))
     return list(dict.fromkeys(layers))
 
 

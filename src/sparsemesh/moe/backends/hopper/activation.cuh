@@ -10,6 +10,17 @@ inline float2 silu(float x) {
   return {x * s, s + z * s * (1 - s)};
 }
 
+inline float2 softcap(float x, float cap, float inverse) {
+  float t = fast_tanh(x * inverse);
+  return {t * cap, 1 - t * t};
+}
+
+inline float2 softcapped_silu(float x) {
+  auto [capped, by_x] = softcap(x, GATE_CAP, GATE_CAP_INVERSE);
+  float s = sigmoid(x);
+  return {capped * s, s * (by_x + capped * (1 - s))};
+}
+
 // (1 + tanh z) / 2 is sigmoid(2z).
 inline float2 gelu_tanh(float x) {
   constexpr float LINEAR = 1.5957691216057308, CUBIC = 1.5957691216057308 * 0.044715;
@@ -40,11 +51,19 @@ struct Activated {
 // An ungated kind reads only `gate`.
 inline Activated activate(float gate, float up) {
   bool gate_clamped = CLAMPED && gate > LIMIT, up_clamped = CLAMPED && fabsf(up) > LIMIT;
-  if (gate_clamped) gate = LIMIT;
+  if (gate_clamped && !CLAMPS_AFTER) gate = LIMIT;
   if (up_clamped) up = copysignf(LIMIT, up);
   if (SHIFTED) up += 1;
   auto [value, slope] = CURVE(gate);
   if (!GATED) return {value, slope, 0};
+  if constexpr (CLAMPS_AFTER) {
+    gate_clamped = value > LIMIT;
+    if (gate_clamped) value = LIMIT;
+  }
+  if constexpr (CAPPED) {
+    auto [capped, by_up] = softcap(up, UP_CAP, UP_CAP_INVERSE);
+    return {value * capped, slope * capped, value * by_up};
+  }
   return {value * up, gate_clamped ? 0 : slope * up, up_clamped ? 0 : value};
 }
 

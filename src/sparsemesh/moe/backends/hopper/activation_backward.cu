@@ -16,7 +16,7 @@ float sum_each(const float (&values)[COUNT]) {
 }
 
 struct BackwardEpilogue {
-  static constexpr bool REGISTER_HEAVY = CLAMPED || CURVE == gelu;
+  static constexpr bool REGISTER_HEAVY = CLAMPED || CAPPED || CURVE == gelu;
   // Decoding leaves this epilogue few registers, and little of the instruction cache.
   static constexpr int BATCH = QUANTIZED ? 2 : 4;
 

@@ -90,6 +90,7 @@ def _within_float32(positive: float) -> float:
 def activation_constants(experts: Experts[View]) -> Constants:
     """Those of activation.cuh."""
     activation = experts.activation
+    gate_cap, up_cap = activation.caps or (1.0, 1.0)
     return {
         "CURVE": activation.curve,
         "GATED": activation.gated,
@@ -97,6 +98,13 @@ def activation_constants(experts: Experts[View]) -> Constants:
         "SLOPE": _within_float32(activation.slope),
         "CLAMPED": activation.clamp is not None,
         "LIMIT": _within_float32(activation.clamp or inf),
+        "CLAMPS_AFTER": activation.clamps_after,
+        "CAPPED": activation.caps is not None,
+        "GATE_CAP": gate_cap,
+        "UP_CAP": up_cap,
+        # Rounded once, from float64, as Triton's are.
+        "GATE_CAP_INVERSE": 1 / gate_cap,
+        "UP_CAP_INVERSE": 1 / up_cap,
         "INTERLEAVED": experts.interleaved,
     }
 

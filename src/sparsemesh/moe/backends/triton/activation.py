@@ -19,6 +19,7 @@ TAIL = tl.constexpr(
     (-1.3809259e-06, 5.3813026e-05, -0.00087885105, 0.008340464, -0.053685233, -0.45867899, -1.1511852, -1.0)
 )
 RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")
+TANH = tl.constexpr("tanh.approx.f32 $0, $1;")
 ROUND_PAIR = tl.constexpr(
     "{ .reg .b32 both; cvt.rn.bf16x2.f32 both, $3, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
 )
@@ -60,12 +61,33 @@ def _normal_below(x):
 
 
 @triton.jit
+def _softcap(x, CAP: tl.constexpr, FLOAT32: tl.constexpr):
+    """The value and slope of `CAP * tanh(x / CAP)`. The instruction errs by at most 2^-11 of its result."""
+    z = x * (1 / CAP)
+    if FLOAT32 or INTERPRETED:
+        # Near zero the sigmoid's form cancels, and Lambert's continued fraction has converged after five terms.
+        is_near = tl.abs(z) < 0.6
+        near = tl.where(is_near, z, 0.0)
+        square = near * near
+        near -= near * square * (315 + 14 * square) / (945 + square * (420 + 15 * square))
+        far = 1 - 2 * tl.sigmoid(-2 * tl.abs(z))
+        t = tl.where(is_near, near, tl.where(z < 0, -far, far))
+    else:
+        t = tl.inline_asm_elementwise(TANH, "=f,f", [z], tl.float32, True, 1)
+    return t * CAP, 1 - t * t
+
+
+@triton.jit
 def _curve(x, ACT: tl.constexpr, FLOAT32: tl.constexpr, FORWARD: tl.constexpr):
     """The curve's value and slope. The compiler drops the slope where nobody reads it."""
     if ACT.curve == "silu":
         z = x if ACT.slope == 1.0 else x * ACT.slope
         s = _sigmoid(z, FLOAT32, FORWARD)
         value, slope = x * s, s * (1 + z * (1 - s))
+    elif ACT.curve == "softcapped_silu":
+        capped, by_x = _softcap(x, ACT.caps[0], FLOAT32)
+        s = _sigmoid(x, FLOAT32, FORWARD)
+        value, slope = capped * s, s * (by_x + capped * (1 - s))
     elif ACT.curve == "gelu_tanh":
         s = _sigmoid(x * tl.fma(x * CUBIC, x, LINEAR), FLOAT32, FORWARD)
         value, slope = x * s, s + x * s * (1 - s) * (LINEAR + 3 * CUBIC * x * x)
@@ -84,12 +106,19 @@ def activate(gate, up, ACT: tl.constexpr, FLOAT32: tl.constexpr, FORWARD: tl.con
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     if ACT.clamp is not None:
         gate_clamped, up_clamped = gate > ACT.clamp, tl.abs(up) > ACT.clamp
-        gate = tl.where(gate_clamped, ACT.clamp, gate)
+        if not ACT.clamps_after:
+            gate = tl.where(gate_clamped, ACT.clamp, gate)
         up = tl.where(up_clamped, tl.where(up < 0, -ACT.clamp, ACT.clamp), up)
     if ACT.shifted:
         up += 1
     by_up, by_gate = _curve(gate, ACT, FLOAT32, FORWARD)
+    if ACT.clamps_after:
+        gate_clamped = by_up > ACT.clamp
+        by_up = tl.where(gate_clamped, ACT.clamp, by_up)
     value = by_up
+    if ACT.caps is not None:
+        up, up_slope = _softcap(up, ACT.caps[1], FLOAT32)
+        by_up *= up_slope
     if ACT.gated:
         value, by_gate = value * up, by_gate * up
     if ACT.clamp is not None:
