@@ -89,12 +89,12 @@ def step(tokens, width, inner, experts, top_k, options):
 
 def spread_step():
     """The kernels of expert parallelism on collectives, for Qwen3-30B on 8 ranks."""
-    indices, table = torch.empty(64, 8, dtype=torch.int64), torch.empty(8, COLUMNS, dtype=torch.int32)
-    slots, choices, rows = indices.int(), indices.byte(), torch.empty(64, 2048, dtype=torch.bfloat16)
-    collectives.count(indices, table, 16, 0)
-    collectives.place(indices, table, slots, slots, choices, 16, 0, 4)
-    collectives.admit(choices, table, slots, slots, 0, 4)
-    collectives.dispatch(rows, slots, rows, rows, rows, slots, rows)
+    indices, table = torch.empty(64, 8, dtype=torch.int64), torch.empty(2, 8, COLUMNS, dtype=torch.int32)
+    slots, words, rows = indices.int(), indices.short(), torch.empty(64, 2048, dtype=torch.bfloat16)
+    collectives.count(indices, table[0], 16, 0)
+    collectives.place(indices, words, table, slots, slots, words, 16, 0, None)
+    collectives.admit(words, table, slots, words, slots, 0, 4)
+    collectives.dispatch(rows, slots, rows, rows)
     collectives.pick(rows.float(), slots, slots, rows[:, :8])
     routing_gradient(rows[:, :6].float(), rows, None, new_routing(indices, 16, 64), WHOLE, rows[:, 0].float())
 

@@ -17,10 +17,10 @@ class _Pointer:
     """What Triton's launcher needs of a tensor, in each replay."""
 
     def __init__(self, tensor: Tensor, recorder: Recorder) -> None:
-        self._addresses, (self._buffer, self._offset) = recorder.addresses, recorder.place(tensor.data_ptr())
+        self._addresses, self.place = recorder.addresses, recorder.place(tensor.data_ptr())
 
     def data_ptr(self) -> int:
-        return self._addresses[self._buffer] + self._offset
+        return self._addresses[self.place.buffer] + self.place.offset
 
 
 def _movable(argument: Any, recorder: Recorder) -> Any:
@@ -58,7 +58,16 @@ class with_fma:  # noqa: N801 (a decorator)
         signature = self._kernel.signature
         bound = signature.bind(*arguments, **{name: named[name] for name in named.keys() & signature.parameters.keys()})
         bound.apply_defaults()
-        recorder.add_launch(partial(compiled[(*grid, 1, 1)[:3]], *_movable(bound.args, recorder)))
+        run, movable, addresses = compiled[(*grid, 1, 1)[:3]], [*_movable(bound.args, recorder)], recorder.addresses
+        # Triton asks the driver about each pointer that is not a number.
+        plain = [(at, *each.place) for at, each in enumerate(movable) if isinstance(each, _Pointer)]
+
+        def start() -> None:
+            for at, buffer, offset in plain:
+                movable[at] = addresses[buffer] + offset
+            run(*movable)
+
+        recorder.add_launch(start)
 
     def launch(self, blocks: int | tuple[int, int], tensors: Any, scalars: Any, constants: Any, warps: int = 4) -> None:
         """The same at half the host's time, for a kernel whose parameters are those three tuples, in that order.

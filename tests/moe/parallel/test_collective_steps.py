@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from sparsemesh.moe.parallel.chunks import padded
+from sparsemesh.moe.parallel.chunks import count_chunks, padded
 from sparsemesh.moe.parallel.collectives import operators
 from sparsemesh.moe.parallel.collectives.backends.triton import steps
 from sparsemesh.moe.parallel.collectives.plan import schedule_of
@@ -22,10 +22,18 @@ def by_exchange(pairs, own, chunks):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "experts", "tokens", "top_k", "chunks", "dtype"),
-    [(1, 5, 70, 2, 1, torch.int32), (3, 2, 109, 3, 6, torch.int64), (2, 300, 5, 5, 1, torch.int64)],
+    ("ranks", "experts", "tokens", "top_k", "forced", "others_slots", "dtype"),
+    [
+        (1, 5, 70, 2, None, 2**30, torch.int32),
+        (3, 2, 109, 3, 6, 0, torch.int64),
+        (2, 2**15, 5, 5, 1, 0, torch.int64),
+        (3, 2, 20, 1, None, 2 * 3 * 1024 // 2 - 11, torch.int64),  # An expert's rows are just too few for three chunks.
+        (3, 2, 20, 1, None, 2 * 3 * 1024 // 2 - 10, torch.int64),
+        (3, 2, 20, 1, None, 2**31 - 1, torch.int64),
+    ],
 )
-def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, top_k, chunks, dtype):
+def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, top_k, forced, others_slots, dtype):
+    chunks = count_chunks((tokens * top_k + (ranks - 1) * others_slots) // ranks, experts, ranks, forced)
     step = steps._step
     monkeypatch.setattr(steps, "_step", lambda top_k, slots=0: step(top_k, 16))  # A piece takes several blocks.
     own, generator, piece = ranks // 2, torch.Generator().manual_seed(0), -(-tokens // PIECES)
@@ -41,33 +49,33 @@ def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, 
         [[n % experts if n // experts == r else experts for n in indices[t].tolist()] for r, _, t in ranked]
     )
 
-    indices, values, weights = (each.to(device) for each in (indices, values, weights))
-    sent = operators.count_tokens(indices, ranks, experts, 7)[0]
-    schedule = schedule_of(sent.tolist(), sent.tolist(), tokens, experts, own, chunks)
+    indices, values, bits = (each.to(device) for each in (indices, values, weights.bfloat16().view(torch.int16)))
+    sent, received = table = operators.count_tokens(indices, ranks, experts, 7)
     assert sent[:, :2].tolist() == [[7, tokens * top_k]] * ranks
-    assert schedule.rows == padded(int((asked < experts).sum()))
+    received.copy_(sent)[1:, 1] = others_slots  # The rank gets back what it sends.
+    schedule = schedule_of(*table.tolist(), tokens, experts, own, forced)
+    assert (schedule.chunks, schedule.rows) == (chunks, padded(int((asked < experts).sum())))
     spans = [range(each.outbound.start, each.outbound.stop) for each in schedule.exchanges]
     assert [number for number, span in enumerate(spans) for _ in span] == [each[0] for each in order]
 
-    places, sent_slots, choices = operators.place_tokens(indices, sent, len(ranked), experts, own, chunks)
-    assert choices.tolist() == asked.tolist()
+    places, sent_slots, routing = operators.place_tokens(indices, bits, table, experts, own, forced)
     assert sorted(places[places >= 0].tolist()) == list(range(len(ranked)))
-    rows, sent_weights = values.new_empty(len(ranked), 5), weights.new_zeros(choices.shape)
-    staying, leaving = rows[: len(spans[0])].half(), rows[len(spans[0]) :].half()
-    operators.dispatch_rows(values, places, staying, leaving, weights, sent_slots, sent_weights)
+    staying, leaving = values.new_empty(len(ranked), 5).half().tensor_split([len(spans[0])])
+    operators.dispatch_rows(values, places, staying, leaving)
     assert torch.equal(torch.cat([staying, leaving]), values[[each[3] for each in order]].half())
-    assert torch.equal(sent_weights, weights[[each[2] for each in ranked]] * (choices < experts))
-    operators.pick_slots(sent_weights, sent_slots, None, back := torch.empty_like(weights))
-    assert torch.equal(back, weights * ((indices >= 0) & (indices < ranks * experts)))
 
-    # The same counts, as if they had been received.
-    groups, sources = operators.admit_tokens(choices, sent, len(ranked) + 9, own, chunks)
+    routing = torch.nn.functional.pad(routing[: len(ranked)], (0, 0, 0, 9), value=1)
+    groups, payload, sources = operators.admit_tokens(routing, table, bits.dtype, experts, own, chunks)
     assert sources.tolist() == [each[4] for each in order] + [0] * 9
     expected = [(asked[each[4]] * chunks + each[0] % chunks).tolist() for each in order]
     assert groups.tolist() == expected + [[-1] * top_k] * 9
+
+    # The weights return to their tokens, as their gradient does.
     slots = torch.arange(groups.numel(), dtype=torch.int32, device=device).view_as(groups)
-    operators.pick_slots(groups.float(), slots, sources, by_rank := torch.empty_like(sent_weights))
-    assert (by_rank // chunks).tolist() == asked.tolist()
+    slots[groups >= experts * chunks] = -1
+    operators.pick_slots(payload.float(), slots, sources, by_rank := values.new_empty(asked.shape))
+    operators.pick_slots(by_rank, sent_slots, None, back := values.new_empty(bits.shape))
+    assert torch.equal(back.short(), bits * ((indices >= 0) & (indices < ranks * experts)))
 
 
 def test_padding_is_small_and_leaves_few_sizes():

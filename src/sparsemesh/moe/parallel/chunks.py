@@ -24,7 +24,7 @@ from sparsemesh.moe.problem import Call, Chunk, Kept, Routing, gradients_of, in_
 from sparsemesh.moe.weights import SCHEMA, TENSORS, Experts, unflatten
 
 _ROUTING = len(Routing._fields)
-_ROWS_FOR_A_CHUNK_MORE = (512, 1024, 4096)
+ROWS_FOR_A_CHUNK_MORE = (512, 1024, 4096)
 """Of an average expert. The simulator puts the gains there; no real link has confirmed them."""
 
 
@@ -32,7 +32,7 @@ def count_chunks(usual_rows: int, experts: int, ranks: int, forced: int | None) 
     """Each chunk reads all the matrices, so there are several only where an expert has rows enough to hide that."""
     if ranks == 1:
         return 1
-    return forced or 1 + sum(usual_rows >= experts * rows for rows in _ROWS_FOR_A_CHUNK_MORE)
+    return forced or 1 + sum(usual_rows >= experts * rows for rows in ROWS_FOR_A_CHUNK_MORE)
 
 
 def padded(size: int, bits: int = 6) -> int:

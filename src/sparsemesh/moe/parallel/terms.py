@@ -18,7 +18,7 @@ Table = list[list[int]]
 PIECES = 12
 """Dispatched tokens are counted in this many ranges, before the ranks know how many exchanges to make of them."""
 DISPATCHED, SLOTS, COLUMNS = 2, 2 + PIECES, 2 + 2 * PIECES
-"""What a rank tells another in `compare`: the digest of its terms, and how many slots it has in all. Then for each
+"""What a rank tells another in a call: the digest of its terms, and how many slots it has in all. Then for each
 piece, the tokens that it dispatches to that rank; and then for each piece, those tokens' slots with an expert there."""
 
 _NAMES = (
@@ -69,12 +69,14 @@ def _digest(words: tuple[int, ...]) -> int:
     return zlib.crc32(repr(words).encode()) >> 1
 
 
-def compare(group: dist.ProcessGroup, terms: Terms, table: Tensor) -> tuple[Table, Table]:
-    """`agree`, as a call does it. The terms themselves travel only if their digests differ, to say how.
+def send_counts(group: dist.ProcessGroup, table: Tensor) -> None:
+    """`table` is int32 `[2, P, COLUMNS]`. Send its first half, and receive the second."""
+    sent, received = table.unbind()
+    dist.all_to_all_single(received, sent, group=group)
 
-    `table` is int32 `[2, P, COLUMNS]`. It sends the first half, receives the second, and returns both.
-    """
-    dist.all_to_all_single(table[1], table[0], group=group)
+
+def read_counts(group: dist.ProcessGroup, terms: Terms, table: Tensor) -> tuple[Table, Table]:
+    """Wait for both halves, and `agree`. The terms themselves travel only if their digests differ, to say how."""
     sent, received = table.tolist()
     if any(row[0] != sent[0][0] for row in received):
         agree(group, table.device, terms)
@@ -82,5 +84,7 @@ def compare(group: dist.ProcessGroup, terms: Terms, table: Tensor) -> tuple[Tabl
 
 
 def meet(group: dist.ProcessGroup, device: torch.device, terms: Terms) -> None:
-    """`compare` with no counts, where other ranks may be in a call."""
-    compare(group, terms, torch.full((2, group.size(), COLUMNS), digest_of(terms), dtype=torch.int32, device=device))
+    """`agree`, where other ranks may be in a call."""
+    table = torch.full((2, group.size(), COLUMNS), digest_of(terms), dtype=torch.int32, device=device)
+    send_counts(group, table)
+    read_counts(group, terms, table)

@@ -6,6 +6,7 @@ as long as all that they came from had values too. That is what lets a program c
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -71,6 +72,13 @@ def _is_on_meta(kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
     return any(tensor.is_meta for tensor in inputs[:1]) if device is None else device.type == "meta"
 
 
+@cache
+def _payload_of(func: Any) -> int | None:
+    """The argument that an operator of ours only carries along with its bookkeeping. Zeros can stand in for it."""
+    names = [str(each.type) == "Tensor" and each.name for each in func._schema.arguments]
+    return names.index("payload") if func.namespace == "sparsemesh" and "payload" in names else None
+
+
 class Shapes:
     """One rank's way to run an op."""
 
@@ -80,6 +88,9 @@ class Shapes:
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         """With values if its results are bookkeeping, and its inputs have them."""
+        if (at := _payload_of(func)) is not None and self._is_bookkeeping(args[at]) and not has_values(args[at]):
+            args = [*args[:at], torch.zeros(args[at].shape, dtype=args[at].dtype), *args[at + 1 :]]
+            inputs = tensors_in(args)
         is_real = not any(isinstance(tensor, fake_tensor.FakeTensor) for tensor in inputs)
         is_known = is_real and all(map(has_values, inputs))
         if str(kwargs.get("device")).startswith("cpu:"):  # A real tensor drops the number, and a fake one would not.

@@ -51,7 +51,7 @@ class Permutation(NamedTuple):
     places: Tensor
     """`[T, K]`: a token's outbound row for each of its ranks, at the first choice that asks for it."""
     sent_slots: Tensor
-    """`[T, K]`: where each choice lies in the `[dispatched, K]` routing that is sent."""
+    """`[T, K]`: where each choice lies among the `[dispatched, K]` that are sent."""
     ranked: Tensor
     """`[capacity]`: where each inbound token lies in the routing that is received. It is 0 for the padding."""
 
@@ -71,7 +71,7 @@ def _dispatched(table: Table, first: int, end: int) -> list[int]:
 
 
 def schedule_of(sent: Table, received: Table, tokens: int, experts: int, own: int, chunks: int | None) -> Schedule:
-    """For rank `own`, from the counts of `terms.compare`. Each rank has so many `experts`."""
+    """For rank `own`, from the counts of `read_counts`. Each rank has so many `experts`."""
     ranks, to_each, from_each = len(sent), _dispatched(sent, 0, PIECES), _dispatched(received, 0, PIECES)
     whole = Exchange(slice(0, sum(to_each)), slice(0, sum(from_each)), to_each, from_each, tokens)
     usual_rows = sum([row[1] for row in received]) // ranks

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparsemesh.moe.parallel.chunks import count_chunks
 from sparsemesh.moe.parallel.terms import DISPATCHED, PIECES, SLOTS
 
 
@@ -32,46 +33,43 @@ def _runs(table: Tensor, own: int, chunks: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def place(
-    indices: Tensor, sent: Tensor, places: Tensor, sent_slots: Tensor, choices: Tensor, experts: int, own: int,
-    chunks: int,
+    indices: Tensor, payload: Tensor, table: Tensor, places: Tensor, sent_slots: Tensor, routing: Tensor, experts: int,
+    own: int, chunks: int | None,
 ) -> None:  # fmt: skip
     """As `place_tokens`, into these buffers."""
-    top_k, ranks = indices.shape[1], len(sent)
+    top_k, ranks = indices.shape[1], table.shape[1]
     owners, counts = _choices_by_rank(indices, ranks, experts)
+    chunks = count_chunks(int(table[1, :, 1].sum()) // ranks, experts, ranks, chunks)
     ranked = (counts > 0).flatten().cumsum(0).view_as(counts) - 1
-    by_exchange = ranked + _runs(sent, own, chunks)[2].view(ranks, PIECES, 1)
+    by_exchange = ranked + _runs(table[0], own, chunks)[2].view(ranks, PIECES, 1)
     ranked, by_exchange = (each.flatten(1).gather(0, owners.T % ranks).T for each in (ranked, by_exchange))
     is_routed, is_repeat = owners < ranks, (owners[:, :, None] == owners[:, None, :]).tril(-1).any(2)
     places.copy_(by_exchange.where(is_routed & ~is_repeat, -1))
     sent_slots.copy_((ranked * top_k + torch.arange(top_k, device=indices.device)).where(is_routed, -1))
-    _scatter((indices % experts).to(choices.dtype), sent_slots, choices.fill_(experts))
+    tokens, choices = torch.where(is_routed)
+    routing[:, :top_k], routing[:, top_k:] = experts, 0
+    for first, values in ((0, indices % experts), (top_k, payload)):
+        routing[ranked[tokens, choices], first + choices] = values[tokens, choices].to(routing.dtype)
 
 
-def _scatter(by_slot: Tensor, sent_slots: Tensor, out: Tensor) -> None:
-    is_routed = sent_slots >= 0
-    out.view(-1)[sent_slots[is_routed]] = by_slot[is_routed]
-
-
-def admit(choices: Tensor, received: Tensor, groups: Tensor, ranked: Tensor, own: int, chunks: int) -> None:
+def admit(
+    routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, ranked: Tensor, own: int, chunks: int
+) -> None:
     """As `admit_tokens`, into these buffers."""
-    lengths, exchanges, shifts = _runs(received, own, chunks)
-    runs = torch.repeat_interleave(lengths, output_size=len(choices))
-    numbers = torch.arange(len(choices), dtype=torch.int32, device=choices.device)
-    arrivals = numbers + shifts[runs]
+    lengths, exchanges, shifts = _runs(table[1], own, chunks)
+    runs = torch.repeat_interleave(lengths)
+    numbers = torch.arange(len(runs), dtype=torch.int32, device=routing.device)
+    arrivals, (choices, bits) = numbers + shifts[runs], routing[: len(runs)].chunk(2, dim=1)
     groups.fill_(-1)[arrivals] = choices.int() * chunks + (exchanges[runs, None] % chunks).int()
-    ranked.zero_()[arrivals] = numbers
+    payload.zero_()[arrivals], ranked.zero_()[arrivals] = bits.to(payload.dtype), numbers
 
 
-def dispatch(
-    values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor, weights: Tensor | None, sent_slots: Tensor,
-    sent_weights: Tensor | None,
-) -> None:  # fmt: skip
+def dispatch(values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor) -> None:
     """As `dispatch_rows`."""
     tokens, choices = torch.where(places >= 0)
-    rows = values.to(staying.dtype)[tokens[places[tokens, choices].argsort()]]
-    staying[:], leaving[:] = rows[: len(staying)], rows[len(staying) :]
-    if weights is not None and sent_weights is not None:
-        _scatter(weights, sent_slots, sent_weights)
+    in_order = tokens[places[tokens, choices].argsort()]
+    for out, part in zip((staying, leaving), in_order.split([len(staying), len(leaving)]), strict=True):
+        torch.index_select(values.to(out.dtype), 0, part, out=out)
 
 
 def pick(values: Tensor, sources: Tensor, order: Tensor | None, out: Tensor) -> None:

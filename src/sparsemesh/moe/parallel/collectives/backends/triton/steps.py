@@ -9,8 +9,10 @@ from torch import Tensor
 
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.parallel import terms
+from sparsemesh.moe.parallel.chunks import ROWS_FOR_A_CHUNK_MORE
 
 PIECES, DISPATCHED, SLOTS, COLUMNS = map(tl.constexpr, (terms.PIECES, terms.DISPATCHED, terms.SLOTS, terms.COLUMNS))
+TWO_CHUNKS, THREE_CHUNKS, FOUR_CHUNKS = map(tl.constexpr, ROWS_FOR_A_CHUNK_MORE)
 _SLOTS_A_STEP, _WARPS = 4096, 8
 
 
@@ -80,16 +82,27 @@ def count(indices: Tensor, sent: Tensor, experts: int, digest: int) -> None:
     _count_kernel.launch(runs, (indices, sent), (tokens, digest), (experts, *_step(top_k)), _WARPS)
 
 
+@triton.jit
+def _count_chunks(received, EXPERTS: tl.constexpr, RANKS: tl.constexpr, RUNS: tl.constexpr):
+    ranks = tl.arange(0, RUNS)
+    slots = tl.load(received + ranks * COLUMNS + 1, mask=ranks < RANKS, other=0)
+    rows = tl.sum(slots.to(tl.int64)) // RANKS // EXPERTS
+    return (
+        1 + (rows >= TWO_CHUNKS).to(tl.int32) + (rows >= THREE_CHUNKS).to(tl.int32) + (rows >= FOUR_CHUNKS).to(tl.int32)
+    )
+
+
 @with_fma
-@triton.jit(do_not_specialize=["tokens", "own", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "own", "forced"])
 def _place_kernel(
-    indices, sent, places, sent_slots, choices, tokens, own, chunks, EXPERTS: tl.constexpr, RANKS: tl.constexpr,
-    RUNS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
+    indices, payload, table, places, sent_slots, routing, tokens, own, forced, EXPERTS: tl.constexpr,
+    RANKS: tl.constexpr, RUNS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
 ):  # fmt: skip
     """A slot is written by its rank's program, and by the first rank's if it has no expert."""
     rank = tl.program_id(0) // PIECES
     start, end = _piece(tokens)
-    by_rank, by_exchange = _starts(sent, own, chunks, RANKS, RUNS)
+    chunks = tl.where(forced > 0, forced, _count_chunks(table + RANKS * COLUMNS, EXPERTS, RANKS, RUNS))
+    by_rank, by_exchange = _starts(table, own, chunks, RANKS, RUNS)
     seen = 0
     for first in range(start, end, ROWS):
         token, choice, exists = _block(first, end, TOP_K, ROWS, CHOICES)
@@ -103,29 +116,30 @@ def _place_kernel(
         sent_slot = (by_rank + number) * TOP_K + choice
         tl.store(places + token * TOP_K + choice, place, mask=is_written)
         tl.store(sent_slots + token * TOP_K + choice, tl.where(is_taken, sent_slot, -1), mask=is_written)
-        local = tl.where(is_taken, index - rank * EXPERTS, EXPERTS)
-        tl.store(choices + sent_slot, local, mask=exists & (goes > 0)[:, None])
+        cells, is_sent = routing + (by_rank + number).to(tl.int64) * 2 * TOP_K + choice, exists & (goes > 0)[:, None]
+        tl.store(cells, tl.where(is_taken, index - rank * EXPERTS, EXPERTS), mask=is_sent)
+        tl.store(cells + TOP_K, tl.load(payload + token * TOP_K + choice, mask=is_taken, other=0), mask=is_sent)
         seen += tl.sum(goes)
 
 
 def place(
-    indices: Tensor, sent: Tensor, places: Tensor, sent_slots: Tensor, choices: Tensor, experts: int, own: int,
-    chunks: int,
+    indices: Tensor, payload: Tensor, table: Tensor, places: Tensor, sent_slots: Tensor, routing: Tensor, experts: int,
+    own: int, chunks: int | None,
 ) -> None:  # fmt: skip
     """As `place_tokens`, into these buffers."""
-    (tokens, top_k), runs = indices.shape, (ranks := sent.shape[0]) * terms.PIECES
-    constants = experts, ranks, _rounded_up(runs), *_step(top_k)
-    _place_kernel.launch(runs, (indices, sent, places, sent_slots, choices), (tokens, own, chunks), constants, _WARPS)
+    (tokens, top_k), runs = indices.shape, (ranks := table.shape[1]) * terms.PIECES
+    tensors, scalars = (indices, payload, table, places, sent_slots, routing), (tokens, own, chunks or 0)
+    _place_kernel.launch(runs, tensors, scalars, (experts, ranks, _rounded_up(runs), *_step(top_k)), _WARPS)
 
 
 @with_fma
 @triton.jit(do_not_specialize=["capacity", "own", "chunks"])
 def _admit_kernel(
-    choices, received, groups, ranked, capacity, own, chunks, RANKS: tl.constexpr, RUNS: tl.constexpr,
+    routing, table, groups, payload, ranked, capacity, own, chunks, RANKS: tl.constexpr, RUNS: tl.constexpr,
     TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
 ):  # fmt: skip
     """One more program than there are runs takes the rows after them."""
-    run = tl.program_id(0)
+    run, received = tl.program_id(0), table + RANKS * COLUMNS
     by_rank, by_exchange = _starts(received, own, chunks, RANKS, RUNS)
     is_real, chunk = run < RANKS * PIECES, _exchange_of(run, own, chunks) % chunks
     length = tl.load(received + run // PIECES * COLUMNS + DISPATCHED + run % PIECES, mask=is_real, other=0)
@@ -133,24 +147,27 @@ def _admit_kernel(
     for first in range(start, end, ROWS):
         token, choice, exists = _block(first, end, TOP_K, ROWS, CHOICES)
         source = tl.where(is_real, token - start + by_rank, 0)
-        local = tl.load(choices + source * TOP_K + choice, mask=exists & is_real, other=0).to(tl.int32)
+        cells = routing + source.to(tl.int64) * 2 * TOP_K + choice
+        local = tl.load(cells, mask=exists & is_real, other=0).to(tl.int32)
+        tl.store(payload + token * TOP_K + choice, tl.load(cells + TOP_K, mask=exists & is_real, other=0), mask=exists)
         tl.store(groups + token * TOP_K + choice, tl.where(is_real, local * chunks + chunk, -1), mask=exists)
         tl.store(ranked + token, source, mask=token < end)
 
 
-def admit(choices: Tensor, received: Tensor, groups: Tensor, ranked: Tensor, own: int, chunks: int) -> None:
+def admit(
+    routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, ranked: Tensor, own: int, chunks: int
+) -> None:
     """As `admit_tokens`, into these buffers."""
-    (capacity, top_k), runs = groups.shape, (ranks := received.shape[0]) * terms.PIECES
-    constants = ranks, _rounded_up(runs), *_step(top_k)
-    _admit_kernel.launch(runs + 1, (choices, received, groups, ranked), (capacity, own, chunks), constants, _WARPS)
+    (capacity, top_k), runs = groups.shape, (ranks := table.shape[1]) * terms.PIECES
+    tensors, constants = (routing, table, groups, payload, ranked), (ranks, _rounded_up(runs), *_step(top_k))
+    _admit_kernel.launch(runs + 1, tensors, (capacity, own, chunks), constants, _WARPS)
 
 
 @with_fma
 @triton.jit(do_not_specialize=["stay"])
 def _dispatch_kernel(
-    values, places, staying, leaving, weights, sent_slots, sent_weights, stay,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, CHOICES: tl.constexpr,
-):  # fmt: skip
+    values, places, staying, leaving, stay, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+):
     """One program reads BLOCK columns of a token once, and writes them for each of its ranks."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(values + token * WIDTH + columns, mask=columns < WIDTH).to(staying.dtype.element_ty)
@@ -158,21 +175,13 @@ def _dispatch_kernel(
         place = tl.load(places + token * TOP_K + choice).to(tl.int64)
         tl.store(staying + place * WIDTH + columns, row, mask=(place >= 0) & (place < stay) & (columns < WIDTH))
         tl.store(leaving + (place - stay) * WIDTH + columns, row, mask=(place >= stay) & (columns < WIDTH))
-    if weights is not None:
-        slots, exists = token * TOP_K + tl.arange(0, CHOICES), (tl.arange(0, CHOICES) < TOP_K) & (tl.program_id(1) == 0)
-        targets = tl.load(sent_slots + slots, mask=exists, other=-1)
-        tl.store(sent_weights + targets, tl.load(weights + slots, mask=exists), mask=targets >= 0)
 
 
-def dispatch(
-    values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor, weights: Tensor | None, sent_slots: Tensor,
-    sent_weights: Tensor | None,
-) -> None:  # fmt: skip
+def dispatch(values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor) -> None:
     """As `dispatch_rows`."""
-    (tokens, width), top_k, block = values.shape, places.shape[1], min(2048, _rounded_up(values.shape[1]))
-    tensors = values, places, staying, leaving, weights, sent_slots, sent_weights
-    constants = width, top_k, block, _rounded_up(top_k)
-    _dispatch_kernel.launch((tokens, -(-width // block)), tensors, (staying.shape[0],), constants)
+    (tokens, width), block = values.shape, min(2048, _rounded_up(values.shape[1]))
+    grid, constants = (tokens, -(-width // block)), (width, places.shape[1], block)
+    _dispatch_kernel.launch(grid, (values, places, staying, leaving), (staying.shape[0],), constants)
 
 
 @with_fma
