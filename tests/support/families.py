@@ -46,6 +46,14 @@ def _expert_families():
     return sorted(own | {name for name in wrappers.intersection(models) if not name.endswith("_assistant")})
 
 
+def moe_language_models():
+    """Each `*ForCausalLM` family that has experts, and whether AutoModelForCausalLM knows it. Aliases count too."""
+    causal, own = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, expert_families()
+    heads = {causal[name] for name in own if name in causal}
+    others = (name for name in own if _class_name(name).endswith("ForCausalLM"))
+    return dict.fromkeys(others, False) | {name: True for name, head in causal.items() if head in heads}
+
+
 def tiny(model_type, *, experts=4, causal=False, **overrides):
     """A seeded float32 model in eval mode, with eager attention and experts, and random values in every weight.
 

@@ -1,11 +1,13 @@
 """Which settings and whose classes get context parallelism, and how `verify_context` admits another."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from families import skeleton, tiny
+from families import moe_language_models, skeleton, tiny
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -82,7 +84,7 @@ def _llama(build=skeleton, **classes):
         ("gemma2", {}, "capped scores"),
         ("biogpt", {"layerdrop": 0.1}, "layerdrop"),
         ("minimax", {}, "layers of linear_attention"),
-        ("jamba", {}, "JambaMambaMixer is a convolution or a recurrence"),
+        ("zamba", {}, "ZambaMambaMixer is a convolution or a recurrence"),
         ("bamba", {"z_loss_coefficient": 0.1}, "z-loss"),
         ("phimoe", {"rope_parameters": YARN | {"short_mscale": 1.0, "long_mscale": 1.3}}, "yarn RoPE would go by"),
         ("mellum", {"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": DYNAMIC}}, "dynamic RoPE"),
@@ -93,6 +95,26 @@ def _llama(build=skeleton, **classes):
 def test_a_model_that_would_be_wrong_is_refused_with_the_cause(family, settings, reason):
     with pytest.raises(ValueError, match=f"cannot use context parallelism, as .*{reason}"):
         check_context(skeleton(family, causal=True, **settings))
+
+
+@pytest.mark.newest_only
+def test_the_reference_counts_the_moe_families_and_names_each_that_is_refused():
+    """The sweep shows that those that are taken are right."""
+    taken, refused, indexed = set(), set(), set()
+    for family, causal in moe_language_models().items():
+        model = skeleton(family, causal=causal)
+        try:
+            check_context(model)
+        except ValueError:
+            has_indexer = any("Indexer" in type(each).__name__ for each in model.modules())
+            (indexed if has_indexer else refused).add(family)
+        else:
+            taken.add(family)
+    page = " ".join((Path(__file__).parents[3] / "docs/reference/transformers.md").read_text().split())
+    assert f"{len(taken | refused | indexed)} MoE language models, of which {len(indexed)} have an indexer" in page
+    assert f"takes {len(taken)} of the other {len(taken | refused)}" in page
+    table = page.partition("| MoE family |")[2].partition("| Refused |")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == refused
 
 
 def test_a_rope_that_a_user_registered_is_refused():

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from adapted import adapt
 from context_steps import IS_OLD, TOLERANCE, across, batches, for_training, largest_error, on_one_device
 from families import CannotBuild, causal_families, skeleton, tiny
 from forked import needs_fork, torchrun
@@ -88,7 +89,10 @@ def _sweep(cases):
             prepared[name] = _prepare(*case)
         except CannotBuild as error:
             verdicts[name] = f"unbuilt: {error}"
+    return verdicts | _on_gloo(prepared)
 
+
+def _on_gloo(prepared):
     def program():
         dist.init_process_group("gloo", timeout=timedelta(seconds=120))
         mesh = init_device_mesh("cpu", (RANKS,), mesh_dim_names=("cp",))
@@ -98,7 +102,7 @@ def _sweep(cases):
 
     ranks = torchrun(RANKS, program)
     assert ranks[0] == ranks[1]
-    return verdicts | ranks[0]
+    return ranks[0]
 
 
 def _faults(verdicts, listed):
@@ -129,6 +133,17 @@ def test_every_listed_vision_language_model_is_right_on_text_and_with_positions_
 def test_the_switches_that_are_off_by_default_are_right():
     cases = {f"{family} {settings}": (family, settings) for family, settings in SWITCHES if family in causal_families()}
     assert not _faults(_sweep(cases), cases)
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("family", ["gemma4", "jamba"])
+def test_the_plan_gets_past_pefts_wrapper_and_into_a_recomputation(family):
+    """One makes its masks above its decoder, and the other hands its mixers no keywords."""
+    projections = r"model\.(language_model\.)?layers.*\.(in|o)_proj"
+    model = for_training(adapt(tiny(family), target_modules=projections, target_parameters=None))
+    model.gradient_checkpointing_enable()
+    expected = on_one_device(model)
+    assert _on_gloo({family: (model, expected)}) == {family: "right"}
 
 
 @pytest.mark.newest_only

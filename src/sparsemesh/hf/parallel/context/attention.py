@@ -10,7 +10,7 @@ from transformers.masking_utils import causal_mask_function, sliding_window_caus
 from sparsemesh.hf.parallel.context.batch import PLAN
 from sparsemesh.ring.api import ring_attention
 
-_HARMLESS = {"position_ids", "cache_position", "shift_labels", "num_items_in_batch"}
+_HARMLESS = {"position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}
 """Tensors that pass through attention on their way elsewhere."""
 _KNOWN = {"softcap": "capped scores", "output_attentions": "output_attentions"}
 

@@ -45,6 +45,8 @@ def parallelize_context(model: PreTrainedModel, members: dist.ProcessGroup) -> N
     decoder = getattr(text.base_model, "decoder", text.base_model)  # OPT's head skips its base model.
     decoder.register_forward_pre_hook(hooks.before, with_kwargs=True)
     decoder.register_forward_hook(hooks.after, with_kwargs=True)
+    if text is not model:
+        model.base_model.register_forward_pre_hook(_before_towers, with_kwargs=True)
     setattr(model.base_model, _APPLIED, True)
     # Before that of `pool_router_loss`, which reads the mask.
     model.register_forward_pre_hook(_before_head, with_kwargs=True, prepend=True)
@@ -55,6 +57,21 @@ def _before_head(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         raise ValueError("labels cannot be shifted within a shard: pass the batch that sparsemesh.hf.shard_batch gives")
     if isinstance(shard := kwargs.get("attention_mask"), ShardMask):
         kwargs = kwargs | {SHARD: shard, "attention_mask": shard.own if is_pooled(model.base_model) else shard.whole}
+    return args, kwargs
+
+
+def _hiding_nothing(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Without a mask, transformers would take each jump in a shard's positions for the start of a document."""
+    positions: Tensor = kwargs["position_ids"]
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    tokens = next((each for each in given if each is not None), positions[0] if positions.dim() > 2 else positions)
+    return positions.new_ones(tokens.shape[:2], dtype=torch.bool)
+
+
+def _before_towers(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Gemma 4 makes the masks before it calls its decoder of text."""
+    if isinstance(shard := kwargs.get(SHARD, kwargs.get("attention_mask")), ShardMask) and "position_ids" in kwargs:
+        kwargs = kwargs | {SHARD: shard, "attention_mask": _hiding_nothing(args, kwargs)}
     return args, kwargs
 
 
@@ -92,11 +109,7 @@ class _DecoderHooks:
             plan = self._compare(shard, plan)
         elif mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2 and (mask == 1).all()):
             raise ValueError("attention_mask hides tokens of a shard: give it to shard_batch, with the whole batch")
-        # Without a mask, transformers would take each jump in a shard's positions for the start of a document.
-        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        tokens = next((each for each in given if each is not None), positions[0] if positions.dim() > 2 else positions)
-        everything = positions.new_ones(tokens.shape[:2], dtype=torch.bool)
-        return args, kwargs | {PLAN: plan, "attention_mask": everything, "use_cache": False}
+        return args, kwargs | {PLAN: plan, "attention_mask": _hiding_nothing(args, kwargs), "use_cache": False}
 
     def _compare(self, shard: ShardMask, plan: SequencePlan) -> SequencePlan:
         device = meeting_place(plan.group)

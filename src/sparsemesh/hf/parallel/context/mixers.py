@@ -1,13 +1,15 @@
-"""Linear attention, Mamba-2 and short convolutions under context parallelism.
+"""Linear attention, Mamba and short convolutions under context parallelism.
 
 In transformers such a layer's tokens meet only in two functions of its modeling file: a convolution and a recurrence.
 Both are replaced there with ones that do as before, unless they are handed the keyword of a context-parallel layer.
 """
 
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from sparsemesh.ring.recurrence import by_heads
 
 _CALL = "sequence_mixing"
 _CONVOLUTION = "causal_conv1d_fn"
+_FIRST_MAMBA, _CHANNEL_GROUPS = "mamba_scan_forward", 64
 Function = Callable[..., Any]
 
 
@@ -55,10 +58,29 @@ def _scan(
     return by_heads(recur, plan, x, dt, b, c, like=0)
 
 
+def _selective_scan(
+    stock: Function, plan: SequencePlan, mixer: Any, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, gate: Tensor,
+    cache: None, **options: Any,
+) -> Tensor:  # fmt: skip
+    """The first Mamba's channels are independent, so groups of them serve as heads. All share `b` and `c`."""
+    groups = math.gcd(x.shape[1], _CHANNEL_GROUPS)
+
+    def recur(heads: slice, x: Tensor, dt: Tensor, gate: Tensor, b: Tensor, c: Tensor) -> Any:
+        own = slice(heads.start * x.shape[3], heads.stop * x.shape[3])
+        bias = SimpleNamespace(bias=mixer.dt_proj.bias[own])
+        part = SimpleNamespace(**vars(mixer), A_log=mixer.A_log[own], D=mixer.D[own], dt_proj=bias)
+        values, steps, gates = (each.flatten(2).mT for each in (x, dt, gate))
+        return stock(part, values, steps, b[:, :, 0], c[:, :, 0], gates, cache, **options).mT.reshape(x.shape)
+
+    grouped = (each.mT.unflatten(2, (groups, -1)) for each in (x, dt, gate))
+    return by_heads(recur, plan, *grouped, b[:, :, None], c[:, :, None], like=0).flatten(2).mT
+
+
 _RECURRENCES: dict[str, Function] = {
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _scan,
+    _FIRST_MAMBA: _selective_scan,
 }
 _SHARDED: dict[str, Function] = {
     _CONVOLUTION: _convolve,
@@ -116,11 +138,21 @@ def shard_mixers(decoder: nn.Module) -> None:
                 home[name] = _Switch(name, home[name])
         if has_hub_kernel(mixer):
             vars(mixer).pop("forward", None)
+        if _FIRST_MAMBA in home:
+            for layer in (each for each in decoder.modules() if mixer in each.children()):
+                layer.register_forward_pre_hook(_plan_as_mask, with_kwargs=True)
         mixer.register_forward_pre_hook(_before, with_kwargs=True)
         mixer.register_forward_hook(_after, with_kwargs=True)
 
 
+def _plan_as_mask(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Jamba's layer hands its mixer only the mask, which hides nothing here. Checkpointing keeps what stands for it."""
+    return args, kwargs | {"attention_mask": kwargs.get(PLAN)}
+
+
 def _before(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if isinstance(plan := kwargs.get("attention_mask"), SequencePlan):
+        return args, kwargs | {_CALL: _Call(plan), "attention_mask": None}
     if PLAN not in kwargs:
         raise ValueError(f"{type(mixer).__name__} is not handed {PLAN}: leave `cp` out of the mesh")
     return args, kwargs | {_CALL: _Call(kwargs[PLAN])}
