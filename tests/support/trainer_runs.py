@@ -16,6 +16,7 @@ BATCH, STEPS = 4, 3
 """Sequences on all ranks together."""
 FIRST, SECOND = {"dp_shard_size": 2, "ep_size": 2, "cp_size": 2}, {"dp_shard_size": 4, "ep_size": 2}
 """Four ranks as cp x ep, and as dp x ep."""
+ROUTER_LOSS = {"router_aux_loss_coef": 0.1, "output_router_logits": True}
 OPTIONS = {"Trainer": {}, "SFTTrainer": {"padding_free": True, "max_length": None}}
 
 
@@ -24,7 +25,8 @@ def rows(count):
     return [torch.randint(3, 30, (9 + 5 * at % 8,), generator=draw).tolist() for at in range(count)]
 
 
-def make_trainer(kind, folder, sizes=None, family="qwen3_moe", **changes):
+def make_trainer(kind, folder, sizes=None, model=None, feed=lambda data: data, adapter=(), **changes):
+    """The third step ends with one row, and the evaluation with three. `feed` may give the datasets another form."""
     readers = sizes["dp_shard_size"] if sizes else 1
     settings = {
         "per_device_train_batch_size": BATCH // readers, "per_device_eval_batch_size": BATCH // readers,
@@ -34,17 +36,17 @@ def make_trainer(kind, folder, sizes=None, family="qwen3_moe", **changes):
     }  # fmt: skip
     settings |= {"fsdp": True, "parallelism_config": hf.ParallelismConfig(**sizes)} if sizes else {}
     settings |= OPTIONS[kind] | changes
-    model = base(family, "sparsemesh" if sizes else "eager", router_aux_loss_coef=0.1, output_router_logits=True)
+    model = model or base("qwen3_moe", "sparsemesh" if sizes else "eager", **ROUTER_LOSS)
     tokenizer = transformers.ByT5Tokenizer()
     if kind == "Trainer":
-        data = [[{"input_ids": each, "labels": each} for each in rows(count)] for count in (24, 8)]
+        data = [feed([{"input_ids": each, "labels": each} for each in rows(count)]) for count in (21, 7)]
         arguments = transformers.TrainingArguments(folder, **settings)
         return transformers.Trainer(model, arguments, transformers.DataCollatorForSeq2Seq(tokenizer), *data)
     import datasets
     import trl
 
-    data = [datasets.Dataset.from_dict({"input_ids": rows(count)}) for count in (24, 8)]
-    arguments, adapter = trl.SFTConfig(folder, **settings), lora(target_modules=["q_proj"])
+    data = [feed(datasets.Dataset.from_dict({"input_ids": rows(count)})) for count in (21, 7)]
+    arguments, adapter = trl.SFTConfig(folder, **settings), lora(target_modules=["q_proj"], **dict(adapter))
     torch.manual_seed(0)
     return trl.SFTTrainer(model, arguments, None, *data, processing_class=tokenizer, peft_config=adapter)
 

@@ -64,7 +64,7 @@ def _shift_within_the_shard(monkeypatch):
 
 
 def _leave_the_router_loss_unpooled(monkeypatch):
-    monkeypatch.setattr(hf, "pool_router_loss", lambda *_: None)
+    monkeypatch.setattr("sparsemesh.hf.parallel.spreading.pool_around", lambda *_: None)
 
 
 @needs_fork

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from sparsemesh.core.launch import Rank, RankError
 from sparsemesh.hf.parallel.sharding import layers_of
+from sparsemesh.hf.parallel.spreading import spread
 from sparsemesh.trial.adapter import draw_b
 from sparsemesh.trial.models import code_path
 from sparsemesh.trial.plan import Plan
 from sparsemesh.trial.recipe import prepare
 from sparsemesh.trial.split import Split
-from sparsemesh.trial.step import in_one_dtype, spread
+from sparsemesh.trial.step import in_one_dtype
 from sparsemesh.trial.train import OUT_OF_MEMORY, Run, is_out_of_memory, record_step, steps
 
 

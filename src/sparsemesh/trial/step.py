@@ -23,15 +23,6 @@ def in_one_dtype(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def spread(model: Any, mesh: DeviceMesh, **options: Any) -> None:
-    """Expert parallelism, ring attention and FSDP2, as far as the mesh names them. The options are FSDP2's."""
-    if {"ep", "cp"} & set(mesh.mesh_dim_names or ()):
-        hf.parallelize(model, mesh)
-    hf.fully_shard(model, mesh, **options)
-    if has_router_loss(model):
-        hf.pool_router_loss(model, mesh)
-
-
 def make_optimizer(model: Any, name: str, learning_rate: float) -> torch.optim.Optimizer:
     """AdamW or Adafactor."""
     learning = [each for each in model.parameters() if each.requires_grad]

@@ -1,16 +1,25 @@
 """`Trainer` and TRL's `SFTTrainer` on dp, ep and cp at once, against one device with all the ranks' batches."""
 
+import importlib
+
 import pytest
 import torch
 import torch.distributed as dist
+from adapted import base
 from example_runs import act_as_torchrun
 from forked import needs_fork, torchrun
-from trainer_runs import assert_same, make_trainer, train, train_and_resume
+from trainer_runs import ROUTER_LOSS, assert_same, make_trainer, train, train_and_resume
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sparsemesh import hf
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore")]
 pytest.importorskip("accelerate", reason="needs the dev extra")
+
+
+def import_for_the_ranks(kind):
+    """Before they are forked, or each would spend seconds on it."""
+    importlib.import_module({"Trainer": "transformers.trainer", "SFTTrainer": "trl.trainer.sft_trainer"}[kind])
 
 
 def _on_a_rank(function, *arguments):
@@ -27,6 +36,7 @@ def across(ranks, function, *arguments):
 
 @pytest.mark.parametrize("kind", ["Trainer", pytest.param("SFTTrainer", marks=pytest.mark.newest_only)])
 def test_it_logs_and_saves_what_one_device_does_and_resumes_on_another_mesh(kind, tmp_path):
+    import_for_the_ranks(kind)
     expected = torchrun(1, train, kind, str(tmp_path / "stock"))[0]
     logs = across(4, lambda: dict(train_and_resume(kind, tmp_path)))
     for name in ("trained", "resumed"):
@@ -47,6 +57,74 @@ def test_a_short_last_batch_and_a_call_outside_trainers_loss_have_one_devices_we
     assert found == pytest.approx(torchrun(1, run, str(tmp_path), None)[0], rel=1e-5)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def _unmasked(module, args, kwargs):
+    assert kwargs["attention_mask"].any(), "flash attention would fail"
+
+
+def _a_stream_and_predictions(folder, sizes):
+    """With no router's loss, and with the rows of a step split among the ranks."""
+    model = base("granitemoe", "sparsemesh" if sizes else "eager")
+    model.model.register_forward_pre_hook(_unmasked, with_kwargs=True)
+    log = train("Trainer", folder, sizes, model, Stream)
+    whole = {"per_device_eval_batch_size": 4, "accelerator_config": {"split_batches": True}}
+    trainers = [make_trainer("Trainer", folder, sizes, base("granitemoe"), **each) for each in ({}, whole)]
+    return log, [each.predict(each.eval_dataset[:count]) for each in trainers for count in (5, 7)]
+
+
+@pytest.mark.newest_only
+def test_each_row_of_a_stream_and_of_a_prediction_counts_once(tmp_path):
+    log, predictions = across(2, _a_stream_and_predictions, str(tmp_path / "ours"), {"dp_shard_size": 2})
+    expected, stocks = torchrun(1, _a_stream_and_predictions, str(tmp_path / "stock"), None)[0]
+    assert_same(log, expected, tmp_path / "ours", tmp_path / "stock")
+    for ours, stock in zip(predictions, stocks, strict=True):
+        assert ours.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"], rel=1e-5)
+        assert (ours.label_ids == stock.label_ids).all()
+        is_real = stock.label_ids != -100
+        torch.testing.assert_close(ours.predictions[is_real], stock.predictions[is_real], rtol=1e-4, atol=1e-4)
+
+
+def _packed(data):
+    import trl
+
+    return trl.pack_dataset(data, 32)
+
+
+def _from_a_folder(folder, sizes):
+    """On a mesh the model comes empty. Its adapter is another draw, which only the first loss does not show."""
+    options = {"device_map": "meta", "use_kernels": False, "experts_implementation": "sparsemesh"} if sizes else {}
+
+    def load(**more):
+        return AutoModelForCausalLM.from_pretrained(folder / "before", **options, **more)
+
+    whole = train("Trainer", str(folder / ("ours" if sizes else "stock")), sizes, load())
+    brief = {"max_steps": 1, "eval_strategy": "no", "save_strategy": "no"}
+    split = sizes and {"dp_shard_size": 1, "cp_size": 2}
+    adapted = train("SFTTrainer", str(folder / "adapter"), split, load(), _packed, {"init_lora_weights": True}, **brief)
+    rounded = train("Trainer", str(folder / "rounded"), sizes, load(dtype=torch.bfloat16), bf16=True, **brief)
+    return whole, adapted[0], rounded[0]
+
+
+@pytest.mark.newest_only
+def test_a_model_on_the_meta_device_is_loaded_in_shards_and_packed_rows_are_split(tmp_path):
+    import_for_the_ranks("SFTTrainer")
+    base(**ROUTER_LOSS).save_pretrained(tmp_path / "before")
+    whole, adapted, rounded = across(2, _from_a_folder, tmp_path, {"dp_shard_size": 2, "ep_size": 2})
+    expected = torchrun(1, _from_a_folder, tmp_path, None)[0]
+    assert_same(whole, expected[0], tmp_path / "ours", tmp_path / "stock")
+    assert GenerationConfig.from_pretrained(tmp_path / "ours") == GenerationConfig.from_pretrained(tmp_path / "stock")
+    assert adapted["grad_norm"] > 0
+    assert adapted | {"grad_norm": expected[1]["grad_norm"]} == pytest.approx(expected[1], rel=1e-4)
+    assert rounded == pytest.approx(expected[2], rel=0.05)
+
+
 def _refusals(folder):
     split = {"dp_shard_size": 1, "cp_size": 2}
     with pytest.raises(ValueError, match="label_smoothing_factor does not work"):
@@ -57,6 +135,10 @@ def _refusals(folder):
         trainer.train()
     with pytest.raises(ValueError, match="only its own tokens' logits"):
         trainer.predict(trainer.eval_dataset)
+    with pytest.raises(ValueError, match="name_or_path '' is no folder"):
+        train("Trainer", folder, split, base().to("meta"))
+    with pytest.raises(ValueError, match=r'cpu_ram_efficient_loading does not work.*device_map="meta"'):
+        train("Trainer", folder, split, fsdp_config={"cpu_ram_efficient_loading": True})
     with pytest.raises(ValueError, match="there are 2 ranks"):
         make_trainer("Trainer", folder, {"dp_shard_size": 2, "cp_size": 2})
 

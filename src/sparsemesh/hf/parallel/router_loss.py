@@ -74,6 +74,19 @@ def weighing_pooled_loss(model: nn.Module, weight: float) -> AbstractContextMana
     return mock.patch.object(pool, "weight", weight) if pool else nullcontext()
 
 
+def _mask_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("attention_mask")
+
+
+def showing_a_token(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """A hook that unmasks the first token of a batch that is all padding."""
+    if not isinstance(mask := _mask_in(args, kwargs), Tensor) or mask.dim() != 2:
+        return None
+    shown = mask.clone()
+    shown[0, :1] += ~mask.any()
+    return ((args[0], shown, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"attention_mask": shown})
+
+
 def _ranks(group: dist.ProcessGroup) -> set[int]:
     return set(dist.get_process_group_ranks(group))
 
@@ -106,12 +119,8 @@ class _Pool:
 
     def before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         """Over no tokens at all, the head's own loss would be 0 / 0. So it is shown one of the padding."""
-        self._mask = mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-        if not isinstance(mask, Tensor) or mask.dim() != 2:
-            return None
-        shown = mask.clone()
-        shown[0, :1] += ~mask.any()
-        return ((args[0], shown, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"attention_mask": shown})
+        self._mask = _mask_in(args, kwargs)
+        return showing_a_token(model, args, kwargs)
 
     def after_decoder(self, decoder: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """TRL puts a head of its own in the model's place, which does not hand these on."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
+from sparsemesh.hf.parallel.spreading import spread
 from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.sim.api import run_job
@@ -25,7 +26,7 @@ from sparsemesh.trial.models import empty_model, head_for
 from sparsemesh.trial.packed import Shape, fill_packed
 from sparsemesh.trial.recipe import checkpoint_layers
 from sparsemesh.trial.split import Split
-from sparsemesh.trial.step import Learner, in_one_dtype, make_optimizer, spread
+from sparsemesh.trial.step import Learner, in_one_dtype, make_optimizer
 
 HOST_SECONDS = 26e-6
 """For each op that reaches torch's dispatcher, views included. Fitted to small batches on two H100s' hosts."""

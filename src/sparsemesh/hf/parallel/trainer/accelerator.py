@@ -1,5 +1,6 @@
 """accelerate's steps: dividing the data, and sharding the model."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from sparsemesh.hf.experts.adapters import transformers_model
-from sparsemesh.hf.parallel.api import parallelize
 from sparsemesh.hf.parallel.layout import make_mesh, reader_of
-from sparsemesh.hf.parallel.router_loss import has_router_loss, is_pooled, pool_around
-from sparsemesh.hf.parallel.sharding import fully_shard
+from sparsemesh.hf.parallel.loading import load
+from sparsemesh.hf.parallel.router_loss import showing_a_token
+from sparsemesh.hf.parallel.spreading import spread
 
 _MESH, _PREPARED = "_sparsemesh_mesh", "_sparsemesh_prepared"
 _NOT_FOLLOWED = {
-    "cpu_ram_efficient_loading": "load the model on every rank",
+    "cpu_ram_efficient_loading": 'leave it out, and give from_pretrained device_map="meta" and use_kernels=False',
     "activation_checkpointing": "use TrainingArguments' gradient_checkpointing",
     "ignored_modules": "let all modules be sharded",
 }
@@ -36,11 +37,17 @@ def mesh_of(accelerator: Any) -> DeviceMesh:
     return mesh
 
 
+def this_reader(accelerator: Any) -> int:
+    """This rank's place among the `dp_shard_size` that read different sequences."""
+    config = accelerator.parallelism_config
+    return reader_of(accelerator.process_index, config.cp_size, config.ep_size)
+
+
 def divide_data(stock: Callable[..., Any], *arguments: Any, process_index: int, **options: Any) -> Any:
     """Accelerate gives `cp_size` neighbours the same batch, and our neighbours are those of `ep`."""
     if is_ours(state := accelerate.state.AcceleratorState()):
         config = state.parallelism_config
-        process_index = reader_of(process_index, config.cp_size, config.ep_size) * config.cp_size
+        process_index = this_reader(state) * config.cp_size
         if config.cp_enabled:  # Its dispatcher would give every rank other rows.
             options["dispatch_batches"] = False
     return stock(*arguments, process_index=process_index, **options)
@@ -56,19 +63,27 @@ def shard_model(stock: Callable[..., Any], accelerator: Any, model: Any) -> Any:
     for name, cure in _NOT_FOLLOWED.items():
         if getattr(plugin, name):
             raise ValueError(f"fsdp_config's {name} does not work with this ParallelismConfig; {cure}")
+    is_empty = any(each.is_meta for each in model.parameters())
+    if is_empty and not os.path.isdir(inner.name_or_path):  # A model does not remember its revision.
+        raise ValueError(
+            f"model is on the meta device, and its name_or_path {inner.name_or_path!r} is no folder to load it from; "
+            "give from_pretrained a folder, such as that of huggingface_hub.snapshot_download"
+        )
     if accelerator.mixed_precision != "no":  # As accelerate does.
         for parameter in (each for each in model.parameters() if each.requires_grad):
             parameter.data = parameter.data.float()
-    if {"ep", "cp"} & set((mesh := mesh_of(accelerator)).mesh_dim_names or ()):
-        parallelize(model, mesh)
     options = {
         "reshard_after_forward": plugin.reshard_after_forward,
         "offload_policy": plugin.cpu_offload,
         "mp_policy": plugin.mixed_precision_policy,
     }
-    fully_shard(model, mesh, **{name: each for name, each in options.items() if each is not None})
-    if has_router_loss(inner) and not is_pooled(inner):
-        pool_around(model, inner, mesh)
+    spread(model, mesh_of(accelerator), **{name: each for name, each in options.items() if each is not None})
+    # Flash attention cannot run on no tokens at all, which is what a last batch's filler has.
+    model.register_forward_pre_hook(showing_a_token, with_kwargs=True)
+    if is_empty:
+        settings = {"generation_config": inner.generation_config} if inner.can_generate() else {}
+        load(model, inner.name_or_path)
+        vars(inner).update(settings)  # Trainer has given them the tokenizer's special tokens.
     setattr(model, _PREPARED, True)
     return model
 

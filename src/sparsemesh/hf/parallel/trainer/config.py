@@ -11,7 +11,9 @@ from transformers import Trainer
 
 from sparsemesh.core.arguments import whole_number
 from sparsemesh.hf.parallel.trainer.accelerator import divide_data, shard_model, without_torchs_ring
-from sparsemesh.hf.parallel.trainer.losses import evaluate, scaled_loss, shard_inputs
+from sparsemesh.hf.parallel.trainer.evaluation import evaluate
+from sparsemesh.hf.parallel.trainer.losses import scaled_loss, shard_inputs
+from sparsemesh.hf.parallel.trainer.rows import make_loader
 
 
 @dataclass(repr=False)
@@ -20,6 +22,7 @@ class ParallelismConfig(accelerate.ParallelismConfig):  # type: ignore[misc]
 
     Give it to `TrainingArguments` or `SFTConfig` as `parallelism_config`, beside `fsdp=True`. The trainer then calls
     `parallelize`, `fully_shard`, `pool_router_loss` and `shard_batch`. It takes `dp_shard_size * cp_size` ranks.
+    A model on the meta device is sharded first, and then gets its weights from `load`.
 
     Attributes:
         ep_size: Over how many of the `dp_shard_size` ranks the experts are spread.
@@ -70,5 +73,6 @@ def _take_over() -> None:
     _wrap(accelerate.accelerator, "prepare_data_loader", divide_data)
     _wrap(accelerate.Accelerator, "_prepare_cp", without_torchs_ring)
     _wrap(Trainer, "_prepare_context_parallel_inputs", shard_inputs)
+    _wrap(Trainer, "_get_dataloader", make_loader)
     _wrap(Trainer, "compute_loss", scaled_loss)
     _wrap(Trainer, "evaluation_loop", evaluate)

@@ -1,7 +1,7 @@
 """`Trainer`'s steps: sharding a batch, and making the ranks' losses one device's."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,15 +16,32 @@ from sparsemesh.hf.parallel.trainer.accelerator import is_ours, mesh_of
 _SHARDED_LOSSES = {("transformers", "Trainer.compute_loss"), ("trl", "SFTTrainer.compute_loss")}
 
 
+def _has_known_loss(trainer: Any) -> bool:
+    owner = type(trainer).compute_loss
+    return not trainer.compute_loss_func and (owner.__module__.partition(".")[0], owner.__qualname__) in _SHARDED_LOSSES
+
+
+def sums_over_tokens(trainer: Any) -> bool:
+    """Whether a rank's loss is a sum over its tokens, over the count of all ranks' tokens. Then it may have none."""
+    is_counted = trainer.args.average_tokens_across_devices and trainer.model_accepts_loss_kwargs
+    return bool(is_counted and _has_known_loss(trainer) and hasattr(trainer.model, "generate"))
+
+
+def gathering_whole(trainer: Any) -> AbstractContextManager[object]:
+    """TRL gathers a sum from each rank. In a short batch accelerate would take them for rows, and drop some."""
+    if not _has_known_loss(trainer):
+        return nullcontext()
+    return mock.patch.object(trainer.accelerator, "gather_for_metrics", trainer.accelerator.gather)
+
+
 def _check_loss(trainer: Any) -> None:
     if trainer.label_smoother:  # It shifts the labels for the classes that it knows by name, and FSDP2 renames them.
         raise ValueError("label_smoothing_factor does not work with this ParallelismConfig; leave it out")
-    owner = type(trainer).compute_loss
-    is_known = (owner.__module__.partition(".")[0], owner.__qualname__) in _SHARDED_LOSSES
-    if trainer.accelerator.parallelism_config.cp_enabled and (trainer.compute_loss_func or not is_known):
+    if trainer.accelerator.parallelism_config.cp_enabled and not _has_known_loss(trainer):
+        name = "compute_loss_func" if trainer.compute_loss_func else type(trainer).compute_loss.__qualname__
         raise ValueError(
             "under cp_size a rank has only its own tokens, which only the losses of Trainer and SFTTrainer allow for; "
-            f"give cp_size=1 for {'compute_loss_func' if trainer.compute_loss_func else owner.__qualname__}"
+            f"give cp_size=1 for {name}"
         )
 
 
@@ -45,56 +62,8 @@ def shard_inputs(stock: Callable[..., Any], trainer: Any, model: Any, inputs: An
         return stock(trainer, model, inputs)
     _check_loss(trainer)
     if not accelerator.parallelism_config.cp_enabled:
-        return nullcontext, inputs
+        return partial(gathering_whole, trainer), inputs
     batch = shard_batch(inputs, mesh_of(accelerator))
     shard = batch["attention_mask"]
     own = torch.ones_like(batch["position_ids"].expand_as(batch["labels"])) if shard.own is None else shard.own
-    return nullcontext, batch | {SHARD: shard, "attention_mask": own}
-
-
-def _joint_loss(
-    trainer: Any, stock: Callable[..., Any], model: Any, inputs: Any, return_outputs: bool = False,
-    num_items_in_batch: Any = None,
-) -> Any:  # fmt: skip
-    """That of all the ranks' batches, on each. TRL's evaluation neither counts their tokens nor shards them."""
-    if SHARD not in inputs:
-        if num_items_in_batch is None:
-            num_items_in_batch = trainer._get_num_items_in_batch([inputs], trainer.args.device)
-        _, inputs = trainer._prepare_context_parallel_inputs(model, inputs)
-    found = stock(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
-    loss = trainer.accelerator.reduce(found[0] if return_outputs else found, "mean")
-    return (loss, found[1]) if return_outputs else loss
-
-
-def evaluate(
-    stock: Callable[..., Any], trainer: Any, dataloader: Any, description: str,
-    prediction_loss_only: bool | None = None, *rest: Any, **named: Any,
-) -> Any:  # fmt: skip
-    """Evaluate so that each batch has the loss and the weight that it has on one device."""
-    arguments = trainer, dataloader, description, prediction_loss_only, *rest
-    if not is_ours(accelerator := trainer.accelerator):
-        return stock(*arguments, **named)
-    is_loss_only = trainer.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-    if accelerator.parallelism_config.cp_enabled and not is_loss_only:
-        raise ValueError(
-            "under cp_size a rank has only its own tokens' logits; evaluate the loss alone, without compute_metrics "
-            "or predict"
-        )
-    with ExitStack() as stack:
-
-        def replace(owner: object, **members: Any) -> None:
-            stack.enter_context(mock.patch.multiple(owner, create=True, **members))
-
-        replace(trainer, compute_loss=partial(_joint_loss, trainer, trainer.compute_loss))
-        replace(trainer, current_gradient_accumulation_steps=1)  # Given a count of tokens, TRL divides by it.
-        if accelerator.parallelism_config.cp_enabled:
-            replace(trainer, gather_function=partial(_gather_losses, accelerator))
-            replace(accelerator, gather_for_metrics=accelerator.gather)  # Or a short batch drops some ranks' sums.
-        return stock(*arguments, **named)
-
-
-def _gather_losses(accelerator: Any, losses: Any) -> Any:
-    """A batch counts once for each row on each rank. accelerate would cut a short last one to its rows."""
-    found, state = accelerator.gather(losses), accelerator.gradient_state
-    is_short = state.end_of_dataloader and state.remainder > 0
-    return found[: state.remainder * accelerator.parallelism_config.cp_size] if is_short else found
+    return partial(gathering_whole, trainer), batch | {SHARD: shard, "attention_mask": own}
