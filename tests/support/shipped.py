@@ -64,9 +64,9 @@ def _mxfp4(*shape):
     return torch.randint(256, (*scales.shape, 16), dtype=torch.uint8), scales
 
 
-def _block_fp8(dtype, block=128):
+def block_fp8(dtype, block=128, pattern=_LINEAR):
     def convert(name, weight):
-        if not re.search(_LINEAR, name):
+        if not re.search(pattern, name):
             return {name: weight}
         return dict(zip((name, f"{name}_scale_inv"), _fp8(weight, dtype, block), strict=True))
 
@@ -134,10 +134,10 @@ _RECIPES = {
         "gpt_oss", {"hidden_size": 96, "intermediate_size": 96}, _gpt_oss,
         {"quant_method": "mxfp4", "modules_to_not_convert": _GPT_OSS_SPARED},
     ),
-    "deepseek-v3": ("deepseek_v3", {"hidden_size": 256, "moe_intermediate_size": 128}, _block_fp8(torch.float32), FP8),
+    "deepseek-v3": ("deepseek_v3", {"hidden_size": 256, "moe_intermediate_size": 128}, block_fp8(torch.float32), FP8),
     # Its blocks do not divide an expert's width.
-    "qwen3-fp8": ("qwen3_moe", {"hidden_size": 256, "moe_intermediate_size": 24}, _block_fp8(torch.bfloat16), FP8),
-    "fp8-in-32": ("qwen3_moe", _NARROW, _block_fp8(torch.float32, 32), FP8 | {"weight_block_size": [32, 32]}),
+    "qwen3-fp8": ("qwen3_moe", {"hidden_size": 256, "moe_intermediate_size": 24}, block_fp8(torch.bfloat16), FP8),
+    "fp8-in-32": ("qwen3_moe", _NARROW, block_fp8(torch.float32, 32), FP8 | {"weight_block_size": [32, 32]}),
     "qwen3-vl-fp8": ("qwen3_vl_moe", {"hidden_size": 256, "moe_intermediate_size": 64}, _stacked_fp8, FP8),
     "deepseek-v4": ("deepseek_v4", _NARROW, _deepseek_v4, FP8 | {"scale_fmt": "ue8m0"}),
     "kimi-k2": ("deepseek_v3", _NARROW, _compressed(r"\.experts\.", 32), _compressed_config(_SPARED)),

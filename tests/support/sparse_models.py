@@ -1,20 +1,20 @@
 """Small random models with sparse attention, stock and patched, and a fair way to compare them."""
 
 import copy
+import re
 from contextlib import contextmanager
 from functools import cache, partial
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    Glm5NextConfig,
-    Glm5NextForConditionalGeneration,
-    masking_utils,
-)
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, masking_utils
 
 from sparsemesh.hf import patch
+from sparsemesh.hf.sparse.families import SINCE
 from sparsemesh.hf.sparse.releases import SPARSE
 
 TOP_K, LATENT, LENGTH = 8, 12, 37
@@ -32,7 +32,12 @@ YARN = {
 }  # fmt: skip
 SKIPS_PADDING = hasattr(masking_utils, "create_compression_mask")
 """Whether stock scores single tokens from each sequence's first, as it does pools."""
-MODELS = {
+SLIDING, SELECTING, COARSE = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+_HY = {
+    "num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"], "qk_rope_head_dim": 8, "hc_mult": 2,
+    "indexer_types": ["full", "shared", "full"],
+}  # fmt: skip
+_SETTINGS = {
     "deepseek_v32": {
         "num_hidden_layers": 2, "first_k_dense_replace": 1, "qk_rope_head_dim": 8, "attention_bias": True,
         "rope_parameters": YARN, "max_position_embeddings": 64,
@@ -47,23 +52,73 @@ MODELS = {
         "linear_head_dim": 4, "linear_num_heads": 2, "hc_mult": 2, "hc_sinkhorn_iters": 2,
         "swiglu_limit": 0.5,  # Low enough to be reached.
     },
+    "axk2": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"], "qk_rope_head_dim": 8},
+    "hy_v4": _HY,
+    "hy_v4_vl": _HY | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}},
+    # Layer 1 takes the latents of layer 0 and selects for itself, and layer 4 takes all from layer 3.
+    "mistral_large4": {
+        "num_hidden_layers": 5, "mlp_layer_types": ["dense"] * 4 + ["sparse"], "qk_rope_head_dim": 8,
+        "no_rope_layers": [1, 1, 0, 1, 1], "kv_source_layers": [0, 0, 2, 3, 3],
+        "indexer_types": [*["full"] * 4, "shared"],
+    },
+    "dots3_note": {
+        "num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"], "qk_rope_head_dim": 8, "head_dim": 18,
+        "layer_types": [SLIDING, SPARSE, SLIDING], "sliding_window": 6, "shared_experts_intermediate_size": 8,
+        "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 12, "swa_kv_lora_rank": 16,
+        "swa_head_dim": 12, "swa_qk_nope_head_dim": 8, "swa_v_head_dim": 4,
+    },
+    "deepseek_v4": {
+        "num_hidden_layers": 3, "mlp_layer_types": ["moe"] * 3, "layer_types": [SLIDING, SELECTING, COARSE],
+        "compress_rates": {SELECTING: 4, COARSE: 6}, "sliding_window": 5, "index_topk": 3, "num_attention_heads": 4,
+        "num_key_value_heads": 1, "head_dim": 16, "qk_rope_head_dim": 8, "o_groups": 2, "o_lora_rank": 6, "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+    },
 }  # fmt: skip
-VISION = {
-    "depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32,
-    "projection_intermediate_size": 8, "patch_size": 2,
+MODELS = [
+    kind for kind in _SETTINGS
+    if kind in CONFIG_MAPPING and Version(transformers.__version__) >= Version(SINCE[kind])
+]  # fmt: skip
+"""The families that `patch` takes under this release of transformers."""
+_VISION = {
+    "glm5_next": {
+        "depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32,
+        "projection_intermediate_size": 8, "patch_size": 2,
+    },
+    "hy_v4_vl": {
+        "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 8,
+        "out_hidden_size": 32, "patch_size": 2, "max_image_size": 16,
+    },
+    "mistral_large4": {
+        "model_type": "pixtral", "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "head_dim": 8,
+        "intermediate_size": 8, "patch_size": 2, "image_size": 16,
+    },
 }  # fmt: skip
+
+
+LATENT_MODELS = [kind for kind in MODELS if kind != "deepseek_v4"]
+"""Those whose KV cache we lay out ourselves."""
+
+
+def needs(kind):
+    """The family as a parameter, which is skipped under a release in which `patch` does not take it."""
+    return pytest.param(kind, marks=pytest.mark.skipif(kind not in MODELS, reason="needs a newer transformers"))
 
 
 def build(kind, **overrides):
     torch.manual_seed(0)
-    settings = copy.deepcopy(COMMON | MODELS[kind] | overrides)
-    if kind == "glm5_next":
-        model = Glm5NextForConditionalGeneration(Glm5NextConfig(text_config=settings, vision_config=VISION))
+    settings = copy.deepcopy(COMMON | _SETTINGS[kind] | overrides)
+    if kind in _VISION:
+        config = AutoConfig.for_model(kind, text_config=settings, vision_config=dict(_VISION[kind]))
+        model = AutoModelForImageTextToText.from_config(config)
+    elif kind == "dots3_note":
+        model = transformers.Dots3NoteForCausalLM(transformers.Dots3NoteTextConfig(**settings))
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
     model.set_experts_implementation("eager")
     for name, parameter in model.named_parameters():
-        if "kpool" in name or name.endswith("bias"):  # They start as constants, which would hide their misuse.
+        if re.search(
+            "kpool|bias$|sinks|softmax_scaling|hc.base|fn$", name
+        ):  # They start as constants, which would hide their misuse.
             torch.nn.init.normal_(parameter, std=0.5)
     return model.eval()
 
@@ -81,6 +136,7 @@ shared_pair = cache(pair)
 def batch(left=(0, 0), right=None, length=LENGTH):
     """Tokens and their mask, with this much padding in each row."""
     ids = torch.randint(2, 96, (len(left), length), generator=torch.Generator().manual_seed(1))
+    ids[:, 0] = 1  # Were the first two alike, their keys would tie in a layer with no rotary part.
     columns, right = torch.arange(length), torch.tensor(right or [0])
     mask = (columns >= torch.tensor(left)[:, None]) & (columns < length - right[:, None])
     return ids * mask, mask.long()
@@ -88,6 +144,30 @@ def batch(left=(0, 0), right=None, length=LENGTH):
 
 def assert_close(ours, theirs, name=None):
     assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() + 1e-7, name
+
+
+def outputs(model, ids, mask, **arguments):
+    """The real tokens' logits, and the gradients of a random mix of them."""
+    model.zero_grad()
+    logits = model(input_ids=ids, attention_mask=None if mask.all() else mask, use_cache=False, **arguments).logits
+    return with_gradients(model, logits[mask.bool()])
+
+
+def with_gradients(model, logits):
+    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits))
+    gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    gradients = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in gradients.items()}
+    # These are a few sums that nearly cancel, so their rounding is on the scale of the sums beside them.
+    for name in [name for name in gradients if name.endswith(("_hc.scale", "hc_scale"))]:
+        gradients[name] = torch.cat((gradients[name], gradients.pop(name.replace("scale", "base"))))
+    return {"logits": logits.detach()} | gradients
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    assert any(re.search(r"attn\.kv_(b_)?proj", name) for name in found)
+    for name in expected:
+        assert_close(found[name], expected[name], name)
 
 
 def indexers(model):
@@ -152,19 +232,21 @@ def same_choices(stock, ours, mask):
         for row, query in mask.nonzero().tolist():
             start, scores = int(mask[row].argmax()), plane[row, query]
             mine = [token for token in chosen[row, query].tolist() if token != -1]
-            wanted = [token for token in theirs[row, query].tolist() if start <= token <= query]
+            rate = getattr(indexer, "compress_rate", None)  # Such an indexer chooses compressed rows, and no tokens.
+            seen = range(start, query + 1) if rate is None else range((query + 1 - start) // rate)
+            wanted = [token for token in theirs[row, query].tolist() if token in seen]
             assert len(mine) == len(set(mine)) == len(wanted)
-            assert all(start <= token <= query for token in mine)
+            assert all(token in seen for token in mine)
             if set(mine) != set(wanted):
                 ties[-1] += 1
-                origin = start if hasattr(indexer, "index_kpool") or SKIPS_PADDING else 0
+                origin = seen.start if hasattr(indexer, "index_kpool") or SKIPS_PADDING else 0
                 gained, lost = (
                     scores[[(token - origin) // pool for token in set(one) - set(other)]].sort().values
                     for one, other in ((mine, wanted), (wanted, mine))
                 )
                 torch.testing.assert_close(gained, lost, rtol=0, atol=1e-5)
-        if hasattr(indexer, "index_kpool"):
-            return chosen
+        if hasattr(indexer, "index_kpool") or hasattr(indexer, "compress_rate"):
+            return chosen.to(theirs.dtype)
         return torch.where(chosen < 0, chosen[..., :1].clamp(min=0), chosen)  # Stock takes a repeat, but no -1.
 
     hooks = [each.register_forward_hook(lambda _, __, out: choices.append(out)) for each in indexers(ours)]

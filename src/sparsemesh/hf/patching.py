@@ -13,11 +13,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch(model: Model, *, compile: bool = False) -> Model:
-    """Run a MoE model on fused experts, and a `deepseek_v32`, `glm_moe_dsa` or `glm5_next` one on sparse attention too.
+    """Run a MoE model on fused experts, and one such as DeepSeek-V3.2, DeepSeek-V4 or GLM-5 on sparse attention too.
 
     The parameters and their names stay as they are, so checkpoints open in stock transformers. The KV caches of sparse
-    attention do not: they now hold the latent. Other models that were built from the same config are not affected, and
-    patching again changes nothing.
+    attention do not: they now hold the latent. Its indexers are frozen. Other models that were built from the same
+    config are not affected, and patching again changes nothing.
 
     Args:
         model: A transformers model, with or without a head, or a module that holds one, such as PEFT's.
@@ -29,8 +29,8 @@ def patch(model: Model, *, compile: bool = False) -> Model:
     Raises:
         ImportError: This release of transformers has changed sparse attention in a way that `patch` cannot follow.
         TypeError: An argument has the wrong type.
-        ValueError: The model has no experts that we can run, or its sparse attention is quantized or was altered.
-            It is then left as it was.
+        ValueError: The model has no experts that we can run, or its sparse attention was altered, or quantized by
+            transformers otherwise than with bitsandbytes. It is then left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")

@@ -3,15 +3,29 @@
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from sparse_models import LENGTH, MODELS, assert_close, batch, build, pair, shared_pair
+from sparse_models import (
+    COARSE,
+    LATENT_MODELS,
+    LENGTH,
+    MODELS,
+    SELECTING,
+    assert_close,
+    batch,
+    build,
+    needs,
+    pair,
+    shared_pair,
+)
 from torch import nn
 from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from sparsemesh.hf import patch
+from sparsemesh.hf.sparse import indexer
 from sparsemesh.hf.sparse.releases import SPARSE
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
@@ -20,9 +34,9 @@ IDS, MASK = batch((0, 3))
 
 
 def is_patched(model):
-    """Only a patched model gives its cache room for the indexer's pools, or none at all, as `values`."""
-    layer = model(IDS, use_cache=True).past_key_values.layers[1]
-    return layer.values.shape[3] == (4 if model.config.model_type == "glm5_next" else 0)
+    with mock.patch.object(indexer, "select_keys", wraps=indexer.select_keys) as select:
+        model(IDS)
+    return select.called
 
 
 @every_model
@@ -41,9 +55,10 @@ def test_patching_twice_changes_nothing_and_spares_other_models(kind):
     model = build(kind)
     sibling = type(model)(model.config)
     assert patch(model) is model
-    config, once = model.config, model(IDS, MASK).logits
-    assert torch.equal(patch(model)(IDS, MASK).logits, once)
-    assert len(model.get_decoder()._forward_pre_hooks) == 1
+    config, once = model.config, model(IDS, attention_mask=MASK).logits
+    hooks = dict(model.get_decoder()._forward_pre_hooks)
+    assert torch.equal(patch(model)(IDS, attention_mask=MASK).logits, once)
+    assert model.get_decoder()._forward_pre_hooks == hooks
     assert model.config is config
     assert model.get_decoder().config is config.get_text_config()
     assert not is_patched(sibling)
@@ -95,8 +110,8 @@ def test_a_refused_model_is_left_as_it_was():
     with pytest.raises(ValueError, match=r"layers\.1\.self_attn is a customised"):
         patch(model)
     assert not is_patched(model)
-    model.hf_quantizer, model.is_quantized = object(), True
-    with pytest.raises(ValueError, match="quantized"):
+    model.hf_quantizer, model.is_quantized, model.quantization_method = object(), True, "fp8"
+    with pytest.raises(ValueError, match=r'quantized with fp8: .*experts_implementation="sparsemesh"'):
         patch(model)
 
 
@@ -110,7 +125,7 @@ class Adapted(nn.Linear):
     (lambda linear: linear.register_forward_hook(lambda _, __, out: 2 * out), "hooks"),
     (lambda linear: setattr(linear, "bias", nn.Parameter(torch.ones(linear.out_features))), "bias"),
 ])  # fmt: skip
-def test_an_adapter_on_kv_b_proj_is_refused_before_or_after_patching(alter, cause):
+def test_a_kv_b_proj_that_may_not_be_linear_is_refused_before_or_after_patching(alter, cause):
     stock, ours = pair("deepseek_v32")
     for model, call in ((stock, patch), (ours, is_patched)):
         alter(model.model.layers[1].self_attn.kv_b_proj)
@@ -125,7 +140,7 @@ def test_a_parametrized_kv_b_proj_is_honoured():
     assert_close(ours(IDS).logits, stock(IDS).logits)
 
 
-@every_model
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm5_next", needs("deepseek_v4")])
 @pytest.mark.parametrize(("arguments", "cause"), [
     ({"output_attentions": True}, "output_attentions"),
     ({"is_causal": False}, "always causal"),
@@ -133,8 +148,6 @@ def test_a_parametrized_kv_b_proj_is_honoured():
     ({"attention_mask": {SPARSE: MASK}}, "is a dict"),
     ({"attention_mask": MASK[:, 1:]}, r"must be \[2, 37\]"),
     ({"attention_mask": MASK * (torch.arange(LENGTH) != 9)}, "holes"),
-    ({"position_ids": torch.arange(LENGTH)[None] % 20}, "packed"),
-    ({"cu_seq_lens_q": torch.tensor([0, 20, LENGTH])}, "packed"),
     ({"past_key_values": DynamicCache()}, r"DynamicCache\(config=model.config\)"),
 ])  # fmt: skip
 def test_what_cannot_be_honoured_is_refused(kind, arguments, cause):
@@ -156,7 +169,7 @@ def test_generating_after_right_padding_is_refused(cache):
         shared_pair("deepseek_v32")[1].generate(ids, attention_mask=mask, max_new_tokens=2, cache_implementation=cache)
 
 
-@every_model
+@pytest.mark.parametrize("kind", LATENT_MODELS)
 def test_stocks_cache_is_refused(kind):
     stock, ours = shared_pair(kind)
     with pytest.raises(ValueError, match="set up for an unpatched model"):
@@ -171,17 +184,30 @@ def test_a_cache_that_does_not_fit_the_call_is_refused():
         ours(IDS[:, -1:], MASK, past_key_values=ours(IDS[:, :-1]).past_key_values)
 
 
-@every_model
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm5_next", needs("mistral_large4"), needs("dots3_note")])
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @pytest.mark.parametrize("later", [(0, 9), (0, 2), (3, 5), (5, 0)], ids=str)
 def test_a_mask_that_changes_for_cached_tokens_is_refused(kind, static, later):
     ours, (ids, mask) = shared_pair(kind)[1], batch((0, 5))
     cache = StaticCache(ours.config, LENGTH) if static else DynamicCache(config=ours.config)
-    ours(ids[:, :-1], mask[:, :-1], past_key_values=cache)
+    ours(ids[:, :-1], attention_mask=mask[:, :-1], past_key_values=cache)
     with pytest.raises(ValueError, match="as it did before"):
-        ours(ids[:, -1:], batch(later)[1], past_key_values=cache)
+        ours(ids[:, -1:], attention_mask=batch(later)[1], past_key_values=cache)
 
 
 def test_going_round_the_models_call_is_refused():
     with pytest.raises(ValueError, match="call the model itself"):
         shared_pair("deepseek_v32")[1].model.forward(IDS)
+
+
+@pytest.mark.parametrize(("kind", "settings", "cause"), [
+    ("dots3_note", {"use_dsa": False}, "layer_types are full_attention and sliding_attention"),
+    ("deepseek_v4", {"compress_rates": {SELECTING: 20, COARSE: 30}}, "compress_rates are above the selector's 16"),
+])  # fmt: skip
+def test_a_config_that_we_cannot_run_keeps_its_attention_and_says_so(kind, settings, cause):
+    if kind not in MODELS:
+        pytest.skip("needs a newer transformers")
+    with pytest.warns(RuntimeWarning, match=f"keeps transformers' own attention.*{cause}"):
+        stock, ours = pair(kind, **settings)
+    assert not is_patched(ours)
+    assert_close(ours(IDS).logits, stock(IDS).logits)

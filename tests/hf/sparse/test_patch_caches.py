@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from sparse_models import LATENT, LENGTH, MODELS, assert_close, batch, closest_call, pair, shared_pair
+from sparse_models import LATENT, LENGTH, MODELS, assert_close, batch, closest_call, needs, pair, shared_pair
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, StaticCache
 
@@ -44,7 +44,8 @@ def in_pieces(model, ids, mask, cache, cuts):
 def test_generate_matches(kind, left, options):
     ids, mask = batch(left, length=22)
     options = options | {"max_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
-    stock, ours = shared_pair(kind)
+    options["suppress_tokens"] = [0]  # Padding's embedding is zero, so all its scores would tie.
+    stock, ours = copy.deepcopy(shared_pair(kind))  # A vision-language model remembers its last positions.
     with closest_call(stock) as gaps:
         expected = stock.generate(ids, attention_mask=mask, **options)
     assert min(gaps) > 1e-5, "stock's scores have a near tie, so either choice would be right: use other tokens"
@@ -60,10 +61,10 @@ def test_a_sequence_in_pieces_matches_stock_on_the_whole(kind, static, left, mon
     monkeypatch.setattr("sparsemesh.hf.sparse.cache.GROWTH", 8)
     (stock, ours), (ids, mask) = shared_pair(kind), batch(left)
     found = in_pieces(ours, ids, mask, new_cache(ours, static), (0, 1, 2, 11, 22, 23, 24, 25, 35, LENGTH))
-    assert_close(found[mask.bool()], stock(ids, mask).logits[mask.bool()])
+    assert_close(found[mask.bool()], stock(ids, attention_mask=mask).logits[mask.bool()])
 
 
-@every_model
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa", "glm5_next"])
 def test_the_cache_holds_the_latent(kind):
     (stock, ours), (ids, _) = shared_pair(kind), batch()
     theirs, layer = (model(ids).past_key_values.layers[1] for model in (stock, ours))
@@ -85,7 +86,7 @@ def test_the_cache_holds_the_latent(kind):
 
 def test_a_cache_can_be_cropped_forked_and_thinned():
     (stock, ours), (ids, mask) = shared_pair("glm_moe_dsa"), batch((0, 3, 5))
-    expected, cache = stock(ids, mask).logits, new_cache(ours)
+    expected, cache = stock(ids, attention_mask=mask).logits, new_cache(ours)
     in_pieces(ours, torch.cat((ids[:, :20], ids.flip(1)), 1), mask, cache, (0, 30))
     cache.crop(-10)
     in_pieces(ours, ids, mask, cache, (20, 25))
@@ -102,7 +103,7 @@ def test_a_cache_can_be_cropped_forked_and_thinned():
 def test_a_static_cache_can_be_reset(kind):
     (stock, ours), (ids, mask) = shared_pair(kind), batch()
     cache = new_cache(ours, static=True)
-    ours(*batch((4, 9)), past_key_values=cache)
+    ours(ids, attention_mask=batch((4, 9))[1], past_key_values=cache)
     cache.reset()
     assert_close(in_pieces(ours, ids, mask, cache, (0, 20, LENGTH)), stock(ids).logits)
 
@@ -148,10 +149,39 @@ def test_a_decode_step_pools_one_pool_copies_no_cache_and_reads_nothing_back(mon
         assert old.data_ptr() == new.data_ptr()
 
 
+@every_model
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_no_familys_decode_step_reads_anything_back(kind, static, monkeypatch):
+    ours, (ids, mask) = shared_pair(kind)[1], batch((0, 3))
+    cache, positions = new_cache(ours, static), torch.tensor([[LENGTH - 1], [LENGTH - 4]])
+    ours(ids[:, :-1], attention_mask=mask[:, :-1], past_key_values=cache)
+    monkeypatch.setattr(padding, "_is_free_to_read", lambda _: False)
+    monkeypatch.setattr("sparsemesh.hf.experts.forward.fused_moe", lambda hidden, *_, **__: hidden)  # A CPU's reads.
+    with Reads() as reads:
+        ours(ids[:, -1:], attention_mask=mask, position_ids=positions, past_key_values=cache)
+    assert reads.count == 0
+
+
+@pytest.mark.parametrize("kind", [needs("deepseek_v4"), needs("mistral_large4"), needs("dots3_note")])
+def test_rejected_drafts_are_cropped(kind):
+    (stock, ours), ids = shared_pair(kind), batch((0,), length=12)[0].repeat(1, 2)
+    options = {"max_new_tokens": 8, "suppress_tokens": [0]}
+    assert torch.equal(ours.generate(ids, prompt_lookup_num_tokens=3, **options), stock.generate(ids, **options))
+
+
+@pytest.mark.parametrize("kind", [needs("deepseek_v4")])
+def test_deepseek_v4_keeps_stocks_cache(kind):
+    (stock, ours), (ids, mask) = shared_pair(kind), batch()
+    expected = stock(ids).logits
+    for first, second in ((stock, ours), (ours, stock)):
+        in_pieces(first, ids, mask, cache := new_cache(first), (0, 22))
+        assert_close(in_pieces(second, ids, mask, cache, (22, 23, LENGTH)), expected[:, 22:])
+
+
 @pytest.mark.parametrize("kind", ["deepseek_v32", "glm5_next"])
 def test_decoding_from_a_static_cache_compiles_once(kind):
     (stock, ours), (ids, mask) = shared_pair(kind), batch((0, 3))
-    expected, cache, graphs = stock(ids, mask).logits, new_cache(ours, static=True), []
+    expected, cache, graphs = stock(ids, attention_mask=mask).logits, new_cache(ours, static=True), []
     ours(ids[:, :32], mask[:, :32], past_key_values=cache)
     torch.compiler.reset()
     step = torch.compile(ours.__call__, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)

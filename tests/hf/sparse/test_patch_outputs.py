@@ -4,37 +4,24 @@ import copy
 
 import pytest
 import torch
-from sparse_models import MODELS, assert_close, batch, pair, same_choices, shared_pair
+from sparse_models import MODELS, SLIDING, assert_same, batch, needs, outputs, pair, same_choices, shared_pair
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from sparsemesh.hf.experts import forward
 from sparsemesh.hf.sparse import attention
-from sparsemesh.hf.sparse.releases import index_rows
+from sparsemesh.hf.sparse.releases import DYNAMIC_LAYER, index_rows
 from sparsemesh.tools.sparse.bench_layer import layer_works
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 every_model = pytest.mark.parametrize("kind", MODELS)
+REAL_WIDTHS = {
+    "axk2": {"kv_lora_rank": 128, "qk_rope_head_dim": 32},
+    "deepseek_v4": {"head_dim": 512, "sliding_window": 128},
+    "dots3_note": {"head_dim": 74, "swa_head_dim": 256, "swa_qk_nope_head_dim": 192, "swa_v_head_dim": 128},
+}
 PADDED = {"left": (0, 3, 0, 6, 35), "right": (0, 0, 7, 9, 0)}
-
-
-def outputs(model, ids, mask):
-    """The real tokens' logits, and the gradients of a random mix of them."""
-    model.zero_grad()
-    logits = model(ids, attention_mask=None if mask.all() else mask, use_cache=False).logits[mask.bool()]
-    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)).to(logits))
-    gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
-    # These are three sums that nearly cancel, so their rounding is on the scale of the sums beside them.
-    for name in [name for name in gradients if name.endswith("_hc.scale")]:
-        gradients[name] = torch.cat((gradients[name], gradients[name.replace(".scale", ".base")]))
-    return {"logits": logits.detach()} | gradients
-
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    assert any("kv_b_proj" in name for name in found)
-    for name in expected:
-        assert_close(found[name], expected[name], name)
 
 
 def compare(stock, ours, ids, mask):
@@ -65,9 +52,45 @@ def test_fewer_tokens_than_a_pool_or_top_k(kind):
     compare(*shared_pair(kind), *batch(left=(0, 1), length=3))
 
 
-def test_queries_in_chunks(monkeypatch):
+@pytest.mark.parametrize("kind", ["hy_v4", needs("deepseek_v4")])
+def test_queries_in_chunks(kind, monkeypatch):
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 20)
-    compare(*shared_pair("deepseek_v32"), *batch(left=(0, 3)))
+    compare(*shared_pair(kind), *batch(left=(0, 3)))
+
+
+@pytest.mark.parametrize("kind", [needs("deepseek_v4")])
+def test_long_lists_of_all_compressed_rows_are_not_kept_for_backward(kind, monkeypatch):
+    (stock, ours), (ids, mask) = shared_pair(kind), batch(left=(0, 3))
+
+    def widths_kept():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            ours(ids, attention_mask=mask, use_cache=False)
+        return {each.shape[2] for each in kept if each.dtype == torch.int32 and each.dim() == 3}
+
+    assert widths_kept() == {5, 5 + 3, 5 + 7}  # The window, with the top-k, and with a row for every 6 tokens.
+    monkeypatch.setattr("sparsemesh.hf.sparse.families.deepseek_v4.LONGEST_KEPT", 6)
+    assert widths_kept() == {5, 5 + 3}
+    compare(stock, ours, ids, mask)
+
+
+@pytest.mark.parametrize("kind", [needs("deepseek_v4")])
+def test_only_sliding_layers(kind):
+    stock, ours = pair(kind, layer_types=[SLIDING] * 3)
+    compare(stock, ours, *batch(left=(0, 3)))
+    ids, mask = batch(left=(0, 3))
+    assert torch.equal(*(model.generate(ids, attention_mask=mask, max_new_tokens=3) for model in (ours, stock)))
+
+
+@pytest.mark.parametrize("kind", [needs("mistral_large4")])
+def test_a_prompt_with_an_image(kind):
+    ids, mask = batch(left=(0,))
+    image = {"pixel_values": torch.randn(1, 3, 8, 8), "image_sizes": torch.tensor([[8, 8]])}
+    stock, ours = pair(kind)
+    ids[ids == stock.config.image_token_id] += 1
+    ids[0, 4:8] = stock.config.image_token_id
+    with same_choices(stock, ours, mask):
+        assert_same(outputs(ours, ids, mask, **image), outputs(stock, ids, mask, **image))
 
 
 @pytest.mark.parametrize(("kind", "settings", "expected"), [
@@ -88,7 +111,15 @@ def test_gradient_checkpointing(kind, reentrant):
     ours, inputs = shared_pair(kind)[1], batch(left=(0, 3))
     checkpointed = copy.deepcopy(ours).train()
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same(outputs(checkpointed, *inputs), outputs(ours, *inputs))
+    if reentrant and kind == "mistral_large4":
+        with pytest.raises(ValueError, match=r"share their latents, .* use_reentrant=False"):
+            checkpointed(inputs[0])
+        for layer in checkpointed.get_decoder().layers:  # As another library's, whose settings cannot be read.
+            layer._gradient_checkpointing_func = lambda *call: checkpoint(*call, use_reentrant=True)
+        with pytest.raises(ValueError, match=r"share their latents, .* use_reentrant=False"):
+            outputs(checkpointed, *inputs)
+    else:
+        assert_same(outputs(checkpointed, *inputs), outputs(ours, *inputs))
 
 
 @every_model
@@ -98,10 +129,11 @@ def test_autocast_is_as_accurate_as_stocks_and_caches_its_dtype(kind):
     exact = outputs(stock, *inputs)
     with torch.autocast("cpu", torch.bfloat16):
         found, plain = outputs(ours, *inputs), outputs(stock, *inputs)
-        layers = ours(*inputs).past_key_values.layers
-    for name in (name for name in exact if name == "logits" or "kv_b_proj" in name):
+        layers = ours(inputs[0], attention_mask=inputs[1]).past_key_values.layers
+    for name in (name for name in exact if name == "logits" or "kv_b_proj" in name or "attn.kv_proj" in name):
         assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
-    held = [each for layer in layers if hasattr(layer, "keys") for each in (layer.keys, index_rows(layer))]
+    held = [getattr(layer, "keys", None) for layer in layers]
+    held += [index_rows(layer) for layer in layers if isinstance(layer, DYNAMIC_LAYER)]
     assert {each.dtype for each in held if each is not None} == {torch.bfloat16}
 
 
@@ -118,6 +150,7 @@ def test_on_a_gpu_past_top_k(kind):
 @every_model
 def test_on_a_gpu_at_the_real_widths_it_is_as_accurate_as_stock(kind):
     widths = {"kv_lora_rank": 512, "index_head_dim": 128} | ({} if kind == "glm5_next" else {"qk_rope_head_dim": 64})
+    widths |= REAL_WIDTHS.get(kind, {})
     models = pair(kind, index_topk=152, num_experts_per_tok=4, initializer_range=0.05, **widths)
     (stock, ours), inputs = (model.cuda() for model in models), [each.cuda() for each in batch((0, 3), length=150)]
     exact = outputs(stock, *inputs)

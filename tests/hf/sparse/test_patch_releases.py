@@ -11,19 +11,22 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
 from sparsemesh.hf import patch
 from sparsemesh.hf.sparse import patching
+from sparsemesh.hf.sparse.families import SINCE
+from sparsemesh.hf.sparse.indexer import Indexer
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
-REFUSAL = r"patch does not work under transformers .*{}.*; run `pip install 'transformers>=5.17,<=5.0'`"
+REFUSAL = r"patch does not work under transformers .*{}.*; run `pip install --upgrade 'transformers>=5.17,<=5.0'`"
 ATTENTION = deepseek.DeepseekV32Attention
 
 
 @pytest.fixture(autouse=True)
 def _untested(monkeypatch):
     monkeypatch.setattr(patching, "NEWEST_TESTED", "5.0")
+    monkeypatch.setattr(patching, "OLDEST_TESTED", "5.0")
 
 
 def is_patched(model):
-    return bool(model.get_decoder()._forward_pre_hooks)
+    return any(isinstance(each, Indexer) for each in model.modules())
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -65,7 +68,24 @@ def test_a_release_that_differs_is_refused_and_the_model_left_alone(owner, name,
 
 def test_a_release_that_lacks_a_name_is_refused(monkeypatch):
     model = build("deepseek_v32")
-    monkeypatch.delitem(sys.modules, "sparsemesh.hf.sparse.layers", raising=False)
+    monkeypatch.delitem(sys.modules, "sparsemesh.hf.sparse.families.deepseek_v32", raising=False)
     monkeypatch.delattr(deepseek, "DeepseekV32Indexer")
     with pytest.raises(ImportError, match=REFUSAL.format("DeepseekV32Indexer")):
         patch(model)
+
+
+def test_a_family_that_the_release_lacks_disables_no_other(monkeypatch):
+    model = build("glm_moe_dsa")
+    for name in [name for name in sys.modules if name.startswith("sparsemesh.hf.sparse.families.")]:
+        monkeypatch.delitem(sys.modules, name)
+    for kind in SINCE.keys() - {"glm_moe_dsa"}:
+        monkeypatch.setitem(sys.modules, f"transformers.models.{kind}", None)
+    assert is_patched(patch(model))
+
+
+def test_a_family_that_is_too_old_keeps_its_attention_and_says_so(monkeypatch):
+    monkeypatch.setitem(SINCE, "glm_moe_dsa", "9.0")
+    with pytest.warns(RuntimeWarning, match="glm_moe_dsa keeps transformers' own attention.*transformers>=9.0"):
+        model = patch(build("glm_moe_dsa"))
+    assert not is_patched(model)
+    assert model.config._experts_implementation == "sparsemesh"

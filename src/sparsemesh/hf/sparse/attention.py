@@ -1,95 +1,157 @@
 """Multi-head latent attention with `kv_b_proj` absorbed: its key half acts on the queries, its value half after."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sparsemesh.hf.experts.adapters import unwrapped
+from sparsemesh.hf.sparse.absorbing import check_absorbable, matrix_of
 from sparsemesh.hf.sparse.by_head import by_head
 from sparsemesh.hf.sparse.cache import add_latent, layer_of, mark_padding
-from sparsemesh.hf.sparse.padding import Padding
+from sparsemesh.hf.sparse.documents import Documents
+from sparsemesh.hf.sparse.padding import Layout, Padding
+from sparsemesh.hf.sparse.releases import cache_in
 from sparsemesh.hf.sparse.rotary import Angles, rotate
+from sparsemesh.hf.sparse.wrappers import summing_gradients
 from sparsemesh.sparse.api import sparse_attention
 
 QUERIES_AT_ONCE = 8192
 """Absorbed queries and outputs are several times wider than plain ones: 36 GB at 128k tokens of DeepSeek-V3.2."""
 
 
-def attend(
-    module: Any, hidden: Tensor, angles: Angles | None, padding: Any, cache: Any, earlier: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """An attention layer's output, and its selection. A layer with no indexer uses the `earlier` selection."""
-    padding = Padding() if padding is None else padding
-    _check(module, padding)
-    rank, indexer = module.kv_lora_rank, module.indexer
-    q_latent = module.q_a_layernorm(module.q_a_proj(hidden))
-    q = module.q_b_proj(q_latent).unflatten(2, (module.num_heads, module.qk_head_dim))
-    compressed = module.kv_a_proj_with_mqa(hidden)
-    # Autocast leaves the norm in float32, and a KV cache in float32 would be cast whole at every step.
-    latent = module.kv_a_layernorm(compressed[..., :rank]).to(q.dtype)
-    q, q_rope = q.split((module.qk_nope_head_dim, module.qk_rope_head_dim), 3)
-    if angles is not None:
-        q_rope = rotate(q_rope, angles, interleaved=True)
-        latent = torch.cat((latent, rotate(compressed[:, :, None, rank:], angles, interleaved=True)[:, :, 0]), 2)
+class Queries(NamedTuple):
+    """What a layer makes of its input, besides the latent."""
 
-    layer, seen = None, 0
-    if cache is not None:
-        spare = 0 if indexer is None else indexer.spare
-        layer = layer_of(cache, module.layer_idx, latent.shape[2], spare)
+    q: Tensor
+    """`[batch, t, heads, qk_head_dim]`, not yet rotated. Under tensor parallelism these are this rank's heads."""
+    for_indexer: Tensor
+    gate: Tensor | None = None
+    """`[batch, t, heads, v_head_dim or 1]`. Its sigmoid scales the output."""
+
+
+class Latents(NamedTuple):
+    """All the rows that a layer can attend to."""
+
+    rows: Tensor
+    layer: Any = None
+    """The layer of the KV cache that has room for the indexer."""
+    seen: int | Tensor = 0
+    """The tokens that it held before this call."""
+
+
+class LatentAttention(nn.Module):
+    """DeepSeek-V3.2's layer. A family puts this before its own class, and overrides the steps in which it differs."""
+
+    interleaved = True
+    """Whether the rotary pairs are neighbours, and not half a row apart."""
+    hands_on = False
+    """Whether the selection is returned too, for the layers that have no indexer."""
+
+    def forward(
+        self: Any, hidden_states: Tensor, position_embeddings: Angles | None = None, attention_mask: Any = None,
+        *, prev_topk_indices: Tensor | None = None, **named: Any,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        """The output, no attention weights, and perhaps the selection."""
+        layout, angles = check_call(self, attention_mask), position_embeddings if self.qk_rope_head_dim else None
+        check_absorbable(self.kv_b_proj, is_running=True)  # Adapters are often added after patching.
+        q, for_indexer, gate = self.queries(hidden_states, named)
+        latents = self.latents(hidden_states, q, angles, layout, named)
+        chosen = prev_topk_indices
+        if self.indexer is not None:
+            chosen = self.indexer(hidden_states, for_indexer, angles, layout, latents.layer, latents.seen)
+        if chosen is None:
+            raise ValueError(
+                f'layer {self.layer_idx} is "shared", but the layer before it selects nothing: fix config.indexer_types'
+            )
+        matrices = matrix_of(self.kv_b_proj, q, self.kv_lora_rank).unflatten(0, (q.shape[2], -1))
+        out = in_chunks(partial(_absorbed, self, matrices, latents.rows), *self.split_queries(q, angles), chosen)
+        out = self.output(out, gate)
+        return (out, None, chosen) if self.hands_on else (out, None)
+
+    def queries(self: Any, hidden: Tensor, named: Mapping[str, Any]) -> Queries:
+        """From the layer's input and keywords."""
+        q_latent = self.q_a_layernorm(self.q_a_proj(hidden))
+        return Queries(self.q_b_proj(q_latent).unflatten(2, (-1, self.qk_head_dim)), q_latent)
+
+    def split_queries(self: Any, q: Tensor, angles: Angles | None) -> tuple[Tensor, Tensor]:
+        """The part that `kv_b_proj` meets, and the rotated one."""
+        q, rope = q.split((self.qk_nope_head_dim, self.qk_rope_head_dim), 3)
+        return q, rope if angles is None else rotate(rope, angles, interleaved=self.interleaved)
+
+    def normalized(self: Any, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        """The two parts of what `kv_a_proj_with_mqa` gives."""
+        return self.kv_a_layernorm(latent), rope
+
+    def new_latents(self: Any, hidden: Tensor, angles: Angles | None) -> tuple[Tensor, Tensor]:
+        """`[batch, t, kv_lora_rank]`, and the rotated part of the keys."""
+        compressed = self.kv_a_proj_with_mqa(hidden)
+        latent, rope = self.normalized(*compressed.split((self.kv_lora_rank, self.qk_rope_head_dim), 2))
+        if angles is not None:
+            rope = rotate(rope[:, :, None], angles, interleaved=self.interleaved)[:, :, 0]
+        # Autocast leaves a norm in float32, and a KV cache in float32 would be cast whole at every step.
+        return latent.to(compressed.dtype), rope.to(compressed.dtype)
+
+    def latents(
+        self: Any, hidden: Tensor, q: Tensor, angles: Angles | None, layout: Layout, named: Mapping[str, Any]
+    ) -> Latents:
+        """The new ones, after those of the KV cache."""
+        latent, rope = self.new_latents(hidden, angles)
+        if q.shape[2] < self.num_heads:  # transformers sees to the rotary part itself.
+            latent = summing_gradients(latent, unwrapped(self.kv_b_proj))
+        held: Latents = self.cached(torch.cat((latent, rope), 2), layout, cache_in(named))
+        return held._replace(rows=held.rows.to(q.dtype))
+
+    def cached(self: Any, rows: Tensor, layout: Layout, cache: Any) -> Latents:
+        """Add `rows [batch, t, width]` to the KV cache, if there is one."""
+        if cache is None or isinstance(layout, Documents):
+            return Latents(rows)
+        spare = 0 if self.indexer is None else self.indexer.spare
+        layer = layer_of(cache, self.layer_idx, rows.shape[2], spare)
         seen = layer.get_seq_length() + 0  # A static layer returns its own counter, which it is about to advance.
-        latent = add_latent(layer, mark_padding(cache, layer, latent, padding.real), spare).to(q.dtype)
-        padding.record(cache)
-    chosen = earlier if indexer is None else indexer(hidden, q_latent, angles, padding, layer, seen)
-    if chosen is None:
-        raise ValueError(
-            f'layer {module.layer_idx} is "shared", but the layer before it selects nothing: fix config.indexer_types'
-        )
+        rows = add_latent(layer, mark_padding(cache, layer, rows, layout.real), spare)
+        layout.record(cache)
+        return Latents(rows, layer, seen)
 
-    size = max(1, QUERIES_AT_ONCE // max(1, hidden.shape[0]))
-    if hidden.shape[1] <= size:
-        out = _absorbed(module, latent, q, q_rope, chosen)
-    else:
-        parts = zip(q.split(size, 1), q_rope.split(size, 1), chosen.split(size, 1), strict=True)
-        out = torch.cat([_absorbed(module, latent, *part) for part in parts], 1)
-    return module.o_proj(out), chosen
+    def output(self: Any, out: Tensor, gate: Tensor | None) -> Tensor:
+        """From the heads' `[batch, t, heads, v_head_dim]`."""
+        projected: Tensor = self.o_proj((out if gate is None else out * gate.sigmoid()).flatten(2))
+        return projected
 
 
-def _absorbed(module: Any, latent: Tensor, q: Tensor, q_rope: Tensor, chosen: Tensor) -> Tensor:
-    matrices = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
+def _absorbed(module: Any, matrices: Tensor, latents: Tensor, q: Tensor, q_rope: Tensor, chosen: Tensor) -> Tensor:
     to_keys, to_values = matrices.split((module.qk_nope_head_dim, module.v_head_dim), 1)
     q = by_head(q, to_keys, q_rope)
-    mixed = sparse_attention(q, latent, chosen, value_dim=module.kv_lora_rank, scale=module.scaling)
-    return by_head(mixed, to_values.mT).flatten(2)
+    mixed, lse = sparse_attention(
+        q, latents, chosen, value_dim=module.kv_lora_rank, scale=module.scaling, return_lse=True
+    )
+    sinks: Any = getattr(module, "sinks", None)
+    return with_sinks(by_head(mixed, to_values.mT), lse, sinks.to_local() if hasattr(sinks, "to_local") else sinks)
 
 
-def _check(module: Any, padding: Any) -> None:
-    if not isinstance(padding, Padding):
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more logit for each head, with no value. So it only takes its part of the probability away."""
+    return out if sinks is None else out * (lse - sinks).sigmoid().to(out.dtype)[..., None]
+
+
+def in_chunks(attend: Callable[..., Tensor], *by_query: Tensor) -> Tensor:
+    """`attend` of tensors `[batch, t, ...]`, for a bounded number of queries at a time."""
+    batch, queries = by_query[0].shape[:2]
+    size = max(1, QUERIES_AT_ONCE // max(1, batch))
+    if queries <= size:
+        return attend(*by_query)
+    return torch.cat([attend(*part) for part in zip(*(each.split(size, 1) for each in by_query), strict=True)], 1)
+
+
+def check_call(module: Any, mask: Any) -> Layout:
+    """What an attention layer was given for a mask, if it can honour that and its own settings."""
+    if not (mask is None or isinstance(mask, (Padding, Documents))):
         raise ValueError("a patched layer cannot apply a mask tensor: call the model itself, not its forward or layers")
     if module.training and module.attention_dropout:
         raise ValueError(
             f"attention_dropout is {module.attention_dropout}, and sparse attention has none: "
             "load the model with attention_dropout=0.0"
         )
-    check_absorbable(module.kv_b_proj)  # Adapters are often added after patching.
-
-
-def check_absorbable(projection: Any) -> None:
-    """Only the weight of `kv_b_proj` is used, so refuse a module that would do anything more when called."""
-    # accelerate's wrapper only moves tensors, and a weight that it has offloaded is on the meta device.
-    is_placed = hasattr(projection, "_hf_hook")
-    if type(projection).forward is not nn.Linear.forward:
-        cause = f"is a {type(projection).__module__}.{type(projection).__name__}"
-    elif (
-        projection._forward_hooks or projection._forward_pre_hooks or ("forward" in vars(projection) and not is_placed)
-    ):
-        cause = "has hooks"
-    elif projection.bias is not None:
-        cause = "has a bias"
-    elif hasattr(projection.weight, "__tensor_flatten__") or (is_placed and projection.weight.is_meta):
-        cause = "has a quantized, sharded or offloaded weight"
-    else:
-        return
-    raise ValueError(
-        f"kv_b_proj {cause}, but sparse attention reads its weight and never calls it: keep it a plain nn.Linear, "
-        "by merging the adapter or leaving kv_b_proj out of what is adapted, quantized or sharded"
-    )
+    return Padding() if mask is None else mask

@@ -8,61 +8,138 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsemesh.hf.sparse.cache import add_index_rows, pooled_keys
-from sparsemesh.hf.sparse.padding import Padding
+from sparsemesh.hf.sparse.documents import Documents
+from sparsemesh.hf.sparse.padding import Layout, Padding
 from sparsemesh.hf.sparse.rotary import Angles, rotate
+from sparsemesh.hf.sparse.within import select_within
 from sparsemesh.sparse.api import pool_keys, select_keys
 
 
-def choose_tokens(
-    indexer: Any, hidden: Tensor, q_latent: Tensor, angles: Angles, padding: Padding, layer: Any, seen: int | Tensor
-) -> Tensor:
-    """`[batch, t, index_topk]` rows of the KV cache's `layer`, which held `seen` tokens before these."""
-    q, new = _project(indexer, hidden, q_latent)
-    rope, interleaved = indexer.qk_rope_head_dim, indexer.interleaved
-    q, new = (
-        torch.cat((rotate(each[..., :rope], angles, interleaved=interleaved), each[..., rope:]), 3)
-        for each in (q, new[:, :, None])
-    )
-    new = new[:, :, 0]
-    keys = new if layer is None else add_index_rows(layer, new, seen)
-    first = _first_position(seen, padding, hidden)
-    if padding.start is not None:
-        positions = _count_from(first, hidden.shape[1], hidden)
-        moved = _take(new, positions + padding.start[:, None] - seen)
-        _put(keys, positions, moved)
-    return _select(indexer, hidden, q, keys, first, padding, pool=1, tail=False)
+class Indexer(nn.Module):
+    """What `patch` freezes."""
 
 
-def choose_pools(
-    indexer: Any, hidden: Tensor, q_latent: Tensor, padding: Padding, layer: Any, seen: int | Tensor
-) -> Tensor:
-    """The same for an indexer that chooses whole pools. Only the pools that these tokens can complete are pooled."""
-    q, new = _project(indexer, hidden, q_latent)
-    gates = F.linear(hidden, indexer.index_kpool_compress_gate).to(new.dtype)
-    pool, bias, first = indexer.index_kpool, indexer.index_kpool_compress_ape, _first_position(seen, padding, hidden)
-    rows = torch.cat((new, gates), 2)
+class _LatentIndexer(Indexer):
+    def queries(self: Any, hidden: Tensor, given: Tensor) -> Tensor:
+        """`[batch, t, heads, dim]`, from the layer's input and what the layer made `for_indexer`."""
+        q: Tensor = self.wq_b(given).unflatten(2, (self.n_heads, self.head_dim))
+        return q
+
+    def new_keys(self: Any, hidden: Tensor, q: Tensor) -> Tensor:
+        """`[batch, t, dim]`. The norm may be in float32, and such a cache would be cast whole at every step."""
+        keys: Tensor = self.k_norm(self.wk(hidden).to(self.k_norm.weight.dtype))
+        return keys.to(q.dtype)
+
+    def choose(
+        self: Any, hidden: Tensor, q: Tensor, keys: Tensor, layout: Layout, seen: int | Tensor, pool: int, tail: bool
+    ) -> Tensor:
+        """Rows of the KV cache."""
+        dtype = self.weights_proj.weight.dtype
+        weights = self.weights_proj(hidden.to(dtype) if dtype.is_floating_point else hidden).float()
+        chosen = select(
+            q, keys, weights * self.n_heads**-0.5, self.index_topk // pool, layout, seen, pool, tail, self.softmax_scale
+        )
+        if isinstance(layout, Documents):
+            return chosen
+        if layout.start is not None:
+            chosen = torch.where(chosen < 0, chosen, chosen + layout.start.int()[:, None, None])
+        return chosen if layout.real is None else chosen.masked_fill_(~layout.real[:, :, None], -1)
+
+
+class TokenIndexer(_LatentIndexer):
+    """It chooses single tokens."""
+
+    spare = 0
+    interleaved = True
+    """Whether the rotary pairs are neighbours, and not half a row apart."""
+    rotates_last = False
+    """Whether the rotary part ends a head, and does not begin it."""
+
+    @torch.no_grad()
+    def forward(
+        self: Any, hidden: Tensor, given: Tensor, angles: Angles | None, layout: Layout, layer: Any, seen: int | Tensor
+    ) -> Tensor:
+        """`[batch, t, index_topk]` rows of the KV cache's `layer`, which held `seen` tokens before these."""
+        q = self.queries(hidden, given)
+        new = self.new_keys(hidden, q)
+        if angles is not None:
+            q, new = self.rotated(q, angles), self.rotated(new[:, :, None], angles)[:, :, 0]
+        keys = new if layer is None else add_index_rows(layer, new, seen)
+        if isinstance(layout, Padding) and layout.start is not None:
+            positions = _count_from(seen - layout.start, hidden.shape[1], hidden)
+            _put(keys, positions, take(new, positions + layout.start[:, None] - seen))
+        chosen: Tensor = self.choose(hidden, q, keys, layout, seen, 1, False)
+        return chosen
+
+    def rotated(self: Any, x: Tensor, angles: Angles) -> Tensor:
+        """Of `x [batch, t, heads, dim]`."""
+        first = self.head_dim - self.qk_rope_head_dim if self.rotates_last else 0
+        before, rope, after = x.tensor_split((first, first + self.qk_rope_head_dim), 3)
+        return torch.cat((before, rotate(rope, angles, interleaved=self.interleaved), after), 3)
+
+
+class PoolIndexer(_LatentIndexer):
+    """It chooses whole pools, and has no rotary part."""
+
+    @property
+    def spare(self: Any) -> int:
+        """The columns that each cached token lends to the pooled keys."""
+        return -(-int(self.head_dim) // int(self.index_kpool))
+
+    @torch.no_grad()
+    def forward(
+        self: Any, hidden: Tensor, given: Tensor, angles: None, layout: Layout, layer: Any, seen: int | Tensor
+    ) -> Tensor:
+        """The rows of the KV cache that each query attends to."""
+        q, pool, bias = self.queries(hidden, given), self.index_kpool, self.index_kpool_compress_ape
+        gates = F.linear(hidden, self.index_kpool_compress_gate).to(q.dtype)
+        rows = torch.cat((self.new_keys(hidden, q), gates), 2)
+        if isinstance(layout, Documents):
+            keys = _pooled(rows, layout.pools(pool)[0], bias)
+        else:
+            keys = _with_new_pools(rows, bias, layout, layer, seen)
+        chosen: Tensor = self.choose(hidden, q, keys, layout, seen, pool, self.index_kpool_always_select_tail)
+        return chosen
+
+
+def _pooled(rows: Tensor, members: Tensor, bias: Tensor) -> Tensor:
+    keys, gates = take(rows, members.flatten(1)).chunk(2, 2)
+    return pool_keys(keys, gates, bias)
+
+
+def _with_new_pools(new: Tensor, bias: Tensor, padding: Padding, layer: Any, seen: int | Tensor) -> Tensor:
+    """All the pooled keys. Only the pools that the `new` keys and gates can complete are pooled."""
+    (batch, tokens, _), (pool, dim) = new.shape, bias.shape
     if layer is None:
-        keys = new.new_zeros(new.shape[0], new.shape[1] // pool, new.shape[2])
+        rows, keys = new, new.new_zeros(batch, tokens // pool, dim)
     else:
-        rows, keys = add_index_rows(layer, rows, seen), pooled_keys(layer, pool, new.shape[2])
+        rows, keys = add_index_rows(layer, new, seen), pooled_keys(layer, pool, dim)
     if keys.shape[1]:
         # A pool that is not yet whole gets a wrong key, which no query sees before it is written again. One past the
         # end becomes a repeat of the last, and writes the same key twice.
-        pools = _count_from(first // pool, (hidden.shape[1] + pool - 1) // pool, hidden).clamp(max=keys.shape[1] - 1)
-        members = (pools[:, :, None] * pool + torch.arange(pool, device=pools.device)).flatten(1)
-        members = members if padding.start is None else members + padding.start[:, None]
-        member_keys, member_gates = _take(rows, members).chunk(2, 2)
-        _put(keys, pools, pool_keys(member_keys, member_gates, bias))
-    return _select(indexer, hidden, q, keys, first, padding, pool=pool, tail=indexer.index_kpool_always_select_tail)
+        first = _first_position(seen, padding, new) // pool
+        pools = _count_from(first, (tokens + pool - 1) // pool, new).clamp(max=keys.shape[1] - 1)
+        members = pools[:, :, None] * pool + torch.arange(pool, device=pools.device)
+        members = members if padding.start is None else members + padding.start[:, None, None]
+        _put(keys, pools, _pooled(rows, members, bias))
+    return keys
 
 
-def _project(indexer: Any, hidden: Tensor, q_latent: Tensor) -> tuple[Tensor, Tensor]:
-    q = indexer.wq_b(q_latent).unflatten(2, (indexer.n_heads, indexer.head_dim))
-    # Autocast leaves the norm in float32, and a cache in float32 would be cast whole at every step.
-    return q, indexer.k_norm(indexer.wk(hidden)).to(q.dtype)
+def select(
+    q: Tensor, keys: Tensor, weights: Tensor, select_k: int, layout: Layout, seen: int | Tensor,
+    pool: int, tail: bool, scale: float,
+) -> Tensor:  # fmt: skip
+    """`select_keys`. Tokens count from the first real one of a padded row, and from the start of a packed one."""
+    keys = keys.to(q.dtype)
+    if isinstance(layout, Padding):
+        first = _first_position(seen, layout, q)
+        return select_keys(q, keys, weights, select_k, first_pos=first, pool=pool, scale=scale, tail=tail)
+    places = layout.rows(), layout.own_origins(), layout.segments
+    chosen: Tensor = select_within(select_k, pool, tail, scale, q, keys, weights, *places)
+    return chosen
 
 
 def _first_position(seen: int | Tensor, padding: Padding, like: Tensor) -> int | Tensor:
@@ -78,23 +155,10 @@ def _count_from(first: int | Tensor, count: int, like: Tensor) -> Tensor:
     return (steps + (first.clamp(min=0)[:, None] if isinstance(first, Tensor) else first)).expand(like.shape[0], -1)
 
 
-def _take(rows: Tensor, which: Tensor) -> Tensor:
+def take(rows: Tensor, which: Tensor) -> Tensor:
+    """Of `rows [batch, tokens, dim]`, those at `which [batch, n]`. Past the end, the last."""
     return rows.gather(1, which.clamp(max=rows.shape[1] - 1)[:, :, None].expand(-1, -1, rows.shape[2]))
 
 
 def _put(rows: Tensor, which: Tensor, new: Tensor) -> None:
     rows.scatter_(1, which[:, :, None].expand_as(new), new.to(rows.dtype))
-
-
-def _select(
-    indexer: Any, hidden: Tensor, q: Tensor, keys: Tensor, first: int | Tensor, padding: Padding,
-    *, pool: int, tail: bool,
-) -> Tensor:  # fmt: skip
-    weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float() * indexer.n_heads**-0.5
-    chosen = select_keys(
-        q, keys.to(q.dtype), weights, indexer.index_topk // pool,
-        first_pos=first, pool=pool, scale=indexer.softmax_scale, tail=tail,
-    )  # fmt: skip
-    if padding.start is not None:
-        chosen = torch.where(chosen < 0, chosen, chosen + padding.start.int()[:, None, None])
-    return chosen if padding.real is None else chosen.masked_fill_(~padding.real[:, :, None], -1)

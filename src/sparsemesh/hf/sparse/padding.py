@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.hf.sparse.cache import cached_padding
+from sparsemesh.hf.sparse.documents import Documents
 
 _RECORD = "_sparsemesh_padded_sides"
 _MISFIT = (
@@ -34,9 +35,13 @@ class Padding(NamedTuple):
         setattr(cache, _RECORD, (self.start is not None, self.on_right))
 
 
+Layout = Padding | Documents
+"""How the sequences lie in the rows of a batch."""
+
+
 def require(holds: Tensor, message: str, *, wait: bool = True) -> None:
     """Raise unless `holds`. Where the host cannot or should not wait for the answer, the device asserts it."""
-    if not (wait and _can_wait(holds)):
+    if not (wait and can_wait(holds)):
         torch._assert_async(holds, message)
     elif not holds:
         raise ValueError(message)
@@ -46,12 +51,16 @@ def _is_free_to_read(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _can_wait(tensor: Tensor) -> bool:
+def can_wait(tensor: Tensor) -> bool:
+    """Whether the host may read it now."""
     return not (torch.compiler.is_compiling() or is_capturing(tensor.device))
 
 
-def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:
-    """Check and reduce `mask [batch, cached + t]`, for the tokens or embeddings `new [batch, t, ...]`."""
+def read_padding(mask: Tensor | None, new: Tensor, cache: Any, is_marked: bool) -> Padding:
+    """Check and reduce `mask [batch, cached + t]`, for the tokens or embeddings `new [batch, t, ...]`.
+
+    If the KV cache `is_marked` where it was padded, the mask is held to that.
+    """
     seen = 0 if cache is None else cache.get_seq_length()
     was_left, was_right = getattr(cache, _RECORD, (False, False))
     if mask is None:
@@ -67,14 +76,14 @@ def read_padding(mask: Tensor | None, new: Tensor, cache: Any) -> Padding:
     real = mask[:, (torch.arange(tokens, device=mask.device) + seen).clamp(max=width - 1)]
     runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
     fits = (runs <= 1).all() & (end <= width)
-    if was_left or was_right:
-        fits &= _is_as_cached(mask, seen, cache)
-    else:
+    if not (was_left or was_right):
         fits &= (start == 0).all() | (seen == 0)
+    elif is_marked:
+        fits &= _is_as_cached(mask, seen, cache)
     # Holes come from decoding after right padding. Only then is a clear error worth a wait in a decode step.
     is_decoding = tokens == 1 and hasattr(cache, _RECORD) and not was_right
     require(fits, _MISFIT, wait=not is_decoding or _is_free_to_read(mask))
-    if is_decoding or not _can_wait(mask):
+    if is_decoding or not can_wait(mask):
         # A static cache may have been reset since the record was made.
         is_flush = is_decoding and not was_left and not isinstance(seen, Tensor) and seen > 0
         return Padding(None if is_flush else start, real, was_right)

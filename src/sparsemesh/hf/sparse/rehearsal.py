@@ -14,29 +14,31 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
-from sparsemesh.hf.sparse.inputs import POSITIONAL
-from sparsemesh.hf.sparse.layers import DECODERS
-from sparsemesh.hf.sparse.releases import CACHE
+from sparsemesh.hf.sparse.family import Family
 
+Convert = Callable[[nn.Module, dict[nn.Module, Family]], object]
 _SMALL = {
     "vocab_size": 64, "pad_token_id": 0, "hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2,
     "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16, "linear_num_heads": 1, "linear_head_dim": 8,
     "index_n_heads": 32,  # With few heads, scores would tie at 0.
     "output_attentions": False, "output_router_logits": False, "return_dict": True, "is_causal": True,
 }  # fmt: skip
-_KNOWN = {"self", "hidden_states", "position_embeddings", "prev_topk_indices", "kwargs", *POSITIONAL}
+_POSITIONAL = [
+    ("input_ids", "attention_mask", "position_ids", cache, "inputs_embeds", "use_cache")
+    for cache in ("cache", "past_key_values")
+]
+_KNOWN = {"self", "hidden_states", "position_embeddings", "prev_topk_indices", "shared_kv_states", "kwargs"}
 
 
-def rehearse(decoder: Any, convert: Callable[[nn.Module], object]) -> None:
-    """Raise unless `convert` leaves the outputs of a small model, with this one's other settings, as they are."""
-    kind = next(each for each in DECODERS if isinstance(decoder, each))
+def rehearse(family: Family, config: Any, convert: Convert) -> None:
+    """Raise unless `convert` leaves the outputs of a small model, with this config's other settings, as they are."""
     # Autocast and the default device are per thread, so a new one has neither.
     with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
         torch.default_generator.manual_seed(0)
-        thread.submit(_compare, kind, _shrunk(decoder.config), convert).result()
+        thread.submit(_compare, family, _shrunk(family, config), convert).result()
 
 
-def _shrunk(config: Any) -> Any:
+def _shrunk(family: Family, config: Any) -> Any:
     """With one layer of each kind, and no experts, whose activation is checked at every call."""
     small, depth = copy.deepcopy(config), config.num_hidden_layers
     small.mlp_layer_types = ["dense"] * depth
@@ -45,18 +47,20 @@ def _shrunk(config: Any) -> Any:
     by_layer = dict(zip(lists, map(list, zip(*kinds, strict=True)), strict=True))
     top_k = 4 * getattr(config, "index_kpool", 1)
     small.update(_SMALL | by_layer | {"num_hidden_layers": len(kinds), "index_topk": top_k})
+    small.update(family.miniature(small))
     small._attn_implementation = "eager"
     return small
 
 
-def _check_arguments(stock: nn.Module) -> None:
+def _check_arguments(family: Family) -> None:
     """Ours take `**named`, so a new argument would be dropped without a word."""
-    _, *names, _ = inspect.signature(type(stock).forward).parameters
-    if tuple(names) != POSITIONAL:
-        raise TypeError(f"{type(stock).__name__} takes {', '.join(names)}")
-    for module in stock.modules():
-        if hasattr(module, "kv_b_proj") and (new := set(inspect.signature(type(module).forward).parameters) - _KNOWN):
-            raise TypeError(f"{type(module).__name__} takes {', '.join(sorted(new))}")
+    if (names := family.positional()) not in _POSITIONAL:
+        raise TypeError(f"{family.decoder.__name__} takes {', '.join(names)}")
+    stock: Any
+    for stock in (kind.__bases__[-1] for kind in family.layers):
+        new = set(inspect.signature(stock.forward).parameters) - _KNOWN - set(names)
+        if new and stock.__name__.endswith("Attention") and not stock.__name__.endswith("LinearAttention"):
+            raise TypeError(f"{stock.__name__} takes {', '.join(sorted(new))}")
 
 
 def _in_pieces(model: nn.Module, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
@@ -66,18 +70,19 @@ def _in_pieces(model: nn.Module, ids: Tensor, mask: Tensor, cache: Any) -> Tenso
         if start:
             cache.reorder_cache(torch.tensor([1, 0]))
             ids, mask, parts = ids.flip(0), mask.flip(0), [part.flip(0) for part in parts]
-        parts.append(model(ids[:, start:end], mask[:, :end], **{CACHE: cache}).last_hidden_state)
+        parts.append(model(ids[:, start:end], mask[:, :end], None, cache).last_hidden_state)
     return torch.cat(parts, 1)
 
 
 @torch.no_grad()
-def _compare(kind: Any, config: Any, convert: Callable[[nn.Module], object]) -> None:
-    stock = kind(config).float().eval()
-    _check_arguments(stock)
+def _compare(family: Family, config: Any, convert: Convert) -> None:
+    _check_arguments(family)
+    stock = family.decoder(config).float().eval()
     for parameter in stock.parameters():  # Some start as constants, which would hide their neglect.
-        parameter += 0.2 * torch.randn_like(parameter)
+        if parameter.is_floating_point():
+            parameter.add_(torch.randn_like(parameter), alpha=0.2)
     ours = copy.deepcopy(stock)
-    convert(ours)
+    convert(ours, {ours: family})
     length = 3 * config.index_topk + 2
     ids, mask = torch.randint(config.vocab_size, (2, length)), torch.arange(length) >= torch.tensor([[0], [3]])
     expected = stock(ids, mask.long(), use_cache=False).last_hidden_state[mask]
@@ -88,4 +93,4 @@ def _compare(kind: Any, config: Any, convert: Callable[[nn.Module], object]) -> 
     }
     for way, found in outputs.items():
         if not (found[mask] - expected).abs().max() <= 1e-3 * expected.abs().max():
-            raise ValueError(f"with {way}, a small {kind.__name__} gave other outputs once patched")
+            raise ValueError(f"with {way}, a small {family.decoder.__name__} gave other outputs once patched")

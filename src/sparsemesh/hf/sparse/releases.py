@@ -1,18 +1,14 @@
 """What differs among transformers' releases in the models with sparse attention, told by what is there."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DeepseekV32Config
+from transformers import masking_utils
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, STATIC_LAYER_TYPE_MAPPING
-from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
-CACHE = "cache" if "cache" in inspect.signature(deepseek.DeepseekV32Model.forward).parameters else "past_key_values"
-"""The keyword of the KV cache."""
-(SPARSE,) = set(DeepseekV32Config().layer_types or ())
+SPARSE = "indexed_attention" if "indexed_attention" in DYNAMIC_LAYER_TYPE_MAPPING else "deepseek_sparse_attention"
 """The layer type, which is also the key of those layers' mask."""
 DYNAMIC_LAYER: Any = DYNAMIC_LAYER_TYPE_MAPPING[SPARSE]
 STATIC_LAYER: Any = STATIC_LAYER_TYPE_MAPPING[SPARSE]
@@ -24,7 +20,7 @@ _STREAM = "indexer"
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     """The KV cache among a call's keywords, or None. Releases that renamed it still take the old name."""
-    return arguments.get(CACHE, arguments.get("past_key_values"))
+    return arguments.get("past_key_values") if arguments.get("cache") is None else arguments["cache"]
 
 
 def index_rows(layer: Any) -> Tensor | None:
@@ -58,6 +54,6 @@ def write_index_rows(layer: Any, rows: Tensor, seen: int | Tensor) -> Tensor:
 
 def stock_causal_mask(tokens: int, device: torch.device) -> Tensor:
     """What an unpatched layer takes for one whole sequence: the tokens before each, counted or as a square."""
-    if hasattr(deepseek, "create_compression_mask"):
+    if hasattr(masking_utils, "create_compression_mask"):
         return torch.arange(tokens + 1, device=device)[None]
     return torch.ones(1, 1, tokens, tokens, dtype=torch.bool, device=device).tril_()

@@ -29,8 +29,9 @@ def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool
     from transformers import DeepseekV32Config
     from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
-    from sparsemesh.hf.sparse.layers import switch
+    from sparsemesh.hf.sparse.families.deepseek_v32 import FAMILY
     from sparsemesh.hf.sparse.releases import stock_causal_mask
+    from sparsemesh.hf.sparse.switching import switch
 
     config = DeepseekV32Config(num_hidden_layers=1, **(_TINY if tiny else {}))
     config._attn_implementation = "sdpa"
@@ -43,7 +44,7 @@ def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool
         else:
             nn.init.constant_(parameter, float(name.endswith("weight")))
     ours = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
-    switch(ours)
+    switch(ours, FAMILY)
 
     draw = partial(torch.randn, 1, tokens, config.hidden_size, generator=generator, device=device, dtype=torch.bfloat16)
     hidden, upstream = draw(requires_grad=backward), draw() if backward else None

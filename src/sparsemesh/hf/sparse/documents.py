@@ -1,0 +1,62 @@
+"""Documents that are packed into the rows of a batch. None of them sees another."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Documents(NamedTuple):
+    """What the layers get in place of a mask. Padding counts as a document of its own."""
+
+    origins: Tensor
+    """`[batch, tokens]`: where each token's document starts."""
+    segments: Tensor
+    """On the host, five numbers for each run of queries in one document: see `Segment`."""
+
+    def rows(self) -> Tensor:
+        """`[t]`: the queries' places in the sequence."""
+        return torch.arange(self.origins.shape[1], device=self.origins.device)
+
+    def own_origins(self) -> Tensor:
+        """`[batch, t]`: where each query's document starts."""
+        return self.origins
+
+    def pools(self, size: int) -> tuple[Tensor, Tensor]:
+        """Each pool's tokens, as `[batch, tokens // size, size]`, and the first one's position in its document.
+
+        A document's pools count from its first token, and lie from `origin // size` on. So no two whole ones collide,
+        and pool p belongs to the document of token `(p + 1) * size - 1`. No query sees one that is not whole.
+        """
+        tokens, device = self.origins.shape[1], self.origins.device
+        aligned = torch.arange(tokens // size, device=device) * size
+        origins = self.origins[:, aligned + size - 1]
+        firsts = aligned + origins % size
+        return (firsts[:, :, None] + torch.arange(size, device=device)).clamp(max=tokens - 1), firsts - origins
+
+
+class Segment(NamedTuple):
+    """Consecutive queries of one document."""
+
+    sequence: int
+    """The row of the batch."""
+    first: int
+    size: int
+    origin: int
+    """Where the document starts among the keys."""
+    position: int
+    """The first query's, in its document."""
+
+
+def segments_in(table: Tensor) -> list[Segment]:
+    """The entries of `Documents.segments`."""
+    return [Segment(*each) for each in table.view(-1, len(Segment._fields)).tolist()]
+
+
+def documents_from(starts: Tensor) -> Documents:
+    """From `[batch, tokens]`, which is true at each document's first token, and so in column 0. It is read here."""
+    tokens = starts.shape[1]
+    firsts = starts.cpu().flatten().nonzero()[:, 0]
+    sizes = firsts.diff(append=firsts.new_tensor([starts.numel()]))
+    segments = torch.stack((firsts // tokens, firsts % tokens, sizes, firsts % tokens, torch.zeros_like(sizes)), 1)
+    return Documents((starts * torch.arange(tokens, device=starts.device)).cummax(1).values, segments.flatten())

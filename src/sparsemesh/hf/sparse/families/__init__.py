@@ -1,0 +1,14 @@
+"""A file for each family of models, named as its package in transformers is."""
+
+SINCE = {
+    "axk2": "5.17",
+    "deepseek_v32": "5.17",
+    "deepseek_v4": "5.27",
+    "dots3_note": "5.17",
+    "glm5_next": "5.17",
+    "glm_moe_dsa": "5.17",
+    "hy_v4": "5.17",
+    "hy_v4_vl": "5.17",
+    "mistral_large4": "5.17",
+}
+"""For each, the release of transformers before which `patch` leaves its attention alone."""

@@ -1,0 +1,31 @@
+"""Keeping packed documents apart in a layer that carries a state along the tokens."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sparsemesh.hf.sparse.documents import Documents, segments_in
+
+_SHORTEST = 64
+"""The recurrences pad a sequence to chunks of this many tokens anyway."""
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def by_document(layer: Callable[[Tensor], Tensor], hidden: Tensor, documents: Documents) -> Tensor:
+    """What a causal `layer` gives for each document alone. Those of about one length go through it as one batch."""
+    groups: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for each in segments_in(documents.segments):
+        start = each.sequence * hidden.shape[1] + each.first
+        groups[(max(each.size, _SHORTEST) - 1).bit_length()].append((start, each.size))
+    tokens, outputs, done = hidden.flatten(0, 1), [], 0
+    places = torch.empty(len(tokens), dtype=torch.int64, device="cpu")
+    for group in groups.values():
+        starts, sizes = torch.tensor(group, device="cpu")[:, :, None].unbind(1)
+        steps = torch.arange(int(sizes.max()), device="cpu")
+        rows, is_real = starts + steps.minimum(sizes - 1), steps < sizes  # The last token fills a short row up.
+        outputs.append(layer(tokens[rows.to(hidden.device, non_blocking=True)]).flatten(0, 1))
+        places[rows[is_real]] = done + is_real.flatten().nonzero()[:, 0]
+        done += rows.numel()
+    return torch.cat(outputs)[places.view(hidden.shape[:2]).to(hidden.device, non_blocking=True)]

@@ -1,0 +1,58 @@
+"""Sliding windows, with no mask over all pairs of tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsemesh.hf.sparse.documents import Documents
+from sparsemesh.hf.sparse.padding import Layout
+
+
+class Places(NamedTuple):
+    """Where the queries stand among the rows that a sliding layer of the KV cache returns."""
+
+    rows: Tensor
+    """`[batch, t]`: each query's own."""
+    origins: Tensor
+    """`[batch, t]`: where its sequence or document starts. Negative if that has left the window."""
+
+    def window(self, size: int) -> Tensor:
+        """`[batch, t, size]`: the rows up to each query's own, and -1 for those that it may not see."""
+        rows = self.rows[:, :, None] + torch.arange(1 - size, 1, dtype=torch.int32, device=self.rows.device)
+        return rows.masked_fill(rows < self.origins.clamp(min=0)[:, :, None], -1)
+
+
+def places_of(hidden: Tensor, layout: Layout, cache: Any, index: int) -> Places:
+    """Those of the tokens `hidden [batch, t, ...]`, before they are added to layer `index` of the KV cache."""
+    batch, tokens = hidden.shape[:2]
+    if isinstance(layout, Documents):
+        rows, origins = layout.rows(), layout.own_origins()
+    else:
+        seen, dropped = (
+            (0, 0) if cache is None else (cache.get_seq_length(index), cache.get_mask_sizes(tokens, index)[1])
+        )
+        rows = torch.arange(tokens, device=hidden.device) + (seen - dropped)
+        origins = (rows.new_zeros(1) if layout.start is None else layout.start)[:, None] - dropped
+    return Places(rows.int().expand(batch, tokens), origins.int().expand(batch, tokens))
+
+
+def windowed_attention(q: Tensor, keys: Tensor, values: Tensor, places: Places, size: int, scale: float) -> Tensor:
+    """Dense attention of consecutive queries, in blocks that each take the keys within their reach.
+
+    The tensors and the result are `[batch, tokens, heads, dim]`. Left padding sees only itself.
+    """
+    batch, queries = q.shape[:2]
+    block = min(queries, size)
+    blocks = (queries + block - 1) // block
+    # The last query fills the last block up.
+    which = torch.arange(blocks * block, device=q.device).clamp(max=queries - 1).view(blocks, block)
+    own, origins = places.rows[0][which], places.origins[:, which].clamp(min=0)
+    rows = own[:, :1] + torch.arange(1 - size, block, device=q.device)
+    earliest = origins.maximum(own + 1 - size).minimum(own)
+    mask = (rows[:, None] >= earliest[..., None]) & (rows[:, None] <= own[..., None])
+    rows = rows.clamp(0, keys.shape[1] - 1)
+    q, keys, values = (each.flatten(0, 1).transpose(1, 2) for each in (q[:, which], keys[:, rows], values[:, rows]))
+    out = F.scaled_dot_product_attention(q, keys, values, mask.flatten(0, 1)[:, None], scale=scale)
+    return out.transpose(1, 2).reshape(batch, blocks * block, out.shape[1], out.shape[3])[:, :queries]
