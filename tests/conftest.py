@@ -26,7 +26,7 @@ if not HAS_GPU:
     import quick_interpreter  # noqa: F401
 
     import sparsemesh.moe.backends.triton.steps
-    import sparsemesh.moe.parallel.collectives.backends.triton.steps
+    import sparsemesh.moe.parallel.collectives.backends.triton
     import sparsemesh.ring.backends.triton.merging
     import sparsemesh.selection.backends.triton.passes
     import sparsemesh.sparse.dispatch  # noqa: F401

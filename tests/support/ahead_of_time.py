@@ -20,7 +20,7 @@ from sparsemesh.moe.backends.hopper import sort
 from sparsemesh.moe.backends.triton.reductions import routing_gradient
 from sparsemesh.moe.backends.triton.routing import FEW_SLOTS
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.parallel.collectives.backends.triton import steps as collectives
+from sparsemesh.moe.parallel.collectives.backends import triton as collectives
 from sparsemesh.moe.parallel.terms import COLUMNS
 from sparsemesh.moe.problem import WHOLE, new_routing
 from sparsemesh.tools.check.compile_only import compile_only
@@ -91,11 +91,12 @@ def spread_step():
     """The kernels of expert parallelism on collectives, for Qwen3-30B on 8 ranks."""
     indices, table = torch.empty(64, 8, dtype=torch.int64), torch.empty(2, 8, COLUMNS, dtype=torch.int32)
     slots, words, rows = indices.int(), indices.short(), torch.empty(64, 2048, dtype=torch.bfloat16)
-    collectives.count(indices, table[0], 16, 0)
-    collectives.place(indices, words, table, slots, slots, words, 16, 0, None)
-    collectives.admit(words, table, slots, words, slots, 0, 4)
-    collectives.dispatch(rows, slots, rows, rows)
-    collectives.pick(rows.float(), slots, slots, rows[:, :8])
+    collectives.count(indices, table, 16, 0)
+    collectives.place(indices, words, table, slots, words, 16, 0, None)
+    collectives.admit(words, table, slots, words, 0, 4)
+    collectives.dispatch(rows, slots, rows, rows, 0, slots)
+    collectives.send_back(slots, 0, 64, rows, None, rows.float(), returned := rows.new_empty(64, 2064))
+    collectives.collect(slots, 0, 64, returned, rows, rows)
     routing_gradient(rows[:, :6].float(), rows, None, new_routing(indices, 16, 64), WHOLE, rows[:, 0].float())
 
 

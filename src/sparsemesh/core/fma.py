@@ -8,6 +8,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsemesh.core.replay.recorder import Recorder, recording
@@ -35,12 +36,19 @@ def _movable(argument: Any, recorder: Recorder) -> Any:
     return argument
 
 
+def _starter(compiled: Any, device: int) -> Callable[[Any, Any], None]:
+    """From a grid of three and the arguments. Like Inductor, it skips Triton's driver layer and its hooks."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    stream = torch._C._cuda_getCurrentRawStream
+    return lambda grid, arguments: run(*grid, stream(device), function, metadata, None, None, None, *arguments)
+
+
 class with_fma:  # noqa: N801 (a decorator)
     """Put this above the `triton.jit` of a kernel that the host launches."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._compiled: dict[object, Any] = {}
+        self._starters: dict[object, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         return partial(self._run, grid)
@@ -58,14 +66,15 @@ class with_fma:  # noqa: N801 (a decorator)
         signature = self._kernel.signature
         bound = signature.bind(*arguments, **{name: named[name] for name in named.keys() & signature.parameters.keys()})
         bound.apply_defaults()
-        run, movable, addresses = compiled[(*grid, 1, 1)[:3]], [*_movable(bound.args, recorder)], recorder.addresses
+        run, sizes = _starter(compiled, torch.cuda.current_device()), (*grid, 1, 1)[:3]
+        movable, addresses = [*_movable(bound.args, recorder)], recorder.addresses
         # Triton asks the driver about each pointer that is not a number.
         plain = [(at, *each.place) for at, each in enumerate(movable) if isinstance(each, _Pointer)]
 
         def start() -> None:
             for at, buffer, offset in plain:
                 movable[at] = addresses[buffer] + offset
-            run(*movable)
+            run(sizes, movable)
 
         recorder.add_launch(start)
 
@@ -78,9 +87,9 @@ class with_fma:  # noqa: N801 (a decorator)
         dtypes = [None if each is None else each.dtype for each in tensors]
         key = device, constants, warps, *dtypes, *[not each or not each % 16 for each in addresses]
         grid = (blocks, 1, 1) if isinstance(blocks, int) else (*blocks, 1)
-        if (compiled := self._compiled.get(key)) and not recording.get():
-            compiled[grid](*addresses, *scalars, *constants)
+        if (start := self._starters.get(key)) and not recording.get():
+            start(grid, (*addresses, *scalars, *constants))
         else:
             # Without a limit, ptxas spills a little to fit one more block on an SM.
             compiled = self[grid](*tensors, *scalars, *constants, num_warps=warps, maxnreg=255)
-            self._compiled[key] = device >= 0 and compiled
+            self._starters[key] = device >= 0 and compiled and _starter(compiled, device)

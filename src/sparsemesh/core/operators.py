@@ -10,6 +10,7 @@ from sparsemesh.core.autograd_state import has_tangent, under_transforms
 _library = torch.library.Library("sparsemesh", "FRAGMENT")
 _runs: dict[Any, Callable[..., Any]] = {}
 _torch: Any = torch._C
+_UNSEEN = frozenset((torch.Tensor, torch.nn.Parameter, torch.dtype, int, type(None)))
 
 
 def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> Any:
@@ -23,6 +24,20 @@ def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., An
     operator = getattr(torch.ops.sparsemesh, name).default
     _runs[operator] = run
     return operator
+
+
+def define_step(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> Any:
+    """An operator that only dispatch modes and tensor subclasses see. Other calls spare the host the dispatcher.
+
+    It is for code that autograd and compilers do not look into. Its tensors are in no list, and have no lazy negation.
+    """
+    operator = define_operator(schema, run, fake)
+
+    def call(*arguments: Any) -> Any:
+        is_seen = _torch._len_torch_dispatch_stack() or not _UNSEEN.issuperset(map(type, arguments))
+        return operator(*arguments) if is_seen else run(*arguments)
+
+    return call
 
 
 def kernel_of(operator: object) -> Callable[..., Any] | None:

@@ -7,8 +7,8 @@ import torch
 
 from sparsemesh.moe.parallel.chunks import count_chunks, padded
 from sparsemesh.moe.parallel.collectives import operators
-from sparsemesh.moe.parallel.collectives.backends.triton import steps
-from sparsemesh.moe.parallel.collectives.plan import schedule_of
+from sparsemesh.moe.parallel.collectives.backends.triton import planning
+from sparsemesh.moe.parallel.collectives.plan import returned_width, schedule_of
 from sparsemesh.moe.parallel.terms import PIECES
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
@@ -34,8 +34,7 @@ def by_exchange(pairs, own, chunks):
 )
 def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, top_k, forced, others_slots, dtype):
     chunks = count_chunks((tokens * top_k + (ranks - 1) * others_slots) // ranks, experts, ranks, forced)
-    step = steps._step
-    monkeypatch.setattr(steps, "_step", lambda top_k, slots=0: step(top_k, 16))  # A piece takes several blocks.
+    monkeypatch.setattr(planning, "_SLOTS_A_STEP", 16)  # A piece takes several blocks.
     own, generator, piece = ranks // 2, torch.Generator().manual_seed(0), -(-tokens // PIECES)
     indices = torch.randint(-1, ranks * experts + 1, (tokens, top_k), generator=generator, dtype=dtype)
     indices[1], indices[2, 0] = -1, torch.iinfo(dtype).min + 1  # Narrowed to 32 bits, an int64 would be expert 1.
@@ -58,24 +57,33 @@ def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, 
     spans = [range(each.outbound.start, each.outbound.stop) for each in schedule.exchanges]
     assert [number for number, span in enumerate(spans) for _ in span] == [each[0] for each in order]
 
-    places, sent_slots, routing = operators.place_tokens(indices, bits, table, experts, own, forced)
+    places, routing = operators.place_tokens(indices, bits, table, experts, own, forced)
     assert sorted(places[places >= 0].tolist()) == list(range(len(ranked)))
-    staying, leaving = values.new_empty(len(ranked), 5).half().tensor_split([len(spans[0])])
-    operators.dispatch_rows(values, places, staying, leaving)
-    assert torch.equal(torch.cat([staying, leaving]), values[[each[3] for each in order]].half())
+    (inbound, outbound), staying = values.new_zeros(2, len(ranked), 5).half(), len(spans[0])
+    operators.dispatch_rows(values, places, inbound, outbound, staying, zeros := places.new_ones(150))
+    assert not any(each.any() for each in (inbound[staying:], outbound[:staying], zeros))
+    assert torch.equal(inbound + outbound, values[[each[3] for each in order]].half())
 
     routing = torch.nn.functional.pad(routing[: len(ranked)], (0, 0, 0, 9), value=1)
-    groups, payload, sources = operators.admit_tokens(routing, table, bits.dtype, experts, own, chunks)
-    assert sources.tolist() == [each[4] for each in order] + [0] * 9
+    groups, payload = operators.admit_tokens(routing, table, bits.dtype, experts, own, chunks)
     expected = [(asked[each[4]] * chunks + each[0] % chunks).tolist() for each in order]
     assert groups.tolist() == expected + [[-1] * top_k] * 9
 
-    # The weights return to their tokens, as their gradient does.
+    # Each expert's result is its token's number, and the weights return in the place of their gradient.
     slots = torch.arange(groups.numel(), dtype=torch.int32, device=device).view_as(groups)
     slots[groups >= experts * chunks] = -1
-    operators.pick_slots(payload.float(), slots, sources, by_rank := values.new_empty(asked.shape))
-    operators.pick_slots(by_rank, sent_slots, None, back := values.new_empty(bits.shape))
-    assert torch.equal(back.short(), bits * ((indices >= 0) & (indices < ranks * experts)))
+    results = values.new_tensor([each[3] for each in order]).repeat_interleave(top_k)[:, None].repeat(1, 5).half()
+    returned, is_routed = results.new_empty(len(order), returned_width(5, top_k, results.dtype)), indices >= 0
+    for span in spans:
+        operators.return_rows(
+            slots, span.start, span.stop, results, None, payload.float().flatten(), returned[span.start :]
+        )
+    out, back = values.new_empty(tokens, 5), values.new_empty(tokens, top_k)
+    for first, end in ((0, 3), (3, tokens)):
+        operators.collect_rows(places, first, end, returned, out, back)
+    is_routed &= indices < ranks * experts
+    assert torch.equal(back.short(), bits * is_routed)
+    assert out.tolist() == [[token * count] * 5 for token, count in enumerate(is_routed.sum(1).tolist())]
 
 
 def test_padding_is_small_and_leaves_few_sizes():

@@ -52,12 +52,13 @@ class SMBudget(NamedTuple):
 class _Pass:
     def __init__(
         self, experts: Experts[Tensor], routing: Routing, dtype: torch.dtype, config: Sequence[int], usual_rows: int,
-        budget: SMBudget,
+        budget: SMBudget, zeros: Tensor | None,
     ) -> None:  # fmt: skip
+        """`zeros` are int32 `[chunks + 1, COUNTERS]`, if the caller has had a launch to fill them in."""
         self._routing, self._operands = routing, (config, *experts.to(dtype).flatten())
         self._chunks, self._budget = (routing.offsets.shape[0] - 1) // experts.sizes[0], budget
         self._usual_rows, self._rows = max(usual_rows, 1), routing.slot_of_row.shape[0]
-        self._counters = routing.offsets.new_zeros(self._chunks + 1, COUNTERS)
+        self._counters = routing.offsets.new_zeros(self._chunks + 1, COUNTERS) if zeros is None else zeros
 
     def _streamed(self, number: int) -> list[int]:
         sms = self._budget.beside_transfers
@@ -68,9 +69,10 @@ class Forward(_Pass):
     """From the received `tokens [C, H]` to `results [R, H]`. A chunk's tokens need only be there when it runs."""
 
     def __init__(
-        self, tokens: Tensor, experts: Experts[Tensor], routing: Routing, call: Call, usual_rows: int, budget: SMBudget
-    ) -> None:
-        super().__init__(experts, routing, call.dtype, call.forward_config, usual_rows, budget)
+        self, tokens: Tensor, experts: Experts[Tensor], routing: Routing, call: Call, usual_rows: int, budget: SMBudget,
+        zeros: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(experts, routing, call.dtype, call.forward_config, usual_rows, budget, zeros)
         self._tokens, self._trains, rows = tokens, call.trains, routing.slot_of_row.shape[0]
         self.pre = tokens.new_empty(rows if self._trains else 0, experts.kept_width)
         self.results = tokens.new_empty(rows, tokens.shape[1])
@@ -86,9 +88,10 @@ class Backward(_Pass):
     """From the received `upstream [C, H]` to the gradients of the rows, and at the end to those of the parameters."""
 
     def __init__(
-        self, upstream: Tensor, kept: Kept, experts: Experts[Tensor], call: Call, usual_rows: int, budget: SMBudget
-    ) -> None:
-        super().__init__(experts, kept.routing, call.dtype, call.backward_config, usual_rows, budget)
+        self, upstream: Tensor, kept: Kept, experts: Experts[Tensor], call: Call, usual_rows: int, budget: SMBudget,
+        zeros: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(experts, kept.routing, call.dtype, call.backward_config, usual_rows, budget, zeros)
         self._upstream, self._kept, self._experts, self._call = upstream, kept, experts, call
         self.rows = passes.new_row_gradients(kept.pre, experts, call.needed, with_x=True)
         self.by_row = None

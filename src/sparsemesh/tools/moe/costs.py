@@ -3,6 +3,7 @@
 A pass on one device and a chunk of expert parallelism are the same GEMMs, so they have the same costs.
 """
 
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -172,17 +173,31 @@ def _chunk(call: Call, context: Context) -> Charge:
     return _gemms(experts, counts, element_size, context, needed, is_whole=False, **steps)
 
 
-def _combine(call: Call, context: Context) -> Charge:
-    """It reads only the rows that its slots name."""
-    given, device = call.named, context.device
-    rows, row_of_slot = given["rows"], given["row_of_slot"]
-    if has_values(row_of_slot):
+def _copying(moved: int, context: Context) -> Charge:
+    return Charge(context.device.launch + moved / context.device.memory_bandwidth, moved)
+
+
+def _dispatch(call: Call, context: Context) -> Charge:
+    """Each token is read once, and each outbound row is written, there or among the inbound ones."""
+    return _copying(sum(size_of(call.named[name]) for name in ("values", "places", "outbound")), context)
+
+
+def _summed_bytes(rows: Tensor | None, table: Tensor, first: int, end: int) -> int:
+    """Of the rows that a range of tokens names in `table`, and of their sums."""
+    if rows is None or not len(table):
+        return 0
+    if has_values(table):
         with unmetered():
-            read = int((row_of_slot.numpy() >= 0).sum())
-    else:  # Those of a large routing: as many as its part of all the slots would have.
-        read = rows.shape[0] * size_of(row_of_slot) // max(row_of_slot.untyped_storage().nbytes(), 1)
-    moved = read * rows.shape[1] * rows.element_size() + size_of(row_of_slot) + size_of(given["out"])
-    return Charge(device.launch + moved / device.memory_bandwidth, moved)
+            read = int((table.numpy()[first:end] >= 0).sum())
+    else:  # Those of a large routing: as many as its part of all the tokens would have.
+        read = len(rows) * (end - first) // len(table)
+    return (read + end - first) * rows.shape[1] * rows.element_size()
+
+
+def _sum(rows: str, table: str, call: Call, context: Context) -> Charge | None:
+    given = call.named
+    first, end = given["first"], given["end"]
+    return _copying(_summed_bytes(given[rows], given[table], first, end), context) if end > first else None
 
 
 def _sort(call: Call, context: Context) -> Charge:
@@ -196,6 +211,8 @@ CHARGES: Charges = {
     "moe_backward": _whole,
     "chunk_forward": _chunk,
     "chunk_backward": _chunk,
-    "combine_rows": _combine,
+    "dispatch_rows": _dispatch,
+    "return_rows": partial(_sum, "rows", "row_of_slot"),
+    "collect_rows": partial(_sum, "returned", "places"),
     "sort_slots": _sort,
 }

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class Exchange(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The host's part of a dispatch plan."""
+    """The host's part of a dispatch plan. The device's is each token's places."""
 
     exchanges: list[Exchange]
     whole: Exchange
@@ -45,15 +46,13 @@ class Schedule(NamedTuple):
         return enumerate([self.exchanges] if self.chunks == 1 else [[exchange] for exchange in self.exchanges])
 
 
-class Permutation(NamedTuple):
-    """The device's part. Each is int32, with -1 for "none"."""
+def returned_width(width: int, tail: int, dtype: torch.dtype) -> int:
+    """The columns of a row on its way back: `width` values, and then `tail` in float32 or wider.
 
-    places: Tensor
-    """`[T, K]`: a token's outbound row for each of its ranks, at the first choice that asks for it."""
-    sent_slots: Tensor
-    """`[T, K]`: where each choice lies among the `[dispatched, K]` that are sent."""
-    ranked: Tensor
-    """`[capacity]`: where each inbound token lies in the routing that is received. It is 0 for the padding."""
+    So the routing weights' gradient needs no all-to-all of its own. Such rows start at multiples of 32 bytes.
+    """
+    size = width * dtype.itemsize + tail * max(dtype.itemsize, 4)
+    return -(-size // 32) * 32 // dtype.itemsize if tail else width
 
 
 def transfer(
@@ -76,7 +75,7 @@ def schedule_of(sent: Table, received: Table, tokens: int, experts: int, own: in
     whole = Exchange(slice(0, sum(to_each)), slice(0, sum(from_each)), to_each, from_each, tokens)
     usual_rows = sum([row[1] for row in received]) // ranks
     chunks, staying = count_chunks(usual_rows, experts, ranks, chunks), slice(0, to_each[own])
-    exchanges = [Exchange(staying, staying, [], [], tokens if ranks == 1 else 0)]
+    exchanges = [Exchange(staying, staying, [], [], 0)]
     transfers = 0 if ranks == 1 else max(chunks - 1, 1)
     for first, end in pairwise([0, *[PIECES * (cut + 1) // transfers for cut in range(transfers)]]):
         to_each, from_each = _dispatched(sent, first, end), _dispatched(received, first, end)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparsemesh.moe.backends.torch import combine
 from sparsemesh.moe.parallel.chunks import count_chunks
 from sparsemesh.moe.parallel.terms import DISPATCHED, PIECES, SLOTS
 
@@ -15,9 +16,9 @@ def _choices_by_rank(indices: Tensor, ranks: int, experts: int) -> tuple[Tensor,
     return owners, counts[:ranks].view(ranks, PIECES, piece)
 
 
-def count(indices: Tensor, sent: Tensor, experts: int, digest: int) -> None:
+def count(indices: Tensor, table: Tensor, experts: int, digest: int) -> None:
     """As `count_tokens`, into these buffers."""
-    counts = _choices_by_rank(indices, len(sent), experts)[1]
+    counts = _choices_by_rank(indices, len(sent := table[0]), experts)[1]
     sent[:, 0], sent[:, 1] = digest, indices.numel()
     sent[:, DISPATCHED:SLOTS], sent[:, SLOTS:] = (counts > 0).sum(2), counts.sum(2)
 
@@ -33,7 +34,7 @@ def _runs(table: Tensor, own: int, chunks: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def place(
-    indices: Tensor, payload: Tensor, table: Tensor, places: Tensor, sent_slots: Tensor, routing: Tensor, experts: int,
+    indices: Tensor, payload: Tensor, table: Tensor, places: Tensor, routing: Tensor, experts: int,
     own: int, chunks: int | None,
 ) -> None:  # fmt: skip
     """As `place_tokens`, into these buffers."""
@@ -45,34 +46,50 @@ def place(
     ranked, by_exchange = (each.flatten(1).gather(0, owners.T % ranks).T for each in (ranked, by_exchange))
     is_routed, is_repeat = owners < ranks, (owners[:, :, None] == owners[:, None, :]).tril(-1).any(2)
     places.copy_(by_exchange.where(is_routed & ~is_repeat, -1))
-    sent_slots.copy_((ranked * top_k + torch.arange(top_k, device=indices.device)).where(is_routed, -1))
     tokens, choices = torch.where(is_routed)
     routing[:, :top_k], routing[:, top_k:] = experts, 0
     for first, values in ((0, indices % experts), (top_k, payload)):
         routing[ranked[tokens, choices], first + choices] = values[tokens, choices].to(routing.dtype)
 
 
-def admit(
-    routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, ranked: Tensor, own: int, chunks: int
-) -> None:
+def admit(routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, own: int, chunks: int) -> None:
     """As `admit_tokens`, into these buffers."""
     lengths, exchanges, shifts = _runs(table[1], own, chunks)
     runs = torch.repeat_interleave(lengths)
-    numbers = torch.arange(len(runs), dtype=torch.int32, device=routing.device)
-    arrivals, (choices, bits) = numbers + shifts[runs], routing[: len(runs)].chunk(2, dim=1)
+    arrivals = torch.arange(len(runs), device=routing.device) + shifts[runs]
+    choices, bits = routing[: len(runs)].chunk(2, dim=1)
     groups.fill_(-1)[arrivals] = choices.int() * chunks + (exchanges[runs, None] % chunks).int()
-    payload.zero_()[arrivals], ranked.zero_()[arrivals] = bits.to(payload.dtype), numbers
+    payload.zero_()[arrivals] = bits.to(payload.dtype)
 
 
-def dispatch(values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor) -> None:
+def dispatch(values: Tensor, places: Tensor, inbound: Tensor, outbound: Tensor, staying: int, zeros: Tensor) -> None:
     """As `dispatch_rows`."""
     tokens, choices = torch.where(places >= 0)
-    in_order = tokens[places[tokens, choices].argsort()]
-    for out, part in zip((staying, leaving), in_order.split([len(staying), len(leaving)]), strict=True):
-        torch.index_select(values.to(out.dtype), 0, part, out=out)
+    in_order, values = tokens[places[tokens, choices].argsort()], values.to(inbound.dtype)
+    torch.index_select(values, 0, in_order[:staying], out=inbound[:staying])
+    torch.index_select(values, 0, in_order[staying:], out=outbound[staying:])
+    zeros.zero_()
 
 
-def pick(values: Tensor, sources: Tensor, order: Tensor | None, out: Tensor) -> None:
-    """As `pick_slots`."""
-    found = values.flatten()[sources].where(sources >= 0, 0).to(out.dtype)
-    out[slice(None) if order is None else order[: len(out)]] = found[: len(out)]
+def _tails(rows: Tensor, top_k: int) -> Tensor:
+    return rows.view(torch.promote_types(rows.dtype, torch.float32))[:, -top_k:]
+
+
+def send_back(
+    row_of_slot: Tensor, first: int, end: int, rows: Tensor | None, weights: Tensor | None, by_row: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
+    """As `return_rows`."""
+    own, out = row_of_slot[first:end], out[: end - first]
+    if rows is not None:
+        combine(rows, own, None if weights is None else weights[first:end], out[:, : rows.shape[1]])
+    if by_row is not None:
+        _tails(out, own.shape[1]).copy_(by_row[own].where(own >= 0, 0))
+
+
+def collect(places: Tensor, first: int, end: int, returned: Tensor, out: Tensor | None, by_slot: Tensor | None) -> None:
+    """As `collect_rows`."""
+    if out is not None:
+        combine(returned[:, : out.shape[1]], places[first:end], None, out[first:end])
+    if by_slot is not None:
+        combine(_tails(returned, places.shape[1]), places[first:end], None, by_slot[first:end])

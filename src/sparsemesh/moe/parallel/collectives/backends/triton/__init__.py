@@ -1,5 +1,6 @@
 """Each step is one launch."""
 
-from sparsemesh.core.interpreter import mend_interpreter
+from sparsemesh.moe.parallel.collectives.backends.triton.planning import admit, count, place
+from sparsemesh.moe.parallel.collectives.backends.triton.rows import collect, dispatch, send_back
 
-mend_interpreter()
+__all__ = ["admit", "collect", "count", "dispatch", "place", "send_back"]

@@ -1,13 +1,11 @@
-"""The steps around the all-to-alls, each in one launch. `operators` documents them.
-
-The plan's kernels have a program for each rank and piece. Its dispatched tokens are one run, in either order.
-"""
+"""The dispatch plan. Each kernel has a program for each rank and piece, whose dispatched tokens are one run."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.permute import next_power_of_2
 from sparsemesh.moe.parallel import terms
 from sparsemesh.moe.parallel.chunks import ROWS_FOR_A_CHUNK_MORE
 
@@ -16,13 +14,9 @@ TWO_CHUNKS, THREE_CHUNKS, FOUR_CHUNKS = map(tl.constexpr, ROWS_FOR_A_CHUNK_MORE)
 _SLOTS_A_STEP, _WARPS = 4096, 8
 
 
-def _rounded_up(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def _step(top_k: int, slots: int = _SLOTS_A_STEP) -> tuple[int, int, int]:
+def _step(top_k: int) -> tuple[int, int, int]:
     """K, and the tokens and the choices of a block."""
-    return top_k, max(slots // _rounded_up(top_k), 1), _rounded_up(top_k)
+    return top_k, max(_SLOTS_A_STEP // (choices := next_power_of_2(top_k)), 1), choices
 
 
 @triton.jit
@@ -76,10 +70,10 @@ def _count_kernel(
         tl.store(row + 1, tokens * TOP_K)
 
 
-def count(indices: Tensor, sent: Tensor, experts: int, digest: int) -> None:
+def count(indices: Tensor, table: Tensor, experts: int, digest: int) -> None:
     """As `count_tokens`, into these buffers."""
-    (tokens, top_k), runs = indices.shape, sent.shape[0] * terms.PIECES
-    _count_kernel.launch(runs, (indices, sent), (tokens, digest), (experts, *_step(top_k)), _WARPS)
+    (tokens, top_k), runs = indices.shape, table.shape[1] * terms.PIECES
+    _count_kernel.launch(runs, (indices, table), (tokens, digest), (experts, *_step(top_k)), _WARPS)
 
 
 @triton.jit
@@ -95,7 +89,7 @@ def _count_chunks(received, EXPERTS: tl.constexpr, RANKS: tl.constexpr, RUNS: tl
 @with_fma
 @triton.jit(do_not_specialize=["tokens", "own", "forced"])
 def _place_kernel(
-    indices, payload, table, places, sent_slots, routing, tokens, own, forced, EXPERTS: tl.constexpr,
+    indices, payload, table, places, routing, tokens, own, forced, EXPERTS: tl.constexpr,
     RANKS: tl.constexpr, RUNS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
 ):  # fmt: skip
     """A slot is written by its rank's program, and by the first rank's if it has no expert."""
@@ -113,9 +107,7 @@ def _place_kernel(
         goes = (earliest < TOP_K).to(tl.int32)
         number = (seen + tl.cumsum(goes, 0) - 1)[:, None]
         place = tl.where(is_taken & (choice == earliest[:, None]), by_exchange + number, -1)
-        sent_slot = (by_rank + number) * TOP_K + choice
         tl.store(places + token * TOP_K + choice, place, mask=is_written)
-        tl.store(sent_slots + token * TOP_K + choice, tl.where(is_taken, sent_slot, -1), mask=is_written)
         cells, is_sent = routing + (by_rank + number).to(tl.int64) * 2 * TOP_K + choice, exists & (goes > 0)[:, None]
         tl.store(cells, tl.where(is_taken, index - rank * EXPERTS, EXPERTS), mask=is_sent)
         tl.store(cells + TOP_K, tl.load(payload + token * TOP_K + choice, mask=is_taken, other=0), mask=is_sent)
@@ -123,19 +115,19 @@ def _place_kernel(
 
 
 def place(
-    indices: Tensor, payload: Tensor, table: Tensor, places: Tensor, sent_slots: Tensor, routing: Tensor, experts: int,
+    indices: Tensor, payload: Tensor, table: Tensor, places: Tensor, routing: Tensor, experts: int,
     own: int, chunks: int | None,
 ) -> None:  # fmt: skip
     """As `place_tokens`, into these buffers."""
     (tokens, top_k), runs = indices.shape, (ranks := table.shape[1]) * terms.PIECES
-    tensors, scalars = (indices, payload, table, places, sent_slots, routing), (tokens, own, chunks or 0)
-    _place_kernel.launch(runs, tensors, scalars, (experts, ranks, _rounded_up(runs), *_step(top_k)), _WARPS)
+    tensors, scalars = (indices, payload, table, places, routing), (tokens, own, chunks or 0)
+    _place_kernel.launch(runs, tensors, scalars, (experts, ranks, next_power_of_2(runs), *_step(top_k)), _WARPS)
 
 
 @with_fma
 @triton.jit(do_not_specialize=["capacity", "own", "chunks"])
 def _admit_kernel(
-    routing, table, groups, payload, ranked, capacity, own, chunks, RANKS: tl.constexpr, RUNS: tl.constexpr,
+    routing, table, groups, payload, capacity, own, chunks, RANKS: tl.constexpr, RUNS: tl.constexpr,
     TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr,
 ):  # fmt: skip
     """One more program than there are runs takes the rows after them."""
@@ -146,54 +138,14 @@ def _admit_kernel(
     start, end = tl.where(is_real, by_exchange, by_rank), tl.where(is_real, by_exchange + length, capacity)
     for first in range(start, end, ROWS):
         token, choice, exists = _block(first, end, TOP_K, ROWS, CHOICES)
-        source = tl.where(is_real, token - start + by_rank, 0)
-        cells = routing + source.to(tl.int64) * 2 * TOP_K + choice
+        cells = routing + (token - start + by_rank).to(tl.int64) * 2 * TOP_K + choice
         local = tl.load(cells, mask=exists & is_real, other=0).to(tl.int32)
         tl.store(payload + token * TOP_K + choice, tl.load(cells + TOP_K, mask=exists & is_real, other=0), mask=exists)
         tl.store(groups + token * TOP_K + choice, tl.where(is_real, local * chunks + chunk, -1), mask=exists)
-        tl.store(ranked + token, source, mask=token < end)
 
 
-def admit(
-    routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, ranked: Tensor, own: int, chunks: int
-) -> None:
+def admit(routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, own: int, chunks: int) -> None:
     """As `admit_tokens`, into these buffers."""
     (capacity, top_k), runs = groups.shape, (ranks := table.shape[1]) * terms.PIECES
-    tensors, constants = (routing, table, groups, payload, ranked), (ranks, _rounded_up(runs), *_step(top_k))
+    tensors, constants = (routing, table, groups, payload), (ranks, next_power_of_2(runs), *_step(top_k))
     _admit_kernel.launch(runs + 1, tensors, (capacity, own, chunks), constants, _WARPS)
-
-
-@with_fma
-@triton.jit(do_not_specialize=["stay"])
-def _dispatch_kernel(
-    values, places, staying, leaving, stay, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
-):
-    """One program reads BLOCK columns of a token once, and writes them for each of its ranks."""
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(values + token * WIDTH + columns, mask=columns < WIDTH).to(staying.dtype.element_ty)
-    for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
-        place = tl.load(places + token * TOP_K + choice).to(tl.int64)
-        tl.store(staying + place * WIDTH + columns, row, mask=(place >= 0) & (place < stay) & (columns < WIDTH))
-        tl.store(leaving + (place - stay) * WIDTH + columns, row, mask=(place >= stay) & (columns < WIDTH))
-
-
-def dispatch(values: Tensor, places: Tensor, staying: Tensor, leaving: Tensor) -> None:
-    """As `dispatch_rows`."""
-    (tokens, width), block = values.shape, min(2048, _rounded_up(values.shape[1]))
-    grid, constants = (tokens, -(-width // block)), (width, places.shape[1], block)
-    _dispatch_kernel.launch(grid, (values, places, staying, leaving), (staying.shape[0],), constants)
-
-
-@with_fma
-@triton.jit(do_not_specialize=["tokens"])
-def _pick_kernel(values, sources, order, out, tokens, TOP_K: tl.constexpr, ROWS: tl.constexpr, CHOICES: tl.constexpr):
-    token, choice, exists = _block(tl.program_id(0) * ROWS, tokens, TOP_K, ROWS, CHOICES)
-    source = tl.load(sources + token * TOP_K + choice, mask=exists, other=-1)
-    target = token if order is None else tl.load(order + token, mask=token < tokens, other=0)
-    tl.store(out + target * TOP_K + choice, tl.load(values + source, mask=source >= 0, other=0.0), mask=exists)
-
-
-def pick(values: Tensor, sources: Tensor, order: Tensor | None, out: Tensor) -> None:
-    """As `pick_slots`."""
-    tokens, step = out.shape[0], _step(out.shape[1], 512)
-    _pick_kernel.launch(-(-tokens // step[1]), (values, sources, order, out), (tokens,), step)
