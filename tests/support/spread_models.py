@@ -32,3 +32,15 @@ def assert_same_bits(found, expected, whose=""):
     assert found.keys() == expected.keys(), whose
     is_same = {name: each.dtype == found[name].dtype and each.equal(found[name]) for name, each in expected.items()}
     assert [name for name in is_same if not is_same[name]] == [], whose
+
+
+def gradients(module):
+    """Whole. All ranks call this together."""
+    grads = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in grads.items()}
+
+
+def assert_close(found, expected, whose="", tolerance=1e-4):
+    assert found.keys() == expected.keys(), whose
+    for name, each in expected.items():
+        assert (found[name] - each).norm() <= tolerance * (each.norm() + 1e-3), f"{whose} {name}"

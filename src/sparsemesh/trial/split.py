@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.forward import experts_of, spread_parameters
 from sparsemesh.hf.parallel.api import count_experts
 from sparsemesh.hf.parallel.context.models import check_context
 from sparsemesh.hf.parallel.layout import make_mesh, reader_of
@@ -64,7 +64,7 @@ class Split(NamedTuple):
         if (experts := count_experts(modules)) % self.ep:
             raise ValueError(f"ep {self.ep} does not divide the model's {experts} experts; give an --ep that does")
         replicas = self.dp * self.cp
-        for parameter in (each for module in modules for each in module.parameters(recurse=False)):
+        for parameter in (each for module in modules for each in spread_parameters(module).values()):
             local = [experts // self.ep, *parameter.shape[1:]]
             if even_cut(local, replicas) is None:
                 raise ValueError(

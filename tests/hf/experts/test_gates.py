@@ -99,6 +99,7 @@ def test_the_transposed_layout_in_halves(device):
     _against_eager(OpenAIPrivacyFilterExperts(_config(swiglu_alpha=1.702, swiglu_limit=7.0)), experts_forward, device)
 
 
+@pytest.mark.newest_only
 def test_a_clamp_after_the_curve(device):
     config = _config(moe_intermediate_size=8, swiglu_limits=[0, 2], limit_after_act=True)
     _against_eager(module := Step3p7Experts(config, 1), experts_forward, device)

@@ -1,4 +1,4 @@
-"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, its loss, and its saved copy.
+"""Every family that has experts, on a mesh, against `from_pretrained`: its bits, loss, gradients and saved copy.
 
 The ranks are processes on gloo, since the simulator, which times every op, takes several times as long.
 """
@@ -13,16 +13,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from families import CannotBuild, expert_families, tiny
+from families import CannotBuild, expert_families, skeleton, tiny
 from forked import needs_fork, torchrun
 from packaging.version import Version
-from spread_models import assert_same_bits, empty_like, mesh_of, tensors_of
+from spread_models import assert_close, assert_same_bits, empty_like, gradients, mesh_of, tensors_of
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from sparsemesh import hf
 from sparsemesh.hf.experts.forward import experts_of
-from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.router_loss import has_router_loss
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
@@ -30,6 +29,8 @@ IS_OLD = Version(transformers.__version__) < Version("5.27")
 TOKENS = torch.randint(3, 30, (2, 12), generator=torch.Generator().manual_seed(0))
 PARTS = 4
 """The families of a part share their ranks. Each part plays another of four."""
+LIMITS = {"bailing_hybrid": "expert_swiglu_limit_list", "step3p7": "swiglu_limits"}
+"""These have a limit for each layer, and none by default."""
 
 
 class Case(NamedTuple):
@@ -40,22 +41,36 @@ class Case(NamedTuple):
     loss: float | None
 
 
-def _run(model, tokens, is_pooled):
-    options = {"output_router_logits": True} if is_pooled else {}
+def _run(model, tokens, **options):
+    if model.config.model_type == "diffusion_gemma":  # It would draw these.
+        options["decoder_input_ids"] = tokens
     return model(input_ids=tokens, labels=tokens, use_cache=False, **options)
 
 
+def _backward(model, tokens, is_pooled):
+    """The loss, and whether there were router logits. For a model without a loss, any mean over tokens will do."""
+    out = _run(model, tokens, output_router_logits=True) if is_pooled else _run(model, tokens)
+    loss = out.loss if "loss" in out else out[0].cos().mean()
+    # A release changes nothing of ours in backward, and a text decoder has its own inside the model around it.
+    if not IS_OLD and not model.config.model_type.endswith("_text"):
+        loss.backward()
+    return loss.detach(), "router_logits" in out
+
+
 def _prepare(folder):
-    (source := tiny(folder.name, experts=6)).save_pretrained(folder / "before")
+    settings = {}
+    if name := LIMITS.get(folder.name):
+        settings[name] = [0.5] * skeleton(folder.name).config.get_text_config().num_hidden_layers
+    (source := tiny(folder.name, experts=6, **settings)).save_pretrained(folder / "before")
     stock = type(source).from_pretrained(folder / "before", experts_implementation="eager")
-    can_spread = bool(modules := experts_of(stock)) and all(map(find_gate, modules))
-    try:
-        pooled = _run(stock, TOKENS, True) if can_spread and has_router_loss(stock) else None
-        is_pooled = pooled is not None and pooled.router_logits is not None
-        loss = float((pooled if is_pooled else _run(stock, TOKENS, False)).loss) if can_spread else None
-    except Exception:  # It needs more than text, or has no head.
-        is_pooled, loss = False, None
-    return Case(folder, stock, can_spread, is_pooled, loss)
+    # Qwen3-Omni has no forward. Its thinker is a family of its own.
+    if not (can_spread := bool(experts_of(stock))) or folder.name == "qwen3_omni_moe":
+        return Case(folder, stock, can_spread, False, None)
+    loss, has_logits = _backward(stock, TOKENS, is_pooled := has_router_loss(stock))
+    if is_pooled and not has_logits:  # Its loss may have a term that we cannot pool.
+        stock.zero_grad()
+        loss, is_pooled = _backward(stock, TOKENS, False)[0], False
+    return Case(folder, stock, can_spread, is_pooled, float(loss))
 
 
 def _load(case, mesh):
@@ -74,7 +89,20 @@ def _meshes(**sizes):
     return {True: mesh_of("cpu", **sizes), False: mesh_of("cpu", dp=dist.get_world_size())}
 
 
-@torch.no_grad()
+def _check_gradients(model, case):
+    """Each of the two ranks checks its own part, since gathering would take longer than backward."""
+    found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    expected = gradients(case.stock)
+    for name, grad in found.items():
+        if isinstance(grad, DTensor):
+            found[name] = grad.to_local()
+            parts = expected[name].tensor_split(grad.device_mesh.size(), grad.placements[-1].dim)
+            expected[name] = parts[dist.get_rank() % len(parts)]
+        else:  # Neither FSDP2 nor the experts have averaged it.
+            dist.all_reduce(grad.div_(2))
+    assert_close(found, expected, case.folder.name, 1e-3)
+
+
 def _load_run_and_save(cases):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     meshes = _meshes(ep=2)
@@ -82,8 +110,9 @@ def _load_run_and_save(cases):
         hf.save(model := _load(case, meshes[case.can_spread]), case.folder / "after")
         if case.loss is not None:
             model = hf.pool_router_loss(model) if case.is_pooled else model
-            dist.all_reduce(loss := _run(model, TOKENS[dist.get_rank(), None], case.is_pooled).loss)
+            dist.all_reduce(loss := _backward(model, TOKENS[dist.get_rank(), None], case.is_pooled)[0])
             assert float(loss) / 2 == pytest.approx(case.loss, rel=2e-5), case.folder.name
+            _check_gradients(model, case)
     dist.destroy_process_group()
 
 
@@ -98,6 +127,7 @@ def _own_parts(model, like):
 
 
 @mock.patch("sparsemesh.moe.parallel.api.agree", mock.Mock())  # A fake group may gather garbage.
+@torch.no_grad()
 def _load_as_one_of_four(cases, rank):
     """Four ranks do not divide six experts, so FSDP2 cuts through each. Loading sends nothing, and needs no peers."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=4)
@@ -115,7 +145,6 @@ def _files(folder):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@torch.no_grad()
 def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # For tiny tensors, stock's threads cost more than the reading.
     cases, unbuilt = [], []

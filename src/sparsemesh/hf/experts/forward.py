@@ -9,15 +9,17 @@ from torch import Tensor
 from transformers.integrations.moe import grouped_mm_experts_forward
 
 from sparsemesh.core.arguments import is_autocasting
-from sparsemesh.hf.experts.factors import Factors
+from sparsemesh.hf.experts.factors import Factors, cannot_spread
 from sparsemesh.hf.experts.gates import Gate, apply_gate, find_gate, is_parametrized, other_option
-from sparsemesh.hf.experts.packed import matrix_of, packings
+from sparsemesh.hf.experts.packed import SCALES, matrix_of, packings
+from sparsemesh.hf.experts.spread_unfused import can_group, run_spread_unfused
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.operators import replayed_forward
 from sparsemesh.moe.reference import mix_experts
 
 NAME = "sparsemesh"
+UNFUSED = "they run unfused, and only the fused ones take factors; leave them out of the adapter's targets"
 
 
 def is_experts(module: torch.nn.Module) -> bool:
@@ -43,6 +45,12 @@ def is_spread(module: torch.nn.Module) -> bool:
 def matrix_names(module: Any) -> tuple[str, str]:
     """Those of the experts' two parameters."""
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def spread_parameters(module: Any) -> dict[str, Tensor]:
+    """Those that `parallelize` cuts by expert: the two matrices, their biases and their scales."""
+    names = [name + ending for name in matrix_names(module) for ending in ("", "_bias", SCALES)]
+    return {name: each for name, each in module.named_parameters(recurse=False) if name in names}
 
 
 def _matrix(module: Any, name: str) -> Any:
@@ -97,10 +105,14 @@ def _run(
     factors: Factors | None,
 ) -> Tensor:  # fmt: skip
     parallel = vars(module).get("expert_parallel")
-    if gate is None and parallel is not None:
-        raise ValueError("these experts are spread over ranks, and their activation no longer matches a fused one")
     if gate is None and packings(module):
         raise ValueError("these experts are quantized, and their activation no longer matches a fused one")
+    if gate is None and parallel is not None:
+        if factors is not None:
+            raise cannot_spread(UNFUSED)
+        run = torch.compiler.disable(_spread_unfused) if torch.compiler.is_compiling() else _spread_unfused
+        spread: Tensor = run(module, hidden_states, top_k_index, top_k_weights)
+        return spread
     if gate is None:
         return _unfused(module, hidden_states, top_k_index, top_k_weights)
     kind, limit, alpha, up_limit, interleaved = gate
@@ -124,10 +136,18 @@ def _run(
     return out if out.dtype == own_dtype else out.to(own_dtype)
 
 
+def _spread_unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    names, own = matrix_names(module), spread_parameters(module)
+    named = zip((*names, *(f"{name}_bias" for name in names)), _parameters(module), strict=True)
+    whole = {name: each for name, each in module.named_parameters() if name not in own}
+    spread = {name: each for name, each in named if each is not None}
+    return run_spread_unfused(module, x, indices, weights, spread, whole)
+
+
 def _unfused(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     """Call the module's own activation: in transformers' default where its `grouped_mm` runs, else expert by expert."""
     first, down, first_bias, down_bias = _parameters(module)
-    if down.dtype != torch.float64 and all(size % 8 == 0 for size in down.shape[1:]):
+    if can_group(down):
         out: Tensor = grouped_mm_experts_forward(module, x, indices, weights)
         return out
     if other_option(module):

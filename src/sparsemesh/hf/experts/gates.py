@@ -35,10 +35,10 @@ _recent: list[tuple[Callable[[Any], object], object, Gate]] = []
 """Making a recipe would take a fifth of a decoding call's time."""
 
 
-def other_option(module: nn.Module) -> str | None:
+def other_option(module: nn.Module, besides: str | None = None) -> str | None:
     """The name of something that the module asks for and `fused_moe` does not do, if there is any."""
     for name, default in _OTHER_OPTIONS:
-        if getattr(module, name, default) != default:
+        if getattr(module, name, default) != default and name != besides:
             return name
     return None
 

@@ -29,7 +29,7 @@ from sparsemesh.hf.experts.factors import (
     summed,
     warn_of_merging,
 )
-from sparsemesh.hf.experts.forward import asks, is_spread, matrix_names
+from sparsemesh.hf.experts.forward import UNFUSED, asks, is_spread, matrix_names
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.experts.meta_factors import check_values, note_loaded
 from sparsemesh.hf.experts.packed import SCALES, packings, unpacked_like
@@ -69,6 +69,8 @@ def why_unfit(wrapper: Any, adapters: list[str]) -> str | None:
 
 def why_unspreadable(wrapper: Any) -> str | None:
     """Why one of its adapters could not run on spread experts, if so."""
+    if wrapper.lora_A and find_gate(wrapper.get_base_layer()) is None:
+        return UNFUSED
     return next(filter(None, (why_unfit(wrapper, [name]) for name in wrapper.lora_A)), None)
 
 

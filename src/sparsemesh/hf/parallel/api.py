@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from sparsemesh.core.groups import check_mesh, process_group
 from sparsemesh.hf.experts.adapters import adopt, check_spreadable, transformers_model, wrappers_in
 from sparsemesh.hf.experts.bypass import guard
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.forward import experts_of, spread_parameters
 from sparsemesh.hf.experts.gates import find_gate
+from sparsemesh.hf.experts.spread_unfused import check_steps
 from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
 from sparsemesh.hf.parallel.context.models import check_context
 from sparsemesh.hf.parallel.misuse import replacing_parameters
@@ -26,8 +27,8 @@ def count_experts(modules: list[Any]) -> int:
         raise ValueError("model has no experts that transformers lets us replace; give a mesh without 'ep'")
     if any(is_sharded(parameter) for module in modules for parameter in module.parameters()):
         raise ValueError("model's experts are sharded already; call parallelize once, and before fully_shard")
-    if any(find_gate(module) is None for module in modules):
-        raise ValueError("model's experts have an activation or a step that the fused ones lack, so cannot be spread")
+    for module in modules:
+        check_steps(module)
     if len(counts := {int(module.down_proj.shape[0]) for module in modules}) > 1:
         raise ValueError(f"model's layers must all have one number of experts, and have {sorted(counts)}")
     return counts.pop()
@@ -36,6 +37,8 @@ def count_experts(modules: list[Any]) -> int:
 def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
     modules = experts_of(model)
     count = count_experts(modules)
+    if not all(map(find_gate, modules)) and options.get("transport") == "symmetric":
+        raise ValueError("transport='symmetric' cannot take model's experts, which run unfused; use 'collectives'")
     check_spreadable(model)
     parallel = ExpertParallel(count, group=mesh, **options)
     model.set_experts_implementation("sparsemesh")
@@ -43,7 +46,7 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
         raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
     held, shards = parallel.local_experts, dict[torch.Tensor, torch.Tensor]()
     for module in modules:
-        for name, whole in list(module.named_parameters(recurse=False)):
+        for name, whole in spread_parameters(module).items():
             if whole not in shards:  # Tied experts stay tied.
                 local = whole.detach()[held.start : held.stop].clone(memory_format=torch.contiguous_format)
                 shards[whole] = as_sharded(local, mesh, whole.requires_grad)

@@ -76,7 +76,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, spread: list[nn.Module], options:
     has_ep = "ep" in (mesh.mesh_dim_names or ())
     if has_ep and not spread:
         raise ValueError("mesh has a dimension 'ep', but model's experts are not spread; call parallelize first")
-    for parameter in (parameter for module in spread for parameter in module.parameters()):
+    for parameter in (parameter for module in spread for parameter in module.parameters() if is_sharded(parameter)):
         own: Any = parameter
         if not has_ep or own.device_mesh != mesh["ep"]:
             raise ValueError("model's experts are spread over another mesh; give the one that parallelize was given")
