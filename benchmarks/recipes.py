@@ -94,6 +94,7 @@ RECIPES = {
     "simulator-speed": Recipe(_script("simulator_speed")),
     "simulator-plan": Recipe(_script("simulator_plan")),
     "ring-simulated": Recipe(_script("ring_simulated")),
+    "context-memory": Recipe(_script("context_memory")),
     "trial-cpu": Recipe("-m sparsemesh trial --model ibm-granite/granite-3.1-1b-a400m-instruct --json"),
 }
 """By the file's name. One that ends in one of `GPUS` needs that GPU, and the others run with every GPU hidden."""

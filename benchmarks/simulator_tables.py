@@ -1,4 +1,4 @@
-"""The tables from the scripts that run the simulator: the other `simulator_` ones, and `ring_simulated.py`."""
+"""The tables from the scripts that run the simulator: the `simulator_` ones, the ring's and `context_memory.py`."""
 
 from statistics import median
 
@@ -114,4 +114,19 @@ def _ring(result: Record) -> list[Table]:
     ]
 
 
-TABLES = {"links": _links, "compute": _compute, "plan": _plan, "speed": _speed, "ring-simulated": _ring}
+def _context_memory(result: Record) -> list[Table]:
+    rows = []
+    for few, many in zip(result["rows"][::2], result["rows"][1::2], strict=True):
+        counted = "activations" if few["frozen"] else "activations and a layer's expert gradients"
+        sizes = (f"{each['bytes'] / 2**30:.2f}" for each in (few, many))
+        ratio = f"**{many['bytes'] / few['bytes']:.3f}**"
+        rows.append([counted, "yes" if few["checkpointing"] else "no", *sizes, ratio])
+    model = f"{result['layers']} layers of `{result['family']}` and {result['tokens']:,} tokens"
+    heading = ["counted", "checkpointing", *(f"GiB on {each['ranks']} ranks" for each in (few, many)), "ratio"]
+    return [Table(f"**Predicted** peak memory of a rank, for {model}", [heading, *rows])]
+
+
+TABLES = {
+    "links": _links, "compute": _compute, "plan": _plan, "speed": _speed, "ring-simulated": _ring,
+    "context-memory": _context_memory,
+}  # fmt: skip
