@@ -29,7 +29,7 @@ def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., An
 def define_step(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = lambda *_: None) -> Any:
     """An operator that only dispatch modes and tensor subclasses see. Other calls spare the host the dispatcher.
 
-    It is for code that autograd and compilers do not look into. Its tensors are in no list, and have no lazy negation.
+    It is for code that autograd and compilers do not look into. Its tensors are in no list, and are `materialized`.
     """
     operator = define_operator(schema, run, fake)
 
@@ -38,6 +38,13 @@ def define_step(schema: str, run: Callable[..., Any], fake: Callable[..., Any] =
         return operator(*arguments) if is_seen else run(*arguments)
 
     return call
+
+
+def materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, with its values in memory. The dispatcher would see to a lazy negation, or to lazy zeros."""
+    if tensor.is_neg() or tensor._is_zerotensor():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
 
 
 def kernel_of(operator: object) -> Callable[..., Any] | None:

@@ -5,10 +5,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from sparsemesh.moe.parallel.chunks import count_chunks, padded
 from sparsemesh.moe.parallel.collectives import operators
 from sparsemesh.moe.parallel.collectives.backends.triton import planning
 from sparsemesh.moe.parallel.collectives.plan import returned_width, schedule_of
+from sparsemesh.moe.parallel.sizes import count_chunks, padded
 from sparsemesh.moe.parallel.terms import PIECES
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
@@ -53,7 +53,7 @@ def test_every_token_has_its_place(device, monkeypatch, ranks, experts, tokens, 
     assert sent[:, :2].tolist() == [[7, tokens * top_k]] * ranks
     received.copy_(sent)[1:, 1] = others_slots  # The rank gets back what it sends.
     schedule = schedule_of(*table.tolist(), tokens, experts, own, forced)
-    assert (schedule.chunks, schedule.rows) == (chunks, padded(int((asked < experts).sum())))
+    assert (schedule.chunks, schedule.rows) == (chunks, (asked < experts).sum())
     spans = [range(each.outbound.start, each.outbound.stop) for each in schedule.exchanges]
     assert [number for number, span in enumerate(spans) for _ in span] == [each[0] for each in order]
 

@@ -74,6 +74,54 @@ class TestValues:
 
         assert_exact(*run(Scenario(EXACT, 10), 2, lambda share, parallel: share.run(partial(folded, parallel))))
 
+    def test_a_hook_that_scales_what_is_saved_meets_no_unwritten_padding(self):
+        def pack(saved):
+            scale = saved.abs().max().log2().ceil().exp2() if saved.is_floating_point() else 1
+            return scale, saved / scale if saved.is_floating_point() else saved
+
+        def hooked(share, parallel):
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0] * packed[1]):
+                return share.run(parallel)
+
+        assert_exact(*run(Scenario(EXACT, 101), 2, hooked))
+
+    def test_a_recomputation_that_sends_other_tokens_raises(self):
+        def drifting(parallel, x, indices, *rest, **options):
+            # In the second call the last token goes to both ranks. No padded size changes with that.
+            lasts = iter([[0, 0, 1], [0, 0, 2]])
+
+            def layer():
+                return parallel(x, torch.cat([indices[:-1], torch.tensor([next(lasts)])]), *rest, **options)
+
+            return checkpoint(layer, use_reentrant=False, determinism_check="none")
+
+        def raising(share, parallel):
+            with pytest.raises(RuntimeError, match="has recomputed another routing"):
+                share.run(partial(drifting, parallel))
+
+        run(Scenario(EXACT, 400), 2, raising)
+
+
+def test_lazy_zeros_and_negations_reach_the_kernels_as_values():
+    def lazily(share, parallel):
+        leaves = share.leaves()
+        out = share.call(parallel, leaves | {name: torch._neg_view(-leaves[name]) for name in ("x", "weights")})
+        assert torch.equal(out, share.call(parallel, leaves))
+        return torch.autograd.grad(out.sgn().sum(), leaves["x"])[0]
+
+    if torch.cuda.is_available():
+        pytest.skip("the simulator reaches kernels only through the interpreter")
+    assert not run(Scenario(Layer(16, 16, 2, 2, torch.float32), 4), 1, lazily)[1][0].any()
+
+
+@pytest.mark.usefixtures("plain_cpu")
+def test_on_shapes_alone_the_simulator_follows_a_routing_whose_worst_case_is_large():
+    def program():
+        x, weights, matrices = torch.empty(17000, 8), torch.empty(17000, 16), torch.empty(8, 8, 8)
+        ExpertParallel(16)(x, torch.empty(17000, 16).topk(16).indices, weights, matrices, matrices, activation="silu")
+
+    assert not any("too large" in note for note in simulate(program, "h100-8", ranks=2, values=False).notes)
+
 
 def test_the_portable_kernels_compute_the_waves():
     layer = Layer(32, 32, 2, 2, torch.float16, bias=True, pair=True)

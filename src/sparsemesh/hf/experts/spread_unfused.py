@@ -19,7 +19,7 @@ from sparsemesh.core.agreement import Terms
 from sparsemesh.core.groups import meeting_place
 from sparsemesh.hf.experts.gates import apply_gate, other_option
 from sparsemesh.moe.parallel.sharded import is_sharded, local_experts_of
-from sparsemesh.moe.parallel.terms import agree
+from sparsemesh.moe.parallel.terms import meet
 from sparsemesh.moe.parallel.unfused import check_eager, dispatch_and_combine
 
 _NORM = "has_post_expert_norm"
@@ -103,7 +103,7 @@ def run_spread_unfused(
         sizes, kind = (*local[1].shape[1:], indices.shape[1]), type(module).__name__
         terms = dict(zip(_TERMS, (*sizes, kind, x.dtype, weights.dtype, *needs, _trained(spread | whole)), strict=True))
     finally:
-        agree(parallel.group, meeting_place(parallel.group), terms)
+        meet(parallel.group, meeting_place(parallel.group), terms)
 
     def function(rows: Tensor, experts: Tensor, counts: list[int], parameters: Sequence[Tensor]) -> Tensor:
         others = {f"experts.{name}": each for name, each in zip(whole, parameters[len(local) :], strict=True)}

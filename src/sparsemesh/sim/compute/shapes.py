@@ -21,6 +21,8 @@ from sparsemesh.sim.source import calling_line
 
 MOST_KEPT = 4 * 2**20
 """The bytes of an integer tensor with values."""
+_ROOM_FOR_PAYLOADS = 4
+"""As a multiple. A message that carries one is sized for the worst case, and received into a new buffer."""
 _MOST_DRAWN = 2**27
 _unknown: "WeakValueDictionary[int, UntypedStorage]" = WeakValueDictionary()
 
@@ -114,7 +116,8 @@ class Shapes:
             if not is_known:
                 raise needs_values(f"the result of {func.overloadpacket.__name__} to depend on") from None
             return func(*args, **kwargs)
-        if is_known and all(map(self._is_bookkeeping, tensors_in(out))):
+        room = _ROOM_FOR_PAYLOADS if at is not None or func is torch.ops.aten.new_empty.default else 1
+        if is_known and all(self._is_bookkeeping(each, room) for each in tensors_in(out)):
             return func(*args, **kwargs)
         if func is torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default:
             written = args[0]  # It is taken to find no overflow, or a loss scaler would skip every step.
@@ -131,9 +134,9 @@ class Shapes:
         self._note(f"a value that is read at {calling_line()} is NaN")
         return math.nan
 
-    def _is_bookkeeping(self, tensor: Tensor) -> bool:
+    def _is_bookkeeping(self, tensor: Tensor, room: int = 1) -> bool:
         is_integer = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
-        return tensor.numel() <= 1 or (is_integer and tensor.numel() * tensor.element_size() <= self._most_kept)
+        return tensor.numel() <= 1 or (is_integer and tensor.numel() * tensor.element_size() <= room * self._most_kept)
 
     def _recall_or_run_fake(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if (key := layouts.key_of(func, args, kwargs)) is None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.moe.parallel.chunks import count_chunks, padded
+from sparsemesh.moe.parallel.sizes import count_chunks, padded
 from sparsemesh.moe.parallel.terms import DISPATCHED, PIECES, SLOTS, Table
 
 
@@ -37,9 +37,15 @@ class Schedule(NamedTuple):
     capacity: int
     """The rows of an inbound buffer. Those after the last exchange's have no expert."""
     rows: int
-    """At least the slots that this rank's experts get."""
+    """The slots that this rank's experts get."""
     usual_rows: int
     """About those that the average rank's get."""
+
+    @property
+    def digest(self) -> int:
+        """Of all its counts, for this process. It fits int32."""
+        counts = [count for each in (*self.exchanges, self.whole) for count in (*each.to_each, *each.from_each)]
+        return hash((self.rows, *counts)) % 2**31
 
     def by_chunk(self) -> Iterator[tuple[int, list[Exchange]]]:
         """Each exchange is a chunk, unless there is only one."""
@@ -84,4 +90,4 @@ def schedule_of(sent: Table, received: Table, tokens: int, experts: int, own: in
         spans = slice(left, left + sum(to_each)), slice(came, came + sum(from_each))
         exchanges.append(Exchange(*spans, to_each, from_each, min(end * -(-tokens // PIECES), tokens)))
     rows = sum([sum(row[SLOTS:]) for row in received])
-    return Schedule(exchanges, whole, chunks, padded(whole.inbound.stop), padded(rows), padded(usual_rows, 3))
+    return Schedule(exchanges, whole, chunks, padded(whole.inbound.stop), rows, padded(usual_rows, 3))

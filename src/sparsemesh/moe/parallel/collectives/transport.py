@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.core.autograd_state import refuse_export
+from sparsemesh.core.autograd_state import has_saved_tensor_hooks, refuse_export
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.core.graphs import is_capturing
+from sparsemesh.core.operators import materialized
 from sparsemesh.core.order import Ticket
 from sparsemesh.core.replay.calls import replayed
 from sparsemesh.moe.backends.interface import COUNTERS
@@ -29,6 +30,7 @@ from sparsemesh.moe.parallel.collectives.operators import (
     return_rows,
 )
 from sparsemesh.moe.parallel.collectives.plan import Schedule, returned_width, schedule_of, transfer
+from sparsemesh.moe.parallel.sizes import padded
 from sparsemesh.moe.parallel.terms import REFUSED, digest_of, meet, read_counts, send_counts, terms_of
 from sparsemesh.moe.parallel.transport import Transport
 from sparsemesh.moe.problem import Call, Kept, Routing
@@ -49,7 +51,7 @@ class _DispatchCombine:
         self.inbound = inbound = values.new_empty(schedule.capacity, width, dtype=dtype)
         self._outbound = outbound = inbound.new_empty(schedule.whole.outbound.stop, width)
         self.zeros = places.new_empty(schedule.chunks + 1, COUNTERS)
-        dispatch_rows(values.resolve_neg().contiguous(), places, inbound, outbound, own.inbound.stop, self.zeros)
+        dispatch_rows(materialized(values), places, inbound, outbound, own.inbound.stop, self.zeros)
         leaving = [outbound[each.outbound] for each in others]
         self._under_way = [
             (transfer(inbound[each.inbound], rows, each, group), rows)
@@ -117,31 +119,41 @@ class Collectives(Transport):
                 "ExpertParallel on collectives reads its counts on the host, which a CUDA graph cannot; leave it out "
                 "of the graph, or give it max_tokens and transport='symmetric'"
             )
-        indices, experts = indices.resolve_neg().contiguous(), experts.to(call.dtype)
+        indices, experts = materialized(indices), experts.to(call.dtype)
         (tokens, top_k), count, group, own = indices.shape, experts.sizes[0], self._group, self._rank
         table = count_tokens(indices, self._ranks, count, digest_of(terms := terms_of(call, experts, top_k)))
         send_counts(group, table)
-        bits = weights.resolve_neg().contiguous().view(payload := _BITS[weights.element_size()])
+        bits = materialized(weights).view(payload := _BITS[weights.element_size()])
         places, sent = place_tokens(indices, bits, table, count, own, self._chunks)
         schedule = schedule_of(*read_counts(group, terms, table), tokens, count, own, self._chunks)
 
         whole, received = schedule.whole, sent.new_empty(schedule.capacity, sent.shape[1])
         work = transfer(received[whole.inbound], sent[whole.outbound], whole, group)
         traffic = _DispatchCombine(x, call.dtype, places, schedule, group)
+        rows = padded(schedule.rows)
         work.wait()
-        bits, *tables = _admit_and_sort(received, table, payload, count, own, schedule.chunks, schedule.rows)
+        bits, *tables = _admit_and_sort(received, table, payload, count, own, schedule.chunks, rows)
         routing, weights = Routing(*tables), bits.view(weights.dtype)
         local = Forward(traffic.inbound, experts, routing, call, schedule.usual_rows, traffic.budget, traffic.zeros)
         traffic.serve(local.run, routing.row_of_slot, local.results, weights)
         traffic.collect(out := traffic.inbound.new_empty(x.shape), in_two=True)
-        kept = Kept(traffic.inbound if call.needed.need_tokens else None, weights, local.pre, routing, [places])
+        if call.trains and has_saved_tensor_hooks():  # One that compresses a tensor would scale it by its padding too.
+            torch._foreach_zero_([traffic.inbound[whole.inbound.stop :], local.pre[schedule.rows :]])
+        # A checkpoint recomputes what is saved, and backward keeps this schedule. The shape tells if they still agree.
+        plan = places, places.new_empty(0, schedule.digest)
+        kept = Kept(traffic.inbound if call.needed.need_tokens else None, weights, local.pre, routing, plan)
         return out, kept, (schedule, Ticket("ExpertParallel", group, (), call.trains))
 
     def backward(self, grad_out: Tensor, kept: Kept, note: Note, experts: Experts[Tensor], call: Call) -> list[Tensor]:
         """The gradients that are needed, in the order of `Gradients.flatten`."""
         schedule, ticket = note
         ticket.compare(grad_out.device)
-        (places,), needed = kept.plan, call.needed
+        (places, seal), needed = kept.plan, call.needed
+        if seal.shape[1] != schedule.digest:
+            raise RuntimeError(
+                "ExpertParallel: a checkpoint has recomputed another routing than forward had; make the router "
+                "deterministic, and change none of its state between forward and backward"
+            )
         traffic = _DispatchCombine(grad_out, call.dtype, places, schedule, self._group)
         local = Backward(traffic.inbound, kept, experts, call, schedule.usual_rows, traffic.budget, traffic.zeros)
         traffic.serve(local.run, kept.routing.row_of_slot, local.rows.x, None, local.by_row)

@@ -18,7 +18,7 @@ from sparsemesh.core.graphs import is_capturing
 from sparsemesh.core.groups import meeting_place
 from sparsemesh.core.operators import define_operator
 from sparsemesh.moe.arguments import MAX_SLOTS
-from sparsemesh.moe.parallel.chunks import count_chunks
+from sparsemesh.moe.parallel.sizes import count_chunks
 from sparsemesh.moe.parallel.symmetric import launches, memory, passes
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.optimizers import guard_next_step, guard_optimizers, vouch_for

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.moe.backends.torch import combine
-from sparsemesh.moe.parallel.chunks import count_chunks
+from sparsemesh.moe.parallel.sizes import count_chunks
 from sparsemesh.moe.parallel.terms import DISPATCHED, PIECES, SLOTS
 
 

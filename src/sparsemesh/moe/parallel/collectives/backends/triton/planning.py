@@ -7,7 +7,7 @@ from torch import Tensor
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.triton.permute import next_power_of_2
 from sparsemesh.moe.parallel import terms
-from sparsemesh.moe.parallel.chunks import ROWS_FOR_A_CHUNK_MORE
+from sparsemesh.moe.parallel.sizes import ROWS_FOR_A_CHUNK_MORE
 
 PIECES, DISPATCHED, SLOTS, COLUMNS = map(tl.constexpr, (terms.PIECES, terms.DISPATCHED, terms.SLOTS, terms.COLUMNS))
 TWO_CHUNKS, THREE_CHUNKS, FOUR_CHUNKS = map(tl.constexpr, ROWS_FOR_A_CHUNK_MORE)
