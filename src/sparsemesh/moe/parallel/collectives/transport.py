@@ -128,10 +128,10 @@ class Collectives(Transport):
         schedule = schedule_of(*read_counts(group, terms, table), tokens, count, own, self._chunks)
 
         whole, received = schedule.whole, sent.new_empty(schedule.capacity, sent.shape[1])
-        work = transfer(received[whole.inbound], sent[whole.outbound], whole, group)
+        # The device has nothing to do meanwhile, and a collective on its own stream costs the host more.
+        dist.all_to_all_single(received[whole.inbound], sent[whole.outbound], whole.from_each, whole.to_each, group)
         traffic = _DispatchCombine(x, call.dtype, places, schedule, group)
         rows = padded(schedule.rows)
-        work.wait()
         bits, *tables = _admit_and_sort(received, table, payload, count, own, schedule.chunks, rows)
         routing, weights = Routing(*tables), bits.view(weights.dtype)
         local = Forward(traffic.inbound, experts, routing, call, schedule.usual_rows, traffic.budget, traffic.zeros)
