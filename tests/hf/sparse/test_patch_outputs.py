@@ -106,6 +106,7 @@ def test_the_experts_are_fused_with_the_models_own_activation(kind, settings, ex
 
 
 @every_model
+@pytest.mark.newest_only
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(kind, reentrant):
     ours, inputs = shared_pair(kind)[1], batch(left=(0, 3))

@@ -9,6 +9,7 @@ from sparse_models import MODELS, TOP_K, assert_close, assert_same, batch, needs
 from transformers import DataCollatorWithFlattening, DynamicCache
 
 from sparsemesh.hf import patch
+from sparsemesh.hf.compiled import backend
 from sparsemesh.hf.sparse import recurrent, within
 
 SIZES = (21, 1, 3, 30, 7)
@@ -100,7 +101,7 @@ def test_other_pools(pool, tail):
     documents = IDS[0].split(SIZES)
     found = ours(IDS, position_ids=POSITIONS).logits[0].split(SIZES)
     for document, logits in zip(documents, found, strict=True):
-        assert_close(logits, patch(stock)(document[None]).logits[0])
+        assert_close(logits, stock(document[None]).logits[0])
 
 
 @on_cpu
@@ -113,6 +114,20 @@ def test_positions_with_several_axes(kind, axes):
     found = ours(IDS, position_ids=positions).logits
     parts = zip(IDS.split(SIZES, 1), positions.split(SIZES, 2), strict=True)
     assert_close(found, torch.cat([stock(ids, position_ids=own).logits for ids, own in parts], 1))
+
+
+@on_cpu
+@pytest.mark.newest_only
+def test_one_compiled_graph_serves_any_documents(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(backend, "lower", lambda graph, *_: graphs.append(graph) or graph.forward)
+    stock, ours = pair("deepseek_v32", first_k_dense_replace=0)
+    patch(ours, compile=True).train()
+    for sizes in (SIZES, (20, 25), (41,)):
+        ids, bounds = IDS[:, : sum(sizes)], torch.tensor([0, *sizes]).cumsum(0)
+        found = together(ours, input_ids=ids, cu_seq_lens_q=bounds, max_length_q=max(sizes))
+        assert_same(found, alone(stock, ids[0].split(sizes)))
+    assert len(graphs) == 1
 
 
 @on_cpu

@@ -12,6 +12,7 @@ from sparse_models import MODELS, assert_close, assert_same, batch, build, index
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from transformers import DeepseekV32ForCausalLM
 from transformers.distributed import DistributedConfig
 
 from sparsemesh import hf
@@ -46,6 +47,7 @@ def _under_fsdp(mesh, cases):
 
 
 @needs_fork
+@pytest.mark.newest_only
 def test_fsdp2_before_or_after_patching_and_on_any_module():
     torchrun(2, _on_two_ranks, _under_fsdp, {kind: outputs(shared_pair(kind)[0], IDS, MASK) for kind in MODELS})
 
@@ -66,6 +68,23 @@ def test_transformers_own_tensor_parallelism_and_fsdp(tmp_path):
         ways = [{"tp_size": 2}, {"fsdp_size": 2}] if kind == "deepseek_v32" else [{"tp_size": 2}]
         cases += [(type(model), folder, sizes, *expected) for sizes in ways]
     torchrun(2, _on_two_ranks, _under_transformers, cases)
+
+
+def _with_lora(mesh, folder):
+    found = []
+    for change in (hf.patch, lambda same: same):
+        model = change(DeepseekV32ForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2)))
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=["kv_b_proj", "q_a_proj"], init_lora_weights=False)
+        found.append(outputs(peft.get_peft_model(model, config), IDS, MASK))
+    assert_same(*found)
+
+
+@needs_fork
+@pytest.mark.newest_only
+def test_lora_on_a_tensor_parallel_kv_b_proj(tmp_path):
+    build("deepseek_v32", **EVEN).save_pretrained(tmp_path)
+    torchrun(2, _on_two_ranks, _with_lora, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "glm5_next", needs("deepseek_v4")])

@@ -52,7 +52,7 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def _name(module: nn.Module) -> str:
-    kind = type(module).__mro__[2] if isinstance(module, FSDPModule) else type(module)
+    kind = next(each for each in type(module).__mro__ if not issubclass(each, FSDPModule))
     return f"{kind.__module__}.{kind.__name__}"
 
 

@@ -106,7 +106,9 @@ class LatentAttention(nn.Module):
 
     def cached(self: Any, rows: Tensor, layout: Layout, cache: Any) -> Latents:
         """Add `rows [batch, t, width]` to the KV cache, if there is one."""
-        if cache is None or isinstance(layout, Documents):
+        if isinstance(layout, Documents):
+            return Latents(layout.gathered(rows))
+        if cache is None:
             return Latents(rows)
         spare = 0 if self.indexer is None else self.indexer.spare
         layer = layer_of(cache, self.layer_idx, rows.shape[2], spare)

@@ -15,7 +15,9 @@ def compress_documents(
     Where pools overlap, a token has two halves: the second goes into its own pool, and the first into the next.
     """
     members, positions = documents.pools(len(bias))
-    kv, gate = (take(each, members.flatten(1)).unflatten(1, members.shape[1:]) for each in (kv, gate))
+    kv, gate = (
+        take(documents.gathered(each), members.flatten(1)).unflatten(1, members.shape[1:]) for each in (kv, gate)
+    )
     gate = gate + bias
     if overlaps:
         (early, own), (early_gate, own_gate) = kv.chunk(2, 3), gate.chunk(2, 3)

@@ -1,9 +1,11 @@
-"""Documents that are packed into the rows of a batch. None of them sees another."""
+"""Documents that are packed into the rows of a batch, and perhaps spread over ranks. None sees another."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from sparsemesh.ring.plan import SequencePlan
 
 
 class Documents(NamedTuple):
@@ -11,16 +13,20 @@ class Documents(NamedTuple):
 
     origins: Tensor
     """`[batch, tokens]`: where each token's document starts."""
+    rows: Tensor
+    """`[t]`: the queries' places among the tokens. They are all of them, unless there is a `plan`."""
     segments: Tensor
     """On the host, five numbers for each run of queries in one document: see `Segment`."""
-
-    def rows(self) -> Tensor:
-        """`[t]`: the queries' places in the sequence."""
-        return torch.arange(self.origins.shape[1], device=self.origins.device)
+    plan: SequencePlan | None = None
+    """Under context parallelism, which rank has which tokens."""
 
     def own_origins(self) -> Tensor:
         """`[batch, t]`: where each query's document starts."""
-        return self.origins
+        return self.origins if self.plan is None else self.origins[:, self.rows]
+
+    def gathered(self, own: Tensor) -> Tensor:
+        """`[batch, tokens, ...]`, from this rank's `[batch, t, ...]`. Backward adds up the ranks' gradients."""
+        return own if self.plan is None else self.plan.unshard(own, 1)
 
     def pools(self, size: int) -> tuple[Tensor, Tensor]:
         """Each pool's tokens, as `[batch, tokens // size, size]`, and the first one's position in its document.
@@ -59,4 +65,5 @@ def documents_from(starts: Tensor) -> Documents:
     firsts = starts.cpu().flatten().nonzero()[:, 0]
     sizes = firsts.diff(append=firsts.new_tensor([starts.numel()]))
     segments = torch.stack((firsts // tokens, firsts % tokens, sizes, firsts % tokens, torch.zeros_like(sizes)), 1)
-    return Documents((starts * torch.arange(tokens, device=starts.device)).cummax(1).values, segments.flatten())
+    rows = torch.arange(tokens, device=starts.device)
+    return Documents((starts * rows).cummax(1).values, rows, segments.flatten())

@@ -68,7 +68,9 @@ class TokenIndexer(_LatentIndexer):
         if angles is not None:
             q, new = self.rotated(q, angles), self.rotated(new[:, :, None], angles)[:, :, 0]
         keys = new if layer is None else add_index_rows(layer, new, seen)
-        if isinstance(layout, Padding) and layout.start is not None:
+        if isinstance(layout, Documents):
+            keys = layout.gathered(keys)
+        elif layout.start is not None:
             positions = _count_from(seen - layout.start, hidden.shape[1], hidden)
             _put(keys, positions, take(new, positions + layout.start[:, None] - seen))
         chosen: Tensor = self.choose(hidden, q, keys, layout, seen, 1, False)
@@ -98,7 +100,7 @@ class PoolIndexer(_LatentIndexer):
         gates = F.linear(hidden, self.index_kpool_compress_gate).to(q.dtype)
         rows = torch.cat((self.new_keys(hidden, q), gates), 2)
         if isinstance(layout, Documents):
-            keys = _pooled(rows, layout.pools(pool)[0], bias)
+            keys = _pooled(layout.gathered(rows), layout.pools(pool)[0], bias)
         else:
             keys = _with_new_pools(rows, bias, layout, layer, seen)
         chosen: Tensor = self.choose(hidden, q, keys, layout, seen, pool, self.index_kpool_always_select_tail)
@@ -137,7 +139,7 @@ def select(
     if isinstance(layout, Padding):
         first = _first_position(seen, layout, q)
         return select_keys(q, keys, weights, select_k, first_pos=first, pool=pool, scale=scale, tail=tail)
-    places = layout.rows(), layout.own_origins(), layout.segments
+    places = layout.rows, layout.own_origins(), layout.segments
     chosen: Tensor = select_within(select_k, pool, tail, scale, q, keys, weights, *places)
     return chosen
 

@@ -27,7 +27,8 @@ def masks_for_generate(
 
 
 def _masks(layout: Layout) -> dict[str, Any]:
-    recurrent = layout.real if isinstance(layout, Padding) else layout
+    """Context parallelism keeps the documents of a recurrence apart by itself."""
+    recurrent = layout.real if isinstance(layout, Padding) else None if layout.plan else layout
     return {SPARSE: layout, "sliding_attention": layout, "linear_attention": recurrent}
 
 
@@ -49,6 +50,8 @@ def before_forward(
     new = kwargs.get("inputs_embeds") if ids is None else ids
     if new is None:  # The model says so itself.
         return (), kwargs
+    if isinstance(mask, Documents):
+        return (), _packed(kwargs, mask)
     if not (isinstance(mask, dict) and isinstance(mask.get(SPARSE), Padding)):
         mask = masks_for_generate(family, decoder.config, new, mask, cache=cache)
     documents = read_documents(kwargs, new, mask[SPARSE].real, has_cache=cache is not None)
@@ -58,5 +61,5 @@ def before_forward(
 def _packed(kwargs: dict[str, Any], documents: Documents) -> dict[str, Any]:
     kwargs = {name: given for name, given in kwargs.items() if name not in _FOR_FLASH}
     if kwargs.get("position_ids") is None:
-        kwargs["position_ids"] = documents.rows() - documents.own_origins()
+        kwargs["position_ids"] = documents.rows - documents.own_origins()
     return kwargs | {"attention_mask": _masks(documents), "use_cache": False}

@@ -20,14 +20,15 @@ from sparsemesh.hf.sparse.family import Family
 
 OLDEST_TESTED, NEWEST_TESTED = "5.17.0", "5.27.1"
 """Under any other release of transformers, `patch` first tries itself on a miniature of the model."""
-_STAYS = "keeps transformers' own attention, which is quadratic and lets packed documents meet"
+_FAMILY = "_sparsemesh_family"
+_STAYS = "keeps transformers' own attention, which is quadratic and can let packed documents meet"
 
 
 def patch_attention(model: nn.Module) -> bool:
     """Switch sparse attention and the experts beside it, or raise and switch nothing. False if there is none."""
     modules = list(model.modules())
     with _blaming_the_release():
-        found = [family_named(name) for name in _names_in(modules)]
+        found = [_family_named(name) for name in _names_in(modules)]
     decoders = {each: family for family in found for each in modules if isinstance(each, family.decoder)}
     for decoder, family in list(decoders.items()):
         if cause := family.obstacle(decoder.config):
@@ -46,7 +47,12 @@ def patch_attention(model: nn.Module) -> bool:
     return True
 
 
-def family_named(name: str) -> Family:
+def family_of(decoder: nn.Module) -> Family | None:
+    """That of a stack of layers which has been patched."""
+    return vars(decoder).get(_FAMILY)
+
+
+def _family_named(name: str) -> Family:
     """Importing a model takes seconds, and fails under a release that lacks it. So each is imported when it is met."""
     family: Family = import_module(f"{families.__name__}.{name}").FAMILY
     return family
@@ -90,12 +96,12 @@ def _convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
 
     modules = list(model.modules())
     switch(model, *decoders.values())
-    hooks = {each: [getattr(hook, "func", None) for hook in each._forward_pre_hooks.values()] for each in decoders}
-    fresh = {each: family for each, family in decoders.items() if before_forward not in hooks[each]}
+    fresh = {each: family for each, family in decoders.items() if family_of(each) is None}
     if fresh:
         copy_configs(modules)
     for decoder, family in fresh.items():
         decoder.register_forward_pre_hook(partial(before_forward, family, family.positional()), with_kwargs=True)
+        vars(decoder)[_FAMILY] = family
     for owner in (each for each in modules if isinstance(each, PreTrainedModel)):
         if own := next((decoders[each] for each in owner.modules() if each in decoders), None):
             if isinstance(owner, GenerationMixin):

@@ -25,7 +25,12 @@ def by_document(layer: Callable[[Tensor], Tensor], hidden: Tensor, documents: Do
         starts, sizes = torch.tensor(group, device="cpu")[:, :, None].unbind(1)
         steps = torch.arange(int(sizes.max()), device="cpu")
         rows, is_real = starts + steps.minimum(sizes - 1), steps < sizes  # The last token fills a short row up.
-        outputs.append(layer(tokens[rows.to(hidden.device, non_blocking=True)]).flatten(0, 1))
+        outputs.append(layer(_rows(tokens, rows)).flatten(0, 1))
         places[rows[is_real]] = done + is_real.flatten().nonzero()[:, 0]
         done += rows.numel()
-    return torch.cat(outputs)[places.view(hidden.shape[:2]).to(hidden.device, non_blocking=True)]
+    return _rows(torch.cat(outputs), places.view(hidden.shape[:2]))
+
+
+def _rows(tokens: Tensor, which: Tensor) -> Tensor:
+    """Not by indexing, whose backward on a GPU adds up a repeated row's gradients one after another."""
+    return tokens.index_select(0, which.flatten().to(tokens.device, non_blocking=True)).view(*which.shape, -1)

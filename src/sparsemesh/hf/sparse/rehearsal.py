@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
+from sparsemesh.hf.sparse.families import stock_class
 from sparsemesh.hf.sparse.family import Family
 
 Convert = Callable[[nn.Module, dict[nn.Module, Family]], object]
@@ -57,7 +58,7 @@ def _check_arguments(family: Family) -> None:
     if (names := family.positional()) not in _POSITIONAL:
         raise TypeError(f"{family.decoder.__name__} takes {', '.join(names)}")
     stock: Any
-    for stock in (kind.__bases__[-1] for kind in family.layers):
+    for stock in map(stock_class, family.layers):
         new = set(inspect.signature(stock.forward).parameters) - _KNOWN - set(names)
         if new and stock.__name__.endswith("Attention") and not stock.__name__.endswith("LinearAttention"):
             raise TypeError(f"{stock.__name__} takes {', '.join(sorted(new))}")

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from sparsemesh.hf.sparse.absorbing import check_absorbable
+from sparsemesh.hf.sparse.families import stock_class
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.freezing import freeze
 from sparsemesh.hf.sparse.indexer import Indexer
@@ -13,7 +14,7 @@ from sparsemesh.hf.sparse.wrappers import has_other_forward, rebind
 
 def switch(root: nn.Module, *families: Family) -> None:
     """Switch all the modules in `root` that these families have a class for, or raise and switch none."""
-    ours = {kind.__bases__[-1]: kind for family in families for kind in family.layers}
+    ours = {stock_class(kind): kind for family in families for kind in family.layers}
     stock, switched = tuple(ours), tuple(ours.values())
     found: dict[str, Any] = {
         name: each for name, each in root.named_modules() if isinstance(each, stock) and not isinstance(each, switched)

@@ -28,7 +28,7 @@ def places_of(hidden: Tensor, layout: Layout, cache: Any, index: int) -> Places:
     """Those of the tokens `hidden [batch, t, ...]`, before they are added to layer `index` of the KV cache."""
     batch, tokens = hidden.shape[:2]
     if isinstance(layout, Documents):
-        rows, origins = layout.rows(), layout.own_origins()
+        rows, origins = layout.rows, layout.own_origins()
     else:
         seen, dropped = (
             (0, 0) if cache is None else (cache.get_seq_length(index), cache.get_mask_sizes(tokens, index)[1])
@@ -53,6 +53,11 @@ def windowed_attention(q: Tensor, keys: Tensor, values: Tensor, places: Places, 
     earliest = origins.maximum(own + 1 - size).minimum(own)
     mask = (rows[:, None] >= earliest[..., None]) & (rows[:, None] <= own[..., None])
     rows = rows.clamp(0, keys.shape[1] - 1)
-    q, keys, values = (each.flatten(0, 1).transpose(1, 2) for each in (q[:, which], keys[:, rows], values[:, rows]))
+    q, keys, values = _blocks(q, which), _blocks(keys, rows), _blocks(values, rows)
     out = F.scaled_dot_product_attention(q, keys, values, mask.flatten(0, 1)[:, None], scale=scale)
     return out.transpose(1, 2).reshape(batch, blocks * block, out.shape[1], out.shape[3])[:, :queries]
+
+
+def _blocks(x: Tensor, rows: Tensor) -> Tensor:
+    """`[batch * blocks, heads, n, dim]`, for `rows [blocks, n]`."""
+    return x.index_select(1, rows.flatten()).view(-1, rows.shape[1], *x.shape[2:]).transpose(1, 2)

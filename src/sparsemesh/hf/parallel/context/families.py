@@ -25,5 +25,10 @@ _VISION_NAMES = """
 """
 VISION_FAMILIES = frozenset(_VISION_NAMES.split())
 """Model types of AutoModelForImageTextToText, likewise. Their decoder of text is what is sharded."""
+_SPARSE_NAMES = """
+    axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm5_next glm_moe_dsa hy_v4 hy_v4_vl mistral_large4
+"""
+SPARSE_FAMILIES = frozenset(_SPARSE_NAMES.split())
+"""Model types of either kind that are right once they are patched, as tests/hf/sparse/test_patch_context.py shows."""
 SINCE = dict.fromkeys(("jamba", "lfm2_moe", "moshi", "nemotron_h"), "5.27")
 """The first release in which a family was shown to be right, where that is not the oldest that we support."""

@@ -13,6 +13,7 @@ from sparsemesh.core.groups import meeting_place
 from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.parallel.context.attention import attention_forward, describe_mask
 from sparsemesh.hf.parallel.context.batch import PLAN
+from sparsemesh.hf.parallel.context.indexed import give_documents, is_sparse
 from sparsemesh.hf.parallel.context.mixers import shard_mixers
 from sparsemesh.hf.parallel.context.models import text_model
 from sparsemesh.hf.parallel.context.shard import ShardMask
@@ -43,7 +44,9 @@ def parallelize_context(model: PreTrainedModel, members: dist.ProcessGroup) -> N
     shard_mixers(text)
     hooks = _DecoderHooks(dist.get_process_group_ranks(members))
     decoder = getattr(text.base_model, "decoder", text.base_model)  # OPT's head skips its base model.
-    decoder.register_forward_pre_hook(hooks.before, with_kwargs=True)
+    if is_sparse(decoder):
+        decoder.register_forward_pre_hook(give_documents, with_kwargs=True, prepend=True)
+    decoder.register_forward_pre_hook(hooks.before, with_kwargs=True, prepend=is_sparse(decoder))
     decoder.register_forward_hook(hooks.after, with_kwargs=True)
     if text is not model:
         model.base_model.register_forward_pre_hook(_before_towers, with_kwargs=True)

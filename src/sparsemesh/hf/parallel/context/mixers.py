@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from sparsemesh.hf.experts.stand_in import has_hub_kernel
 from sparsemesh.hf.parallel.context.batch import PLAN
 from sparsemesh.hf.parallel.shards import class_before_fsdp
+from sparsemesh.hf.sparse.families import stock_class
 from sparsemesh.ring.convolution import with_halo
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.ring.recurrence import by_heads
@@ -114,7 +115,7 @@ class _Switch:
 
 
 def _home(mixer: nn.Module) -> dict[str, Any]:
-    return vars(sys.modules[class_before_fsdp(mixer).__module__])
+    return vars(sys.modules[stock_class(class_before_fsdp(mixer)).__module__])
 
 
 def find_mixers(decoder: nn.Module) -> list[nn.Module]:

@@ -13,9 +13,11 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, VISION_FAMILIES
+from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, SPARSE_FAMILIES, VISION_FAMILIES
+from sparsemesh.hf.parallel.context.indexed import could_be_sparse, is_sparse
 from sparsemesh.hf.parallel.context.mixers import can_shard, find_mixers
 from sparsemesh.hf.parallel.shards import class_before_fsdp
+from sparsemesh.hf.sparse.families import stock_class
 
 _LAYERS = {"full_attention", "sliding_attention", "mlp", "moe"}
 _MIXER_LAYERS = {"linear_attention", "conv", "hybrid"}
@@ -77,8 +79,10 @@ def _obstacles(model: PreTrainedModel) -> Iterator[str]:
         yield "it is more than a decoder of text"
     if not (model.base_model is model or isinstance(model, GenerationMixin)):
         yield "its head is not that of a causal language model"
-    if layers := set(getattr(config, "layer_types", None) or ()) - _LAYERS - (_MIXER_LAYERS if mixers else set()):
-        yield f"it has layers of {' and '.join(sorted(layers))}"
+    layers = set(getattr(config, "layer_types", None) or ()) - _LAYERS - (_MIXER_LAYERS if mixers else set())
+    if layers and not is_sparse(text.base_model):
+        unless = " (unless sparsemesh.hf.patch comes first)" if could_be_sparse(text.base_model) else ""
+        yield f"it has layers of {' and '.join(sorted(layers))}{unless}"
     if unfit := next((each for each in mixers if not can_shard(each)), None):
         yield f"its {type(unfit).__name__} is a convolution or a recurrence over the tokens that we cannot shard"
     if getattr(config, "attn_logit_softcapping", None):
@@ -125,9 +129,12 @@ def _listed_head(model: PreTrainedModel) -> type | None:
     if stock is None:
         return None
     release, home = Version(transformers.__version__), vars(sys.modules[stock.__module__])
+    sparse = SPARSE_FAMILIES if is_sparse(text_model(model).base_model) else frozenset()
     listed = (
         (FAMILIES, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
         (VISION_FAMILIES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+        (sparse, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        (sparse, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
     )
     for family, name in ((family, names.get(family, "")) for families, names in listed for family in families):
         head: type[PreTrainedModel] | None = home.get(name)
@@ -142,7 +149,7 @@ def _listed_head(model: PreTrainedModel) -> type | None:
 
 def _is_known(module: nn.Module, homes: set[str]) -> bool:
     """Whether it is from one of these modeling files, or leaves the meeting of tokens to what is."""
-    kind = class_before_fsdp(module)
+    kind = stock_class(class_before_fsdp(module))
     if kind.__module__ in homes or kind.__module__.startswith(_WRAPPERS):
         return True
     if kind in _TOKENWISE or isinstance(module, nn.Linear | nn.Embedding):  # Quantized ones are subclasses.

@@ -12,3 +12,8 @@ SINCE = {
     "mistral_large4": "5.17",
 }
 """For each, the release of transformers before which `patch` leaves its attention alone."""
+
+
+def stock_class(kind: type) -> type:
+    """The class that one of these files' stands in for. Any other is itself."""
+    return kind.__bases__[-1] if kind.__module__.startswith(f"{__name__}.") else kind

@@ -18,7 +18,7 @@ from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.grouped import project_groups
 from sparsemesh.hf.sparse.indexer import Indexer, select, take
-from sparsemesh.hf.sparse.padding import Layout, Padding
+from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
 from sparsemesh.hf.sparse.windows import Places, places_of
@@ -86,7 +86,9 @@ class SparseDeepseekV4Attention(stock.DeepseekV4Attention):
         q_latent = self.q_a_norm(self.q_a_proj(hidden))
         q = self.q_b_proj(q_latent).unflatten(2, (-1, self.head_dim))
         kv = _rotate(self.kv_norm(self.kv_proj(hidden))[:, :, None], *angles)[:, :, 0]
-        if cache is not None and isinstance(layout, Padding):
+        if isinstance(layout, Documents):
+            kv = layout.gathered(kv)
+        elif cache is not None:
             kv = cache.update(kv[:, None], kv[:, None], self.layer_idx)[0][:, 0]
             layout.record(cache)
         rows, chosen = kv[:, :0] if compressor is None else compressor(hidden, masks, cache), []

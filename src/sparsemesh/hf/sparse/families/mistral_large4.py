@@ -55,7 +55,7 @@ class SparseMistralLarge4Attention(LatentAttention, stock.MistralLarge4TextAtten
         if _DETACHED in shared and torch.is_grad_enabled():  # A checkpoint that is not transformers' own.
             raise ValueError(_REENTRANT)
         (rows,) = shared[str(self._source())]
-        if self.indexer is None:
+        if self.indexer is None or cache_in(named) is None:
             return Latents(rows)
         # transformers counts, and so crops, a layer of the KV cache by its keys. One column does for that.
         return self.cached(q.new_zeros(*q.shape[:2], 1), layout, cache_in(named))._replace(rows=rows)
