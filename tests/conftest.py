@@ -29,7 +29,8 @@ if not HAS_GPU:
     import sparsemesh.moe.parallel.collectives.backends.triton
     import sparsemesh.ring.backends.triton.merging
     import sparsemesh.selection.backends.triton.passes
-    import sparsemesh.sparse.dispatch  # noqa: F401
+    import sparsemesh.sparse.dispatch
+    import sparsemesh.sparse.loss.backends.triton.steps  # noqa: F401
 
     worker._serve = quick_workers.serve
 

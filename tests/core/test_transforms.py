@@ -27,6 +27,7 @@ def call_of(name, device):
         return [normal(*shape, dtype=torch.float32, device=device, seed=n) / 2 for n, shape in enumerate(shapes)]
 
     chosen, rows = lists(1, 6, 2, 3, device)[0], lists(1, 3, 5, 9, device)
+    teacher = floats((1, 3, 2, 8), (1, 9, 8), (1, 3, 2))
     reference, function, inputs = {
         "fused_moe": (
             moe_reference,
@@ -43,13 +44,18 @@ def call_of(name, device):
             lambda op, *given: op(*given, first_pos=9),
             floats((1, 3, 2, 16), (1, 9, 16), (1, 3, 2)),
         ),
+        "indexer_loss": (
+            sparse_reference,
+            lambda op, *given: op(*given, *teacher, rows, scale=0.3),
+            floats((1, 3, 2, 16), (1, 9, 16), (1, 3, 2)),
+        ),
         "pool_keys": (sparse_reference, lambda op, *given: op(*given), floats((1, 8, 16), (1, 8, 16), (2, 16))),
     }[name]
     ours, theirs = getattr(sparsemesh, name), getattr(reference, name)
     return Call(lambda *given: function(ours, *given), lambda *given: function(theirs, *given), inputs)
 
 
-WITH_GRADIENT = ["fused_moe", "sparse_attention"]
+WITH_GRADIENT = ["fused_moe", "sparse_attention", "indexer_loss"]
 WITHOUT_GRADIENT = ["index_scores", "pool_keys"]
 
 

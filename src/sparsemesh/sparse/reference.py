@@ -67,3 +67,19 @@ def sparse_attention(
     logits = logits.masked_fill(~(found | empty)[:, :, None], -torch.inf)
     out = torch.einsum("bthk,btkd->bthd", logits.softmax(-1).to(q.dtype), rows[..., :value_dim])
     return (out, logits.logsumexp(-1).masked_fill(empty, -torch.inf)) if return_lse else out
+
+
+def indexer_loss(
+    index_q: Tensor, index_keys: Tensor, weights: Tensor, q: Tensor, kv: Tensor, lse: Tensor, indices: Tensor,
+    *, scale: float, index_scale: float | None = None,
+) -> Tensor:  # fmt: skip
+    """`sparsemesh.indexer_loss`. As in eager attention, the matmuls are in the inputs' dtype, and the rest is wider."""
+    (rows, found), (keys, _) = gather(kv, None, indices), gather(index_keys, None, indices)
+    logits = _widened(torch.einsum("bthd,btkd->bthk", q, rows)) * scale
+    mass = (logits - lse[..., None]).exp().sum(2).where(found, 0).detach()
+    total = mass.sum(2, keepdim=True)
+    target = mass / total.masked_fill(total == 0, 1)
+    terms = _widened(torch.einsum("bthd,btkd->bthk", index_q, keys)).relu() * weights[..., None]
+    scores = terms.sum(2) * (index_q.shape[3] ** -0.5 if index_scale is None else index_scale)
+    logs = scores.masked_fill(~found & found.any(2, keepdim=True), -torch.inf).log_softmax(2)
+    return (target.xlogy(target) - target * logs.where(found, 0)).sum(2)

@@ -10,12 +10,12 @@ from typer.testing import CliRunner
 from sparsemesh import cli
 from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS
 from sparsemesh.sparse import dispatch, reference
-from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
+from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.problem import chunks
 from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, NOT_REPEATED, dirty_memory
 from sparsemesh.tools.check.repeats import repeated
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, ScoreProblem
-from sparsemesh.tools.sparse.check import PROBLEMS, SMALL, plan_sparse
+from sparsemesh.tools.sparse.check import GATED, PROBLEMS, SMALL, plan_sparse
 from sparsemesh.tools.sparse.inputs import hard_lists, make_cache, usual_lists
 from sparsemesh.tools.sparse.probe import SparseProbe, _judge
 from sparsemesh.tools.sparse.truth import Truth, attention_truth
@@ -48,7 +48,7 @@ def test_an_unknown_name_is_refused(option):
     assert (result.exit_code, f"{option} must be one of" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", GATED, ids=lambda op: op.name)
 def test_the_real_kernels_pass_and_each_fault_is_caught_for_what_it_is(op):
     probe, name = small(op)
     assert probe.check(name, DEVICE) is None
@@ -62,7 +62,7 @@ def test_the_real_kernels_pass_and_each_fault_is_caught_for_what_it_is(op):
 def test_a_gpu_gets_every_config_of_its_menus_in_both_dtypes(gpu):
     planned = {(probe.op, name, probe.problems[0].dtype) for probe, name in plan_sparse(gpu).checks}
     dtypes = torch.bfloat16, torch.float16
-    assert planned == {(op, name, dtype) for op in OPS for name in op.menu(gpu) for dtype in dtypes}
+    assert planned == {(op, name, dtype) for op in GATED for name in op.menu(gpu) for dtype in dtypes}
 
 
 def test_every_problem_of_scoring_and_attention_suits_a_hopper_kernel():

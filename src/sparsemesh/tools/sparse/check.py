@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from sparsemesh.core.devices import GPU, INTERPRETER
+from sparsemesh.sparse.loss.menu import LOSS
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, Lists, PoolProblem, Problem, ScoreProblem
+from sparsemesh.tools.sparse.loss_cases import LossProblem
 from sparsemesh.tools.sparse.probe import RED_ARMS, SparseProbe
 
+GATED = (*OPS, LOSS)
 _HALF = torch.float16
 
 
@@ -19,7 +22,7 @@ def _both_passes(*calls: Lists) -> list[Problem]:
 
 
 # The first problem of each op also takes its planted faults.
-PROBLEMS: list[Problem] = [
+PROBLEMS: list[Problem | LossProblem] = [
     PoolProblem(3, 20_003, 4, 128),
     PoolProblem(2, 1001, 3, 200, _HALF),
     ScoreProblem(1, 1001, 5003, 64, first_pos=4002),
@@ -43,20 +46,24 @@ PROBLEMS: list[Problem] = [
     ),
     AttendProblem(3, 2, 8192, 2051, 64, dim=512, page=64),
     AttendProblem(2, 170, 512, 40, 8, page=64, indices=torch.int64),
+    LossProblem(Lists(2, 150, 4096, 333, 16), 32),
+    LossProblem(Lists(1, 140, 4096, 2048, 128), 64),
+    LossProblem(Lists(3, 47, 1024, 300, 136, 160, 128, dtype=_HALF, indices=torch.int64, spread=3), 72, 96),
 ]
 # The interpreter takes milliseconds for each step of each tile.
-SMALL: list[Problem] = [
+SMALL: list[Problem | LossProblem] = [
     PoolProblem(2, 39, 4, 24, _HALF),
     ScoreProblem(2, 5, 80, 8, (300, -2), dim=64, pool=4, page=16, dtype=_HALF),
     *_both_passes(Lists(1, 5, 64, 70, 3, dim=48, value_dim=32, page=16, dtype=_HALF)),
     AttendProblem(1, 1, 100, 400, 3, dim=32, value_dim=32, dtype=_HALF),
+    LossProblem(Lists(2, 3, 40, 40, 3, dim=24, value_dim=16, dtype=_HALF), 20, 24),
 ]
 
 
 def plan_sparse(gpu: GPU, ops: Collection[str] = (), only: Collection[str] = ()) -> Plan:
     """Every config of the named `ops`, or `only` those so named, on each problem that it could be chosen for."""
-    check_names(ops, [op.name for op in OPS], "--op")
-    menus: dict[Any, Any] = {op: op.menu(gpu) for op in OPS if op.name in ops or not ops}
+    check_names(ops, [op.name for op in GATED], "--op")
+    menus: dict[Any, Any] = {op: op.menu(gpu) for op in GATED if op.name in ops or not ops}
     check_names(only, dict.fromkeys(name for menu in menus.values() for name in menu), "--config")
     problems = SMALL if gpu == INTERPRETER else PROBLEMS
     checks = [
@@ -74,7 +81,7 @@ def plan_sparse(gpu: GPU, ops: Collection[str] = (), only: Collection[str] = ())
 
     not_checked = ["float32, and other sizes and layouts; `sparsemesh tune --sparse` checks each config on your sizes"]
     checked = {(probe.op, name) for probe, name in checks}
-    for op in OPS:
+    for op in GATED:
         if rest := [name for name in op.menu(gpu) if (op, name) not in checked]:
             not_checked.append(f"these configs of {op.name}: {', '.join(rest)}")
     if gpu == INTERPRETER:

@@ -17,12 +17,12 @@ from sparsemesh.tools.op import OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, user_errors
 from sparsemesh.tools.selection.commands import SCORED_KEYS, ScoresOption
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
-from sparsemesh.tools.sparse.check import plan_sparse
+from sparsemesh.tools.sparse.check import GATED, plan_sparse
 from sparsemesh.tools.sparse.report import sparse_tables
 from sparsemesh.tools.sparse.tune import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
 from sparsemesh.tools.tune.sweep import Sweep, parse_counts
 
-_NAMES = ", ".join(op.name for op in OPS)
+_NAMES = ", ".join(op.name for op in GATED)
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def check_sparse(
     device: DeviceOption = None,
     timeout: TimeoutOption = CONFIG_SECONDS,
 ) -> Iterator[Verdict]:
-    """Hold every config of pooling, scoring and sparse attention to the reference. Planted faults come first.
+    """Hold every config of sparse attention and its indexer to the reference. Planted faults come first.
 
     Without a GPU it runs in Triton's interpreter, and says what that leaves out.
 
@@ -53,7 +53,7 @@ def bench_sparse(
     known = WORKLOADS | TINY
     names, device = runnable(workload, WORKLOADS, TINY)
     with user_errors():
-        for op in (*OPS, SELECT):
+        for op in (*GATED, SELECT):
             op.from_environment()
         if any(name.endswith("layer") for name in names):
             require("hf")

@@ -8,12 +8,14 @@ import torch
 
 from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import GPU, gpu_of
+from sparsemesh.sparse.loss.menu import LOSS
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
 from sparsemesh.sparse.problem import Attention, Scoring
 from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, dirty_memory
 from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.sparse.cases import Backward, Problem
+from sparsemesh.tools.sparse.loss_cases import Lesson, LossProblem
 from sparsemesh.tools.sparse.truth import Truth
 from sparsemesh.tuning.lookup import Op
 
@@ -50,6 +52,18 @@ def _leave_unwritten(run: Run, inputs: Backward, repeat: int) -> Tensors:
     return results
 
 
+def _lose_a_teacher(run: Run, inputs: Lesson, repeat: int) -> Tensors:
+    lse = inputs.teacher.lse.clone()
+    lse[..., -1] = torch.inf
+    return run(inputs._replace(teacher=inputs.teacher._replace(lse=lse)))
+
+
+def _lose_a_query_in_dkeys(run: Run, inputs: Lesson, repeat: int) -> Tensors:
+    grad_loss = inputs.grad_loss.clone()
+    grad_loss[:, ::7] = 0
+    return run(inputs) | {"dkeys": run(inputs._replace(grad_loss=grad_loss))["dkeys"]}
+
+
 RED_ARMS = {
     POOL: [RedArm("pool_keys gives a pool's last member the first one's bias", INACCURATE, _lose_a_bias)],
     SCORE: [
@@ -61,10 +75,14 @@ RED_ARMS = {
         RedArm("dkv loses the last 4 slots of each list", INACCURATE, _lose_slots_in_dkv),
         RedArm("with atomics, one row of dq is left unwritten", NOT_FINITE, _leave_unwritten),
     ],
+    LOSS: [
+        RedArm("the loss's target lacks the attention's last head", INACCURATE, _lose_a_teacher),
+        RedArm("the index keys' gradient lacks every seventh query", INACCURATE, _lose_a_query_in_dkeys),
+    ],
 }
 
 
-def _find_truths(problems: tuple[Problem, ...], device: torch.device) -> list[tuple[Any, Truth]]:
+def _find_truths(problems: tuple[Problem | LossProblem, ...], device: torch.device) -> list[tuple[Any, Truth]]:
     made: list[Any] = [problem.inputs(device) for problem in problems]
     return [(inputs, problem.truth(inputs)) for problem, inputs in zip(problems, made, strict=True)]
 
@@ -73,7 +91,7 @@ def _find_truths(problems: tuple[Problem, ...], device: torch.device) -> list[tu
 class SparseProbe:
     """The configs of one op, on one or more of its problems."""
 
-    problems: tuple[Problem, ...]
+    problems: tuple[Problem | LossProblem, ...]
     red_arm: RedArm | None = None
 
     def __str__(self) -> str:
@@ -87,7 +105,7 @@ class SparseProbe:
     @property
     def _modes(self) -> tuple[bool, ...]:
         """Whether algorithms are deterministic. Backward has other kernels where they are."""
-        return (False, True) if self.op is GRADIENT else (False,)
+        return (False, True) if self.op in (GRADIENT, LOSS) else (False,)
 
     def trace(self, name: str, gpu: GPU) -> None:
         """Launch the kernels of the named config on meta tensors."""
@@ -98,7 +116,7 @@ class SparseProbe:
                     problem.launch(inputs, self.op.configs[name], gpu)
 
     def check(self, name: str, device: torch.device) -> str | None:
-        """Whether every result is finite, accurate, and the same each time. With atomics, dkv may vary."""
+        """Whether every result is finite, accurate, and the same each time. Sums by atomics may vary."""
         if not (path := path_on(device)).kernels:
             return f"the kernels did not run: {path}"
         for problem, (inputs, truth) in zip(self.problems, hold(_find_truths, self.problems, device), strict=True):
@@ -111,4 +129,5 @@ class SparseProbe:
 
 
 def _judge(truth: Truth, deterministic: bool, results: Tensors) -> tuple[str | None, Tensors]:
-    return truth.objection(results), {key: each for key, each in results.items() if deterministic or key != "dkv"}
+    varying = () if deterministic else ("dkv", "dkeys")
+    return truth.objection(results), {key: each for key, each in results.items() if key not in varying}
