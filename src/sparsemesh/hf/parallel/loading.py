@@ -28,6 +28,7 @@ from sparsemesh.hf.quantized.schemes import method_of
 _SCALE = re.compile(r"(weight_\w+|\w*proj_(scale|block)\w*|q?scale(_weight)?)")
 _RECOMPUTED = re.compile(r"(inv_freq|position_ids)$")
 """Buffers that old releases of transformers stored."""
+_ADAPTERS = re.compile(r"\.(lora_|original_module\.|modules_to_save\.|token_adapter\.)")
 
 
 def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
@@ -36,7 +37,8 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     The model may be on the meta device, or have weights. Its parameters stay the same objects, so an optimizer may be
     made before. A rank holds its own shards, and one whole tensor at a time on its host. Experts that the model
     holds quantized stay so, and for any other model FP8, MXFP4 and compressed-tensors checkpoints are dequantized.
-    LoRA's factors keep their values, and new ones on the meta device get PEFT's initial ones.
+    LoRA's factors keep their values, and new ones on the meta device get PEFT's initial ones. There, its copies
+    of `modules_to_save` get the checkpoint's weights.
 
     Raises:
         TypeError: It is not a transformers model.
@@ -81,6 +83,7 @@ def load(model: Any, name_or_dir: str | os.PathLike[str]) -> None:
     _check_unused(stream.unused, set(report["unexpected_keys"]))
     for own, whole in _left_in(twin, model, is_dequantized=hasattr(config, "quantization_config")):
         stream.take(own, whole)
+    _fill_copies(model, stream.parts)
     _check_parts(model, stream.parts, offloaded)
 
     while stream.parts:
@@ -196,8 +199,25 @@ def _left_in(twin: nn.Module, model: nn.Module, is_dequantized: bool) -> Iterato
         yield own, whole
 
 
+def _fill_copies(model: nn.Module, parts: dict[Tensor, Tensor]) -> None:
+    """PEFT's `modules_to_save` keeps a module beside copies of it, and only one of them has been read."""
+    for wrapper in (each for each in model.modules() if "modules_to_save" in each._modules):
+        original, copies = wrapper.get_submodule("original_module"), wrapper.get_submodule("modules_to_save")
+        if [*wrapper.buffers()] or not all(each.is_meta for each in copies.parameters()):
+            continue  # A copy that has values may have been trained.
+        for name, own in original.named_parameters():
+            alike = [own, *(each.get_parameter(name) for each in copies.children())]
+            if (read := next((parts[each] for each in reversed(alike) if each in parts), None)) is not None:
+                parts.update({each: read.to(each.dtype, copy=True) for each in alike if each not in parts})
+
+
 def _check_parts(model: nn.Module, parts: dict[Tensor, Tensor], managed: dict[Tensor, bool]) -> None:
     if missing := [name for name, own in model.named_parameters() if own not in parts]:
+        if added := next(filter(_ADAPTERS.search, missing), None):
+            raise ValueError(
+                f"load cannot give a value to {added}, which an adapter has added; load before you add that adapter, "
+                "or give Trainer a model that is not on the meta device"
+            )
         raise lacking(missing)
     for name, own in model.named_parameters():
         if parts[own].dtype != own.dtype and own in managed and (own.requires_grad or not own.is_meta):
