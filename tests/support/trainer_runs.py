@@ -55,7 +55,7 @@ def train(*arguments, resume=None, **options):
     with mock.patch.dict(os.environ, CI="1"):  # Trainer leaves its settings there, and TRL reports to the hub.
         (trainer := make_trainer(*arguments, **options)).train(resume)
         trainer.save_model()
-    keys = ("loss", "grad_norm", "eval_loss", "aux_loss", "mean_token_accuracy", "num_tokens")
+    keys = ("loss", "grad_norm", "eval_loss", "aux_loss", "mean_token_accuracy", "num_tokens", "num_input_tokens_seen")
     return [{key: float(entry[key]) for key in keys if key in entry} for entry in trainer.state.log_history]
 
 

@@ -5,13 +5,15 @@ import importlib
 import pytest
 import torch
 import torch.distributed as dist
-from adapted import base
+from adapted import adapt, base
 from example_runs import act_as_torchrun
+from families import skeleton
 from forked import needs_fork, torchrun
 from trainer_runs import ROUTER_LOSS, assert_same, make_trainer, train, train_and_resume
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sparsemesh import hf
+from sparsemesh.hf.parallel.router_loss import has_router_loss
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore")]
 pytest.importorskip("accelerate", reason="needs the dev extra")
@@ -123,6 +125,61 @@ def test_a_model_on_the_meta_device_is_loaded_in_shards_and_packed_rows_are_spli
     assert adapted["grad_norm"] > 0
     assert adapted | {"grad_norm": expected[1]["grad_norm"]} == pytest.approx(expected[1], rel=1e-4)
     assert rounded == pytest.approx(expected[2], rel=0.05)
+
+
+def _vision_language(folder, sizes):
+    """Its head takes each batch's mean, and has no settings for the router. Its tower gets no gradient."""
+
+    def run(kind, name, sizes, **options):
+        return train(kind, str(folder / name), sizes, base("qwen3_vl_moe", **ROUTER_LOSS), **options)
+
+    counted = {"include_num_input_tokens_seen": "non_padding", "padding_free": False}
+    brief = {"max_steps": 1, "eval_strategy": "no", "save_strategy": "no", "gradient_checkpointing": False}
+    split = run("SFTTrainer", "split", sizes and {"dp_shard_size": 1, "cp_size": 2}, **counted | brief)
+    whole = run("Trainer", "trained", sizes)
+    if not sizes:
+        return split, whole
+    dist.barrier()
+    return split, whole, run("Trainer", "resumed", sizes, resume=str(folder / "trained" / "checkpoint-2"))
+
+
+@pytest.mark.newest_only
+def test_a_vision_language_model_on_text_has_one_devices_loss_and_resumes(tmp_path):
+    import_for_the_ranks("SFTTrainer")
+    base("qwen3_vl_moe", **ROUTER_LOSS)
+    split, whole = torchrun(1, _vision_language, stock := tmp_path / "stock", None)[0]
+    logs = across(2, _vision_language, tmp_path, {"dp_shard_size": 2, "ep_size": 2})
+    assert_same(logs[0], split, tmp_path / "split", stock / "split")
+    for name, log in zip(("trained", "resumed"), logs[1:], strict=True):
+        assert_same(log, whole, tmp_path / name, stock / "trained")
+
+
+def _an_adapter_on_whole_experts_after_spread_ones(folder):
+    def run(name, ep, resume=None, **adapter):
+        options = {"device_map": "meta", "use_kernels": False, "experts_implementation": "sparsemesh"}
+        model = AutoModelForCausalLM.from_pretrained(folder / "before", **options)
+        model = adapt(model, **{"modules_to_save": ["lm_head"], "init_lora_weights": True} | adapter)
+        brief = {"max_steps": 2, "save_steps": 1, "eval_strategy": "no"}
+        return train("Trainer", str(folder / name), {"dp_shard_size": 2, "ep_size": ep}, model, resume=resume, **brief)
+
+    with pytest.raises(ValueError, match=r"lora_embedding_A.*not on the meta device"):
+        run("refused", 2, target_modules=["embed_tokens"])
+    spread = run("spread", 2)
+    dist.barrier()
+    return spread, run("whole", 1, str(folder / "spread" / "checkpoint-1"))
+
+
+@pytest.mark.newest_only
+def test_an_adapter_with_a_head_to_save_starts_on_the_meta_device_and_resumes_at_another_ep_size(tmp_path):
+    base().save_pretrained(tmp_path / "before")
+    spread, whole = across(2, _an_adapter_on_whole_experts_after_spread_ones, tmp_path)
+    assert_same(whole, spread, tmp_path / "whole", tmp_path / "spread")
+    stock = torchrun(1, lambda: train("Trainer", str(tmp_path / "stock"), max_steps=1, model=base()))[0]
+    assert spread[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-5)
+
+
+def test_jetmoes_router_loss_is_found_under_its_own_name():
+    assert has_router_loss(skeleton("jetmoe"))
 
 
 def _refusals(folder):

@@ -1,5 +1,6 @@
 """`pool_router_loss`: the load-balancing loss of all ranks' tokens together."""
 
+import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
 from unittest import mock
@@ -16,6 +17,8 @@ from sparsemesh.hf.parallel.context.batch import PLAN
 Model = TypeVar("Model", bound=nn.Module)
 
 _SETTINGS = ("router_aux_loss_coef", "num_experts_per_tok")
+_OTHER_NAMES = {"router_aux_loss_coef": "aux_loss_coef"}
+"""JetMoE's."""
 _POOLED = "_sparsemesh_pooled"
 
 
@@ -26,10 +29,19 @@ def is_pooled(decoder: object) -> bool:
 
 def has_router_loss(model: nn.Module) -> bool:
     """Whether its head adds transformers' usual load-balancing loss, when it is asked to `output_router_logits`."""
-    if not all(name in vars(model) for name in _SETTINGS):
-        return False
-    # Granite's head has the loss, but its decoder does not hand it the logits.
-    return "router_logits" in getattr(model.base_model, "can_record_outputs", ())
+    if all({name, _OTHER_NAMES.get(name)} & vars(model).keys() for name in _SETTINGS):
+        # Granite's head has the loss, but its decoder does not hand it the logits.
+        return "router_logits" in getattr(model.base_model, "can_record_outputs", ())
+    # A vision-language head may keep no settings of its own. Its config has them whether it has that loss or not.
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    return code is not None and {"load_balancing_loss_func", "text_config", *_SETTINGS} <= set(code.co_names)
+
+
+def _setting(model: Any, name: str) -> Any:
+    for each in (name, _OTHER_NAMES.get(name, name)):
+        if hasattr(model, each):
+            return getattr(model, each)
+    return getattr(model.config.text_config, name)
 
 
 def pool_router_loss(model: Model, mesh: Group = None) -> Model:
@@ -72,6 +84,14 @@ def weighing_pooled_loss(model: nn.Module, weight: float) -> AbstractContextMana
     """Meanwhile it has that weight in `loss`, if it is pooled. `aux_loss` stays as it is."""
     pool = getattr(model, _POOLED, None)
     return mock.patch.object(pool, "weight", weight) if pool else nullcontext()
+
+
+def pooled_term(model: nn.Module, output: Any) -> Tensor | float:
+    """What the load-balancing loss has added to this output's `loss`, if it is pooled. Otherwise 0."""
+    if not is_pooled(model) or not isinstance(aux_loss := getattr(output, "aux_loss", None), Tensor):
+        return 0.0
+    term: Tensor = _setting(model, "router_aux_loss_coef") * aux_loss
+    return term
 
 
 def _mask_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,13 +158,14 @@ class _Pool:
             )
         if not logits:
             raise ValueError(f"{type(model).__name__} does not return its router_logits; leave out pool_router_loss")
-        chosen, likelihood = _sums(logits, model.num_experts_per_tok, self._mask)
+        coefficient, top_k = (_setting(model, name) for name in _SETTINGS)
+        chosen, likelihood = _sums(logits, top_k, self._mask)
         is_empty = ~chosen.any()
         dist.all_reduce(chosen, group=self._group)
-        rows = (chosen.sum() / model.num_experts_per_tok).clamp(min=1)
+        rows = (chosen.sum() / top_k).clamp(min=1)
         output["aux_loss"] = len(chosen) * (chosen / rows * likelihood).sum() * (self._group.size() / rows)
         if output.loss is not None:
-            rest = output.loss - model.router_aux_loss_coef * own
+            rest = output.loss - coefficient * own
             # Without `num_items_in_batch`, the mean over no labels is NaN too.
-            pooled = self.weight * model.router_aux_loss_coef * output.aux_loss
+            pooled = self.weight * coefficient * output.aux_loss
             output["loss"] = rest.masked_fill(is_empty & rest.isnan(), 0) + pooled

@@ -7,12 +7,13 @@ from typing import Any
 
 import accelerate  # type: ignore[import-untyped]
 import torch.distributed as dist
-from transformers import Trainer
+from transformers import Trainer, trainer
 
 from sparsemesh.core.arguments import whole_number
 from sparsemesh.hf.parallel.trainer.accelerator import divide_data, shard_model, without_torchs_ring
 from sparsemesh.hf.parallel.trainer.evaluation import evaluate
-from sparsemesh.hf.parallel.trainer.losses import scaled_loss, shard_inputs
+from sparsemesh.hf.parallel.trainer.losses import count_input_tokens, scaled_loss, shard_inputs
+from sparsemesh.hf.parallel.trainer.resuming import load_state
 from sparsemesh.hf.parallel.trainer.rows import make_loader
 
 
@@ -72,7 +73,10 @@ def _take_over() -> None:
     _wrap(accelerate.accelerator, "fsdp2_prepare_model", shard_model)
     _wrap(accelerate.accelerator, "prepare_data_loader", divide_data)
     _wrap(accelerate.Accelerator, "_prepare_cp", without_torchs_ring)
+    _wrap(trainer, "load_fsdp_model", load_state)
+    _wrap(trainer, "load_fsdp_optimizer", load_state)
     _wrap(Trainer, "_prepare_context_parallel_inputs", shard_inputs)
     _wrap(Trainer, "_get_dataloader", make_loader)
     _wrap(Trainer, "compute_loss", scaled_loss)
+    _wrap(Trainer, "_track_num_input_tokens", count_input_tokens)
     _wrap(Trainer, "evaluation_loop", evaluate)

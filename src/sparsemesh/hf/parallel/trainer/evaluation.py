@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsemesh.hf.parallel.context.hooks import SHARD
 from sparsemesh.hf.parallel.trainer.accelerator import is_ours
-from sparsemesh.hf.parallel.trainer.losses import gathering_whole
+from sparsemesh.hf.parallel.trainer.losses import counting, gathering_whole
 from sparsemesh.hf.parallel.trainer.rows import ROWS, Collator
 
 
@@ -79,7 +79,7 @@ def evaluate(
         def replace(owner: object, **members: Any) -> None:
             stack.enter_context(mock.patch.multiple(owner, create=True, **members))
 
-        replace(trainer, compute_loss=partial(_joint_loss, trainer, trainer.compute_loss))
+        replace(trainer, compute_loss=partial(_joint_loss, trainer, counting(trainer, trainer.compute_loss)))
         replace(trainer, current_gradient_accumulation_steps=1)  # Given a count of tokens, TRL divides by it.
         if isinstance(collator := getattr(dataloader, "collate_fn", None), Collator):
             rows = _Rows(trainer)
