@@ -23,6 +23,7 @@ from sparsemesh.hf.patching import patch  # noqa: E402
 from sparsemesh.hf.quantized.config import ExpertsQuantConfig  # noqa: E402
 from sparsemesh.hf.quantized.loading import watch_loading  # noqa: E402
 from sparsemesh.hf.quantized.saving import watch_saving  # noqa: E402
+from sparsemesh.hf.sparse.teaching import indexer_loss  # noqa: E402
 
 ExpertsInterface.register(NAME, experts_forward)
 watch_models()
@@ -48,6 +49,7 @@ __all__ = [
     "ExpertsQuantConfig",
     "clip_grad_norm_",
     "fully_shard",
+    "indexer_loss",
     "load",
     "parallelize",
     "patch",

@@ -5,23 +5,27 @@ from typing import TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from sparsemesh.core.arguments import positive_number
 from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.experts.forward import NAME, asks, experts_of
-from sparsemesh.hf.sparse.patching import patch_attention
+from sparsemesh.hf.sparse.patching import patch_attention, sparse_decoders
+from sparsemesh.hf.sparse.teaching import check_teachable, set_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, compile: bool = False) -> Model:
+def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = None) -> Model:
     """Run a MoE model on fused experts, and one such as DeepSeek-V3.2, DeepSeek-V4 or GLM-5 on sparse attention too.
 
     The parameters and their names stay as they are, so checkpoints open in stock transformers. The KV caches of sparse
-    attention do not: they now hold the latent. Its indexers are frozen. Other models that were built from the same
-    config are not affected, and patching again changes nothing.
+    attention do not: they now hold the latent. Its indexers are frozen, unless `indexer_loss` trains them. Other
+    models that were built from the same config are not affected, and patching again changes nothing.
 
     Args:
         model: A transformers model, with or without a head, or a module that holds one, such as PEFT's.
         compile: Whether to run each decoder layer under `torch.compile`, in the calls that have no KV cache.
+        indexer_loss: The weight of the loss that trains the indexers, such as 1.0. They then learn in the backward of
+            the model's `loss`, whose value stays as it is. 0 turns it off again, and None changes nothing.
 
     Returns:
         The same model.
@@ -30,14 +34,19 @@ def patch(model: Model, *, compile: bool = False) -> Model:
         ImportError: This release of transformers has changed sparse attention in a way that `patch` cannot follow.
         TypeError: An argument has the wrong type.
         ValueError: The model has no experts that we can run, or its sparse attention was altered, or quantized by
-            transformers otherwise than with bitsandbytes. It is then left as it was.
+            transformers otherwise than with bitsandbytes, or `indexer_loss` does not fit it. It is then left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")
     if not isinstance(compile, bool):
         raise TypeError(f"compile must be True or False, got {compile!r}")
+    if indexer_loss is not None and (isinstance(indexer_loss, bool) or indexer_loss != 0):
+        indexer_loss = positive_number("indexer_loss", indexer_loss)
+        check_teachable(model, sparse_decoders(model))
     if not patch_attention(model):
         _switch_experts(model)
+    if indexer_loss is not None:
+        set_weight(model, sparse_decoders(model), indexer_loss)
     if compile:
         # Importing the compiler takes seconds.
         from sparsemesh.hf.compiled.layers import compile_layers

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from sparsemesh.cli import app
 from sparsemesh.sparse import api, operators
+from sparsemesh.sparse.loss import autograd
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.sparse import bench_layer, bench_step
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
@@ -50,6 +51,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
         ("tiny-decode", api, "sparse_attention", lambda results: results[0][-1, -1].zero_()),
         ("tiny-backward", operators, "sparse_backward", lambda grads: grads[0][-1, -1].zero_()),
         ("tiny-backward", operators, "sparse_backward", lambda grads: grads[1].mul_(1.1)),
+        ("tiny-indexer-loss-layer", autograd, "loss_backward", lambda grads: grads[1].mul_(1.1)),
         ("tiny-scores", api, "index_scores", lambda scores: scores[0, 0, -1].zero_()),
         ("tiny-step", api, "select_keys", lambda tokens: tokens[..., -1].fill_(-1)),
         ("tiny-step", api, "sparse_attention", lambda results: results[0].mul_(1.1)),

@@ -12,6 +12,7 @@ from sparsemesh.hf.sparse.absorbing import check_absorbable, matrix_of
 from sparsemesh.hf.sparse.by_head import by_head
 from sparsemesh.hf.sparse.cache import add_latent, layer_of, mark_padding
 from sparsemesh.hf.sparse.documents import Documents
+from sparsemesh.hf.sparse.lesson import LESSON
 from sparsemesh.hf.sparse.padding import Layout, Padding
 from sparsemesh.hf.sparse.releases import cache_in
 from sparsemesh.hf.sparse.rotary import Angles, rotate
@@ -59,16 +60,21 @@ class LatentAttention(nn.Module):
         check_absorbable(self.kv_b_proj, is_running=True)  # Adapters are often added after patching.
         q, for_indexer, gate = self.queries(hidden_states, named)
         latents = self.latents(hidden_states, q, angles, layout, named)
-        chosen = prev_topk_indices
-        if self.indexer is not None:
-            chosen = self.indexer(hidden_states, for_indexer, angles, layout, latents.layer, latents.seen)
+        to_choose = hidden_states, for_indexer, angles, layout, latents.layer, latents.seen
+        chosen, teach, student = prev_topk_indices, None, []
+        if self.indexer is not None and (lesson := named.get(LESSON)) is not None:
+            lesson.check(layout, has_all_heads=q.shape[2] == self.num_heads)
+            chosen, index = self.indexer(*to_choose, True)
+            teach, student = partial(lesson.teach, index.keys, index.scale), [index.q, index.weights, lesson.counted]
+        elif self.indexer is not None:
+            chosen = self.indexer(*to_choose)
         if chosen is None:
             raise ValueError(
                 f'layer {self.layer_idx} is "shared", but the layer before it selects nothing: fix config.indexer_types'
             )
         matrices = matrix_of(self.kv_b_proj, q, self.kv_lora_rank).unflatten(0, (q.shape[2], -1))
-        out = in_chunks(partial(_absorbed, self, matrices, latents.rows), *self.split_queries(q, angles), chosen)
-        out = self.output(out, gate)
+        attend = partial(_absorbed, self, matrices, latents.rows, teach)
+        out = self.output(in_chunks(attend, *self.split_queries(q, angles), chosen, *student), gate)
         return (out, None, chosen) if self.hands_on else (out, None)
 
     def queries(self: Any, hidden: Tensor, named: Mapping[str, Any]) -> Queries:
@@ -123,14 +129,22 @@ class LatentAttention(nn.Module):
         return projected
 
 
-def _absorbed(module: Any, matrices: Tensor, latents: Tensor, q: Tensor, q_rope: Tensor, chosen: Tensor) -> Tensor:
+def _absorbed(
+    module: Any, matrices: Tensor, latents: Tensor, teach: Callable[..., Tensor] | None,
+    q: Tensor, q_rope: Tensor, chosen: Tensor, *student: Tensor,
+) -> Tensor:  # fmt: skip
     to_keys, to_values = matrices.split((module.qk_nope_head_dim, module.v_head_dim), 1)
     q = by_head(q, to_keys, q_rope)
     mixed, lse = sparse_attention(
         q, latents, chosen, value_dim=module.kv_lora_rank, scale=module.scaling, return_lse=True
     )
     sinks: Any = getattr(module, "sinks", None)
-    return with_sinks(by_head(mixed, to_values.mT), lse, sinks.to_local() if hasattr(sinks, "to_local") else sinks)
+    sinks = sinks.to_local() if hasattr(sinks, "to_local") else sinks
+    out = with_sinks(by_head(mixed, to_values.mT), lse, sinks)
+    if teach is None:
+        return out
+    whole_lse = lse if sinks is None else lse.detach().logaddexp(sinks.detach())
+    return teach(*student, q, latents, whole_lse, chosen, module.scaling, out)
 
 
 def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Freezing the indexers, to which no gradient flows.
+"""Freezing the indexers, to which no gradient flows, and thawing them for a loss of their own.
 
 An optimizer has no state for a parameter that never had a gradient. A distributed checkpoint then lacks what the next
 run's optimizer asks for, and DDP waits for that gradient in vain.
@@ -22,6 +22,23 @@ def freeze(indexer: nn.Module) -> None:
         _keep_frozen(module)
 
 
+def thaw(indexer: nn.Module, *, only_adapters: bool) -> None:
+    """Undo that. In a model with adapters only those are saved, so only the active ones may learn."""
+    modules: list[Any] = list(indexer.modules())
+    for module in modules:
+        vars(module).pop(_FROZEN, None)
+        vars(module).pop("set_adapter", None)
+    for module in filter(is_adapter, modules):
+        module.set_adapter(module.active_adapters)
+    for parameter in () if only_adapters else indexer.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+
+
+def is_adapter(module: Any) -> bool:
+    """Whether it is one of PEFT's layers."""
+    return hasattr(type(module), "adapter_layer_names")
+
+
 @cache
 def _watch_adapters() -> None:
     register_module_module_registration_hook(_before_registering)
@@ -34,7 +51,7 @@ def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -
 
 def _keep_frozen(module: nn.Module) -> None:
     """PEFT makes an adapter trainable whenever it activates it."""
-    if hasattr(type(module), "adapter_layer_names"):
+    if is_adapter(module):
         vars(module)["set_adapter"] = partial(_activate_frozen, module)
 
 

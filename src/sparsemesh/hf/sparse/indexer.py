@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparsemesh.hf.sparse.cache import add_index_rows, pooled_keys
 from sparsemesh.hf.sparse.documents import Documents
+from sparsemesh.hf.sparse.lesson import Index
 from sparsemesh.hf.sparse.padding import Layout, Padding
 from sparsemesh.hf.sparse.rotary import Angles, rotate
 from sparsemesh.hf.sparse.within import select_within
@@ -33,15 +34,18 @@ class _LatentIndexer(Indexer):
         keys: Tensor = self.k_norm(self.wk(hidden).to(self.k_norm.weight.dtype))
         return keys.to(q.dtype)
 
-    def choose(
-        self: Any, hidden: Tensor, q: Tensor, keys: Tensor, layout: Layout, seen: int | Tensor, pool: int, tail: bool
-    ) -> Tensor:
-        """Rows of the KV cache."""
+    def head_weights(self: Any, hidden: Tensor) -> Tensor:
+        """`[batch, t, heads]`."""
         dtype = self.weights_proj.weight.dtype
         weights = self.weights_proj(hidden.to(dtype) if dtype.is_floating_point else hidden).float()
-        chosen = select(
-            q, keys, weights * self.n_heads**-0.5, self.index_topk // pool, layout, seen, pool, tail, self.softmax_scale
-        )
+        scaled: Tensor = weights * self.n_heads**-0.5
+        return scaled
+
+    def choose(
+        self: Any, weights: Tensor, q: Tensor, keys: Tensor, layout: Layout, seen: int | Tensor, pool: int, tail: bool
+    ) -> Tensor:
+        """Rows of the KV cache."""
+        chosen = select(q, keys, weights, self.index_topk // pool, layout, seen, pool, tail, self.softmax_scale)
         if isinstance(layout, Documents):
             return chosen
         if layout.start is not None:
@@ -58,23 +62,31 @@ class TokenIndexer(_LatentIndexer):
     rotates_last = False
     """Whether the rotary part ends a head, and does not begin it."""
 
-    @torch.no_grad()
     def forward(
-        self: Any, hidden: Tensor, given: Tensor, angles: Angles | None, layout: Layout, layer: Any, seen: int | Tensor
-    ) -> Tensor:
-        """`[batch, t, index_topk]` rows of the KV cache's `layer`, which held `seen` tokens before these."""
-        q = self.queries(hidden, given)
-        new = self.new_keys(hidden, q)
-        if angles is not None:
-            q, new = self.rotated(q, angles), self.rotated(new[:, :, None], angles)[:, :, 0]
-        keys = new if layer is None else add_index_rows(layer, new, seen)
-        if isinstance(layout, Documents):
-            keys = layout.gathered(keys)
-        elif layout.start is not None:
-            positions = _count_from(seen - layout.start, hidden.shape[1], hidden)
-            _put(keys, positions, take(new, positions + layout.start[:, None] - seen))
-        chosen: Tensor = self.choose(hidden, q, keys, layout, seen, 1, False)
-        return chosen
+        self: Any, hidden: Tensor, given: Tensor, angles: Angles | None, layout: Layout, layer: Any, seen: int | Tensor,
+        learns: bool = False,
+    ) -> Any:  # fmt: skip
+        """`[batch, t, index_topk]` rows of the KV cache's `layer`, which held `seen` tokens before these.
+
+        If it `learns`, also the `Index` of the new tokens.
+        """
+        with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
+            hidden = hidden.detach()
+            q, weights = self.queries(hidden, given.detach()), self.head_weights(hidden)
+            new = self.new_keys(hidden, q)
+            if angles is not None:
+                angles = angles[0].detach(), angles[1].detach()  # Mistral learns them.
+                q, new = self.rotated(q, angles), self.rotated(new[:, :, None], angles)[:, :, 0]
+            if isinstance(layout, Documents):
+                new = layout.gathered(new)
+        with torch.no_grad():
+            own = new.clone() if learns else new  # Left padding moves the keys in place.
+            keys = own if layer is None else add_index_rows(layer, own, seen)
+            if isinstance(layout, Padding) and layout.start is not None:
+                positions = _count_from(seen - layout.start, hidden.shape[1], hidden)
+                _put(keys, positions, take(new, positions + layout.start[:, None] - seen))
+            chosen = self.choose(weights.detach(), q.detach(), keys, layout, seen, 1, False)
+        return (chosen, Index(q, weights, new, self.softmax_scale)) if learns else chosen
 
     def rotated(self: Any, x: Tensor, angles: Angles) -> Tensor:
         """Of `x [batch, t, heads, dim]`."""
@@ -103,7 +115,8 @@ class PoolIndexer(_LatentIndexer):
             keys = _pooled(layout.gathered(rows), layout.pools(pool)[0], bias)
         else:
             keys = _with_new_pools(rows, bias, layout, layer, seen)
-        chosen: Tensor = self.choose(hidden, q, keys, layout, seen, pool, self.index_kpool_always_select_tail)
+        tail = self.index_kpool_always_select_tail
+        chosen: Tensor = self.choose(self.head_weights(hidden), q, keys, layout, seen, pool, tail)
         return chosen
 
 

@@ -24,8 +24,8 @@ _FAMILY = "_sparsemesh_family"
 _STAYS = "keeps transformers' own attention, which is quadratic and can let packed documents meet"
 
 
-def patch_attention(model: nn.Module) -> bool:
-    """Switch sparse attention and the experts beside it, or raise and switch nothing. False if there is none."""
+def sparse_decoders(model: nn.Module) -> dict[nn.Module, Family]:
+    """The stacks of layers whose attention `patch` switches."""
     modules = list(model.modules())
     with _blaming_the_release():
         found = [_family_named(name) for name in _names_in(modules)]
@@ -34,9 +34,14 @@ def patch_attention(model: nn.Module) -> bool:
         if cause := family.obstacle(decoder.config):
             warn_once(f"{type(decoder).__name__} {_STAYS}, as {cause}")
             del decoders[decoder]
-    if not decoders:
+    return decoders
+
+
+def patch_attention(model: nn.Module) -> bool:
+    """Switch sparse attention and the experts beside it, or raise and switch nothing. False if there is none."""
+    if not (decoders := sparse_decoders(model)):
         return False
-    _check_quantizers(modules)
+    _check_quantizers(list(model.modules()))
     if transformers.__version__ not in (OLDEST_TESTED, NEWEST_TESTED):
         with _blaming_the_release():
             from sparsemesh.hf.sparse.rehearsal import rehearse

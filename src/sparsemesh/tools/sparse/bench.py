@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.sparse.bench_loss import run_taught_layer
 from sparsemesh.tools.sparse.bench_ops import run_backward, run_forward, run_scores
 from sparsemesh.tools.sparse.bench_step import Step, run_step
 from sparsemesh.tools.sparse.bench_stock import Race, run_layer
@@ -22,6 +23,7 @@ WORKLOADS: dict[str, Workload] = {
     "step": partial(run_step, Step(tokens=2**20, pool=4, select_k=512, index_heads=32, heads=64)),
     "layer": partial(run_layer, Race(top_k=2048, step=1024, longest=131072)),
     "training-layer": partial(run_layer, Race(top_k=2048, step=1024, longest=65536, backward=True)),
+    "indexer-loss-layer": partial(run_taught_layer, 32768, False),
 }
 
 _SMALL = partial(AttendProblem, tokens=64, k=16, heads=4, dim=48, value_dim=32, dtype=torch.float16, hard=False)
@@ -33,6 +35,7 @@ TINY: dict[str, Workload] = {
     "tiny-step": partial(run_step, Step(256, 4, 8, 8, 4, index_dim=32, dim=48, value_dim=32, dtype=torch.float16)),
     "tiny-layer": partial(run_layer, Race(top_k=16, step=16, longest=64, tiny=True)),
     "tiny-training-layer": partial(run_layer, Race(top_k=16, step=16, longest=32, backward=True, tiny=True)),
+    "tiny-indexer-loss-layer": partial(run_taught_layer, 32, True),
 }
 """The same at sizes for a CPU, to try the benchmark itself."""
 

@@ -2,7 +2,7 @@
 
 import copy
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +19,26 @@ _TINY: dict[str, Any] = {
 }  # fmt: skip
 
 
-def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool = False) -> dict[str, Work]:
-    """Calls named `STOCK` and `OURS`, which run the same weights on one bfloat16 sequence and return the output.
+class Layers(NamedTuple):
+    """Two layers with the same weights, and one bfloat16 sequence for them."""
 
-    Stock runs on SDPA, the better of the two implementations that it has. Its causal mask is made at its first call.
-    With `backward`, a call also computes the gradients of the input and the weights, and drops them.
-    """
+    stock: nn.Module
+    ours: nn.Module
+    hidden: Tensor
+    angles: tuple[Tensor, Tensor]
+    upstream: Tensor | None
+    """The output's gradient."""
+    leaves: list[Tensor]
+    """The input, and the weights outside the indexer."""
+
+
+def make_layers(tokens: int, device: torch.device, backward: bool, tiny: bool) -> Layers:
+    """Stock runs on SDPA, the better of the two implementations that it has."""
     require("hf")
     from transformers import DeepseekV32Config
     from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
     from sparsemesh.hf.sparse.families.deepseek_v32 import FAMILY
-    from sparsemesh.hf.sparse.releases import stock_causal_mask
     from sparsemesh.hf.sparse.switching import switch
 
     config = DeepseekV32Config(num_hidden_layers=1, **(_TINY if tiny else {}))
@@ -50,6 +58,17 @@ def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool
     hidden, upstream = draw(requires_grad=backward), draw() if backward else None
     angles = deepseek.DeepseekV32RotaryEmbedding(config).to(device)(hidden, torch.arange(tokens, device=device)[None])
     leaves = [hidden, *(each for name, each in stock.named_parameters() if not name.startswith("indexer."))]
+    return Layers(stock, ours, hidden, angles, upstream, leaves)
+
+
+def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool = False) -> dict[str, Work]:
+    """Calls named `STOCK` and `OURS`, which return the output. Stock's causal mask is made at its first call.
+
+    With `backward`, a call also computes the gradients of the input and the weights, and drops them.
+    """
+    stock, ours, hidden, angles, upstream, leaves = make_layers(tokens, device, backward, tiny)
+    from sparsemesh.hf.sparse.releases import stock_causal_mask
+
     causal_mask = cache(partial(stock_causal_mask, tokens, device))
 
     def run(layer: nn.Module, mask: Tensor | None) -> Tensor:

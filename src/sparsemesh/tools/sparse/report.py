@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sparsemesh.tools.bench.report import OURS, Record, Table, time_cell, with_spread
 from sparsemesh.tools.sparse.bench import PUBLISHED
 from sparsemesh.tools.sparse.bench_layer import STOCK
+from sparsemesh.tools.sparse.bench_loss import FROZEN
 
 
 def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
@@ -32,6 +33,15 @@ def _layer_rows(name: str, workload: Record) -> Iterator[list[str]]:
     yield row(OURS, workload["longest"]["tokens"], workload["longest"])
 
 
+def _loss_rows(name: str, workload: Record) -> Iterator[list[str]]:
+    frozen, ours = (workload["implementations"][who] for who in (FROZEN, OURS))
+    ratio = f"{ours['time']['ms'] / frozen['time']['ms']:.2f}" if "time" in ours else ""
+    peaks = (f"{each['peak_bytes'] / 2**30:.1f}" if each["peak_bytes"] else "" for each in (frozen, ours))
+    tokens = f"{workload['shape']['tokens']:,}"
+    yield [f"{name}, frozen", tokens, time_cell(frozen, 1), next(peaks), ""]
+    yield [f"{name}, with the loss", tokens, time_cell(ours, 1), next(peaks), ratio]
+
+
 # By a field that only that kind of workload has.
 _KINDS = {
     "flops": (
@@ -48,6 +58,11 @@ _KINDS = {
         "One DeepSeek-V3.2 attention layer, at the longest length that stock fits and beyond",
         ["workload", "tokens", "median ms (spread)", "peak GiB", "stock's time over ours"],
         _layer_rows,
+    ),
+    "indexer_loss": (
+        "One DeepSeek-V3.2 attention layer in training, with its indexer frozen and with the loss that trains it",
+        ["workload", "tokens", "median ms (spread)", "peak GiB", "time over frozen"],
+        _loss_rows,
     ),
 }
 
