@@ -14,6 +14,7 @@ from sparsemesh.ring.api import ring_attention, ring_attention_by_head, ring_dec
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.selection.api import select_pools, select_topk
 from sparsemesh.sparse.api import index_scores, pool_keys, select_keys, sparse_attention
+from sparsemesh.sparse.grouped.api import grouped_sparse_attention
 from sparsemesh.sparse.loss.api import indexer_loss
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "SequencePlan",
     "Tile",
     "fused_moe",
+    "grouped_sparse_attention",
     "index_scores",
     "indexer_loss",
     "pool_keys",

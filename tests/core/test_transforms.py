@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 import sparsemesh
 from sparsemesh.moe import reference as moe_reference
 from sparsemesh.sparse import reference as sparse_reference
+from sparsemesh.sparse.grouped import reference as grouped_reference
 from sparsemesh.tools.check.accuracy import kept_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")  # vmap loops over an operator
@@ -39,6 +40,11 @@ def call_of(name, device):
             lambda op, *both: op(*both, rows, value_dim=8, scale=0.3),
             floats((1, 3, 2, 16), (1, 9, 16)),
         ),
+        "grouped_sparse_attention": (
+            grouped_reference,
+            lambda op, *qkv: op(*qkv, rows[:, :, None]),
+            floats((1, 3, 2, 16), (1, 9, 1, 16), (1, 9, 1, 16)),
+        ),
         "index_scores": (
             sparse_reference,
             lambda op, *given: op(*given, first_pos=9),
@@ -55,7 +61,7 @@ def call_of(name, device):
     return Call(lambda *given: function(ours, *given), lambda *given: function(theirs, *given), inputs)
 
 
-WITH_GRADIENT = ["fused_moe", "sparse_attention", "indexer_loss"]
+WITH_GRADIENT = ["fused_moe", "sparse_attention", "indexer_loss", "grouped_sparse_attention"]
 WITHOUT_GRADIENT = ["index_scores", "pool_keys"]
 
 

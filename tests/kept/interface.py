@@ -27,6 +27,7 @@ _PACKAGES = ("sparsemesh", "sparsemesh.hf", "sparsemesh.sim", "sparsemesh.checks
 _REFERENCES = (
     "sparsemesh.hf.ParallelismConfig",  # It is imported on demand, and so is not in `__all__`.
     "sparsemesh.moe.reference.fused_moe",
+    "sparsemesh.sparse.grouped.reference.grouped_sparse_attention",
     "sparsemesh.sparse.reference.pool_keys",
     "sparsemesh.sparse.reference.index_scores",
     "sparsemesh.sparse.reference.sparse_attention",

@@ -5,7 +5,7 @@ import torch
 from pytest import approx  # noqa: PT013
 from tables import row, write
 
-from sparsemesh import index_scores, select_keys, select_pools, simulate, sparse_attention
+from sparsemesh import grouped_sparse_attention, index_scores, select_keys, select_pools, simulate, sparse_attention
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 
@@ -105,3 +105,21 @@ def test_empty_calls_and_real_values_are_costed_too():
         index_scores(q[:, :0], keys, weights[:, :0], first_pos=torch.tensor([3]))
 
     assert 0 < simulate(program, "h100-8", ranks=1).seconds < 1e-3
+
+
+def test_grouped_attention_pays_for_its_gathered_rows_and_in_backward_for_whole_tiles(roomy):
+    def seconds(n, block):
+        def program():
+            q, kv = _empty(1, 1024, 32, 128).requires_grad_(), _empty(1, 2**17, 2, 128).requires_grad_()
+            lists = torch.empty(1, 1024, 1, n, dtype=torch.int32)
+            grouped_sparse_attention(q, kv, kv, lists, block=block).sum().backward()
+
+        times, _, notes = _run(program, roomy)
+        assert "has not been held to a GPU" in notes
+        return [
+            next(time for op, time in times.items() if name in op) for name in ("grouped_forward", "grouped_backward")
+        ]
+
+    half, blocks, tokens = seconds(2, 128), seconds(4, 128), seconds(512, 1)
+    assert (blocks[0], tokens[0]) == (approx(2 * half[0], rel=0.1), approx(blocks[0], rel=0.02))
+    assert tokens[1] > 4 * blocks[1]

@@ -90,4 +90,4 @@ def test_the_simulator_gets_its_costs_without_the_commands():
     )
     modules = _python(code)
     ours = {name for name in modules if name.startswith("sparsemesh.tools.")} - set(registry.FOLDERS)
-    assert ({name.rpartition(".")[2] for name in ours}, "typer" in modules) == ({"costs", "lora"}, False)
+    assert ({name.rpartition(".")[2] for name in ours}, "typer" in modules) == ({"costs", "grouped", "lora"}, False)

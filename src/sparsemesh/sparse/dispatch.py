@@ -11,6 +11,9 @@ from sparsemesh.sparse.backends.hopper import attention as hopper_attention
 from sparsemesh.sparse.backends.hopper import scoring as hopper_scoring
 from sparsemesh.sparse.backends.triton import backward, forward, pooling, scoring
 from sparsemesh.sparse.configs import AttendConfig, AttendShape, GradientConfig, PoolConfig, ScoreConfig, ScoreShape
+from sparsemesh.sparse.grouped.backends.triton import by_key, by_query
+from sparsemesh.sparse.grouped.configs import GatherConfig, InverseConfig
+from sparsemesh.sparse.grouped.problem import Grouped, GroupedGradients
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.problem import Attention, Gradients, Scoring
 from sparsemesh.tuning.lookup import Op
@@ -57,3 +60,17 @@ def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfi
         hopper_attention.attend_backward(call, gradients, gpu)
     else:
         backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), gpu))
+
+
+def grouped_forward(
+    call: Grouped, out: Tensor, lse: Tensor, config: GatherConfig, gpu: GPU, may_split: bool = True
+) -> None:
+    """Fill `out` and `lse`."""
+    by_query.attend(call, out, lse, config if may_split else replace(config, resident=0), gpu)
+
+
+def grouped_backward(call: Grouped, gradients: GroupedGradients, config: InverseConfig, gpu: GPU) -> None:
+    """Fill `grad_q`, and `grad_kv` if it is there."""
+    by_head = by_query.query_gradient(call, gradients, config.gathered)
+    if gradients.grad_kv is not None:
+        by_key.kv_gradient(call, [gradients.grad_out, *by_head], gradients.grad_kv, config)

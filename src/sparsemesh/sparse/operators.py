@@ -32,7 +32,7 @@ from sparsemesh.tuning.lookup import Op
 
 SCORES_AT_ONCE = 2**29
 """The bytes of scores that `select_keys` holds."""
-_MANY_QUERIES = 4096
+MANY_QUERIES = 4096
 
 _SCORING = (
     "Tensor q, Tensor keys, Tensor? page_table, Tensor weights, Tensor? positions, SymInt first_pos, int pool, "
@@ -41,7 +41,7 @@ _SCORING = (
 _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value_dim, float scale"
 
 
-def _run(
+def run_op(
     op: Op[Any, Any], shape: Any, like: Tensor, in_torch: Callable[[], object], *work: Any, unfit: str | None = None,
     **options: Any,
 ) -> None:  # fmt: skip
@@ -60,13 +60,14 @@ def _run(
             in_torch()
 
 
-def _by_rows(tensor: Tensor) -> Tensor:
+def by_rows(tensor: Tensor) -> Tensor:
+    """With its last dimension contiguous."""
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _cache(name: str, pages: Tensor, table: Tensor | None, pool: int = 1) -> KVCache:
     """Outside the operator the limit would be a guard."""
-    cache = KVCache(_by_rows(pages), table)
+    cache = KVCache(by_rows(pages), table)
     if cache.length * pool > MAX_TOKENS:
         raise ValueError(f"{name} has room for {cache.length * pool} tokens a sequence, and the limit is 2**30: cut it")
     return cache
@@ -80,7 +81,7 @@ def _pool_keys(keys: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
     out = _new_pooled(keys, gate, bias)
     if out.numel():
         shape, given = PoolShape(bucket_of(out.shape[0] * out.shape[1]), *bias.shape), (keys, gate, bias)
-        _run(POOL, shape, keys, lambda: out.copy_(reference.pool_keys(*given)), *map(_by_rows, given), out)
+        run_op(POOL, shape, keys, lambda: out.copy_(reference.pool_keys(*given)), *map(by_rows, given), out)
     return out
 
 
@@ -93,7 +94,7 @@ def _scoring(
     first_pos: int, pool: int, scale: float,
 ) -> Scoring:  # fmt: skip
     positions = None if positions is None else positions.expand(q.shape[0])
-    return Scoring(_by_rows(q), _cache("keys", keys, table, pool), _by_rows(weights), positions, first_pos, pool, scale)
+    return Scoring(by_rows(q), _cache("keys", keys, table, pool), by_rows(weights), positions, first_pos, pool, scale)
 
 
 def _score(scoring: Scoring) -> Tensor:
@@ -104,7 +105,7 @@ def _score(scoring: Scoring) -> Tensor:
     batch, queries, heads, dim = q.shape
     shape = ScoreShape(batch, bucket_of(queries), bucket_of(keys.length), heads, dim, q.element_size())
     unfit = f"the kernels take keys up to {WIDEST_INDEX_KEY} wide" if dim > WIDEST_INDEX_KEY else None
-    _run(SCORE, shape, q, partial(score, scoring, out), scoring, out, unfit=unfit)
+    run_op(SCORE, shape, q, partial(score, scoring, out), scoring, out, unfit=unfit)
     return out
 
 
@@ -139,7 +140,7 @@ def _attention(
     q: Tensor, kv: Tensor, page_table: Tensor | None, indices: Tensor, value_dim: int, scale: float
 ) -> tuple[Attention, AttendShape | None, str | None]:
     """The call; its shape, unless there is nothing to attend to; and why the kernels cannot take it."""
-    attention = Attention(_by_rows(q), _cache("kv", kv, page_table), _by_rows(indices), value_dim, scale)
+    attention = Attention(by_rows(q), _cache("kv", kv, page_table), by_rows(indices), value_dim, scale)
     (batch, queries, heads, dim), k = q.shape, indices.shape[2]
     has_work = q.numel() and k and kv.numel() and attention.kv.length
     shape = AttendShape(bucket_of(batch * queries), k, heads, dim, value_dim, q.element_size()) if has_work else None
@@ -161,9 +162,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         return out.zero_(), lse.fill_(-torch.inf)
     # A query keeps its bits in any batch if neither the config nor the splits of its list follow the batch.
     if is_invariant := are_deterministic_algorithms_enabled():
-        shape = shape._replace(queries=_MANY_QUERIES)
+        shape = shape._replace(queries=MANY_QUERIES)
     in_torch = partial(attend, attention, out, lse)
-    _run(ATTEND, shape, out, in_torch, attention, out, lse, unfit=unfit, may_split=not is_invariant)
+    run_op(ATTEND, shape, out, in_torch, attention, out, lse, unfit=unfit, may_split=not is_invariant)
     return out, lse
 
 
@@ -184,7 +185,7 @@ def _backward(
     grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needs_kv else None
     given = (each.contiguous() for each in (out, lse, grad_out, grad_lse))
     work = attention, Gradients._make([*given, grad_q, grad_kv])
-    _run(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
+    run_op(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
     return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
 
 

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from sparsemesh.cli import app
 from sparsemesh.sparse import api, operators
+from sparsemesh.sparse.grouped import api as grouped
 from sparsemesh.sparse.loss import autograd
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.sparse import bench_layer, bench_step
@@ -15,7 +16,7 @@ from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
 from sparsemesh.tools.sparse.bench_stock import longest_fitting
 from sparsemesh.tools.sparse.report import sparse_tables
 
-pytestmark = pytest.mark.usefixtures("plain_cpu")
+pytestmark = [pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:flex_attention called without")]
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
         ("tiny-backward", operators, "sparse_backward", lambda grads: grads[0][-1, -1].zero_()),
         ("tiny-backward", operators, "sparse_backward", lambda grads: grads[1].mul_(1.1)),
         ("tiny-indexer-loss-layer", autograd, "loss_backward", lambda grads: grads[1].mul_(1.1)),
+        ("tiny-grouped-qwen4", grouped, "grouped_sparse_attention", lambda out: out[0, -1].zero_()),
         ("tiny-scores", api, "index_scores", lambda scores: scores[0, 0, -1].zero_()),
         ("tiny-step", api, "select_keys", lambda tokens: tokens[..., -1].fill_(-1)),
         ("tiny-step", api, "sparse_attention", lambda results: results[0].mul_(1.1)),

@@ -10,6 +10,9 @@ from sparsemesh import index_scores, pool_keys, sparse_attention
 from sparsemesh.cli import app
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse import operators
+from sparsemesh.sparse.grouped.menu import GROUPED_OPS
+from sparsemesh.sparse.grouped.operators import shape_of
+from sparsemesh.sparse.grouped.problem import Grouped
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.sparse.tune import MODELS, Model, sparse_jobs
 from sparsemesh.tools.tune.sweep import Sweep
@@ -28,7 +31,7 @@ def test_the_rows_are_for_the_shapes_that_the_operators_look_up(tuning_dir, monk
     assert ([row["op"] for row in report["rows"]], report["skipped"]) == ([op.name for op in OPS], [])
 
     asked = {}
-    monkeypatch.setattr(operators, "_run", lambda op, shape, *_, **__: asked.update({op: shape}))
+    monkeypatch.setattr(operators, "run_op", lambda op, shape, *_, **__: asked.update({op: shape}))
     q, kv, keys = (torch.zeros(sizes).half() for sizes in ((1, 3, 3, 32), (1, 50, 32), (1, 20, 16)))
     pool_keys(keys[:, :3], keys[:, :3], keys[0, :2])
     index_scores(q[:, :, :2, :16], keys, q[:, :, :2, 0], first_pos=0, pool=2)
@@ -74,3 +77,15 @@ def test_info_shows_a_forced_config_and_refuses_a_malformed_one(op, monkeypatch)
     monkeypatch.setenv(op.variable, "nothing")
     result = run("info")
     assert (result.exit_code, op.variable in result.stderr) == (2, True)
+
+
+def test_the_grouped_op_is_tuned_for_the_shape_that_it_looks_up(tuning_dir):
+    result = run("tune --grouped 2,1,16,1,2,2 --tokens 2 --json")
+    assert result.exit_code == 0, result.stderr
+    q, kv = torch.zeros(1, 2, 2, 16).half(), torch.zeros(1, 9, 1, 16).half()
+    shape = shape_of(Grouped(q, kv, kv, torch.zeros(1, 2, 1, 2), None, 2, 1.0))
+    for op, row in zip(GROUPED_OPS, json.loads(result.stdout)["rows"], strict=True):
+        choice = op.choose(shape, gpu_of(DEVICE))
+        assert (choice.name, choice.row["shape"]) == (row["config"], shape._asdict())
+    refused = run("tune --grouped 3,2,16,1,2,2")
+    assert (refused.exit_code, "--grouped must be" in refused.stderr) == (2, True)

@@ -1,6 +1,7 @@
 """The workloads of sparse attention, and what others have published for them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +12,8 @@ from sparsemesh.tools.sparse.bench_ops import run_backward, run_forward, run_sco
 from sparsemesh.tools.sparse.bench_step import Step, run_step
 from sparsemesh.tools.sparse.bench_stock import Race, run_layer
 from sparsemesh.tools.sparse.cases import AttendProblem, ScoreProblem
+from sparsemesh.tools.sparse.grouped.bench import run_grouped
+from sparsemesh.tools.sparse.grouped.cases import GROUPED_MODELS, GroupedSizes
 
 Workload = Callable[[torch.device], Record]
 
@@ -24,7 +27,14 @@ WORKLOADS: dict[str, Workload] = {
     "layer": partial(run_layer, Race(top_k=2048, step=1024, longest=131072)),
     "training-layer": partial(run_layer, Race(top_k=2048, step=1024, longest=65536, backward=True)),
     "indexer-loss-layer": partial(run_taught_layer, 32768, False),
+    **{f"grouped-{name}": partial(run_grouped, sizes) for name, sizes in GROUPED_MODELS.items()},
 }
+
+
+def _shrunk(sizes: GroupedSizes) -> GroupedSizes:
+    n, block = (3, 16) if sizes.block > 1 else (11, 1)
+    return replace(sizes, queries=130, tokens=130, heads=8, dim=16, n=n, block=block, dtype=torch.float16)
+
 
 _SMALL = partial(AttendProblem, tokens=64, k=16, heads=4, dim=48, value_dim=32, dtype=torch.float16, hard=False)
 TINY: dict[str, Workload] = {
@@ -36,6 +46,11 @@ TINY: dict[str, Workload] = {
     "tiny-layer": partial(run_layer, Race(top_k=16, step=16, longest=64, tiny=True)),
     "tiny-training-layer": partial(run_layer, Race(top_k=16, step=16, longest=32, backward=True, tiny=True)),
     "tiny-indexer-loss-layer": partial(run_taught_layer, 32, True),
+    # FlexAttention has no backward on a CPU.
+    **{
+        f"tiny-grouped-{name}": partial(run_grouped, _shrunk(sizes), backward=False)
+        for name, sizes in GROUPED_MODELS.items()
+    },
 }
 """The same at sizes for a CPU, to try the benchmark itself."""
 

@@ -51,7 +51,7 @@ def score(call: Scoring) -> Tensor:
     return api.index_scores(q, keys, weights, first_pos=first, pool=pool, scale=scale, page_table=table)
 
 
-def _sample(q: Tensor) -> Parts:
+def sample_of(q: Tensor) -> Parts:
     """Single queries, evenly from the first to the last."""
     count = q.shape[0] * q.shape[1]
     numbers = dict.fromkeys(step * (count - 1) // (_SAMPLED - 1) for step in range(_SAMPLED))
@@ -59,7 +59,8 @@ def _sample(q: Tensor) -> Parts:
     return [(slice(sequence, sequence + 1), slice(query, query + 1)) for sequence, query in places]
 
 
-def _picked(result: Tensor, parts: Parts) -> Tensor:
+def picked(result: Tensor, parts: Parts) -> Tensor:
+    """The parts' queries, one after another."""
     return torch.cat([result[part] for part in parts])
 
 
@@ -83,8 +84,8 @@ def run_forward(problem: AttendProblem, device: torch.device) -> Record:
     call = problem.inputs(device)
 
     def check() -> str | None:
-        parts = _sample(call.q)
-        return attention_truth(call, parts).objection({name: _picked(it, parts) for name, it in attend(call).items()})
+        parts = sample_of(call.q)
+        return attention_truth(call, parts).objection({name: picked(it, parts) for name, it in attend(call).items()})
 
     return _record(problem, ATTEND, _forward_flops(problem), lambda: attend(call), check, device)
 
@@ -102,10 +103,10 @@ def run_backward(problem: AttendProblem, device: torch.device) -> Record:
 
     def check() -> str | None:
         """Every query adds to dkv, so for that a second run gives the others no gradient."""
-        parts, sampled = _sample(call.q), torch.zeros_like(grad_out)
+        parts, sampled = sample_of(call.q), torch.zeros_like(grad_out)
         for part in parts:
             sampled[part] = grad_out[part]
-        results = {"dq": _picked(backward()[0], parts), "dkv": backward(sampled)[1]}
+        results = {"dq": picked(backward()[0], parts), "dkv": backward(sampled)[1]}
         return attention_truth(call, parts, (grad_out, grad_lse)).objection(results)
 
     return _record(problem, GRADIENT, BACKWARD_FLOPS * _forward_flops(problem), backward, check, device)
@@ -118,7 +119,7 @@ def run_scores(problem: ScoreProblem, device: torch.device) -> Record:
     flops = 2 * problem.batch * sum(seen) * problem.heads * problem.dim
 
     def check() -> str | None:
-        parts = _sample(call.q)
-        return score_truth(call, parts).objection({"scores": _picked(score(call), parts)})
+        parts = sample_of(call.q)
+        return score_truth(call, parts).objection({"scores": picked(score(call), parts)})
 
     return _record(problem, SCORE, flops, lambda: score(call), check, device)

@@ -25,6 +25,7 @@ from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
 from sparsemesh.sparse.problem import Attention, Gradients, Scoring, chunks
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
+from sparsemesh.tools.sparse.grouped.cases import GroupedBackward, GroupedForward
 from sparsemesh.tools.sparse.inputs import hard_lists, make_cache, usual_lists
 from sparsemesh.tools.sparse.truth import Parts, Truth, attention_truth, pool_truth, score_truth
 from sparsemesh.tuning.lookup import Op
@@ -236,4 +237,4 @@ class GradientProblem(Lists):
         return attention_truth(inputs.call, self._parts(inputs.call.q), (inputs.grad_out, inputs.grad_lse))
 
 
-Problem = PoolProblem | ScoreProblem | AttendProblem | GradientProblem
+Problem = PoolProblem | ScoreProblem | AttendProblem | GradientProblem | GroupedForward | GroupedBackward

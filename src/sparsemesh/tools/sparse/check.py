@@ -6,19 +6,26 @@ from typing import Any
 import torch
 
 from sparsemesh.core.devices import GPU, INTERPRETER
+from sparsemesh.sparse.grouped.menu import GROUPED_OPS
 from sparsemesh.sparse.loss.menu import LOSS
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, Lists, PoolProblem, Problem, ScoreProblem
+from sparsemesh.tools.sparse.grouped.cases import GroupedBackward, GroupedForward, GroupedSizes
 from sparsemesh.tools.sparse.loss_cases import LossProblem
 from sparsemesh.tools.sparse.probe import RED_ARMS, SparseProbe
+from sparsemesh.tuning.lookup import Op
 
-GATED = (*OPS, LOSS)
+GATED: tuple[Op[Any, Any], ...] = *OPS, LOSS, *GROUPED_OPS
 _HALF = torch.float16
 
 
 def _both_passes(*calls: Lists) -> list[Problem]:
     return [kind(**vars(call)) for kind in (AttendProblem, GradientProblem) for call in calls]
+
+
+def _both_grouped(*calls: GroupedSizes) -> list[Problem]:
+    return [kind(**vars(call)) for kind in (GroupedForward, GroupedBackward) for call in calls]
 
 
 # The first problem of each op also takes its planted faults.
@@ -49,6 +56,13 @@ PROBLEMS: list[Problem | LossProblem] = [
     LossProblem(Lists(2, 150, 4096, 333, 16), 32),
     LossProblem(Lists(1, 140, 4096, 2048, 128), 64),
     LossProblem(Lists(3, 47, 1024, 300, 136, 160, 128, dtype=_HALF, indices=torch.int64, spread=3), 72, 96),
+    *_both_grouped(
+        GroupedSizes(2, 601, 1500, 64, 4, 128, 6, block=128, lists=4),
+        GroupedSizes(1, 700, 4099, 16, 2, 256, 2051, offset=1),
+        GroupedSizes(2, 333, 2000, 48, 4, 128, 600, dtype=_HALF, spread=6),
+        # So few that their lists are split.
+        GroupedSizes(3, 2, 8192, 40, 2, 80, 513, block=4, dtype=_HALF),
+    ),
 ]
 # The interpreter takes milliseconds for each step of each tile.
 SMALL: list[Problem | LossProblem] = [
@@ -57,6 +71,7 @@ SMALL: list[Problem | LossProblem] = [
     *_both_passes(Lists(1, 5, 64, 70, 3, dim=48, value_dim=32, page=16, dtype=_HALF)),
     AttendProblem(1, 1, 100, 400, 3, dim=32, value_dim=32, dtype=_HALF),
     LossProblem(Lists(2, 3, 40, 40, 3, dim=24, value_dim=16, dtype=_HALF), 20, 24),
+    *_both_grouped(GroupedSizes(1, 4, 40, 6, 2, 24, 5, block=12, lists=2, dtype=_HALF)),
 ]
 
 

@@ -9,6 +9,7 @@ import typer
 from sparsemesh.core.backends import path_on
 from sparsemesh.core.extras import require
 from sparsemesh.selection.menu import SELECT
+from sparsemesh.sparse.grouped.menu import GROUPED_OPS
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.bench.command import OutputOption, names_option, new_result, run_all, runnable
 from sparsemesh.tools.check.configs import CONFIG_SECONDS, ConfigOption, DeviceOption, check_configs
@@ -18,6 +19,8 @@ from sparsemesh.tools.output import JsonOption, TimeoutOption, user_errors
 from sparsemesh.tools.selection.commands import SCORED_KEYS, ScoresOption
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
 from sparsemesh.tools.sparse.check import GATED, plan_sparse
+from sparsemesh.tools.sparse.grouped.cases import GROUPED_MODELS
+from sparsemesh.tools.sparse.grouped.tune import GROUPED_SIZES, grouped_jobs
 from sparsemesh.tools.sparse.report import sparse_tables
 from sparsemesh.tools.sparse.tune import MODELS, SIZES, SparseJob, parse_model, sparse_jobs
 from sparsemesh.tools.tune.sweep import Sweep, parse_counts
@@ -55,7 +58,7 @@ def bench_sparse(
     with user_errors():
         for op in (*GATED, SELECT):
             op.from_environment()
-        if any(name.endswith("layer") for name in names):
+        if any("layer" in name for name in names):
             require("hf")
     result = new_result("sparse", device, output) | {"path": str(path_on(device))}
     run_all(names, lambda name, note: known[name](device), result, sparse_tables, output, json)
@@ -67,19 +70,26 @@ def tuning_jobs(
         list[str] | None,
         typer.Option(metavar="NAME_OR_SIZES", help=f"Sparse attention: {', '.join(MODELS)}, or {SIZES}."),
     ] = None,
+    grouped: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME_OR_SIZES",
+            help=f"Grouped-query sparse attention: {', '.join(GROUPED_MODELS)}, or {GROUPED_SIZES}.",
+        ),
+    ] = None,
     *,
     scores: ScoresOption = None,
 ) -> list[SparseJob]:
     """Pooling, scoring and attending, for each model."""
     keys = parse_counts(SCORED_KEYS if scores is None else scores, "--scores")
-    return sparse_jobs([*map(parse_model, sparse or ())], keys, sweep)
+    return sparse_jobs([*map(parse_model, sparse or ())], keys, sweep) + grouped_jobs(grouped or (), sweep)
 
 
 TOOLS = OpTools(
     checks={"sparse": check_sparse},
     device_gates={"sparse": check_sparse},
     benchmarks={"sparse": bench_sparse},
-    tunables=OPS,
+    tunables=(*OPS, *GROUPED_OPS),
     tuning_jobs=tuning_jobs,
     backend_key="sparse_attention",
 )

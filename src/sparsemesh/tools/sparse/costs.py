@@ -16,6 +16,7 @@ from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import KVCache, chunks
 from sparsemesh.tools.selection.costs import selection_seconds
+from sparsemesh.tools.sparse.grouped.costs import GROUPED_CHARGES
 from sparsemesh.tuning.lookup import Op
 
 _BACKWARD_FLOPS = 2.5
@@ -130,5 +131,6 @@ CHARGES: Charges = {
     "select_keys": _select_keys,
     ATTEND.name: _attention,
     GRADIENT.name: _attention,
+    **GROUPED_CHARGES,
 }
 """`pool_keys` is one pass over its tensors, as any op is."""

@@ -15,6 +15,7 @@ from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, dir
 from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.sparse.cases import Backward, Problem
+from sparsemesh.tools.sparse.grouped.faults import GROUPED_RED_ARMS
 from sparsemesh.tools.sparse.loss_cases import Lesson, LossProblem
 from sparsemesh.tools.sparse.truth import Truth
 from sparsemesh.tuning.lookup import Op
@@ -64,7 +65,8 @@ def _lose_a_query_in_dkeys(run: Run, inputs: Lesson, repeat: int) -> Tensors:
     return run(inputs) | {"dkeys": run(inputs._replace(grad_loss=grad_loss))["dkeys"]}
 
 
-RED_ARMS = {
+RED_ARMS: dict[Op[Any, Any], list[RedArm]] = {
+    **GROUPED_RED_ARMS,
     POOL: [RedArm("pool_keys gives a pool's last member the first one's bias", INACCURATE, _lose_a_bias)],
     SCORE: [
         RedArm("index_scores loses one head of one query", INACCURATE, _lose_a_head),

@@ -42,6 +42,15 @@ def _loss_rows(name: str, workload: Record) -> Iterator[list[str]]:
     yield [f"{name}, with the loss", tokens, time_cell(ours, 1), next(peaks), ratio]
 
 
+def _grouped_rows(name: str, workload: Record) -> Iterator[list[str]]:
+    ours = workload["implementations"][OURS]
+    for who, record in workload["implementations"].items():
+        is_compared = who != OURS and "time" in record and "time" in ours
+        ratio = f"{record['time']['ms'] / ours['time']['ms']:.2f}" if is_compared else ""
+        passes = "forward+backward" if workload["backward"] else "forward"
+        yield [f"{name}, {who}", passes, time_cell(record, 1), ratio]
+
+
 # By a field that only that kind of workload has.
 _KINDS = {
     "flops": (
@@ -53,6 +62,11 @@ _KINDS = {
         "One decode step. Each line is a graph of its own, and pays for its launch",
         ["workload", "config", "median microseconds (spread)"],
         _step_rows,
+    ),
+    "tiles": (
+        "Grouped-query sparse attention, and FlexAttention on the same selection",
+        ["workload", "passes", "median ms (spread)", "its time over ours"],
+        _grouped_rows,
     ),
     "longest": (
         "One DeepSeek-V3.2 attention layer, at the longest length that stock fits and beyond",

@@ -1,0 +1,1 @@
+"""Sparse attention with grouped-query heads, and separate keys and values."""

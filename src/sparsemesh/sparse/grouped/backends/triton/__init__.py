@@ -1,0 +1,1 @@
+"""Grouped-query sparse attention for any GPU, in Triton."""

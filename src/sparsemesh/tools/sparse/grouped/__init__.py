@@ -1,0 +1,1 @@
+"""The problems, faults, benchmark and costs of `grouped_sparse_attention`."""
