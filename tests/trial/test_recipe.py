@@ -3,6 +3,7 @@
 import pytest
 import shipped
 import torch
+from families import tiny
 
 from sparsemesh.hf.compiled.obstacles import find_obstacle
 from sparsemesh.hf.experts.packed import has_packed
@@ -44,3 +45,10 @@ def test_both_sides_get_the_adapter_the_checkpointing_and_the_compiler(monkeypat
     assert find_obstacle(stock.model.layers[0]) is None
     torch.testing.assert_close(learning(ours), learning(stock), atol=0, rtol=0)
     assert [sum(part in name for name in learning(ours)) for part in ("attn", "experts", "")] == [16, 8, 24]
+
+
+@pytest.mark.filterwarnings("ignore:sparsemesh")
+def test_experts_that_all_run_unfused_are_reported_without_a_fused_path():
+    model = tiny("ergo")
+    model.set_experts_implementation("sparsemesh")
+    assert code_path(model) == "unfused"

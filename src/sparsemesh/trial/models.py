@@ -187,8 +187,6 @@ def code_path(model: Any) -> str:
         return f"transformers {implementation}"
     fused = sum(find_gate(module) is not None for module in modules)
     path = str(path_for(model.device, model.dtype))
-    return (
-        path
-        if fused == len(modules)
-        else f"unfused (unknown activation) in {len(modules) - fused} layers; {path} in {fused}"
-    )
+    if fused == len(modules):
+        return path
+    return f"unfused in {len(modules) - fused} layers; {path} in {fused}" if fused else "unfused"
