@@ -5,7 +5,15 @@ import torch
 from pytest import approx  # noqa: PT013
 from tables import row, write
 
-from sparsemesh import grouped_sparse_attention, index_scores, select_keys, select_pools, simulate, sparse_attention
+from sparsemesh import (
+    grouped_sparse_attention,
+    index_scores,
+    indexer_loss,
+    select_keys,
+    select_pools,
+    simulate,
+    sparse_attention,
+)
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 
@@ -50,6 +58,17 @@ def test_without_a_table_attention_takes_its_arithmetic_or_its_gathered_bytes(ro
     assert (seconds["sparse_forward"], seconds["sparse_backward"]) == approx((forward, 2.5 * forward))
     assert "no tuning table times this sparse_forward" in notes
     assert _run(lambda: _attention(100, 1), roomy)[0]["sparse_forward"] == approx(100 * 1024 * 1152 / 1e11, rel=0.01)
+
+
+def test_the_indexers_loss_takes_the_arithmetic_of_its_three_kernels(roomy):
+    def program():
+        student = [each.requires_grad_() for each in _indexer(100, 4096)]
+        teacher = _empty(1, 100, 128, 576), _empty(1, 4096, 576), torch.empty(1, 100, 128)
+        indexer_loss(*student, *teacher, torch.empty(1, 100, 1024, dtype=torch.int32), scale=1).sum().backward()
+
+    seconds, slots = _run(program, roomy)[0], 100 * 1024
+    expected = [2 * slots * products / 4e12 for products in (128 * 576 + 64 * 128, 3 * 64 * 128)]
+    assert [seconds["indexer_loss"], seconds["indexer_loss_backward"]] == approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,24 @@ def _attention(call: Call, context: Context) -> Charge:
     return Charge(_seconds(op, shape, _flops(op, exact), rate, moved, context), moved, held)
 
 
+def _loss(call: Call, context: Context) -> Charge:
+    """Of the indexer, by its roofline. Every index is taken to be valid, and its rows to come from memory."""
+    given, device = call.named, context.device
+    index_q, slots = given["index_q"], given["indices"].numel()
+    (heads, dim), size = index_q.shape[2:], index_q.element_size()
+    if "q" in given:
+        products, gathered = heads * dim + given["q"].shape[2:].numel(), size * (dim + given["q"].shape[3])
+    else:
+        products, gathered = 3 * heads * dim, (size + 4) * dim
+    moved = sum(map(size_of, (*call.inputs, *call.outputs))) + slots * gathered
+    context.note("no tuning table times indexer_loss, so it is costed by its roofline")
+    seconds = max(2 * slots * products / matmul_rate(device, index_q.dtype), moved / device.memory_bandwidth)
+    return Charge(device.launch + seconds, moved)
+
+
 CHARGES: Charges = {
+    "indexer_loss": _loss,
+    "indexer_loss_backward": _loss,
     SCORE.name: _index_scores,
     "select_keys": _select_keys,
     ATTEND.name: _attention,
