@@ -19,7 +19,9 @@ gpu, usual = TYPICAL_GPUS[sys.argv[1]], LossProblem(Lists(1, 1, 4096, 2048, 128)
 widest = replace(usual, lists=replace(usual.lists, dtype=torch.float32), dim=256)
 for problem in (usual, widest)[: 2 if sys.argv[1] == "portable" else 1]:
     name = LOSS.heuristic(problem.shape, gpu)
-    for binary in compile_only(partial(SparseProbe((problem,)).trace, name, gpu), gpu):
+    with_atomics = partial(problem.launch, problem.inputs(torch.device("meta")), LOSS.configs[name], gpu)
+    in_order_too = partial(SparseProbe((problem,)).trace, name, gpu)
+    for binary in compile_only(in_order_too if gpu.arch == 90 else with_atomics, gpu):
         print(
             json.dumps({"config": name, "triton": triton.__version__, "misfit": binary.misfit(gpu), **binary._asdict()})
         )

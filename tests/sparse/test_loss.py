@@ -135,7 +135,7 @@ def test_the_kernels_compile_for_tensor_cores_and_do_not_spill(menu, triton):
     kernels = printed_by(Path(__file__).with_name("compile_loss.py"), menu, triton=triton)
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
     expected = {"sm_90": "wgmma.mma", "sm_100": "tcgen05.mma", "portable": "mma.sync"}[menu]
-    assert [kernel["tensor_cores"] for kernel in kernels[:4]] == [[expected]] * 4
+    assert [kernel["tensor_cores"] for kernel in kernels[:3]] == [[expected]] * 3
 
 
 @pytest.mark.gpu
