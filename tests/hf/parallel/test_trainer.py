@@ -186,6 +186,11 @@ def _refusals(folder):
     split = {"dp_shard_size": 1, "cp_size": 2}
     with pytest.raises(ValueError, match="label_smoothing_factor does not work"):
         train("Trainer", folder, split, label_smoothing_factor=0.1)
+    with pytest.raises(ValueError, match='optim="adafactor" does not work'):
+        train("Trainer", folder, split, optim="adafactor")
+    (translator := base()).config.is_encoder_decoder = True
+    with pytest.raises(ValueError, match="model is an encoder-decoder"):
+        train("Trainer", folder, split, translator)
     trainer = make_trainer("Trainer", folder, split)
     trainer.__class__ = type("Own", (type(trainer),), {"compute_loss": lambda *_, **__: 0})
     with pytest.raises(ValueError, match="give cp_size=1 for"):

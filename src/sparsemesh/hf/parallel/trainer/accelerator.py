@@ -60,6 +60,11 @@ def shard_model(stock: Callable[..., Any], accelerator: Any, model: Any) -> Any:
     plugin, inner = accelerator.state.fsdp_plugin, transformers_model(model, "leave torch_compile off")
     if any(isinstance(each, FSDPModule) for each in model.modules()):
         raise ValueError("model is sharded already; give it as it was loaded, and ParallelismConfig will shard it")
+    if inner.config.is_encoder_decoder:
+        raise ValueError(
+            "model is an encoder-decoder, whose losses this ParallelismConfig cannot make one device's; "
+            "take accelerate's own class"
+        )
     for name, cure in _NOT_FOLLOWED.items():
         if getattr(plugin, name):
             raise ValueError(f"fsdp_config's {name} does not work with this ParallelismConfig; {cure}")

@@ -25,10 +25,8 @@ def _has_known_loss(trainer: Any) -> bool:
 
 def sums_over_tokens(trainer: Any) -> bool:
     """Whether a rank's loss is a sum over its tokens, over the count of all ranks' tokens. Then it may have none."""
-    if not (trainer.args.average_tokens_across_devices and _has_known_loss(trainer)):
-        return False
-    model = trainer.model
-    return hasattr(model, "generate") and (trainer.model_accepts_loss_kwargs or not model.config.is_encoder_decoder)
+    is_counted = trainer.args.average_tokens_across_devices and _has_known_loss(trainer)
+    return is_counted and hasattr(trainer.model, "generate")
 
 
 def _takes_batch_means(trainer: Any) -> bool:
@@ -70,9 +68,11 @@ def _training(trainer: Any) -> Iterator[None]:
         yield
 
 
-def _check_loss(trainer: Any) -> None:
+def _check_settings(trainer: Any) -> None:
     if trainer.label_smoother:  # It shifts the labels for the classes that it knows by name, and FSDP2 renames them.
         raise ValueError("label_smoothing_factor does not work with this ParallelismConfig; leave it out")
+    if trainer.args.optim == "adafactor":  # Its state is in plain tensors, which torch will not mix with shards.
+        raise ValueError('optim="adafactor" does not work with this ParallelismConfig; take "adamw_torch"')
     if trainer.accelerator.parallelism_config.cp_enabled and not _has_known_loss(trainer):
         name = "compute_loss_func" if trainer.compute_loss_func else type(trainer).compute_loss.__qualname__
         raise ValueError(
@@ -104,7 +104,7 @@ def shard_inputs(stock: Callable[..., Any], trainer: Any, model: Any, inputs: An
     """The mask stays a tensor, since TRL counts its tokens."""
     if not is_ours(accelerator := trainer.accelerator):
         return stock(trainer, model, inputs)
-    _check_loss(trainer)
+    _check_settings(trainer)
     if not accelerator.parallelism_config.cp_enabled:
         return partial(_training, trainer), inputs
     batch = shard_batch(inputs, mesh_of(accelerator))
