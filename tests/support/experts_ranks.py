@@ -12,15 +12,17 @@ import torch
 import torch.distributed as dist
 from racing import race
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 from sparsemesh import ExpertParallel
 from sparsemesh.hopper import launch
 from sparsemesh.moe import reference
 from sparsemesh.tools.bench.timing import captured
 from sparsemesh.tools.check.accuracy import inaccuracy
+from sparsemesh.tools.check.findings import change
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.parallel.spread import Scenario
-from sparsemesh.tools.moe.parallel.transports import check_transports
+from sparsemesh.tools.moe.parallel.transports import check_transports, examine
 
 LAYER = Layer(64, 32, 2, 3)
 ADAPTED = replace(LAYER, ranks=(16, 5))
@@ -259,3 +261,15 @@ def on_two(folder, rank):
 def on_four(folder, rank):
     symmetric_on_cpu.share_memory(folder)
     check_transports(120, rank)
+
+
+def padded_and_replayed(layer, tokens, rank):
+    """The layer, with and without a checkpoint's hooks. Each is repeated, and so replayed."""
+
+    def checkpointed(*arguments, **named):
+        return checkpoint(lambda: parallel(*arguments, **named), use_reentrant=False)
+
+    spread = Scenario(layer, tokens).spread(dist.get_world_size(), rank.device)
+    parallel = ExpertParallel(layer.experts * dist.get_world_size(), waves=3)
+    finding, share = examine(spread, parallel), spread.share(parallel.rank)
+    rank.tell(finding or change(share.run(checkpointed), share.run(parallel), 1))

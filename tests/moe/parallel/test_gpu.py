@@ -89,6 +89,11 @@ def test_four_processes_on_nccl_and_on_symmetric_memory():
     assert [item.finding for item in found if isinstance(item, Outcome)] == [None] * 11
 
 
+def test_qlora_on_collectives_in_two_processes():
+    layer = Layer(256, 128, 4, 2, bias=True, format="mxfp4", ranks=(8, 8))
+    assert told(partial(experts_ranks.padded_and_replayed, layer, 601), 2) == [[None], [None]]
+
+
 def test_a_pools_life_graphs_and_compiling_in_two_processes():
     for (found,) in told(experts_ranks.on_two_gpus, 2):
         experts_ranks.assert_lived(found)
