@@ -11,6 +11,8 @@ import transformers
 from packaging.version import Version
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, masking_utils
 
 from sparsemesh.hf import patch
@@ -79,6 +81,38 @@ MODELS = [
     if kind in CONFIG_MAPPING and Version(transformers.__version__) >= Version(SINCE[kind])
 ]  # fmt: skip
 """The families that `patch` takes under this release of transformers."""
+_GROUPED = {
+    "vocab_size": 96, "hidden_size": 32, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16,
+    "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "num_experts_per_tok": 2,
+}  # fmt: skip
+_QWEN = {
+    "num_hidden_layers": 2, "layer_types": ["linear_attention", SPARSE], "hc_count": 2, "hc_lowrank": 4,
+    "linear_key_head_dim": 4, "linear_value_head_dim": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 3,
+    "indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 12, "indexer_budget": TOP_K,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}  # fmt: skip
+_SMALL_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 8}
+N_GRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "eos_token_id": 95}
+_GROUPED_SETTINGS = {
+    "qwen4": _QWEN | {"intermediate_size": 24},
+    "qwen4_moe": _QWEN | _SMALL_EXPERTS,
+    "qwen4_exp": _QWEN | _SMALL_EXPERTS | N_GRAMS | {"indexer_budget": 9, "indexer_compress_ratio": 3},
+    "minimax_m3_vl": {
+        "num_hidden_layers": 2, "layer_types": ["full_attention", SPARSE], "mlp_layer_types": ["dense", "sparse"],
+        "intermediate_size": 16, "dense_intermediate_size": 16, "shared_intermediate_size": 8, "num_local_experts": 4,
+        "rotary_dim": 8, "index_n_heads": 2, "index_head_dim": 16, "index_block_size": 4, "index_topk_blocks": 3,
+    },
+    # Layer 2 has keys of its own and the shortlist of layer 1. Layer 3 has those keys and a shortlist of its own.
+    "kolibri1_1": _SMALL_EXPERTS | {
+        "num_hidden_layers": 4, "layer_types": [SLIDING, *[SPARSE] * 3], "index_layers": [1, 3], "sliding_window": 6,
+        "kv_source_layers": [0, 1, 2, 2], "mlp_only_layers": [0, 1, 2], "mlp_only_intermediate_size": 16,
+        "index_topk": 5, "index_pool_size": 12, "index_compression": 4, "index_num_heads": 2,
+        "index_num_sink_tokens": 1, "index_num_local_tokens": 2,
+    },
+}  # fmt: skip
+GROUPED_MODELS = [kind for kind in _GROUPED_SETTINGS if Version(transformers.__version__) >= Version(SINCE[kind])]
+"""The same for the families with grouped-query heads."""
 _VISION = {
     "glm5_next": {
         "depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 32,
@@ -106,8 +140,14 @@ def needs(kind):
 
 def build(kind, **overrides):
     torch.manual_seed(0)
-    settings = copy.deepcopy(COMMON | _SETTINGS[kind] | overrides)
-    if kind in _VISION:
+    is_grouped = kind in _GROUPED_SETTINGS
+    settings = copy.deepcopy(
+        (_GROUPED | _GROUPED_SETTINGS[kind] if is_grouped else COMMON | _SETTINGS[kind]) | overrides
+    )
+    if is_grouped:
+        text = kind if kind == "kolibri1_1" else f"{kind}_text"
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(text, **settings))
+    elif kind in _VISION:
         config = AutoConfig.for_model(kind, text_config=settings, vision_config=dict(_VISION[kind]))
         model = AutoModelForImageTextToText.from_config(config)
     elif kind == "dots3_note":
@@ -120,6 +160,8 @@ def build(kind, **overrides):
             "kpool|bias$|sinks|softmax_scaling|hc.base|fn$", name
         ):  # They start as constants, which would hide their misuse.
             torch.nn.init.normal_(parameter, std=0.5)
+        elif is_grouped and re.search("norm|conv1d", name):
+            parameter.data += 0.2 * torch.randn_like(parameter)
     return model.eval()
 
 
@@ -165,7 +207,7 @@ def with_gradients(model, logits):
 
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
-    assert any(re.search(r"attn\.kv_(b_)?proj", name) for name in found)
+    assert any(re.search(r"attn\.k(v_|v_b_|_)proj", name) for name in found)
     for name in expected:
         assert_close(found[name], expected[name], name)
 
@@ -257,3 +299,27 @@ def same_choices(stock, ours, mask):
         for hook in hooks:
             hook.remove()
     assert len(ties) == len(hooks)
+
+
+class Squares(TorchDispatchMode):
+    """Collects the shapes with two sides that grow with the length. Our ops, which work in chunks, are opaque to it."""
+
+    def __init__(self, least):
+        super().__init__()
+        self.least, self.shapes = least, []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        shapes = (each.shape for each in tree_leaves(out) if isinstance(each, torch.Tensor))
+        self.shapes += [shape for shape in shapes if sum(side >= self.least for side in shape) > 1]
+        return out
+
+
+class Reads(TorchFunctionMode):
+    """Counts the values that the host asks for, outside our ops."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("item", "tolist", "__bool__", "__int__", "__index__", "nonzero")
+        return function(*args, **kwargs or {})

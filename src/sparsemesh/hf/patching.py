@@ -18,7 +18,7 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
     """Run a MoE model on fused experts, and one such as DeepSeek-V3.2, DeepSeek-V4 or GLM-5 on sparse attention too.
 
     The parameters and their names stay as they are, so checkpoints open in stock transformers. The KV caches of sparse
-    attention do not: they now hold the latent. Its indexers are frozen, unless `indexer_loss` trains them. Other
+    attention do not: they are laid out otherwise. Its indexers are frozen, unless `indexer_loss` trains them. Other
     models that were built from the same config are not affected, and patching again changes nothing.
 
     Args:

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from sparse_models import LATENT, LENGTH, MODELS, assert_close, batch, closest_call, needs, pair, shared_pair
-from torch.overrides import TorchFunctionMode
+from sparse_models import LATENT, LENGTH, MODELS, Reads, assert_close, batch, closest_call, needs, pair, shared_pair
 from transformers import DynamicCache, StaticCache
 
 from sparsemesh.hf.sparse import indexer, padding
@@ -122,16 +121,6 @@ def test_gradients_flow_through_the_cache():
             loss = in_pieces(model, ids, mask, new_cache(model), (0, 20, LENGTH)).square().sum()
         gradients += torch.autograd.grad(loss, model.model.layers[0].self_attn.kv_a_proj_with_mqa.weight)
     assert_close(*gradients)
-
-
-class Reads(TorchFunctionMode):
-    """Counts the values that the host asks for, outside our ops."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in ("item", "tolist", "__bool__", "__int__", "__index__", "nonzero")
-        return function(*args, **kwargs or {})
 
 
 def test_a_decode_step_pools_one_pool_copies_no_cache_and_reads_nothing_back(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 from context_steps import TOLERANCE, across, batches, for_training, largest_error, on_one_device
 from forked import needs_fork, torchrun
-from sparse_models import MODELS, build
+from sparse_models import GROUPED_MODELS, MODELS, build
 from torch.distributed.device_mesh import init_device_mesh
 
 from sparsemesh import hf
@@ -17,10 +17,13 @@ def _rank(cases):
     mesh = init_device_mesh("cpu", (3,), mesh_dim_names=("cp",))
     with pytest.raises(ValueError, match=r"unless sparsemesh\.hf\.patch comes first"):
         hf.parallelize(build("deepseek_v32"), mesh)
+    if GROUPED_MODELS:
+        with pytest.raises(ValueError, match="ple_layer_ids"):
+            hf.parallelize(hf.patch(build("qwen4_exp")), mesh)
     errors = {}
     for kind, (model, expected) in cases.items():
         hf.parallelize(model, mesh)
-        if kind in ("deepseek_v4", "glm_moe_dsa"):
+        if kind in ("deepseek_v4", "glm_moe_dsa", "kolibri1_1"):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         for name, (batch, _) in batches(model).items():
             errors[kind, name] = largest_error(across(model, batch, mesh), expected[name])
@@ -30,7 +33,11 @@ def _rank(cases):
 
 def test_every_family_gives_one_devices_loss_and_gradients():
     models = {kind: for_training(build(kind)) for kind in MODELS}
-    expected = {kind: on_one_device(model) for kind, model in models.items()}
+    for kind in GROUPED_MODELS:
+        models[kind] = for_training(build(kind, **{"ple_layer_ids": None} if kind == "qwen4_exp" else {}))
+    # Stock's Kolibri selects wrongly with padding on the right. test_patch_grouped.py holds ours to unpadded rows.
+    oracles = {kind: hf.patch(model) if kind == "kolibri1_1" else model for kind, model in models.items()}
+    expected = {kind: on_one_device(model) for kind, model in oracles.items()}
     errors = torchrun(3, _rank, {kind: (hf.patch(model), expected[kind]) for kind, model in models.items()})[0]
-    assert {kind for kind, _ in errors} == set(MODELS)
+    assert {kind for kind, _ in errors} == set(models)
     assert not {case: error for case, error in errors.items() if not error[0] <= TOLERANCE}

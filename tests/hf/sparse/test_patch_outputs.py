@@ -4,9 +4,7 @@ import copy
 
 import pytest
 import torch
-from sparse_models import MODELS, SLIDING, assert_same, batch, needs, outputs, pair, same_choices, shared_pair
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from sparse_models import MODELS, SLIDING, Squares, assert_same, batch, needs, outputs, pair, same_choices, shared_pair
 from torch.utils.checkpoint import checkpoint
 
 from sparsemesh.hf.experts import forward
@@ -159,20 +157,6 @@ def test_on_a_gpu_at_the_real_widths_it_is_as_accurate_as_stock(kind):
         found, plain = outputs(ours, *inputs), outputs(stock, *inputs)
     for name in (name for name in exact if name == "logits" or "kv_" in name or "q_b_proj" in name):
         assert (found[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm(), name
-
-
-class Squares(TorchDispatchMode):
-    """Collects the shapes with two sides that grow with the length. Our ops, which work in chunks, are opaque to it."""
-
-    def __init__(self, least):
-        super().__init__()
-        self.least, self.shapes = least, []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        out = function(*args, **kwargs or {})
-        shapes = (each.shape for each in tree_leaves(out) if isinstance(each, torch.Tensor))
-        self.shapes += [shape for shape in shapes if sum(side >= self.least for side in shape) > 1]
-        return out
 
 
 @every_model

@@ -8,7 +8,18 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from forked import needs_fork, torchrun
-from sparse_models import MODELS, assert_close, assert_same, batch, build, indexers, needs, outputs, shared_pair
+from sparse_models import (
+    GROUPED_MODELS,
+    MODELS,
+    assert_close,
+    assert_same,
+    batch,
+    build,
+    indexers,
+    needs,
+    outputs,
+    shared_pair,
+)
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -49,7 +60,12 @@ def _under_fsdp(mesh, cases):
 @needs_fork
 @pytest.mark.newest_only
 def test_fsdp2_before_or_after_patching_and_on_any_module():
-    torchrun(2, _on_two_ranks, _under_fsdp, {kind: outputs(shared_pair(kind)[0], IDS, MASK) for kind in MODELS})
+    torchrun(
+        2,
+        _on_two_ranks,
+        _under_fsdp,
+        {kind: outputs(shared_pair(kind)[0], IDS, MASK) for kind in MODELS + GROUPED_MODELS},
+    )
 
 
 def _under_transformers(mesh, cases):

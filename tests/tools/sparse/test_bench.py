@@ -7,12 +7,14 @@ import torch
 from typer.testing import CliRunner
 
 from sparsemesh.cli import app
+from sparsemesh.hf.sparse.families import SINCE
 from sparsemesh.sparse import api, operators
 from sparsemesh.sparse.grouped import api as grouped
 from sparsemesh.sparse.loss import autograd
 from sparsemesh.tools.bench import timing
 from sparsemesh.tools.sparse import bench_layer, bench_step
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
+from sparsemesh.tools.sparse.bench_families import without_too_new
 from sparsemesh.tools.sparse.bench_stock import longest_fitting
 from sparsemesh.tools.sparse.report import sparse_tables
 
@@ -108,3 +110,11 @@ def test_the_layer_is_held_to_stock_where_that_still_fits_while_it_is_timed(monk
 def test_without_a_gpu_it_names_a_tiny_workload():
     result = bench("prefill")
     assert (result.exit_code, "--workload tiny-" in result.stderr) == (2, True)
+
+
+def test_layers_that_need_a_newer_transformers_are_refused_or_else_left_out(monkeypatch):
+    monkeypatch.setitem(SINCE, "qwen4", "9.0")
+    result = bench("tiny-qwen4-layer")
+    assert (result.exit_code, "before transformers 9.0" in result.stderr) == (2, True)
+    with pytest.warns(RuntimeWarning, match="qwen4-layer cannot run"):
+        assert without_too_new(["layer", "qwen4-layer"], False) == ["layer"]

@@ -5,6 +5,8 @@ Everything lies in their three tensors, a row for each token, so their reorderin
 - `keys [batch, 1, tokens, latent + rope]`: the latent. In the first layer, that of padding is a mark.
 - `index_rows [batch, tokens, dim]`: the indexer's keys, or where it pools them, the keys and their gates.
 - `values [batch, 1, tokens, spare]`: empty, or the pooled keys end to end, each token lending its part of the room.
+
+With grouped-query heads, `keys` and `values` are `[batch, kv_heads, tokens, dim]`, as in stock, and have the mark too.
 """
 
 from typing import Any
@@ -12,12 +14,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.cache_utils import StaticLayer
 
 from sparsemesh.hf.sparse.releases import DYNAMIC_LAYER, STATIC_LAYER, index_rows, set_index_rows, write_index_rows
 
 GROWTH = 256
 """A dynamic cache is copied once in this many tokens."""
 
+_UNPATCHED = "the KV cache was set up for an unpatched model, which lays it out otherwise: start a new one"
 _BUFFER = "_sparsemesh_buffer"
 _MARK, _MARKED_COLUMNS = -0.8125, 8
 """Exact in every dtype. No real latent begins with so many of one such number."""
@@ -39,8 +43,19 @@ def layer_of(cache: Any, index: int, width: int, spare: int) -> Any:
     layer = cache.layers[index]
     is_laid_out = layer.is_initialized and layer.keys.dim() == 4
     if is_laid_out and (layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3]) != (1, width, spare):
-        raise ValueError("the KV cache was set up for an unpatched model, which lays it out otherwise: start a new one")
+        raise ValueError(_UNPATCHED)
     return layer
+
+
+def check_index_rows(cache: Any, index: int, width: int) -> None:
+    """Refuse a layer that holds tokens, but no rows of this width for the indexer."""
+    if cache is None:
+        return
+    rows = index_rows(layer := cache.layers[index])
+    # A static layer may have been allocated ahead, and compiled code cannot read its count.
+    is_filled = rows is None and not torch.compiler.is_compiling() and layer.get_seq_length() > 0
+    if is_filled or (rows is not None and rows.shape[2] != width):
+        raise ValueError(_UNPATCHED)
 
 
 def _first_layer(cache: Any) -> Any:
@@ -62,15 +77,19 @@ def cached_padding(cache: Any) -> Tensor:
 
 def add_latent(layer: Any, latent: Tensor, spare: int) -> Tensor:
     """Add `latent [batch, t, width]` and `spare` columns of `values`, and return all the latents."""
-    keys, values = latent[:, None], latent.new_zeros(latent.shape[0], 1, latent.shape[1], spare)
-    if isinstance(layer, STATIC_LAYER):
+    return add_keys_and_values(layer, latent[:, :, None], latent.new_zeros(*latent.shape[:2], 1, spare))[0][:, :, 0]
+
+
+def add_keys_and_values(layer: Any, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Add `[batch, t, heads, dim]` to any layer that keeps every token, and return all in that order."""
+    keys, values = k.transpose(1, 2), v.transpose(1, 2)
+    if isinstance(layer, StaticLayer):
         layer.update(keys, values)
     else:
         if not layer.is_initialized:
             layer.lazy_initialization(keys, values)
         layer.keys, layer.values = _extended(layer.keys, keys), _extended(layer.values, values)
-    latents: Tensor = layer.keys[:, 0]
-    return latents
+    return layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
 
 
 def add_index_rows(layer: Any, rows: Tensor, seen: int | Tensor) -> Tensor:

@@ -20,6 +20,10 @@ class Documents(NamedTuple):
     plan: SequencePlan | None = None
     """Under context parallelism, which rank has which tokens."""
 
+    def bool(self) -> Tensor:
+        """Qwen4 asks its mask which tokens are real. All count as that, since no other document sees padding."""
+        return self.rows.new_ones((), dtype=torch.bool)
+
     def own_origins(self) -> Tensor:
         """`[batch, t]`: where each query's document starts."""
         return self.origins if self.plan is None else self.origins[:, self.rows]

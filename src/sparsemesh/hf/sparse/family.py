@@ -15,6 +15,10 @@ def _no_obstacle(config: Any) -> str:
     return ""
 
 
+def _always(config: Any) -> bool:
+    return True
+
+
 class Family(NamedTuple):
     """A file in `families` has one, as `FAMILY`."""
 
@@ -32,6 +36,8 @@ class Family(NamedTuple):
     """Why a model of this config must keep its own attention, if so."""
     check_call: Callable[[Any], object] = _nothing
     """Is given the decoder before each forward, and raises ValueError if that would be wrong."""
+    is_sparse: Callable[[Any], bool] = _always
+    """Whether a model of this config has any sparse attention. If not, it is like any other model."""
 
     def positional(self) -> tuple[str, ...]:
         """The decoder's arguments, in order. The fourth is the KV cache, whose name differs among releases."""

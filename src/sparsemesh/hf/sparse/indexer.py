@@ -4,6 +4,7 @@ Keys are scored in each sequence's own positions, from its first real token. So 
 begin where they should. The chosen positions are then moved back to the KV cache's rows.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,11 +47,7 @@ class _LatentIndexer(Indexer):
     ) -> Tensor:
         """Rows of the KV cache."""
         chosen = select(q, keys, weights, self.index_topk // pool, layout, seen, pool, tail, self.softmax_scale)
-        if isinstance(layout, Documents):
-            return chosen
-        if layout.start is not None:
-            chosen = torch.where(chosen < 0, chosen, chosen + layout.start.int()[:, None, None])
-        return chosen if layout.real is None else chosen.masked_fill_(~layout.real[:, :, None], -1)
+        return in_cache_rows(chosen, layout)
 
 
 class TokenIndexer(_LatentIndexer):
@@ -132,15 +129,22 @@ def _with_new_pools(new: Tensor, bias: Tensor, padding: Padding, layer: Any, see
         rows, keys = new, new.new_zeros(batch, tokens // pool, dim)
     else:
         rows, keys = add_index_rows(layer, new, seen), pooled_keys(layer, pool, dim)
+    put_new_pools(keys, lambda members: _pooled(rows, members, bias), pool, tokens, padding, seen)
+    return keys
+
+
+def put_new_pools(
+    keys: Tensor, pooled: Callable[[Tensor], Tensor], pool: int, tokens: int, padding: Padding, seen: int | Tensor
+) -> None:
+    """Write the `keys` that some new tokens can complete. `pooled` makes them from their members' rows."""
     if keys.shape[1]:
         # A pool that is not yet whole gets a wrong key, which no query sees before it is written again. One past the
         # end becomes a repeat of the last, and writes the same key twice.
-        first = _first_position(seen, padding, new) // pool
-        pools = _count_from(first, (tokens + pool - 1) // pool, new).clamp(max=keys.shape[1] - 1)
+        first = _first_position(seen, padding, keys) // pool
+        pools = _count_from(first, (tokens + pool - 1) // pool, keys).clamp(max=keys.shape[1] - 1)
         members = pools[:, :, None] * pool + torch.arange(pool, device=pools.device)
         members = members if padding.start is None else members + padding.start[:, None, None]
-        _put(keys, pools, _pooled(rows, members, bias))
-    return keys
+        _put(keys, pools, pooled(members))
 
 
 def select(
@@ -155,6 +159,15 @@ def select(
     places = layout.rows, layout.own_origins(), layout.segments
     chosen: Tensor = select_within(select_k, pool, tail, scale, q, keys, weights, *places)
     return chosen
+
+
+def in_cache_rows(chosen: Tensor, layout: Layout) -> Tensor:
+    """What `select` gave, as rows of the KV cache. Padding gets none."""
+    if isinstance(layout, Documents):
+        return chosen
+    if layout.start is not None:
+        chosen = torch.where(chosen < 0, chosen, chosen + layout.start.int()[:, None, None])
+    return chosen if layout.real is None else chosen.masked_fill_(~layout.real[:, :, None], -1)
 
 
 def _first_position(seen: int | Tensor, padding: Padding, like: Tensor) -> int | Tensor:

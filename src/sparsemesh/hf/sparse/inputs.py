@@ -29,7 +29,7 @@ def masks_for_generate(
 def _masks(layout: Layout) -> dict[str, Any]:
     """Context parallelism keeps the documents of a recurrence apart by itself."""
     recurrent = layout.real if isinstance(layout, Padding) else None if layout.plan else layout
-    return {SPARSE: layout, "sliding_attention": layout, "linear_attention": recurrent}
+    return {SPARSE: layout, "full_attention": layout, "sliding_attention": layout, "linear_attention": recurrent}
 
 
 def before_forward(

@@ -31,7 +31,9 @@ def sparse_decoders(model: nn.Module) -> dict[nn.Module, Family]:
         found = [_family_named(name) for name in _names_in(modules)]
     decoders = {each: family for family in found for each in modules if isinstance(each, family.decoder)}
     for decoder, family in list(decoders.items()):
-        if cause := family.obstacle(decoder.config):
+        if not family.is_sparse(decoder.config):
+            del decoders[decoder]
+        elif cause := family.obstacle(decoder.config):
             warn_once(f"{type(decoder).__name__} {_STAYS}, as {cause}")
             del decoders[decoder]
     return decoders

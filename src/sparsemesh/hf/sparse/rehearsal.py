@@ -25,10 +25,19 @@ _SMALL = {
     "output_attentions": False, "output_router_logits": False, "return_dict": True, "is_causal": True,
 }  # fmt: skip
 _POSITIONAL = [
-    ("input_ids", "attention_mask", "position_ids", cache, "inputs_embeds", "use_cache")
+    ("input_ids", "attention_mask", "position_ids", cache, "inputs_embeds", "use_cache", *more)
     for cache in ("cache", "past_key_values")
+    for more in ((), ("ple_input_ids",))
 ]
-_KNOWN = {"self", "hidden_states", "position_embeddings", "prev_topk_indices", "shared_kv_states", "kwargs"}
+_KNOWN = {
+    "self",
+    "hidden_states",
+    "position_embeddings",
+    "prev_topk_indices",
+    "shared_kv_states",
+    "index_pool",
+    "kwargs",
+}
 
 
 def rehearse(family: Family, config: Any, convert: Convert) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.padding import Layout
+from sparsemesh.ring.api import ring_attention
 
 
 class Places(NamedTuple):
@@ -36,6 +37,15 @@ def places_of(hidden: Tensor, layout: Layout, cache: Any, index: int) -> Places:
         rows = torch.arange(tokens, device=hidden.device) + (seen - dropped)
         origins = (rows.new_zeros(1) if layout.start is None else layout.start)[:, None] - dropped
     return Places(rows.int().expand(batch, tokens), origins.int().expand(batch, tokens))
+
+
+def sliding_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout, places: Places) -> Tensor:
+    """With a layer's window and scale, on this rank or across `cp`."""
+    if isinstance(layout, Documents) and layout.plan is not None:
+        return ring_attention(q, k, v, layout.plan, causal=True, window=module.sliding_window, scale=module.scaling)
+    if (group := q.shape[2] // k.shape[2]) > 1:  # With a mask, torch's fused kernels take no grouped heads.
+        k, v = (each[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for each in (k, v))
+    return windowed_attention(q, k, v, places, module.sliding_window, module.scaling)
 
 
 def windowed_attention(q: Tensor, keys: Tensor, values: Tensor, places: Places, size: int, scale: float) -> Tensor:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from sparsemesh.tools.bench.report import Record
+from sparsemesh.tools.sparse.bench_families import LAYER_MODELS
 from sparsemesh.tools.sparse.bench_loss import run_taught_layer
 from sparsemesh.tools.sparse.bench_ops import run_backward, run_forward, run_scores
 from sparsemesh.tools.sparse.bench_step import Step, run_step
@@ -26,6 +27,7 @@ WORKLOADS: dict[str, Workload] = {
     "step": partial(run_step, Step(tokens=2**20, pool=4, select_k=512, index_heads=32, heads=64)),
     "layer": partial(run_layer, Race(top_k=2048, step=1024, longest=131072)),
     "training-layer": partial(run_layer, Race(top_k=2048, step=1024, longest=65536, backward=True)),
+    **{f"{name}-layer": partial(run_layer, Race(2048, 1024, 65536, True, model=name)) for name in LAYER_MODELS},
     "indexer-loss-layer": partial(run_taught_layer, 32768, False),
     **{f"grouped-{name}": partial(run_grouped, sizes) for name, sizes in GROUPED_MODELS.items()},
 }
@@ -45,6 +47,7 @@ TINY: dict[str, Workload] = {
     "tiny-step": partial(run_step, Step(256, 4, 8, 8, 4, index_dim=32, dim=48, value_dim=32, dtype=torch.float16)),
     "tiny-layer": partial(run_layer, Race(top_k=16, step=16, longest=64, tiny=True)),
     "tiny-training-layer": partial(run_layer, Race(top_k=16, step=16, longest=32, backward=True, tiny=True)),
+    **{f"tiny-{name}-layer": partial(run_layer, Race(16, 32, 32, True, True, name)) for name in LAYER_MODELS},
     "tiny-indexer-loss-layer": partial(run_taught_layer, 32, True),
     # FlexAttention has no backward on a CPU.
     **{

@@ -25,11 +25,33 @@ class Layers(NamedTuple):
     stock: nn.Module
     ours: nn.Module
     hidden: Tensor
-    angles: tuple[Tensor, Tensor]
+    angles: tuple[Tensor, ...]
     upstream: Tensor | None
     """The output's gradient."""
     leaves: list[Tensor]
     """The input, and the weights outside the indexer."""
+
+
+def with_twin(stock: Any, family: Any, tokens: int, backward: bool, sets_norms: bool = False) -> Layers:
+    """Give a bfloat16 layer random weights, a switched twin, and an input. The angles are left to the caller."""
+    from sparsemesh.hf.sparse.switching import switch
+
+    device = next(stock.parameters()).device
+    generator = torch.Generator(device).manual_seed(0)
+    for name, parameter in stock.named_parameters():
+        if parameter.dim() == 2:
+            nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5, generator=generator)
+        elif sets_norms:
+            nn.init.constant_(parameter, float(name.endswith("weight")))
+        elif not name.endswith("weight"):
+            nn.init.zeros_(parameter)
+    ours = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    switch(ours, family)
+    sizes = 1, tokens, stock.config.hidden_size
+    draw = partial(torch.randn, sizes, generator=generator, device=device, dtype=torch.bfloat16)
+    hidden, upstream = draw(requires_grad=backward), draw() if backward else None
+    leaves = [hidden, *(each for name, each in stock.named_parameters() if "indexer." not in name)]
+    return Layers(stock, ours, hidden, (), upstream, leaves)
 
 
 def make_layers(tokens: int, device: torch.device, backward: bool, tiny: bool) -> Layers:
@@ -39,43 +61,32 @@ def make_layers(tokens: int, device: torch.device, backward: bool, tiny: bool) -
     from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
     from sparsemesh.hf.sparse.families.deepseek_v32 import FAMILY
-    from sparsemesh.hf.sparse.switching import switch
 
     config = DeepseekV32Config(num_hidden_layers=1, **(_TINY if tiny else {}))
     config._attn_implementation = "sdpa"
-    generator = torch.Generator(device).manual_seed(0)
     with torch.device("meta"):
         stock = deepseek.DeepseekV32Attention(config, 0).bfloat16()
-    for name, parameter in stock.to_empty(device=device).named_parameters():
-        if parameter.dim() == 2:
-            nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5, generator=generator)
-        else:
-            nn.init.constant_(parameter, float(name.endswith("weight")))
-    ours = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
-    switch(ours, FAMILY)
+    layers = with_twin(stock.to_empty(device=device), FAMILY, tokens, backward, sets_norms=True)
+    rotary = deepseek.DeepseekV32RotaryEmbedding(config).to(device)
+    return layers._replace(angles=rotary(layers.hidden, torch.arange(tokens, device=device)[None]))
 
-    draw = partial(torch.randn, 1, tokens, config.hidden_size, generator=generator, device=device, dtype=torch.bfloat16)
-    hidden, upstream = draw(requires_grad=backward), draw() if backward else None
-    angles = deepseek.DeepseekV32RotaryEmbedding(config).to(device)(hidden, torch.arange(tokens, device=device)[None])
-    leaves = [hidden, *(each for name, each in stock.named_parameters() if not name.startswith("indexer."))]
-    return Layers(stock, ours, hidden, angles, upstream, leaves)
+
+def run_once(layers: Layers, layer: nn.Module, **arguments: Any) -> Tensor:
+    """The output of one of the two. If there is a gradient for it, backward runs too, and its results are dropped."""
+    with torch.set_grad_enabled(layers.upstream is not None):
+        out: Tensor = layer(layers.hidden, **arguments)[0]
+    if layers.upstream is not None:
+        torch.autograd.grad(out, layers.leaves, layers.upstream)
+    return out.detach()
 
 
 def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool = False) -> dict[str, Work]:
-    """Calls named `STOCK` and `OURS`, which return the output. Stock's causal mask is made at its first call.
-
-    With `backward`, a call also computes the gradients of the input and the weights, and drops them.
-    """
-    stock, ours, hidden, angles, upstream, leaves = make_layers(tokens, device, backward, tiny)
+    """Calls named `STOCK` and `OURS`, which return the output. Stock's causal mask is made at its first call."""
+    layers = make_layers(tokens, device, backward, tiny)
     from sparsemesh.hf.sparse.releases import stock_causal_mask
 
-    causal_mask = cache(partial(stock_causal_mask, tokens, device))
-
-    def run(layer: nn.Module, mask: Tensor | None) -> Tensor:
-        with torch.set_grad_enabled(backward):
-            out: Tensor = layer(hidden, angles, mask)[0]
-        if backward:
-            torch.autograd.grad(out, leaves, upstream)
-        return out.detach()
-
-    return {STOCK: lambda: run(stock, causal_mask()), OURS: lambda: run(ours, None)}
+    mask, run = cache(partial(stock_causal_mask, tokens, device)), partial(run_once, position_embeddings=layers.angles)
+    return {
+        STOCK: lambda: run(layers, layers.stock, attention_mask=mask()),
+        OURS: lambda: run(layers, layers.ours, attention_mask=None),
+    }

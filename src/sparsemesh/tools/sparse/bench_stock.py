@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsemesh.tools.bench.report import OURS, Record, verdict
 from sparsemesh.tools.bench.timing import Work, measure, with_peak
 from sparsemesh.tools.sparse import bench_layer
+from sparsemesh.tools.sparse.bench_families import family_works
 from sparsemesh.tools.sparse.bench_layer import STOCK
 
 # The first queries attend to all that they see, so only rounding differs. Later ones also break near ties differently,
@@ -29,6 +30,8 @@ class Race(NamedTuple):
     """Ours runs this, and stock is tried on no more."""
     backward: bool = False
     tiny: bool = False
+    model: str | None = None
+    """One of `LAYER_MODELS`, in the place of DeepSeek-V3.2."""
 
 
 def longest_fitting(fits: Callable[[int], bool], step: int, most: int) -> int:
@@ -84,7 +87,8 @@ def _alone(work: Work, device: torch.device) -> Record:
 
 def run_layer(race: Race, device: torch.device) -> Record:
     """Without a graph, as transformers runs it."""
-    make = partial(bench_layer.layer_works, device=device, backward=race.backward, tiny=race.tiny)
+    works = partial(family_works, race.model) if race.model else bench_layer.layer_works
+    make = partial(works, device=device, backward=race.backward, tiny=race.tiny)
 
     def fits(tokens: int) -> bool:
         return _unless_full(lambda: make(tokens)[STOCK]()) is not None

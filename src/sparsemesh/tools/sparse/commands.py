@@ -18,6 +18,7 @@ from sparsemesh.tools.op import OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, user_errors
 from sparsemesh.tools.selection.commands import SCORED_KEYS, ScoresOption
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
+from sparsemesh.tools.sparse.bench_families import without_too_new
 from sparsemesh.tools.sparse.check import GATED, plan_sparse
 from sparsemesh.tools.sparse.grouped.cases import GROUPED_MODELS
 from sparsemesh.tools.sparse.grouped.tune import GROUPED_SIZES, grouped_jobs
@@ -60,6 +61,7 @@ def bench_sparse(
             op.from_environment()
         if any("layer" in name for name in names):
             require("hf")
+        names = without_too_new(list(names), bool(workload))
     result = new_result("sparse", device, output) | {"path": str(path_on(device))}
     run_all(names, lambda name, note: known[name](device), result, sparse_tables, output, json)
 

@@ -69,7 +69,7 @@ _KINDS = {
         _grouped_rows,
     ),
     "longest": (
-        "One DeepSeek-V3.2 attention layer, at the longest length that stock fits and beyond",
+        "One attention layer, DeepSeek-V3.2's unless named, at the longest length that stock fits and beyond",
         ["workload", "tokens", "median ms (spread)", "peak GiB", "stock's time over ours"],
         _layer_rows,
     ),

@@ -26,7 +26,8 @@ _VISION_NAMES = """
 VISION_FAMILIES = frozenset(_VISION_NAMES.split())
 """Model types of AutoModelForImageTextToText, likewise. Their decoder of text is what is sharded."""
 _SPARSE_NAMES = """
-    axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm5_next glm_moe_dsa hy_v4 hy_v4_vl mistral_large4
+    axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm5_next glm_moe_dsa hy_v4 hy_v4_vl kolibri1_1
+    minimax_m3_vl minimax_m3_vl_text mistral_large4 qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text
 """
 SPARSE_FAMILIES = frozenset(_SPARSE_NAMES.split())
 """Model types of either kind that are right once they are patched, as tests/hf/sparse/test_patch_context.py shows."""

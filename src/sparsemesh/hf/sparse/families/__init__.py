@@ -9,7 +9,12 @@ SINCE = {
     "glm_moe_dsa": "5.17",
     "hy_v4": "5.17",
     "hy_v4_vl": "5.17",
+    "kolibri1_1": "5.27",
+    "minimax_m3_vl": "5.27",
     "mistral_large4": "5.17",
+    "qwen4": "5.27",
+    "qwen4_exp": "5.27",
+    "qwen4_moe": "5.27",
 }
 """For each, the release of transformers before which `patch` leaves its attention alone."""
 

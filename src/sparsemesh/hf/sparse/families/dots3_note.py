@@ -8,14 +8,12 @@ from torch import Tensor
 from transformers.models.dots3_note import modeling_dots3_note as stock
 
 from sparsemesh.hf.sparse.attention import LatentAttention, Queries, check_call
-from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.indexer import TokenIndexer
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
-from sparsemesh.hf.sparse.windows import places_of, windowed_attention
-from sparsemesh.ring.api import ring_attention
+from sparsemesh.hf.sparse.windows import places_of, sliding_attention
 
 
 class SparseDots3NoteIndexer(TokenIndexer, stock.Dots3NoteTextIndexer):
@@ -52,12 +50,7 @@ class SparseDots3NoteAttention(LatentAttention, stock.Dots3NoteTextAttention):
             parts = cache.update(*parts, self.layer_idx)
         keys, values = (each.transpose(1, 2) for each in self.expand_kv(*parts))
         q = torch.cat(self.split_queries(q, angles), 3)
-        if isinstance(layout, Documents) and layout.plan is not None:
-            out = ring_attention(
-                q, keys, values, layout.plan, causal=True, window=self.sliding_window, scale=self.scaling
-            )
-        else:
-            out = windowed_attention(q, keys, values, places, self.sliding_window, self.scaling)
+        out = sliding_attention(self, q, keys, values, layout, places)
         projected: Tensor = self.output(out, gate)
         return projected
 

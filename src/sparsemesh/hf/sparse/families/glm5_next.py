@@ -1,16 +1,11 @@
 """GLM-5-Next, which has linear attention between its sparse layers."""
 
-from functools import partial
-from typing import Any
-
-from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as stock
 
 from sparsemesh.hf.sparse.attention import LatentAttention
-from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.indexer import PoolIndexer
-from sparsemesh.hf.sparse.recurrent import by_document
+from sparsemesh.hf.sparse.recurrent import PackedRecurrence
 
 
 class SparseGlm5NextIndexer(PoolIndexer, stock.Glm5NextTextIndexer):
@@ -23,14 +18,8 @@ class SparseGlm5NextAttention(LatentAttention, stock.Glm5NextTextAttention):
     hands_on = True
 
 
-class PackedGlm5NextLinearAttention(stock.Glm5NextTextLinearAttention):
+class PackedGlm5NextLinearAttention(PackedRecurrence, stock.Glm5NextTextLinearAttention):
     """Without its kernels, transformers' own runs on from one document into the next."""
-
-    def forward(self, hidden_states: Tensor, *arguments: Any, **named: Any) -> Any:
-        """The output."""
-        if not isinstance(documents := named.get("attention_mask"), Documents):
-            return super().forward(hidden_states, *arguments, **named)
-        return by_document(partial(super().forward, **named | {"attention_mask": None}), hidden_states, documents)
 
 
 FAMILY = Family(

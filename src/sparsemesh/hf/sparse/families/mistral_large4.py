@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.models.mistral_large4 import modeling_mistral_large4 as stock
 
@@ -13,12 +12,7 @@ from sparsemesh.hf.sparse.indexer import TokenIndexer
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
-
-_DETACHED = "detached"
-_REENTRANT = (
-    "kv_source_layers has layers share their latents, and a reentrant checkpoint would lose that gradient: "
-    "enable checkpointing with use_reentrant=False"
-)
+from sparsemesh.hf.sparse.sharing import check_checkpoints, share, shared_by
 
 
 class SparseMistralLarge4Indexer(TokenIndexer, stock.MistralLarge4TextIndexer):
@@ -43,18 +37,14 @@ class SparseMistralLarge4Attention(LatentAttention, stock.MistralLarge4TextAtten
     def latents(
         self, hidden: Tensor, q: Tensor, angles: Angles | None, layout: Layout, named: Mapping[str, Any]
     ) -> Latents:
-        """Its own, or an earlier layer's. Each source has an entry, so a checkpoint recomputes from the right one."""
+        """Its own, or an earlier layer's."""
         shared = named["shared_kv_states"]
         if not self.is_kv_shared_layer:
             own = super().latents(hidden, q, angles, layout, named)
             if self.store_full_length_kv:
-                shared[str(self.layer_idx)] = (own.rows,)
-                if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-                    shared[_DETACHED] = ()
+                share(shared, self.layer_idx, (own.rows,))
             return own
-        if _DETACHED in shared and torch.is_grad_enabled():  # A checkpoint that is not transformers' own.
-            raise ValueError(_REENTRANT)
-        (rows,) = shared[str(self._source())]
+        (rows,) = shared_by(shared, self._source())
         if self.indexer is None or cache_in(named) is None:
             return Latents(rows)
         # transformers counts, and so crops, a layer of the KV cache by its keys. One column does for that.
@@ -68,14 +58,6 @@ class SparseMistralLarge4Attention(LatentAttention, stock.MistralLarge4TextAtten
         return [each for each in stores if bool(ropes[each]) == bool(self.use_rope)][-1]
 
 
-def _check_checkpoints(decoder: Any) -> None:
-    for layer in decoder.layers if decoder.training and torch.is_grad_enabled() else ():
-        if layer.gradient_checkpointing and layer.self_attn.store_full_length_kv:
-            options = getattr(layer._gradient_checkpointing_func, "keywords", {})
-            if options.get("use_reentrant"):
-                raise ValueError(_REENTRANT)
-
-
 def _miniature(config: Any) -> dict[str, Any]:
     """A layer with a rotary part and one without, and one that takes the latents of each."""
     return {
@@ -85,4 +67,4 @@ def _miniature(config: Any) -> dict[str, Any]:
 
 
 _LAYERS = SparseMistralLarge4Attention, SparseMistralLarge4Indexer
-FAMILY = Family(stock.MistralLarge4TextModel, _LAYERS, _miniature, check_call=_check_checkpoints)
+FAMILY = Family(stock.MistralLarge4TextModel, _LAYERS, _miniature, check_call=check_checkpoints)
