@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsemesh.hf.sparse.documents import Documents
-from sparsemesh.hf.sparse.grouped_attention import hold
+from sparsemesh.hf.sparse.grouped_attention import heads_of, hold
 from sparsemesh.hf.sparse.indexer import take
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.recurrent import by_document
@@ -37,11 +37,12 @@ def dense_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout
 
 
 def _causal(module: Any, *flat: Tensor) -> Tensor:
-    """The KV heads count as sequences, since torch's fused kernels take grouped heads only in some dtypes."""
-    (batch, tokens, width), dim = flat[1].shape, module.head_dim
-    q, k, v = (each.unflatten(2, (width // dim, -1, dim)).permute(0, 2, 3, 1, 4).flatten(0, 1) for each in flat)
-    out = F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=True, scale=module.scaling)
-    return out.reshape(batch, -1, tokens, dim).transpose(1, 2).flatten(2)
+    q, k, v = (heads_of(module, each).transpose(1, 2) for each in flat)
+    if q.element_size() > 2:  # torch's fused kernels take grouped heads only in 16 bits.
+        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+    is_grouped = k.shape[1] < q.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=module.scaling, enable_gqa=is_grouped)
+    return out.transpose(1, 2).flatten(2)
 
 
 def _masked(k: Tensor, v: Tensor, scale: float, q: Tensor, rows: Tensor, starts: Tensor) -> Tensor:
