@@ -76,6 +76,11 @@ RECIPES = {
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     "sparse-h100": Recipe(_bench("sparse"), _SPARSE),
+    **{
+        f"grouped-{gpu}": Recipe(_bench("sparse --workload grouped-qwen4 --workload grouped-minimax-m3"))
+        for gpu in GPUS
+    },
+    **{f"indexer-loss-{gpu}": Recipe(_bench("sparse --workload indexer-loss-layer")) for gpu in GPUS},
     "ring-h100": Recipe(_bench("ring")),
     "ring-eager-h100": Recipe(_bench(f"ring --eager {_RING_SPEEDS}")),
     **{f"ring-sinks-{gpu}": Recipe(_bench("ring --workload sinks")) for gpu in GPUS},
