@@ -279,6 +279,7 @@ def _import_afresh():
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     for name in [name for name in sys.modules if name.startswith(("peft", "sparsemesh.hf"))]:
         del sys.modules[name]
+    import_module("sparsemesh.core.operators").define_operator = lambda *_: None  # torch has them already.
     import_module("sparsemesh.hf")
     base(experts="sparsemesh")(TOKENS)
     sys.exit("peft" in sys.modules)
