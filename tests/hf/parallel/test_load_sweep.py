@@ -154,7 +154,8 @@ def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path, monk
         except CannotBuild as error:
             unbuilt.append(str(error))
     if not IS_OLD:  # All that this adds is how FSDP2 cuts a tensor.
-        _load_as_one_of_four(cases, rank=part)
+        # In this process, DTensor would cache the mesh with this rank's place in it, for later forks to inherit.
+        torchrun(1, _load_as_one_of_four, cases, part)
     torchrun(2, _load_run_and_save, cases)
     for case in cases:
         # `case.stock` is what `from_pretrained` makes of the first files, and so of any copy of them.
