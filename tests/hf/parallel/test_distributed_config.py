@@ -6,10 +6,12 @@ import pytest
 import torch.distributed as dist
 from adapted import TOKENS, assert_match, base
 from forked import needs_fork, torchrun
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
+from sparsemesh.hf import parallelize, shard_batch
 from sparsemesh.hf.experts import forward
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu")]
@@ -44,3 +46,23 @@ def _rank(folder, expected):
 def test_the_one_line_gives_one_devices_gradients(family, tmp_path):
     (model := base(family)).save_pretrained(tmp_path)
     torchrun(2, _rank, tmp_path, gradients(model, TOKENS))
+
+
+def _rank_with_our_mesh(folder, expected):
+    dist.init_process_group("gloo")
+    meshes = {name: init_device_mesh("cpu", (2,), mesh_dim_names=(name,)) for name in ("ep", "cp")}
+    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+    for mesh in meshes.values():
+        with pytest.raises(ValueError, match="tensor-parallel over 2 ranks; load it without tp_size"):
+            parallelize(model, mesh)
+    assert model(input_ids=TOKENS, labels=TOKENS).loss.item() == pytest.approx(expected, abs=1e-5)
+    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(fsdp_size=2))
+    batch = shard_batch({"input_ids": TOKENS, "labels": TOKENS}, meshes["cp"])
+    dist.all_reduce(loss := parallelize(model, meshes["cp"])(**batch, use_cache=False).loss.detach())
+    assert loss.item() / 2 == pytest.approx(expected, abs=1e-5)
+    dist.destroy_process_group()
+
+
+def test_parallelize_refuses_tensor_parallelism_and_not_fsdp(tmp_path):
+    (model := base("qwen3_moe")).save_pretrained(tmp_path)
+    torchrun(2, _rank_with_our_mesh, tmp_path, model(input_ids=TOKENS, labels=TOKENS).loss.item())

@@ -83,6 +83,9 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         raise ValueError(f"mesh needs a dimension named 'ep' or 'cp', and has {names}; give mesh_dim_names")
     if options and "ep" not in names:
         raise ValueError(f"{next(iter(options))} is for the experts, but mesh has no dimension named 'ep'")
+    if (inner.tp_size or 1) > 1:
+        # Its ranks sum their parts of each token, and ours hold different tokens.
+        raise ValueError(f"model is tensor-parallel over {inner.tp_size} ranks; load it without tp_size or tp_plan")
     if "cp" in names:
         if is_context_parallel(inner):
             raise ValueError("model is context-parallel already; call parallelize once")
