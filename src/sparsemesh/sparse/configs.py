@@ -16,8 +16,8 @@ LARGE_LSE = {2: 256.0, 4: 16.0}
 SCRATCH_BYTES = 288 * 2**20
 """What backward takes for a chunk of queries. With 128 heads and k of 2048, that is two queries an SM."""
 
-_TILES = (16, 32, 64, 128, 256)
-_LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
+TILES = (16, 32, 64, 128, 256)
+LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class PoolConfig:
     warps: int = 4
 
     def __post_init__(self) -> None:
-        check_fields(self, pools=(1, 2, 4, 8, 16, 32, 64), warps=_LAUNCH["warps"])
+        check_fields(self, pools=(1, 2, 4, 8, 16, 32, 64), warps=LAUNCH["warps"])
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ScoreConfig:
     """Run the Hopper kernel, which needs only `queries`. Where it cannot run, Triton's does."""
 
     def __post_init__(self) -> None:
-        check_fields(self, queries=(1, 2, 4, 8, 16, 32, 64), keys=_TILES, **_LAUNCH)
+        check_fields(self, queries=(1, 2, 4, 8, 16, 32, 64), keys=TILES, **LAUNCH)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class AttendConfig:
     """Run the Hopper kernel, which needs only `resident`. Where it cannot run, Triton's does."""
 
     def __post_init__(self) -> None:
-        check_fields(self, heads=_TILES, keys=_TILES, resident=(0, 1, 2, 4), **_LAUNCH)
+        check_fields(self, heads=TILES, keys=TILES, resident=(0, 1, 2, 4), **LAUNCH)
 
 
 @lru_cache(maxsize=1024)
@@ -102,7 +102,7 @@ class GradientConfig:
     """Run the Hopper kernels, which need none of the above. Where they cannot run, Triton's do."""
 
     def __post_init__(self) -> None:
-        check_fields(self, **dict.fromkeys(("heads", "keys", "columns", "depth"), _TILES), **_LAUNCH)
+        check_fields(self, **dict.fromkeys(("heads", "keys", "columns", "depth"), TILES), **LAUNCH)
 
 
 class PoolShape(NamedTuple):

@@ -130,9 +130,8 @@ def _candidates(module: StandIn) -> Iterator[Activation]:
         if plain.gated == gated:
             yield plain
             if plain.caps:
-                with suppress(
-                    LookupError, AttributeError, TypeError, ValueError
-                ):  # It has no soft caps, or none that we take.
+                # It may have no soft caps, or none that we take.
+                with suppress(LookupError, AttributeError, TypeError, ValueError):
                     gate_cap, up_cap = (getattr(module.act_fn, name).softcap for name in CAP_NAMES)
                     yield Activation(kind, float(gate_cap), up_limit=float(up_cap))
                 continue

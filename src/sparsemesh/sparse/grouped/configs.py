@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparsemesh.sparse.configs import LAUNCH
 from sparsemesh.tuning.fields import check_fields
 
 HEADS = 16
 """The query heads of one KV head that a program takes: the rows of the smallest MMA."""
-_TILES, _WARPS, _STAGES = (16, 32, 64, 128), (1, 2, 4, 8, 16), (1, 2, 3, 4, 5, 6)
+_TILES = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class GatherConfig:
     """The programs that an SM runs at once. Lists are split until there are that many. With 0 none is."""
 
     def __post_init__(self) -> None:
-        check_fields(self, keys=_TILES, warps=_WARPS, stages=_STAGES, resident=(0, 1, 2, 4))
+        check_fields(self, keys=_TILES, **LAUNCH, resident=(0, 1, 2, 4))
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class InverseConfig:
     """The keys in one step of q's gradient, which walks along a list as forward does."""
 
     def __post_init__(self) -> None:
-        check_fields(self, keys=_TILES[1:], heads=_TILES, warps=_WARPS, stages=_STAGES, gathered=_TILES)
+        check_fields(self, keys=_TILES[1:], heads=_TILES, **LAUNCH, gathered=_TILES)
 
 
 class GroupedShape(NamedTuple):

@@ -56,12 +56,13 @@ def _call(
     return call if lists.numel() and k.numel() else None, unfit
 
 
-def _new_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def new_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The output and its log-sum-exp, unfilled."""
     return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (call, unfit), (out, lse) = _call(*arguments), _new_results(*arguments)
+    (call, unfit), (out, lse) = _call(*arguments), new_results(*arguments)
     if call is None:
         return out.zero_(), lse.fill_(-torch.inf)
     may_split = not are_deterministic_algorithms_enabled()
@@ -93,7 +94,7 @@ def _backward(out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, need
 
 
 grouped_lists = define_operator("grouped_lists(Tensor indices) -> Tensor", _lists, _new_lists)
-grouped_forward = define_operator(f"grouped_forward({_CALL}) -> (Tensor, Tensor)", _forward, _new_results)
+grouped_forward = define_operator(f"grouped_forward({_CALL}) -> (Tensor, Tensor)", _forward, new_results)
 grouped_backward = define_operator(
     f"grouped_backward(Tensor out, Tensor lse, Tensor grad_out, Tensor grad_lse, bool needs_kv, {_CALL}) -> Tensor[]",
     _backward,

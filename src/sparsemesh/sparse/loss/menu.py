@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparsemesh.sparse.configs import LAUNCH, TILES
 from sparsemesh.tuning.fields import check_fields
 from sparsemesh.tuning.lookup import Op, Option
 
@@ -23,8 +24,8 @@ class LossConfig:
     index_stages: int = 2
 
     def __post_init__(self) -> None:
-        tiles = dict.fromkeys(("keys", "heads", "depth", "index_keys", "index_heads"), (16, 32, 64, 128, 256))
-        warps, stages = (1, 2, 4, 8, 16), (1, 2, 3, 4, 5, 6)
+        tiles = dict.fromkeys(("keys", "heads", "depth", "index_keys", "index_heads"), TILES)
+        warps, stages = LAUNCH["warps"], LAUNCH["stages"]
         check_fields(self, **tiles, warps=warps, index_warps=warps, stages=stages, index_stages=stages)
 
 

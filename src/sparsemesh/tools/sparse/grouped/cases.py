@@ -12,7 +12,7 @@ from sparsemesh.sparse.grouped import reference
 from sparsemesh.sparse.grouped.backends.torch import attend
 from sparsemesh.sparse.grouped.configs import GatherConfig, GroupedShape, InverseConfig
 from sparsemesh.sparse.grouped.menu import GROUPED_BACKWARD, GROUPED_FORWARD
-from sparsemesh.sparse.grouped.operators import grouped_lists
+from sparsemesh.sparse.grouped.operators import grouped_lists, new_results
 from sparsemesh.sparse.grouped.problem import Grouped, GroupedGradients
 from sparsemesh.sparse.problem import chunks
 from sparsemesh.tools.check.findings import Tensors
@@ -140,10 +140,6 @@ class GroupedSizes:
         return grouped_truth(inputs)
 
 
-def _new_results(q: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-
-
 class GroupedForward(GroupedSizes):
     """Its forward pass."""
 
@@ -157,7 +153,7 @@ class GroupedForward(GroupedSizes):
         """Run a config, whatever is set or tuned."""
         from sparsemesh.sparse import dispatch
 
-        results = _new_results(inputs.call.q)
+        results = new_results(inputs.call.q)
         dispatch.grouped_forward(inputs.prepared(), *results, config, gpu)
         return dict(zip(("out", "lse"), results, strict=True))
 
@@ -170,7 +166,7 @@ class GroupedBackward(GroupedSizes):
     def inputs(self, device: torch.device, seed: int = 0) -> Inputs:
         """With the results of plain PyTorch's forward."""
         call, normal = self.call(device, seed), sampler(device, self.dtype, seed + 2)
-        results = _new_results(call.q)
+        results = new_results(call.q)
         if device.type != "meta":
             attend(Inputs(call).prepared(), *results)
         return Inputs(call, results, tuple(normal(each.shape, 1).to(each.dtype) for each in results))
