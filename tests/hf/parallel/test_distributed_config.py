@@ -66,3 +66,18 @@ def _rank_with_our_mesh(folder, expected):
 def test_parallelize_refuses_tensor_parallelism_and_not_fsdp(tmp_path):
     (model := base("qwen3_moe")).save_pretrained(tmp_path)
     torchrun(2, _rank_with_our_mesh, tmp_path, model(input_ids=TOKENS, labels=TOKENS).loss.item())
+
+
+def _stage(folder):
+    dist.init_process_group("gloo")
+    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(pp_size=2))
+    for name in ("ep", "cp"):
+        with pytest.raises(ValueError, match="pipeline of 2 stages; load it without pp_size"):
+            parallelize(model, init_device_mesh("cpu", (2,), mesh_dim_names=(name,)))
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not hasattr(DistributedConfig, "pp_size"), reason="this transformers has no pipelines")
+def test_parallelize_refuses_a_pipeline(tmp_path):
+    base("qwen3_moe").save_pretrained(tmp_path)
+    torchrun(2, _stage, tmp_path)

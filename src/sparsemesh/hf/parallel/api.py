@@ -86,6 +86,8 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     if (inner.tp_size or 1) > 1:
         # Its ranks sum their parts of each token, and ours hold different tokens.
         raise ValueError(f"model is tensor-parallel over {inner.tp_size} ranks; load it without tp_size or tp_plan")
+    if (stages := getattr(getattr(inner.config, "distributed_config", None), "pp_size", 1)) > 1:
+        raise ValueError(f"model is a pipeline of {stages} stages; load it without pp_size")
     if "cp" in names:
         if is_context_parallel(inner):
             raise ValueError("model is context-parallel already; call parallelize once")
