@@ -12,7 +12,7 @@ from sparsemesh.sparse import api, operators
 from sparsemesh.sparse.grouped import api as grouped
 from sparsemesh.sparse.loss import autograd
 from sparsemesh.tools.bench import timing
-from sparsemesh.tools.sparse import bench_layer, bench_step
+from sparsemesh.tools.sparse import bench_layer, bench_ops, bench_step
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
 from sparsemesh.tools.sparse.bench_families import without_too_new
 from sparsemesh.tools.sparse.bench_stock import longest_fitting
@@ -40,7 +40,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
     assert all("time" in run for each in workloads.values() for run in each["implementations"].values())
     a_query = 2 * 4 * 16 * (48 + 32)
     flops = [each["flops"] for each in workloads.values() if "flops" in each]
-    assert flops == [40 * a_query, 100 * a_query, 6 * a_query, 2 * 8 * 32 * sum(range(25, 65))]
+    assert flops == [40 * a_query, 100 * a_query, 50 * a_query, 6 * a_query, 2 * 8 * 32 * sum(range(25, 65))]
     ours = workloads["tiny-prefill"]["implementations"]["sparsemesh"]
     assert ours["tflops"] * 1e12 * ours["time"]["ms"] / 1e3 == pytest.approx(flops[0])
 
@@ -72,6 +72,19 @@ def test_a_wrong_result_is_not_timed(monkeypatch, workload, owner, name, spoil):
     result = bench(workload)
     ours = json.loads(result.stdout)["workloads"][workload]["implementations"]["sparsemesh"]
     assert (result.exit_code, ours["status"], "time" in ours) == (1, "wrong", False)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (1.1, "wrong"), (None, "failed")])
+def test_cudnn_is_timed_only_if_it_is_right(monkeypatch, factor, status):
+    def stand_in(call, out, lse):
+        given = [True, True], call.q, *call.kv, call.indices, call.value_dim, call.scale
+        return lambda grad: [factor * each for each in operators.sparse_backward(out, lse, grad, 0 * lse, *given)]
+
+    monkeypatch.setattr(bench_ops, "cudnn_backward", stand_in)
+    result = json.loads(bench("tiny-backward").stdout)
+    (table,) = sparse_tables(result)
+    assert result["workloads"]["tiny-backward"]["implementations"]["cuDNN"]["status"] == status
+    assert (table.rows[2][0], bool(table.rows[2][4])) == ("tiny-backward, cuDNN", status == "ok")
 
 
 def test_a_step_that_keeps_the_position_of_its_capture_is_wrong(monkeypatch):

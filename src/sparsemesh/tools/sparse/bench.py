@@ -22,6 +22,7 @@ _PREFILL = AttendProblem(1, 4096, 32768, 2048, 128, hard=False)
 WORKLOADS: dict[str, Workload] = {
     "prefill": partial(run_forward, _PREFILL),
     "backward": partial(run_backward, _PREFILL),
+    "backward-64": partial(run_backward, replace(_PREFILL, heads=64)),
     "decode": partial(run_forward, AttendProblem(128, 2, 32768, 2048, 128, page=64, hard=False)),
     "scores": partial(run_scores, ScoreProblem(1, 4096, 32768, 64, first_pos=32768 - 4096, hard=False)),
     "step": partial(run_step, Step(tokens=2**20, pool=4, select_k=512, index_heads=32, heads=64)),
@@ -42,6 +43,7 @@ _SMALL = partial(AttendProblem, tokens=64, k=16, heads=4, dim=48, value_dim=32, 
 TINY: dict[str, Workload] = {
     "tiny-prefill": partial(run_forward, _SMALL(1, 40)),
     "tiny-backward": partial(run_backward, _SMALL(1, 40)),
+    "tiny-backward-64": partial(run_backward, _SMALL(1, 40, heads=2)),
     "tiny-decode": partial(run_forward, _SMALL(3, 2, page=16)),
     "tiny-scores": partial(run_scores, ScoreProblem(1, 40, 64, 8, 24, dim=32, dtype=torch.float16, hard=False)),
     "tiny-step": partial(run_step, Step(256, 4, 8, 8, 4, index_dim=32, dim=48, value_dim=32, dtype=torch.float16)),
@@ -59,7 +61,6 @@ TINY: dict[str, Workload] = {
 
 PUBLISHED = {
     "prefill": "FlashMLA: up to 640, on an H800",
-    "backward": "TileLang: about 100",
     "decode": "FlashMLA: 410, on an H800",
 }
 """In TFLOP/s, by their authors, at sizes of their own."""

@@ -1,7 +1,7 @@
 """One op of sparse attention: check a sample of its queries against float64, then time it."""
 
-from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse import api, operators
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.problem import Attention, Scoring
-from sparsemesh.tools.bench.report import OURS, Record, verdict
+from sparsemesh.tools.bench.report import OURS, Record, failure, verdict
 from sparsemesh.tools.bench.timing import Work, in_graph, measure
 from sparsemesh.tools.check.sampling import sampler
 from sparsemesh.tools.sparse.cases import AttendProblem, ScoreProblem
-from sparsemesh.tools.sparse.truth import Parts, attention_truth, score_truth
+from sparsemesh.tools.sparse.cudnn import CUDNN, Backward, cudnn_backward
+from sparsemesh.tools.sparse.truth import Parts, Truth, attention_truth, score_truth
 from sparsemesh.tuning.lookup import Op
 
 BACKWARD_FLOPS = 2.5
@@ -64,15 +65,23 @@ def picked(result: Tensor, parts: Parts) -> Tensor:
     return torch.cat([result[part] for part in parts])
 
 
+def only_in(grad: Tensor, parts: Parts) -> Tensor:
+    """With zeros for all other queries."""
+    kept = torch.zeros_like(grad)
+    for part in parts:
+        kept[part] = grad[part]
+    return kept
+
+
 def _record(
-    problem: Any, op: Op[Any, Any], flops: float, work: Work, check: Callable[[], str | None], device: torch.device
+    problem: Any, op: Op[Any, Any], flops: float, works: dict[str, Work], records: Record, device: torch.device
 ) -> Record:
-    ours = verdict(check())
-    if ours["status"] == "ok":
-        timing = measure({OURS: in_graph(work, device)}, device)[OURS]
-        ours |= {"time": timing, "tflops": flops / timing["ms"] / 1e9}
+    """Time those of `works` that `records` calls right."""
+    right = {name: in_graph(work, device) for name, work in works.items() if records[name]["status"] == "ok"}
+    for name, timing in (measure(right, device) if right else {}).items():
+        records[name] |= {"time": timing, "tflops": flops / timing["ms"] / 1e9}
     config = config_of(op, problem.shape, device)
-    return {"shape": sizes_of(problem), "flops": flops, "config": config, "implementations": {OURS: ours}}
+    return {"shape": sizes_of(problem), "flops": flops, "config": config, "implementations": records}
 
 
 def _forward_flops(problem: AttendProblem) -> int:
@@ -81,35 +90,36 @@ def _forward_flops(problem: AttendProblem) -> int:
 
 def run_forward(problem: AttendProblem, device: torch.device) -> Record:
     """`sparse_attention` without gradients."""
-    call = problem.inputs(device)
-
-    def check() -> str | None:
-        parts = sample_of(call.q)
-        return attention_truth(call, parts).objection({name: picked(it, parts) for name, it in attend(call).items()})
-
-    return _record(problem, ATTEND, _forward_flops(problem), lambda: attend(call), check, device)
+    parts = sample_of((call := problem.inputs(device)).q)
+    finding = attention_truth(call, parts).objection({name: picked(it, parts) for name, it in attend(call).items()})
+    works: dict[str, Work] = {OURS: partial(attend, call)}
+    return _record(problem, ATTEND, _forward_flops(problem), works, {OURS: verdict(finding)}, device)
 
 
 def run_backward(problem: AttendProblem, device: torch.device) -> Record:
-    """The backward operator alone, with both gradients."""
-    call = problem.inputs(device)
+    """The backward operator alone, with both gradients, and cuDNN's from the same output."""
+    parts = sample_of((call := problem.inputs(device)).q)
     out, lse = attend(call).values()
     grad_out, grad_lse = sampler(device, out.dtype, 99)(out.shape, 1), torch.zeros_like(lse)
+    truth, sampled = attention_truth(call, parts, (grad_out, grad_lse)), only_in(grad_out, parts)
 
-    def backward(grad_out: Tensor = grad_out) -> list[Tensor]:
+    def ours(grad_out: Tensor) -> list[Tensor]:
         given = call.q, *call.kv, call.indices, call.value_dim, call.scale
         gradients: list[Tensor] = operators.sparse_backward(out, lse, grad_out, grad_lse, [True, True], *given)
         return gradients
 
-    def check() -> str | None:
+    def check(backward: Backward, truth: Truth) -> Record:
         """Every query adds to dkv, so for that a second run gives the others no gradient."""
-        parts, sampled = sample_of(call.q), torch.zeros_like(grad_out)
-        for part in parts:
-            sampled[part] = grad_out[part]
-        results = {"dq": picked(backward()[0], parts), "dkv": backward(sampled)[1]}
-        return attention_truth(call, parts, (grad_out, grad_lse)).objection(results)
+        return verdict(truth.objection({"dq": picked(backward(grad_out)[0], parts), "dkv": backward(sampled)[1]}))
 
-    return _record(problem, GRADIENT, BACKWARD_FLOPS * _forward_flops(problem), backward, check, device)
+    records: Record = {OURS: check(ours, truth)}
+    works: dict[str, Work] = {OURS: partial(ours, grad_out)}
+    try:
+        if peer := cudnn_backward(call, out, lse):
+            records[CUDNN], works[CUDNN] = check(peer, truth.for_a_peer()), partial(peer, grad_out)
+    except Exception as error:  # It compiles itself, and fails in many ways where it does not fit.
+        records[CUDNN] = failure(error)
+    return _record(problem, GRADIENT, BACKWARD_FLOPS * _forward_flops(problem), works, records, device)
 
 
 def run_scores(problem: ScoreProblem, device: torch.device) -> Record:
@@ -117,9 +127,6 @@ def run_scores(problem: ScoreProblem, device: torch.device) -> Record:
     call = problem.inputs(device)
     seen = (min((call.first_pos + query + 1) // call.pool, problem.keys) for query in range(problem.queries))
     flops = 2 * problem.batch * sum(seen) * problem.heads * problem.dim
-
-    def check() -> str | None:
-        parts = sample_of(call.q)
-        return score_truth(call, parts).objection({"scores": picked(score(call), parts)})
-
-    return _record(problem, SCORE, flops, lambda: score(call), check, device)
+    parts = sample_of(call.q)
+    finding = score_truth(call, parts).objection({"scores": picked(score(call), parts)})
+    return _record(problem, SCORE, flops, {OURS: partial(score, call)}, {OURS: verdict(finding)}, device)

@@ -8,10 +8,24 @@ from sparsemesh.tools.sparse.bench_layer import STOCK
 from sparsemesh.tools.sparse.bench_loss import FROZEN
 
 
+def _over_ours(who: str, records: Record) -> str:
+    ours, other = records[OURS], records[who]
+    return (
+        f"{other['time']['ms'] / ours['time']['ms']:.2f}" if who != OURS and "time" in other and "time" in ours else ""
+    )
+
+
 def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
-    ours = workload["implementations"][OURS]
-    rate = f"{ours['tflops']:.0f}" if "tflops" in ours else ""
-    yield [name, workload["config"] or "", time_cell(ours, 3), rate, PUBLISHED.get(name, "")]
+    for who, record in (records := workload["implementations"]).items():
+        figures = (
+            time_cell(record, 3),
+            f"{record['tflops']:.0f}" if "tflops" in record else "",
+            _over_ours(who, records),
+        )
+        if who == OURS:
+            yield [name, workload["config"] or "", *figures, PUBLISHED.get(name, "")]
+        else:
+            yield [f"{name}, {who}", "", *figures, ""]
 
 
 def _step_rows(name: str, workload: Record) -> Iterator[list[str]]:
@@ -43,19 +57,23 @@ def _loss_rows(name: str, workload: Record) -> Iterator[list[str]]:
 
 
 def _grouped_rows(name: str, workload: Record) -> Iterator[list[str]]:
-    ours = workload["implementations"][OURS]
-    for who, record in workload["implementations"].items():
-        is_compared = who != OURS and "time" in record and "time" in ours
-        ratio = f"{record['time']['ms'] / ours['time']['ms']:.2f}" if is_compared else ""
-        passes = "forward+backward" if workload["backward"] else "forward"
-        yield [f"{name}, {who}", passes, time_cell(record, 1), ratio]
+    passes = "forward+backward" if workload["backward"] else "forward"
+    for who, record in (records := workload["implementations"]).items():
+        yield [f"{name}, {who}", passes, time_cell(record, 1), _over_ours(who, records)]
 
 
 # By a field that only that kind of workload has.
 _KINDS = {
     "flops": (
         "One op",
-        ["workload", "config", "median ms (spread)", "TFLOP/s", "published TFLOP/s, not measured here"],
+        [
+            "workload",
+            "config",
+            "median ms (spread)",
+            "TFLOP/s",
+            "its time over ours",
+            "published TFLOP/s, not measured here",
+        ],
         _op_rows,
     ),
     "configs": (

@@ -24,6 +24,10 @@ class Truth(NamedTuple):
     plain: Tensors
     exact: Tensors
 
+    def for_a_peer(self) -> "Truth":
+        """A peer need not meet our accuracy rule. It may be off by four times as much, and a wrong mask is by more."""
+        return Truth({name: exact + 4 * (self.plain[name] - exact) for name, exact in self.exact.items()}, self.exact)
+
     def objection(self, results: Tensors) -> str | None:
         """What is wrong with some results, if anything. -inf, and rows of zeros, must be exact."""
         for name, result in results.items():

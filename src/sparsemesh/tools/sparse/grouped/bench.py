@@ -14,13 +14,12 @@ from sparsemesh.tools.bench.report import OURS, Record, failure, verdict
 from sparsemesh.tools.bench.timing import Work, measure
 from sparsemesh.tools.check.findings import flaw
 from sparsemesh.tools.check.sampling import sampler
-from sparsemesh.tools.sparse.bench_ops import config_of, picked, sample_of, sizes_of
+from sparsemesh.tools.sparse.bench_ops import config_of, only_in, picked, sample_of, sizes_of
 from sparsemesh.tools.sparse.grouped.cases import GroupedSizes, Inputs, grouped_truth, options_of
 from sparsemesh.tools.sparse.grouped.flex import flex_variants
+from sparsemesh.tools.sparse.truth import Truth
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-_PEER_SLACK = 4
-"""A peer need not meet our accuracy rule. It may be off by this many times as much, and a wrong mask is off by more."""
 
 
 def _ours(call: Grouped, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -37,27 +36,26 @@ def run_grouped(sizes: GroupedSizes, device: torch.device, backward: bool = True
     """Our time includes sorting and inverting the lists. FlexAttention's block mask is made beforehand."""
     call = sizes.call(device)
     leaves, parts = [each.detach().requires_grad_(backward) for each in call[:3]], sample_of(call.q)
-    grad_out, sampled = sampler(device, sizes.dtype, 99)(call.q.shape, 1), torch.zeros_like(call.q)
-    for part in parts:  # Every query adds to dk and dv, so the check gives the others no gradient.
-        sampled[part] = grad_out[part]
+    grad_out = sampler(device, sizes.dtype, 99)(call.q.shape, 1)
+    sampled = only_in(grad_out, parts)  # Every query adds to dk and dv, so the check gives the others no gradient.
     truth = grouped_truth(Inputs(call), parts)
     if backward:
         more = grouped_truth(Inputs(call, upstream=(sampled, torch.zeros_like(sampled[..., 0]))), parts)
         truth = truth._replace(plain=truth.plain | more.plain, exact=truth.exact | more.exact)
 
-    def check(attend: Attend, slack: int) -> Record:
+    def check(attend: Attend, truth: Truth) -> Record:
         results = _step(attend, leaves, sampled if backward else None)
         for name, result in zip(("out", "dq", "dk", "dv"), results, strict=False):
             exact, found = truth.exact[name], picked(result, parts) if name in ("out", "dq") else result
-            if finding := flaw(name, found.reshape(exact.shape), exact + slack * (truth.plain[name] - exact), exact):
+            if finding := flaw(name, found.reshape(exact.shape), truth.plain[name], exact):
                 return verdict(finding)
         return verdict(None)
 
     contenders: dict[str, Any] = {OURS: partial(_ours, call)} | flex_variants(call)
-    records = {OURS: check(contenders[OURS], 1)}
+    records = {OURS: check(contenders[OURS], truth)}
     for name in list(contenders)[1:]:
         try:
-            records[name] = check(contenders[name], _PEER_SLACK)
+            records[name] = check(contenders[name], truth.for_a_peer())
         except Exception as error:  # A tile that does not fit this GPU raises one of several kinds.
             records[name] = failure(error)
     right = (name for name, record in records.items() if record["status"] == "ok")
