@@ -82,10 +82,9 @@ def test_attention_of_a_split_list_in_pages(force, launches):
     assert sparse_attention(8e3 * q, 8e3 * kv, indices, value_dim=512, scale=0.3).isfinite().all()
 
 
-def test_gradients_of_more_items_than_blocks_in_chunks_with_ragged_heads_and_empty_tiles(force, launches, monkeypatch):
+def test_gradients_of_more_items_than_blocks_with_ragged_heads_and_empty_tiles(force, launches):
     force(ATTEND, WHOLE)
     force(GRADIENT, "hopper")
-    monkeypatch.setattr(attention_plans, "SCRATCH_BYTES", 3 * 4 * 2**15)
     q, kv, indices = attention(2, 2, 70, 576, 90, 200, torch.bfloat16)
     indices[1, 0, 64:128] = indices[1, 1, :190] = -1
     kv[:, 7] = torch.nan
@@ -93,7 +92,7 @@ def test_gradients_of_more_items_than_blocks_in_chunks_with_ragged_heads_and_emp
     found = assert_attention_right(q, kv, torch.where(indices == 7, -1, indices), value_dim=512)
     assert not found["dq"][0, 1].any()
     assert not found["dkv"][:, 7].any()
-    assert [each.source.path.stem for each in launches] == ["attend", *["probabilities", "gradients"] * 2]
+    assert [each.source.path.stem for each in launches] == ["attend", "gradients", "unshuffle"]
 
 
 def test_gradients_in_pages(force, launches):
@@ -121,7 +120,7 @@ def test_gradients_at_huge_logits(force, launches, dtype, size):
     q, kv, indices = attention(1, 1, 40, 576, 90, 150, dtype)
     indices[0, 0, :64] = -1
     assert_right_at_large_logits(size * q, size * kv, indices, 0.04, value_dim=512)
-    assert [each.source.path.stem for each in launches] == ["attend", "probabilities", "gradients"]
+    assert [each.source.path.stem for each in launches] == ["attend", "gradients", "unshuffle"]
 
 
 def test_one_head_with_large_logits_leaves_the_other_heads_and_items_accurate(force):

@@ -154,8 +154,7 @@ void store_eight(Number* place, const float* v) {
   }
 }
 
-// Atomically, and without a branch.
-inline void add_four(float* place, const float (&v)[4], bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }"
-               ::"l"(place), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"((u32)wanted));
+// Atomically.
+inline void add_four(float* place, const float (&v)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
 }

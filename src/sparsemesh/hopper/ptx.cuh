@@ -111,6 +111,9 @@ inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [
 // One warpgroup of a block may use this.
 inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
+// And one pair of them this.
+inline void sync_two_warpgroups() { asm volatile("bar.sync 2, 256;" ::: "memory"); }
+
 inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Quicker, since it waits for no earlier access to memory.

@@ -23,6 +23,12 @@ inline void fence_fragment(u32 (&values)[4]) {
   for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
+// Keeps it from working out a loop's descriptors ahead of the loop, where each would take two registers.
+inline u32 in_place(u32 descriptor) {
+  asm volatile("" : "+r"(descriptor));
+  return descriptor;
+}
+
 // One warp's MMA of 16 x 16 by 16 x 8. Its fragments are those of a warp of wgmma with A in registers.
 template <class Number>
 void mma(float (&acc)[4], const u32 (&a)[4], u32 early, u32 late) {

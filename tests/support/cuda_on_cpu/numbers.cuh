@@ -106,7 +106,7 @@ void store_two(Number* place, float low, float high) {
   else *reinterpret_cast<u32*>(place) = Number::pack(low, high);
 }
 
-inline void add_four(float* place, const float (&four)[4], bool wanted) {
+inline void add_four(float* place, const float (&four)[4]) {
   if (u64(place) % 16) fail("a misaligned addition");
-  for (int at = 0; wanted && at < 4; ++at) place[at] += four[at];
+  for (int at = 0; at < 4; ++at) place[at] += four[at];
 }

@@ -54,7 +54,7 @@ struct Phases {
 };
 
 struct SM {
-  Meeting barrier, warpgroup{128};
+  Meeting barrier, warpgroup{128}, pair{256};
   std::vector<Phases> mbarriers;
   Warp warps[32];
   u32 started = 0, exited = 0;
@@ -103,6 +103,7 @@ inline void __syncwarp() { exchange(0); }
 inline void __syncthreads() { own_block().barrier.wait(own_block().barrier.arrive()); }
 
 inline void sync_warpgroup() { own_block().warpgroup.wait(own_block().warpgroup.arrive()); }
+inline void sync_two_warpgroups() { own_block().pair.wait(own_block().pair.arrive()); }
 inline bool elect_one() { return __syncwarp(), lane() == 0; }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }

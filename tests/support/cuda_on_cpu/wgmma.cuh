@@ -21,6 +21,7 @@ void wgmma_wait() {
 }
 
 inline void fence_fragment(u32 (&)[4]) {}
+inline u32 in_place(u32 descriptor) { return descriptor; }
 
 template <int COUNT>
 void fence_accumulator(float (&)[COUNT]) {}

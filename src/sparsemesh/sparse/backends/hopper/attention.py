@@ -1,4 +1,4 @@
-"""Launching attend.cu, probabilities.cu and gradients.cu, and which calls they take."""
+"""Launching attend.cu, gradients.cu and unshuffle.cu, and which calls they take."""
 
 import math
 from pathlib import Path
@@ -11,24 +11,17 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch
 from sparsemesh.hopper.compiler import Constant, Constants, source_of
 from sparsemesh.hopper.descriptors import Launch
-from sparsemesh.hopper.launch import View, view, views
+from sparsemesh.hopper.launch import View, views
 from sparsemesh.hopper.pipeline import SHARED_BYTES
 from sparsemesh.sparse.backends.hopper.words import NO_PAGES, VECTOR, addresses, float_word, is_aligned, outer_strides
 from sparsemesh.sparse.backends.triton.merging import in_splits
-from sparsemesh.sparse.configs import (
-    LARGE_LSE,
-    MOST_SPLITS,
-    SCRATCH_BYTES,
-    AttendConfig,
-    attends_on_hopper,
-    count_splits,
-)
+from sparsemesh.sparse.configs import LARGE_LSE, MOST_SPLITS, AttendConfig, attends_on_hopper, count_splits
 from sparsemesh.sparse.problem import Attention, Gradients
 
-ATTEND_KERNEL, PROBABILITIES_KERNEL, GRADIENTS_KERNEL = (
-    Path(__file__).with_name(name) for name in ("attend.cu", "probabilities.cu", "gradients.cu")
+ATTEND_KERNEL, GRADIENTS_KERNEL, UNSHUFFLE_KERNEL = (
+    Path(__file__).with_name(name) for name in ("attend.cu", "gradients.cu", "unshuffle.cu")
 )
-_HEADS, _FORWARD_KEYS, _BACKWARD_KEYS = 64, 48, 64
+_HEADS, _FORWARD_KEYS = 64, 48
 """Of a tile."""
 
 
@@ -93,36 +86,27 @@ def attend(attention: Attention, out: Tensor, lse: Tensor, config: AttendConfig,
 
 
 def can_differentiate(attention: Attention, gradients: Gradients) -> bool:
-    """The kernels always give both gradients."""
+    """The kernel always gives both gradients."""
     has_both = gradients.grad_q is not None and gradients.grad_kv is not None
     return has_both and can_attend(attention) and is_aligned(gradients.out) and is_aligned(gradients.grad_out)
 
 
-def _plan_backward(lists: _Lists, tensors: tuple[int, ...], scratch: View, scale: float, sms: int) -> list[Launch]:
-    batch, queries, _, dim = lists.q.shape
-    at_once, _, head_tiles, *_ = scratch.shape
-    # The columns' panels must divide evenly, and three are as many as a thread has registers for.
-    block_tiles, block_panels = 2 - head_tiles % 2, 3 if dim == 576 else 2
+def _plan_backward(lists: _Lists, tensors: tuple[int, ...], grad_kv: int, scale: float, sms: int) -> list[Launch]:
+    items = math.prod(lists.q.shape[:2]) * -(-lists.q.shape[2] // _HEADS)
     log2_prescale = min(max(-math.frexp(scale)[1], 0), 14) if lists.q.dtype == torch.float16 else 0
-    launches = []
-    for first in range(0, batch * queries, at_once):
-        count = min(at_once, batch * queries - first)
-        words = (*tensors, scratch.address, lists.kv.shape[1], first, count, *map(float_word, (scale, log2_prescale)))
-        blocks = count * (head_tiles // block_tiles) * (dim // 64 // block_panels)
-        launches += [
-            lists.launch(PROBABILITIES_KERNEL, min(count * head_tiles, sms), 12, words, LARGE_LSE=LARGE_LSE[2]),
-            lists.launch(GRADIENTS_KERNEL, blocks, 16, words, BLOCK_TILES=block_tiles, BLOCK_PANELS=block_panels),
-        ]
-    return launches
+    words = (*tensors, grad_kv, lists.kv.shape[1], sms, *map(float_word, (scale, log2_prescale)))
+    vectors, unshuffle = math.prod(lists.kv.shape) // 4, source_of(UNSHUFFLE_KERNEL, {"WARPS": 8, "THREAD_VECTORS": 4})
+    return [
+        lists.launch(GRADIENTS_KERNEL, items, 12, words, LARGE_LSE=LARGE_LSE[2]),
+        Launch(unshuffle, -(-vectors // (32 * 8 * 4)), 32 * 8, 0, (), (grad_kv, vectors)),
+    ]
 
 
 def attend_backward(attention: Attention, gradients: Gradients, gpu: GPU) -> None:
-    """Fill `grad_q` and `grad_kv`, a chunk of queries at a time. Chunks are whole waves of blocks where they can be."""
-    (q, _, indices, _, scale), table = attention, _contiguous_table(attention)
-    out, lse, grad_out, grad_lse, grad_q, grad_kv = gradients
+    """Fill `grad_q` and `grad_kv`."""
+    (out, lse, grad_out, grad_lse, grad_q, grad_kv), table = gradients, _contiguous_table(attention)
     assert grad_kv is not None
-    each = (-(-indices.shape[2] // _BACKWARD_KEYS), -(-q.shape[2] // _HEADS), 2, _HEADS, _BACKWARD_KEYS)
-    most = max(SCRATCH_BYTES // (q.element_size() * math.prod(each)), 1)
-    scratch = q.new_empty(min(most - most % gpu.sms or most, math.prod(q.shape[:2])), *each)
-    tensors = tuple(addresses(*views(out, grad_out, lse, grad_lse, grad_q, grad_kv.zero_())))
-    launch.run(_plan_backward, q.device, _lists(attention, table), tensors, view(scratch), scale, gpu.sms)
+    spare_rows, progress = grad_kv.new_empty(gpu.sms, grad_kv.shape[2]), out.new_zeros(1, dtype=torch.int32)
+    tensors = tuple(addresses(*views(out, grad_out, lse, grad_lse, grad_q, spare_rows, progress)))
+    arguments = _lists(attention, table), tensors, grad_kv.zero_().data_ptr(), attention.scale, gpu.sms
+    launch.run(_plan_backward, out.device, *arguments)

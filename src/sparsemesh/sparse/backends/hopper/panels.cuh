@@ -21,12 +21,12 @@ struct Panel {
   u32 in_slice(int slice) const { return at(threadIdx.x / 32 * 16 % HERE + lane() % 16, lane() / 16) ^ 32 * slice; }
 
   // The descriptor of a slice whose K runs along the rows. Slices go on into the panels behind this one.
-  u32 k_major(int slice) const {
-    return smem_descriptor(shared_address(this), 0) + (slice / SLICES * sizeof(Panel) + slice % SLICES * 32) / 16;
-  }
+  u32 k_major(int slice) const { return smem_descriptor(shared_address(this), 0) + along(slice); }
+  static u32 along(int slices) { return (slices / SLICES * sizeof(Panel) + slices % SLICES * 32) / 16; }
 
   // That of one whose K runs down 16 rows, of this panel and those behind it.
-  u32 mn_major(int slice) const { return smem_descriptor(shared_address(this), sizeof(Panel)) + slice * 16 * 128 / 16; }
+  u32 mn_major(int slice) const { return smem_descriptor(shared_address(this), sizeof(Panel)) + down(slice); }
+  static u32 down(int slices) { return slices * 16 * 128 / 16; }
 };
 
 // Rounds one slice of a warp's accumulator, and stores it.

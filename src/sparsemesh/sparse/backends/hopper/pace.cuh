@@ -1,0 +1,42 @@
+// Keeps the blocks that run at once, a wave, at about the same place in their lists.
+//
+// The selector's lists ascend. So blocks that are in step use the same stretch of the KV cache and of dkv, which then
+// stays in L2 however long they are. Left alone they drift apart, and atomics that miss L2 take 1.4 times as long.
+// No result depends on this, and no wait is long.
+#pragma once
+#include "backward.cuh"
+
+constexpr int LEAD = 4;  // the tiles that a block may be ahead of its wave's mean
+constexpr int MOST_POLLS = 40, POLL_NANOSECONDS = 500;
+
+// Whole warps call these, and the first acts. `progress` counts the tiles that all blocks have passed, empty ones too.
+struct Pace {
+  const Backward& job;
+  bool is_first_warp;
+  u32 position = 0;
+
+  void add(u32 tiles) {
+    if (lane() == 0) atomicAdd(job.progress, int(tiles));
+  }
+
+  // Returns the count. It is on its way until `wait_for_others` reads it.
+  u32 reach(u32 tile) {
+    if (!is_first_warp) return 0;
+    add(tile - position);
+    position = tile;
+    return __ldcg(job.progress);
+  }
+
+  // Other work may hold SMs, or the others' lists may be longer. So a block that waits in vain makes up the count.
+  void wait_for_others(u32 progress) {
+    if (!is_first_warp) return;
+    u32 earlier = blockIdx.x / job.sms * job.sms;
+    u32 due = earlier * ceil_div(job.lists.k, KEYS) + (position - LEAD) * min(gridDim.x - earlier, job.sms);
+#pragma unroll 1
+    for (int polls = 0, lacking; (lacking = due - from_lane(progress, 0)) > 0; ++polls) {
+      if (polls == MOST_POLLS) return add(lacking);
+      __nanosleep(POLL_NANOSECONDS);
+      progress = __ldcg(job.progress);
+    }
+  }
+};
