@@ -18,6 +18,7 @@ HAS_GPU = torch.cuda.is_available()
 CONFIGS = {
     "one-block": {"warps": 4, "keys": 2},
     "spread": {"blocks": 4, "warps": 4, "keys": 1},
+    "levels": {"warps": 4, "keys": 4, "levels": True},
     "cluster": {"blocks": 4, "warps": 4, "keys": 2, "hopper": True},
 }
 

@@ -1,5 +1,7 @@
 """What the selector refuses, and how it lives with the rest of torch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -62,7 +64,13 @@ def test_select_pools_names_the_bad_argument(changes, error, message):
         select_pools(**{"scores": SCORES, "select_k": 2, "pool": 4, "first_pos": 0} | changes)
 
 
-@pytest.mark.parametrize("setting", ["hopper", '{"blocks": 3}', '{"blocks": 32, "hopper": true}', '{"block": 1}'])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("hopper", '{"blocks": 3}', '{"blocks": 32, "hopper": true}', '{"block": 1}', '{"keys": 64}'),
+        *('{"levels": true, "hopper": true}', '{"levels": true, "blocks": 2}', '{"levels": true, "keys": 2}'),
+    ],
+)
 @pytest.mark.usefixtures("plain_cpu")
 def test_a_malformed_setting_shows_even_on_the_cpu(force, setting):
     force(setting)
@@ -124,3 +132,12 @@ def test_a_simulated_rank_can_select(values):
     result = sparsemesh.simulate(program, "h100-8", ranks=1, values=values)
     assert result.returns == [[4094, 4095] if values else [2]]
     assert result.seconds > 0
+
+
+@pytest.mark.usefixtures("plain_cpu")
+def test_a_simulated_gpu_without_a_table_pays_for_each_level():
+    def seconds(count):
+        scores = partial(torch.empty, count, device="cuda")
+        return sparsemesh.simulate(lambda: select_topk(scores(), 512).shape, "a100-8", ranks=1, values=False).seconds
+
+    assert seconds(2**16) > seconds(2**12) + 4e-6

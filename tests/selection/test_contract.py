@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from sparsemesh import select_pools, select_topk
 from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 
+# The interpreter's NumPy warns of a difference that overflows, of which the kernel reads only the sign.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in subtract")
 INF, NAN = math.inf, math.nan
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 examples = settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

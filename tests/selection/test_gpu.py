@@ -14,7 +14,9 @@ from sparsemesh.tools.selection.planes import HARD_PLANES, plane
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
-each_path = pytest.mark.parametrize("config", ["", "block", "spread-32"], ids=["chosen", "block", "spread"])
+each_path = pytest.mark.parametrize(
+    "config", ["", "block", "spread-32", "tile-16384"], ids=["chosen", "block", "spread", "levels"]
+)
 
 
 @each_path
@@ -89,7 +91,8 @@ def test_rows_past_two_to_the_31_scores(force, config):
 SANITIZED = """
 import os, torch, sparsemesh
 from sparsemesh.tools.selection.planes import HARD_PLANES, plane
-for config, count in ("hopper-1x1024", 3001), ("hopper-8x4096", 32768), ("hopper-16x8192", 140_001), ("spread-8", 9001):
+clusters = ("hopper-1x1024", 3001), ("hopper-8x4096", 32768), ("hopper-16x8192", 140_001)
+for config, count in *clusters, ("spread-8", 9001), ("tile-1024", 9001), ("tile-8192", 20_000):
     os.environ["SPARSEMESH_SELECT_CONFIG"] = config
     for name in HARD_PLANES:
         scores = plane(name, 2, count, 512, torch.device("cpu")).cuda()

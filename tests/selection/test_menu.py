@@ -14,10 +14,11 @@ from sparsemesh import select_topk
 from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.selection import dispatch, operators
 from sparsemesh.selection.configs import SelectShape
-from sparsemesh.selection.menu import ONE_BLOCK, SELECT
+from sparsemesh.selection.menu import SELECT, portable_rule
+from sparsemesh.selection.problem import Request
 
 LENGTHS = [1, *(2**power + more for power in range(8, 30) for more in (0, 1))]
-SHAPES = [SelectShape(rows, scores, 512) for rows, scores in product((1, 4, 8, 16, 64, 4096), LENGTHS)]
+SHAPES = [SelectShape(*sizes) for sizes in product((1, 4, 8, 16, 64, 4096), LENGTHS, (512, 10_000))]
 
 
 @pytest.mark.parametrize("gpu", TYPICAL_GPUS.values(), ids=TYPICAL_GPUS)
@@ -25,7 +26,25 @@ def test_the_rule_uses_the_menu_and_nothing_else(gpu):
     menu, chosen = SELECT.menu(gpu), {shape: SELECT.heuristic(shape, gpu) for shape in SHAPES}
     assert [(shape, name) for shape, name in chosen.items() if not menu[name].suits(shape)] == []
     # On Hopper the Triton kernels are there for the tuner, and for a GPU with no room for a cluster.
-    assert menu.keys() - set(chosen.values()) == ({ONE_BLOCK, "spread-128"} if gpu.arch == 90 else set())
+    in_triton = {name for name, option in menu.items() if not option.config.hopper}
+    assert menu.keys() - set(chosen.values()) == (in_triton if gpu.arch == 90 else set())
+
+
+def test_the_portable_rule_takes_a_radix_search_only_where_no_tile_drops_three_quarters():
+    for shape in (SelectShape(*sizes) for sizes in product((1, 4096), (1, 2**15, 2**16, 2**30), (1, 8192, 8193))):
+        config = SELECT.configs[portable_rule(shape, 108)]
+        assert (config.levels, config.takes(shape.scores, shape.k)) == (shape.k <= 8192 or shape.scores <= 2**15, True)
+
+
+@pytest.mark.parametrize(
+    ("forced", "k", "runs"),
+    [("hopper-8x8192", 512, "tile-4096"), ("tile-1024", 513, "tile-8192"), ("tile-1024", 9000, "spread-8")],
+)
+def test_a_config_that_cannot_run_gives_way_to_the_portable_rule(monkeypatch, forced, k, runs):
+    ran, request = [], Request(torch.empty(1, 1, 2**15 + (k > 512), device="meta"), k)
+    monkeypatch.setattr(dispatch.triton, "select", lambda request, out, config: ran.append(config))
+    dispatch.select(request, request.new_out(), SELECT.configs[forced], TYPICAL_GPUS["portable"])
+    assert ran == [SELECT.configs[runs]]
 
 
 def test_on_hopper_the_rule_reads_a_row_once_if_any_cluster_can_hold_it():
@@ -86,5 +105,8 @@ def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
     # Under 3.9, ptxas gives up two words to hold one of these to 40 registers.
     known = {"count_part_kernel": 8} if menu == "portable" and kernels[0]["triton"].startswith("3.9.") else {}
     assert [k for k in kernels if k["misfit"] or k["spilled"] > known.get(k["kernel"], 0)] == []
-    expected = {"select_row_kernel", "count_part_kernel", "write_part_kernel", *["select_rows"] * (menu == "sm_90")}
+    # More would mean that Triton moves a tile between threads.
+    assert [k for k in kernels if "tile" in k["kernel"] and k["shared_memory"] > 2048] == []
+    expected = {"select_row_kernel", "count_part_kernel", "write_part_kernel"}
+    expected |= {"select_rows"} if menu == "sm_90" else {"keep_tile_kernel", "select_tile_kernel"}
     assert {kernel["kernel"] for kernel in kernels} == expected

@@ -1,19 +1,24 @@
 """The configs that the selector chooses among on each architecture, and its rule where no table has a row.
 
 A name gives the blocks to a row and, for a cluster, the scores that each holds in registers. A lean one holds them in
-fewer warps, which takes longer for one row and is less work for many.
+fewer warps, which takes longer for one row and is less work for many. A `tile-` name gives a block's scores.
 Users' tables and scripts hold the names: add, but never remove or reuse one.
 """
 
+from functools import lru_cache
 from math import inf
 
 from sparsemesh.core.devices import GPU
-from sparsemesh.selection.configs import SelectConfig, SelectShape
+from sparsemesh.selection.configs import TILES, SelectConfig, SelectShape, levels_of
 from sparsemesh.tuning.lookup import Op, Option
 
 Line = Option[SelectShape, SelectConfig]
 ONE_BLOCK = "block"
 """The Triton kernel with one block for each row. It is on every menu, and suits every shape."""
+# Predicted from instruction counts, for an SM at 1.7 GHz.
+_LEVEL_SECONDS, _SCORE_SECONDS = 4e-6, 0.27e-9
+_THREAD_OVERHEAD = 24
+"""What a thread does whatever it holds, in scores that would take as long."""
 
 
 def _cluster(blocks: int, warps: int, keys: int, *, any_length: bool = False) -> tuple[str, Line]:
@@ -35,8 +40,20 @@ def _spread(blocks: int) -> tuple[str, Line]:
     return f"spread-{blocks}", Option(config, lambda shape: shape.scores >= blocks * config.tile and shape.rows <= 64)
 
 
+def _tile(config: SelectConfig) -> tuple[str, Line]:
+    """A level pays if it keeps at most a quarter. A tile that is mostly empty takes as long as a full one."""
+
+    def suits(shape: SelectShape) -> bool:
+        if shape.scores > config.tile:
+            return 4 * shape.k <= config.tile and config.takes(shape.scores, shape.k)
+        return 4 * shape.scores > config.tile or config == TILES[0]
+
+    return f"tile-{config.tile}", Option(config, suits)
+
+
+_TILES: dict[str, Line] = dict(map(_tile, TILES))
 _ONE_BLOCK: Line = Option(SelectConfig(), lambda shape: True)
-_PORTABLE: dict[str, Line] = dict([_spread(128), _spread(32), _spread(8), (ONE_BLOCK, _ONE_BLOCK)])
+_RADIX: dict[str, Line] = dict([_spread(128), _spread(32), _spread(8), (ONE_BLOCK, _ONE_BLOCK)])
 # A config that does not fit gives way to the first that suits, so the clusters of 8, which stand in for 16, come first.
 _HOPPER: dict[str, Line] = dict(
     [
@@ -56,6 +73,7 @@ _HOPPER: dict[str, Line] = dict(
         _cluster(16, 16, 16),
         _cluster(16, 16, 32),
         _cluster(16, 32, 32, any_length=True),
+        *_TILES.items(),
         _spread(128),
         (ONE_BLOCK, _ONE_BLOCK),
     ]
@@ -74,15 +92,32 @@ _HOPPER_RULE: dict[float, dict[int, str]] = {
 }
 
 
-def _by_rule(shape: SelectShape, gpu: GPU) -> str:
-    if gpu.arch == 90:
-        ladder = next(ladder for most, ladder in _HOPPER_RULE.items() if shape.rows <= most)
-        return "hopper-" + next((name for most, name in ladder.items() if shape.scores <= most), "16x32768")
-    for name, option in _PORTABLE.items():
+def seconds_in_levels(config: SelectConfig, shape: SelectShape, sms: int) -> float:
+    """The predicted time of a config with levels: for each, its launch and rounds, and its busiest SM's work."""
+    return sum(
+        _LEVEL_SECONDS
+        + _SCORE_SECONDS * -(-shape.rows * tiles // sms) * 32 * level.warps * (level.keys + _THREAD_OVERHEAD)
+        for level, tiles in levels_of(config, shape.scores, shape.k)
+    )
+
+
+@lru_cache(maxsize=4096)
+def portable_rule(shape: SelectShape, sms: int) -> str:
+    """The fastest of the tiles that suit. Where k is too large for any, a radix search."""
+    if suited := [name for name, option in _TILES.items() if option.suits(shape)]:
+        return min(suited, key=lambda name: seconds_in_levels(_TILES[name].config, shape, sms))
+    for name, option in _RADIX.items():
         blocks = option.config.blocks
-        if option.suits(shape) and shape.scores >= 4096 * blocks and shape.rows * blocks <= 4 * gpu.sms:
+        if option.suits(shape) and shape.scores >= 4096 * blocks and shape.rows * blocks <= 4 * sms:
             return name
     return ONE_BLOCK
+
+
+def _by_rule(shape: SelectShape, gpu: GPU) -> str:
+    if gpu.arch != 90:
+        return portable_rule(shape, gpu.sms)
+    ladder = next(ladder for most, ladder in _HOPPER_RULE.items() if shape.rows <= most)
+    return "hopper-" + next((name for most, name in ladder.items() if shape.scores <= most), "16x32768")
 
 
 SELECT = Op(
@@ -90,7 +125,7 @@ SELECT = Op(
     variable="SPARSEMESH_SELECT_CONFIG",
     shape_type=SelectShape,
     config_type=SelectConfig,
-    menus={"sm_90": _HOPPER, "portable": _PORTABLE},
+    menus={"sm_90": _HOPPER, "portable": _TILES | _RADIX},
     heuristic=_by_rule,
     misfit=lambda config, shape, gpu: None,
 )

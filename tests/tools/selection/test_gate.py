@@ -45,7 +45,8 @@ def test_a_gpu_gets_its_whole_menu_at_every_size_and_the_fault_is_in_a_multi_blo
     plan = plan_select(gpu)
     assert len(DECODE) == 10
     assert set(plan.checks) >= {(probe, name) for probe in DECODE for name in SELECT.menu(gpu)}
-    assert {SELECT.configs[name].blocks > 1 for _, _, name in plan.red_arms} == {True}
+    families = [name.split("-")[0] for _, _, name in plan.red_arms]
+    assert families == [*["hopper"] * (gpu.arch == 90), "tile", "spread"]
 
 
 def test_a_cluster_that_the_gpu_has_no_room_for_is_skipped(monkeypatch):
@@ -62,7 +63,7 @@ def test_a_cluster_that_the_gpu_has_no_room_for_is_skipped(monkeypatch):
     assert rows == {name: ["skipped" if "-16x" in name else "ok"] * 2 for name in SELECT.menus["sm_90"]}
     sixteens = "hopper-16x8192, hopper-16x16384, hopper-16x32768"
     assert f"6 of the checks, those of {sixteens}: this GPU has no room for a cluster of 16 blocks" in result.stdout
-    assert "Passed: 30 checks" in result.stdout
+    assert "Passed: 40 checks" in result.stdout
 
 
 def test_a_lack_of_anything_else_is_no_skip():

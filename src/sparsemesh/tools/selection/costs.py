@@ -1,10 +1,10 @@
-"""`select_topk` and `select_pools`, costed from the selector's tuning table."""
+"""`select_topk` and `select_pools`, costed from the selector's tuning table, or else from its tiles."""
 
 import math
 
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.selection.configs import SelectShape, bucket_of
-from sparsemesh.selection.menu import SELECT
+from sparsemesh.selection.menu import SELECT, seconds_in_levels
 from sparsemesh.sim.compute import roofline
 from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context
 
@@ -23,6 +23,9 @@ def selection_seconds(shape: SelectShape, floor: float, context: Context) -> flo
     gpu = TYPICAL_GPUS[device.tables] if device.tables else None
     one, near = (gpu and _nearest(each, gpu) for each in (shape._replace(rows=1), shape))
     if not one or not near:
+        if gpu and (config := SELECT.choose(shape, gpu).config).levels:
+            context.note(f"no tuning table times selection on {device.name}, so its time is predicted from its tiles")
+            return max(seconds_in_levels(config, shape, gpu.sms), floor)
         context.note(
             f"no tuning table times selection on {device.name}, so it is costed by its roofline, which is too fast"
         )

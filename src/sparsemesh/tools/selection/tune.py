@@ -31,7 +31,7 @@ class SelectJob:
 
     @property
     def probe(self) -> SelectProbe:
-        """The sizes are no part of a binary."""
+        """A few rows of the job's length, up to a limit, reach the kernels that many would."""
         return SelectProbe(SelectShape(_CHECKED_ROWS, min(self.scores, _CHECKED_SCORES), self.k), pool=1)
 
     @property

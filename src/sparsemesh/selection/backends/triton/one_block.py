@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from sparsemesh.core.fma import with_fma
-from sparsemesh.selection.backends.triton.radix import count_bytes, narrow, open_row, write_rest, write_winners
+from sparsemesh.selection.backends.triton.radix import count_bytes, narrow, write_winners
+from sparsemesh.selection.backends.triton.rows import open_row, write_rest
 
 
 @with_fma

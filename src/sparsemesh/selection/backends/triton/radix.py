@@ -1,4 +1,4 @@
-"""The steps that both Triton paths are made of: a radix search for the threshold, a byte a round, and the writing.
+"""The steps of the paths that take any k: a radix search for the threshold, a byte a round, and the writing.
 
 Scores arrive as the integers that share their bits. No float is compared, so no subnormal is flushed.
 """
@@ -7,16 +7,6 @@ import triton
 import triton.language as tl
 
 BINS = tl.constexpr(256)
-
-
-@triton.jit
-def open_row(scores, strides, lengths, length_strides, queries, count):
-    """The first score of this program's row, and how many are looked at."""
-    sequence, query = (tl.program_id(0) // queries).to(tl.int64), (tl.program_id(0) % queries).to(tl.int64)
-    if lengths is not None:
-        length = tl.load(lengths + sequence * length_strides[0] + query * length_strides[1])
-        count = tl.maximum(tl.minimum(length, count), 0).to(tl.int32)
-    return scores + sequence * strides[0] + query * strides[1], count
 
 
 @triton.jit
@@ -76,21 +66,3 @@ def write_winners(
             tl.store(out + slots * POOL + member, places * POOL + member, mask=wins)
         better_ahead += whole & 0xFFFF
         tied_ahead += whole >> 16 & 0xFFFF
-
-
-@triton.jit
-def write_rest(out, chosen, width, positions, position_stride, first_pos, queries, POOL: tl.constexpr):
-    """Write the tail and the -1s after `chosen` pools. The row's programs take steps round-robin."""
-    STEP: tl.constexpr = 512
-    seen, tail_size = 0, 0
-    if first_pos is not None:
-        visible = (tl.program_id(0) % queries).to(tl.int64) + first_pos + 1
-        if positions is not None:
-            visible += tl.load(positions + (tl.program_id(0) // queries).to(tl.int64) * position_stride)
-        seen = tl.where(visible >> 31 == 0, visible, 0).to(tl.int32)
-        tail_size = seen % POOL
-    taken = chosen * POOL
-    for start in range(tl.program_id(1) * STEP, width - taken, tl.num_programs(1) * STEP):
-        past = start + tl.arange(0, STEP)
-        tail = seen - tail_size + tl.minimum(past, tail_size)
-        tl.store(out + taken + past, tl.where(past < tail_size, tail, -1), mask=past < width - taken)
