@@ -9,7 +9,7 @@ import typer
 
 from sparsemesh.core.atomic import write_file
 from sparsemesh.core.launch import Job
-from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, Record, Table
+from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, PORTABLE, Record, Table
 from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.machine import default_device, describe
 from sparsemesh.tools.output import (
@@ -92,7 +92,9 @@ def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bo
         for peer, record in run.items():
             if "reason" in record:
                 typer.echo(f"{peer} failed on {name}: {record['reason']}", err=True)
-    if wrong := [name for name, run in runs.items() if run[OURS]["status"] != "ok"]:
+    wrong = [name for name, run in runs.items() if run[OURS]["status"] != "ok"]
+    wrong += [f"{name} ({PORTABLE})" for name, run in runs.items() if run.get(PORTABLE, {}).get("status") == "wrong"]
+    if wrong:
         fail(f"sparsemesh's result is wrong on {', '.join(wrong)}, so it was not timed")
 
 

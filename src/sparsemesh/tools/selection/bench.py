@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.selection import api, reference
 from sparsemesh.selection.configs import SelectShape
-from sparsemesh.selection.menu import SELECT
-from sparsemesh.tools.bench.report import OURS, Record, failure
+from sparsemesh.selection.menu import SELECT, portable_rule
+from sparsemesh.selection.problem import Request
+from sparsemesh.tools.bench.report import OURS, PORTABLE, Record, failure
 from sparsemesh.tools.bench.timing import in_graph, measure, run_each
 from sparsemesh.tools.selection.planes import HARD_PLANES
-from sparsemesh.tools.selection.timing import copies_of
+from sparsemesh.tools.selection.timing import copies_of, select_with
 
 Selector = Callable[[Tensor, int], Tensor]
 """From scores `[rows, n]` and k, to indices `[rows, k]` in any order."""
@@ -73,9 +75,14 @@ def load_cub(library: Path) -> Selector:
     return select
 
 
+def _forced(name: str) -> Selector:
+    config = SELECT.configs[name]
+    return lambda scores, k: select_with(Request(scores[None], k), config)[0]
+
+
 def _status(name: str, scores: Tensor, found: Tensor, expected: Tensor) -> str:
     """The peers do not order their indices, and torch's may take any of several equal scores."""
-    if name != OURS:
+    if name in (CUB, TORCH):
         found = found.sort().values
     if name == TORCH:
         found, expected = (scores.gather(1, indices.long()).sort().values for indices in (found, expected))
@@ -86,13 +93,21 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
     """Check each implementation against the reference, and time those that are right."""
     (_, count, k), copies = workload.shape, copies_of(workload.plane, workload.shape, device)
     selectors: dict[str, Selector | None]
+    portable = None
     if workload.pool:
         options: dict[str, Any] = {"pool": workload.pool, "first_pos": torch.tensor(count * workload.pool).to(device)}
         expected = reference.select_pools(copies[0], k, **options)
         selectors = {OURS: partial(api.select_pools, **options)}
     else:
         expected = reference.select_topk(copies[0], k)
-        selectors = {OURS: api.select_topk, CUB: cub, TORCH: lambda scores, k: scores.topk(k, sorted=False).indices}
+        if path_on(device).kernels:
+            portable = portable_rule(workload.shape, gpu_of(device).sms)
+        selectors = {
+            OURS: api.select_topk,
+            PORTABLE: _forced(portable) if portable else None,
+            CUB: cub,
+            TORCH: lambda scores, k: scores.topk(k, sorted=False).indices,
+        }
 
     records: dict[str, Record] = {}
     variants = {}
@@ -100,7 +115,7 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
         try:
             status = _status(name, copies[0], select(copies[0], k), expected) if select else "absent"
         except RuntimeError as error:
-            if name == OURS:
+            if name in (OURS, PORTABLE):
                 raise
             records[name] = failure(error)
             continue
@@ -111,4 +126,4 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
         records[name]["time"] = timing | {"ms": timing["ms"] / len(copies), "calls": timing["calls"] * len(copies)}
     config = SELECT.choose(workload.shape, gpu_of(device)).name if device.type == "cuda" else None
     shape = workload.shape._asdict() | {"plane": workload.plane, "pool": workload.pool}
-    return {"shape": shape, "config": config, "implementations": records}
+    return {"shape": shape, "config": config, "portable_config": portable, "implementations": records}

@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from sparsemesh.core.devices import TYPICAL_GPUS
-from sparsemesh.tools.bench.report import OURS, Record, Table, time_cell
+from sparsemesh.tools.bench.report import OURS, PORTABLE, Record, Table, time_cell
 from sparsemesh.tools.selection.bench import CUB, TOP_K, TORCH
 
 # FlashInfer 0.7.8 with exact ties, from another run on an H100. This is the one workload on which it beat CUB.
@@ -26,6 +26,23 @@ def _against_peers(workloads: Record, gpu: str) -> Table:
     return Table("select_topk, median microseconds (spread); under 1, we lose", rows)
 
 
+def _portable(workloads: Record) -> Table:
+    """It has no row for a run in which the portable selector was not forced."""
+    rows, ratios = [["workload", "k", "config", PORTABLE, TORCH, f"{TORCH} over {PORTABLE}"]], []
+    for name, workload in workloads.items():
+        if config := workload.get("portable_config"):
+            ours, peer = (workload["implementations"][each] for each in (PORTABLE, TORCH))
+            verdict = ""
+            if "time" in ours and "time" in peer:
+                ratios.append(peer["time"]["ms"] / ours["time"]["ms"])
+                verdict = f"{ratios[-1]:.2f}"
+            times = [time_cell(each, 1, 1e3) for each in (ours, peer)]
+            rows.append([name, str(workload["shape"]["k"]), config, *times, verdict])
+    if len(ratios) == len(TOP_K):
+        rows.append(["geometric mean", *[""] * 4, f"{geometric_mean(ratios):.2f}"])
+    return Table("select_topk on the portable kernels, median microseconds (spread); under 1, we lose", rows)
+
+
 def select_tables(result: Record) -> list[Table]:
     """The tables of what `sparsemesh bench select` wrote."""
     top = {name: workload for name, workload in result["workloads"].items() if not workload["shape"]["pool"]}
@@ -35,5 +52,9 @@ def select_tables(result: Record) -> list[Table]:
         if name not in top
     ]
     title = "select_pools, 512 of 262,144 pools of 4, median microseconds (spread)"
-    found = _against_peers(top, result["machine"]["device"]), Table(title, [["workload", "config", OURS], *pools])
+    found = (
+        _against_peers(top, result["machine"]["device"]),
+        _portable(top),
+        Table(title, [["workload", "config", OURS], *pools]),
+    )
     return [table for table in found if len(table.rows) > 1]

@@ -30,11 +30,13 @@ def copies_of(name: str, shape: SelectShape, device: torch.device) -> list[Tenso
     return [scores, *(scores.clone() for _ in range(calls - 1))]
 
 
-def select_with(request: Request, config: SelectConfig) -> None:
+def select_with(request: Request, config: SelectConfig) -> Tensor:
     """Select with this config, whatever is set or tuned."""
     from sparsemesh.selection import dispatch
 
-    dispatch.select(request, request.new_out(), config, gpu_of(request.scores.device))
+    out = request.new_out()
+    dispatch.select(request, out, config, gpu_of(request.scores.device))
+    return out
 
 
 class Duel(NamedTuple):
