@@ -1,6 +1,6 @@
 """The Hopper kernels of scoring and attention: on an sm_90 GPU, or else their source on the CPU."""
 
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import cuda_on_cpu
@@ -20,12 +20,14 @@ from sparsemesh import sparse_attention
 from sparsemesh.hopper import launch
 from sparsemesh.sparse import dispatch, reference
 from sparsemesh.sparse.backends.hopper import attention as attention_plans
+from sparsemesh.sparse.backends.hopper import backward as backward_plans
 from sparsemesh.sparse.backends.hopper import scoring as scoring_plans
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if ON_HOPPER else "cpu"
 WHOLE, SPLIT = {"hopper": True, "resident": 0}, {"hopper": True, "resident": 1}
+FUSED, PAIRED = ["fused_gradients", "unshuffle"], ["probabilities", "gradients"]
 
 
 @pytest.fixture(autouse=True)
@@ -82,23 +84,28 @@ def test_attention_of_a_split_list_in_pages(force, launches):
     assert sparse_attention(8e3 * q, 8e3 * kv, indices, value_dim=512, scale=0.3).isfinite().all()
 
 
-def test_gradients_of_more_items_than_blocks_with_ragged_heads_and_empty_tiles(force, launches):
+@pytest.mark.parametrize(("heads", "kernels"), [(70, PAIRED * 2), (40, FUSED)], ids=["in chunks", "fused"])
+def test_gradients_of_more_items_than_sms_with_ragged_heads_and_empty_tiles(
+    force, launches, monkeypatch, heads, kernels
+):
     force(ATTEND, WHOLE)
     force(GRADIENT, "hopper")
-    q, kv, indices = attention(2, 2, 70, 576, 90, 200, torch.bfloat16)
+    monkeypatch.setattr(backward_plans, "SCRATCH_BYTES", 3 * 4 * 2**15)
+    q, kv, indices = attention(2, 2, heads, 576, 90, 200, torch.bfloat16)
     indices[1, 0, 64:128] = indices[1, 1, :190] = -1
     kv[:, 7] = torch.nan
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     found = assert_attention_right(q, kv, torch.where(indices == 7, -1, indices), value_dim=512)
     assert not found["dq"][0, 1].any()
     assert not found["dkv"][:, 7].any()
-    assert [each.source.path.stem for each in launches] == ["attend", "gradients", "unshuffle"]
+    assert [each.source.path.stem for each in launches] == ["attend", *kernels]
 
 
-def test_gradients_in_pages(force, launches):
+@pytest.mark.parametrize("heads", [128, 130])
+def test_gradients_in_pages(force, launches, heads):
     force(ATTEND, WHOLE)
     force(GRADIENT, "hopper")
-    q, kv, indices = attention(1, 1, 16, 512, 120, 200, torch.float16)
+    q, kv, indices = attention(1, 1, heads, 512, 120, 200, torch.float16)
     pages, table = in_pages(kv, 12)
     table[0, 1], table[0, 5] = -1, len(pages)
     assert_attention_right(q, pages, indices.long(), value_dim=512, page_table=table.long())
@@ -113,20 +120,23 @@ def test_gradients_in_pages(force, launches):
     assert (grad_q(sparse_attention, q, kv) - exact).norm() < 0.004 * exact.norm()
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e5), (torch.float16, 1e3)], ids=str)
-def test_gradients_at_huge_logits(force, launches, dtype, size):
+@pytest.mark.parametrize(
+    ("heads", "dtype", "size"), [(40, torch.bfloat16, 1e5), (70, torch.bfloat16, 1e5), (8, torch.float16, 1e3)], ids=str
+)
+def test_gradients_at_huge_logits(force, launches, heads, dtype, size):
     force(ATTEND, WHOLE)
     force(GRADIENT, "hopper")
-    q, kv, indices = attention(1, 1, 40, 576, 90, 150, dtype)
+    q, kv, indices = attention(1, 1, heads, 576, 90, 150, dtype)
     indices[0, 0, :64] = -1
     assert_right_at_large_logits(size * q, size * kv, indices, 0.04, value_dim=512)
-    assert [each.source.path.stem for each in launches] == ["attend", "gradients", "unshuffle"]
+    assert [each.source.path.stem for each in launches] == ["attend", *(PAIRED if heads > 64 else FUSED)]
 
 
-def test_one_head_with_large_logits_leaves_the_other_heads_and_items_accurate(force):
+@pytest.mark.parametrize("heads", [40, 70])
+def test_one_head_with_large_logits_leaves_the_other_heads_and_items_accurate(force, heads):
     force(ATTEND, WHOLE)
     force(GRADIENT, "hopper")
-    q, kv, indices = attention(1, 4, 40, 576, 90, 70, torch.bfloat16)
+    q, kv, indices = attention(1, 4, heads, 576, 90, 70, torch.bfloat16)
     q[0, 0, 35] *= 300
     found, truth = (
         attention_results(attend, *both, indices, True, value_dim=512, scale=0.04)["dq"]
@@ -171,10 +181,13 @@ def _attend():
     assert_attention_right(*attention(1, 1, 64, 576, 90, 200, torch.float16), backward=False, value_dim=512, scale=0.3)
 
 
-def _differentiate():
+def _differentiate(heads=8):
     """The keys have much in common."""
-    q, kv, indices = attention(1, 1, 8, 576, 200, 200, torch.float16)
+    q, kv, indices = attention(1, 1, heads, 576, 200, 200, torch.float16)
     assert_attention_right(q, kv + 3 * kv[:, :1], indices, value_dim=512)
+
+
+_differentiate_pair = partial(_differentiate, 70)
 
 
 def _score():
@@ -187,8 +200,11 @@ OMISSIONS = {
         "ATTEND_KERNEL", _attend, "shared.full[second.stage].wait<NoTimeout>(second.phase);",
     ),
     "rescaling": ("ATTEND_KERNEL", _attend, "rescale(), "),
-    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate, "shared.q_dout_full.wait<NoTimeout>(0);"),
-    "the correction of dq": ("GRADIENTS_KERNEL", _differentiate, "Correction::apply(acc[tile], tile, shared);"),
+    "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate_pair, "\n  shared.q_dout_full.wait<NoTimeout>(0);"),
+    "the correction of dq": ("GRADIENTS_KERNEL", _differentiate_pair, "Correction::apply(acc[tile], tile, shared);"),
+    "the fused correction of dq": ("FUSED_KERNEL", _differentiate, "correct(part, means, misses);"),
+    "the wait for the KV role": ("FUSED_KERNEL", _differentiate, "    outbox.wait_until_ready();\n"),
+    "the wait until the keys are free": ("FUSED_KERNEL", _differentiate, "sync_two_warpgroups();  // The keys are free."),
     "the wait for an empty stage of keys": ("KERNEL", _score, "shared.empty[stage].wait(step / STAGES - 1);"),
 }  # fmt: skip
 
@@ -200,7 +216,7 @@ def test_hostile_orders_catch_what_is_omitted(force, monkeypatch, tmp_path, kern
     force(GRADIENT, "hopper")
     force(SCORE, "hopper-1")
     _passes(check)
-    plans = scoring_plans if check is _score else attention_plans
+    plans = next(each for each in (attention_plans, backward_plans, scoring_plans) if hasattr(each, kernel))
     cuda_on_cpu.edit(monkeypatch, plans, kernel, tmp_path / "hopper", (omitted, ""))
     with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"is off by|mbarrier|arrivals|deadlock"):
         [check() for _ in range(8)]
@@ -217,3 +233,4 @@ def test_logits_that_are_far_apart_and_keys_that_are_alike(force):
     force(GRADIENT, "hopper")
     _attend()
     _differentiate()
+    _differentiate_pair()

@@ -10,7 +10,7 @@ from menus import printed_by
 from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.hopper.launch import view
-from sparsemesh.sparse.backends.hopper import attention, scoring
+from sparsemesh.sparse.backends.hopper import attention, backward, scoring
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
 from sparsemesh.sparse.problem import KVCache, Scoring
@@ -54,12 +54,14 @@ def test_every_config_compiles_fits_and_does_not_spill(menu, triton):
 )
 def test_ptxas_neither_spills_nor_serialises_hopper_attention(dim, result, index):
     layouts = [((1, 1, 128, dim), torch.bfloat16), ((9, 48, dim), torch.bfloat16), ((1, 1, 99), index), ((1, 9), index)]
-    layouts += [((1, 1, 128, 512), result), ((1, 1, 128), torch.float32), ((1, 2, dim // 192 - 1), torch.bfloat16)]
+    layouts += [((1, 1, 128, 512), result), ((1, 1, 128), torch.float32), ((1, 2, 2), torch.bfloat16)]
     *lists, out, lse, scratch = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
-    launches = attention._plan_forward(attention._Lists(*lists), out, lse, 0.1, 1, 132)
-    launches += attention._plan_backward(attention._Lists(*lists), (0,) * 6, scratch, 0.1, 132)
+    lists = attention.Lists(*lists)
+    launches = attention._plan_forward(lists, out, lse, 0.1, 1, 132)
+    for plan in backward._plan_chunks, backward._plan_fused:
+        launches += plan(lists, (0,) * 7, scratch, 0.1, 132)
     compiled = [compile_source(launch.source) for launch in launches]
-    assert [(each.spilled, each.serialized) for each in compiled] == [(0, False)] * 3
+    assert [(each.spilled, each.serialized) for each in compiled] == [(0, False)] * 5
 
 
 def test_hopper_scoring_takes_no_more_keys_than_it_can_count():

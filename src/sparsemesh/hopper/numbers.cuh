@@ -156,5 +156,6 @@ void store_eight(Number* place, const float* v) {
 
 // Atomically.
 inline void add_four(float* place, const float (&v)[4]) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"l"(place), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
 }

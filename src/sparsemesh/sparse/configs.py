@@ -87,6 +87,11 @@ def attends_on_hopper(dim: int, value_dim: int, element_size: int) -> bool:
     return element_size == 2 and value_dim == 512 and dim in (512, 576)
 
 
+def fuses_backward(heads: int) -> bool:
+    """Whether Hopper's backward is one kernel, which takes no scratch: where the tiles of 64 heads make no pairs."""
+    return -(-heads // 64) % 2 == 1
+
+
 @dataclass(frozen=True)
 class GradientConfig:
     """The tiles of the backward pass's three GEMMs. Each has two of the three sides, and sums along the third."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsemesh.core.backends import hopper_runs
 from sparsemesh.core.devices import GPU
 from sparsemesh.sparse.backends.hopper import attention as hopper_attention
+from sparsemesh.sparse.backends.hopper import backward as hopper_backward
 from sparsemesh.sparse.backends.hopper import scoring as hopper_scoring
 from sparsemesh.sparse.backends.triton import backward, forward, pooling, scoring
 from sparsemesh.sparse.configs import AttendConfig, AttendShape, GradientConfig, PoolConfig, ScoreConfig, ScoreShape
@@ -56,8 +57,8 @@ def sparse_forward(
 def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, gpu: GPU) -> None:
     """Fill `grad_q` and `grad_kv`, those that are there."""
     wants_hopper = config.hopper and not backward.must_add_in_order(gradients)
-    if wants_hopper and hopper_runs("sparse_attention", gpu) and hopper_attention.can_differentiate(call, gradients):
-        hopper_attention.attend_backward(call, gradients, gpu)
+    if wants_hopper and hopper_runs("sparse_attention", gpu) and hopper_backward.can_differentiate(call, gradients):
+        hopper_backward.attend_backward(call, gradients, gpu)
     else:
         backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), gpu))
 

@@ -47,6 +47,7 @@ PROBLEMS: list[Problem | LossProblem] = [
         Lists(1, 150, 1024, 600, 192, dtype=_HALF, spread=6),
         # The keys have a common part, which magnifies in dq the rounding of the output.
         Lists(1, 140, 4096, 2048, 128, offset=1),
+        Lists(1, 140, 32768, 2048, 64, offset=1),
         # So few that their lists are split.
         Lists(3, 2, 8192, 2051, 128, page=64),
         Lists(1, 5, 3001, 1100, 20, dim=512, dtype=_HALF),

@@ -11,7 +11,7 @@ from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, matmul_rate, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
-from sparsemesh.sparse.configs import MOST_SPLITS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits
+from sparsemesh.sparse.configs import MOST_SPLITS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits, fuses_backward
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import KVCache, chunks
@@ -117,7 +117,8 @@ def _attention(call: Call, context: Context) -> Charge:
     shape, adds = exact._replace(queries=bucket_of(queries)), backward and given["needed"][1]
     moved += queries * k * dim * (size + 4 * adds)
     if backward:
-        scratch = k * (16 + (1 + adds) * heads * size)
+        is_fused = all(given["needed"]) and fuses_backward(heads) and op.choose(shape, _gpu(device)).config.hopper
+        scratch = 0 if is_fused else k * (16 + (1 + adds) * heads * size)
         at_once = min(queries, max(SCRATCH_BYTES // (k * (16 + 2 * heads * size)), 1))
         held = at_once * scratch + 4 * kv.numel() * (adds and size < 4)
     else:

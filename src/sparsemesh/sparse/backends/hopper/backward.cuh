@@ -1,11 +1,8 @@
-// What the roles of gradients.cu share. A block has 64 heads of one query.
+// What all kernels of backward share: their first arguments, and the additions to dkv.
 #pragma once
 #include "lists.cuh"
-#include "pipeline_state.cuh"
 
-constexpr int KEYS = 64, VALUE_PANELS = VALUE_DIM / 64, GROUP_HEADS = TILE_HEADS / 2;
-constexpr bool HAS_ROPE = DIM > VALUE_DIM;  // the columns of a key that are no part of its value
-constexpr int QUERY_THREADS = 256;
+constexpr int KEYS = 64;  // of a tile
 constexpr float LOG2_E = 1.442695041f;
 
 // All but q and the KV cache are contiguous.
@@ -14,82 +11,62 @@ struct Backward {
   const Element *out, *grad_out;
   const float *lse, *grad_lse;
   Element* grad_q;
-  float* spare_rows;  // one for each SM, to which slots without a key add
-  int* progress;
-  float* grad_kv;
+  float *spare_rows, *grad_kv;
   alignas(8) u32 page_rows, sms;
   alignas(8) float scale;
   alignas(8) float log2_prescale;  // Probabilities are scaled up by this power of 2, so `scale` costs float16 no range.
-};
-static_assert(sizeof(Backward) == 8 * ARGUMENT_WORDS);
+  alignas(8) float unscale;        // This undoes it.
 
-struct WorkItem {
-  u32 query() const { return blockIdx.x / HEAD_TILES; }
-  u32 first_head() const { return blockIdx.x % HEAD_TILES * TILE_HEADS; }
-  u32 heads() const { return min(HEADS - first_head(), u32(TILE_HEADS)); }
-  u64 first_row() const { return u64(query()) * HEADS + first_head(); }  // among the heads of all queries
-};
-
-// A probability is exp2((logit - top) * scale * log2(e) - shift).
-struct alignas(16) Softmax {
-  float top, shift;
-  float mean;  // of the probabilities' gradients
-  float grad_lse;
-};
-
-struct Shared {
-  Panel<KEYS> keys[PANELS];
-  Panel<2 * GROUP_HEADS> q_dout[2][VALUE_PANELS];  // for each warpgroup: its heads of q, and under them those of dout
-  Panel<TILE_HEADS> q_rope;
-  Panel<KEYS> grad_logits, probs;  // keys by heads
-  Panel<8> ones;
-  Softmax softmax[TILE_HEADS];
-  u32 targets[KEYS];  // rows of dkv
-  float sums[2][64];  // over the keys: of each head's grad_logits, and of each column of RoPE
-  bool is_end;
-  Barrier q_dout_full, sent;
-  Barrier ready;  // The KV role is ready once it has filled `softmax`, and again once it has taken each tile.
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// How the query's warpgroups hand a tile's probabilities to the KV role. They call these together.
-struct Outbox {
-  Shared& shared;
-  int count = 0;
-
-  void wait_until_ready() { shared.ready.wait<NoTimeout>(count); }
-
-  // Comes after `wait_until_ready`. From here on, each of the two also sees what the other has written.
-  void send() {
-    fence_proxy_async();
-    sync_two_warpgroups();
-    arrive_as_warp(shared.sent);
-    ++count;
+  // ptxas would branch around each addition that has a condition. So a slot without a key adds to a spare row.
+  float* row_of(u32 row) const {
+    return row == NO_ROW ? spare_rows + blockIdx.x % sms * DIM : grad_kv + u64(row) * DIM;
   }
 
-  void close() {
-    wait_until_ready();
-    if (threadIdx.x == 0) shared.is_end = true;
-    send();
-  }
-};
-
-template <int COUNT>
-void undo_prescale(float (&acc)[COUNT], const Backward& job) {
-  if constexpr (IS_SAME<Element, Float16>) {
-    float factor = fast_exp2(-job.log2_prescale);
+  template <int COUNT>
+  void undo_prescale(float (&acc)[COUNT]) const {
+    if constexpr (IS_SAME<Element, Float16>) {
 #pragma unroll
-    for (float& value : acc) value *= factor;
+      for (float& value : acc) value *= unscale;
+    }
   }
-}
 
-// All of this kernel's operands lie in such panels. Added to a descriptor, HALF_PANEL leads 32 columns on.
-using Square = Panel<64>;
-constexpr u32 HALF_PANEL = 32 * sizeof(Element) / 16, WHOLE_PANEL = sizeof(Square) / 16;
+  // A head's gradients of the logits should sum to that of its log-sum-exp. They miss that by the rounding of `out`,
+  // and whatever all keys have in common would magnify the miss. So the miss times the mean key is taken off dq.
+  float miss(float sum, float grad_lse) const { return sum - grad_lse * scale * fast_exp2(log2_prescale); }
+};
 
-inline void finish_copies() {
-  commit_copies();
-  wait_for_copies<0>();
-  fence_proxy_async();
-  sync_two_warpgroups();
-}
+// Adds an accumulator to its keys' rows, 32 columns at a time. Of every 16, a thread's two pairs go side by side.
+//
+// The threads of two neighbouring keys trade half of what they have, so that each addition covers whole lines. Half
+// lines would take a fifth longer.
+struct Scatter {
+  float* rows[4];  // of this thread's even key and its odd one, and of the two that are 8 below
+  float kept[8], traded[8];
+
+  Scatter(float* const (&targets)[KEYS]) {
+#pragma unroll
+    for (int at = 0; at < 4; ++at) rows[at] = targets[accumulator_row() / 2 * 2 + at / 2 * 8 + at % 2] + lane() % 8 * 4;
+  }
+
+  static bool is_odd() { return accumulator_row() % 2; }
+
+  __forceinline__ void trade(const float* sixteen) {
+#pragma unroll
+    for (int at = 0; at < 8; ++at) {
+      const float* left = sixteen + at / 2 % 2 * 4 + at / 4 * 2 + at % 2;
+      kept[at] = is_odd() ? left[8] : left[0];
+      traded[at] = __shfl_xor_sync(ALL_LANES, is_odd() ? left[0] : left[8], 4);
+    }
+  }
+
+  __forceinline__ void add() {
+#pragma unroll
+    for (int key = 0; key < 4; ++key) {
+      float four[4];
+#pragma unroll
+      for (int at = 0; at < 4; ++at) four[at] = is_odd() == key % 2 ? kept[key / 2 * 4 + at] : traded[key / 2 * 4 + at];
+      add_four(rows[key], four);
+      rows[key] += 32;
+    }
+  }
+};

@@ -19,7 +19,7 @@ struct Gatherer : Producer<Shared, StageInfo, STAGES> {
         u32 offset = head < HEADS ? head * lists.head_vectors : NO_ROW;
         fill(ended, [&](Stage& to) { copy_rows(to.keys, q, offset, NO_ROW, 32); });
       }
-      for_each_tile<KEYS>(lists, query, split, job.splits, [&](const Tile& tile) {
+      for_each_tile<KEYS>(lists, query, split, job.splits, lane(), [&](const Tile& tile) {
         fill({.found = tile.found}, [&](Stage& to) { copy_keys(to.keys, lists, tile); });
       });
       ended.first_head = item / HEAD_TILES * HEADS + first_head, ended.heads = min(HEADS - first_head, u32(TILE_HEADS));

@@ -1,72 +1,67 @@
-// Sparse attention's backward pass: a block takes 64 heads of one query, and holds their q and dout in shared memory.
+// The second half of backward: dq and dkv. A block has some columns of one query, for 128 heads.
 //
-//   2 query warpgroups    gather a tile of keys, find the probabilities and the logits' gradient, and sum dq
-//   1 KV warpgroup        multiplies those two by dout and q, and adds the result to the keys' rows of dkv
+//   1 warpgroup gathers     those columns of a tile of keys, and the tile's probabilities, into one of two stages
+//   1 warpgroup sums        dq over the tiles
+//   2 warpgroups scatter    dkv: each multiplies one stage by q and dout, and adds the result to the keys' rows
 //
-// Those atomic additions set the pace, so they have a warpgroup that does nothing else. There is room for one tile of
-// keys. But that warpgroup needs none, so the next tile is gathered and multiplied behind the additions of the last.
-#include "heads.cuh"
+// Those atomic additions, with the loads, fill the link between the two halves of L2. So a row gets one for all the
+// heads, and both GEMMs hide behind them. Blocks that run at once have the same columns, which keeps dkv in L2.
 #include "kv_gradient.cuh"
-#include "normalizing.cuh"
-#include "pace.cuh"
 #include "query_gradient.cuh"
 
-struct QueryRole {
-  const Backward& job;
-  Shared& shared;
-  int group;
-  Pace pace;
-  Outbox outbox{shared};
-
-  __forceinline__ void take_tile(const Tile& tile, QueryGradient& grad_q) {
-    u32 progress = pace.reach(tile.number);
-    copy_keys<QUERY_THREADS>(shared.keys, job.lists, tile);
-    u32 upper = tile.upper.offset(job.page_rows, 1), lower = tile.lower.offset(job.page_rows, 1);
-    u32 target = threadIdx.x < 32 ? upper : lower;
-    grad_q.count += __popcll(tile.found);
-    pace.wait_for_others(progress);
-    shared.q_dout_full.wait<NoTimeout>(0);
-    finish_copies();
-
-    Logits logits;
-    logits.multiply(shared, group, tile.found);
-    outbox.wait_until_ready();
-    logits.differentiate(shared, group, job.scale);
-    logits.store(shared, group);
-    if (threadIdx.x < KEYS) shared.targets[threadIdx.x] = target;
-    outbox.send();
-    grad_q.add_tile(shared, group);
-    sync_two_warpgroups();
+__forceinline__ void gather(const Chunk& job, const WorkItem& item, Shared& shared) {
+  State state;
+  for_each_tile<KEYS>(job.lists, item.query, 0, 1, lane(), [&](const Tile& tile) {
+    Stage& stage = shared.stages[state.stage];
+    Barrier& full = shared.full[state.stage];
+    shared.empty[state.stage].wait(state.phase - 1);
+    if (threadIdx.x < 32) {
+      shared.targets[state.stage][lane()] = job.row_of(tile.upper.offset(job.page_rows, 1)) + item.first_column;
+      shared.targets[state.stage][32 + lane()] = job.row_of(tile.lower.offset(job.page_rows, 1)) + item.first_column;
+      __syncwarp();
+    }
+    if (threadIdx.x == 0) {
+      shared.key_count += __popcll(tile.found);
+      full.arrive_expecting(sizeof(stage.probs));
+      const ProbsTile* probs = job.probs_of(item.query, tile.number) + item.head_tile;
+      load_bulk(stage.probs, probs, sizeof(stage.probs), full, EVICT_FIRST);
+    }
+    copy_keys(stage.keys, job.lists, tile, item.first_column);
+    full.arrive_after_copies();
+    state.advance();
+  });
+  for (int end = 0; end < STAGES; ++end, state.advance()) {
+    shared.empty[state.stage].wait(state.phase - 1);
+    if (threadIdx.x == 0) shared.is_end[state.stage] = true, shared.full[state.stage].arrive();
+    shared.full[state.stage].arrive_after_copies();
   }
+}
 
-  __forceinline__ void run() {
-    WorkItem item;
-    prefetch_line(job.lists.list_of(item.query()) + min(2 * lane(), int(job.lists.k) - 1));
-    if (has_large_lse(job, item)) outbox.wait_until_ready(), normalize(job, item, shared, group);
-    QueryGradient grad_q;
-    for_each_tile<KEYS>(job.lists, item.query(), 0, 1, [&](const Tile& tile) { take_tile(tile, grad_q); });
-    pace.reach(ceil_div(job.lists.k, KEYS));
-    outbox.close();
-    grad_q.correct(job, item, shared, group);
-    grad_q.write(job, item, shared, group);
-  }
-};
-
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __grid_constant__ Backward job) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __grid_constant__ Chunk job) {
   Shared& shared = aligned_shared<Shared>();
-  if (threadIdx.x == 0) shared.is_end = false, shared.q_dout_full.init(128), shared.sent.init(8), shared.ready.init(4);
-  if (threadIdx.x < sizeof(shared.ones) / 4) reinterpret_cast<u32*>(&shared.ones)[threadIdx.x] = Element::pack(1, 1);
+  if (threadIdx.x == 0) {
+    for (Barrier& barrier : shared.full) barrier.init(128 + 1);  // each producer's copies, and the probabilities
+    for (Barrier& barrier : shared.empty) barrier.init(8);
+    for (bool& is_end : shared.is_end) is_end = false;
+    shared.key_count = 0;
+    shared.q_dout_full.init(3 * 128);
+    fence_proxy_async();
+  }
   __syncthreads();
+  admit_next_kernel();
   wait_for_earlier_kernel();
 
+  WorkItem item(job);
   int warp = from_lane<int>(threadIdx.x / 32, 0);
-  if (warp < QUERY_THREADS / 32) {
-    grow_registers<208>();
-    QueryRole{job, shared, warp / 4, {job, warp == 0}}.run();
+  if (warp < 4) {
+    shrink_registers<32>();
+    gather(job, item, shared);
+  } else if (warp < 8) {
+    grow_registers<224>();
+    load_q_dout(job, item, shared);
+    sum(job, item, shared);
   } else {
-    shrink_registers<88>();
-    Heads heads{job, shared};
-    heads.copy_q_dout(), heads.fill_softmax();
-    KvGradient{job, shared}.run();
+    load_q_dout(job, item, shared);
+    scatter(job, item, shared, warp / 4 % 2);
   }
 }

@@ -1,80 +1,57 @@
-// The role of gradients.cu that adds to dkv: a tile's logit gradients times q, and its probabilities times dout.
-//
-// It holds the tile in registers, and takes 32 columns at a time: the next are multiplied while the last are added.
+// The role of gradients.cu that adds to dkv.
 #pragma once
-#include "backward.cuh"
+#include "gradient_stages.cuh"
 
-struct KvGradient {
-  const Backward& job;
-  Shared& shared;
-  u32 grad_logits[SLICES][4], probs[SLICES][4];
-  float* rows[4];  // of this thread's even key and its odd one, and of the two that are 8 below
-
-  void take_tile() {
+// The work of all but the producers. Every 16 columns are reordered, so that a thread's four results are neighbours.
+__forceinline__ void load_q_dout(const Chunk& job, const WorkItem& item, Shared& shared) {
+  constexpr int PIECES = COLUMNS / 16, STEPS = BLOCK_TILES * TILE_HEADS / 32;
+  u32 row = (threadIdx.x - 128) / PIECES, column = (threadIdx.x - 128) % PIECES * 16;
+  const Element* q = job.lists.heads_of(item.query) + item.first_column + column;
+  const Element* grad_out = job.grad_out + u64(item.query) * HEADS * VALUE_DIM + item.first_column + column;
+  uint4 pieces[STEPS][2][2];
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      ldmatrix(grad_logits[slice], shared.grad_logits.in_slice(slice));
-      ldmatrix(probs[slice], shared.probs.in_slice(slice));
-    }
+  for (int step = 0; step < STEPS; ++step) {
+    u32 head = item.head_tile * TILE_HEADS + 32 * step + row;
+    bool has_q = row < 32 && head < HEADS, has_dout = has_q && item.first_column + column < VALUE_DIM;
 #pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      u32 target = shared.targets[accumulator_row() / 2 * 2 + at / 2 * 8 + at % 2];
-      float* row = target == NO_ROW ? job.spare_rows + blockIdx.x % job.sms * DIM : job.grad_kv + u64(target) * DIM;
-      rows[at] = row + lane() % 8 * 4;
+    for (int half = 0; half < 2; ++half) {
+      pieces[step][0][half] = has_q ? reinterpret_cast<const uint4*>(q)[head * job.lists.head_vectors + half] : uint4{};
+      pieces[step][1][half] = has_dout ? reinterpret_cast<const uint4*>(grad_out + head * VALUE_DIM)[half] : uint4{};
     }
   }
+#pragma unroll
+  for (int at = 0; at < 2 * STEPS; ++at) {
+    if (row >= 32) break;
+    int step = at / 2, place = step % 2 * 32 + row, vector = column % 64 / 8;
+    auto [left, right] = pieces[step][at % 2];
+    Panel<TILE_HEADS>& panel = shared.q_dout[step / 2][at % 2][column / 64];
+    panel.vector(place, vector) = {left.x, left.z, right.x, right.z};
+    panel.vector(place, vector + 1) = {left.y, left.w, right.y, right.w};
+  }
+  fence_proxy_async();
+  shared.q_dout_full.arrive();
+}
 
-  __forceinline__ void start(float (&acc)[16], int panel, int half) {
-    bool is_rope = panel == VALUE_PANELS;
-    u32 columns = in_place(is_rope ? shared.q_rope.mn_major(0) : shared.q_dout[0][0].mn_major(0)) + half * HALF_PANEL;
+__forceinline__ void scatter(const Chunk& job, const WorkItem& item, Shared& shared, int own) {
+  const Stage& stage = shared.stages[own];
+  shared.q_dout_full.wait<NoTimeout>(0);
+  for (int phase = 0; acquire(shared, own, phase); ++phase) {
+    float acc[COLUMNS / 2];
     wgmma_fence();
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      u32 q = is_rope ? Square::down(slice) : (slice / 2 * VALUE_PANELS + panel) * WHOLE_PANEL + Square::down(slice % 2);
-      wgmma<Element, Element, true>(acc, grad_logits[slice], columns + q, slice > 0);
-      if (!is_rope) wgmma<Element, Element, true>(acc, probs[slice], columns + q + Square::down(2), true);
+    for (int at = 0; at < BLOCK_TILES * 2 * SLICES; ++at) {
+      int tile = at / SLICES / 2, is_dout = at / SLICES % 2, slice = at % SLICES;
+      const Panel<TILE_HEADS>& left = is_dout ? stage.probs[tile].probs : stage.probs[tile].grad_logits;
+      u32 a = left.mn_major(slice), b = shared.q_dout[tile][is_dout][0].mn_major(slice);
+      wgmma<Element, Element, true, true>(acc, a, b, at > 0);
     }
     wgmma_commit();
+    Scatter scatter(shared.targets[own]);
+    wgmma_wait();
+    fence_accumulator(acc);
+    release(shared, own);
+    job.undo_prescale(acc);
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += 32) scatter.trade(acc + column / 2), scatter.add();
   }
-
-  // The threads of two neighbouring keys trade half of what they have, so that each addition covers whole lines. Half
-  // lines would take a fifth longer. A thread's four values are two pairs, 8 columns apart: unshuffle.cu parts them.
-  __forceinline__ void add_tile() {
-    bool is_odd = accumulator_row() % 2;
-    float acc[16];
-    start(acc, 0, 0);
-#pragma unroll
-    for (int step = 0; step < 2 * PANELS; ++step) {
-      wgmma_wait();
-      fence_accumulator(acc);
-      float kept[8], traded[8];
-#pragma unroll
-      for (int at = 0; at < 8; ++at) {
-        const float* left = acc + at / 2 % 2 * 4 + at / 4 * 2 + at % 2;
-        kept[at] = is_odd ? left[8] : left[0];
-        traded[at] = __shfl_xor_sync(ALL_LANES, is_odd ? left[0] : left[8], 4);
-      }
-      fence_accumulator(kept);
-      if (step + 1 < 2 * PANELS) start(acc, (step + 1) / 2, (step + 1) % 2);
-#pragma unroll
-      for (int key = 0; key < 4; ++key) {
-        float four[4];
-#pragma unroll
-        for (int at = 0; at < 4; ++at) four[at] = is_odd == key % 2 ? kept[key / 2 * 4 + at] : traded[key / 2 * 4 + at];
-        undo_prescale(four, job);
-        add_four(rows[key] + 32 * step, four);
-      }
-    }
-  }
-
-  // Only this wait has a time limit. Whenever the others wait, it is for this role or for each other.
-  __forceinline__ void run() {
-    for (int count = 0;; ++count) {
-      shared.sent.wait(count);
-      if (from_lane<u32>(shared.is_end, 0)) return;
-      take_tile();
-      arrive_as_warp(shared.ready);
-      add_tile();
-    }
-  }
-};
+}

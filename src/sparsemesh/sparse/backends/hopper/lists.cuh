@@ -1,4 +1,4 @@
-// Going through a query's list a tile at a time, and copying its rows of the KV cache. The block's first threads do this.
+// Going through a query's list a tile at a time, and copying its rows of the KV cache. A block's first warps do this.
 #pragma once
 #include "addresses.cuh"
 #include "copies.cuh"
@@ -51,19 +51,19 @@ struct Tile {
   Place upper, lower;
 };
 
-// Visits every `step`th tile of KEYS slots from `number` on, unless it has no key.
+// Visits every `step`th tile of KEYS slots from `number` on, unless it has no key. This lane looks up `slot`.
 template <int KEYS, class Visit>
-void for_each_tile(const Lists& lists, u32 query, u32 number, u32 step, Visit visit) {
+void for_each_tile(const Lists& lists, u32 query, u32 number, u32 step, u32 slot, Visit visit) {
   const Index* list = lists.list_of(query);
   u32 sequence = query / lists.queries;
   const Entry* pages = lists.table + sequence * lists.table_stride;
   auto listed = [&](u32 at) {
     return at < KEYS && number * KEYS + at < lists.k ? nth(list, number * KEYS + at) : Index(-1);
   };
-  for (Index upper = listed(lane()), lower = listed(32 + lane()); number * KEYS < lists.k;) {
+  for (Index upper = listed(slot), lower = listed(32 + slot); number * KEYS < lists.k;) {
     Tile tile = {number, 0, {lists, sequence, pages, upper}, {lists, sequence, pages, lower}};
     number += step;  // The next indices are asked for now, or they would queue behind the copies.
-    upper = listed(lane()), lower = listed(32 + lane());
+    upper = listed(slot), lower = listed(32 + slot);
     tile.found = __ballot_sync(ALL_LANES, tile.upper.page != NO_ROW);
     tile.found |= u64(__ballot_sync(ALL_LANES, tile.lower.page != NO_ROW)) << 32;
     if (tile.found) visit(tile);
@@ -86,8 +86,8 @@ void copy_rows(Panel<ROWS> (&to)[COUNT], const Element* base, u32 upper, u32 low
   }
 }
 
-template <int THREADS = 128, int ROWS>
-void copy_keys(Panel<ROWS> (&to)[PANELS], const Lists& lists, const Tile& tile) {
+template <int THREADS = 128, int ROWS, int COUNT>
+void copy_keys(Panel<ROWS> (&to)[COUNT], const Lists& lists, const Tile& tile, int first_column = 0) {
   auto offset = [&](Place place) { return place.offset(lists.page_vectors, lists.row_vectors); };
-  copy_rows<THREADS>(to, lists.kv, offset(tile.upper), offset(tile.lower), ROWS);
+  copy_rows<THREADS>(to, lists.kv + first_column, offset(tile.upper), offset(tile.lower), ROWS);
 }

@@ -1,75 +1,88 @@
-// The sum of dq. Each of two warpgroups has half the columns of the value, and half those of RoPE.
+// The role of gradients.cu that sums dq.
 #pragma once
-#include "backward.cuh"
+#include "gradient_stages.cuh"
 
-struct QueryGradient {
-  static constexpr int OWN_PANELS = VALUE_PANELS / 2;
-  float value[32 * OWN_PANELS] = {}, rope[16] = {};
-  float sums[4] = {};  // this warpgroup's row of `Shared::sums`
-  u32 count = 0;       // of the keys
+// The sums over the keys that `Backward::miss` needs, in one narrow accumulator. Its first columns are for the panels
+// of keys, and the next for the tiles of heads. Each of those is multiplied by ones in its column, and zeros elsewhere.
+struct Correction {
+  float sums[4] = {};
 
-  __forceinline__ void add_tile(const Shared& shared, int group) {
-    u32 grads = in_place(shared.grad_logits.mn_major(0)), keys = in_place(shared.keys[0].mn_major(0));
-    u32 own_values = keys + group * OWN_PANELS * WHOLE_PANEL, ropes = keys + VALUE_PANELS * WHOLE_PANEL;
-    u32 summed = HAS_ROPE && group ? ropes : grads, ones = in_place(shared.ones.k_major(0));
-    wgmma_fence();
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      u32 down = Square::down(slice);
-      wgmma<Element, Element, true, true>(value, grads + down, own_values + down, true);
-      if (HAS_ROPE) wgmma<Element, Element, true, true>(rope, grads + down, ropes + group * HALF_PANEL + down, true);
-      wgmma<Element, Element, true, false>(sums, summed + down, ones, true);
-    }
-    wgmma_commit();
-    wgmma_wait();
-    fence_accumulator(value), fence_accumulator(sums);
-    if constexpr (HAS_ROPE) fence_accumulator(rope);
+  static void fill_selectors(Shared& shared) {
+    u32 thread = threadIdx.x % 128, one = Element::pack(1, 1);
+    u32 column = thread % 8, vector = thread / 8, pair = column == vector / 2 ? one : 0;
+    shared.selectors[vector / 8].vector(column, vector % 8) = {pair, pair, pair, pair};
+    fence_proxy_async();
+    sync_warpgroup();
   }
 
-  // A head's gradients of the logits should sum to that of its log-sum-exp. They miss that by the rounding of `out`,
-  // and whatever all keys have in common would magnify the miss. So the miss times the mean key is taken off dq. In the
-  // value's columns that mean is `out` itself, which takes the place of the keys.
-  __forceinline__ void correct(const Backward& job, const WorkItem& item, Shared& shared, int group) {
-    auto offset = [&](u32 head) { return head < item.heads() ? head * (VALUE_DIM / 8) : NO_ROW; };
-    const Element* out = job.out + item.first_row() * VALUE_DIM;
-    copy_rows<QUERY_THREADS>(shared.keys, out, offset(lane()), offset(32 + lane()), TILE_HEADS, VALUE_PANELS);
-    if (lane() % 4 == 0) shared.sums[group][accumulator_row()] = sums[0], shared.sums[group][accumulator_row() + 8] = sums[2];
-    finish_copies();
-
-    float misses[2];
+  __forceinline__ void add(const Stage& stage, const Shared& shared, int slice) {
+    auto selector = [&](int column) { return in_place(shared.selectors[0].k_major(0)) + Panel<8>::along(column); };
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      int head = accumulator_row() + 8 * half;
-      float due = count ? shared.softmax[head].grad_lse : 0;
-      misses[half] = shared.sums[0][head] - due * job.scale * fast_exp2(job.log2_prescale);
+    for (int panel = 0; panel < BLOCK_PANELS; ++panel) {
+      u32 a = in_place(stage.keys[0].mn_major(0)) + panel * sizeof(stage.keys[0]) / 16 + Panel<KEYS>::down(slice);
+      wgmma<Element, Element, true, false>(sums, a, selector(panel), true);
     }
 #pragma unroll
-    for (int slice = 0; slice < OWN_PANELS * SLICES; ++slice) {
-      u32 pairs[4];
-      ldmatrix(pairs, shared.keys[OWN_PANELS * group + slice / SLICES].in_slice(slice % SLICES));
-#pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        value[8 * slice + 2 * at] -= misses[at % 2] * Element::low(pairs[at]);
-        value[8 * slice + 2 * at + 1] -= misses[at % 2] * Element::high(pairs[at]);
-      }
-    }
-#pragma unroll
-    for (int at = 0; at < 16 * HAS_ROPE; ++at) {
-      float sum = shared.sums[1][32 * group + at / 4 * 8 + accumulator_column() + at % 2];
-      rope[at] -= misses[at / 2 % 2] * __fdividef(sum, max(count, 1u));
+    for (int tile = 0; tile < BLOCK_TILES; ++tile) {
+      u32 a = stage.probs[tile].grad_logits.k_major(slice);
+      wgmma<Element, Element, false, false>(sums, a, selector(BLOCK_PANELS + tile), true);
     }
   }
 
-  // A warp stages in rows of `keys` that it alone has read.
-  __forceinline__ void write(const Backward& job, const WorkItem& item, Shared& shared, int group) {
-    Element* to = job.grad_q + item.first_row() * DIM;
-    auto& staging = reinterpret_cast<Panel<16>*>(shared.keys + OWN_PANELS * group)[threadIdx.x / 32 % 4];
-    undo_prescale(value, job), undo_prescale(rope, job);
-    write_rows(value, staging, to + 64 * OWN_PANELS * group, DIM, item.heads());
+  // Leaves each head's miss, over the count of keys, in the place of its sum.
+  void publish(const Chunk& job, const WorkItem& item, Shared& shared) {
 #pragma unroll
-    for (int at = 0; at < 16 * HAS_ROPE; at += 2) {
-      u32 head = accumulator_row() + at / 2 % 2 * 8, column = VALUE_DIM + 32 * group + at / 4 * 8 + accumulator_column();
-      if (head < item.heads()) store_two(to + head * DIM + column, rope[at], rope[at + 1]);
+    for (int at = 0; at < 4; ++at) {
+      shared.sums[accumulator_column() + at % 2][accumulator_row() + at / 2 * 8] = sums[at];
+    }
+    sync_warpgroup();
+    u32 thread = threadIdx.x % 128, head = item.head_tile * TILE_HEADS + thread, count = shared.key_count;
+    float& sum = shared.sums[BLOCK_PANELS + thread / TILE_HEADS][thread % TILE_HEADS];
+    float grad_lse = head < HEADS && count ? job.grad_lse[item.query * HEADS + head] : 0;
+    sum = __fdividef(job.miss(sum, grad_lse), max(count, 1u));
+    sync_warpgroup();
+  }
+
+  static void apply(float (&acc)[COLUMNS / 2], int tile, const Shared& shared) {
+    const float* misses = shared.sums[BLOCK_PANELS + tile] + accumulator_row();
+#pragma unroll
+    for (int at = 0; at < COLUMNS / 2; ++at) {
+      acc[at] -= misses[at / 2 % 2 * 8] * shared.sums[at / 32][at % 32 / 4 * 8 + accumulator_column() + at % 2];
     }
   }
 };
+
+__forceinline__ void sum(const Chunk& job, const WorkItem& item, Shared& shared) {
+  float acc[BLOCK_TILES][COLUMNS / 2] = {};
+  Correction correction;
+  Correction::fill_selectors(shared);
+  for (State state; acquire(shared, state.stage, state.phase); state.advance()) {
+    Stage& stage = shared.stages[state.stage];
+    fence_proxy_async();  // The producers never see their copies land, so they cannot fence them.
+    wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+#pragma unroll
+      for (int tile = 0; tile < BLOCK_TILES; ++tile) {
+        u32 a = stage.probs[tile].grad_logits.k_major(slice), b = stage.keys[0].mn_major(slice);
+        wgmma<Element, Element, false, true>(acc[tile], a, b, true);
+      }
+      correction.add(stage, shared, slice);
+    }
+    wgmma_commit();
+    wgmma_wait();
+#pragma unroll
+    for (auto& part : acc) fence_accumulator(part);
+    fence_accumulator(correction.sums);
+    release(shared, state.stage);
+  }
+  correction.publish(job, item, shared);
+#pragma unroll
+  for (int tile = 0; tile < BLOCK_TILES; ++tile) {
+    int first_head = (item.head_tile + tile) * TILE_HEADS;
+    Element* out = job.grad_q + (u64(item.query) * HEADS + first_head) * DIM + item.first_column;
+    Correction::apply(acc[tile], tile, shared);
+    job.undo_prescale(acc[tile]);
+    write_rows(acc[tile], shared.staging[threadIdx.x / 32 % 4], out, DIM, HEADS - first_head);
+  }
+}

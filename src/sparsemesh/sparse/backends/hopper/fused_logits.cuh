@@ -1,6 +1,6 @@
 // The attention probabilities and the logits' gradient, from a tile of keys times q and dout.
 #pragma once
-#include "backward.cuh"
+#include "fused_storage.cuh"
 
 // One MMA leaves both numbers of a key and a head with one thread, which has two keys and eight heads.
 struct Logits {
@@ -24,9 +24,9 @@ struct Logits {
       wgmma_wait();
       fence_accumulator(rope);
     }
-    found >>= accumulator_row();
+    bool has_key[2] = {bool(found >> accumulator_row() & 1), bool(found >> accumulator_row() & 256)};
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) acc[at] = found >> at / 2 % 2 * 8 & 1 ? rope[at] : -INFINITE, acc[COUNT + at] = 0;
+    for (int at = 0; at < COUNT; ++at) acc[at] = has_key[at / 2 % 2] ? rope[at] : -INFINITE, acc[COUNT + at] = 0;
     fence_accumulator(acc);
     wgmma_fence();
 #pragma unroll
@@ -38,19 +38,16 @@ struct Logits {
     fence_accumulator(acc);
   }
 
-  // Turns them into the probabilities, and the logits' gradients.
-  __forceinline__ void differentiate(const Shared& shared, int group, float scale) {
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      Softmax softmax = shared.softmax[head_of(at, group)];
-      acc[at] = fast_exp2(fmaf(acc[at] - softmax.top, scale * LOG2_E, -softmax.shift));
-      acc[COUNT + at] = acc[at] * scale * (acc[COUNT + at] - (softmax.mean - softmax.grad_lse));
-    }
-  }
-
-  __forceinline__ void store(Shared& shared, int group) {
+  // Stores the probabilities, and the logits' gradients.
+  __forceinline__ void differentiate(Shared& shared, int group, float scale) {
 #pragma unroll
     for (int slice = 0; slice < 2; ++slice) {
+#pragma unroll
+      for (int at = 8 * slice; at < 8 * slice + 8; ++at) {
+        Softmax softmax = shared.softmax[head_of(at, group)];
+        acc[at] = fast_exp2(fmaf(acc[at] - softmax.top, scale * LOG2_E, -softmax.shift));
+        acc[COUNT + at] = acc[at] * scale * (acc[COUNT + at] - (softmax.mean - softmax.grad_lse));
+      }
       store_slice(shared.probs.in_slice(2 * group + slice), acc + 8 * slice);
       store_slice(shared.grad_logits.in_slice(2 * group + slice), acc + COUNT + 8 * slice);
     }

@@ -4,14 +4,13 @@
 // stays in L2 however long they are. Left alone they drift apart, and atomics that miss L2 take 1.4 times as long.
 // No result depends on this, and no wait is long.
 #pragma once
-#include "backward.cuh"
+#include "fused_storage.cuh"
 
-constexpr int LEAD = 4;  // the tiles that a block may be ahead of its wave's mean
 constexpr int MOST_POLLS = 40, POLL_NANOSECONDS = 500;
 
 // Whole warps call these, and the first acts. `progress` counts the tiles that all blocks have passed, empty ones too.
 struct Pace {
-  const Backward& job;
+  const Fused& job;
   bool is_first_warp;
   u32 position = 0;
 
@@ -31,7 +30,7 @@ struct Pace {
   void wait_for_others(u32 progress) {
     if (!is_first_warp) return;
     u32 earlier = blockIdx.x / job.sms * job.sms;
-    u32 due = earlier * ceil_div(job.lists.k, KEYS) + (position - LEAD) * min(gridDim.x - earlier, job.sms);
+    u32 due = earlier * ceil_div(job.lists.k, KEYS) + (position - job.lead) * min(gridDim.x - earlier, job.sms);
 #pragma unroll 1
     for (int polls = 0, lacking; (lacking = due - from_lane(progress, 0)) > 0; ++polls) {
       if (polls == MOST_POLLS) return add(lacking);

@@ -1,6 +1,6 @@
 // Where a head's log-sum-exp is over LARGE_LSE, its softmax is taken anew, from the very logits that backward gets.
 #pragma once
-#include "probabilities.cuh"
+#include "fused_logits.cuh"
 
 // A softmax over some of the keys.
 struct PartialSoftmax {
@@ -12,9 +12,18 @@ struct PartialSoftmax {
     float own = fast_exp2((top - both) * (scale * LOG2_E)), theirs = fast_exp2((other.top - both) * (scale * LOG2_E));
     top = both, sum = own * sum + theirs * other.sum, excess = own * excess + theirs * other.excess;
   }
+
+  // With the seven other threads of the warp that have the same heads.
+  void merge_rows(float scale) {
+#pragma unroll 1
+    for (int bit = 4; bit < 32; bit *= 2) {
+      auto other = [&](float value) { return __shfl_xor_sync(ALL_LANES, value, bit); };
+      merge({other(top), other(sum), other(excess)}, scale);
+    }
+  }
 };
 
-inline bool has_large_lse(const Backward& job, const WorkItem& item) {
+inline bool has_large_lse(const Fused& job, const WorkItem& item) {
   auto is_large = [&](u32 head) {
     float lse = head < item.heads() ? job.lse[item.first_row() + head] : 0;
     return fmaxf(lse, -lse) > LARGE_LSE;
@@ -22,27 +31,30 @@ inline bool has_large_lse(const Backward& job, const WorkItem& item) {
   return __any_sync(ALL_LANES, is_large(lane()) | is_large(32 + lane()));
 }
 
-__forceinline__ void normalize(const Backward& job, const WorkItem& item, Shared& shared, int group) {
-  PartialSoftmax parts[Logits::COUNT / 2];
-  for_each_tile<KEYS>(job.lists, item.query(), 0, 1, [&](const Tile& tile) {
+__forceinline__ void normalize(const Fused& job, const WorkItem& item, Shared& shared, int group) {
+  // Each of those eight threads keeps one of the heads.
+  auto place_of = [](int head) { return head / 2 * 4 + head % 2; };
+  PartialSoftmax own;
+  for_each_tile<KEYS>(job.lists, item.query(), 0, 1, lane(), [&](const Tile& tile) {
     copy_keys<QUERY_THREADS>(shared.keys, job.lists, tile);
     finish_copies();
     Logits logits;
     logits.multiply(shared, group, tile.found);
 #pragma unroll
-    for (int at = 0; at < Logits::COUNT; ++at) {
-      float excess = logits.acc[Logits::COUNT + at] - shared.softmax[Logits::head_of(at, group)].mean;
-      parts[at / 4 * 2 + at % 2].merge({logits.acc[at], 1, excess}, job.scale);
+    for (int head = 0; head < 8; ++head) {
+      const float* values = logits.acc + place_of(head);
+      float mean = shared.softmax[Logits::head_of(place_of(head), group)].mean;
+      PartialSoftmax part;
+      part.merge({values[0], 1, values[Logits::COUNT] - mean}, job.scale);
+      part.merge({values[2], 1, values[Logits::COUNT + 2] - mean}, job.scale);
+      part.merge_rows(job.scale);
+      if (head == lane() / 4) own.merge(part, job.scale);
     }
     sync_two_warpgroups();
   });
 
-  // 32 threads have a part of each head.
-  auto& all = reinterpret_cast<PartialSoftmax(&)[32][TILE_HEADS]>(shared.keys);
-#pragma unroll
-  for (int at = 0; at < Logits::COUNT / 2; ++at) {
-    all[threadIdx.x % 128 / 4][Logits::head_of(at / 2 * 4 + at % 2, group)] = parts[at];
-  }
+  auto& all = reinterpret_cast<PartialSoftmax(&)[4][TILE_HEADS]>(shared.keys);
+  all[threadIdx.x / 32 % 4][Logits::head_of(place_of(lane() / 4), group)] = own;
   sync_two_warpgroups();
   if (threadIdx.x < item.heads()) {
     PartialSoftmax whole;

@@ -1,14 +1,14 @@
 // Loading a block's heads, while the first keys are gathered. One warpgroup does this, eight threads to a head.
 #pragma once
-#include "backward.cuh"
+#include "fused_storage.cuh"
 
 struct Heads {
-  const Backward& job;
+  const Fused& job;
   Shared& shared;
   WorkItem item;
   u32 first = threadIdx.x % 128 / 8, vector = threadIdx.x % 8;
 
-  // A head that is not there reads nothing, or else the first.
+  // A head that is not there has the addresses of the first.
   u32 read(u32 head) const { return head < item.heads() ? head : 0; }
   const Element* in(const Element* values, u32 head) const {
     return values + (item.first_row() + read(head)) * VALUE_DIM + 8 * vector;
@@ -32,15 +32,15 @@ struct Heads {
 
   // The mean of the probabilities' gradients is dout · out.
   __forceinline__ void fill_softmax() {
-    if (threadIdx.x % 128 == 0) prefetch(job.out + item.first_row() * VALUE_DIM, item.heads() * VALUE_DIM * sizeof(Element));
+    if (threadIdx.x % 128 == 0) prefetch(in(job.out, 0), item.heads() * VALUE_DIM * sizeof(Element));
 #pragma unroll 1
     for (u32 head = first; head < TILE_HEADS; head += 16) {
       Eight<Element> out[VALUE_PANELS];
 #pragma unroll
-      for (int panel = 0; panel < VALUE_PANELS; ++panel) out[panel] = Eight<Element>::streamed(in(job.out, head) + 64 * panel);
+      for (int at = 0; at < VALUE_PANELS; ++at) out[at] = Eight<Element>::streamed(in(job.out, head) + 64 * at);
       u64 row = item.first_row() + read(head);
       Softmax softmax = {0, job.lse[row] * LOG2_E - job.log2_prescale, 0, job.grad_lse[row]};
-      shared.q_dout_full.wait(0);
+      shared.q_dout_full.wait<NoTimeout>(0);
 #pragma unroll
       for (int panel = 0; panel < VALUE_PANELS; ++panel) {
         uint4& place = shared.q_dout[head / GROUP_HEADS][panel].vector(GROUP_HEADS + head % GROUP_HEADS, vector);

@@ -1,0 +1,71 @@
+// All of backward in one kernel. A block takes 64 heads of one query, and holds their q and dout in shared memory.
+//
+//   2 query warpgroups    gather a tile of keys, find the probabilities and the logits' gradient, and sum dq
+//   1 KV warpgroup        multiplies those two by dout and q, and adds the result to the keys' rows of dkv
+//
+// Those atomic additions set the pace, so they have a warpgroup of their own. There is room for one tile of keys. But
+// that warpgroup needs none, so the next tile is gathered and multiplied behind the additions of the last.
+#include "fused_heads.cuh"
+#include "fused_kv_gradient.cuh"
+#include "fused_normalizing.cuh"
+#include "fused_pace.cuh"
+#include "fused_query_gradient.cuh"
+
+struct QueryRole {
+  const Fused& job;
+  Shared& shared;
+  int group;
+  Pace pace;
+  Outbox outbox{shared};
+
+  __forceinline__ void take_tile(const Tile& tile, QueryGradient& grad_q) {
+    u32 progress = pace.reach(tile.number);
+    copy_keys<QUERY_THREADS>(shared.keys, job.lists, tile);
+    u32 upper = tile.upper.offset(job.page_rows, 1), lower = tile.lower.offset(job.page_rows, 1);
+    u32 target = threadIdx.x < 32 ? upper : lower;
+    grad_q.count += __popcll(tile.found);
+    if (outbox.count == 0) shared.q_dout_full.wait<NoTimeout>(0);
+    pace.wait_for_others(progress);
+    finish_copies();
+
+    Logits logits;
+    logits.multiply(shared, group, tile.found);
+    outbox.wait_until_ready();
+    logits.differentiate(shared, group, job.scale);
+    float* row = job.row_of(target);
+    if (threadIdx.x < KEYS) shared.targets[threadIdx.x] = row;
+    outbox.send();
+    grad_q.add_tile(shared, group);
+    sync_two_warpgroups();  // The keys are free.
+  }
+
+  __forceinline__ void run() {
+    WorkItem item;
+    prefetch_line(job.lists.list_of(item.query()) + min(2u * lane(), job.lists.k - 1));
+    if (has_large_lse(job, item)) outbox.wait_until_ready(), normalize(job, item, shared, group);
+    QueryGradient grad_q;
+    for_each_tile<KEYS>(job.lists, item.query(), 0, 1, lane(), [&](const Tile& tile) { take_tile(tile, grad_q); });
+    pace.reach(ceil_div(job.lists.k, KEYS));
+    outbox.close();
+    grad_q.write(job, item, shared, group);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) fused_gradients(const __grid_constant__ Fused job) {
+  Shared& shared = aligned_shared<Shared>();
+  if (threadIdx.x == 0) shared.is_end = false, shared.q_dout_full.init(128), shared.sent.init(8), shared.ready.init(4);
+  if (threadIdx.x < sizeof(shared.ones) / 4) reinterpret_cast<u32*>(&shared.ones)[threadIdx.x] = Element::pack(1, 1);
+  __syncthreads();
+  wait_for_earlier_kernel();
+
+  int warp = from_lane<int>(threadIdx.x / 32, 0);
+  if (warp < QUERY_THREADS / 32) {
+    grow_registers<208>();
+    QueryRole{job, shared, warp / 4, {job, warp == 0}}.run();
+  } else {
+    shrink_registers<88>();
+    Heads heads{job, shared};
+    heads.copy_q_dout(), heads.fill_softmax();
+    KvRole{job, shared}.run();
+  }
+}
