@@ -204,7 +204,7 @@ OMISSIONS = {
     "the correction of dq": ("GRADIENTS_KERNEL", _differentiate_pair, "Correction::apply(acc[tile], tile, shared);"),
     "the fused correction of dq": ("FUSED_KERNEL", _differentiate, "correct(part, means, misses);"),
     "the wait for the KV role": ("FUSED_KERNEL", _differentiate, "    outbox.wait_until_ready();\n"),
-    "the wait until the keys are free": ("FUSED_KERNEL", _differentiate, "sync_two_warpgroups();  // The keys are free."),
+    "the wait for free keys": ("FUSED_KERNEL", _differentiate, "sync_two_warpgroups();  // The keys are free."),
     "the wait for an empty stage of keys": ("KERNEL", _score, "shared.empty[stage].wait(step / STAGES - 1);"),
 }  # fmt: skip
 

@@ -55,10 +55,12 @@ class Lists(NamedTuple):
 
 
 def lists_of(attention: Attention, table: Tensor | None) -> Lists:
+    """`table` is from `contiguous_table`, and the caller keeps it alive."""
     return Lists._make(views(attention.q, attention.kv.pages, attention.indices, table))
 
 
 def contiguous_table(attention: Attention) -> Tensor | None:
+    """The page table, if there is one."""
     return None if attention.kv.table is None else attention.kv.table.contiguous()
 
 

@@ -73,6 +73,7 @@ def attend_backward(attention: Attention, gradients: Gradients, gpu: GPU) -> Non
     (q, _, indices, _, scale), table = attention, contiguous_table(attention)
     out, lse, grad_out, grad_lse, grad_q, grad_kv = gradients
     assert grad_kv is not None
+    plan: launch.Plan
     if fuses_backward(q.shape[2]):
         plan, scratch = _plan_fused, q.new_zeros(1, dtype=torch.int32)
     else:

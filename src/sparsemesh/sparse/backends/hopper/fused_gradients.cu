@@ -31,9 +31,9 @@ struct QueryRole {
     Logits logits;
     logits.multiply(shared, group, tile.found);
     outbox.wait_until_ready();
-    logits.differentiate(shared, group, job.scale);
     float* row = job.row_of(target);
     if (threadIdx.x < KEYS) shared.targets[threadIdx.x] = row;
+    logits.differentiate(shared, group, job.scale);
     outbox.send();
     grad_q.add_tile(shared, group);
     sync_two_warpgroups();  // The keys are free.
