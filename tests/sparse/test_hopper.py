@@ -145,6 +145,18 @@ def test_one_head_with_large_logits_leaves_the_other_heads_and_items_accurate(fo
     assert ((found - truth).norm(dim=3) <= 0.02 * truth.norm(dim=3)).all()
 
 
+@pytest.mark.parametrize("heads", [40, 70])
+def test_a_gradient_that_is_not_finite_spoils_only_its_own_head_of_dq(force, heads):
+    force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
+    q, kv, indices = attention(1, 1, heads, 576, 90, 70, torch.bfloat16)
+    out = sparse_attention(q.requires_grad_(), kv.requires_grad_(), indices, value_dim=512, scale=0.04)
+    grad_out = torch.ones_like(out)
+    grad_out[0, 0, 3, 0] = torch.inf
+    grad_q, _ = torch.autograd.grad(out, (q, kv), grad_out)
+    assert (~grad_q[0, 0].isfinite().all(1)).nonzero().tolist() == [[3]]
+
+
 def test_scores_of_a_causal_prefill_with_ragged_ends(force, launches):
     force(SCORE, "hopper-4")
     q, keys, weights = scoring(2, 6, 64, 128, 200, torch.bfloat16)
@@ -201,8 +213,8 @@ OMISSIONS = {
     ),
     "rescaling": ("ATTEND_KERNEL", _attend, "rescale(), "),
     "the wait for q and dout": ("GRADIENTS_KERNEL", _differentiate_pair, "\n  shared.q_dout_full.wait<NoTimeout>(0);"),
-    "the correction of dq": ("GRADIENTS_KERNEL", _differentiate_pair, "Correction::apply(acc[tile], tile, shared);"),
-    "the fused correction of dq": ("FUSED_KERNEL", _differentiate, "correct(part, means, misses);"),
+    "the mean of RoPE": ("GRADIENTS_KERNEL", _differentiate_pair, "if (has_rope) rope.publish(shared);"),
+    "the correction of dq": ("FUSED_KERNEL", _differentiate, "correct(part, means[panel], misses);"),
     "the wait for the KV role": ("FUSED_KERNEL", _differentiate, "    outbox.wait_until_ready();\n"),
     "the wait for free keys": ("FUSED_KERNEL", _differentiate, "sync_two_warpgroups();  // The keys are free."),
     "the wait for an empty stage of keys": ("KERNEL", _score, "shared.empty[stage].wait(step / STAGES - 1);"),

@@ -41,10 +41,10 @@ def _first_words(lists: Lists, tensors: tuple[int, ...], scale: float, sms: int)
     return *tensors, lists.kv.shape[1], sms, *map(float_word, (scale, log2_prescale, 2.0**-log2_prescale))
 
 
-def _plan_fused(lists: Lists, tensors: tuple[int, ...], progress: View, scale: float, sms: int) -> list[Launch]:
+def _plan_fused(lists: Lists, tensors: tuple[int, ...], progress: int, scale: float, sms: int) -> list[Launch]:
     blocks, tiles = math.prod(lists.q.shape[:2]) * -(-lists.q.shape[2] // HEADS), -(-lists.indices.shape[2] // _KEYS)
     lead = min(max(tiles * _LEAD_TOKENS // lists.length, 1), tiles)
-    words = (*_first_words(lists, tensors, scale, sms), progress.address, lead)
+    words = (*_first_words(lists, tensors, scale, sms), progress, lead)
     vectors, threads = math.prod(lists.kv.shape) // 4, 32 * _UNSHUFFLE_WARPS
     unshuffle = source_of(UNSHUFFLE_KERNEL, {"WARPS": _UNSHUFFLE_WARPS, "THREAD_VECTORS": _THREAD_VECTORS})
     return [
@@ -53,13 +53,15 @@ def _plan_fused(lists: Lists, tensors: tuple[int, ...], progress: View, scale: f
     ]
 
 
-def _plan_chunks(lists: Lists, tensors: tuple[int, ...], scratch: View, scale: float, sms: int) -> list[Launch]:
+def _plan_chunks(
+    lists: Lists, tensors: tuple[int, ...], scratch: View, misses: int, scale: float, sms: int
+) -> list[Launch]:
     batch, queries, _, dim = lists.q.shape
     (at_once, _, head_tiles, *_), block_panels = scratch.shape, 3 if dim == 576 else 2
     launches = []
     for first in range(0, batch * queries, at_once):
         count = min(at_once, batch * queries - first)
-        words = (*_first_words(lists, tensors, scale, sms), scratch.address, first, count)
+        words = (*_first_words(lists, tensors, scale, sms), scratch.address, misses, first, count)
         blocks = count * (head_tiles // 2) * (dim // 64 // block_panels)
         launches += [
             lists.launch(PROBABILITIES_KERNEL, min(count * head_tiles, sms), 12, words, LARGE_LSE=LARGE_LSE[2]),
@@ -73,13 +75,15 @@ def attend_backward(attention: Attention, gradients: Gradients, gpu: GPU) -> Non
     (q, _, indices, _, scale), table = attention, contiguous_table(attention)
     out, lse, grad_out, grad_lse, grad_q, grad_kv = gradients
     assert grad_kv is not None
-    plan: launch.Plan
-    if fuses_backward(q.shape[2]):
-        plan, scratch = _plan_fused, q.new_zeros(1, dtype=torch.int32)
-    else:
-        each = (-(-indices.shape[2] // _KEYS), -(-q.shape[2] // HEADS), 2, HEADS, _KEYS)
-        most = max(SCRATCH_BYTES // (q.element_size() * math.prod(each)), 1)
-        plan, scratch = _plan_chunks, q.new_empty(min(most - most % gpu.sms or most, math.prod(q.shape[:2])), *each)
     spare_rows = grad_kv.new_empty(gpu.sms, grad_kv.shape[2])
     tensors = tuple(addresses(*views(out, grad_out, lse, grad_lse, grad_q, spare_rows, grad_kv.zero_())))
-    launch.run(plan, q.device, lists_of(attention, table), tensors, view(scratch), scale, gpu.sms)
+    lists = lists_of(attention, table)
+    if fuses_backward(q.shape[2]):
+        progress = q.new_zeros(1, dtype=torch.int32)
+        launch.run(_plan_fused, q.device, lists, tensors, progress.data_ptr(), scale, gpu.sms)
+        return
+    each = (-(-indices.shape[2] // _KEYS), -(-q.shape[2] // HEADS), 2, HEADS, _KEYS)
+    most = max(SCRATCH_BYTES // (q.element_size() * math.prod(each)), 1)
+    scratch = q.new_empty(min(most - most % gpu.sms or most, math.prod(q.shape[:2])), *each)
+    misses = lse.new_empty(len(scratch), each[1], HEADS)
+    launch.run(_plan_chunks, q.device, lists, tensors, view(scratch), misses.data_ptr(), scale, gpu.sms)

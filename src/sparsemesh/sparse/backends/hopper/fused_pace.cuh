@@ -2,38 +2,34 @@
 //
 // The selector's lists ascend. So blocks that are in step use the same stretch of the KV cache and of dkv, which then
 // stays in L2 however long they are. Left alone they drift apart, and atomics that miss L2 take 1.4 times as long.
-// No result depends on this, and no wait is long.
+// No result depends on this.
 #pragma once
 #include "fused_storage.cuh"
 
-constexpr int MOST_POLLS = 40, POLL_NANOSECONDS = 500;
+constexpr int POLL_NANOSECONDS = 500;
 
 // Whole warps call these, and the first acts. `progress` counts the tiles that all blocks have passed, empty ones too.
 struct Pace {
   const Fused& job;
   bool is_first_warp;
   u32 position = 0;
-
-  void add(u32 tiles) {
-    if (lane() == 0) atomicAdd(job.progress, int(tiles));
-  }
+  // Other work may hold SMs, or the others' lists may be longer. So all waits take at most a sixth of a block's time.
+  int polls_left = ceil_div(job.lists.k, KEYS);
 
   // Returns the count. It is on its way until `wait_for_others` reads it.
   u32 reach(u32 tile) {
     if (!is_first_warp) return 0;
-    add(tile - position);
+    if (lane() == 0) atomicAdd(job.progress, int(tile - position));
     position = tile;
     return __ldcg(job.progress);
   }
 
-  // Other work may hold SMs, or the others' lists may be longer. So a block that waits in vain makes up the count.
   void wait_for_others(u32 progress) {
     if (!is_first_warp) return;
     u32 earlier = blockIdx.x / job.sms * job.sms;
     u32 due = earlier * ceil_div(job.lists.k, KEYS) + (position - job.lead) * min(gridDim.x - earlier, job.sms);
 #pragma unroll 1
-    for (int polls = 0, lacking; (lacking = due - from_lane(progress, 0)) > 0; ++polls) {
-      if (polls == MOST_POLLS) return add(lacking);
+    for (; polls_left > 0 && int(due - from_lane(progress, 0)) > 0; --polls_left) {
       __nanosleep(POLL_NANOSECONDS);
       progress = __ldcg(job.progress);
     }

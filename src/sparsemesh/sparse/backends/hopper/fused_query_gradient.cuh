@@ -26,11 +26,9 @@ struct QueryGradient {
     if constexpr (HAS_ROPE) fence_accumulator(rope);
   }
 
-  // Takes off `Backward::miss` times the mean key. In the value's columns that is `out`, which takes the keys' place.
+  // `out` takes the keys' place.
   __forceinline__ void write(const Fused& job, const WorkItem& item, Shared& shared, int group) {
-    auto offset = [&](u32 head) { return head < item.heads() ? head * (VALUE_DIM / 8) : NO_ROW; };
-    const Element* out = job.out + item.first_row() * VALUE_DIM;
-    copy_rows<QUERY_THREADS>(shared.keys, out, offset(lane()), offset(32 + lane()), TILE_HEADS, VALUE_PANELS);
+    job.copy_out<QUERY_THREADS>(shared.keys, item.query(), item.first_head(), 0);
     int row = accumulator_row();
     if (lane() % 4 == 0) shared.sums[group][row] = sums[0], shared.sums[group][row + 8] = sums[2];
     finish_copies();
@@ -39,28 +37,7 @@ struct QueryGradient {
     float misses[2] = {miss(row), miss(row + 8)};
     Element* to = job.grad_q + item.first_row() * DIM;
     if (HAS_ROPE) write_rope(job, shared, to, item.heads(), misses, 32 * group);
-#pragma unroll
-    for (int panel = 0; panel < OWN_PANELS; ++panel) {
-      auto& part = reinterpret_cast<float(&)[32]>(value[32 * panel]);
-      Square& means = shared.keys[OWN_PANELS * group + panel];
-      correct(part, means, misses);
-      job.undo_prescale(part);
-      auto& own_rows = reinterpret_cast<Panel<16>*>(&means)[threadIdx.x / 32 % 4];
-      write_rows(part, own_rows, to + 64 * (OWN_PANELS * group + panel), DIM, item.heads());
-    }
-  }
-
-  static __forceinline__ void correct(float (&part)[32], const Square& means, const float (&misses)[2]) {
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      u32 pairs[4];
-      ldmatrix(pairs, means.in_slice(slice));
-#pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        part[8 * slice + 2 * at] -= misses[at % 2] * Element::low(pairs[at]);
-        part[8 * slice + 2 * at + 1] -= misses[at % 2] * Element::high(pairs[at]);
-      }
-    }
+    job.write_grad_q(value, shared.keys + OWN_PANELS * group, misses, to + 64 * OWN_PANELS * group, item.heads());
   }
 
   __forceinline__ void write_rope(

@@ -3,8 +3,7 @@
 #include "backward.cuh"
 #include "pipeline_state.cuh"
 
-constexpr int VALUE_PANELS = VALUE_DIM / 64, GROUP_HEADS = TILE_HEADS / 2, QUERY_THREADS = 256;
-constexpr bool HAS_ROPE = DIM > VALUE_DIM;  // the columns of a key that are no part of its value
+constexpr int GROUP_HEADS = TILE_HEADS / 2, QUERY_THREADS = 256;
 
 struct Fused : Backward {
   int* progress;

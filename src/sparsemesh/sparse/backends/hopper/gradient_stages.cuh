@@ -5,8 +5,9 @@
 
 // The columns' panels must divide evenly, and three are as many as a thread has registers for.
 constexpr int BLOCK_TILES = 2, COLUMNS = 64 * BLOCK_PANELS, STAGES = 2;
-static_assert(HEAD_TILES % BLOCK_TILES == 0 && PANELS % BLOCK_PANELS == 0);
+static_assert(BLOCK_TILES == STAGES && HEAD_TILES % BLOCK_TILES == 0 && PANELS % BLOCK_PANELS == 0);
 
+// After the last tile, stage s gets the s-th tile of heads of `out`, in the place of keys.
 struct Stage {
   ProbsTile probs[BLOCK_TILES];
   Panel<KEYS> keys[BLOCK_PANELS];
@@ -15,10 +16,9 @@ struct Stage {
 struct Shared {
   Stage stages[STAGES];
   Panel<TILE_HEADS> q_dout[BLOCK_TILES][2][BLOCK_PANELS];
-  Panel<16> staging[4];  // one for each warp that sums
-  Panel<8> selectors[2];
   float* targets[STAGES][KEYS];  // in dkv
-  float sums[8][64];
+  float misses[BLOCK_TILES * TILE_HEADS];
+  float2 rope_sums[4][32];
   u32 key_count;
   bool is_end[STAGES];
   Barrier full[STAGES], empty[STAGES], q_dout_full;

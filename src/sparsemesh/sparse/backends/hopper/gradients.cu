@@ -30,11 +30,15 @@ __forceinline__ void gather(const Chunk& job, const WorkItem& item, Shared& shar
     full.arrive_after_copies();
     state.advance();
   });
+#pragma unroll 1
   for (int end = 0; end < STAGES; ++end, state.advance()) {
     shared.empty[state.stage].wait(state.phase - 1);
     if (threadIdx.x == 0) shared.is_end[state.stage] = true, shared.full[state.stage].arrive();
+    u32 first_head = (item.head_tile + state.stage) * TILE_HEADS;
+    job.copy_out<128>(shared.stages[state.stage].keys, item.query, first_head, item.first_column / 64);
     shared.full[state.stage].arrive_after_copies();
   }
+  commit_copies(), wait_for_copies<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __grid_constant__ Chunk job) {
@@ -58,7 +62,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __gr
     gather(job, item, shared);
   } else if (warp < 8) {
     grow_registers<224>();
+    float miss = job.misses_of(item.query)[item.head_tile * TILE_HEADS + threadIdx.x % 128];
     load_q_dout(job, item, shared);
+    shared.misses[threadIdx.x % 128] = miss;
+    sync_warpgroup();
     sum(job, item, shared);
   } else {
     load_q_dout(job, item, shared);

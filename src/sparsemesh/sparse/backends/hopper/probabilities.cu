@@ -160,7 +160,9 @@ struct Consumer {
     return __log2f(row_sum);
   }
 
-  void write(ProbsTile& to, u64 found, float top, float shift, float delta, float scale) {
+  // Returns the sum of this thread's gradients, as they were rounded.
+  float write(ProbsTile& to, u64 found, float top, float shift, float delta, float scale) {
+    float sum = 0;
     mask_absent(found);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -172,30 +174,34 @@ struct Consumer {
         float high = fast_exp2(fmaf(four[1] - top, scale * LOG2_E, -shift));
         probs[pair] = Element::pack(low, high);
         grads[pair] = Element::pack(low * scale * (four[2] - delta), high * scale * (four[3] - delta));
+        sum += Element::low(grads[pair]) + Element::high(grads[pair]);
       }
       u32 place = Panel<TILE_HEADS>::place(own_head(), 4 * half + lane() % 4);
       __stcs(vectors_after(to.probs.vectors[0], place), uint4{probs[0], probs[1], probs[2], probs[3]});
       __stcs(vectors_after(to.grad_logits.vectors[0], place), uint4{grads[0], grads[1], grads[2], grads[3]});
     }
+    return sum;
   }
 
   __forceinline__ void run(const Chunk& job) {
     for (WorkItem item; item.is_in(job); item.number += gridDim.x) {
       u32 query = item.query(job), head = item.head_tile() * TILE_HEADS + own_head();
       float shift = head < HEADS ? job.lse[query * HEADS + head] * LOG2_E - job.log2_prescale : INFINITE;
-      float delta = head < HEADS ? -job.grad_lse[query * HEADS + head] : 0;
+      float grad_lse = head < HEADS ? job.grad_lse[query * HEADS + head] : 0;
       take_heads();
       float top = 0, mean = find_mean();
       if (acquire().is_for_normalizing) {
         float log_mass = normalize(top, mean, job.scale);
         if (head < HEADS) shift = log_mass - job.log2_prescale;
       }
-      delta += mean;
+      float sum = 0, delta = mean - grad_lse;
+      if (!acquire().found) grad_lse = 0;
       ProbsTile* first = job.probs_of(query, 0) + item.head_tile();
       for (StageInfo info; (info = acquire()).found;) {
         multiply();
-        write(nth(first, info.tile * HEAD_TILES), info.found, top, shift, delta, job.scale);
+        sum += write(nth(first, info.tile * HEAD_TILES), info.found, top, shift, delta, job.scale);
       }
+      job.misses_of(query)[head] = job.miss(reduce_row(sum, [](float a, float b) { return a + b; }), grad_lse);
     }
     release();
   }

@@ -2,87 +2,66 @@
 #pragma once
 #include "gradient_stages.cuh"
 
-// The sums over the keys that `Backward::miss` needs, in one narrow accumulator. Its first columns are for the panels
-// of keys, and the next for the tiles of heads. Each of those is multiplied by ones in its column, and zeros elsewhere.
-struct Correction {
-  float sums[4] = {};
+// The mean of the keys' columns of RoPE, which `out` lacks. A thread sums two columns over its warp's rows.
+struct RopeMean {
+  float sums[2] = {};
 
-  static void fill_selectors(Shared& shared) {
-    u32 thread = threadIdx.x % 128, one = Element::pack(1, 1);
-    u32 column = thread % 8, vector = thread / 8, pair = column == vector / 2 ? one : 0;
-    shared.selectors[vector / 8].vector(column, vector % 8) = {pair, pair, pair, pair};
-    fence_proxy_async();
-    sync_warpgroup();
+  static u32& own_pair(Stage& stage, int row) {
+    uint4& vector = stage.keys[BLOCK_PANELS - 1].vector(threadIdx.x / 32 % 4 * 16 + row, lane() / 4);
+    return reinterpret_cast<u32*>(&vector)[lane() % 4];
   }
 
-  __forceinline__ void add(const Stage& stage, const Shared& shared, int slice) {
-    auto selector = [&](int column) { return in_place(shared.selectors[0].k_major(0)) + Panel<8>::along(column); };
-#pragma unroll
-    for (int panel = 0; panel < BLOCK_PANELS; ++panel) {
-      u32 a = in_place(stage.keys[0].mn_major(0)) + panel * sizeof(stage.keys[0]) / 16 + Panel<KEYS>::down(slice);
-      wgmma<Element, Element, true, false>(sums, a, selector(panel), true);
-    }
-#pragma unroll
-    for (int tile = 0; tile < BLOCK_TILES; ++tile) {
-      u32 a = stage.probs[tile].grad_logits.k_major(slice);
-      wgmma<Element, Element, false, false>(sums, a, selector(BLOCK_PANELS + tile), true);
+  void add(Stage& stage) {
+#pragma unroll 8
+    for (int row = 0; row < 16; ++row) {
+      u32 pair = own_pair(stage, row);
+      sums[0] += Element::low(pair), sums[1] += Element::high(pair);
     }
   }
 
-  // Leaves each head's miss, over the count of keys, in the place of its sum.
-  void publish(const Chunk& job, const WorkItem& item, Shared& shared) {
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      shared.sums[accumulator_column() + at % 2][accumulator_row() + at / 2 * 8] = sums[at];
-    }
+  // Puts it beside each row of `out`.
+  void publish(Shared& shared) {
+    shared.rope_sums[threadIdx.x / 32 % 4][lane()] = {sums[0], sums[1]};
     sync_warpgroup();
-    u32 thread = threadIdx.x % 128, head = item.head_tile * TILE_HEADS + thread, count = shared.key_count;
-    float& sum = shared.sums[BLOCK_PANELS + thread / TILE_HEADS][thread % TILE_HEADS];
-    float grad_lse = head < HEADS && count ? job.grad_lse[item.query * HEADS + head] : 0;
-    sum = __fdividef(job.miss(sum, grad_lse), max(count, 1u));
-    sync_warpgroup();
-  }
-
-  static void apply(float (&acc)[COLUMNS / 2], int tile, const Shared& shared) {
-    const float* misses = shared.sums[BLOCK_PANELS + tile] + accumulator_row();
-#pragma unroll
-    for (int at = 0; at < COLUMNS / 2; ++at) {
-      acc[at] -= misses[at / 2 % 2 * 8] * shared.sums[at / 32][at % 32 / 4 * 8 + accumulator_column() + at % 2];
-    }
+    float low = 0, high = 0, count = max(shared.key_count, 1u);
+    for (auto& of_warp : shared.rope_sums) low += of_warp[lane()].x, high += of_warp[lane()].y;
+    u32 mean = Element::pack(__fdividef(low, count), __fdividef(high, count));
+#pragma unroll 1
+    for (int at = 0; at < 16 * STAGES; ++at) own_pair(shared.stages[at / 16], at % 16) = mean;
+    __syncwarp();
   }
 };
 
 __forceinline__ void sum(const Chunk& job, const WorkItem& item, Shared& shared) {
   float acc[BLOCK_TILES][COLUMNS / 2] = {};
-  Correction correction;
-  Correction::fill_selectors(shared);
-  for (State state; acquire(shared, state.stage, state.phase); state.advance()) {
+  bool has_rope = HAS_ROPE && item.first_column + COLUMNS == DIM;
+  RopeMean rope;
+  State state;
+  for (; acquire(shared, state.stage, state.phase); state.advance()) {
     Stage& stage = shared.stages[state.stage];
     fence_proxy_async();  // The producers never see their copies land, so they cannot fence them.
     wgmma_fence();
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-#pragma unroll
-      for (int tile = 0; tile < BLOCK_TILES; ++tile) {
-        u32 a = stage.probs[tile].grad_logits.k_major(slice), b = stage.keys[0].mn_major(slice);
-        wgmma<Element, Element, false, true>(acc[tile], a, b, true);
-      }
-      correction.add(stage, shared, slice);
+    for (int at = 0; at < BLOCK_TILES * SLICES; ++at) {
+      int tile = at % BLOCK_TILES, slice = at / BLOCK_TILES;
+      u32 a = stage.probs[tile].grad_logits.k_major(slice), b = stage.keys[0].mn_major(slice);
+      wgmma<Element, Element, false, true>(acc[tile], a, b, true);
     }
     wgmma_commit();
+    if (has_rope) rope.add(stage);
     wgmma_wait();
 #pragma unroll
     for (auto& part : acc) fence_accumulator(part);
-    fence_accumulator(correction.sums);
     release(shared, state.stage);
   }
-  correction.publish(job, item, shared);
+  state.advance();
+  acquire(shared, state.stage, state.phase);
+  if (has_rope) rope.publish(shared);
 #pragma unroll
   for (int tile = 0; tile < BLOCK_TILES; ++tile) {
     int first_head = (item.head_tile + tile) * TILE_HEADS;
-    Element* out = job.grad_q + (u64(item.query) * HEADS + first_head) * DIM + item.first_column;
-    Correction::apply(acc[tile], tile, shared);
-    job.undo_prescale(acc[tile]);
-    write_rows(acc[tile], shared.staging[threadIdx.x / 32 % 4], out, DIM, HEADS - first_head);
+    const float* own = shared.misses + tile * TILE_HEADS + accumulator_row();
+    Element* to = job.grad_q + (u64(item.query) * HEADS + first_head) * DIM + item.first_column;
+    job.write_grad_q(acc[tile], shared.stages[tile].keys, {own[0], own[8]}, to, HEADS - first_head);
   }
 }
