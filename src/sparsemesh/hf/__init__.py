@@ -23,6 +23,7 @@ from sparsemesh.hf.patching import patch  # noqa: E402
 from sparsemesh.hf.quantized.config import ExpertsQuantConfig  # noqa: E402
 from sparsemesh.hf.quantized.loading import watch_loading  # noqa: E402
 from sparsemesh.hf.quantized.saving import watch_saving  # noqa: E402
+from sparsemesh.hf.resuming import watch_resuming  # noqa: E402
 from sparsemesh.hf.sparse.teaching import indexer_loss  # noqa: E402
 
 ExpertsInterface.register(NAME, experts_forward)
@@ -30,6 +31,7 @@ watch_models()
 watch_adapters()
 watch_loading()
 watch_saving()
+watch_resuming()
 
 
 def __getattr__(name: str) -> object:

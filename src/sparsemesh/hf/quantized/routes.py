@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from sparsemesh.hf.quantized.stored import Stored
 
@@ -56,6 +57,17 @@ class Route(NamedTuple):
         found = converter.convert(self.name, model=model, config=model.config)[name]
         made: Tensor = found[0] if isinstance(found, list) else found
         return made
+
+
+def conversions_of(model: Any) -> list[Any]:
+    """Those that it was loaded with, or else its family's. Saving undoes them."""
+    return getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model, add_legacy=False)
+
+
+def in_stored_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's tensors, as saving would name and split them."""
+    stored: dict[str, Tensor] = loading.revert_weight_conversion(model, state)
+    return stored
 
 
 def find_routes(model: Any, conversions: list[Any], weights: Iterable[Stored], own: set[str]) -> dict[str, Route]:

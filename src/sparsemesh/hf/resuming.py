@@ -1,0 +1,74 @@
+"""`load_state_dict` of what `save_pretrained` wrote, which is how `Trainer` resumes and loads its best model.
+
+A checkpoint has other names than its model, and one tensor for each expert. Left to itself, `load_state_dict` skips
+those, and training goes on from their untrained weights.
+"""
+
+import json
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from sparsemesh.hf.experts.forward import asks
+from sparsemesh.hf.experts.packed import SCALES, packings
+from sparsemesh.hf.quantized.routes import Route, conversions_of, find_routes, in_stored_form
+from sparsemesh.hf.quantized.stored import Stored
+from sparsemesh.hf.sparse.patching import family_of
+
+_UNREADABLE = "deepseek_v4"
+"""`Trainer` reads a checkpoint's config as a plain PreTrainedConfig, which refuses this family's kinds of layer."""
+
+
+def watch_resuming() -> None:
+    """Wrap both steps. A model that stock can resume passes through, unless it asks for our experts or is patched."""
+    models: Any = PreTrainedModel
+    configs: Any = PreTrainedConfig
+    load, read = models.load_state_dict, configs.from_json_file.__func__
+
+    @wraps(load)
+    def load_state_dict(model: Any, *arguments: Any, **named: Any) -> Any:
+        if model.config.model_type != _UNREADABLE and not any(asks(x) or family_of(x) for x in model.modules()):
+            return load(model, *arguments, **named)
+        with model.register_load_state_dict_pre_hook(_convert):  # After the hook that decodes quantized weights.
+            return load(model, *arguments, **named)
+
+    @wraps(read)
+    def from_json_file(kind: type, json_file: Any) -> Any:
+        if kind is PreTrainedConfig and json.loads(Path(json_file).read_bytes()).get("model_type") == _UNREADABLE:
+            kind = CONFIG_MAPPING[_UNREADABLE]
+        return read(kind, json_file)
+
+    models.load_state_dict, configs.from_json_file = load_state_dict, classmethod(from_json_file)
+
+
+@torch.no_grad()
+def _convert(model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
+    own = model.state_dict()
+    if not (foreign := state.keys() - own.keys()):
+        return
+    routes, used = _routes(model, own), set[str]()
+    for name, route in routes.items():
+        keys = {each.data for each in route.all_weights}
+        if name in state or foreign.isdisjoint(keys):
+            continue
+        parts = {key: state[key] for key in keys & foreign}
+        if len(parts) < len(keys):  # The others lie in another file of the checkpoint, and stay as the model has them.
+            made = {each: own[each].cpu() for each in routes if routes[each] is route}
+            parts = in_stored_form(model, made) | {key: each.cpu() for key, each in parts.items()}
+        state[name] = parts[keys.pop()] if route.converter is None else route.convert(name, model, parts)
+        used |= parts.keys() & foreign
+    for key in used:
+        del state[key]
+
+
+def _routes(model: nn.Module, own: dict[str, Tensor]) -> dict[str, Route]:
+    """From all the names that saving would write, since some renamings depend on which others there are."""
+    modules = model.named_modules()
+    packed = {f"{path}.{name}{end}" for path, each in modules for name in packings(each) for end in ("", SCALES)}
+    shapes = {name: torch.empty(each.shape, device="meta") for name, each in own.items() if name not in packed}
+    stored = [Stored(key, key) for key in in_stored_form(model, shapes)]
+    return find_routes(model, conversions_of(model), stored, set())

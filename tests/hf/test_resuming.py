@@ -1,0 +1,56 @@
+"""Going on from what `save_pretrained` wrote, as `Trainer` does, with `load_state_dict`."""
+
+import copy
+import os
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from families import tiny
+from safetensors.torch import load_file
+from sparse_models import GROUPED_MODELS, MODELS, batch, build, needs
+
+from sparsemesh import hf
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+
+
+def reloaded(model, folder, **options):
+    """The names of the weights that did not come back."""
+    expected = copy.deepcopy(model.state_dict())
+    model.save_pretrained(folder, **options)
+    for each in model.parameters():
+        each.data += 1
+    for file in folder.glob("*.safetensors"):
+        model.load_state_dict(load_file(file), False)
+    return [name for name, each in model.state_dict().items() if not torch.equal(each, expected[name])]
+
+
+@pytest.mark.parametrize("kind", [*MODELS, *GROUPED_MODELS])
+def test_a_patched_model_gets_every_weight_back(kind, tmp_path):
+    assert reloaded(hf.patch(build(kind)), tmp_path) == []
+
+
+def test_the_experts_of_a_layer_may_lie_in_several_files_and_other_models_are_left_alone(tmp_path):
+    model = tiny("qwen3_moe")
+    assert any("experts" in name for name in reloaded(model, tmp_path / "stock"))
+    model.set_experts_implementation("sparsemesh")
+    expert = model.model.layers[-1].mlp.experts.down_proj[0]
+    assert reloaded(model, tmp_path / "ours", max_shard_size=3 * expert.nbytes) == []
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("kind", [needs("deepseek_v4")])
+def test_a_resumed_trainer_ends_where_an_unbroken_one_does(kind, tmp_path):
+    def train(name, resume=None):
+        arguments = transformers.TrainingArguments(
+            tmp_path / name, max_steps=2, save_steps=1, learning_rate=1e-2, use_cpu=True, report_to="none"
+        )
+        model, rows = hf.patch(build(kind)), [{"input_ids": ids, "labels": ids} for ids in batch(length=9)[0]]
+        transformers.Trainer(model, arguments, train_dataset=rows).train(resume)
+        return model.state_dict()
+
+    with mock.patch.dict(os.environ):  # Trainer leaves its settings there.
+        unbroken = train("unbroken")
+        torch.testing.assert_close(train("resumed", str(tmp_path / "unbroken" / "checkpoint-1")), unbroken)
