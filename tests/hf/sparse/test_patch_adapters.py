@@ -10,7 +10,18 @@ import torch
 from adapted import assert_match
 from quantized_models import rewrite
 from shipped import FP8, block_fp8, checkpoint, load, unpacked
-from sparse_models import MODELS, assert_close, assert_same, batch, build, needs, outputs, pair, same_choices
+from sparse_models import (
+    GROUPED_MODELS,
+    MODELS,
+    assert_close,
+    assert_same,
+    batch,
+    build,
+    needs,
+    outputs,
+    pair,
+    same_choices,
+)
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config
 
 from sparsemesh.hf import patch
@@ -123,6 +134,14 @@ def test_an_fp8_checkpoint_trains_lora_with_its_experts_packed(kind, fp8_folder)
     stock, ours = adapt(unpacked(model)), adapt(patch(model))
     assert has_packed(ours)
     compare(stock, ours)
+
+
+@pytest.mark.parametrize("kind", {"qwen4"}.intersection(GROUPED_MODELS))
+def test_an_fp8_checkpoint_without_experts_loads_the_same_way(kind, fp8_folder):
+    with pytest.warns(RuntimeWarning, match="has no experts"):
+        model = type(build(kind)).from_pretrained(fp8_folder, experts_implementation="sparsemesh")
+    assert not hasattr(model, "hf_quantizer")
+    assert_same(outputs(patch(copy.deepcopy(model)), IDS, MASK), outputs(model, IDS, MASK))
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32"])

@@ -27,6 +27,11 @@ def _may_have_experts(config: Any) -> bool:
     return hasattr(module, "use_experts_implementation")
 
 
+def _has_indexer(config: Any) -> bool:
+    """`patch` takes such a model even without experts, but not in the classes of transformers' quantizers."""
+    return "indexed_attention" in (getattr(config, "layer_types", None) or ())
+
+
 def holder_of(config: Any) -> Any:
     """The config that has the `quantization_config`, or is to. Some families keep it in their text model's."""
     text = config.get_text_config(decoder=True)
@@ -65,7 +70,7 @@ def choose(config: Any, quantization_config: Any) -> Scheme | None:
         or stored.get("dequantize")
         or (given and (given.get("dequantize") or method_of(given) != method_of(stored)))
         or method_of(stored) == "bitsandbytes"  # It leaves the experts in 16 bits.
-        or not any(map(_may_have_experts, _configs(config)))
+        or not any(_may_have_experts(each) or _has_indexer(each) for each in _configs(config))
     ):
         return None
     scheme = scheme_of(stored)
