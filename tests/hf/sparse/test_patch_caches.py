@@ -5,7 +5,19 @@ from itertools import pairwise
 
 import pytest
 import torch
-from sparse_models import LATENT, LENGTH, MODELS, Reads, assert_close, batch, closest_call, needs, pair, shared_pair
+from sparse_models import (
+    LATENT,
+    LENGTH,
+    MODELS,
+    SKIPS_PADDING,
+    Reads,
+    assert_close,
+    batch,
+    closest_call,
+    needs,
+    pair,
+    shared_pair,
+)
 from transformers import DynamicCache, StaticCache
 
 from sparsemesh.hf.sparse import indexer, padding
@@ -96,6 +108,15 @@ def test_a_cache_can_be_cropped_forked_and_thinned():
     assert_close(in_pieces(ours, ids, mask, cache, (30, LENGTH)), expected[:, 30:])
     deep.batch_select_indices(torch.tensor([2, 0]))
     assert_close(in_pieces(ours, ids[[2, 0]], mask[[2, 0]], deep, (25, 26, LENGTH)), expected[[2, 0], 25:])
+
+
+@pytest.mark.skipif(not SKIPS_PADDING, reason="older releases keep a DynamicCache's length")
+def test_a_dynamic_cache_that_held_padding_can_be_reset():
+    (stock, ours), (ids, mask) = shared_pair("deepseek_v32"), batch((5, 0))
+    ours(ids, attention_mask=batch((4, 9))[1], past_key_values=(cache := new_cache(ours)))
+    cache.reset()
+    found = in_pieces(ours, ids, mask, cache, (0, 20, LENGTH))
+    assert_close(found[mask.bool()], stock(ids, attention_mask=mask).logits[mask.bool()])
 
 
 @every_model

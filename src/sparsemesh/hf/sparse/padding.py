@@ -62,7 +62,8 @@ def read_padding(mask: Tensor | None, new: Tensor, cache: Any, is_marked: bool) 
     If the KV cache `is_marked` where it was padded, the mask is held to that.
     """
     seen = 0 if cache is None else cache.get_seq_length()
-    was_left, was_right = getattr(cache, _RECORD, (False, False))
+    is_empty = not isinstance(seen, Tensor) and seen == 0  # A cache that was reset still has its record.
+    was_left, was_right = (False, False) if is_empty else getattr(cache, _RECORD, (False, False))
     if mask is None:
         if was_left or was_right:
             require(torch.as_tensor(seen == 0), "the KV cache holds padding: pass attention_mask with every call")
