@@ -64,6 +64,7 @@ def test_one_rank_stands_for_all_where_two_share_a_port():
     assert short.seconds == pytest.approx(full.seconds, rel=0.02)
     assert short.exposed == pytest.approx(full.exposed, rel=0.03)
     assert full.exposed > full.seconds / 2
+    assert not [note for note in short.notes if "NaN" in note]  # The ranks of cp compare their batches.
     assert short.peak_bytes == pytest.approx(full.peak_bytes, rel=0.01)
 
 

@@ -12,6 +12,7 @@ import torch
 
 _SIMULATOR = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INTEGRATION = f"{_PACKAGE}hf{os.sep}"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
@@ -59,6 +60,14 @@ def remoteness(file: str) -> int:
 def nearest(lines: list[Line]) -> Line:
     """Of a stack's lines, innermost first, the one that says most to the user."""
     return min(lines, key=lambda line: remoteness(line.file))
+
+
+def is_called_by_integration() -> bool:
+    """Whether the running op was called by our own code for transformers, and not by the program or its model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and remoteness(frame.f_code.co_filename) == 2:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_INTEGRATION)
 
 
 def calling_line() -> Line:

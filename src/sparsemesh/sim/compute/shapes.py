@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from sparsemesh.sim.compute import layouts
 from sparsemesh.sim.errors import NoValueError
-from sparsemesh.sim.source import calling_line
+from sparsemesh.sim.source import calling_line, is_called_by_integration
 
 MOST_KEPT = 4 * 2**20
 """The bytes of an integer tensor with values."""
@@ -131,7 +131,8 @@ class Shapes:
         """A float can only be reported, so NaN will do. An integer or a truth value would steer the program."""
         if not tensor.dtype.is_floating_point:
             raise needs_values(f"this {str(tensor.dtype).removeprefix('torch.')} tensor")
-        self._note(f"a value that is read at {calling_line()} is NaN")
+        if not is_called_by_integration():  # Its checks pass on NaN, and the program sees none.
+            self._note(f"a value that is read at {calling_line()} is NaN")
         return math.nan
 
     def _is_bookkeeping(self, tensor: Tensor, room: int = 1) -> bool:
