@@ -203,6 +203,7 @@ def test_going_round_the_models_call_is_refused():
 @pytest.mark.parametrize(("kind", "settings", "cause"), [
     ("dots3_note", {"use_dsa": False}, "layer_types are full_attention and sliding_attention"),
     ("deepseek_v4", {"compress_rates": {SELECTING: 20, COARSE: 30}}, "compress_rates are above the selector's 16"),
+    ("glm5_next", {"index_kpool": 20, "index_topk": 20}, "index_kpool is above the selector's 16"),
 ])  # fmt: skip
 def test_a_config_that_we_cannot_run_keeps_its_attention_and_says_so(kind, settings, cause):
     if kind not in MODELS:
@@ -210,4 +211,8 @@ def test_a_config_that_we_cannot_run_keeps_its_attention_and_says_so(kind, setti
     with pytest.warns(RuntimeWarning, match=f"keeps transformers' own attention.*{cause}"):
         stock, ours = pair(kind, **settings)
     assert not is_patched(ours)
-    assert_close(ours(IDS).logits, stock(IDS).logits)
+    ids, mask = batch((0, 3))
+    padded = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    assert_close(ours(ids, **padded).logits, stock(ids, **padded).logits)
+    with pytest.raises(ValueError, match=f"give each document its own row.*{cause}"):
+        ours(ids, position_ids=torch.arange(ids.shape[1])[None] % 20)

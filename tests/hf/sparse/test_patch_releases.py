@@ -89,3 +89,5 @@ def test_a_family_that_is_too_old_keeps_its_attention_and_says_so(monkeypatch):
         model = patch(build("glm_moe_dsa"))
     assert not is_patched(model)
     assert model.config._experts_implementation == "sparsemesh"
+    with pytest.raises(ValueError, match=r"give each document its own row.*transformers>=9\.0"):
+        model(torch.ones(1, 4, dtype=torch.int64), cu_seq_lens_q=torch.tensor([0, 1, 4]))

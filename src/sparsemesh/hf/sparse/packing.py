@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.hf.sparse.documents import Documents, documents_from
 from sparsemesh.hf.sparse.padding import can_wait, require
+from sparsemesh.hf.sparse.releases import cache_in
 
 MARKERS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 _NO_CACHE = "packed documents cannot share a KV cache: pass none, or give each document its own row"
@@ -37,6 +38,19 @@ def read_documents(call: Mapping[str, Any], new: Tensor, real: Tensor | None, ha
         require(~begins.any(), f"position_ids start anew within a row, and {_NO_CACHE}" if has_cache else _NOT_READ)
         return None
     return _documents(begins, new, real) if begins.any() else None
+
+
+def refuse_documents(message: str, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook on a stack of layers that keeps transformers' attention, in which packed documents would meet."""
+    call = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False)) | kwargs
+    new = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    if new is None or cache_in(call) is not None:
+        return
+    if (documents := read_documents(call, new, None, has_cache=False)) is not None:
+        mask, begins = call.get("attention_mask"), documents.origins.diff() != 0
+        if isinstance(mask, Tensor) and mask.shape == new.shape[:2]:
+            begins = begins & (mask[:, 1:] * mask[:, :-1] != 0).to(begins.device)
+        require(~begins.any(), message)
 
 
 def _restarts(positions: Tensor, is_bare: bool) -> Tensor:

@@ -17,31 +17,48 @@ from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.sparse import families
 from sparsemesh.hf.sparse.family import Family
+from sparsemesh.hf.sparse.packing import refuse_documents
 
 OLDEST_TESTED, NEWEST_TESTED = "5.17.0", "5.27.1"
 """Under any other release of transformers, `patch` first tries itself on a miniature of the model."""
 _FAMILY = "_sparsemesh_family"
-_STAYS = "keeps transformers' own attention, which is quadratic and can let packed documents meet"
+_GUARDED = "_sparsemesh_guarded"
+_STAYS = "keeps transformers' own attention, which is quadratic and takes no packed documents"
 
 
 def sparse_decoders(model: nn.Module) -> dict[nn.Module, Family]:
     """The stacks of layers whose attention `patch` switches."""
-    modules = list(model.modules())
-    with _blaming_the_release():
-        found = [_family_named(name) for name in _names_in(modules)]
-    decoders = {each: family for family in found for each in modules if isinstance(each, family.decoder)}
-    for decoder, family in list(decoders.items()):
-        if not family.is_sparse(decoder.config):
-            del decoders[decoder]
-        elif cause := family.obstacle(decoder.config):
-            warn_once(f"{type(decoder).__name__} {_STAYS}, as {cause}")
-            del decoders[decoder]
-    return decoders
+    return _survey(model)[0]
+
+
+def _survey(model: nn.Module) -> tuple[dict[nn.Module, Family], dict[nn.Module, str]]:
+    """Those, and the ones whose sparse attention it cannot switch, each with a sentence that says why."""
+    modules, decoders, kept = list(model.modules()), dict[nn.Module, Family](), dict[nn.Module, str]()
+    for name in sorted({name for each in modules for name in _packages(each)} & families.SINCE.keys()):
+        if Version(transformers.__version__).release < Version(since := families.SINCE[name]).release:
+            stacks = (each for each in modules if name in _packages(each) and "embed_tokens" in each._modules)
+            kept |= dict.fromkeys(stacks, f"{name} {_STAYS}; install transformers>={since}")
+            continue
+        with _blaming_the_release():
+            family = _family_named(name)
+        for decoder in (each for each in modules if isinstance(each, family.decoder) and family.is_sparse(each.config)):
+            if cause := family.obstacle(decoder.config):
+                kept[decoder] = f"{type(decoder).__name__} {_STAYS}, as {cause}"
+            else:
+                decoders[decoder] = family
+    return decoders, kept
 
 
 def patch_attention(model: nn.Module) -> bool:
     """Switch sparse attention and the experts beside it, or raise and switch nothing. False if there is none."""
-    if not (decoders := sparse_decoders(model)):
+    decoders, kept = _survey(model)
+    for decoder, sentence in kept.items():
+        warn_once(sentence)
+        if experts_of(decoder) and _GUARDED not in vars(decoder):  # Without experts, `patch` refuses the model.
+            refusal = partial(refuse_documents, f"give each document its own row: {sentence}")
+            decoder.register_forward_pre_hook(refusal, with_kwargs=True)
+            vars(decoder)[_GUARDED] = True
+    if not decoders:
         return False
     _check_quantizers(list(model.modules()))
     if transformers.__version__ not in (OLDEST_TESTED, NEWEST_TESTED):
@@ -65,14 +82,8 @@ def _family_named(name: str) -> Family:
     return family
 
 
-def _names_in(modules: list[nn.Module]) -> Iterator[str]:
-    kinds = {kind for each in modules for kind in type(each).__mro__}
-    packages = {part for kind in kinds for part in kind.__module__.split(".")}
-    for name in sorted(packages & families.SINCE.keys()):
-        if Version(transformers.__version__).release >= Version(since := families.SINCE[name]).release:
-            yield name
-        else:
-            warn_once(f"{name} {_STAYS}; install transformers>={since}")
+def _packages(module: nn.Module) -> set[str]:
+    return {part for kind in type(module).__mro__ for part in kind.__module__.split(".")}
 
 
 def _check_quantizers(modules: list[Any]) -> None:
