@@ -17,9 +17,6 @@ def _rank(cases):
     mesh = init_device_mesh("cpu", (3,), mesh_dim_names=("cp",))
     with pytest.raises(ValueError, match=r"unless sparsemesh\.hf\.patch comes first"):
         hf.parallelize(build("deepseek_v32"), mesh)
-    if GROUPED_MODELS:
-        with pytest.raises(ValueError, match="ple_layer_ids"):
-            hf.parallelize(hf.patch(build("qwen4_exp")), mesh)
     errors = {}
     for kind, (model, expected) in cases.items():
         hf.parallelize(model, mesh)
@@ -32,9 +29,7 @@ def _rank(cases):
 
 
 def test_every_family_gives_one_devices_loss_and_gradients():
-    models = {kind: for_training(build(kind)) for kind in MODELS}
-    for kind in GROUPED_MODELS:
-        models[kind] = for_training(build(kind, **{"ple_layer_ids": None} if kind == "qwen4_exp" else {}))
+    models = {kind: for_training(build(kind)) for kind in (*MODELS, *GROUPED_MODELS)}
     # Stock's Kolibri selects wrongly with padding on the right. test_patch_grouped.py holds ours to unpadded rows.
     oracles = {kind: hf.patch(model) if kind == "kolibri1_1" else model for kind, model in models.items()}
     expected = {kind: on_one_device(model) for kind, model in oracles.items()}

@@ -25,6 +25,8 @@ from sparsemesh.ring.recurrence import by_heads
 
 _CALL = "sequence_mixing"
 _CONVOLUTION = "causal_conv1d_fn"
+_N_GRAMS = "ple_embedding"
+"""In Qwen4, a layer that has this embeds n-grams of tokens and convolves them. It has no recurrence."""
 _FIRST_MAMBA, _CHANNEL_GROUPS = "mamba_scan_forward", 64
 Function = Callable[..., Any]
 
@@ -75,6 +77,13 @@ def _selective_scan(
 
     grouped = (each.mT.unflatten(2, (groups, -1)) for each in (x, dt, gate))
     return by_heads(recur, plan, *grouped, b[:, :, None], c[:, :, None], like=0).flatten(2).mT
+
+
+def _embed_n_grams(embedding: Any, ids: Tensor, cache: None, **options: Any) -> Tensor:
+    """Before a document's start the halo has zeros, and these must stand for the end-of-text token."""
+    end, stock = embedding.eos_token_id, partial(class_before_fsdp(embedding).forward, embedding)
+    plan, reach = options[_CALL].plan, embedding.context_len
+    return with_halo(lambda rows: stock(rows[..., 0] + end, cache), plan, (ids - end)[..., None], reach)
 
 
 _RECURRENCES: dict[str, Function] = {
@@ -139,6 +148,8 @@ def shard_mixers(decoder: nn.Module) -> None:
                 home[name] = _Switch(name, home[name])
         if has_hub_kernel(mixer):
             vars(mixer).pop("forward", None)
+        if embedding := mixer._modules.get(_N_GRAMS):
+            embedding.forward = partial(_embed_n_grams, embedding)
         if _FIRST_MAMBA in home:
             for layer in (each for each in decoder.modules() if mixer in each.children()):
                 layer.register_forward_pre_hook(_plan_as_mask, with_kwargs=True)
@@ -160,7 +171,8 @@ def _before(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _after(mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
-    if missed := sorted((_home(mixer).keys() & {_CONVOLUTION, *_RECURRENCES}) - kwargs[_CALL].seen):
+    needed = {_CONVOLUTION} if _N_GRAMS in mixer._modules else {_CONVOLUTION, *_RECURRENCES}
+    if missed := sorted((_home(mixer).keys() & needed) - kwargs[_CALL].seen):
         raise ValueError(
             f"{type(mixer).__name__} ran without transformers' {missed[0]}, and so saw only this rank's tokens: "
             "load the model with no other kernel for that layer, or leave `cp` out of the mesh"

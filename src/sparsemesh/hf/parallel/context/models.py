@@ -85,8 +85,6 @@ def _obstacles(model: PreTrainedModel) -> Iterator[str]:
         yield f"it has layers of {' and '.join(sorted(layers))}{unless}"
     if unfit := next((each for each in mixers if not can_shard(each)), None):
         yield f"its {type(unfit).__name__} is a convolution or a recurrence over the tokens that we cannot shard"
-    if getattr(config, "ple_layer_ids", None):
-        yield "its embeddings of n-grams would see only each rank's own tokens (ple_layer_ids)"
     if getattr(config, "attn_logit_softcapping", None):
         yield "its attention has capped scores (attn_logit_softcapping)"
     # Cross-attention is not causal either, but runs only on tensors that `shard_batch` refuses.
