@@ -222,6 +222,8 @@ class _Planes(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.topk:
             self.scores = args[0]
+        elif function is torch.Tensor.amax:
+            self.in_blocks = args[0]
         return function(*args, **kwargs or {})
 
 

@@ -18,17 +18,33 @@ def planes(stock, ids):
         forward = inspect.unwrap(type(indexer).forward)  # Without its `no_grad`.
         with _Planes() as seen:
             chosen = forward(indexer, *args, **kwargs)
-        scores.append(seen.scores)
+        scores.append(seen)
         return chosen
 
     stock.set_attn_implementation("eager")
-    owners = [each for each in stock.modules() if getattr(each, "indexer", None) is not None]
-    hooks = [each.register_forward_hook(lambda _, __, out: weights.append(out[1].detach().sum(1))) for each in owners]
+    owners = [each for name, each in stock.named_modules() if name.endswith(".self_attn") and indexers_in(each)]
+    hooks = [each.register_forward_hook(lambda _, __, out: weights.append(out[1].detach())) for each in owners]
     with _replacing(stock, scoring):
         stock(input_ids=ids, use_cache=False)
     for hook in hooks:
         hook.remove()
-    return list(zip(weights, scores, strict=True))
+    return [_aligned(*indexers_in(owner), *each) for owner, *each in zip(owners, weights, scores, strict=True)]
+
+
+def indexers_in(layer):
+    return [each for name, each in layer.named_modules() if name.endswith("indexer")]
+
+
+def _aligned(indexer, weights, seen):
+    """Both as `[1 or kv_heads, t, n]`, with no weight on what the indexer has not chosen."""
+    tokens = weights.shape[2]
+    if hasattr(indexer, "block_size"):
+        scores = seen.in_blocks[0].flatten(2)[..., :tokens] * indexer.head_dim**-0.5
+        return weights[0].unflatten(0, (len(scores), -1)).sum(1), scores
+    if hasattr(indexer, "compress_rate"):
+        return weights.sum(1)[..., tokens:], seen.scores
+    pool, places = getattr(indexer, "index_kpool", getattr(indexer, "compress_ratio", 1)), torch.arange(tokens)
+    return weights.sum(1) * (places // pool < (places[:, None] + 1) // pool), seen.scores[..., places // pool]
 
 
 def by_stock(stock, documents, unlabelled=0):
@@ -37,9 +53,9 @@ def by_stock(stock, documents, unlabelled=0):
     for ids in documents:
         layers, counted = planes(stock, ids[None]), slice(max(unlabelled - 1, 0), -1)
         for weights, scores in layers:
-            target, unseen = weights / weights.sum(2, keepdim=True), weights == 0
-            logs = scores.masked_fill(unseen, -torch.inf).log_softmax(2).masked_fill(unseen, 0)
-            total = total + (target.xlogy(target) - target * logs)[0, counted].sum() / len(layers)
+            target, unseen = (weights / weights.sum(2, keepdim=True)).nan_to_num(), weights == 0
+            logs = scores.masked_fill(unseen, -1e30).log_softmax(2).masked_fill(unseen, 0)
+            total = total + (target.xlogy(target) - target * logs).mean(0)[counted].sum() / len(layers)
         count += len(ids[counted])
     named = {name: each for name, each in stock.named_parameters() if ".indexer." in name}
     grads = torch.autograd.grad(total / count, list(named.values()))

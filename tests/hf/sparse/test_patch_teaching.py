@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from forked import needs_fork, torchrun
-from sparse_models import COMMON, LATENT_MODELS, MODELS, batch, build
+from sparse_models import COMMON, GROUPED_MODELS, MODELS, batch, build
 from taught import assert_alike, by_stock, gradients, learner, taught
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.utils.rnn import pad_sequence
@@ -20,9 +20,8 @@ from sparsemesh import hf
 from sparsemesh.hf.sparse import attention
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
-UNFIT = [kind for kind in ("glm5_next", "deepseek_v4") if kind in MODELS]
-FIT = ["deepseek_v32", "glm_moe_dsa", "axk2", "hy_v4", "hy_v4_vl", "mistral_large4", "dots3_note"]
-FIT = [kind for kind in FIT if kind in LATENT_MODELS]
+UNFIT = [kind for kind in GROUPED_MODELS if kind == "kolibri1_1"]
+FIT = [*MODELS, *(kind for kind in GROUPED_MODELS if kind in ("qwen4_exp", "minimax_m3_vl"))]
 SHARING = "glm_moe_dsa"
 """Its second layer takes the choice of the first."""
 LONG, SHORT = batch(length=23)[0]
@@ -53,7 +52,9 @@ def expected(kind):
 def test_the_indexers_learn_from_padded_and_packed_batches_and_nothing_else_changes(kind, monkeypatch):
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 30)
     model, frozen = learner(kind), hf.patch(build(kind)).train()
-    for given in (padded(side="left"), packed(), padded() | {"use_cache": False}):
+    # MiniMax-M3's blocks count from the first column, so padding on the left changes what it selects.
+    side = "right" if kind == "minimax_m3_vl" else "left"
+    for given in (padded(side=side), packed(), padded() | {"use_cache": False}):
         assert_alike(taught(model, **given), expected(kind))
     (loss := frozen(**given).loss).backward()
     assert torch.equal(model(**given).loss, loss)

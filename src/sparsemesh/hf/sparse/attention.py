@@ -12,7 +12,7 @@ from sparsemesh.hf.sparse.absorbing import check_absorbable, matrix_of
 from sparsemesh.hf.sparse.by_head import by_head
 from sparsemesh.hf.sparse.cache import add_latent, layer_of, mark_padding
 from sparsemesh.hf.sparse.documents import Documents
-from sparsemesh.hf.sparse.lesson import LESSON
+from sparsemesh.hf.sparse.lesson import Attended, lesson_in
 from sparsemesh.hf.sparse.padding import Layout, Padding
 from sparsemesh.hf.sparse.releases import cache_in
 from sparsemesh.hf.sparse.rotary import Angles, rotate
@@ -62,10 +62,9 @@ class LatentAttention(nn.Module):
         latents = self.latents(hidden_states, q, angles, layout, named)
         to_choose = hidden_states, for_indexer, angles, layout, latents.layer, latents.seen
         chosen, teach, student = prev_topk_indices, None, []
-        if self.indexer is not None and (lesson := named.get(LESSON)) is not None:
-            lesson.check(layout, has_all_heads=q.shape[2] == self.num_heads)
+        if self.indexer is not None and (lesson := lesson_in(named, layout, q.shape[2] == self.num_heads)):
             chosen, index = self.indexer(*to_choose, True)
-            teach, student = partial(lesson.teach, index.keys, index.scale), [index.q, index.weights, lesson.counted]
+            teach, student = partial(lesson.teach, index), lesson.by_query(index)
         elif self.indexer is not None:
             chosen = self.indexer(*to_choose)
         if chosen is None:
@@ -141,10 +140,12 @@ def _absorbed(
     sinks: Any = getattr(module, "sinks", None)
     sinks = sinks.to_local() if hasattr(sinks, "to_local") else sinks
     out = with_sinks(by_head(mixed, to_values.mT), lse, sinks)
-    if teach is None:
-        return out
-    whole_lse = lse if sinks is None else lse.detach().logaddexp(sinks.detach())
-    return teach(*student, q, latents, whole_lse, chosen, module.scaling, out)
+    return out if teach is None else teach(Attended(q, latents, whole_lse(lse, sinks), module.scaling), out, *student)
+
+
+def whole_lse(lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """The log-sum-exp with the sinks, and without a graph."""
+    return lse.detach() if sinks is None else lse.detach().logaddexp(sinks.detach())
 
 
 def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:

@@ -5,6 +5,7 @@ begin where they should. The chosen positions are then moved back to the KV cach
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from sparsemesh.hf.sparse.cache import add_index_rows, pooled_keys
 from sparsemesh.hf.sparse.documents import Documents
-from sparsemesh.hf.sparse.lesson import Index
+from sparsemesh.hf.sparse.lesson import Index, learning
 from sparsemesh.hf.sparse.padding import Layout, Padding
 from sparsemesh.hf.sparse.rotary import Angles, rotate
 from sparsemesh.hf.sparse.within import select_within
+from sparsemesh.sparse import reference
 from sparsemesh.sparse.api import pool_keys, select_keys
 
 
@@ -67,7 +69,7 @@ class TokenIndexer(_LatentIndexer):
 
         If it `learns`, also the `Index` of the new tokens.
         """
-        with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
+        with learning(learns):
             hidden = hidden.detach()
             q, weights = self.queries(hidden, given.detach()), self.head_weights(hidden)
             new = self.new_keys(hidden, q)
@@ -83,7 +85,7 @@ class TokenIndexer(_LatentIndexer):
                 positions = _count_from(seen - layout.start, hidden.shape[1], hidden)
                 _put(keys, positions, take(new, positions + layout.start[:, None] - seen))
             chosen = self.choose(weights.detach(), q.detach(), keys, layout, seen, 1, False)
-        return (chosen, Index(q, weights, new, self.softmax_scale)) if learns else chosen
+        return (chosen, Index(q, weights, new, self.softmax_scale, chosen)) if learns else chosen
 
     def rotated(self: Any, x: Tensor, angles: Angles) -> Tensor:
         """Of `x [batch, t, heads, dim]`."""
@@ -100,21 +102,54 @@ class PoolIndexer(_LatentIndexer):
         """The columns that each cached token lends to the pooled keys."""
         return -(-int(self.head_dim) // int(self.index_kpool))
 
-    @torch.no_grad()
     def forward(
-        self: Any, hidden: Tensor, given: Tensor, angles: None, layout: Layout, layer: Any, seen: int | Tensor
-    ) -> Tensor:
-        """The rows of the KV cache that each query attends to."""
-        q, pool, bias = self.queries(hidden, given), self.index_kpool, self.index_kpool_compress_ape
-        gates = F.linear(hidden, self.index_kpool_compress_gate).to(q.dtype)
-        rows = torch.cat((self.new_keys(hidden, q), gates), 2)
-        if isinstance(layout, Documents):
-            keys = _pooled(layout.gathered(rows), layout.pools(pool)[0], bias)
-        else:
-            keys = _with_new_pools(rows, bias, layout, layer, seen)
-        tail = self.index_kpool_always_select_tail
-        chosen: Tensor = self.choose(self.head_weights(hidden), q, keys, layout, seen, pool, tail)
-        return chosen
+        self: Any, hidden: Tensor, given: Tensor, angles: None, layout: Layout, layer: Any, seen: int | Tensor,
+        learns: bool = False,
+    ) -> Any:  # fmt: skip
+        """The rows of the KV cache that each query attends to. If it `learns`, also the `Index` of the new tokens."""
+        pool, bias, tail = self.index_kpool, self.index_kpool_compress_ape, self.index_kpool_always_select_tail
+        with learning(learns):
+            hidden = hidden.detach()
+            q, weights = self.queries(hidden, given.detach()), self.head_weights(hidden)
+            gates = F.linear(hidden, self.index_kpool_compress_gate).to(q.dtype)
+            rows = torch.cat((self.new_keys(hidden, q), gates), 2)
+            if isinstance(layout, Documents):
+                rows = layout.gathered(rows)
+        with torch.no_grad():
+            if isinstance(layout, Documents):
+                keys = _pooled(rows.detach(), layout.pools(pool)[0], bias)
+            else:
+                keys = _with_new_pools(rows.detach(), bias, layout, layer, seen)
+            chosen = self.choose(weights.detach(), q.detach(), keys, layout, seen, pool, tail)
+        if not learns:
+            return chosen
+        keys, listed = by_token(partial(_pooled_with_graph, rows, bias=bias), pool, rows.shape[1], layout, chosen)
+        return chosen, Index(q, weights, keys, self.softmax_scale, listed)
+
+
+def by_token(
+    pooled: Callable[[Tensor], Tensor], pool: int, tokens: int, layout: Layout, chosen: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each token's pool's key, and the `chosen` tokens without those of a pool that is not yet whole.
+
+    A loss over those tokens has the gradient of one over their pools. `pooled` makes keys from their members' rows.
+    """
+    batch, device = len(chosen), chosen.device
+    places, count = torch.arange(tokens, device=device), tokens // pool
+    if isinstance(layout, Documents):
+        members, origins, rows, own = layout.pools(pool)[0], layout.origins, layout.rows, layout.own_origins()
+        numbers = origins // pool + (places - origins) // pool
+    else:
+        rows, own = places, places.new_zeros(batch, 1) if layout.start is None else layout.start[:, None]
+        members, numbers = own[..., None] + places[: count * pool].view(count, pool), (places - own) // pool
+    keys = F.pad(pooled(members), (0, 0, 0, 1))  # There may be no whole pool at all.
+    ends = rows + 1 - (rows + 1 - own) % pool
+    return take(keys, numbers.clamp(min=0)), chosen.masked_fill(chosen >= ends[..., None], -1)
+
+
+def _pooled_with_graph(rows: Tensor, members: Tensor, bias: Tensor) -> Tensor:
+    keys, gates = take(rows, members.flatten(1)).chunk(2, 2)
+    return reference.pool_keys(keys, gates, bias)
 
 
 def _pooled(rows: Tensor, members: Tensor, bias: Tensor) -> Tensor:

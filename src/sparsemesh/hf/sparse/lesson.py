@@ -5,6 +5,7 @@ terms are added up as plain values, and the graph of each hangs on its attention
 decoder's output, and so backward reaches it before any layer. It leaves its gradient there for the terms to take.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,24 @@ class Index(NamedTuple):
     q: Tensor
     weights: Tensor
     keys: Tensor
+    """One for each row that attention has."""
     scale: float
+    listed: Tensor
+    """`[batch, t, n]`: the rows that it chose by their scores."""
+
+
+class Attended(NamedTuple):
+    """What the attention made of some queries, in the form that `indexer_loss` takes."""
+
+    q: Tensor
+    kv: Tensor
+    lse: Tensor
+    scale: float
+
+
+def learning(learns: bool) -> torch.set_grad_enabled:
+    """Within this, an indexer has a graph only if it learns."""
+    return torch.set_grad_enabled(learns and torch.is_grad_enabled())
 
 
 class _Gradient:
@@ -82,15 +100,21 @@ class Lesson:
         if isinstance(layout, Documents) and layout.plan is not None and not self._has_labels:
             raise ValueError("across cp, indexer_loss counts the tokens by their labels: give shard_batch labels")
 
+    def by_query(self, index: Index) -> list[Tensor]:
+        """The last arguments of `teach`, which are all `[batch, t, ...]`."""
+        return [index.q, index.weights, index.listed, self.counted]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def teach(
-        self, keys: Tensor, index_scale: float, index_q: Tensor, weights: Tensor, counted: Tensor,
-        q: Tensor, kv: Tensor, lse: Tensor, chosen: Tensor, scale: float, out: Tensor,
+        self, index: Index, attended: Attended, out: Tensor, index_q: Tensor, weights: Tensor, listed: Tensor,
+        counted: Tensor, *, share: float = 1.0,
     ) -> Tensor:  # fmt: skip
-        """Add the term of some of a layer's queries. Go on with what this returns in the place of their `out`."""
-        student = index_q.to(q.dtype), keys.to(q.dtype), weights
-        losses = indexer_loss(*student, q, kv, lse, chosen, scale=scale, index_scale=index_scale)
-        term = losses.where(counted.to(losses.device), 0).sum()
+        """Add a `share` of the term of some of a layer's queries. Go on with the result in the place of their `out`."""
+        q, kv, lse, scale = attended
+        student = index_q.to(q.dtype), index.keys.to(q.dtype), weights
+        kv = kv[:, : index.keys.shape[1]]  # A static KV cache has room to spare.
+        losses = indexer_loss(*student, q, kv, lse, listed, scale=scale, index_scale=index.scale)
+        term = losses.where(counted.to(losses.device), 0).sum() * share
         value = term.detach()
         if self._terms is not None:  # Or this is a checkpoint's recomputation.
             self._terms.append(value)
@@ -107,3 +131,11 @@ class Lesson:
         """A sum over the queries, divided as the language loss is."""
         mean: Tensor = total / (self._divisor.to(total.device) if isinstance(self._divisor, Tensor) else self._divisor)
         return mean
+
+
+def lesson_in(named: Mapping[str, Any], layout: Layout, has_all_heads: bool) -> Lesson | None:
+    """That among a layer's keywords, if any. Raise ValueError where the layer's term would be wrong."""
+    lesson: Lesson | None = named.get(LESSON)
+    if lesson is not None:
+        lesson.check(layout, has_all_heads)
+    return lesson

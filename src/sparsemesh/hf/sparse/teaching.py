@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import GenerationMixin, PreTrainedModel
 
-from sparsemesh.hf.sparse.attention import LatentAttention
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.freezing import freeze, is_adapter, thaw
-from sparsemesh.hf.sparse.indexer import TokenIndexer
 from sparsemesh.hf.sparse.lesson import LESSON, Lesson
 from sparsemesh.hf.sparse.likelihoods import followed_by
 from sparsemesh.hf.sparse.releases import cache_in
@@ -20,7 +18,7 @@ from sparsemesh.hf.sparse.releases import cache_in
 _COURSE, _PREDICTS = "_sparsemesh_course", "_sparsemesh_predicts"
 _IGNORED = -100
 _NOTHING_LEARNS = (
-    "indexer_loss has no parameter to train: under PEFT, put the indexer's wq_b, wk and weights_proj in "
+    "indexer_loss has no parameter to train: under PEFT, put the indexer's linear layers, such as wq_b, in "
     'target_modules, or "indexer" in modules_to_save; otherwise unfreeze the indexer, or patch with indexer_loss=0'
 )
 
@@ -56,12 +54,11 @@ def _indexers(root: nn.Module) -> list[nn.Module]:
 def check_teachable(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
     """Raise ValueError unless the loss fits this model, which may not be patched yet."""
     for decoder in decoders or [model]:
-        layers = decoders[decoder].layers if decoders else ()
-        if not all(any(issubclass(kind, part) for kind in layers) for part in (TokenIndexer, LatentAttention)):
+        if not (decoders and any(list(each.parameters()) for each in _indexers(decoder))):
             name = getattr(getattr(decoder, "config", None), "model_type", None) or type(decoder).__name__
             raise ValueError(
-                f"indexer_loss trains an indexer that scores single tokens for latent attention, as deepseek_v32's "
-                f"does, and {name} has none that patch runs: leave indexer_loss out"
+                f"indexer_loss trains the parameters of an indexer, and {name} has none that patch runs: "
+                "leave indexer_loss out"
             )
         adapted = any(is_adapter(part) for each in _indexers(decoder) for part in each.modules())
         if any(map(is_adapter, model.modules())) and not adapted:

@@ -3,6 +3,7 @@
 All heads share one row, which is both key and value. The KV cache is laid out as transformers lays it out.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.masking_utils import create_compression_mask
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
-from sparsemesh.hf.sparse.attention import check_call, in_chunks, with_sinks
+from sparsemesh.hf.sparse.attention import check_call, in_chunks, whole_lse, with_sinks
 from sparsemesh.hf.sparse.compression import compress_documents
 from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.grouped import project_groups
 from sparsemesh.hf.sparse.indexer import Indexer, select, take
+from sparsemesh.hf.sparse.lesson import Attended, Index, learning, lesson_in
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
@@ -50,17 +52,21 @@ def _compressed(module: Any, hidden: Tensor, masks: dict[str, Any], cache: Any, 
 class SparseDeepseekV4Indexer(Indexer, stock.DeepseekV4Indexer):
     """It compresses keys of its own, in step with the layer's rows."""
 
-    @torch.no_grad()
     def forward(
-        self: Any, hidden: Tensor, q_latent: Tensor, positions: Tensor, masks: dict[str, Any], cache: Any, seen: int
-    ) -> Tensor:
-        """`[batch, t, index_topk]` compressed rows."""
-        keys, scorer, rate = _compressed(self, hidden, masks, cache, "indexer"), self.scorer, self.compress_rate
-        q = self.q_b_proj(q_latent).unflatten(2, (-1, self.head_dim))
-        q = _rotate(q, *self.rotary_emb(hidden, positions, "compress"))
-        weights = scorer.weights_proj(hidden).float() * scorer.weights_scaling
-        tokens = select(q, keys, weights, self.index_topk, masks[SPARSE], seen, rate, False, scorer.softmax_scale)
-        return tokens[:, :, ::rate].div(rate, rounding_mode="floor")
+        self: Any, hidden: Tensor, q_latent: Tensor, positions: Tensor, masks: dict[str, Any], cache: Any, seen: int,
+        learns: bool = False,
+    ) -> Any:  # fmt: skip
+        """`[batch, t, index_topk]` compressed rows. If it `learns`, also the `Index`."""
+        hidden, scorer, rate, scale = hidden.detach(), self.scorer, self.compress_rate, self.scorer.softmax_scale
+        with learning(learns):
+            keys = _compressed(self, hidden, masks, cache, "indexer")
+            q = self.q_b_proj(q_latent.detach()).unflatten(2, (-1, self.head_dim))
+            q = _rotate(q, *self.rotary_emb(hidden, positions, "compress"))
+            weights = scorer.weights_proj(hidden).float() * scorer.weights_scaling
+        scored = q.detach(), keys.detach(), weights.detach()
+        tokens = select(*scored, self.index_topk, masks[SPARSE], seen, rate, False, scale)
+        chosen = tokens[:, :, ::rate].div(rate, rounding_mode="floor")
+        return (chosen, Index(q, weights, keys, scale, chosen)) if learns else chosen
 
 
 class SparseDeepseekV4Compressor(stock.DeepseekV4Compressor):
@@ -92,13 +98,17 @@ class SparseDeepseekV4Attention(stock.DeepseekV4Attention):
             kv = cache.update(kv[:, None], kv[:, None], self.layer_idx)[0][:, 0]
             layout.record(cache)
         rows, chosen = kv[:, :0] if compressor is None else compressor(hidden, masks, cache), []
-        if compressor is not None and compressor.indexer is not None:
-            best = compressor.indexer(hidden, q_latent, position_ids, masks, cache, seen)
+        indexer, teach = getattr(compressor, "indexer", None), None
+        if indexer is not None and (lesson := lesson_in(named, layout, q.shape[2] == self.num_heads)):
+            best, index = indexer(hidden, q_latent, position_ids, masks, cache, seen, True)
+            teach, chosen = partial(lesson.teach, index), [best, *lesson.by_query(index)]
+        elif indexer is not None:
+            best = indexer(hidden, q_latent, position_ids, masks, cache, seen)
             if cache is not None and hidden.shape[1] == 1:  # A decode step copies only what it reads.
                 rows, slots = take(rows, best[:, 0].clamp(min=0).long()), torch.arange(best.shape[2], device=q.device)
                 best = torch.where(best < 0, best, slots.int())
             chosen = [best]
-        attend = partial(self._attend, torch.cat((kv, rows), 1).to(q.dtype), kv.shape[1], layout)
+        attend = partial(self._attend, torch.cat((kv, rows), 1).to(q.dtype), kv.shape[1], layout, teach)
         if not chosen and rows.shape[1] > LONGEST_KEPT and torch.is_grad_enabled():
             attend = partial(checkpoint, attend, use_reentrant=False)
         out = in_chunks(attend, q, *angles, *places, *chosen)
@@ -106,8 +116,9 @@ class SparseDeepseekV4Attention(stock.DeepseekV4Attention):
         return self.o_b_proj(out.flatten(2)), None
 
     def _attend(
-        self: Any, kv: Tensor, first_compressed: int, layout: Layout,
+        self: Any, kv: Tensor, first_compressed: int, layout: Layout, teach: Callable[..., Tensor] | None,
         q: Tensor, cos: Tensor, sin: Tensor, rows: Tensor, origins: Tensor, chosen: Tensor | None = None,
+        *student: Tensor,
     ) -> Tensor:  # fmt: skip
         indices = Places(rows, origins).window(self.sliding_window)
         if self.compressor is not None:
@@ -119,6 +130,8 @@ class SparseDeepseekV4Attention(stock.DeepseekV4Attention):
             indices = torch.cat((indices, torch.where(chosen < 0, chosen, chosen + first_compressed)), 2)
         q = _rotate(self.q_b_norm(q), cos, sin)
         out, lse = sparse_attention(q, kv, indices, value_dim=self.head_dim, scale=self.scaling, return_lse=True)
+        if teach is not None:
+            out = teach(Attended(q, kv[:, first_compressed:], whole_lse(lse, self.sinks), self.scaling), out, *student)
         # The values carry their keys' rotation, so the output is turned back by the query's.
         turned: Tensor = _rotate(with_sinks(out, lse, self.sinks), cos, -sin)
         return turned

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsemesh.hf.sparse.attention import check_call
+from sparsemesh.hf.sparse.attention import check_call, in_chunks
 from sparsemesh.hf.sparse.cache import add_index_rows, check_index_rows
 from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.grouped_attention import Held, has_indexed_layers, heads_of, hold
-from sparsemesh.hf.sparse.indexer import Indexer, in_cache_rows, put_new_pools, select, take
+from sparsemesh.hf.sparse.indexer import Indexer, by_token, in_cache_rows, put_new_pools, select, take
+from sparsemesh.hf.sparse.lesson import Attended, Index, Lesson, learning, lesson_in
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.recurrent import by_document
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
@@ -31,26 +32,40 @@ class MeanIndexer(Indexer):
     A token's row in the KV cache has its key, its angles, and room for a pooled key: row p has pool p's.
     """
 
+    def forward(
+        self: Any, hidden: Tensor, angles: Angles, layout: Layout, layer: Any, seen: int | Tensor, learns: bool = False
+    ) -> Any:
+        """`[batch, t, n]` rows of the KV cache's `layer`, which held `seen` tokens before these.
+
+        If it `learns`, also the `Index` of the new tokens.
+        """
+        dim, pool = self.index_head_dim, self.compress_ratio
+        with learning(learns):
+            q, new = self.index_qk_proj(hidden.detach()).unflatten(2, (-1, dim)).split((self.index_n_heads, 1), 2)
+            q = _rotated(self.q_layernorm(q), angles).to(new.dtype)
+            halves = (each[..., : each.shape[2] // 2].expand(len(hidden), -1, -1).to(q.dtype) for each in angles)
+            rows, weights = torch.cat((new[:, :, 0], *halves), 2), q.new_ones(q.shape[:3])
+            if isinstance(layout, Documents):
+                rows = layout.gathered(rows)
+        keys = self._keys(rows, layout, layer, seen)
+        chosen = select(q.detach(), keys, weights, self.token_budget // pool, layout, seen, pool, True, dim**-0.5)
+        chosen = in_cache_rows(chosen, layout)
+        if not learns:
+            return chosen
+        keys, listed = by_token(partial(self._pooled, rows), pool, rows.shape[1], layout, chosen)
+        return chosen, Index(q, weights, keys, dim**-0.5, listed)
+
     @torch.no_grad()
-    def forward(self: Any, hidden: Tensor, angles: Angles, layout: Layout, layer: Any, seen: int | Tensor) -> Tensor:
-        """`[batch, t, n]` rows of the KV cache's `layer`, which held `seen` tokens before these."""
-        dim, pool, tokens = self.index_head_dim, self.compress_ratio, hidden.shape[1]
-        q, new = self.index_qk_proj(hidden).unflatten(2, (-1, dim)).split((self.index_n_heads, 1), 2)
-        q = _rotated(self.q_layernorm(q), angles).to(new.dtype)
-        halves = (each[..., : each.shape[2] // 2].expand(len(hidden), -1, -1).to(q.dtype) for each in angles)
-        rows = torch.cat((new[:, :, 0], *halves), 2)
+    def _keys(self: Any, new: Tensor, layout: Layout, layer: Any, seen: int | Tensor) -> Any:
+        pool, (_, tokens, width) = self.compress_ratio, new.shape
         if isinstance(layout, Documents):
-            keys = self._pooled(layout.gathered(rows), layout.pools(pool)[0])
-        else:
-            width, rows = rows.shape[2], nn.functional.pad(rows, (0, dim))
-            if layer is not None:
-                rows = add_index_rows(layer, rows, seen)
-            keys = rows[:, : rows.shape[1] // pool, width:]
-            put_new_pools(keys, partial(self._pooled, rows[..., :width]), pool, tokens, layout, seen)
-        weights = q.new_ones(q.shape[:3])
-        return in_cache_rows(
-            select(q, keys, weights, self.token_budget // pool, layout, seen, pool, True, dim**-0.5), layout
-        )
+            return self._pooled(new, layout.pools(pool)[0])
+        rows = nn.functional.pad(new, (0, self.index_head_dim))
+        if layer is not None:
+            rows = add_index_rows(layer, rows, seen)
+        keys = rows[:, : rows.shape[1] // pool, width:]
+        put_new_pools(keys, partial(self._pooled, rows[..., :width]), pool, tokens, layout, seen)
+        return keys
 
     def _pooled(self: Any, rows: Tensor, members: Tensor) -> Tensor:
         dim, pools = self.index_head_dim, take(rows, members.flatten(1)).unflatten(1, members.shape[1:])
@@ -76,10 +91,23 @@ class PooledAttention(nn.Module):
         q, gate = self.q_proj(hidden).unflatten(2, (-1, 2, self.head_dim)).unbind(3)
         k = _rotated(self.k_norm(heads_of(self, self.k_proj(hidden))), angles)
         held: Held = hold(self, k, heads_of(self, self.v_proj(hidden)), layout, cache)
-        chosen = self.indexer(hidden, angles, layout, held.layer, held.seen)
+        to_choose = hidden, angles, layout, held.layer, held.seen
+        lesson = lesson_in(named, layout, q.shape[2] == self.config.num_attention_heads)
+        chosen, index = self.indexer(*to_choose, True) if lesson else (self.indexer(*to_choose), None)
         q = _rotated(self.q_norm(q), angles).to(gate.dtype)
-        out = grouped_sparse_attention(q, held.k, held.v, chosen[:, :, None], scale=self.scaling)
+        out, lse = grouped_sparse_attention(q, held.k, held.v, chosen[:, :, None], scale=self.scaling, return_lse=True)
+        if lesson:
+            teach = partial(_teach, lesson, index, held.k.detach().contiguous(), self.scaling)
+            out = in_chunks(teach, q.detach(), lse, out, *lesson.by_query(index))
         return self.o_proj((out * gate.sigmoid()).flatten(2)), None
+
+
+def _teach(lesson: Lesson, index: Index, k: Tensor, scale: float, q: Tensor, lse: Tensor, *rest: Tensor) -> Any:
+    """The loss takes one key for all heads. So the KV heads lie side by side, and a query is zero beside its own."""
+    kv_heads = k.shape[2]
+    is_own = torch.eye(kv_heads, dtype=q.dtype, device=q.device).repeat_interleave(q.shape[2] // kv_heads, 0)
+    wide = (q[:, :, :, None] * is_own[..., None]).flatten(3)
+    return lesson.teach(index, Attended(wide, k.flatten(2), lse, scale), *rest)
 
 
 class PackedNGrams(nn.Module):
