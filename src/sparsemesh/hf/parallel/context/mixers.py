@@ -81,7 +81,8 @@ def _selective_scan(
 
 def _embed_n_grams(embedding: Any, ids: Tensor, cache: None, **options: Any) -> Tensor:
     """Before a document's start the halo has zeros, and these must stand for the end-of-text token."""
-    end, stock = embedding.eos_token_id, partial(class_before_fsdp(embedding).forward, embedding)
+    kind: Any = class_before_fsdp(embedding)
+    end, stock = embedding.eos_token_id, partial(kind.forward, embedding)
     plan, reach = options[_CALL].plan, embedding.context_len
     return with_halo(lambda rows: stock(rows[..., 0] + end, cache), plan, (ids - end)[..., None], reach)
 

@@ -63,8 +63,10 @@ class SparseMiniMaxM3Attention(stock.MiniMaxM3VLAttention):
             return self.o_proj(dense_attention(self, q, k, v, layout, cache)), None
         k, v, (rows, starts), *cached = hold(self, k, v, layout, cache)
         to_choose, size = (hidden, position_embeddings, layout, Places(rows, starts), *cached), self.indexer.block_size
-        lesson = lesson_in(named, layout, q.shape[2] == self.config.num_attention_heads)
-        chosen, index_q, keys = self.indexer(*to_choose, True) if lesson else (self.indexer(*to_choose), None, None)
+        if lesson := lesson_in(named, layout, q.shape[2] == self.config.num_attention_heads):
+            chosen, index_q, keys = self.indexer(*to_choose, True)
+        else:
+            chosen = self.indexer(*to_choose)
         origin = starts if isinstance(layout, Documents) else None
         out, lse = grouped_sparse_attention(
             q, k, v, chosen, scale=self.scaling, block=size, origin=origin, start=starts, end=rows + 1, return_lse=True

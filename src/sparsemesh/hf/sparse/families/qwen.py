@@ -92,8 +92,10 @@ class PooledAttention(nn.Module):
         k = _rotated(self.k_norm(heads_of(self, self.k_proj(hidden))), angles)
         held: Held = hold(self, k, heads_of(self, self.v_proj(hidden)), layout, cache)
         to_choose = hidden, angles, layout, held.layer, held.seen
-        lesson = lesson_in(named, layout, q.shape[2] == self.config.num_attention_heads)
-        chosen, index = self.indexer(*to_choose, True) if lesson else (self.indexer(*to_choose), None)
+        if lesson := lesson_in(named, layout, q.shape[2] == self.config.num_attention_heads):
+            chosen, index = self.indexer(*to_choose, True)
+        else:
+            chosen = self.indexer(*to_choose)
         q = _rotated(self.q_norm(q), angles).to(gate.dtype)
         out, lse = grouped_sparse_attention(q, held.k, held.v, chosen[:, :, None], scale=self.scaling, return_lse=True)
         if lesson:
