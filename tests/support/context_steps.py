@@ -34,7 +34,11 @@ def batches(model):
         packed | {"position_ids": torch.cat([positions[None], axes])},
         kinds["packed"][1] | {"position_ids": rows},
     )
-    return kinds | {"packed": with_axes, "multi-axis": [plain | {"position_ids": axes.expand(3, 2, -1)}] * 2}
+    whole = plain | {"position_ids": axes.expand(3, 2, -1) + 1}  # Where all three return to 0, a document starts.
+    kinds |= {"packed": with_axes, "multi-axis": [whole] * 2}
+    if model.config.model_type in ("qwen3_vl_moe", "hy_v4_vl"):
+        kinds["packed by three axes"] = packed | {"position_ids": axes}, with_axes[1]
+    return kinds
 
 
 def _padded(rows):

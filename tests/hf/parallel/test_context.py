@@ -56,6 +56,7 @@ def _mesh():
     [
         ("Llama", {}, {"attention_mask": torch.ones(2, LENGTH, dtype=torch.int64)}),
         ("Llama", {}, PACKED | {"num_items_in_batch": 77}),
+        ("Llama", {}, _padded(position_ids=(torch.arange(LENGTH) + 40 * (torch.arange(LENGTH) > 12))[None])),
         ("Qwen3Moe", MOE | {"output_router_logits": True}, {}),
         ("Mistral", {"sliding_window": 6}, PACKED),
         ("Qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, {}),
@@ -66,6 +67,7 @@ def _mesh():
     ids=[
         "llama",
         "packed",
+        "a gap in the positions",
         "qwen3-moe",
         "window and packed",
         "a window in one layer",

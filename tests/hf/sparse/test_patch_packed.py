@@ -105,6 +105,14 @@ def test_other_pools(pool, tail):
 
 
 @on_cpu
+def test_with_a_mask_positions_that_fall_begin_a_document_and_a_gap_does_not():
+    (stock, ours), mask = shared_pair("deepseek_v32"), torch.ones_like(IDS[:, :30])
+    positions = torch.cat([torch.arange(2, 9), torch.arange(40, 51), torch.arange(2, 14)])[None]
+    parts = zip(*(each.split((18, 12), 1) for each in (IDS[:, :30], mask, positions)), strict=True)
+    assert_close(ours(IDS[:, :30], mask, positions).logits, torch.cat([stock(*each).logits for each in parts], 1))
+
+
+@on_cpu
 @pytest.mark.parametrize("axes", [3, 4])
 @pytest.mark.parametrize("kind", [needs("hy_v4_vl")])
 def test_positions_with_several_axes(kind, axes):

@@ -31,7 +31,7 @@ def read_documents(call: Mapping[str, Any], new: Tensor, real: Tensor | None, ha
     positions = call.get("position_ids")
     if positions is None or new.shape[1] < 2:
         return None
-    begins = _restarts(positions.to(new.device), is_bare=call.get("attention_mask") is None and not has_cache)
+    begins = restarts(positions.to(new.device), is_bare=call.get("attention_mask") is None and not has_cache)
     if real is not None:
         begins = begins & real[:, 1:] & real[:, :-1]
     if has_cache or not can_wait(new):
@@ -53,12 +53,15 @@ def refuse_documents(message: str, decoder: Any, args: tuple[Any, ...], kwargs: 
         require(~begins.any(), message)
 
 
-def _restarts(positions: Tensor, is_bare: bool) -> Tensor:
-    """`[batch or 1, t - 1]`. With no mask, transformers takes any jump for a new document. Images make jumps too."""
+def restarts(positions: Tensor, is_bare: bool) -> Tensor:
+    """`[batch or 1, t - 1]`: which tokens begin a document.
+
+    With no mask, transformers takes any jump for that. Time, height and width go back and forth within an image.
+    """
     if positions.dim() == 3 and len(positions) != 4:
         return (positions[:, :, 1:] == 0).all(0)
     text = positions[0] if positions.dim() == 3 else positions
-    return text.diff() != 1 if is_bare else text[:, 1:] == 0
+    return text.diff() != 1 if is_bare else (text[:, 1:] == 0) | (text.diff() < 0)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

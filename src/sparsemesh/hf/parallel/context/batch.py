@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from sparsemesh.core.groups import Group
 from sparsemesh.hf.parallel.context.shard import IGNORED, ShardMask, without_waiting
+from sparsemesh.hf.sparse.packing import restarts
 from sparsemesh.ring.plan import SequencePlan
 
 PLAN = "sequence_plan"
@@ -108,14 +109,12 @@ def _context_of(mesh: Group) -> Group:
 
 
 def _documents(positions: Tensor | None, mask: Tensor | None) -> list[int] | None:
-    """As in transformers, one starts wherever a position is not the one before it plus one. Padding starts none."""
-    if positions is not None and positions.dim() == 3 and len(positions) == 4:
-        positions = positions[0]  # Those of the text, ahead of time, height and width.
-    if positions is None or positions.dim() != 2:
+    """They start where they do in a patched model on one device. Padding starts none."""
+    if positions is None:
         return None
-    jumps = positions.cpu().diff() != 1
+    jumps = restarts(positions.cpu(), is_bare=mask is None)
     is_real = torch.ones_like(jumps) if mask is None else mask.cpu()[:, 1:] != 0
     starts = (jumps & is_real).any(0)
     if ((jumps != starts) & is_real).any():
         raise ValueError("position_ids packs each row differently: lay the rows end to end, as a batch of one")
-    return [0, *(starts.nonzero()[:, 0] + 1).tolist(), positions.shape[1]]
+    return [0, *(starts.nonzero()[:, 0] + 1).tolist(), positions.shape[-1]]
