@@ -13,6 +13,7 @@ from sparse_models import (
     LENGTH,
     MODELS,
     SELECTING,
+    SLIDING,
     assert_close,
     batch,
     build,
@@ -201,7 +202,7 @@ def test_going_round_the_models_call_is_refused():
 
 
 @pytest.mark.parametrize(("kind", "settings", "cause"), [
-    ("dots3_note", {"use_dsa": False}, "layer_types are full_attention and sliding_attention"),
+    ("dots3_note", {"use_dsa": None, "layer_types": [SLIDING, SPARSE, "full_attention"]}, "layer_types are .*full_att"),
     ("deepseek_v4", {"compress_rates": {SELECTING: 20, COARSE: 30}}, "compress_rates are above the selector's 16"),
     ("glm5_next", {"index_kpool": 20, "index_topk": 20}, "index_kpool is above the selector's 16"),
 ])  # fmt: skip
@@ -216,3 +217,9 @@ def test_a_config_that_we_cannot_run_keeps_its_attention_and_says_so(kind, setti
     assert_close(ours(ids, **padded).logits, stock(ids, **padded).logits)
     with pytest.raises(ValueError, match=f"give each document its own row.*{cause}"):
         ours(ids, position_ids=torch.arange(ids.shape[1])[None] % 20)
+
+
+@pytest.mark.parametrize("kind", [needs("dots3_note")])
+def test_a_model_with_no_indexer_packs_documents_as_stock_does(kind):
+    (stock, ours), call = pair(kind, use_dsa=False), {"position_ids": torch.arange(IDS.shape[1])[None] % 20}
+    assert_close(ours(IDS, **call, use_cache=False).logits, stock(IDS, **call, use_cache=False).logits)

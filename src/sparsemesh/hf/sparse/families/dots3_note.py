@@ -9,6 +9,7 @@ from transformers.models.dots3_note import modeling_dots3_note as stock
 
 from sparsemesh.hf.sparse.attention import LatentAttention, Queries, check_call
 from sparsemesh.hf.sparse.family import Family
+from sparsemesh.hf.sparse.grouped_attention import has_indexed_layers
 from sparsemesh.hf.sparse.indexer import TokenIndexer
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
@@ -68,4 +69,4 @@ def _miniature(config: Any) -> dict[str, Any]:
 
 
 _LAYERS = SparseDots3NoteAttention, SparseDots3NoteIndexer
-FAMILY = Family(stock.Dots3NoteTextModel, _LAYERS, _miniature, obstacle=_obstacle)
+FAMILY = Family(stock.Dots3NoteTextModel, _LAYERS, _miniature, obstacle=_obstacle, is_sparse=has_indexed_layers)
