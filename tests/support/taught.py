@@ -44,7 +44,8 @@ def _aligned(indexer, weights, seen):
     if hasattr(indexer, "compress_rate"):
         return weights.sum(1)[..., tokens:], seen.scores
     pool, places = getattr(indexer, "index_kpool", getattr(indexer, "compress_ratio", 1)), torch.arange(tokens)
-    return weights.sum(1) * (places // pool < (places[:, None] + 1) // pool), seen.scores[..., places // pool]
+    scores = seen.scores[..., (places // pool).clamp(max=seen.scores.shape[2] - 1)]  # The last pool may not be whole.
+    return weights.sum(1) * (places // pool < (places[:, None] + 1) // pool), scores
 
 
 def by_stock(stock, documents, unlabelled=0):

@@ -26,6 +26,7 @@ from transformers import BitsAndBytesConfig, FineGrainedFP8Config
 
 from sparsemesh.hf import patch
 from sparsemesh.hf.experts.packed import has_packed
+from sparsemesh.hf.quantized.plan import PLAN
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 IDS, MASK = batch((0, 3))
@@ -140,7 +141,7 @@ def test_an_fp8_checkpoint_trains_lora_with_its_experts_packed(kind, fp8_folder)
 def test_an_fp8_checkpoint_without_experts_loads_the_same_way(kind, fp8_folder):
     with pytest.warns(RuntimeWarning, match="has no experts"):
         model = type(build(kind)).from_pretrained(fp8_folder, experts_implementation="sparsemesh")
-    assert not hasattr(model, "hf_quantizer")
+    assert PLAN in vars(model)  # Our loader read it. That of transformers would leave attention in FP8 on a GPU.
     assert_same(outputs(patch(copy.deepcopy(model)), IDS, MASK), outputs(model, IDS, MASK))
 
 
