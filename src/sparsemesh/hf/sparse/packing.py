@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.hf.sparse.documents import Documents, documents_from
 from sparsemesh.hf.sparse.padding import can_wait, require
+from sparsemesh.hf.sparse.releases import cache_in
 
 MARKERS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 _NO_CACHE = "packed documents cannot share a KV cache: pass none, or give each document its own row"
@@ -30,7 +31,7 @@ def read_documents(call: Mapping[str, Any], new: Tensor, real: Tensor | None, ha
     positions = call.get("position_ids")
     if positions is None or new.shape[1] < 2:
         return None
-    begins = _restarts(positions.to(new.device), is_bare=call.get("attention_mask") is None and not has_cache)
+    begins = restarts(positions.to(new.device), is_bare=call.get("attention_mask") is None and not has_cache)
     if real is not None:
         begins = begins & real[:, 1:] & real[:, :-1]
     if has_cache or not can_wait(new):
@@ -39,12 +40,28 @@ def read_documents(call: Mapping[str, Any], new: Tensor, real: Tensor | None, ha
     return _documents(begins, new, real) if begins.any() else None
 
 
-def _restarts(positions: Tensor, is_bare: bool) -> Tensor:
-    """`[batch or 1, t - 1]`. With no mask, transformers takes any jump for a new document. Images make jumps too."""
+def refuse_documents(message: str, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook on a stack of layers that keeps transformers' attention, in which packed documents would meet."""
+    call = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False)) | kwargs
+    new = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    if new is None or cache_in(call) is not None:
+        return
+    if (documents := read_documents(call, new, None, has_cache=False)) is not None:
+        mask, begins = call.get("attention_mask"), documents.origins.diff() != 0
+        if isinstance(mask, Tensor) and mask.shape == new.shape[:2]:
+            begins = begins & (mask[:, 1:] * mask[:, :-1] != 0).to(begins.device)
+        require(~begins.any(), message)
+
+
+def restarts(positions: Tensor, is_bare: bool) -> Tensor:
+    """`[batch or 1, t - 1]`: which tokens begin a document.
+
+    With no mask, transformers takes any jump for that. Time, height and width go back and forth within an image.
+    """
     if positions.dim() == 3 and len(positions) != 4:
         return (positions[:, :, 1:] == 0).all(0)
     text = positions[0] if positions.dim() == 3 else positions
-    return text.diff() != 1 if is_bare else text[:, 1:] == 0
+    return text.diff() != 1 if is_bare else (text[:, 1:] == 0) | (text.diff() < 0)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
