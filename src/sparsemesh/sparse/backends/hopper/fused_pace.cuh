@@ -6,15 +6,15 @@
 #pragma once
 #include "fused_storage.cuh"
 
-constexpr int POLL_NANOSECONDS = 500;
+constexpr int POLLS_A_TILE = 4, POLL_NANOSECONDS = 500;
 
 // Whole warps call these, and the first acts. `progress` counts the tiles that all blocks have passed, empty ones too.
 struct Pace {
   const Fused& job;
   bool is_first_warp;
   u32 position = 0;
-  // Other work may hold SMs, or the others' lists may be longer. So all waits take at most a sixth of a block's time.
-  int polls_left = ceil_div(job.lists.k, KEYS);
+  // Other work may hold SMs, or the others' lists may be longer. So all waits of a block share one limit.
+  int polls_left = POLLS_A_TILE * ceil_div(job.lists.k, KEYS);
 
   // Returns the count. It is on its way until `wait_for_others` reads it.
   u32 reach(u32 tile) {
