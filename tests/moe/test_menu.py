@@ -11,15 +11,15 @@ from tables import H100
 from sparsemesh import MoEConfig
 from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS, gpu_of
 from sparsemesh.moe.configs import MoEShape
-from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.menu import BACKWARD, FORWARD, FP8_CONFIGS
 from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.moe.layers import NAMED
 from sparsemesh.tuning.table import SHIPPED
 
 each_op = pytest.mark.parametrize("op", [FORWARD, BACKWARD], ids=lambda op: op.name)
 SHAPES = [
-    MoEShape(*sizes, format=format)
-    for format in ("", "nf4")
+    MoEShape(*sizes, format=format, fp8=fp8)
+    for format, fp8 in (("", False), ("nf4", False), ("fp8", True), ("mxfp4", True))
     for sizes in product([1, *(3**n for n in range(2, 19))], (1, 8, 512), (2047, 2048), (768, 14336), (2, 4))
 ]
 
@@ -27,7 +27,7 @@ SHAPES = [
 def _triton_configs(op):
     """Each once, whether it has a name of its own or only stands in for the Hopper kernels."""
     names = {replace(config, hopper=None): name for name, config in reversed(op.configs.items())}
-    return {name: config for config, name in reversed(names.items())}
+    return {name: config for config, name in reversed(names.items()) if name not in FP8_CONFIGS}
 
 
 def _shipped(op, gpu):

@@ -19,7 +19,7 @@ from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.hopper import sort
 from sparsemesh.moe.backends.triton.reductions import routing_gradient
 from sparsemesh.moe.backends.triton.routing import FEW_SLOTS
-from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.menu import BACKWARD, FORWARD, FP8_CONFIGS
 from sparsemesh.moe.parallel.collectives.backends import triton as collectives
 from sparsemesh.moe.parallel.terms import COLUMNS
 from sparsemesh.moe.problem import WHOLE, new_routing
@@ -100,6 +100,12 @@ def spread_step():
     routing_gradient(rows[:, :6].float(), rows, None, new_routing(indices, 16, 64), WHOLE, rows[:, 0].float())
 
 
+def fp8_step(gpu):
+    """Forward with FP8 activations, whose tile leaves the packing to a kernel of its own. LoRA reads packed rows."""
+    layer, meta = Layer(2048, 768, 128, 8, ranks=(0, 16), format="fp8", fp8=True), torch.device("meta")
+    layer.case(layer.parameters(meta), layer.route(16, 0, meta)).bare_pass(False, gpu)(FORWARD.configs["fp8-16"])
+
+
 def on_sm_120():
     gpu = GPU("NVIDIA GeForce RTX 5090", 120, 170, 99 * 1024)
     dispatch.gpu_of = lambda device: gpu
@@ -116,12 +122,18 @@ def main(gpu, triton_only):
     left_out = PORTABLE_AS_IT_IS if gpu.arch == 100 else ()
     works = {name: partial(step, *problem) for name, problem in PROBLEMS.items() if name not in left_out}
     for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
-        works |= {f"{probe.op.name} {name}": partial(probe.trace, name, gpu) for name in probe.op.menu(gpu)}
+        names = [name for name in probe.op.menu(gpu) if name not in FP8_CONFIGS]
+        works |= {f"{probe.op.name} {name}": partial(probe.trace, name, gpu) for name in names}
     if triton_only:
         backends.why_missing = lambda: "left out"
         # The largest tiles, with biases beside them, leave the least room. Few tokens take short tiles and one sort.
         few_rows = partial(step, 16, *PROBLEMS["many-rows"][1:5], {"ranks": (0, 16)})
-        works = {"gpt-oss": works["gpt-oss"], "few-rows": few_rows, "spread": spread_step}
+        works = {
+            "gpt-oss": works["gpt-oss"],
+            "few-rows": few_rows,
+            "spread": spread_step,
+            "fp8": partial(fp8_step, gpu),
+        }
     for name, work in works.items():
         for binary in compile_only(work, gpu):
             print(json.dumps({"problem": name, "misfit": binary.misfit(gpu), **binary._asdict()}), flush=True)

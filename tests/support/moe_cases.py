@@ -10,6 +10,7 @@ from sparsemesh.moe.activation import as_activation
 from sparsemesh.moe.configs import SKEW
 from sparsemesh.tools.check.accuracy import inaccuracy
 from sparsemesh.tools.moe.cases import FACTORS, Layer
+from sparsemesh.tools.moe.probe import rounded_otherwise
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is silently wrong.
@@ -61,6 +62,13 @@ def check(case, **options):
     ours = case.run(**options)
     assert_accurate(ours, case.run(reference.fused_moe), case.double().run(reference.fused_moe))
     return ours
+
+
+def assert_accurate_in_fp8(ours, case):
+    """The accuracy rule, and that the reference rounds the same values."""
+    plain, truth = case.run(reference.fused_moe), case.double().run(reference.fused_moe)
+    assert_accurate(ours, plain, truth)
+    assert (fault := rounded_otherwise(ours, plain, truth)) is None, fault
 
 
 def assert_same_bits(first, second):

@@ -26,13 +26,15 @@ PROBLEMS = {
         (QWEN, "nf4", 1, FORWARD),
         (replace(QWEN, activation=Activation("swiglu_softcap")), "int4", 16, BACKWARD),
         (replace(QWEN, dtype=torch.float16), "int4", 512, FORWARD),  # Triton's, whose MMAs take A from registers.
+        (replace(QWEN, fp8=True), "mxfp4", 16, BACKWARD),
     ],
-    "sm_100": [(GPT_OSS, "mxfp4", 8192, FORWARD)],
+    "sm_100": [(GPT_OSS, "mxfp4", 8192, FORWARD), (replace(QWEN, fp8=True), "fp8", 16, BACKWARD)],
     "portable": [
         (GPT_OSS, "mxfp4", 8192, FORWARD),
         (QWEN, "nf4", 8192, BACKWARD),
         (replace(QWEN, pair=True, expert_width=29), "int4", 16, FORWARD),  # An odd width takes the shortest steps.
         (replace(QWEN, dtype=torch.float16), "fp8", 16, FORWARD),
+        (replace(QWEN, fp8=True), "mxfp4", 16, FORWARD),
     ],
 }
 

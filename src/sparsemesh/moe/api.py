@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsemesh.core.arguments import check_flag
 from sparsemesh.moe import autograd  # noqa: F401 (it gives the operator its derivative)
 from sparsemesh.moe.activation import Activation, as_activation
-from sparsemesh.moe.arguments import check_call, check_pair
+from sparsemesh.moe.arguments import check_call, check_fp8, check_pair
 from sparsemesh.moe.configs import MoEConfig, to_numbers
 from sparsemesh.moe.lora import LoRA, scales_of
 from sparsemesh.moe.operators import moe_forward, replayed_forward
@@ -30,6 +30,7 @@ def fused_moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     lora: LoRA | None = None,
+    fp8: bool = False,
     config: MoEConfig | None = None,
 ) -> Tensor:
     """For each token, the weighted sum over its K experts of `down(activation(gate(x), up(x)))`.
@@ -49,6 +50,8 @@ def fused_moe(
         gate_up_bias: `[E, 2I]`, also beside a pair; `[E, I]` for an ungated activation.
         down_bias: `[E, H]`, added before the routing weight is applied.
         lora: Low-rank adapters on the matrices. No tensor of the experts' size is made for them.
+        fp8: Round what enters each GEMM to e4m3, with a scale for each 128 columns of a row, in both passes. It changes
+            the results by a few percent. Both matrices must be `QuantizedWeight`s in "fp8" or "mxfp4".
         config: Forces the kernels' tiling. By default it is chosen from the shape and the GPU.
 
     Returns:
@@ -58,7 +61,7 @@ def fused_moe(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value.
     """
-    experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora)
+    experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora, fp8)
     return shaped_like(x, _rows_out(x, expert_indices, expert_weights, config, experts[2:], *experts.tensors)[0])
 
 
@@ -75,7 +78,7 @@ def _rows_out(
 def as_experts(
     gate_up: Matrix | tuple[Matrix, Matrix], down: Matrix, activation: str | Activation = "swiglu",
     interleaved: bool = False, gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
-    lora: LoRA | None = None,
+    lora: LoRA | None = None, fp8: bool = False,
 ) -> Experts[Tensor]:  # fmt: skip
     """From `fused_moe`'s arguments. `check_call` checks the tensors."""
     if isinstance(gate_up, (tuple, list)):
@@ -86,6 +89,8 @@ def as_experts(
     else:
         first, second = gate_up, None
     check_flag("interleaved", interleaved)
+    if fp8 is not False:
+        check_fp8(fp8, gate_up=first, down=down)
     factors: tuple[Any, Any] = (), ()
     if lora is not None:
         if not isinstance(lora, LoRA):
@@ -98,7 +103,7 @@ def as_experts(
     )
     if up_matrix.scales is None and down_matrix.scales is None:
         return Experts(up_matrix, down_matrix, *function)
-    return Experts(up_matrix, down_matrix, *function, (_columns(first), _columns(down)))
+    return Experts(up_matrix, down_matrix, *function, (_columns(first), _columns(down)), fp8)
 
 
 def _matrix(first: Any, second: Any, bias: Tensor | None, a: Any = None, b: Any = None) -> ExpertMatrix[Tensor]:

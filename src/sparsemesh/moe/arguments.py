@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.core.arguments import FLOATS, check_integers, check_tensor, is_autocasting
+from sparsemesh.core.arguments import FLOATS, check_flag, check_integers, check_tensor, is_autocasting
 from sparsemesh.moe.configs import MoEConfig
 from sparsemesh.moe.lora import MAX_RANK, LoRA
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 from sparsemesh.moe.quantized.weight import Matrix, QuantizedWeight
 from sparsemesh.moe.weights import TENSORS, Experts
 
@@ -53,6 +54,18 @@ def check_pair(gate: Matrix, up: Matrix) -> None:
     )
     if first != second:
         raise ValueError(f"gate_up[0] is {first}, and gate_up[1] is {second}; quantize both alike, or neither")
+
+
+def check_fp8(fp8: bool, **matrices: Matrix) -> None:
+    """Only some weights can meet FP8 activations in an MMA."""
+    check_flag("fp8", fp8)
+    for name, each in matrices.items():
+        found = each.format if isinstance(each, QuantizedWeight) else "not quantized"
+        if fp8 and found not in WEIGHT_FORMATS:
+            raise ValueError(
+                f"fp8=True needs both matrices in {' or '.join(WEIGHT_FORMATS)}, and {name} is {found}; "
+                f"pass sparsemesh.quantize({name}, 'fp8') of the 16-bit weights, or leave fp8 out"
+            )
 
 
 def argument_names(experts: Experts[Tensor]) -> tuple[str, ...]:

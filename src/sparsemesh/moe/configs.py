@@ -33,7 +33,10 @@ class Tile:
     block_n: int
     """Columns of the accumulator. In the gated up projection, half are gate and half are up."""
     block_k: int
-    """The length of one step along the summed dimension. For 4-bit experts it is raised to 64, or in backward to 32."""
+    """The length of one step along the summed dimension. For 4-bit experts it is raised to 64, or in backward to 32.
+
+    With `fp8=True` it is not read: a step is one block of scales.
+    """
     _: KW_ONLY
     warps: int = 4
     stages: int = 3
@@ -153,6 +156,8 @@ class MoEShape(NamedTuple):
     """
     format: str = ""
     """That of a quantized `gate_up`, or else of `down`. Such a matrix is always frozen, and `frozen_rank` stays 0."""
+    fp8: bool = False
+    """Whether the activations are rounded to FP8. `element_size` is still that of the dtype that is computed in."""
 
     @property
     def rows_each(self) -> float:
@@ -179,7 +184,8 @@ def misfit(config: ForwardConfig | BackwardConfig, shape: MoEShape, gpu: GPU) ->
     """Why a config cannot run, judged by the least that its load pipelines take. Only compiling gives the rest."""
     for name in config.TILES:
         tile = getattr(config, name)
-        least = max(tile.stages - 1, 1) * (tile.block_m + tile.block_n) * tile.block_k * shape.element_size
+        step = 32 if shape.fp8 else tile.block_k * shape.element_size  # The smallest blocks of FP8 weights have 32.
+        least = max(tile.stages - 1, 1) * (tile.block_m + tile.block_n) * step
         if least > gpu.shared_memory:
             return f"shared memory: its {name!r} tile needs {least} or more, and the limit is {gpu.shared_memory}"
     return None

@@ -30,7 +30,7 @@ def shape_of(experts: Experts[Tensor], rows: int, grads: Experts[Tensor | None] 
     if experts.columns is None:
         return MoEShape(rows, *experts.sizes, experts.down.values.element_size(), rank)
     found = experts.gate_up.format or experts.down.format
-    return MoEShape(rows, *experts.sizes, experts.dtype.itemsize, format=found.name if found else "")
+    return MoEShape(rows, *experts.sizes, experts.dtype.itemsize, format=found.name if found else "", fp8=experts.fp8)
 
 
 @cache

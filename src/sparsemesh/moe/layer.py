@@ -1,7 +1,7 @@
 """`MoE`: a whole Mixture-of-Experts block, for people who write their own models."""
 
 from functools import partial
-from typing import Literal, overload
+from typing import Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,11 @@ from sparsemesh.core.graphs import is_capturing, prepare_cublas
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig
+from sparsemesh.moe.layer_weights import matrix_of, quantize_matrices
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, draw_uniform
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
+from sparsemesh.moe.quantized.weight import Matrix
 from sparsemesh.moe.reference import activate
 from sparsemesh.moe.router import Router, balance_loss
 
@@ -56,6 +59,9 @@ class MoE(nn.Module):
     """
 
     _version = 1  # Of the checkpoint's layout. torch stores it in the state dict's metadata.
+    # Until `quantize`. On the class, so that a layer which was pickled whole without them has them too.
+    format: str | None = None
+    fp8 = False
 
     def __init__(
         self,
@@ -122,11 +128,40 @@ class MoE(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw each routed expert as `nn.Linear` would. The router and the shared experts reset their own."""
+        if self.format is not None:
+            raise RuntimeError("these experts are quantized, and cannot be drawn again; reset them before .quantize()")
         for matrix, bias in ((self.gate_up, self.gate_up_bias), (self.down, self.down_bias)):
             bound = matrix.shape[2] ** -0.5
             draw_uniform(matrix, bound)
             if bias is not None:
                 draw_uniform(bias, bound)
+
+    def quantize(self, format: str, *, fp8: bool = False) -> Self:
+        """Freeze the routed experts' matrices in a format, in place. The rest of the layer can still learn.
+
+        Args:
+            format: "fp8" or "mxfp4". To load the state dict of such a layer, first quantize the new one alike.
+            fp8: As for `fused_moe`. It is kept as `.fp8`, which may be changed, and is no part of the state dict.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: It is another format, the layer is quantized already, or a weight is not finite.
+        """
+        check_flag("fp8", fp8)
+        if format not in WEIGHT_FORMATS:
+            raise ValueError(f"format must be {' or '.join(map(repr, WEIGHT_FORMATS))}, got {format!r}")
+        if self.format is not None:
+            raise ValueError(f"this layer is in {self.format} already; quantize one that has its 16-bit weights")
+        sizes = self.down.shape
+        quantize_matrices(self, format)
+        self.format, self.fp8, self._sizes = format, fp8, sizes
+        return self
+
+    def _matrices(self) -> tuple[Matrix, Matrix]:
+        if self.format is None:
+            return self.gate_up, self.down
+        _, width, inner = self._sizes
+        return matrix_of(self, "gate_up", self.format, width), matrix_of(self, "down", self.format, inner)
 
     @overload
     def forward(self, x: Tensor, *, return_loss: Literal[False] = False, mask: Tensor | None = None) -> Tensor: ...
@@ -156,11 +191,11 @@ class MoE(nn.Module):
             x,
             choice.indices if mask is None else choice.indices.masked_fill((mask == 0)[..., None], -1),
             choice.weights,
-            self.gate_up,
-            self.down,
+            *self._matrices(),
             activation=self.activation,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
+            fp8=self.fp8,
             config=self.config,
         )
         if self.shared is not None:
@@ -182,5 +217,6 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         """The sizes, for `print(model)`."""
-        experts, hidden_size, intermediate_size = self.down.shape
-        return f"{hidden_size=}, {intermediate_size=}, num_experts={experts}, activation={self.activation.kind!r}"
+        experts, hidden_size, intermediate_size = self.down.shape if self.format is None else self._sizes
+        sizes = f"{hidden_size=}, {intermediate_size=}, num_experts={experts}, activation={self.activation.kind!r}"
+        return sizes if self.format is None else f"{sizes}, format={self.format!r}, fp8={self.fp8}"

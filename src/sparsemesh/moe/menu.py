@@ -39,6 +39,12 @@ _BLACKWELL_LOOP = replace(_BLACKWELL, persistent=True)
 _PORTABLE = Tile(128, 128, 32, warps=8, stages=4, slices=2)
 _GENERIC = Tile(64, 64, 16, warps=8, slices=2)
 
+# FP8 takes a second accumulator, for a step's sum. An epilogue packs its result only where a tile has 128 units.
+# The weights are the MMA's M, which is never under 64, so all of these sum with one instruction. Compiled, not timed.
+_FP8_SHORT = Tile(16, 128, 128, warps=8)
+_FP8_MEDIUM = Tile(64, 128, 128, warps=8)
+_FP8_UP = Tile(32, 256, 128, warps=8, stages=2)
+
 
 def _between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
     """A config for 16-bit layers of aligned widths, whose average expert has this many rows."""
@@ -148,6 +154,43 @@ _BLACKWELL_BACKWARD = _ANY_BACKWARD | _large_on_blackwell(
     _PORTABLE_BACKWARD["portable"].config,
 )
 
+
+def _fp8_between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
+    """An awkward layer takes the one for the fewest rows."""
+    suits = _between(fewest, most, config).suits
+    return Option(config, lambda shape: shape.fp8 and (fewest == 0 if shape.is_awkward else suits(shape)))
+
+
+_FP8_FORWARD = {
+    "fp8-16": _fp8_between(0, 32, ForwardConfig(_FP8_SHORT, _FP8_SHORT)),
+    "fp8-32": _fp8_between(4, inf, ForwardConfig(_FP8_UP, replace(_FP8_SHORT, block_m=32))),
+    "fp8-64": _fp8_between(16, inf, ForwardConfig(_FP8_MEDIUM, _FP8_MEDIUM)),
+}
+# Only there do these fit in registers, and only with weights that need no decoding.
+_HOPPER_FP8_FORWARD: Menu[ForwardConfig] = _FP8_FORWARD | {
+    "fp8-128": Option(
+        ForwardConfig(replace(_FP8_MEDIUM, block_n=256), replace(_FP8_MEDIUM, block_m=128)),
+        lambda shape: shape.format == "fp8" and _FP8_FORWARD["fp8-64"].suits(shape),
+    )
+}
+_FP8_BACKWARD = {
+    "fp8-16": _fp8_between(0, 32, BackwardConfig(_FP8_SHORT, _FP8_SHORT, _TINY_SUM)),
+    "fp8-64": _fp8_between(4, inf, BackwardConfig(_FP8_MEDIUM, _FP8_MEDIUM, _TINY_SUM)),
+}
+FP8_CONFIGS = frozenset(_HOPPER_FP8_FORWARD | _FP8_BACKWARD)
+"""The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
+
+
+def _menus(fp8: Menu[Config], hopper_fp8: Menu[Config], **menus: Menu[Config]) -> dict[str, Menu[Config]]:
+    def unless_fp8(option: Option[MoEShape, Config]) -> Option[MoEShape, Config]:
+        return Option(option.config, lambda shape: not shape.fp8 and option.suits(shape))
+
+    return {
+        arch: {name: unless_fp8(each) for name, each in menu.items()} | (hopper_fp8 if arch == "sm_90" else fp8)
+        for arch, menu in menus.items()
+    }
+
+
 # By architecture: the config for up to this many rows an expert.
 _RULES = {
     90: {8: "hopper-16", 24: "hopper-32", 96: "hopper-128", inf: "hopper-2x128"},
@@ -159,6 +202,8 @@ _DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-1
 
 
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
+    if shape.fp8:
+        return "fp8-16" if shape.is_awkward or shape.rows_each <= 12 else "fp8-64"
     if shape.is_awkward:
         return "generic"
     if shape.format and gpu.arch == 90 and shape.rows_each > 384:
@@ -169,6 +214,10 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     name = _by_rule(shape, gpu)
+    if name == "fp8-64" and shape.rows_each <= 24:
+        return "fp8-32"
+    if name == "fp8-64" and shape.rows_each > 96 and shape.format == "fp8" and gpu.arch == 90:
+        return "fp8-128"
     # Each block reads all the slots, and an expert's ninth row reads its matrix again.
     if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
         return "hopper-8"
@@ -183,7 +232,9 @@ FORWARD = Op(
     variable="SPARSEMESH_MOE_FWD_CONFIG",
     shape_type=MoEShape,
     config_type=ForwardConfig,
-    menus={"sm_90": _HOPPER_FORWARD, "sm_100": _BLACKWELL_FORWARD, "portable": _PORTABLE_FORWARD},
+    menus=_menus(
+        _FP8_FORWARD, _HOPPER_FP8_FORWARD, sm_90=_HOPPER_FORWARD, sm_100=_BLACKWELL_FORWARD, portable=_PORTABLE_FORWARD
+    ),
     heuristic=_forward_by_rule,
     misfit=misfit,
 )
@@ -192,7 +243,9 @@ BACKWARD = Op(
     variable="SPARSEMESH_MOE_BWD_CONFIG",
     shape_type=MoEShape,
     config_type=BackwardConfig,
-    menus={"sm_90": _HOPPER_BACKWARD, "sm_100": _BLACKWELL_BACKWARD, "portable": _PORTABLE_BACKWARD},
+    menus=_menus(
+        _FP8_BACKWARD, _FP8_BACKWARD, sm_90=_HOPPER_BACKWARD, sm_100=_BLACKWELL_BACKWARD, portable=_PORTABLE_BACKWARD
+    ),
     heuristic=_by_rule,
     misfit=misfit,
     fallback=lambda shape: shape._replace(frozen_rank=0),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsemesh.moe.backends.interface import Backend
 from sparsemesh.moe.problem import Gradients, low_rank_dtype, weights_upstream
+from sparsemesh.moe.quantized.activations import new_rows
 from sparsemesh.moe.weights import Experts
 
 
@@ -31,13 +32,14 @@ def _new_low(like: Tensor, rows: int, experts: Experts[Tensor], dtype: torch.dty
 
 def _before_down(backend: Backend, x: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """All of forward that fills `kept`. Returns `down`'s input, and its low-rank values."""
+    dtype = backend.experts.dtype
     if backend.experts.lora_scales:
-        backend.lay_out_factors(x.dtype, backward=False)
+        backend.lay_out_factors(dtype, backward=False)
     experts, rows = backend.experts, backend.routing.slot_of_row.shape[0]
-    buffer, pre_width = (_new_low(x, rows, experts, x.dtype), 0) if kept is None else (kept, experts.pre_width)
+    buffer, pre_width = (_new_low(x, rows, experts, dtype), 0) if kept is None else (kept, experts.pre_width)
     (pre, up_low, down_low), (up_scale, down_scale) = _split(experts, buffer, pre_width), experts.lora_scales or (0, 0)
 
-    hidden, tokens = x.new_empty(rows, experts.sizes[2]), backend.gather(x)
+    hidden, tokens = new_rows(x, rows, experts.sizes[2], dtype, experts.fp8), backend.gather(x)
     if experts.gate_up.a is not None and up_low is not None:
         backend.shrink(tokens, experts.gate_up.a, up_scale, up_low)
     backend.up(tokens, up_low, pre, hidden)
@@ -49,7 +51,8 @@ def _before_down(backend: Backend, x: Tensor, kept: Tensor | None) -> tuple[Tens
 
 
 def _down(backend: Backend, hidden: Tensor, low: Tensor | None, results: Tensor | None = None) -> Tensor:
-    results = hidden.new_empty(hidden.shape[0], backend.experts.sizes[1]) if results is None else results
+    if results is None:
+        results = hidden.new_empty(hidden.shape[0], backend.experts.sizes[1], dtype=backend.experts.dtype)
     backend.down(hidden, low, results)
     return results
 
@@ -79,7 +82,7 @@ def first_half(backend: Backend, x: Tensor, indices: Tensor, kept: Tensor) -> Te
 def second_half(backend: Backend, hidden: Tensor, weights: Tensor, kept: Tensor, out: Tensor) -> None:
     """The rest, which fills `out`."""
     if backend.experts.down.a is not None:
-        backend.lay_out_factors(hidden.dtype, backward=False)
+        backend.lay_out_factors(out.dtype, backward=False)
     low = _split(backend.experts, kept, backend.experts.pre_width)[2]
     backend.combine(_down(backend, hidden, low), weights, out)
 
@@ -88,7 +91,7 @@ class RowGradients(NamedTuple):
     """Backward's temporaries, by row. None stands for one that nobody needs."""
 
     pre: Tensor | None
-    """`[R, 2I]`."""
+    """`[R, 2I]`, packed with `fp8`."""
     hidden: Tensor | None
     """`[R, I]`: the activation, for `down`'s gradient."""
     x: Tensor | None
@@ -101,7 +104,7 @@ def new_row_gradients(kept: Tensor, experts: Experts[Tensor], needed: Gradients[
     """Those that lead to the needed gradients."""
     rows, (_, model_width, expert_width) = kept.shape[0], experts.sizes
     return RowGradients(
-        kept.new_empty(rows, experts.pre_width) if needed.need_pre else None,
+        new_rows(kept, rows, experts.pre_width, kept.dtype, experts.fp8) if needed.need_pre else None,
         kept.new_empty(rows, expert_width) if needed.need_hidden else None,
         kept.new_empty(rows, model_width) if needed.x and with_x else None,
         _new_low(kept, rows, experts, low_rank_dtype(kept.dtype)),
@@ -170,7 +173,7 @@ def backward(
     # The GEMMs after `activation_backward` do not read each other's results, so a backend may overlap them. This one
     # comes last, since its short, even tiles fill the gaps that a busy expert's leave.
     if grads.x is not None:
-        grad_rows = grad_pre.new_empty(grad_pre.shape[0], grads.x.shape[1])
+        grad_rows = kept.new_empty(grad_pre.shape[0], grads.x.shape[1])
     if grad_rows is not None:
         backend.input_gradient(grad_pre, grad_up_low, grad_rows)
         if grads.x is not None:

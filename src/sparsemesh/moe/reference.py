@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsemesh.core.arguments import is_autocasting
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.lora import LoRA, scales_of
+from sparsemesh.moe.quantized.activations import rounded
 from sparsemesh.moe.quantized.weight import Matrix, QuantizedWeight
 
 
@@ -84,6 +87,36 @@ def _merged(matrices: Tensor, a: Tensor | None, b: Tensor | None, scale: float) 
     return (matrices + scale * (b.to(wide) @ a.to(wide))).to(matrices.dtype)
 
 
+def _in_fp8(values: Tensor) -> Tensor:
+    """Rounded, with the gradient passing straight through."""
+    return rounded(values.detach()) + (values - values.detach())
+
+
+class _GradientInFP8(torch.autograd.Function):
+    """The identity, whose gradient is rounded."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _in_fp8(grad)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent
+
+
+_gradient_in_fp8: Callable[[Tensor], Tensor] = _GradientInFP8.apply
+
+
 def fused_moe(
     x: Tensor,
     expert_indices: Tensor,
@@ -96,6 +129,7 @@ def fused_moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     lora: LoRA | None = None,
+    fp8: bool = False,
     config: object = None,
 ) -> Tensor:
     """The same function as `sparsemesh.fused_moe`, with no argument checks. `config` is ignored."""
@@ -110,4 +144,9 @@ def fused_moe(
         first_scale, second_scale = scales_of(lora)
         first = _merged(first, lora.gate_up_a, lora.gate_up_b, first_scale)
         down = _merged(down, lora.down_a, lora.down_b, second_scale)
-    return mix_experts(x, expert_indices, expert_weights, first, down, gate_up_bias, down_bias, function)
+    rest = expert_indices, expert_weights, first, down, gate_up_bias, down_bias
+    if not fp8:
+        return mix_experts(x, *rest, function)
+    if is_autocasting(x.device) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return _gradient_in_fp8(mix_experts(_in_fp8(x), *rest, lambda pre: _in_fp8(function(_gradient_in_fp8(pre)))))

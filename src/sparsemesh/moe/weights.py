@@ -76,7 +76,7 @@ TENSORS = tuple(f"{matrix}_{field}" for matrix in ("gate_up", "down") for field 
 """The names of `Experts.tensors`."""
 _OPTIONS = {
     "kind": "str", "limit": "float?", "alpha": "float?", "up_limit": "float?", "interleaved": "bool",
-    "lora_scales": "float[]?", "columns": "SymInt[]?", "decoded": "ScalarType?",
+    "lora_scales": "float[]?", "columns": "SymInt[]?", "fp8": "bool", "decoded": "ScalarType?",
 }  # fmt: skip
 ARGUMENTS = _OPTIONS | dict.fromkeys(TENSORS, "Tensor?")
 SCHEMA = ", ".join(f"{kind} {name}" for name, kind in ARGUMENTS.items())
@@ -96,6 +96,8 @@ class Experts(NamedTuple, Generic[T]):
     """For `gate_up` and for `down`."""
     columns: tuple[int, ...] | None = None
     """K of both, if either is quantized: the last element of a packed row may be padded."""
+    fp8: bool = False
+    """Whether the activations are rounded to FP8, and lie in the packed rows of `quantized.activations`."""
     decoded: torch.dtype | None = None
     """What a quantized matrix is decoded to, once `to` has said."""
 
@@ -117,7 +119,7 @@ class Experts(NamedTuple, Generic[T]):
         """Cast to the dtype that is computed in."""
         gate_up, down = self.gate_up.to(dtype), self.down.to(dtype)
         if self.columns is not None:
-            return Experts(gate_up, down, self.activation, self.interleaved, self.lora_scales, self.columns, dtype)
+            return Experts._make((gate_up, down, *self[2:-1], dtype))
         return self if gate_up is self.gate_up and down is self.down else self._replace(gate_up=gate_up, down=down)
 
     @property
@@ -166,12 +168,13 @@ _activation_of = lru_cache(maxsize=64)(Activation)
 
 def unflatten(
     kind: str, limit: float | None, alpha: float | None, up_limit: float | None, interleaved: bool,
-    lora_scales: Sequence[float] | None, columns: Sequence[int] | None, decoded: torch.dtype | None, *flat: Any,
+    lora_scales: Sequence[float] | None, columns: Sequence[int] | None, fp8: bool, decoded: torch.dtype | None,
+    *flat: Any,
 ) -> Experts[Tensor]:  # fmt: skip
     """Undo `Experts.flatten`."""
     activation = _activation_of(kind, limit, alpha, up_limit)
     return assemble(
-        flat, activation, interleaved, lora_scales and tuple(lora_scales), columns and tuple(columns), decoded
+        flat, activation, interleaved, lora_scales and tuple(lora_scales), columns and tuple(columns), fp8, decoded
     )
 
 

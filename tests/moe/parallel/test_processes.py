@@ -28,7 +28,7 @@ def test_both_transports_pass_their_check_on_four_ranks(tmp_path):
     found = told(experts_ranks.on_four, 4, tmp_path)[0]
     assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 6
     outcomes = [(item.config, item.finding) for item in found if isinstance(item, Outcome)]
-    assert outcomes == [("collectives", None)] * 5 + [("symmetric", None)] * 6
+    assert outcomes == [("collectives", None)] * 6 + [("symmetric", None)] * 7
 
 
 @emulated
@@ -44,7 +44,7 @@ def test_a_pools_life_compiling_and_a_lost_peer_on_two_ranks(tmp_path):
 def test_check_moe_says_that_it_left_symmetric_memory_out():
     result = CliRunner().invoke(cli.app, "check moe --only parallel --ranks 2 --json")
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["passed"], len(report["checks"]), len(report["red_arms"])) == (0, True, 5, 3)
+    assert (result.exit_code, report["passed"], len(report["checks"]), len(report["red_arms"])) == (0, True, 6, 3)
     assert "symmetric memory (there is no GPU" in report["not_checked"][0]
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from sparsemesh import cli
 from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.backends.triton import steps
-from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.menu import BACKWARD, FORWARD, FP8_CONFIGS
 from sparsemesh.tools.check.gate import Plan, run_gate
 from sparsemesh.tools.check.repeats import RedArm
 from sparsemesh.tools.check.vetting import compile_all, objection
@@ -45,7 +45,7 @@ def test_a_gpu_gets_its_whole_menu_at_the_even_and_at_a_ragged_shape(gpu):
     ragged = (f"T=3001 H=1032 I=520 E=13 K=3 bfloat16{more}" for more in (", skewed", " LoRA 24/70", " LoRA 0/70"))
     for problem in ("T=256 H=2048 I=768 E=16 K=1 bfloat16, even", *ragged):
         planned = [(probe.op, name) for probe, name in plan.checks if str(probe).startswith(problem)]
-        assert planned == [(op, name) for op in (FORWARD, BACKWARD) for name in op.menu(gpu)]
+        assert planned == [(op, name) for op in (FORWARD, BACKWARD) for name in op.menu(gpu) if name not in FP8_CONFIGS]
     assert len(plan.not_checked) == 1
 
 

@@ -21,6 +21,9 @@ class Backend(ABC):
 
     A step's `low [R, padded rank]` is its input after `shrink`, if its matrix has LoRA. The step adds `low` times the
     other factor to its sums, before it rounds them.
+
+    With `experts.fp8`, these are packed rows: what `gather` gives, forward's `hidden`, and `grad_pre`. A step rounds
+    a value to the dtype that is computed in before it packs it, so it changes no bit where the packing happens.
     """
 
     zeros: Tensor | None = None
@@ -38,7 +41,10 @@ class Backend(ABC):
         """Fill `routing` from `indices [T, K]`."""
 
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
-        """`tokens [T, C]` in expert order, times `weights [T, K]` if given. Without `copy`, a copy would not pay."""
+        """`tokens [T, C]` in expert order, times `weights [T, K]` if given. Without `copy`, a copy would not pay.
+
+        With `experts.fp8` it packs them, unless a transport has.
+        """
         return Gathered(tokens, self.routing.slot_of_row, self.routing.row_of_slot.shape[1])
 
     def lay_out_factors(self, dtype: torch.dtype, backward: bool) -> None:  # noqa: B027

@@ -15,6 +15,7 @@ from sparsemesh.core.graphs import is_capturing
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.backends.interface import Backend, Rows
 from sparsemesh.moe.problem import Gathered, Routing, weights_upstream
+from sparsemesh.moe.quantized.activations import is_packed, pack, unpack
 from sparsemesh.moe.quantized.formats import decode
 from sparsemesh.moe.reference import activate, curve, softcap, split_gate_up
 from sparsemesh.moe.weights import ExpertMatrix
@@ -76,12 +77,6 @@ def _backward(grad: Tensor, low: Tensor | None, matrices: ExpertMatrix[Tensor], 
     return _linear(grad, low, _matrix(matrices, expert, columns, grad.dtype).T.to(grad.dtype), factor, None)
 
 
-def _read(operand: Rows, rows: slice) -> Tensor:
-    if isinstance(operand, Gathered):
-        return operand.tokens.index_select(0, operand.slot_of_row[rows] // operand.top_k)
-    return operand[rows]
-
-
 def _activation_backward(grad: Tensor, pre: Tensor, activation: Activation, interleaved: bool) -> Tensor:
     """Written out, because autograd is switched off inside an operator."""
     if not activation.gated:
@@ -133,17 +128,27 @@ class TorchBackend(Backend):
         runs = list(pairwise(self.routing.offsets.tolist()))[self.chunk.number :: self.chunk.of]
         return [(expert, slice(start, end)) for expert, (start, end) in enumerate(runs) if end > start]
 
-    def _weighted(self, operand: Rows, weights: Tensor) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
-        """With each of those: its values of `operand`, and its routing weights `[rows, 1]` in the dtype of sums."""
-        weights = _wide(weights.flatten(), self.experts.dtype)
+    def _read(self, operand: Rows, rows: slice, width: int) -> Tensor:
+        if isinstance(operand, Gathered):
+            values = operand.tokens.index_select(0, operand.slot_of_row[rows] // operand.top_k)
+        else:
+            values = operand[rows]
+        return unpack(values, width, self.experts.dtype) if is_packed(values) else values
+
+    def _write(self, out: Tensor, rows: slice, values: Tensor) -> None:
+        out[rows] = pack(values.to(self.experts.dtype)) if is_packed(out) else values
+
+    def _weighted(self, tokens: Rows, weights: Tensor) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+        """With each busy expert: its `tokens`, and its routing weights `[rows, 1]` in the dtype of sums."""
+        weights, width = _wide(weights.flatten(), self.experts.dtype), self.experts.sizes[1]
         for expert, rows in self._busy:
-            yield expert, rows, _read(operand, rows), weights[self.routing.slot_of_row[rows], None]
+            yield expert, rows, self._read(tokens, rows, width), weights[self.routing.slot_of_row[rows], None]
 
     def sort(self, indices: Tensor) -> None:
         sort_slots(indices, self.routing)
 
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
-        gathered = super().gather(tokens)
+        gathered = super().gather(pack(tokens) if self.experts.fp8 and not is_packed(tokens) else tokens)
         if weights is None:
             return gathered
         out = tokens.new_empty(len(self.routing.slot_of_row), tokens.shape[1])
@@ -153,21 +158,22 @@ class TorchBackend(Backend):
 
     def shrink(self, rows: Rows, factor: Tensor, scale: float, low: Tensor) -> None:
         for expert, own in self._busy:
-            values = _read(rows, own).to(low.dtype)
+            values = self._read(rows, own, factor.shape[2]).to(low.dtype)
             low[own] = F.pad(
                 F.linear(values, factor[expert].to(low.dtype)) * scale, (0, low.shape[1] - factor.shape[1])
             )
 
     def up(self, x: Rows, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         for expert, rows in self._busy:
-            values = _forward(_read(x, rows), _at(low, rows), self.experts.gate_up, expert)
-            hidden[rows] = activate(_wide(values), self.experts.activation, self.experts.interleaved)
+            values = _forward(self._read(x, rows, self.experts.sizes[1]), _at(low, rows), self.experts.gate_up, expert)
+            self._write(hidden, rows, activate(_wide(values), self.experts.activation, self.experts.interleaved))
             if pre is not None:
                 pre[rows] = values
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         for expert, rows in self._busy:
-            out[rows] = _forward(hidden[rows], _at(low, rows), self.experts.down, expert)
+            values = self._read(hidden, rows, self.experts.sizes[2])
+            out[rows] = _forward(values, _at(low, rows), self.experts.down, expert)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
         combine(rows, self.routing.row_of_slot, weights, out)
@@ -186,7 +192,7 @@ class TorchBackend(Backend):
             values = _wide(pre[rows])
             activation = activate(values, *function)
             if grad_pre is not None:
-                grad_pre[rows] = _activation_backward(grad_hidden * weight, values, *function)
+                self._write(grad_pre, rows, _activation_backward(grad_hidden * weight, values, *function))
             if hidden is not None:
                 hidden[rows] = activation if weights_upstream(pre.dtype) else activation * weight
             if grad_weights is not None:
@@ -198,12 +204,13 @@ class TorchBackend(Backend):
 
     def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
         for expert, rows in self._busy:
-            out[rows] = _backward(grad_pre[rows], _at(low, rows), self.experts.gate_up, expert, out.shape[1])
+            grad = self._read(grad_pre, rows, self.experts.pre_width)
+            out[rows] = _backward(grad, _at(low, rows), self.experts.gate_up, expert, out.shape[1])
 
     def weight_gradient(self, left: Rows, right: Rows, out: Tensor) -> None:
         out.zero_()
         for expert, rows in self._busy:
-            out[expert] = _read(left, rows).T @ _read(right, rows)
+            out[expert] = self._read(left, rows, out.shape[1]).T @ self._read(right, rows, out.shape[2])
 
     def factor_gradient(self, low: Tensor, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
         out.zero_()
@@ -211,13 +218,13 @@ class TorchBackend(Backend):
             thin = _wide(low[own, : out.shape[1]])
             if weights is not None:
                 thin = thin * weights.flatten()[self.routing.slot_of_row[own], None]
-            out[expert] = thin.T @ _wide(_read(rows, own))
+            out[expert] = thin.T @ _wide(self._read(rows, own, out.shape[2]))
 
     def bias_gradient(self, rows: Rows, weights: Tensor | None, out: Tensor) -> None:
         out.zero_()
         if weights is None:
             for expert, own in self._busy:
-                out[expert] = _wide(_read(rows, own)).sum(0)
+                out[expert] = _wide(self._read(rows, own, out.shape[1])).sum(0)
         else:
             for expert, _, values, weight in self._weighted(rows, weights):
                 out[expert] = (values * weight).sum(0)

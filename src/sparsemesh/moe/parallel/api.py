@@ -19,7 +19,7 @@ from sparsemesh.moe.lora import LoRA
 from sparsemesh.moe.parallel.collectives.transport import Collectives
 from sparsemesh.moe.parallel.sharded import local_experts_of
 from sparsemesh.moe.parallel.symmetric import memory
-from sparsemesh.moe.parallel.symmetric.transport import MOST_CHOICES, Symmetric
+from sparsemesh.moe.parallel.symmetric.transport import MOST_CHOICES, Symmetric, pool_row_bytes
 from sparsemesh.moe.parallel.terms import PIECES, REFUSED, agree
 from sparsemesh.moe.parallel.transport import Transport, apply
 from sparsemesh.moe.quantized.weight import Matrix
@@ -138,6 +138,7 @@ class ExpertParallel:
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         lora: LoRA | None = None,
+        fp8: bool = False,
         config: MoEConfig | None = None,
         average: bool = False,
     ) -> Tensor:
@@ -146,6 +147,7 @@ class ExpertParallel:
         The matrices, biases and LoRA factors are this rank's `[E / P, ...]`, or DTensors that are `Shard(0)` over the
         group, as a `QuantizedWeight`'s data and scales may be. Their gradients are sums over all ranks' tokens, as on
         one device. With `average` they are divided by P, which is what DDP and FSDP2 do to a model's other gradients.
+        With `fp8`, tokens and the output's gradient are dispatched in FP8.
 
         Raises:
             TypeError: An argument has the wrong type or dtype.
@@ -155,7 +157,7 @@ class ExpertParallel:
         """
         transport, unfit = self._choose(x, expert_indices)
         try:
-            experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora)
+            experts = as_experts(gate_up, down, activation, interleaved, gate_up_bias, down_bias, lora, fp8)
             named = zip(argument_names(experts), experts.tensors, strict=True)
             experts = experts.with_tensors([local_experts_of(name, each, self._ranks) for name, each in named])
             dtype = check_call(x, expert_indices, expert_weights, experts, config)
@@ -201,7 +203,7 @@ class ExpertParallel:
             if self._symmetric.pool is not None:
                 raise ValueError("the pool exists already; call .reserve() before the first call, or after .close()")
             terms = dict.fromkeys(REFUSED, "reserve") | {"H": width, "K": top_k, "the dtype": dtype}
-            self._symmetric.reserve(width * dtype.itemsize, top_k, terms)
+            self._symmetric.reserve(pool_row_bytes(width, dtype, fp8=True), top_k, terms)
 
     def check(self) -> None:
         """Wait for the device, and raise RuntimeError if any call on symmetric memory has failed, on any rank.

@@ -59,8 +59,8 @@ class Forward(_Pass):
     ) -> None:  # fmt: skip
         super().__init__(experts, routing, call.dtype, call.forward_config, usual_rows, budget, zeros)
         self._tokens, self._trains, rows = tokens, call.trains, routing.slot_of_row.shape[0]
-        self.pre = tokens.new_empty(rows if self._trains else 0, experts.kept_width)
-        self.results = tokens.new_empty(rows, tokens.shape[1])
+        self.pre = tokens.new_empty(rows if self._trains else 0, experts.kept_width, dtype=call.dtype)
+        self.results = tokens.new_empty(rows, experts.sizes[1], dtype=call.dtype)
 
     def run(self, chunk: int) -> None:
         """Fill one chunk's rows of `results` and of `pre`."""

@@ -22,7 +22,7 @@ DISPATCHED, SLOTS, COLUMNS = 2, 2 + PIECES, 2 + 2 * PIECES
 piece, the tokens that it dispatches to that rank; and then for each piece, those tokens' slots with an expert there."""
 
 _NAMES = (
-    "H", "I", "K", "the activation", "the dtype", "expert_weights' dtype",
+    "H", "I", "K", "the activation", "the dtype", "fp8", "expert_weights' dtype",
     "x.requires_grad", "expert_weights.requires_grad", "whether any gradient is needed",
 )  # fmt: skip
 REFUSED = dict.fromkeys(_NAMES, "")
@@ -32,7 +32,7 @@ REFUSED = dict.fromkeys(_NAMES, "")
 def terms_of(call: Call, experts: Experts[Tensor], top_k: int) -> Terms:
     """Backward is a collective too, so what it will send is part of them."""
     (_, *widths), needed, kind = experts.sizes, call.needed, experts.activation.kind
-    values = (*widths, top_k, kind, call.dtype, call.weights_dtype, needed.x, needed.weights, call.trains)
+    values = (*widths, top_k, kind, call.dtype, experts.fp8, call.weights_dtype, needed.x, needed.weights, call.trains)
     return dict(zip(_NAMES, values, strict=True))
 
 

@@ -82,8 +82,9 @@ class Case:
         return replace(self, tensors=tensors, indices=self.indices[tokens], upstream=self.upstream[tokens])
 
     def double(self) -> Self:
-        """The same values in float64."""
-        return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()})
+        """The same values in float64, with no activation rounded to FP8: what errors are measured against."""
+        options = {name: each for name, each in self.options.items() if name != "fp8"}
+        return replace(self, tensors={name: tensor.double() for name, tensor in self.tensors.items()}, options=options)
 
     def quantize(self, format: str, block: int | None = None, names: Collection[str] = MATRICES[:4]) -> Self:
         """With those of its matrices in a format."""
@@ -147,6 +148,8 @@ class Layer:
     """As for `quantize`."""
     scale_dtype: torch.dtype | None = None
     """By default, that of `quantize`."""
+    fp8: bool = False
+    """Whether the activations are rounded to FP8."""
 
     def __str__(self) -> str:
         sizes = f"H={self.model_width} I={self.expert_width} E={self.experts} K={self.top_k}"
@@ -159,7 +162,7 @@ class Layer:
             block = f" in blocks of {self.block}" if self.block else ""
             scales = f" with {_name_of(self.scale_dtype)} scales" if self.scale_dtype else ""
             traits.insert(0, f"{self.format}{block}{scales}")
-        return " ".join([sizes, _name_of(self.dtype), *traits])
+        return " ".join([sizes, _name_of(self.dtype), *traits, *["with FP8 activations"] * self.fp8])
 
     def quantize(self, format: str, block: int | None = None, scale_dtype: torch.dtype | None = None) -> Self:
         """With its matrices in a format."""
@@ -168,7 +171,7 @@ class Layer:
     def shape(self, tokens: int) -> MoEShape:
         """What a config is chosen by."""
         sizes = tokens * self.top_k, self.experts, self.model_width, self.expert_width
-        return MoEShape(*sizes, self.dtype.itemsize, format=self.format)
+        return MoEShape(*sizes, self.dtype.itemsize, format=self.format, fp8=self.fp8)
 
     def parameters(self, device: torch.device, seed: int = 0) -> dict[str, Matrix]:
         """Matrices and biases that keep every intermediate at unit scale."""
@@ -220,7 +223,7 @@ class Layer:
         weights = normal(tuple(indices.shape), 1)
         if not weights.is_meta:  # Not a softmax, which for K = 1 would hide a weight that is never applied.
             weights = weights.sigmoid() * (1 / max(self.top_k, 1)) ** 0.5
-        options = {"activation": self.activation, "interleaved": self.interleaved}
+        options = {"activation": self.activation, "interleaved": self.interleaved} | ({"fp8": True} if self.fp8 else {})
         packed = {name: each for name, each in parameters.items() if isinstance(each, QuantizedWeight)}
         plain = {name: each for name, each in parameters.items() if isinstance(each, Tensor)}
         return Case({"x": normal(shape, 1), "weights": weights, **plain}, indices, normal(shape, 1), options, packed)

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from sparsemesh.core.devices import GPU, INTERPRETER
 from sparsemesh.moe.activation import Activation
-from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.configs import MoEShape
+from sparsemesh.moe.menu import BACKWARD, FORWARD, FP8_CONFIGS
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.probe import LORA_RED_ARMS, RED_ARMS, MoEProbe, Problem
-from sparsemesh.tools.moe.quantized.faults import FORMAT_RED_ARMS
+from sparsemesh.tools.moe.quantized.faults import FORMAT_RED_ARMS, FP8_RED_ARMS
+from sparsemesh.tuning.lookup import Option
 
 _EVEN = Problem(Layer(2048, 768, 16, 1), tokens=256)
 # No size is a multiple of a tile, one expert is empty, and every persistent program takes several turns.
@@ -60,6 +63,23 @@ def _quantized_problems(packed: Problem) -> tuple[list[Problem], list[Problem]]:
     return [replace(packed, layer=each) for each in usual], [replace(packed, layer=each) for each in others]
 
 
+def _fp8_problems(packed: Problem) -> tuple[list[Problem], list[Problem]]:
+    """Likewise, with FP8 activations. Only the first's I lets backward's epilogue pack gate and up apart."""
+    layer = replace(packed.layer, fp8=True)
+    gpt_oss = replace(layer, activation=Activation("gpt_oss"), interleaved=True, bias=True, ranks=(8, RANKS[0]))
+    usual = replace(layer, expert_width=-(-layer.expert_width // 128) * 128).quantize("fp8"), gpt_oss.quantize("mxfp4")
+    odd = replace(layer, model_width=layer.model_width - 27, expert_width=layer.expert_width - 27, pair=True)
+    others = replace(layer, pair=True).quantize("fp8"), odd.quantize("fp8", 32, torch.uint8)
+    return [replace(packed, layer=each) for each in usual], [replace(packed, layer=each) for each in others]
+
+
+def _applies(name: str, option: Option[MoEShape, Any], shape: MoEShape) -> bool:
+    """Whether some token count could bring the config, or nearly so."""
+    if shape.fp8:
+        return any(option.suits(shape._replace(rows=shape.experts * each)) for each in (1, 1024))
+    return name not in FP8_CONFIGS and (option.suits(shape) or not shape.is_awkward)
+
+
 def _usual(probe: MoEProbe, gpu: GPU) -> str:
     return probe.op.heuristic(probe.problem.layer.shape(probe.problem.tokens), gpu)
 
@@ -70,16 +90,17 @@ def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
     known = list(dict.fromkeys(name for menu in menus.values() for name in menu))
     check_names(only, known, "--config")
     problems = _problems(_SMALL_EVEN, _SMALL_RAGGED) if gpu == INTERPRETER else _problems(_EVEN, _RAGGED)
-    formats, variants = _quantized_problems(_SMALL_PACKED if gpu == INTERPRETER else _PACKED)
+    packed = _SMALL_PACKED if gpu == INTERPRETER else _PACKED
+    (formats, variants), (in_fp8, fp8_variants) = _quantized_problems(packed), _fp8_problems(packed)
     checks = [
         (MoEProbe(problem, backward), name)
-        for problem in (*problems, *formats)
+        for problem in (*problems, *formats, *in_fp8)
         for shape in [problem.layer.shape(problem.tokens)]
         for backward, menu in menus.items()
         for name, option in menu.items()
-        if (name in only or not only) and (option.suits(shape) or not shape.is_awkward)
+        if (name in only or not only) and _applies(name, option, shape)
     ]
-    probes = [MoEProbe(problem, backward) for problem in variants for backward in menus]
+    probes = [MoEProbe(problem, backward) for problem in (*variants, *fp8_variants) for backward in menus]
     checks += [(probe, name) for probe in probes if (name := _usual(probe, gpu)) in only or not only]
     usual = FORWARD.heuristic(problems[0].layer.shape(problems[0].tokens), gpu)
     red_arms = [(arm, MoEProbe(problems[0], False, arm), usual) for arm in RED_ARMS]
@@ -88,6 +109,8 @@ def plan_moe(gpu: GPU, only: Collection[str] = ()) -> Plan:
         adapted = replace(_SMALL_EVEN, layer=replace(_SMALL_EVEN.layer, ranks=(8, 8)), is_frozen=True)
     red_arms += [(arm, MoEProbe(adapted, False, arm), usual) for arm in LORA_RED_ARMS]
     planted = [(arm, MoEProbe(formats[0], False, arm)) for arm in FORMAT_RED_ARMS]
+    if not only or FP8_CONFIGS.intersection(only):
+        planted += [(arm, MoEProbe(in_fp8[0], False, arm)) for arm in FP8_RED_ARMS]
     red_arms += [(arm, probe, _usual(probe, gpu)) for arm, probe in planted]
 
     not_checked = ["other sizes, layouts and activations; `sparsemesh tune` checks each config on your own"]

@@ -13,6 +13,7 @@ from sparsemesh.moe import reference
 from sparsemesh.moe.api import fused_moe
 from sparsemesh.moe.configs import SKEW, MoEConfig
 from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.tools.check.accuracy import error_norms
 from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, change, flaw
 from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, attempt, flip_a_bit, repeated
 from sparsemesh.tools.check.worker import hold
@@ -22,7 +23,10 @@ from sparsemesh.tuning.lookup import Op
 
 NOT_FROZEN_BITS = "with B at zero, the output has not the frozen layer's bits"
 BATCH_VARIANT = "not batch invariant"
+ROUNDED_OTHERWISE = "not the reference's rounding to FP8"
 _MANY_TOKENS = 2**20
+_SHARE_OF_FP8_ERROR = 0.75
+"""Values that fall on the other side of a tie give up to about half. A result with no rounding gives 1."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +185,19 @@ def _judge(truth: _Truth, results: Tensors) -> tuple[str | None, Tensors]:
     # The other results' rows are long enough to need no slack. These are K numbers.
     slacks = {"weights": torch.finfo(truth.case.tensors["x"].dtype).eps}
     flaws = (flaw(key, own[key], truth.plain[key], truth.exact[key], row_slack=slacks.get(key, 0)) for key in own)
-    return _stray_gradient(results, truth.busy) or next(filter(None, flaws), None), own
+    finding = _stray_gradient(results, truth.busy) or next(filter(None, flaws), None)
+    if not finding and truth.case.options.get("fp8"):
+        finding = rounded_otherwise(own, truth.plain, truth.exact)
+    return finding, own
+
+
+def rounded_otherwise(results: Tensors, plain: Tensors, exact: Tensors) -> str | None:
+    """FP8's error hides much from the accuracy rule. Results that round the same values share most of that error."""
+    for key in ("out", "x"):
+        apart, error = error_norms(results[key], plain[key].double())[0], error_norms(plain[key], exact[key])[0]
+        if not apart <= _SHARE_OF_FP8_ERROR * error:
+            return f"{ROUNDED_OTHERWISE}: {key} is {apart:.3g} from PyTorch's, which is {error:.3g} from float64"
+    return None
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from sparsemesh.cli import app
 from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.triton import steps
-from sparsemesh.moe.menu import BACKWARD, FORWARD
+from sparsemesh.moe.menu import BACKWARD, FORWARD, FP8_CONFIGS
 from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
@@ -40,8 +40,9 @@ def test_random_weights_repeat_differ_and_keep_unit_scale(format, block):
 @pytest.mark.parametrize("gpu", TYPICAL_GPUS.values(), ids=TYPICAL_GPUS)
 def test_the_gate_has_every_config_on_every_format_and_every_block_in_both_passes(gpu):
     checks = [(probe.op, name, probe.problem.layer) for probe, name in plan_moe(gpu).checks]
-    checks = [check for check in checks if check[2].format]
-    wanted = {(op, name, format) for op in (FORWARD, BACKWARD) for name in op.menu(gpu) for format in FORMATS}
+    checks = [check for check in checks if check[2].format and not check[2].fp8]
+    names = [(op, name) for op in (FORWARD, BACKWARD) for name in op.menu(gpu).keys() - FP8_CONFIGS]
+    wanted = {(op, name, format) for op, name in names for format in FORMATS}
     assert {(op, name, layer.format) for op, name, layer in checks} == wanted
     blocks = {(op, layer.format, layer.parameters(torch.device("meta"))["down"].block) for op, _, layer in checks}
     assert blocks == {(op, *scheme) for op in (FORWARD, BACKWARD) for scheme in SCHEMES}
@@ -87,7 +88,7 @@ def test_tune_takes_each_format_in_a_checkpoints_layout(monkeypatch):
     monkeypatch.setattr(Search, "run", lambda search, given: jobs.extend(given))
     command = "tune --workload gpt-oss-20b --format mxfp4 --format fp8 --format fp8 --group-size 2 --lora 8"
     assert CliRunner().invoke(app, command).exit_code == 0
-    assert [job.shapes[0][-2:] for job in jobs] == [(0, "mxfp4")] * 2 + [(0, "fp8")] * 2
+    assert [job.shapes[0][-3:-1] for job in jobs] == [(0, "mxfp4")] * 2 + [(0, "fp8")] * 2
     assert {(job.layer.transposed, job.layer.bias, job.probe.problem.is_frozen) for job in jobs} == {
         (False, True, True)
     }

@@ -51,7 +51,7 @@ def most_rows(experts: Experts[View], backward: bool) -> int:
     (_, model_width, expert_width), is_plain = experts.sizes, experts.columns is None
     if experts.dtype != torch.bfloat16 and (backward or experts.dtype != torch.float16 or not is_plain):
         return 0
-    if math.gcd(model_width, expert_width) % (8 if is_plain else 32):
+    if experts.fp8 or math.gcd(model_width, expert_width) % (8 if is_plain else 32):
         return 0
     if backward and any(each.scales is None and 4 * math.prod(each.values.shape) > _REACH for each in experts[:2]):
         return 0

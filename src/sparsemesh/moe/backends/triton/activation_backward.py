@@ -15,6 +15,7 @@ from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.activation import activate, deinterleave
 from sparsemesh.moe.backends.triton.expand import Expansion, expand
+from sparsemesh.moe.backends.triton.fp8 import input_operands, multiply_fp8_by_columns
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
     count_turns,
@@ -29,10 +30,10 @@ from sparsemesh.moe.backends.triton.operands import (
     find_rows,
     load_rows,
     matrix_operand,
-    row_operand,
     row_pointers,
     store_block,
 )
+from sparsemesh.moe.backends.triton.packing import fills_blocks, pack_rows, store_result
 from sparsemesh.moe.backends.triton.quantized import multiply_by_columns, packed_parts
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.problem import weights_upstream
@@ -57,11 +58,15 @@ def _load_pre(first, second, start, end, column, I: tl.constexpr, INTERLEAVED: t
 @with_fma
 @triton.jit
 def _activation_backward_kernel(
-    table, grad_out, down, lora, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad, hidden_out,
-    weight_parts, H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, PACKED: tl.constexpr, TILE: tl.constexpr,
+    table, grad_out, scales, down, lora, weights, slot_of_row, first_pre, second_pre, first_grad, second_grad,
+    hidden_out, weight_parts, H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ACT: tl.constexpr, ROUND: tl.constexpr, WEIGHTED: tl.constexpr, PACKED: tl.constexpr, SECOND_AT: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
-    """A tile is one block of an expert's rows and a range of the I units."""
+    """A tile is one block of an expert's rows and a range of the I units.
+
+    Up's gradient starts at column SECOND_AT of `second_grad`. That is 0, unless both halves are in one packed row.
+    """
     COLUMN_BLOCKS: tl.constexpr = (I + TILE.block_n - 1) // TILE.block_n
     UNITS: tl.constexpr = TILE.block_n // TILE.slices
     row_blocks = tl.load(table)
@@ -72,7 +77,9 @@ def _activation_backward_kernel(
         left = column_block * TILE.block_n
         total = new_total(TILE.block_m, TILE.block_n)
         span = find_rows(grad_out, start, end, TILE.block_m)
-        if PACKED:
+        if scales is not None:
+            total = multiply_fp8_by_columns(total.T, grad_out, scales, start, end, 0, H, down, expert, left, TILE).T
+        elif PACKED:
             total = multiply_by_columns(total, grad_out, span, down, expert, left, TILE)
         else:
             total = multiply(total, grad_out, span, down, expert, left, (H, I), TRANSPOSED, TILE)
@@ -95,10 +102,11 @@ def _activation_backward_kernel(
             store_block(hidden_out, start, end, column, I, hidden * weight if WEIGHTED else hidden)
             grad = parts[part] * weight
             if INTERLEAVED:
-                store_block(first_grad, start, end, 2 * column, 2 * I, tl.interleave(grad * by_gate, grad * by_up))
+                both = tl.interleave(grad * by_gate, grad * by_up)
+                store_result(first_grad, start, end, 2 * column, 2 * I, both, gate.dtype)
             else:
-                store_block(first_grad, start, end, column, I, grad * by_gate)
-                store_block(second_grad, start, end, column, I, grad * by_up)
+                store_result(first_grad, start, end, column, SECOND_AT + I, grad * by_gate, gate.dtype)
+                store_result(second_grad, start, end, SECOND_AT + column, SECOND_AT + I, grad * by_up, gate.dtype)
         if weight_parts is not None:
             tl.store(weight_parts + rows.to(tl.int64) * COLUMN_BLOCKS + column_block, weight_grad, mask=rows < end)
 
@@ -113,15 +121,23 @@ def activation_backward(
     # An accumulator that takes half the registers is rounded, as PyTorch's would be, or clamped activations spill.
     # Not to float16: before the routing weight shrinks it, a scaled loss's gradient may be out of its range.
     crowded = 2 * tile.block_m * tile.block_n >= 32 * tile.warps * tile.registers
+    result, second_at = grad_pre, 0
+    if experts.fp8 and grad_pre is not None:
+        half = expert_width if experts.in_halves else 0
+        if fills_blocks(tile.block_n // tile.slices * (1 + experts.interleaved), half):
+            second_at = half
+        else:
+            result = pre.new_empty(len(pre), experts.pre_width)
+    grads = (result, result) if second_at else experts.halves(result)
     # The epilogue uses pointers: Triton waits for each TMA copy outside the main loop, and it makes five a slice.
     _activation_backward_kernel[row_grid(schedule, triton.cdiv(expert_width, tile.block_n), tile, gpu)](
         schedule.table,
-        row_operand(grad_out, (tile.block_m, tile.block_k), gpu),
-        packed_parts(down, expert_width, gpu)[0] if is_packed else matrix_operand(down.values, block, gpu),
+        *input_operands(grad_out, model_width, tile, gpu),
+        packed_parts(down, expert_width, gpu, experts.fp8)[0] if is_packed else matrix_operand(down.values, block, gpu),
         lora,
         weights,
         slot_of_row,
-        *(row_pointers(rows) for rows in (*experts.halves(pre), *experts.halves(grad_pre), hidden)),
+        *(row_pointers(rows) for rows in (*experts.halves(pre), *grads, hidden)),
         parts,
         H=model_width,
         I=expert_width,
@@ -131,6 +147,9 @@ def activation_backward(
         ROUND=crowded and pre.dtype == torch.bfloat16,
         WEIGHTED=not weights_upstream(pre.dtype),
         PACKED=is_packed,
+        SECOND_AT=second_at,
         TILE=tile,
         **launch_options(tile, state_limit=is_packed),
     )
+    if result is not None and grad_pre is not None and result is not grad_pre:
+        pack_rows(result, grad_pre, schedule, tile)

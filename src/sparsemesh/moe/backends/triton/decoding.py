@@ -36,7 +36,8 @@ _NF4, _NF4_ASSEMBLY = tl.constexpr(NF4.codebook), tl.constexpr(_nf4_assembly())
 
 
 @triton.jit
-def _from_bits(bits):
+def from_bits(bits):
+    """The float32 with an int32's bits."""
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -52,40 +53,47 @@ def _look_up(codes, TABLE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexp
 
 
 @triton.jit
-def _code_values(codes, FORMAT: tl.constexpr):
+def code_values(codes, FORMAT: tl.constexpr):
     """Float32, from int32 codes. A small float's bits, moved to a float32's places, lack only its exponent's bias."""
     if FORMAT == "fp8":
-        values = _from_bits((codes << 24 >> 4) & -0x78100000) * 2.0**120
+        values = from_bits((codes << 24 >> 4) & -0x78100000) * 2.0**120
         values = tl.where(tl.abs(values) > 448, float("nan"), values)
     elif FORMAT == "mxfp4":
-        values = _from_bits((codes << 28 >> 6) & -0x7E400000) * 2.0**126
+        values = from_bits((codes << 28 >> 6) & -0x7E400000) * 2.0**126
     elif FORMAT == "int4":
-        values = _from_bits(codes & 15 | 0x4B000000) - (2.0**23 + 8)
+        values = from_bits(codes & 15 | 0x4B000000) - (2.0**23 + 8)
     else:
         values = _look_up(codes, _NF4, 0, 16)
     return values
 
 
 @triton.jit
-def _in_blocks(values, scales):
+def in_blocks(values, scales):
     """`[rows, blocks, columns of a block]`."""
     return values.reshape(values.shape[0], scales.shape[1], values.shape[1] // scales.shape[1])
+
+
+@triton.jit
+def scale_values(scales):
+    """The float32 numbers that stored scales stand for. Bytes are e8m0."""
+    if scales.dtype == tl.uint8:
+        exponents = scales.to(tl.int32)
+        factors = from_bits(exponents << 23 | tl.where((exponents == 0) | (exponents == 255), 1 << 22, 0))
+    else:
+        factors = scales.to(tl.float32)
+    return factors
 
 
 @triton.jit
 def _through_float32(data, scales, FORMAT: tl.constexpr):
     codes = data.to(tl.int32)
     if FORMAT == "fp8":
-        values = _code_values(codes, FORMAT)
+        values = code_values(codes, FORMAT)
     else:
-        low, high = _code_values(codes, FORMAT), _code_values(codes >> 4, FORMAT)
+        low, high = code_values(codes, FORMAT), code_values(codes >> 4, FORMAT)
         values = tl.interleave(high, low) if FORMAT == "nf4" else tl.interleave(low, high)
-    if scales.dtype == tl.uint8:
-        exponents = scales.to(tl.int32)
-        factors = _from_bits(exponents << 23 | tl.where((exponents == 0) | (exponents == 255), 1 << 22, 0))
-    else:
-        factors = scales.to(tl.float32)
-    return (_in_blocks(values, scales) * factors[:, :, None]).reshape(values.shape)
+    factors = scale_values(scales)
+    return (in_blocks(values, scales) * factors[:, :, None]).reshape(values.shape)
 
 
 @triton.jit
@@ -113,7 +121,7 @@ def _rounded(values):
 
 @triton.jit
 def _in_pairs(data, scales, FORMAT: tl.constexpr):
-    data = _in_blocks(data, scales)
+    data = in_blocks(data, scales)
     codes, ones = data.to(tl.int32), tl.full([1, 1, 1], 1, tl.int32)
     if FORMAT == "mxfp4":
         tiny = codes * 0x40040 & 0x01C001C0 | tl.mul(codes, 0x1001000, sanitize_overflow=False) & -0x7FFF8000
@@ -124,7 +132,7 @@ def _in_pairs(data, scales, FORMAT: tl.constexpr):
     else:
         values = tl.inline_asm_elementwise(_NF4_ASSEMBLY, "=r,=r,=r,=r,r", [data], tl.int32, True, 4)
         large = _rounded(scales)
-        pairs = _fma_pairs(values, _twice(large), _times(values, _twice(_rounded(scales - _from_bits(large << 16)))))
+        pairs = _fma_pairs(values, _twice(large), _times(values, _twice(_rounded(scales - from_bits(large << 16)))))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return halves.reshape(data.shape[0], 2 * data.shape[1] * data.shape[2]).to(tl.bfloat16, bitcast=True)
 

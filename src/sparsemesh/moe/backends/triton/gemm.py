@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.activation import INTERPRETED
 from sparsemesh.moe.backends.triton.operands import load_matrix, load_rows
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.problem import WHOLE, Chunk, Routing
@@ -119,6 +120,15 @@ def accumulate(total, left, right):
     else:
         total = tl.dot(left, right, total)
     return total
+
+
+@triton.jit
+def settled(total):
+    """A use of the total, so that no MMA runs on into a loop's next turn.
+
+    On Hopper, ptxas would there overwrite an operand that the MMA takes from registers.
+    """
+    return total if INTERPRETED else tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsemesh.core.devices import GPU
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.triton.expand import Expansion, expand
+from sparsemesh.moe.backends.triton.fp8 import input_operands, multiply_fp8_by_columns, multiply_fp8_by_rows
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
     add_bias,
@@ -24,16 +25,20 @@ from sparsemesh.moe.backends.triton.gemm import (
 from sparsemesh.moe.backends.triton.operands import find_rows, matrix_operand, row_operand, store_block
 from sparsemesh.moe.backends.triton.quantized import multiply_by_columns, multiply_by_rows, packed_parts
 from sparsemesh.moe.configs import Tile
+from sparsemesh.moe.quantized.activations import is_packed
 from sparsemesh.moe.weights import ExpertMatrix, is_transposed
 
 
 @with_fma
 @triton.jit
 def _project_kernel(
-    table, rows, matrix, more_rows, more_matrix, lora, bias, out,
+    table, rows, scales, matrix, more_rows, more_matrix, lora, bias, out,
     K: tl.constexpr, N: tl.constexpr, TRANSPOSED: tl.constexpr, PACKED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A tile is one block of an expert's rows and a range of columns of `rows @ matrix + more_rows @ more_matrix`."""
+    """A tile is one block of an expert's rows and a range of columns of `rows @ matrix + more_rows @ more_matrix`.
+
+    FP8 rows have `scales`, and are not cut in two: `more_rows` is then `rows` again, and is read from column K on.
+    """
     COLUMN_BLOCKS: tl.constexpr = (N + TILE.block_n - 1) // TILE.block_n
     row_blocks = tl.load(table)
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
@@ -50,6 +55,18 @@ def _project_kernel(
             total = multiply(total, rows, span, matrix, expert, left, (K, N), TRANSPOSED[0], TILE)
             if more_rows is not None:
                 total = multiply(total, more_rows, more_span, more_matrix, expert, left, (K, N), TRANSPOSED[1], TILE)
+        elif scales is not None:
+            if TRANSPOSED[0]:
+                total = multiply_fp8_by_rows(rows, scales, start, end, matrix, expert, columns, columns < N, TILE)
+            else:
+                WIDTH: tl.constexpr = K if more_rows is None else 2 * K
+                total = new_total(TILE.block_n, TILE.block_m)
+                total = multiply_fp8_by_columns(total, rows, scales, start, end, 0, WIDTH, matrix, expert, left, TILE)
+                if more_rows is not None:
+                    total = multiply_fp8_by_columns(
+                        total, more_rows, scales, start, end, K, WIDTH, more_matrix, expert, left, TILE
+                    )
+                total = total.T
         elif TRANSPOSED[0]:
             total = multiply_by_rows(rows, span, matrix, expert, columns, columns < N, TILE)
         else:
@@ -64,33 +81,37 @@ def _project_kernel(
 
 
 def project(
-    rows: Tensor, matrix: ExpertMatrix[Tensor], lora: Expansion | None, out: Tensor, schedule: Schedule, tile: Tile,
-    gpu: GPU, *, forward: bool,
+    rows: Tensor, matrix: ExpertMatrix[Tensor], width: int, lora: Expansion | None, out: Tensor, schedule: Schedule,
+    tile: Tile, gpu: GPU, *, forward: bool,
 ) -> None:  # fmt: skip
     """Fill `out` with `rows @ matrix.mT + bias` in forward and `rows @ matrix` in backward, plus LoRA's term.
 
-    In backward, each matrix of a pair takes half of `rows`.
+    A row has `width` values. In backward, each matrix of a pair takes half of them.
     """
-    terms = [rows] if matrix.second is None else rows.chunk(2, dim=1)
+    count, fp8 = len(matrix.parts), is_packed(rows)
+    if fp8:
+        codes, scales = input_operands(rows, width, tile, gpu)
+        terms = [codes] * count
+    else:
+        halves, scales = [rows] if count == 1 else rows.chunk(2, dim=1), None
+        terms = [row_operand(half, (tile.block_m, tile.block_k), gpu) for half in halves]
     matrices: list[Any]
     if matrix.scales is None:
         parts = [each.mT if forward else each for each in matrix.parts]
         matrices = [matrix_operand(each, (tile.block_k, tile.block_n), gpu) for each in parts]
         transposed = tuple(map(is_transposed, parts))
     else:
-        matrices, transposed = packed_parts(matrix, (rows if forward else out).shape[1], gpu), (forward,)
-    operands = [
-        operand
-        for term, part in zip(terms, matrices, strict=True)
-        for operand in (row_operand(term, (tile.block_m, tile.block_k), gpu), part)
-    ]
+        matrices, transposed = packed_parts(matrix, width if forward else out.shape[1], gpu, fp8), (forward,)
     _project_kernel[row_grid(schedule, -(-out.shape[1] // tile.block_n), tile, gpu)](
         schedule.table,
-        *(*operands, None, None)[:4],
+        terms[0],
+        scales,
+        matrices[0],
+        *((None, None) if count == 1 else (terms[1], matrices[1])),
         lora,
         bias_operand(matrix.bias if forward else None),
         row_operand(out, (tile.block_m, tile.block_n // tile.slices), gpu),
-        K=terms[0].shape[1],
+        K=width // count,
         N=out.shape[1],
         TRANSPOSED=transposed,
         PACKED=matrix.scales is not None,

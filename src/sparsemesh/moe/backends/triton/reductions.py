@@ -7,7 +7,8 @@ from torch import Tensor
 from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.gemm import add_bias, bias_operand, read_block, schedule_rows
-from sparsemesh.moe.backends.triton.operands import find_rows, load_rows, row_pointers
+from sparsemesh.moe.backends.triton.operands import find_rows, row_pointers
+from sparsemesh.moe.backends.triton.packing import load_floats
 from sparsemesh.moe.problem import Chunk, Routing
 
 _PROGRAMS = 1024
@@ -55,7 +56,7 @@ def _bias_term_kernel(table, grad_out, bias, out, H: tl.constexpr, ROWS: tl.cons
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for column in range(0, H, COLUMNS):
         values = add_bias(tl.zeros((1, COLUMNS), tl.float32), bias, expert, column, H)
-        total += load_rows(grad_out, span, column, H, COLUMNS).to(tl.float32) * values
+        total += load_floats(grad_out, span, column, H, COLUMNS) * values
     rows = start + tl.arange(0, ROWS)
     tl.store(out + rows, tl.sum(total, axis=1), mask=rows < end)
 
@@ -95,7 +96,7 @@ def _bias_gradient_kernel(
     end = tl.load(offsets + expert + 1)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(tl.load(offsets + expert), end, ROWS):
-        values = load_rows(grads, find_rows(grads, start, end, ROWS), column, WIDTH, COLUMNS).to(tl.float32)
+        values = load_floats(grads, find_rows(grads, start, end, ROWS), column, WIDTH, COLUMNS)
         if weights is not None:
             rows = start + tl.arange(0, ROWS)
             slots = tl.load(slot_of_row + rows, mask=rows < end, other=0)

@@ -16,8 +16,10 @@ from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.expand import accumulate_low
 from sparsemesh.moe.backends.triton.factors import copy_factors
-from sparsemesh.moe.backends.triton.gemm import new_total
+from sparsemesh.moe.backends.triton.gemm import new_total, settled
+from sparsemesh.moe.backends.triton.packing import load_packed, packed_span
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
+from sparsemesh.moe.quantized.activations import is_packed
 
 ROWS = tl.constexpr(64)
 LANES = tl.constexpr(128)
@@ -39,6 +41,16 @@ def _rank_block(rank: int, dtype: torch.dtype) -> int:
 def _load(base, rows, live, columns, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
     pointers = base + rows.to(tl.int64)[:, None] * STRIDE + columns[None, :]
     return tl.load(pointers, mask=live[:, None] & (columns < WIDTH)[None, :], other=0.0)
+
+
+@triton.jit
+def _load_wide(wide, rows, live, first, columns, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
+    """The `columns` from `first` on. Packed rows are decoded to DTYPE."""
+    if wide.dtype.element_ty == tl.uint8:
+        values = load_packed(packed_span(wide, rows, live, WIDTH), first, WIDTH, columns.shape[0], DTYPE)
+    else:
+        values = _load(wide, rows, live, columns, WIDTH, WIDTH)
+    return values
 
 
 @triton.jit
@@ -88,9 +100,11 @@ def _shrink_kernel(
     sources, total = _sources(rows, live, slot_of_row, TOP_K), new_total(ROWS, RANKS)
     for k in tl.range(0, WIDTH, STEP, num_stages=4):
         columns = k + tl.arange(0, STEP)
-        left = _load(wide, sources, live, columns, WIDTH, WIDTH)
+        left = _load_wide(wide, sources, live, k, columns, WIDTH, low.dtype.element_ty)
         right = _load(factor, expert * RANK + ranks, ranks < RANK, columns, WIDTH, WIDTH)
         total = accumulate_low(total, left, right.T, left.dtype != right.dtype)
+        if wide.dtype.element_ty == tl.uint8:
+            total = settled(total)
     places = low + rows.to(tl.int64)[:, None] * LOW_STRIDE + ranks[None, :]
     tl.store(places, total * scale, mask=live[:, None] & (ranks < RANK)[None, :])
 
@@ -133,7 +147,8 @@ def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
             PARTS: tl.constexpr = (SUM.rank + SUM.ranks - 1) // SUM.ranks
             BLOCKS: tl.constexpr = (SUM.width + SUM.columns - 1) // SUM.columns
             TF32: tl.constexpr = wide.dtype.element_ty == tl.float16
-            STEP: tl.constexpr = 64 if wide.dtype.element_ty == tl.bfloat16 else 16
+            DTYPE: tl.constexpr = low.dtype.element_ty
+            STEP: tl.constexpr = 64 if tl.bfloat16 == DTYPE else 16
             number, part = (tl.program_id(0) - SUM.first) // PARTS, (tl.program_id(0) - SUM.first) % PARTS
             # Neighbouring programs take the same columns of gathered tokens, which so stay in L2, or else whole rows.
             if SUM.top_k > 0:
@@ -145,7 +160,8 @@ def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
             for start in tl.range(tl.load(offsets + expert), end, STEP, num_stages=2 if SUM.top_k > 0 else 3):
                 rows = start + tl.arange(0, STEP)
                 live = rows < end
-                left = _load(wide, _sources(rows, live, slot_of_row, SUM.top_k), live, columns, SUM.width, SUM.width)
+                sources = _sources(rows, live, slot_of_row, SUM.top_k)
+                left = _load_wide(wide, sources, live, block * SUM.columns, columns, SUM.width, DTYPE)
                 right = _load(low, rows, live, ranks, SUM.low_stride, (SUM.rank + 15) // 16 * 16)
                 if SUM.is_weighted:
                     weight = tl.load(weights + tl.load(slot_of_row + rows, mask=live, other=0), mask=live, other=0.0)
@@ -153,6 +169,8 @@ def _sum_tile(offsets, slot_of_row, weights, low, wide, out, SUM: tl.constexpr):
                         tl.float32 if TF32 else right.dtype
                     )
                 total = accumulate_low(total, left.T, right, TF32)
+                if wide.dtype.element_ty == tl.uint8:
+                    total = settled(total)
             places = out + expert.to(tl.int64) * SUM.strides[0] + ranks.to(tl.int64)[None, :] * SUM.strides[1]
             inside = (columns < SUM.width)[:, None] & (ranks < SUM.rank)[None, :]
             tl.store(places + columns.to(tl.int64)[:, None] * SUM.strides[2], total, mask=inside)
@@ -191,7 +209,16 @@ def factor_gradients(routing: Routing, *steps: tuple[Tensor, Rows, Tensor | None
             copies.append((sums := out.new_empty(*out.shape), out))
             out = sums
         operands += low, wide, out
-        layouts.append((wide.dtype, out.shape, out.stride(), low.stride(0), top_k, own_weights is not None))
+        layouts.append(
+            (
+                low.dtype if is_packed(wide) else wide.dtype,
+                out.shape,
+                out.stride(),
+                low.stride(0),
+                top_k,
+                own_weights is not None,
+            )
+        )
     blocks, plan = _plan(*layouts)
     _factor_gradients_kernel.launch(
         blocks, [routing.offsets, routing.slot_of_row, weights, *(operands * 4)[:12]], (), plan

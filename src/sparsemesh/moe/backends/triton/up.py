@@ -9,6 +9,7 @@ from sparsemesh.core.fma import with_fma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.activation import activate, deinterleave, rounded
 from sparsemesh.moe.backends.triton.expand import Expansion, expand
+from sparsemesh.moe.backends.triton.fp8 import input_operands, multiply_fp8_by_rows
 from sparsemesh.moe.backends.triton.gemm import (
     Schedule,
     accumulate,
@@ -28,21 +29,32 @@ from sparsemesh.moe.backends.triton.operands import (
     load_stacked,
     matrix_operand,
     row_operand,
+    row_pointers,
     stacked_operand,
     store_block,
 )
+from sparsemesh.moe.backends.triton.packing import DTYPES, fills_blocks, pack_rows, store_result
 from sparsemesh.moe.backends.triton.quantized import multiply_by_rows, packed_parts
 from sparsemesh.moe.configs import Tile
 from sparsemesh.moe.weights import Experts, is_transposed
 
 
+@triton.jit
+def _multiply_quantized(x, x_scales, span, start, end, matrix, expert, rows, live, TILE: tl.constexpr):
+    if x_scales is None:
+        total = multiply_by_rows(x, span, matrix, expert, rows, live, TILE)
+    else:
+        total = multiply_fp8_by_rows(x, x_scales, start, end, matrix, expert, rows, live, TILE)
+    return total
+
+
 @with_fma
 @triton.jit
 def _up_kernel(
-    table, x, first, second, lora, first_bias, second_bias, first_pre, second_pre, hidden,
+    table, x, x_scales, first, second, lora, first_bias, second_bias, first_pre, second_pre, hidden,
     H: tl.constexpr, I: tl.constexpr, TRANSPOSED: tl.constexpr, STACKED: tl.constexpr, INTERLEAVED: tl.constexpr,
     ACT: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr, PACKED: tl.constexpr, PAIR: tl.constexpr,
-    TILE: tl.constexpr,
+    DTYPE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A tile is one block of an expert's rows and a range of the I units: their pre-activation and activation.
 
@@ -52,7 +64,6 @@ def _up_kernel(
     """
     WIDTH: tl.constexpr = 2 * I if INTERLEAVED else I
     COLUMN_BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    DTYPE: tl.constexpr = hidden.dtype if isinstance(hidden, tl.tensor_descriptor) else hidden.base.dtype.element_ty
     row_blocks = tl.load(table)
     if tl.program_id(0) >= row_blocks * COLUMN_BLOCKS:
         return
@@ -66,9 +77,10 @@ def _up_kernel(
         units = left + across % COLUMNS
         first_sum, second_sum = new_total(TILE.block_m, across.shape[0]), new_total(TILE.block_m, COLUMNS)
         if PACKED:
-            first_sum = multiply_by_rows(x, span, first, expert, units + across // COLUMNS * I, units < WIDTH, TILE)
+            rows, live = units + across // COLUMNS * I, units < WIDTH
+            first_sum = _multiply_quantized(x, x_scales, span, start, end, first, expert, rows, live, TILE)
             if PAIR:
-                second_sum = multiply_by_rows(x, span, second, expert, units, units < WIDTH, TILE)
+                second_sum = _multiply_quantized(x, x_scales, span, start, end, second, expert, units, live, TILE)
         else:
             for k in range(0, H, TILE.block_k):
                 tokens = load_rows(x, span, k, H, TILE.block_k)
@@ -99,7 +111,7 @@ def _up_kernel(
                 gate, up = firsts[part], seconds[part]
             # Of the rounded values, as backward and the Hopper kernels take it.
             values, _, _ = activate(rounded(gate, DTYPE), rounded(up, DTYPE), ACT, tl.float32 == DTYPE, FORWARD=True)
-            store_block(hidden, start, end, column, I, values)
+            store_result(hidden, start, end, column, I, values, DTYPE)
 
 
 def project_up(
@@ -113,7 +125,9 @@ def project_up(
     # Halves are already a cut in two. Interleaved columns need a finer one: their stores have two shapes to stage.
     slices = max(tile.slices // 2, 1) if in_halves else min(tile.slices * (1 + experts.interleaved), columns // 32)
     units = columns // 2 if experts.interleaved else columns
-    gate_up = experts.gate_up
+    gate_up, packs = experts.gate_up, experts.fp8 and fills_blocks(units)
+    slices = 1 if packs else slices
+    result = hidden if packs or not experts.fp8 else hidden.new_empty(len(hidden), expert_width, dtype=experts.dtype)
     is_stacked = in_halves and gate_up.second is None
     if gate_up.scales is None:
         pair = experts.halves(gate_up.values) if gate_up.second is None else gate_up.parts
@@ -122,15 +136,15 @@ def project_up(
         is_stacked, block = stacked is not None, (tile.block_k, columns)
         operands = [stacked, None] if is_stacked else [matrix_operand(half, block, gpu) for half in matrices]
     else:
-        matrices, operands = [], [*packed_parts(gate_up, model_width, gpu), None][:2]
+        matrices, operands = [], [*packed_parts(gate_up, model_width, gpu, experts.fp8), None][:2]
     _up_kernel[row_grid(schedule, -(-expert_width // units), tile, gpu)](
         schedule.table,
-        row_operand(x, (tile.block_m, tile.block_k), gpu),
+        *input_operands(x, model_width, tile, gpu),
         *operands,
         lora,
         *(bias_operand(half) for half in experts.halves(gate_up.bias)),
         *(row_operand(half, (tile.block_m, columns // slices), gpu) for half in experts.halves(pre)),
-        row_operand(hidden, (tile.block_m, units // slices), gpu),
+        row_pointers(result) if packs else row_operand(result, (tile.block_m, units // slices), gpu),
         H=model_width,
         I=expert_width,
         TRANSPOSED=tuple(is_transposed(half) for half in matrices),
@@ -141,6 +155,9 @@ def project_up(
         SLICES=slices,
         PACKED=gate_up.scales is not None,
         PAIR=operands[1] is not None,
+        DTYPE=DTYPES[experts.dtype],
         TILE=tile,
         **launch_options(tile, state_limit=lora is not None or gate_up.scales is not None),
     )
+    if result is not hidden:
+        pack_rows(result, hidden, schedule, tile)

@@ -18,6 +18,7 @@ from sparsemesh.core.backends import kernels_run, launching
 from sparsemesh.core.operators import define_step
 from sparsemesh.moe.parallel.collectives.backends import torch as plain
 from sparsemesh.moe.parallel.terms import COLUMNS
+from sparsemesh.moe.quantized.activations import is_packed
 
 
 @cache
@@ -70,7 +71,16 @@ def _admit(
 
 def _dispatch(values: Tensor, places: Tensor, inbound: Tensor, outbound: Tensor, staying: int, zeros: Tensor) -> None:
     if values.numel():
-        _run("dispatch", inbound.dtype, values, places, inbound, outbound, staying, zeros)
+        _run(
+            "dispatch",
+            (values if is_packed(inbound) else inbound).dtype,
+            values,
+            places,
+            inbound,
+            outbound,
+            staying,
+            zeros,
+        )
     else:
         zeros.zero_()
 
@@ -121,7 +131,7 @@ dispatch_rows = define_step(
 )
 """Copy each token's `values` to its places: in `inbound` for those that are `staying`, and else in `outbound`.
 
-It also fills `zeros`, which saves the pass a launch.
+Buffers of packed rows get them rounded to FP8. It also fills `zeros`, which saves the pass a launch.
 """
 
 return_rows = define_step(

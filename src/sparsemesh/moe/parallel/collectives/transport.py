@@ -34,6 +34,7 @@ from sparsemesh.moe.parallel.sizes import padded
 from sparsemesh.moe.parallel.terms import REFUSED, digest_of, meet, read_counts, send_counts, terms_of
 from sparsemesh.moe.parallel.transport import Transport
 from sparsemesh.moe.problem import Call, Kept, Routing
+from sparsemesh.moe.quantized.activations import is_packed, new_rows
 from sparsemesh.moe.weights import Experts
 
 Note = tuple[Schedule, Ticket]
@@ -41,15 +42,17 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _DispatchCombine:
-    """Dispatches a rank's `values [T, H]` as it is made."""
+    """Dispatches a rank's `values [T, H]` as it is made: in `dtype`, or with `fp8` packed. Sums return in `dtype`."""
 
     def __init__(
-        self, values: Tensor, dtype: torch.dtype, places: Tensor, schedule: Schedule, group: dist.ProcessGroup
-    ) -> None:
+        self, values: Tensor, dtype: torch.dtype, fp8: bool, places: Tensor, schedule: Schedule,
+        group: dist.ProcessGroup,
+    ) -> None:  # fmt: skip
         self._places, self._schedule, self._group = places, schedule, group
-        (own, *others), width = schedule.exchanges, values.shape[1]
-        self.inbound = inbound = values.new_empty(schedule.capacity, width, dtype=dtype)
-        self._outbound = outbound = inbound.new_empty(schedule.whole.outbound.stop, width)
+        (own, *others), self._width, self._dtype = schedule.exchanges, values.shape[1], dtype
+        self.inbound = inbound = new_rows(values, schedule.capacity, self._width, dtype, fp8)
+        self._outbound = outbound = inbound.new_empty(schedule.whole.outbound.stop, inbound.shape[1])
+        values = values.to(dtype) if fp8 else values  # As one device does, before it rounds them.
         self.zeros = places.new_empty(schedule.chunks + 1, COUNTERS)
         dispatch_rows(materialized(values), places, inbound, outbound, own.inbound.stop, self.zeros)
         leaving = [outbound[each.outbound] for each in others]
@@ -66,10 +69,11 @@ class _DispatchCombine:
         by_row: Tensor | None = None,
     ) -> None:  # fmt: skip
         """Run each chunk once it is here. Send back what `return_rows` makes of its tokens' `rows` and `by_row`."""
-        (count, width), top_k = self._outbound.shape, row_of_slot.shape[1]
-        if by_row is not None:  # Otherwise an exchange's sums come back into the rows that it left from.
-            width = returned_width(0 if rows is None else width, top_k, self.inbound.dtype)
-            self._outbound = self.inbound.new_empty(count, width)
+        width, dtype = self._width, self._dtype
+        if by_row is not None:
+            width = returned_width(0 if rows is None else width, row_of_slot.shape[1], dtype)
+        if by_row is not None or is_packed(self._outbound):  # Otherwise sums come back into the rows that left.
+            self._outbound = self.inbound.new_empty(self._outbound.shape[0], width, dtype=dtype)
         returns, own = rows is not None or by_row is not None, self._schedule.exchanges[0]
         for chunk, exchanges in self._schedule.by_chunk():
             for _ in range(len(exchanges) - (chunk == 0)):
@@ -78,7 +82,7 @@ class _DispatchCombine:
             run(chunk)
             for exchange in exchanges if returns else ():
                 first, end = exchange.inbound.start, exchange.inbound.stop
-                sums = self._outbound if exchange is own else self.inbound.new_empty(end - first, width)
+                sums = self._outbound if exchange is own else self._outbound.new_empty(end - first, width)
                 return_rows(row_of_slot, first, end, rows, weights, by_row, sums)
                 if exchange is not own:
                     work = transfer(sums, self._outbound[exchange.outbound], exchange, self._group, back=True)
@@ -130,13 +134,13 @@ class Collectives(Transport):
         whole, received = schedule.whole, sent.new_empty(schedule.capacity, sent.shape[1])
         # The device has nothing to do meanwhile, and a collective on its own stream costs the host more.
         dist.all_to_all_single(received[whole.inbound], sent[whole.outbound], whole.from_each, whole.to_each, group)
-        traffic = _DispatchCombine(x, call.dtype, places, schedule, group)
+        traffic = _DispatchCombine(x, call.dtype, experts.fp8, places, schedule, group)
         rows = padded(schedule.rows)
         bits, *tables = _admit_and_sort(received, table, payload, count, own, schedule.chunks, rows)
         routing, weights = Routing(*tables), bits.view(weights.dtype)
         local = Forward(traffic.inbound, experts, routing, call, schedule.usual_rows, traffic.budget, traffic.zeros)
         traffic.serve(local.run, routing.row_of_slot, local.results, weights)
-        traffic.collect(out := traffic.inbound.new_empty(x.shape), in_two=True)
+        traffic.collect(out := local.results.new_empty(x.shape), in_two=True)
         if call.trains and has_saved_tensor_hooks():  # One that compresses a tensor would scale it by its padding too.
             torch._foreach_zero_([traffic.inbound[whole.inbound.stop :], local.pre[schedule.rows :]])
         # A checkpoint recomputes what is saved, and backward keeps this schedule. The shape tells if they still agree.
@@ -154,7 +158,7 @@ class Collectives(Transport):
                 "ExpertParallel: a checkpoint has recomputed another routing than forward had; make the router "
                 "deterministic, and change none of its state between forward and backward"
             )
-        traffic = _DispatchCombine(grad_out, call.dtype, places, schedule, self._group)
+        traffic = _DispatchCombine(grad_out, call.dtype, experts.fp8, places, schedule, self._group)
         local = Backward(traffic.inbound, kept, experts, call, schedule.usual_rows, traffic.budget, traffic.zeros)
         traffic.serve(local.run, kept.routing.row_of_slot, local.rows.x, None, local.by_row)
         grads = local.finish()

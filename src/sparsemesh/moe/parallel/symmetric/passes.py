@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemesh.core.backends import kernels_run
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.hopper.launch import view
 from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
@@ -23,6 +24,7 @@ from sparsemesh.moe.parallel.symmetric.launches import Packets, Results
 from sparsemesh.moe.parallel.symmetric.pool import Pool
 from sparsemesh.moe.parallel.symmetric.watch import Milestones
 from sparsemesh.moe.problem import Call, Kept, Routing
+from sparsemesh.moe.quantized.activations import new_rows, pack
 from sparsemesh.moe.weights import Experts
 
 
@@ -75,13 +77,30 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _pack(values: Tensor, out: Tensor) -> None:
+    if not values.numel():
+        return
+    if kernels_run("ExpertParallel", values.device, values.dtype):
+        from sparsemesh.moe.backends.triton.packing import pack_tokens
+
+        pack_tokens(values.contiguous(), out)
+    else:
+        out.copy_(pack(values))
+
+
 class _DispatchCombine:
     """One pass's transfers. Whatever the side stream uses must stay alive until `collect`, which joins it."""
 
-    def __init__(self, pool: Pool, values: Tensor, dtype: torch.dtype, plan: DispatchPlan, capacity: Capacity) -> None:
+    def __init__(
+        self, pool: Pool, values: Tensor, dtype: torch.dtype, fp8: bool, plan: DispatchPlan, capacity: Capacity
+    ) -> None:
         self._pool, self._plan, self._capacity, self._tokens = pool, plan, capacity, values.shape[0]
-        self.inbound = values.new_empty(self._tokens + capacity.dispatched, values.shape[1], dtype=dtype)
-        self.inbound[: self._tokens] = values
+        self.inbound = self._moved = new_rows(values, self._tokens + capacity.dispatched, values.shape[1], dtype, fp8)
+        if fp8:
+            _pack(values.to(dtype), self.inbound[: self._tokens])
+            self._moved = self.inbound.view(dtype)  # `stage` and `fetch` copy bits, so their binaries serve.
+        else:
+            self.inbound[: self._tokens] = values
         self._main, self._overlaps = pool.take_stream(), capacity.chunks > 1
         self._uses_side = self._overlaps
         self._remote = capacity.packets - pool.layout.tiles
@@ -117,10 +136,10 @@ class _DispatchCombine:
         if not self._remote:
             return
         with self._moving(aside=True) as blocks:
-            self._pool.run(launches.stage, view(self.inbound), self._tokens, blocks)
+            self._pool.run(launches.stage, view(self._moved), self._tokens, blocks)
             for chunk in range(self._capacity.chunks):
                 if packets := self._packets(chunk):
-                    self._pool.run(launches.fetch, packets, view(self.inbound), blocks)
+                    self._pool.run(launches.fetch, packets, view(self._moved), blocks)
                     if self._overlaps:
                         self._arrivals[chunk] = self._pool.side.record_event()
 
@@ -131,7 +150,7 @@ class _DispatchCombine:
     def send_back(self, chunk: int, results: Results, aside: bool) -> None:
         if packets := self._packets(chunk):
             with self._moving(aside) as blocks:
-                self._pool.run(launches.send_back, packets, results, self.inbound.dtype, blocks)
+                self._pool.run(launches.send_back, packets, results, self._moved.dtype, blocks)
 
     def mark(self) -> Any:
         """An event after all that the main stream has so far."""
@@ -149,7 +168,7 @@ class _DispatchCombine:
     def collect(
         self, results: Results, out: Tensor | None, by_slot: Tensor | None, ticket: Tensor | None, grads: list[Tensor]
     ) -> None:
-        pool, dtype = self._pool, self.inbound.dtype
+        pool, dtype = self._pool, self._moved.dtype
         if self._uses_side:
             self._main.wait_stream(pool.side)
         dtypes = (dtype, *(dtype if each is None else each.dtype for each in (out, by_slot)))
@@ -176,8 +195,8 @@ def forward(
 ) -> tuple[Tensor, Kept]:  # fmt: skip
     """The output, and all that backward could need."""
     starts, token_of_dispatched, reaches, ticket = plan = new_plan(x, capacity)
-    traffic, count, top_k = _DispatchCombine(pool, x, call.dtype, plan, capacity), experts.sizes[0], indices.shape[1]
-    indices, weights = indices.contiguous(), weights.contiguous()
+    traffic = _DispatchCombine(pool, x, call.dtype, experts.fp8, plan, capacity)
+    indices, weights, count, top_k = indices.contiguous(), weights.contiguous(), experts.sizes[0], indices.shape[1]
     groups = x.new_empty(traffic.inbound.shape[0], top_k, dtype=torch.int32)
     inbound_weights = torch.empty_like(groups, dtype=torch.float32)
     pool.run(launches.announce, pool.layout.tiles, view(indices), view(weights), reaches.data_ptr(), count)
@@ -204,7 +223,7 @@ def backward(
 ) -> tuple[list[Tensor], Milestones | None]:
     """The gradients that are needed, in the order of `Gradients.flatten`; outside a graph, the events to wait for."""
     plan, needed, top_k = DispatchPlan(*kept.plan), call.needed, kept.weights.shape[1]
-    traffic = _DispatchCombine(pool, grad_out, call.dtype, plan, capacity)
+    traffic = _DispatchCombine(pool, grad_out, call.dtype, experts.fp8, plan, capacity)
     pool.run(launches.meet, terms, plan.ticket.data_ptr())
     met = None if is_capturing(pool.device) else traffic.mark()
     traffic.dispatch()

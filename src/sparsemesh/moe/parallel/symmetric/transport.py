@@ -28,6 +28,7 @@ from sparsemesh.moe.parallel.symmetric.watch import Watch
 from sparsemesh.moe.parallel.terms import REFUSED, agree, meet, terms_of
 from sparsemesh.moe.parallel.transport import Transport
 from sparsemesh.moe.problem import Call, Kept, gradients_of, kept_of, new_gradients, new_routing
+from sparsemesh.moe.quantized import activations
 from sparsemesh.moe.weights import SCHEMA, Experts, unflatten
 
 MOST_CHOICES = 32
@@ -39,6 +40,11 @@ _handles = count()
 
 Note = tuple[Capacity, Tensor | None]
 """With the first forward's ticket. A checkpoint recomputes the saved one, which would hide crossed backwards."""
+
+
+def pool_row_bytes(width: int, dtype: torch.dtype, fp8: bool) -> int:
+    """Sums return in `dtype`. A packed row is longer than that only where it has under 48 values."""
+    return max(width * dtype.itemsize, activations.row_bytes(width) * fp8)
 
 
 class Symmetric(Transport):
@@ -113,9 +119,8 @@ class Symmetric(Transport):
             self.pool.take_stream()
             self.pool.run(launches.meet, int(fault))
 
-    def ready(self, x: Tensor, top_k: int, call: Call, terms: Terms) -> Pool:
+    def ready(self, x: Tensor, top_k: int, row_bytes: int, terms: Terms) -> Pool:
         """The pool, for a forward that fits in it."""
-        row_bytes = x.shape[1] * call.dtype.itemsize
         pool = self.pool or self.reserve(row_bytes, top_k, terms)
         pool.raise_if_alarmed()
         if (tokens := x.shape[0]) > self.max_tokens:
@@ -165,7 +170,7 @@ def _unflatten(
 def _forward(x: Tensor, indices: Tensor, weights: Tensor, handle: int, sizes: list[int], *flat: Any) -> list[Tensor]:
     (experts, call), top_k, transport = _unflatten(*flat), indices.shape[1], _transports[handle]
     terms = terms_of(call, experts, top_k)
-    pool = transport.ready(x, top_k, call, terms)
+    pool = transport.ready(x, top_k, pool_row_bytes(x.shape[1], call.dtype, experts.fp8), terms)
     (guard_optimizers if is_capturing(x.device) else guard_next_step)(transport)
     with launching(x.device), passes.failing_together(pool):
         out, kept = passes.forward(pool, x, indices, weights, experts, call, Capacity(*sizes), pool.digest(terms))
@@ -176,8 +181,9 @@ def _forward_fake(x: Tensor, indices: Tensor, weights: Tensor, handle: int, size
     refuse_export("ExpertParallel")
     (experts, call), capacity = _unflatten(*flat), Capacity(*sizes)
     inbound = x.shape[0] + capacity.dispatched
-    shapes = x.shape, (inbound, x.shape[1]), (capacity.rows if call.trains else 0, experts.kept_width)
-    out, tokens, pre = (x.new_empty(shape, dtype=call.dtype) for shape in shapes)
+    shapes = x.shape, (capacity.rows if call.trains else 0, experts.kept_width)
+    out, pre = (x.new_empty(shape, dtype=call.dtype) for shape in shapes)
+    tokens = activations.new_rows(x, inbound, x.shape[1], call.dtype, experts.fp8)
     weights = x.new_empty(inbound, indices.shape[1], dtype=torch.float32)
     routing = new_routing(weights, experts.sizes[0] * capacity.chunks, capacity.rows)
     return [out, *Kept(tokens, weights, pre, routing, new_plan(x, capacity)).flatten()]

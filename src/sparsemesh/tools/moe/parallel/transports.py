@@ -31,6 +31,7 @@ def scenarios(on_gpu: bool) -> list[Scenario]:
         Scenario(other, tokens, is_ragged=True),
         Scenario(layer, tokens, hosts="the last"),
         Scenario(layer, tokens, is_ragged=True, hosts="all but the first"),
+        Scenario(replace(other, ranks=RANKS, fp8=True).quantize("fp8"), tokens, is_ragged=True),
         Scenario(replace(layer, ranks=RANKS), tokens, is_ragged=True),
     ]
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from sparsemesh.moe.backends.torch import combine
 from sparsemesh.moe.parallel.sizes import count_chunks
 from sparsemesh.moe.parallel.terms import DISPATCHED, PIECES, SLOTS
+from sparsemesh.moe.quantized.activations import is_packed, pack
 
 
 def _choices_by_rank(indices: Tensor, ranks: int, experts: int) -> tuple[Tensor, Tensor]:
@@ -65,7 +66,8 @@ def admit(routing: Tensor, table: Tensor, groups: Tensor, payload: Tensor, own: 
 def dispatch(values: Tensor, places: Tensor, inbound: Tensor, outbound: Tensor, staying: int, zeros: Tensor) -> None:
     """As `dispatch_rows`."""
     tokens, choices = torch.where(places >= 0)
-    in_order, values = tokens[places[tokens, choices].argsort()], values.to(inbound.dtype)
+    in_order = tokens[places[tokens, choices].argsort()]
+    values = pack(values) if is_packed(inbound) else values.to(inbound.dtype)
     torch.index_select(values, 0, in_order[:staying], out=inbound[:staying])
     torch.index_select(values, 0, in_order[staying:], out=outbound[staying:])
     zeros.zero_()

@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.core.fma import with_fma
+from sparsemesh.moe.backends.triton.packing import encode_token, store_token
 from sparsemesh.moe.backends.triton.permute import next_power_of_2, sum_rows, token_grid
+from sparsemesh.moe.quantized import activations
 
 
 @with_fma
@@ -15,11 +17,20 @@ def _dispatch_kernel(
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(values + token * WIDTH + columns, mask=columns < WIDTH).to(inbound.dtype.element_ty)
+    PACKS: tl.constexpr = inbound.dtype.element_ty == tl.uint8
+    if PACKS:
+        left = tl.program_id(1) * BLOCK
+        codes, scales = encode_token(values + token * WIDTH, left, WIDTH, BLOCK)
+    else:
+        row = tl.load(values + token * WIDTH + columns, mask=columns < WIDTH).to(inbound.dtype.element_ty)
     for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         place = tl.load(places + token * TOP_K + choice).to(tl.int64)
-        tl.store(inbound + place * WIDTH + columns, row, mask=(place >= 0) & (place < staying) & (columns < WIDTH))
-        tl.store(outbound + place * WIDTH + columns, row, mask=(place >= staying) & (columns < WIDTH))
+        if PACKS:
+            store_token(inbound, place, (place >= 0) & (place < staying), left, WIDTH, codes, scales)
+            store_token(outbound, place, place >= staying, left, WIDTH, codes, scales)
+        else:
+            tl.store(inbound + place * WIDTH + columns, row, mask=(place >= 0) & (place < staying) & (columns < WIDTH))
+            tl.store(outbound + place * WIDTH + columns, row, mask=(place >= staying) & (columns < WIDTH))
     if tl.program_id(0) + tl.program_id(1) == 0:
         for first in range(0, count, 128):
             tl.store(zeros + first + tl.arange(0, 128), 0, mask=first + tl.arange(0, 128) < count)
@@ -27,7 +38,8 @@ def _dispatch_kernel(
 
 def dispatch(values: Tensor, places: Tensor, inbound: Tensor, outbound: Tensor, staying: int, zeros: Tensor) -> None:
     """As `dispatch_rows`."""
-    grid, block = token_grid(values.shape[0], width := values.shape[1])
+    count, width = values.shape
+    grid, block = token_grid(count, max(width, activations.BLOCK) if activations.is_packed(inbound) else width)
     tensors, constants = (values, places, inbound, outbound, zeros), (width, places.shape[1], block)
     _dispatch_kernel.launch(grid, tensors, (staying, zeros.numel()), constants)
 
