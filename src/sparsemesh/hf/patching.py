@@ -5,16 +5,18 @@ from typing import TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from sparsemesh.core.arguments import positive_number
+from sparsemesh.core.arguments import check_flag, positive_number
 from sparsemesh.hf.experts.configs import copy_configs
-from sparsemesh.hf.experts.forward import NAME, asks, experts_of
+from sparsemesh.hf.experts.forward import FP8_FLAG, NAME, asks, experts_of, is_experts, matrix_names
+from sparsemesh.hf.experts.packed import packings
 from sparsemesh.hf.sparse.patching import patch_attention, sparse_decoders
 from sparsemesh.hf.sparse.teaching import check_teachable, set_weight
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = None) -> Model:
+def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = None, fp8: bool | None = None) -> Model:
     """Run a MoE model on fused experts, and one such as DeepSeek-V3.2, DeepSeek-V4 or GLM-5 on sparse attention too.
 
     The parameters and their names stay as they are, so checkpoints open in stock transformers. The KV caches of sparse
@@ -26,6 +28,8 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
         compile: Whether to run each decoder layer under `torch.compile`, in the calls that have no KV cache.
         indexer_loss: The weight of the loss that trains the indexers, such as 1.0. They then learn in the backward of
             the model's `loss`, whose value stays as it is. 0 turns it off again, and None changes nothing.
+        fp8: Whether the experts round their activations to FP8, as `fused_moe(fp8=True)` does. They must be packed in
+            "fp8" or "mxfp4". A model starts without it, and is not saved with it. None changes nothing.
 
     Returns:
         The same model.
@@ -34,7 +38,8 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
         ImportError: This release of transformers has changed sparse attention in a way that `patch` cannot follow.
         TypeError: An argument has the wrong type.
         ValueError: The model has no experts that we can run, or its sparse attention was altered, or quantized by
-            transformers otherwise than with bitsandbytes, or `indexer_loss` does not fit it. It is then left as it was.
+            transformers otherwise than with bitsandbytes, or `indexer_loss` or `fp8` does not fit it. It is then left
+            as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")
@@ -43,8 +48,14 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
     if indexer_loss is not None and (isinstance(indexer_loss, bool) or indexer_loss != 0):
         indexer_loss = positive_number("indexer_loss", indexer_loss)
         check_teachable(model, sparse_decoders(model))
+    if fp8 is not None:
+        check_flag("fp8", fp8)
+    if fp8:
+        _check_formats(model)
     if not patch_attention(model):
         _switch_experts(model)
+    for experts in experts_of(model) if fp8 is not None else ():
+        setattr(experts, FP8_FLAG, fp8)
     if indexer_loss is not None:
         set_weight(model, sparse_decoders(model), indexer_loss)
     if compile:
@@ -53,6 +64,22 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
 
         compile_layers(model)
     return model
+
+
+def _check_formats(model: nn.Module) -> None:
+    found = [
+        (f"{path}.{name}", packings(each)[name].format if name in packings(each) else "not quantized")
+        for path, each in model.named_modules()
+        if is_experts(each)
+        for name in matrix_names(each)
+    ]
+    for name, format in found or [(type(model).__name__, "without any")]:
+        if format not in WEIGHT_FORMATS:
+            raise ValueError(
+                f"fp8=True needs experts that are packed in {' or '.join(WEIGHT_FORMATS)}, and {name} is {format}; "
+                f'give from_pretrained experts_implementation="{NAME}" for a checkpoint in one of them, '
+                'or else quantization_config=sparsemesh.hf.ExpertsQuantConfig("fp8")'
+            )
 
 
 def _outermost(module: nn.Module) -> list[PreTrainedModel]:

@@ -19,6 +19,8 @@ from sparsemesh.moe.operators import replayed_forward
 from sparsemesh.moe.reference import mix_experts
 
 NAME = "sparsemesh"
+FP8_FLAG = "fp8_activations"
+"""The attribute in which `patch` leaves its `fp8` on each experts module."""
 UNFUSED = "they run unfused, and only the fused ones take factors; leave them out of the adapter's targets"
 
 
@@ -88,7 +90,7 @@ def experts_forward(
     parameters, buffers = own["_parameters"], own["_buffers"]
     layout = (
         type(module), gate, module.has_gate, module.has_bias, module.is_transposed, *parameters, *buffers,
-        *packings(module).items(),
+        *packings(module).items(), own.get(FP8_FLAG),
     )  # fmt: skip
     tensors = *parameters.values(), *buffers.values()
     return _run_plain(hidden_states, top_k_index, top_k_weights, layout, *tensors, module=module, gate=gate)[0]
@@ -132,6 +134,7 @@ def _run(
         gate_up_bias=first_bias,
         down_bias=down_bias,
         lora=None if factors is None else factors.take(*matrix_names(module)),
+        fp8=getattr(module, FP8_FLAG, False),  # Through `vars`, a compiled graph would not notice it appear.
     )
     return out if out.dtype == own_dtype else out.to(own_dtype)
 
