@@ -32,7 +32,7 @@ from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.bench import run_workload
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape, stored_layers
+from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape, stored_layers, with_fp8
 from sparsemesh.tools.moe.lora.command import bench_lora
 from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
 from sparsemesh.tools.moe.model.command import bench_model
@@ -113,6 +113,7 @@ def bench_moe(
         list[str] | None,
         typer.Option(metavar="NAME", help=f"Repeatable. Time frozen experts as servers do: {', '.join(TOKENS)}."),
     ] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="With --format fp8 or mxfp4: FP8 activations.")] = False,
     part: Annotated[list[Part] | None, typer.Option(help="With --format. Repeatable. Default: all.")] = None,
     tokens: Annotated[
         str | None,
@@ -134,11 +135,11 @@ def bench_moe(
     if format:
         if lora or narrow_peers:
             fail("--lora and --narrow-peers are not for --format; leave them out", status=2)
-        rows = rows_of(format, workload, peer, part, tokens)
+        rows = rows_of(format, workload, peer, part, tokens, fp8)
         bench_formats(rows, bool(workload and eager), only, timeout, eager, output, json)
         return
-    if part or tokens is not None or only or timeout != STEP_SECONDS:
-        fail("--part, --tokens, --only and --timeout need a --format; give one, or leave them out", status=2)
+    if fp8 or part or tokens is not None or only or timeout != STEP_SECONDS:
+        fail("--fp8, --part, --tokens, --only and --timeout need a --format; give one, or leave them out", status=2)
     if lora:
         bench_lora(lora, workload, peer, narrow_peers, eager, output, json)
         return
@@ -177,6 +178,7 @@ def tuning_jobs(
             metavar="NAME", help=f"Repeatable. The experts': {', '.join(_TUNED_FORMATS)}. Default: a --model's own."
         ),
     ] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Tune experts in fp8 or mxfp4 with FP8 activations.")] = False,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
     check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
@@ -186,7 +188,7 @@ def tuning_jobs(
     layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in layers_of(name))]
     if format:
         layers = [layer.quantize(each) if each in FORMATS else layer for each in format for layer in layers]
-    return moe_jobs(layers, group_size or [1], sweep, lora or ())
+    return moe_jobs([*map(with_fp8, layers)] if fp8 else layers, group_size or [1], sweep, lora or ())
 
 
 def _problem(name: str, layer: Layer) -> NamedProblem:

@@ -15,6 +15,7 @@ from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
 from sparsemesh.moe.problem import Chunk, Gradients, Routing, gradients_of
+from sparsemesh.moe.quantized.activations import row_bytes
 from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.moe.weights import ARGUMENTS, ExpertMatrix, Experts, unflatten
 from sparsemesh.sim.compute.meter import unmetered
@@ -71,6 +72,9 @@ def _seconds_of(work: Work, counts: Counts, backward: bool, context: Context) ->
     device = context.device
     op: Op[Any, Any] = BACKWARD if backward else FORWARD
     row = op.choose(work.shape, TYPICAL_GPUS[device.tables]).row if device.tables and work.shape.rows else None
+    if row is None and work.shape.fp8:
+        context.note(f"no tuning table times fp8=True on {device.name}, so its GEMMs are costed as they are without it")
+        return _seconds_of(work._replace(shape=work.shape._replace(fp8=False)), counts, backward, context)
     seconds = work.roofline(counts, device)[0]
     if row is None or "even" not in row["ms"]:
         context.note(f"no tuning table times this fused_moe on {device.name}, so it is costed by its roofline")
@@ -113,7 +117,7 @@ def _gemms(
         else lora.Steps(through_down, through_down and with_pre, needed.x, needed.experts)
     )
     found = experts.gate_up.format or experts.down.format
-    shape = MoEShape(rows, *experts.sizes, element_size, format=found.name if found else "")
+    shape = MoEShape(rows, *experts.sizes, element_size, format=found.name if found else "", fp8=experts.fp8)
     spared = steps.to_x * _spared(experts.gate_up, halves, shape) + steps.through_down * _spared(experts.down, 1, shape)
     work = Work(shape, gemms + lora.wide_share(experts, steps), written, is_whole, spared)
     thin = lora.thin_charge(experts, steps, rows, element_size, device)
@@ -133,14 +137,19 @@ def _counts(given: dict[str, Any], experts: int, context: Context) -> Counts:
     return counts
 
 
+def _row_bytes(width: int, experts: Experts[Tensor], element_size: int) -> int:
+    """Of a GEMM's input."""
+    return row_bytes(width) if experts.fp8 else width * element_size
+
+
 def _whole(call: Call, context: Context) -> Charge:
     """The temporaries are those of the Hopper kernels, which hold all of theirs to the end."""
     experts, pre = _experts(given := call.named), given["pre"]
     (count, width, inner), element_size = experts.sizes, pre.element_size()
-    needed, columns = None, inner + width
+    needed, columns, rounded = None, width, inner
     if "needed" in given:
         needed = gradients_of(experts, *given["needed"])
-        columns = needed.need_pre * experts.pre_width + needed.need_hidden * inner + needed.x * width
+        columns, rounded = needed.need_hidden * inner + needed.x * width, needed.need_pre * experts.pre_width
     if needed is not None or not len(pre):  # Or LoRA's low-rank values are among what is kept.
         columns += experts.gate_up.padded_rank + experts.down.padded_rank
     counts, with_pre = _counts(given, count, context), needed is None or needed.need_pre
@@ -148,7 +157,9 @@ def _whole(call: Call, context: Context) -> Charge:
     plain = [each for matrix in (experts.gate_up, experts.down) if matrix.format is None for each in matrix.parts]
     cast = [each for each in plain if each.dtype != pre.dtype]
     casting = sum(each.numel() * (each.element_size() + element_size) for each in cast)
-    temporary = (given["weights"].numel() * columns + sum(each.numel() for each in cast)) * element_size
+    tokens, slots = len(given["weights"]), given["weights"].numel()
+    temporary = (slots * columns + sum(each.numel() for each in cast)) * element_size
+    temporary += slots * _row_bytes(rounded, experts, element_size) + experts.fp8 * tokens * row_bytes(width)
     return Charge(seconds + casting / context.device.memory_bandwidth, moved + casting, temporary + packed)
 
 
@@ -166,7 +177,7 @@ def _chunk(call: Call, context: Context) -> Charge:
     counts = counts[:, chunk.number] if chunk.is_streamed else counts.sum(1)
     if "grads" not in given:
         charge = _gemms(experts, counts, element_size, context, is_whole=False)
-        return charge._replace(temporary=charge.temporary + rows * experts.sizes[2] * element_size)
+        return charge._replace(temporary=charge.temporary + rows * _row_bytes(experts.sizes[2], experts, element_size))
     needed = gradients_of(experts, *(each is not None for each in given["grads"]))
     needed = needed._replace(x=given["grad_rows"] is not None)
     steps = {"through_down": chunk.is_streamed, "with_pre": given["grad_pre"] is not None}

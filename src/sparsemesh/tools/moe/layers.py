@@ -1,10 +1,12 @@
 """The layers that a user can name: workloads, explicit sizes, and transformers models."""
 
+from dataclasses import replace
 from typing import Any
 
 from sparsemesh.core.extras import require
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.arguments import MAX_SLOTS
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tools.tune.sweep import parse_sizes
@@ -27,6 +29,14 @@ def parse_shape(text: str) -> Layer:
         raise ValueError(f"--shape must be four positive integers H,I,E,K, such as 2048,768,128,8; got {text!r}")
     width, inner, experts, top_k = sizes
     return Layer(width, inner, experts, top_k)
+
+
+def with_fp8(layer: Layer) -> Layer:
+    """As `--fp8` asks for it."""
+    if layer.format not in WEIGHT_FORMATS:
+        formats = " or ".join(f"--format {name}" for name in WEIGHT_FORMATS)
+        raise ValueError(f"--fp8 is not for experts in {layer.format or 'bfloat16'}; give {formats}, and no other")
+    return replace(layer, fp8=True)
 
 
 def check_tunable(layer: Layer, tokens: tuple[int, ...]) -> None:

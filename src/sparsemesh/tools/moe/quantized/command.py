@@ -29,8 +29,9 @@ class Stage(StrEnum):
 
 
 def rows_of(
-    format: list[str], workload: list[str] | None, peer: list[str] | None, part: list[Part] | None, tokens: str | None
-) -> list[Row]:
+    format: list[str], workload: list[str] | None, peer: list[str] | None, part: list[Part] | None, tokens: str | None,
+    fp8: bool = False,
+) -> list[Row]:  # fmt: skip
     """Those that the options name."""
     formats, names = (
         chosen(format, TOKENS, "--format"),
@@ -39,9 +40,9 @@ def rows_of(
     peers = [name for name in chosen(peer, [*PEERS, NO_PEER], "--peer") if name != NO_PEER]
     with user_errors():
         counts = None if tokens is None else parse_counts(tokens, "--tokens")
-        if not (rows := plan_rows(formats, names, part or list(Part), peers, counts)):
+        if not (rows := plan_rows(formats, names, part or list(Part), peers, counts, fp8)):
             raise ValueError(
-                "nothing is left to time: --part triton is for mxfp4, forward in nf4 needs --tokens, "
+                "nothing is left to time: --part triton is for mxfp4 without --fp8, forward in nf4 needs --tokens, "
                 "and bfloat16 has only forward"
             )
         for row in rows:

@@ -15,12 +15,13 @@ from sparsemesh.moe.menu import FORWARD
 from sparsemesh.tools.bench.report import OURS
 from sparsemesh.tools.moe.bench import OUR_BOUND
 from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.layers import with_fp8
 from sparsemesh.tools.moe.peers import Implementation
 from sparsemesh.tools.moe.quantized.peers.table import BFLOAT16, OPENAI, PEERS, Load
 from sparsemesh.tools.moe.workloads import LORA_WORKLOADS
 
-TRITON, PLAIN = "our Triton", "our bfloat16"
-OWN = (OURS, TRITON, PLAIN)
+TRITON, PLAIN, UNROUNDED = "our Triton", "our bfloat16", "ours without FP8"
+OWN = (OURS, TRITON, PLAIN, UNROUNDED)
 """Those that are held to the accuracy rule. All others are peers."""
 PADDED = ", padded"
 _COUNTS = (1, 16, 256, 4096)
@@ -41,7 +42,7 @@ class Entrant(NamedTuple):
 
     name: str
     layer: Layer
-    """The row's, unless it is padded or in bfloat16."""
+    """The row's, unless it is padded, in bfloat16, or held to the reference without FP8 activations."""
     load: Load | None
     """None for a peer that is not installed."""
     bound: float = OUR_BOUND
@@ -59,8 +60,8 @@ class Row(NamedTuple):
 
     @property
     def format(self) -> str:
-        """As the option has it."""
-        return self.layer.format or BFLOAT16
+        """As the options have it."""
+        return (self.layer.format or BFLOAT16) + " with FP8 activations" * self.layer.fp8
 
     def __str__(self) -> str:
         return f"{self.workload}, {self.format}, T={self.tokens}{', training' * self.is_training}"
@@ -87,7 +88,10 @@ def _on_triton(gate_up: Any, down: Any) -> Implementation:
 
 def _forward_entrants(layer: Layer, parts: Collection[Part], peers: Sequence[str]) -> tuple[Entrant, ...]:
     found = [Entrant(OURS, layer, _as_chosen)]
-    if Part.triton in parts and layer.format in PEERS[OPENAI].formats:
+    if fp8 := layer.fp8:
+        layer = replace(layer, fp8=False)
+        found.append(Entrant(UNROUNDED, layer, _as_chosen))
+    if Part.triton in parts and not fp8 and layer.format in PEERS[OPENAI].formats:
         found.append(Entrant(TRITON, layer, _on_triton))
     elif Part.forward not in parts:
         return ()
@@ -100,7 +104,7 @@ def _forward_entrants(layer: Layer, parts: Collection[Part], peers: Sequence[str
 
 def plan_rows(
     formats: Sequence[str], workloads: Sequence[str], parts: Collection[Part], peers: Sequence[str],
-    tokens: Sequence[int] | None = None,
+    tokens: Sequence[int] | None = None, fp8: bool = False,
 ) -> list[Row]:  # fmt: skip
     """Those of one layer follow each other, and so share its weights."""
     rows = []
@@ -108,8 +112,9 @@ def plan_rows(
         for name in workloads:
             plain, most = LORA_WORKLOADS[name].layer, LORA_WORKLOADS[name].tokens
             layer = plain if format == BFLOAT16 else plain.quantize(format)
+            layer, counts = (with_fp8(layer), _COUNTS) if fp8 else (layer, TOKENS[format])
             if entrants := _forward_entrants(layer, parts, peers):
-                rows += [Row(name, layer, count, False, entrants) for count in tokens or TOKENS[format]]
+                rows += [Row(name, layer, count, False, entrants) for count in tokens or counts]
             if Part.training in parts and layer.format:
                 both = Entrant(OURS, layer, _as_chosen), Entrant(PLAIN, plain, _as_chosen)
                 rows.append(Row(name, layer, most, True, both))

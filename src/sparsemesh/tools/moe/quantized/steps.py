@@ -52,7 +52,7 @@ class _Stage:
         self.works: dict[str, Work] = {}
 
     def weights(self, layer: Layer) -> Any:
-        if layer not in self.parameters:
+        if (layer := replace(layer, fp8=False)) not in self.parameters:
             self.parameters[layer] = layer.parameters(self.device)
             for each in self.parameters[layer].values() if layer.format == "int4" else ():
                 _avoid_minus_eight(each.data.view(torch.uint8))
@@ -64,7 +64,8 @@ class _Stage:
             best, indices = layer.logits(self.tokens, 0, self.device).topk(layer.top_k)
             case = layer.case(self.weights(layer), indices if self.is_training else indices.int())
             weights = best.softmax(-1).to(layer.dtype if self.is_training else torch.float32)
-            self.cases[layer] = replace(case, tensors=case.tensors | {"weights": weights}, options={})
+            options = {"fp8": True} if layer.fp8 else {}
+            self.cases[layer] = replace(case, tensors=case.tensors | {"weights": weights}, options=options)
         return self.cases[layer]
 
     def implementation(self, entrant: Entrant) -> Implementation:
