@@ -14,18 +14,21 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sparsemesh.hf import ExpertsQuantConfig
+from sparsemesh.hf import ExpertsQuantConfig, patch
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
+from sparsemesh.moe.quantized.formats import FORMATS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MATRICES = ["experts.gate_up_proj", "experts.down_proj"]
 
 
-def measure(name: str, format: str, text: Tensor, batch: Tensor, steps: int) -> str:
+def measure(name: str, format: str, fp8: bool, text: Tensor, batch: Tensor, steps: int) -> str:
     """One row of the table."""
     config = None if format == "bfloat16" else ExpertsQuantConfig(format)
     model = AutoModelForCausalLM.from_pretrained(
         name, experts_implementation="sparsemesh", quantization_config=config, dtype=torch.float32, device_map=DEVICE
     )
+    patch(model, fp8=fp8)
     held = [each for key, each in model.named_parameters() if ".experts." in key]
     size = sum(2 * each.numel() if config is None else each.nbytes for each in held)
     with torch.no_grad():
@@ -42,14 +45,15 @@ def measure(name: str, format: str, text: Tensor, batch: Tensor, steps: int) -> 
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    return f"| {format} | {size / 2**20:,.0f} | {perplexity:.2f} | {', '.join(losses)} |"
+    return f"| {format}{', FP8 activations' * fp8} | {size / 2**20:,.0f} | {perplexity:.2f} | {', '.join(losses)} |"
 
 
 def main() -> None:
     """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--formats", nargs="+", default=["bfloat16", "fp8", "mxfp4", "int4", "nf4"])
+    parser.add_argument("--formats", nargs="+")
+    parser.add_argument("--fp8", action="store_true", help="round the activations too, beside fp8 or mxfp4")
     parser.add_argument("--steps", type=int, default=3)
     given = parser.parse_args()
     words = " ".join((topics["execmodel"] + topics["objects"] + topics["exceptions"] + topics["import"]).split())
@@ -57,8 +61,8 @@ def main() -> None:
     text, batch = tokens[:2048].view(4, 512), tokens[2048:2304].view(1, 256)
     print(f"Python {platform.python_version()}, torch {torch.__version__}, {DEVICE}")
     print("| Experts | MiB | Perplexity | Loss, step by step |\n| --- | --- | --- | --- |")
-    for format in given.formats:
-        print(measure(given.model, format, text, batch, given.steps), flush=True)
+    for format in given.formats or (WEIGHT_FORMATS if given.fp8 else ["bfloat16", *FORMATS]):
+        print(measure(given.model, format, given.fp8, text, batch, given.steps), flush=True)
 
 
 if __name__ == "__main__":
