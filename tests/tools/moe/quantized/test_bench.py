@@ -94,13 +94,16 @@ def test_compiling_alone_names_a_peer_that_hangs_and_times_nothing(bench, monkey
 @needs_fork
 @pytest.mark.parametrize("name", rows.OWN)
 def test_a_wrong_answer_of_ours_is_not_timed_and_fails_the_command(bench, monkeypatch, name):
-    def careless(x, indices, weights, gate_up, down, config=None):
-        who = rows.TRITON if config else rows.OURS if hasattr(down, "format") else rows.PLAIN
+    in_fp8 = name == rows.UNROUNDED
+
+    def careless(x, indices, weights, gate_up, down, config=None, fp8=False):
+        packed = rows.UNROUNDED if in_fp8 and not fp8 else rows.OURS
+        who = rows.TRITON if config else packed if hasattr(down, "format") else rows.PLAIN
         assert config is None or config.forward.hopper is None
-        return fused_moe(x, indices, weights, gate_up, down) * (1.02 if who == name else 1)
+        return fused_moe(x, indices, weights, gate_up, down, fp8=fp8) * (1.02 if who == name else 1)
 
     monkeypatch.setattr(rows, "fused_moe", careless)
-    result = bench(f"{TOY} --format mxfp4 --tokens 2 --peer none --only time --json")
+    result = bench(f"{TOY} --format mxfp4 --tokens 2 --peer none --only time --json{' --fp8' * in_fp8}")
     assert (result.exit_code, "wrong on toy" in result.stderr) == (1, True)
     assert {each for run in statuses(result) for each, status in run.items() if status != "ok"} == {name}
 
