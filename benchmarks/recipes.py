@@ -27,6 +27,10 @@ def _bench(arguments: str) -> str:
     return f"-m sparsemesh bench {arguments} --output {{output}}"
 
 
+def _sparse(*workloads: str) -> str:
+    return _bench(" --workload ".join(["sparse", *workloads]))
+
+
 def _script(name: str) -> str:
     return f"benchmarks/{name}.py {{output}}"
 
@@ -46,6 +50,7 @@ _QLORA = {
     "qwen3": "--model qwen3-30b-shape --format mxfp4 --seq-len 2048",
     "qwen3-nf4": "--model qwen3-30b-shape --format nf4 --seq-len 2048 --factors bfloat16",
 }
+_JOBS = "model --job step --job trainer --job host"
 _BEFORE_INVARIANCE = "649a1b1"
 """The last commit at which a token's bits depended on its batch."""
 _BEFORE_FUSED_COLLECTIVES = "21f9b02"
@@ -70,17 +75,22 @@ RECIPES = {
         for name, options in _QLORA.items()
         for gpu in GPUS
     },
-    **{f"jobs-{gpu}": Recipe(_bench("model --job all"), packages=("peft", "trl")) for gpu in GPUS},
+    **{f"jobs-{gpu}": Recipe(_bench(_JOBS), packages=("peft", "trl")) for gpu in GPUS},
+    **{f"generate-{gpu}": Recipe(_bench("model --job generate")) for gpu in GPUS},
     **{f"serving-{gpu}": Recipe(_bench("moe --format bfloat16"), packages=["vllm"]) for gpu in GPUS},
     **{f"invariance-{gpu}": Recipe(f"benchmarks/against_commit.py {_BEFORE_INVARIANCE} {{output}}") for gpu in GPUS},
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
-    "sparse-h100": Recipe(_bench("sparse"), _SPARSE),
+    **{f"select-portable-{gpu}": Recipe(_bench("select"), ["-m sparsemesh bench select"]) for gpu in GPUS},
+    "sparse-h100": Recipe(_sparse("prefill", "decode", "scores", "step", "layer", "training-layer"), _SPARSE),
     **{
-        f"grouped-{gpu}": Recipe(_bench("sparse --workload grouped-qwen4 --workload grouped-minimax-m3"))
+        f"backward-{gpu}": Recipe(_sparse("backward", "backward-64"), packages=["nvidia-cudnn-frontend"])
         for gpu in GPUS
     },
-    **{f"indexer-loss-{gpu}": Recipe(_bench("sparse --workload indexer-loss-layer")) for gpu in GPUS},
+    **{f"sparse-layers-{gpu}": Recipe(_sparse("deepseek-v4-layer", "qwen4-layer", "minimax-m3-layer")) for gpu in GPUS},
+    **{f"grouped-{gpu}": Recipe(_sparse("grouped-qwen4", "grouped-minimax-m3")) for gpu in GPUS},
+    **{f"grouped-kolibri-{gpu}": Recipe(_sparse("grouped-kolibri")) for gpu in GPUS},
+    **{f"indexer-loss-{gpu}": Recipe(_sparse("indexer-loss-layer")) for gpu in GPUS},
     "ring-h100": Recipe(_bench("ring")),
     "ring-eager-h100": Recipe(_bench(f"ring --eager {_RING_SPEEDS}")),
     **{f"ring-sinks-{gpu}": Recipe(_bench("ring --workload sinks")) for gpu in GPUS},

@@ -28,6 +28,9 @@ from sparsemesh.tools.sparse.report import sparse_tables
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 
+_SECTION = re.compile(r"<!-- ((\S+\.json)(?: against (\S+)| only (\w+))?) -->.*?<!-- end -->", re.DOTALL)
+"""After `only` comes a word of the titles of the tables that are shown."""
+
 _TABLES = {
     "moe": moe_tables,
     "lora": lora_tables,
@@ -76,13 +79,14 @@ def _section(marker: re.Match[str]) -> str:
         found = [script_tables.versions_table(result, json.loads((RESULTS / marker[3]).read_text()))]
     else:
         found = _TABLES[result.get("benchmark", "trial")](result)
-    return "\n\n".join([f"<!-- {marker[1]} -->", *sources, *(table.markdown() for table in found), "<!-- end -->"])
+    shown = [table for table in found if (marker[4] or "") in table.title]
+    return "\n\n".join([f"<!-- {marker[1]} -->", *sources, *(table.markdown() for table in shown), "<!-- end -->"])
 
 
 if __name__ == "__main__":
     for path in sorted(DOCS.rglob("*.md")):
         page = path.read_text(encoding="utf-8")
-        current = re.sub(r"<!-- ((\S+\.json)(?: against (\S+))?) -->.*?<!-- end -->", _section, page, flags=re.DOTALL)
+        current = _SECTION.sub(_section, page)
         if "--check" not in sys.argv:
             write_file(path, current)
         elif current != page:

@@ -48,6 +48,12 @@ def test_logits_and_gradients_match(kind, sizes):
     compare(*shared_pair(kind), *batch(**sizes))
 
 
+@pytest.mark.gpu
+@every_model
+def test_on_a_gpu_logits_and_gradients_match(kind):
+    compare(*(model.cuda() for model in pair(kind)), *(each.cuda() for each in batch(left=(0, 3))))
+
+
 @on_cpu
 @every_design
 def test_padding_on_the_right_changes_nothing(kind):

@@ -18,6 +18,7 @@ REAL_WIDTHS = {
     "axk2": {"kv_lora_rank": 128, "qk_rope_head_dim": 32},
     "deepseek_v4": {"head_dim": 512, "sliding_window": 128},
     "dots3_note": {"head_dim": 74, "swa_head_dim": 256, "swa_qk_nope_head_dim": 192, "swa_v_head_dim": 128},
+    "hy_v4_vl": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [16, 8, 8]}},
 }
 PADDED = {"left": (0, 3, 0, 6, 35), "right": (0, 0, 7, 9, 0)}
 

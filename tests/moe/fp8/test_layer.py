@@ -31,8 +31,8 @@ LAYOUTS = {
 }
 
 
-def in_fp8(device=KERNEL_DEVICE, **layout):
-    return make_case(12, **{"width": 160, "experts": 2, "format": "fp8"} | layout, device=device, fp8=True)
+def in_fp8(device=KERNEL_DEVICE, tokens=12, **layout):
+    return make_case(tokens, **{"width": 160, "experts": 2, "format": "fp8"} | layout, device=device, fp8=True)
 
 
 def forward(case, **options):
@@ -43,7 +43,8 @@ def forward(case, **options):
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_the_output_and_the_gradients_are_accurate_and_rounded_as_the_references(device, layout):
-    case = in_fp8(device, **layout)
+    """In bfloat16 many values fall on the other side of a tie, and among 12 tokens one large one can outweigh all."""
+    case = in_fp8(device, 96 if HALF == torch.bfloat16 else 12, **layout)
     case.indices[::5, 0] = -1
     assert_accurate_in_fp8(case.run(), case)
 
