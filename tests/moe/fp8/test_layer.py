@@ -44,7 +44,7 @@ def forward(case, **options):
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_the_output_and_the_gradients_are_accurate_and_rounded_as_the_references(device, layout):
     """In bfloat16 many values fall on the other side of a tie, and among 12 tokens one large one can outweigh all."""
-    case = in_fp8(device, 96 if HALF == torch.bfloat16 else 12, **layout)
+    case = in_fp8(device, 96 if HALF is torch.bfloat16 else 12, **layout)
     case.indices[::5, 0] = -1
     assert_accurate_in_fp8(case.run(), case)
 
