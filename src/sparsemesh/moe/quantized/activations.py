@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsemesh.core.fp8 import round_rows
 from sparsemesh.moe.quantized.formats import FP8, MXFP4
 
 BLOCK = 128
@@ -46,13 +47,7 @@ def new_rows(like: Tensor, count: int, width: int, dtype: torch.dtype, fp8: bool
 
 def _encode(values: Tensor) -> tuple[Tensor, Tensor]:
     """From `[..., C]`: e4m3 `[..., blocks, 128]`, and float32 `[..., blocks, 1]`."""
-    blocks = F.pad(values.float(), (0, -values.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
-    largest = blocks.abs().amax(-1, keepdim=True)
-    is_finite = largest.isfinite()
-    # 448 is 1.75 * 2**8, so the addition carries into the exponent where the mantissa is over 1.75.
-    exponents = ((largest.where(is_finite, 0).view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp(min=1)
-    scales = (exponents << 23).view(torch.float32)
-    return (blocks / scales).where(is_finite, 0).to(torch.float8_e4m3fn), scales.where(is_finite, torch.nan)
+    return round_rows(F.pad(values.float(), (0, -values.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK)))
 
 
 def _decode(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

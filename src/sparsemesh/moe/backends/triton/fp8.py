@@ -13,17 +13,11 @@ import triton
 import triton.language as tl
 
 from sparsemesh.core.devices import GPU
+from sparsemesh.core.fp8_operands import e4m3_operand, has_fp8_mma
 from sparsemesh.moe.backends.interface import Rows
 from sparsemesh.moe.backends.triton.decoding import from_bits, in_blocks, scale_values
 from sparsemesh.moe.backends.triton.gemm import new_total
-from sparsemesh.moe.backends.triton.operands import (
-    RowPointers,
-    find_rows,
-    has_fp8_mma,
-    load_rows,
-    row_operand,
-    row_pointers,
-)
+from sparsemesh.moe.backends.triton.operands import RowPointers, find_rows, load_rows, row_operand, row_pointers
 from sparsemesh.moe.backends.triton.packing import ALIGNMENT, BLOCK, first_scales
 from sparsemesh.moe.backends.triton.quantized import load_codes, load_scales
 from sparsemesh.moe.configs import Tile
@@ -60,17 +54,6 @@ def _halves(bits):
 
 
 @triton.jit
-def _e4m3_operand(codes, MAY_BE_NAN: tl.constexpr):
-    """Codes that came as bytes become float16. Their bits, moved to its places, lack only its exponent's bias."""
-    if codes.dtype == tl.uint8:
-        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
-        if MAY_BE_NAN:  # Only its code carries into the exponent's top bit.
-            bits |= bits + 0x80 & 0x4000
-        codes = _halves(bits) * 256
-    return codes
-
-
-@triton.jit
 def _mxfp4_operand(data, scales, largest, HAS_FP8_MMA: tl.constexpr):
     """The weights, divided by 2**-13 times the `largest` of the `scales` that meet in a sum.
 
@@ -88,7 +71,7 @@ def _mxfp4_operand(data, scales, largest, HAS_FP8_MMA: tl.constexpr):
 def _add_step(total, weights, weight_scales, codes, span, scales, k, WIDTH: tl.constexpr):
     """Add the step at column `k` of a span. `weights` has a row for each of the total's, with its scale."""
     PADDED: tl.constexpr = (WIDTH + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-    values = _e4m3_operand(load_rows(codes, span, k, PADDED, weights.shape[1]), False)
+    values = e4m3_operand(load_rows(codes, span, k, PADDED, weights.shape[1]), False)
     row_scales = tl.load(first_scales(scales, WIDTH) + k // BLOCK, mask=scales[1] & (k < WIDTH), other=0.0)
     return tl.fma(tl.dot(weights, values.T), weight_scales[:, None] * row_scales[None, :], total)
 
@@ -104,7 +87,7 @@ def multiply_fp8_by_rows(codes, packed, start, end, matrix, expert, rows, live, 
         ahead = load_scales(matrix, expert, rows, live & (after < K), after, TILE.block_k)
         weights = load_codes(matrix, expert, rows, live, k, TILE.block_k)
         if matrix.format == "fp8":
-            weights, factors = _e4m3_operand(weights, True), scale_values(scales.reshape(rows.shape))
+            weights, factors = e4m3_operand(weights, True), scale_values(scales.reshape(rows.shape))
         else:
             largest = tl.max(scales, axis=1).to(tl.uint8)
             weights = _mxfp4_operand(weights, scales, largest[:, None], matrix.has_fp8_mma)
@@ -136,7 +119,7 @@ def multiply_fp8_by_columns(
         if matrix.format == "fp8":
             first = matrix.scales + expert.to(tl.int64) * matrix.scale_strides[0] + block * matrix.scale_strides[1]
             scales = tl.load(first + columns // STEP * matrix.scale_strides[2], mask=columns < matrix.shape[1], other=0)
-            weights, factors = _e4m3_operand(weights, True), scale_values(scales)
+            weights, factors = e4m3_operand(weights, True), scale_values(scales)
         else:
             scales = load_scales(matrix, expert, rows, live, column, TILE.block_n)
             largest = tl.max(scales, axis=0).to(tl.uint8)

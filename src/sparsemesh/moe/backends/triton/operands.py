@@ -45,11 +45,6 @@ def uses_tma(gpu: GPU) -> bool:
     return gpu.arch >= 90 and not (gpu.arch // 10 == 12 and triton.__version__.startswith("3.6."))
 
 
-def has_fp8_mma(gpu: GPU) -> bool:
-    """Whether the tensor cores take FP8. Elsewhere Triton does not even know e4m3 as a type."""
-    return gpu.arch >= 89
-
-
 def is_aligned(tensor: Tensor) -> bool:
     """Whether every row is contiguous, and both starts and ends on a 16-byte boundary."""
     *outer, inner = tensor.stride()

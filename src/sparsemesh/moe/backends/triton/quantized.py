@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsemesh.core.devices import GPU, INTERPRETER
+from sparsemesh.core.fp8_operands import has_fp8_mma
 from sparsemesh.moe.backends.triton.decoding import decode
 from sparsemesh.moe.backends.triton.gemm import accumulate, new_total, settled
-from sparsemesh.moe.backends.triton.operands import has_fp8_mma, load_rows
+from sparsemesh.moe.backends.triton.operands import load_rows
 from sparsemesh.moe.quantized.formats import E8M0
 from sparsemesh.moe.weights import ExpertMatrix
 
