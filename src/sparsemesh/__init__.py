@@ -13,7 +13,7 @@ from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.ring.api import ring_attention, ring_attention_by_head, ring_decode
 from sparsemesh.ring.plan import SequencePlan
 from sparsemesh.selection.api import select_pools, select_topk
-from sparsemesh.sparse.api import index_scores, pool_keys, select_keys, sparse_attention
+from sparsemesh.sparse.api import index_scores, pool_keys, quantize_index, select_keys, sparse_attention
 from sparsemesh.sparse.grouped.api import grouped_sparse_attention
 from sparsemesh.sparse.loss.api import indexer_loss
 
@@ -40,6 +40,7 @@ __all__ = [
     "indexer_loss",
     "pool_keys",
     "quantize",
+    "quantize_index",
     "ring_attention",
     "ring_attention_by_head",
     "ring_decode",

@@ -9,6 +9,7 @@ from sparsemesh import (
     grouped_sparse_attention,
     index_scores,
     indexer_loss,
+    quantize_index,
     select_keys,
     select_pools,
     simulate,
@@ -16,6 +17,7 @@ from sparsemesh import (
 )
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
+from sparsemesh.tuning.lookup import forget
 
 MIB = 2**20
 
@@ -92,6 +94,20 @@ def test_a_tables_row_is_scaled_by_flops(toy, tuning_dir):
     seconds, _, notes = _run(program, toy(memory="80 GiB", tables="sm_90"))
     assert [seconds[op.name] for op in (ATTEND, GRADIENT, SCORE)] == approx([3e-3] * 3)
     assert "tuning table" not in notes
+
+
+def test_scoring_in_fp8_is_costed_as_in_16_bits_until_a_table_times_it(toy, tuning_dir):
+    def program():
+        *given, weights = _indexer(96, 2048)
+        (q, q_scales), (keys, key_scales) = map(quantize_index, given)
+        index_scores(q, keys, weights, first_pos=2048, q_scales=q_scales, key_scales=key_scales)
+
+    rows = [row(ScoreShape(1, 128, 4096, 64, 128, size), "16x32") | {"ms": {"random": 4 * size}} for size in (2, 1)]
+    for count, expected in (1, 3e-3), (2, 1.5e-3):
+        write(tuning_dir, rows[count - 1], op=SCORE)
+        forget()
+        seconds, _, notes = _run(program, toy(memory="80 GiB", tables="sm_90"))
+        assert (seconds["index_scores"], "in FP8" in notes) == (approx(expected), count == 1)
 
 
 def test_select_keys_costs_its_two_parts_and_holds_one_chunk_of_scores(roomy):

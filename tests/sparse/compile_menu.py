@@ -14,7 +14,7 @@ from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.sparse import dispatch
 from sparsemesh.sparse.configs import AttendShape, PoolShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
-from sparsemesh.sparse.problem import Attention, Gradients, KVCache, Scoring
+from sparsemesh.sparse.problem import Attention, Gradients, KVCache, Scales, Scoring
 from sparsemesh.tools.check.compile_only import compile_only
 
 gpu = TYPICAL_GPUS[sys.argv[1]]
@@ -34,19 +34,18 @@ def calls(dtype, size):
     yield GRADIENT, shape, (attention, Gradients(*results, *results, values(1, 1, 128, 576), floats(1, 4096, 576)))
 
 
+def report(op, name, arguments, **more):
+    for binary in compile_only(partial(getattr(dispatch, op.name), *arguments, op.configs[name], gpu, **more), gpu):
+        facts = {"config": name, "triton": triton.__version__, "misfit": binary.misfit(gpu)}
+        print(json.dumps(facts | binary._asdict()))
+
+
 for dtype in (torch.bfloat16, torch.float32)[: 2 if sys.argv[1] == "portable" else 1]:
     for op, shape, arguments in calls(dtype, dtype.itemsize):
         for name, option in op.menu(gpu).items():
             # The last of a menu is for float32.
             if option.suits(shape) and (dtype == torch.float32 or op is POOL or name != list(op.menu(gpu))[-1]):
-                for binary in compile_only(partial(getattr(dispatch, op.name), *arguments, option.config, gpu), gpu):
-                    print(
-                        json.dumps(
-                            {
-                                "config": name,
-                                "triton": triton.__version__,
-                                "misfit": binary.misfit(gpu),
-                                **binary._asdict(),
-                            }
-                        )
-                    )
+                report(op, name, arguments)
+
+shape, arguments = next(call for op, *call in calls(torch.float8_e4m3fn, 1) if op is SCORE)
+report(SCORE, SCORE.heuristic(shape, gpu), arguments, scales=Scales(floats(1, 9, 32), floats(64, 64)))

@@ -87,7 +87,7 @@ def test_selecting_in_chunks_is_selecting_from_all_scores(plain_cpu, monkeypatch
         index_scores(q, keys, weights, scale=1, page_table=table, **options), 5, tail=tail, **options
     )
     held, score = [], operators._score
-    monkeypatch.setattr(operators, "_score", lambda part: held.append(score(part)) or held[-1])
+    monkeypatch.setattr(operators, "_score", lambda *part: held.append(score(*part)) or held[-1])
     for budget in (2**20, 4 * 24 * 50, 4 * 24 * 7):
         monkeypatch.setattr(operators, "SCORES_AT_ONCE", budget)
         held.clear()

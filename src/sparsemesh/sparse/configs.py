@@ -138,6 +138,7 @@ class ScoreShape(NamedTuple):
     heads: int
     dim: int
     element_size: int
+    """1 for e4m3."""
 
     @property
     def coordinates(self) -> tuple[float, ...]:

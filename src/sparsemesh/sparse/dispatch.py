@@ -16,7 +16,7 @@ from sparsemesh.sparse.grouped.backends.triton import by_key, by_query
 from sparsemesh.sparse.grouped.configs import GatherConfig, InverseConfig
 from sparsemesh.sparse.grouped.problem import Grouped, GroupedGradients
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
-from sparsemesh.sparse.problem import Attention, Gradients, Scoring
+from sparsemesh.sparse.problem import Attention, Gradients, Scales, Scoring
 from sparsemesh.tuning.lookup import Op
 
 
@@ -35,13 +35,13 @@ def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: Poo
     pooling.pool_keys(keys, gate, bias, out, config)
 
 
-def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU) -> None:
-    """Fill `out`."""
+def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU, scales: Scales | None = None) -> None:
+    """Fill `out`. The Hopper kernel takes no FP8, which is what has `scales`."""
     if config.hopper and hopper_runs("index_scores", gpu) and hopper_scoring.can_score(call):
         hopper_scoring.index_scores(call, out, config, gpu)
     else:
         shape = ScoreShape._make([*out.shape, *call.q.shape[2:], call.q.element_size()])
-        scoring.index_scores(call, out, _in_triton(SCORE, config, shape, gpu))
+        scoring.index_scores(call, out, _in_triton(SCORE, config, shape, gpu), gpu, scales)
 
 
 def sparse_forward(

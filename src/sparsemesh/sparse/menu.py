@@ -37,7 +37,7 @@ def _score_on_hopper(queries: int) -> Option[ScoreShape, ScoreConfig]:
 
 # The names are queries by keys. In each menu the first that suits is the rule's choice, and the last suits all.
 _SCORE: dict[str, Option[ScoreShape, ScoreConfig]] = {
-    "32x128": Option(ScoreConfig(32, 128), lambda shape: shape.element_size == 2 and shape.dim <= 128),
+    "32x128": Option(ScoreConfig(32, 128), lambda shape: shape.element_size <= 2 and shape.dim <= 128),
     "16x32": Option(ScoreConfig(16, 32, stages=1), lambda shape: True),
 }
 _SCORE_ON_HOPPER = {f"hopper-{queries}": _score_on_hopper(queries) for queries in (8, 4, 2, 1)} | _SCORE

@@ -9,6 +9,7 @@ from torch import Tensor, are_deterministic_algorithms_enabled
 
 from sparsemesh.core.backends import kernels_run, launching, without_autocast
 from sparsemesh.core.devices import gpu_of
+from sparsemesh.core.fp8 import E4M3
 from sparsemesh.core.graphs import prepare_cublas
 from sparsemesh.core.operators import define_operator
 from sparsemesh.selection.configs import bucket_of
@@ -25,6 +26,7 @@ from sparsemesh.sparse.problem import (
     Attention,
     Gradients,
     KVCache,
+    Scales,
     Scoring,
     chunks,
 )
@@ -33,10 +35,12 @@ from sparsemesh.tuning.lookup import Op
 SCORES_AT_ONCE = 2**29
 """The bytes of scores that `select_keys` holds."""
 MANY_QUERIES = 4096
+_ROUNDED_AT_ONCE = 2**24
+"""Values. Rounding takes three float32 copies of them."""
 
 _SCORING = (
     "Tensor q, Tensor keys, Tensor? page_table, Tensor weights, Tensor? positions, SymInt first_pos, int pool, "
-    "float scale"
+    "float scale, Tensor? q_scales=None, Tensor? key_scales=None"
 )
 _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value_dim, float scale"
 
@@ -85,19 +89,36 @@ def _pool_keys(keys: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
     return out
 
 
+def _new_quantized(x: Tensor, hadamard: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=E4M3), x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+def _quantize_index(x: Tensor, hadamard: bool) -> tuple[Tensor, Tensor]:
+    """Plain PyTorch on every device. Outside an operator, `torch.compile` would ask Triton for e4m3 on sm_80 too."""
+    (codes, scales), dim = _new_quantized(x, hadamard), x.shape[-1]
+    rows, step = x.reshape(-1, dim), max(_ROUNDED_AT_ONCE // dim, 1)
+    if hadamard:
+        prepare_cublas(x)
+    with without_autocast(x.device):
+        for part in (slice(first, first + step) for first in range(0, len(rows), step)):
+            codes.view(-1, dim)[part], scales.view(-1)[part] = reference.quantize_index(rows[part], hadamard=hadamard)
+    return codes, scales
+
+
 def _new_scores(q: Tensor, keys: Tensor, page_table: Tensor | None, *_: Any) -> Tensor:
     return q.new_empty(*q.shape[:2], KVCache(keys, page_table).length, dtype=torch.float32)
 
 
 def _scoring(
     q: Tensor, keys: Tensor, table: Tensor | None, weights: Tensor, positions: Tensor | None,
-    first_pos: int, pool: int, scale: float,
-) -> Scoring:  # fmt: skip
+    first_pos: int, pool: int, scale: float, q_scales: Tensor | None = None, key_scales: Tensor | None = None,
+) -> tuple[Scoring, Scales | None]:  # fmt: skip
     positions = None if positions is None else positions.expand(q.shape[0])
-    return Scoring(by_rows(q), _cache("keys", keys, table, pool), by_rows(weights), positions, first_pos, pool, scale)
+    call = Scoring(by_rows(q), _cache("keys", keys, table, pool), by_rows(weights), positions, first_pos, pool, scale)
+    return call, None if q_scales is None or key_scales is None else Scales(q_scales, key_scales)
 
 
-def _score(scoring: Scoring) -> Tensor:
+def _score(scoring: Scoring, scales: Scales | None) -> Tensor:
     q, keys = scoring.q, scoring.keys
     out = _new_scores(q, *keys)
     if not (out.numel() and keys.pages.numel()):
@@ -105,7 +126,7 @@ def _score(scoring: Scoring) -> Tensor:
     batch, queries, heads, dim = q.shape
     shape = ScoreShape(batch, bucket_of(queries), bucket_of(keys.length), heads, dim, q.element_size())
     unfit = f"the kernels take keys up to {WIDEST_INDEX_KEY} wide" if dim > WIDEST_INDEX_KEY else None
-    run_op(SCORE, shape, q, partial(score, scoring, out), scoring, out, unfit=unfit)
+    run_op(SCORE, shape, q, partial(score, scoring, out, scales), scoring, out, unfit=unfit, scales=scales)
     return out
 
 
@@ -116,23 +137,23 @@ def _new_selected(select_k: int, width: int, q: Tensor, *_: Any) -> Tensor:
 def _select_keys(select_k: int, width: int, *arguments: Any) -> Tensor:
     """There is a tail if `width` has room for one."""
 
-    def from_part(part: Scoring) -> Tensor:
+    def from_part(part: Scoring, scales: Scales | None) -> Tensor:
         positions, first_pos, pool = part.positions, part.first_pos, part.pool
         if positions is None:
             part = part._replace(keys=part.keys.up_to((first_pos + part.q.shape[1]) // pool))
         elif first_pos:
             positions = reference.moved(positions, first_pos)
         tail = (positions, first_pos) if width > select_k * pool else (None, None)
-        tokens: Tensor = select(_score(part), select_k, pool, width, None, *tail)
+        tokens: Tensor = select(_score(part, scales), select_k, pool, width, None, *tail)
         return tokens
 
-    whole = _scoring(*arguments)
+    whole, scales = _scoring(*arguments)
     parts = list(chunks(whole.q, 4 * whole.keys.length, SCORES_AT_ONCE))
     if len(parts) == 1:
-        return from_part(whole)
+        return from_part(whole, scales)
     out = _new_selected(select_k, width, whole.q)
     for part in parts:
-        out[part] = from_part(whole.part(*part))
+        out[part] = from_part(whole.part(*part), scales and scales.part(*part, whole.keys.table is not None))
     return out
 
 
@@ -190,8 +211,11 @@ def _backward(
 
 
 pool_keys = define_operator("pool_keys(Tensor keys, Tensor gate, Tensor bias) -> Tensor", _pool_keys, _new_pooled)
+quantize_index = define_operator(
+    "quantize_index(Tensor x, bool hadamard) -> (Tensor, Tensor)", _quantize_index, _new_quantized
+)
 index_scores = define_operator(
-    f"index_scores({_SCORING}) -> Tensor", lambda *call: _score(_scoring(*call)), _new_scores
+    f"index_scores({_SCORING}) -> Tensor", lambda *call: _score(*_scoring(*call)), _new_scores
 )
 select_keys = define_operator(
     f"select_keys(SymInt select_k, SymInt width, {_SCORING}) -> Tensor", _select_keys, _new_selected

@@ -59,6 +59,19 @@ class Scoring(NamedTuple):
         )
 
 
+class Scales(NamedTuple):
+    """What goes with a `Scoring` whose q and keys are e4m3. Both are float32, with any strides."""
+
+    q: Tensor
+    """`[batch, t_q, heads]`."""
+    keys: Tensor
+    """`[pages, page_size]`. Without a table it may go on past the last key."""
+
+    def part(self, sequences: slice, queries: slice, is_paged: bool) -> "Scales":
+        """The same for some of the queries."""
+        return Scales(self.q[sequences, queries], self.keys if is_paged else self.keys[sequences])
+
+
 class Attention(NamedTuple):
     """A call of `sparse_attention`."""
 

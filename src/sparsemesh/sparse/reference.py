@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from sparsemesh.core.fp8 import E4M3, round_rows
+
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
 
 
 def moved(positions: Tensor, by: int) -> Tensor:
@@ -40,16 +42,38 @@ def pool_keys(keys: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
     return torch.sum((gates + position_bias).softmax(2) * members, 2).to(keys.dtype)
 
 
+def _rotated(x: Tensor) -> Tensor:
+    """Times Sylvester's Hadamard matrix, made orthonormal, in blocks of the largest power of two that divides a row."""
+    size = x.shape[-1] & -x.shape[-1]
+    places, shifts = (torch.arange(count, device=x.device) for count in (size, size.bit_length()))
+    bits = (places[:, None] >> shifts & 1).to(x.dtype)
+    signs, rows = 1 - 2 * (bits @ bits.T % 2), x.reshape(-1, size)
+    # As `alpha`, the factor is not rounded to x's dtype, and comes before the sum is.
+    return torch.addmm(signs[0], rows, signs, beta=0, alpha=size**-0.5).view(x.shape)
+
+
+def quantize_index(x: Tensor, *, hadamard: bool = False) -> tuple[Tensor, Tensor]:
+    """`sparsemesh.quantize_index`."""
+    codes, scales = round_rows((_rotated(x) if hadamard else x).float())
+    return codes, scales[..., 0]
+
+
 def index_scores(
     q: Tensor, keys: Tensor, weights: Tensor, *,
     first_pos: int | Tensor, pool: int = 1, scale: float | None = None, page_table: Tensor | None = None,
+    q_scales: Tensor | None = None, key_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`sparsemesh.index_scores`, in float64 if q is."""
+    """`sparsemesh.index_scores`, in float64 if q is. Codes that come with scales may have been cast to any dtype."""
     batch, queries, _, dim = q.shape
     places = torch.arange(keys.shape[1] * (1 if page_table is None else page_table.shape[1]), device=q.device)
-    rows, found = gather(keys, page_table, places.expand(batch, -1))
+    # torch has few ops for e4m3, so its rows are gathered as bytes.
+    rows, found = gather(keys.view(torch.uint8) if keys.dtype == E4M3 else keys, page_table, places.expand(batch, -1))
+    rows = rows.view(E4M3) if keys.dtype == E4M3 else rows
     logits = torch.einsum("bthd,bpd->bthp", _widened(q), _widened(rows)) * (dim**-0.5 if scale is None else scale)
-    scores = torch.einsum("bthp,bth->btp", logits.relu(), weights.to(logits.dtype))
+    weights = weights.to(logits.dtype)
+    scores = torch.einsum("bthp,bth->btp", logits.relu(), weights if q_scales is None else weights * q_scales)
+    if key_scales is not None:
+        scores = scores * gather(key_scales[..., None], page_table, places.expand(batch, -1))[0].mT
     first = moved(first_pos, 0).reshape(-1, 1, 1) if isinstance(first_pos, Tensor) else first_pos
     position = first + torch.arange(queries, device=q.device)[:, None]
     return scores.masked_fill(~found[:, None] | ((places + 1) * pool - 1 > position), -torch.inf)

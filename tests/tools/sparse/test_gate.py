@@ -58,11 +58,17 @@ def test_the_real_kernels_pass_and_each_fault_is_caught_for_what_it_is(op):
         assert (faulty.check(name, DEVICE) or "").startswith(arm.finding), arm.fault
 
 
+def test_the_real_kernel_passes_in_fp8():
+    (problem,) = plan_sparse(INTERPRETER, [SCORE.name]).red_arms[-1][1].problems
+    assert (problem.dtype, SparseProbe((problem,)).check("32x128", DEVICE)) == (torch.float8_e4m3fn, None)
+
+
 @pytest.mark.parametrize("gpu", TYPICAL_GPUS.values(), ids=TYPICAL_GPUS)
-def test_a_gpu_gets_every_config_of_its_menus_in_both_dtypes(gpu):
+def test_a_gpu_gets_every_config_of_its_menus_in_each_dtype_that_it_takes(gpu):
     planned = {(probe.op, name, probe.problems[0].dtype) for probe, name in plan_sparse(gpu).checks}
     dtypes = torch.bfloat16, torch.float16
-    assert planned == {(op, name, dtype) for op in GATED for name in op.menu(gpu) for dtype in dtypes}
+    in_fp8 = {(SCORE, name, torch.float8_e4m3fn) for name in SCORE.menus["portable"]}
+    assert planned == {(op, name, dtype) for op in GATED for name in op.menu(gpu) for dtype in dtypes} | in_fp8
 
 
 def test_every_problem_of_scoring_and_attention_suits_a_hopper_kernel():

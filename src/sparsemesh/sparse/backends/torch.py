@@ -4,24 +4,26 @@ import torch
 from torch import Tensor
 
 from sparsemesh.sparse import reference
-from sparsemesh.sparse.problem import Attention, Gradients, Scoring, add_rows, chunks
+from sparsemesh.sparse.problem import Attention, Gradients, Scales, Scoring, add_rows, chunks
 
 _BUDGET = 2**27
 
 
-def score_at_once(scoring: Scoring) -> Tensor:
+def score_at_once(scoring: Scoring, scales: Scales | None = None) -> Tensor:
     """The reference's scores for a call."""
     q, keys, weights, positions, first_pos, pool, scale = scoring
     first = first_pos if positions is None else reference.moved(positions, first_pos)
+    q_scales, key_scales = scales or (None, None)
     return reference.index_scores(
-        q, keys.pages, weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table
-    )
+        q, keys.pages, weights, first_pos=first, pool=pool, scale=scale, page_table=keys.table,
+        q_scales=q_scales, key_scales=key_scales,
+    )  # fmt: skip
 
 
-def score(scoring: Scoring, out: Tensor) -> None:
+def score(scoring: Scoring, out: Tensor, scales: Scales | None = None) -> None:
     """Fill `out [batch, t_q, keys]`."""
     for part in chunks(out, 12 * scoring.q.shape[2] * out.shape[2], _BUDGET):
-        out[part] = score_at_once(scoring.part(*part))
+        out[part] = score_at_once(scoring.part(*part), scales and scales.part(*part, scoring.keys.table is not None))
 
 
 def _bytes_a_query(attention: Attention) -> int:

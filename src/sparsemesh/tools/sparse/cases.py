@@ -22,7 +22,7 @@ from sparsemesh.sparse.configs import (
     ScoreShape,
 )
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
-from sparsemesh.sparse.problem import Attention, Gradients, Scoring, chunks
+from sparsemesh.sparse.problem import Attention, Gradients, Scales, Scoring, chunks
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
 from sparsemesh.tools.sparse.grouped.cases import GroupedBackward, GroupedForward
@@ -112,17 +112,21 @@ class ScoreProblem:
             return Scoring(q, keys, weights, torch.tensor(first).to(device), 0, self.pool, self.dim**-0.5)
         return Scoring(q, keys, weights, None, first, self.pool, self.dim**-0.5)
 
-    def launch(self, inputs: Scoring, config: ScoreConfig, gpu: GPU) -> Tensors:
+    def launch(self, inputs: Scoring, config: ScoreConfig, gpu: GPU, scales: Scales | None = None) -> Tensors:
         """Run a config, whatever is set or tuned."""
         from sparsemesh.sparse import dispatch
 
         out = inputs.q.new_empty(self.batch, self.queries, self.keys, dtype=torch.float32)
-        dispatch.index_scores(inputs, out, config, gpu)
+        dispatch.index_scores(inputs, out, config, gpu, scales)
         return {"scores": out}
 
     def truth(self, inputs: Scoring) -> Truth:
         """Of all the results."""
-        return score_truth(inputs, list(chunks(inputs.q, 32 * self.heads * self.keys, _TRUTH_BYTES)))
+        return score_truth(inputs, self.parts(inputs.q))
+
+    def parts(self, q: Tensor) -> Parts:
+        """Those in which the truth is worked out."""
+        return list(chunks(q, 32 * self.heads * self.keys, _TRUTH_BYTES))
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from sparsemesh.sparse.loss.menu import LOSS
 from sparsemesh.sparse.menu import OPS
 from sparsemesh.tools.check.gate import Plan, blind_spots, check_names
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, Lists, PoolProblem, Problem, ScoreProblem
+from sparsemesh.tools.sparse.fp8_cases import FP8_RED_ARMS, FP8ScoreProblem
 from sparsemesh.tools.sparse.grouped.cases import GroupedBackward, GroupedForward, GroupedSizes
 from sparsemesh.tools.sparse.loss_cases import LossProblem
-from sparsemesh.tools.sparse.probe import RED_ARMS, SparseProbe
+from sparsemesh.tools.sparse.probe import RED_ARMS, Gated, SparseProbe
 from sparsemesh.tuning.lookup import Op
 
 GATED: tuple[Op[Any, Any], ...] = *OPS, LOSS, *GROUPED_OPS
@@ -28,8 +29,8 @@ def _both_grouped(*calls: GroupedSizes) -> list[Problem]:
     return [kind(**vars(call)) for kind in (GroupedForward, GroupedBackward) for call in calls]
 
 
-# The first problem of each op also takes its planted faults.
-PROBLEMS: list[Problem | LossProblem] = [
+# The first problem of each op also takes its planted faults, and the first in FP8 those of the scales.
+PROBLEMS: list[Gated] = [
     PoolProblem(3, 20_003, 4, 128),
     PoolProblem(2, 1001, 3, 200, _HALF),
     ScoreProblem(1, 1001, 5003, 64, first_pos=4002),
@@ -38,6 +39,9 @@ PROBLEMS: list[Problem | LossProblem] = [
     ScoreProblem(2, 517, 1000, 40, first_pos=300, dtype=_HALF),
     ScoreProblem(1, 1, 262_144, 32, (1_000_001,), pool=4, weights=torch.bfloat16),
     ScoreProblem(67, 2, 2048, 64, tuple(31 * sequence for sequence in range(67)), page=64),
+    FP8ScoreProblem(ScoreProblem(1, 1001, 5003, 64, first_pos=4002)),
+    FP8ScoreProblem(ScoreProblem(3, 333, 4096, 40, (16_051, -100, 7001), dim=64, pool=4, page=64, weights=_HALF)),
+    FP8ScoreProblem(ScoreProblem(67, 2, 2048, 32, tuple(31 * sequence for sequence in range(67)), page=64)),
     *_both_passes(
         # Many more queries than SMs.
         Lists(2, 301, 4096, 333, 128),
@@ -66,9 +70,10 @@ PROBLEMS: list[Problem | LossProblem] = [
     ),
 ]
 # The interpreter takes milliseconds for each step of each tile.
-SMALL: list[Problem | LossProblem] = [
+SMALL: list[Gated] = [
     PoolProblem(2, 39, 4, 24, _HALF),
     ScoreProblem(2, 5, 80, 8, (300, -2), dim=64, pool=4, page=16, dtype=_HALF),
+    FP8ScoreProblem(ScoreProblem(2, 2, 48, 8, (300, 21), dim=64, page=16, dtype=_HALF)),
     *_both_passes(Lists(1, 5, 64, 70, 3, dim=48, value_dim=32, page=16, dtype=_HALF)),
     AttendProblem(1, 1, 100, 400, 3, dim=32, value_dim=32, dtype=_HALF),
     LossProblem(Lists(2, 3, 40, 40, 3, dim=24, value_dim=16, dtype=_HALF), 20, 24),
@@ -94,6 +99,8 @@ def plan_sparse(gpu: GPU, ops: Collection[str] = (), only: Collection[str] = ())
         for problem in [next(each for each in problems if each.op is op)]
         for arm in RED_ARMS[op]
     ]
+    in_fp8 = [(probe, name) for probe, name in checks if isinstance(probe.problems[0], FP8ScoreProblem)]
+    red_arms += [(arm, SparseProbe(probe.problems, arm), name) for probe, name in in_fp8[:1] for arm in FP8_RED_ARMS]
 
     not_checked = ["float32, and other sizes and layouts; `sparsemesh tune --sparse` checks each config on your sizes"]
     checked = {(probe.op, name) for probe, name in checks}

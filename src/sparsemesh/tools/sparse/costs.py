@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
+from sparsemesh.core.fp8 import E4M3
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.sim.compute.meter import unmetered
 from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, matmul_rate, size_of
@@ -64,8 +66,13 @@ def _scoring(q: Tensor, firsts: Any, queries: int, length: int, pool: int, conte
         return Charge(0, 0)
     moved = (seen.size * heads + int(seen[:, -1].sum())) * dim * size + 4 * seen.size * (heads + length)
     shape = ScoreShape(len(firsts), bucket_of(queries), bucket_of(length), heads, dim, size)
-    flops = 2 * int(seen.sum()) * heads * dim
-    return Charge(_seconds(SCORE, shape, flops, matmul_rate(context.device, q.dtype), moved, context), moved)
+    flops, device, dtype = 2 * int(seen.sum()) * heads * dim, context.device, q.dtype
+    if dtype == E4M3:
+        moved += 4 * (seen.size * heads + int(seen[:, -1].sum()))
+        if not (device.tables and SCORE.choose(shape, _gpu(device)).row):
+            context.note(f"no tuning table times index_scores in FP8 on {device.name}, so it gets the rate of 16 bits")
+            shape, dtype = shape._replace(element_size=2), torch.bfloat16
+    return Charge(_seconds(SCORE, shape, flops, matmul_rate(device, dtype), moved, context), moved)
 
 
 def _index_scores(call: Call, context: Context) -> Charge:
@@ -151,4 +158,4 @@ CHARGES: Charges = {
     GRADIENT.name: _attention,
     **GROUPED_CHARGES,
 }
-"""`pool_keys` is one pass over its tensors, as any op is."""
+"""`pool_keys` and `quantize_index` are one pass over their tensors, as any op is."""

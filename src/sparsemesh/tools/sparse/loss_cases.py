@@ -79,7 +79,8 @@ class LossProblem:
         """Of all the results."""
         bytes_each = 64 * self.lists.k * (self.lists.dim + self.lists.heads + self.dim + self.heads)
         parts = list(chunks(inputs.student.q, bytes_each, _TRUTH_BYTES))
-        return Truth(*(_reference(inputs, parts, dtype) for dtype in (self.dtype, torch.float64)))
+        plain, exact = (_reference(inputs, parts, dtype) for dtype in (self.dtype, torch.float64))
+        return Truth(plain, exact)
 
 
 def _reference(inputs: Lesson, parts: list[tuple[slice, slice]], dtype: torch.dtype) -> Tensors:

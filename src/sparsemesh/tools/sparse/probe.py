@@ -15,10 +15,13 @@ from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, Tensors, dir
 from sparsemesh.tools.check.repeats import VARYING, RedArm, Run, repeated
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.sparse.cases import Backward, Problem
+from sparsemesh.tools.sparse.fp8_cases import FP8ScoreProblem
 from sparsemesh.tools.sparse.grouped.faults import GROUPED_RED_ARMS
 from sparsemesh.tools.sparse.loss_cases import Lesson, LossProblem
 from sparsemesh.tools.sparse.truth import Truth
 from sparsemesh.tuning.lookup import Op
+
+Gated = Problem | LossProblem | FP8ScoreProblem
 
 
 def _lose_a_bias(run: Run, inputs: Any, repeat: int) -> Tensors:
@@ -84,7 +87,7 @@ RED_ARMS: dict[Op[Any, Any], list[RedArm]] = {
 }
 
 
-def _find_truths(problems: tuple[Problem | LossProblem, ...], device: torch.device) -> list[tuple[Any, Truth]]:
+def _find_truths(problems: tuple[Gated, ...], device: torch.device) -> list[tuple[Any, Truth]]:
     made: list[Any] = [problem.inputs(device) for problem in problems]
     return [(inputs, problem.truth(inputs)) for problem, inputs in zip(problems, made, strict=True)]
 
@@ -93,7 +96,7 @@ def _find_truths(problems: tuple[Problem | LossProblem, ...], device: torch.devi
 class SparseProbe:
     """The configs of one op, on one or more of its problems."""
 
-    problems: tuple[Problem | LossProblem, ...]
+    problems: tuple[Gated, ...]
     red_arm: RedArm | None = None
 
     def __str__(self) -> str:

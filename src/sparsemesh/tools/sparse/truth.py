@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsemesh.sparse import reference
 from sparsemesh.sparse.backends.torch import score_at_once
-from sparsemesh.sparse.problem import Attention, Scoring
+from sparsemesh.sparse.problem import Attention, Scales, Scoring
 from sparsemesh.tools.check.findings import INACCURATE, Tensors, flaw
 
 Parts = Sequence[tuple[slice, slice]]
@@ -16,6 +16,8 @@ Parts = Sequence[tuple[slice, slice]]
 
 FLOAT32_ULPS = 16
 """Slack for a result in float32. The reference's GEMMs round to nearest there, and the tensor cores' truncate."""
+FP8_SUM_ULPS = 2**14
+"""The same for sums of FP8 products, of which sm_89 and sm_90 keep fewer bits. It is 2**-9, where e4m3 has 2**-3."""
 
 
 class Truth(NamedTuple):
@@ -23,10 +25,11 @@ class Truth(NamedTuple):
 
     plain: Tensors
     exact: Tensors
+    ulps: int = FLOAT32_ULPS
 
     def for_a_peer(self) -> "Truth":
         """A peer need not meet our accuracy rule. It may be off by four times as much, and a wrong mask is by more."""
-        return Truth({name: exact + 4 * (self.plain[name] - exact) for name, exact in self.exact.items()}, self.exact)
+        return self._replace(plain={name: each + 4 * (self.plain[name] - each) for name, each in self.exact.items()})
 
     def objection(self, results: Tensors) -> str | None:
         """What is wrong with some results, if anything. -inf, and rows of zeros, must be exact."""
@@ -34,7 +37,7 @@ class Truth(NamedTuple):
             plain, exact = self.plain[name], self.exact[name]
             found, hidden = result.reshape(exact.shape), exact.isneginf()
             shown = [each.masked_fill(hidden & each.isneginf(), 0) for each in (found, plain, exact)]
-            if finding := flaw(name, shown[0], shown[1], shown[2], FLOAT32_ULPS * (found.dtype == torch.float32)):
+            if finding := flaw(name, shown[0], shown[1], shown[2], self.ulps * (found.dtype == torch.float32)):
                 return finding
             if not torch.equal(found.isneginf(), hidden):
                 return f"{INACCURATE}: {name} is not -inf where nothing is seen"
@@ -49,20 +52,22 @@ def pool_truth(keys: Tensor, gate: Tensor, bias: Tensor) -> Truth:
     return Truth({"pooled": reference.pool_keys(keys, gate, bias)}, {"pooled": exact})
 
 
-def score_truth(call: Scoring, parts: Parts) -> Truth:
+def score_truth(call: Scoring, parts: Parts, scales: Scales | None = None) -> Truth:
     """`scores`."""
 
-    def of(part: Scoring, dtype: torch.dtype) -> Tensor:
+    def of(where: tuple[slice, slice], dtype: torch.dtype) -> Tensor:
+        part, own_scales = call.part(*where), scales and scales.part(*where, call.keys.table is not None)
         keys = part.keys._replace(pages=part.keys.pages.to(dtype))
-        return score_at_once(part._replace(q=part.q.to(dtype), keys=keys)).flatten(0, 1)
+        return score_at_once(part._replace(q=part.q.to(dtype), keys=keys), own_scales).flatten(0, 1)
 
     dtypes = call.q.dtype, torch.float64
-    return Truth(*({"scores": torch.cat([of(call.part(*part), dtype) for part in parts])} for dtype in dtypes))
+    plain, exact = ({"scores": torch.cat([of(part, dtype) for part in parts])} for dtype in dtypes)
+    return Truth(plain, exact, FP8_SUM_ULPS if scales else FLOAT32_ULPS)
 
 
 def attention_truth(call: Attention, parts: Parts, upstream: tuple[Tensor, Tensor] | None = None) -> Truth:
     """`out` and `lse`, or given their gradients `dq` and `dkv`. Only the parts' queries add to `dkv`."""
-    return Truth(*(_attend(call, parts, upstream, dtype) for dtype in (call.q.dtype, torch.float64)))
+    return Truth(_attend(call, parts, upstream, call.q.dtype), _attend(call, parts, upstream, torch.float64))
 
 
 def _attend(call: Attention, parts: Parts, upstream: tuple[Tensor, Tensor] | None, dtype: torch.dtype) -> Tensors:

@@ -44,7 +44,8 @@ def grouped_truth(inputs: Inputs, parts: Parts | None = None) -> Truth:
     """`out` and `lse`, or given their gradients `dq`, `dk` and `dv`. Only the parts' queries count."""
     q, k = inputs.call[:2]
     parts = parts or list(chunks(q, 64 * q.shape[2] * k.shape[1], 2**30))
-    return Truth(*(_by_reference(inputs, parts, dtype) for dtype in (q.dtype, torch.float64)))
+    plain, exact = (_by_reference(inputs, parts, dtype) for dtype in (q.dtype, torch.float64))
+    return Truth(plain, exact)
 
 
 def _by_reference(inputs: Inputs, parts: Parts, dtype: torch.dtype) -> Tensors:
