@@ -9,14 +9,17 @@ from sparsemesh.core.arguments import check_flag, positive_number
 from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.experts.forward import FP8_FLAG, NAME, asks, experts_of, is_experts, matrix_names
 from sparsemesh.hf.experts.packed import packings
-from sparsemesh.hf.sparse.patching import patch_attention, sparse_decoders
+from sparsemesh.hf.sparse.patching import check_fp8_index, patch_attention, set_fp8_index, sparse_decoders
 from sparsemesh.hf.sparse.teaching import check_teachable, set_weight
 from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = None, fp8: bool | None = None) -> Model:
+def patch(
+    model: Model, *,
+    compile: bool = False, indexer_loss: float | None = None, fp8: bool | None = None, fp8_index: bool | None = None,
+) -> Model:  # fmt: skip
     """Run a MoE model on fused experts, and one such as DeepSeek-V3.2, DeepSeek-V4 or GLM-5 on sparse attention too.
 
     The parameters and their names stay as they are, so checkpoints open in stock transformers. The KV caches of sparse
@@ -30,6 +33,8 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
             the model's `loss`, whose value stays as it is. 0 turns it off again, and None changes nothing.
         fp8: Whether the experts round their activations to FP8, as `fused_moe(fp8=True)` does. They must be packed in
             "fp8" or "mxfp4". A model starts without it, and is not saved with it. None changes nothing.
+        fp8_index: Whether the indexers round their queries and keys to FP8 and cache the keys so, as DeepSeek-V3.2 is
+            served. They must score single tokens. It is independent of `fp8`, and starts and is kept as that is.
 
     Returns:
         The same model.
@@ -38,8 +43,8 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
         ImportError: This release of transformers has changed sparse attention in a way that `patch` cannot follow.
         TypeError: An argument has the wrong type.
         ValueError: The model has no experts that we can run, or its sparse attention was altered, or quantized by
-            transformers otherwise than with bitsandbytes, or `indexer_loss` or `fp8` does not fit it. It is then left
-            as it was.
+            transformers otherwise than with bitsandbytes, or `indexer_loss`, `fp8` or `fp8_index` does not fit it. It
+            is then left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")
@@ -52,8 +57,14 @@ def patch(model: Model, *, compile: bool = False, indexer_loss: float | None = N
         check_flag("fp8", fp8)
     if fp8:
         _check_formats(model)
+    if fp8_index is not None:
+        check_flag("fp8_index", fp8_index)
+    if fp8_index:
+        check_fp8_index(model)
     if not patch_attention(model):
         _switch_experts(model)
+    if fp8_index is not None:
+        set_fp8_index(model, fp8_index)
     for experts in experts_of(model) if fp8 is not None else ():
         setattr(experts, FP8_FLAG, fp8)
     if indexer_loss is not None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparsemesh.hf.experts.adapters import unwrapped
 from sparsemesh.hf.sparse.absorbing import check_absorbable, matrix_of
 from sparsemesh.hf.sparse.by_head import by_head
-from sparsemesh.hf.sparse.cache import add_latent, layer_of, mark_padding
+from sparsemesh.hf.sparse.cache import add_latent, check_index_format, layer_of, mark_padding
 from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.lesson import Attended, lesson_in
 from sparsemesh.hf.sparse.padding import Layout, Padding
@@ -117,6 +117,8 @@ class LatentAttention(nn.Module):
             return Latents(rows)
         spare = 0 if self.indexer is None else self.indexer.spare
         layer = layer_of(cache, self.layer_idx, rows.shape[2], spare)
+        if self.indexer is not None:
+            check_index_format(layer, self.indexer.in_fp8)
         seen = layer.get_seq_length() + 0  # A static layer returns its own counter, which it is about to advance.
         rows = add_latent(layer, mark_padding(cache, layer, rows, layout.real), spare)
         layout.record(cache)

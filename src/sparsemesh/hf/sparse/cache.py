@@ -4,6 +4,7 @@ Everything lies in their three tensors, a row for each token, so their reorderin
 
 - `keys [batch, 1, tokens, latent + rope]`: the latent. In the first layer, that of padding is a mark.
 - `index_rows [batch, tokens, dim]`: the indexer's keys, or where it pools them, the keys and their gates.
+  With `fp8_index` they are packed keys, in uint8.
 - `values [batch, 1, tokens, spare]`: empty, or the pooled keys end to end, each token lending its part of the room.
 
 With grouped-query heads, `keys` and `values` are `[batch, kv_heads, tokens, dim]`, as in stock, and have the mark too.
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import StaticLayer
 
+from sparsemesh.hf.sparse.fp8_index import is_packed
 from sparsemesh.hf.sparse.releases import DYNAMIC_LAYER, STATIC_LAYER, index_rows, set_index_rows, write_index_rows
 
 GROWTH = 256
@@ -56,6 +58,13 @@ def check_index_rows(cache: Any, index: int, width: int) -> None:
     is_filled = rows is None and not torch.compiler.is_compiling() and layer.get_seq_length() > 0
     if is_filled or (rows is not None and rows.shape[2] != width):
         raise ValueError(_UNPATCHED)
+
+
+def check_index_format(layer: Any, in_fp8: bool) -> None:
+    """Refuse a layer whose rows for the indexer were made under the other setting."""
+    rows = index_rows(layer)
+    if rows is not None and rows.dim() == 3 and is_packed(rows) != in_fp8:
+        raise ValueError(f"the KV cache was set up with fp8_index={not in_fp8}, unlike the model: start a new one")
 
 
 def _first_layer(cache: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sparsemesh.hf.sparse.cache import add_index_rows, pooled_keys
 from sparsemesh.hf.sparse.documents import Documents
+from sparsemesh.hf.sparse.fp8_index import is_packed, pack_keys, select_tokens
 from sparsemesh.hf.sparse.lesson import Index, learning
 from sparsemesh.hf.sparse.padding import Layout, Padding
 from sparsemesh.hf.sparse.rotary import Angles, rotate
@@ -27,6 +28,9 @@ class Indexer(nn.Module):
 
 
 class _LatentIndexer(Indexer):
+    in_fp8 = False
+    """Whether it selects and caches in FP8, which only a `TokenIndexer` can. Its loss takes unrounded values."""
+
     def queries(self: Any, hidden: Tensor, given: Tensor) -> Tensor:
         """`[batch, t, heads, dim]`, from the layer's input and what the layer made `for_indexer`."""
         q: Tensor = self.wq_b(given).unflatten(2, (self.n_heads, self.head_dim))
@@ -79,11 +83,12 @@ class TokenIndexer(_LatentIndexer):
             if isinstance(layout, Documents):
                 new = layout.gathered(new)
         with torch.no_grad():
-            own = new.clone() if learns else new  # Left padding moves the keys in place.
+            rows = pack_keys(new.detach()) if self.in_fp8 else new
+            own = rows.clone() if learns else rows  # Left padding moves the keys in place.
             keys = own if layer is None else add_index_rows(layer, own, seen)
             if isinstance(layout, Padding) and layout.start is not None:
                 positions = _count_from(seen - layout.start, hidden.shape[1], hidden)
-                _put(keys, positions, take(new, positions + layout.start[:, None] - seen))
+                _put(keys, positions, take(rows, positions + layout.start[:, None] - seen))
             chosen = self.choose(weights.detach(), q.detach(), keys, layout, seen, 1, False)
         return (chosen, Index(q, weights, new, self.softmax_scale, chosen)) if learns else chosen
 
@@ -186,14 +191,19 @@ def select(
     q: Tensor, keys: Tensor, weights: Tensor, select_k: int, layout: Layout, seen: int | Tensor,
     pool: int, tail: bool, scale: float,
 ) -> Tensor:  # fmt: skip
-    """`select_keys`. Tokens count from the first real one of a padded row, and from the start of a packed one."""
-    keys = keys.to(q.dtype)
-    if isinstance(layout, Padding):
-        first = _first_position(seen, layout, q)
-        return select_keys(q, keys, weights, select_k, first_pos=first, pool=pool, scale=scale, tail=tail)
-    places = layout.rows, layout.own_origins(), layout.segments
-    chosen: Tensor = select_within(select_k, pool, tail, scale, q, keys, weights, *places)
-    return chosen
+    """`select_keys`. Tokens count from the first real one of a padded row, and from the start of a packed one.
+
+    Keys that are single tokens may be packed in FP8.
+    """
+    keys = keys if is_packed(keys) else keys.to(q.dtype)
+    if isinstance(layout, Documents):
+        places = layout.rows, layout.own_origins(), layout.segments
+        chosen: Tensor = select_within(select_k, pool, tail, scale, q, keys, weights, *places)
+        return chosen
+    first = _first_position(seen, layout, q)
+    if is_packed(keys):
+        return select_tokens(q, keys, weights, select_k, first, scale)
+    return select_keys(q, keys, weights, select_k, first_pos=first, pool=pool, scale=scale, tail=tail)
 
 
 def in_cache_rows(chosen: Tensor, layout: Layout) -> Tensor:

@@ -71,6 +71,33 @@ def patch_attention(model: nn.Module) -> bool:
     return True
 
 
+def check_fp8_index(model: nn.Module) -> None:
+    """Refuse a model unless all its sparse attention can keep the indexer's keys in FP8."""
+    decoders = sparse_decoders(model)
+    if not decoders:
+        raise ValueError(
+            f"fp8_index=True needs sparse attention that patch switches, and {type(model).__name__} has none: "
+            "leave fp8_index out"
+        )
+    from sparsemesh.hf.sparse.indexer import TokenIndexer
+
+    for decoder, family in decoders.items():
+        if not any(issubclass(kind, TokenIndexer) for kind in family.layers):
+            raise ValueError(
+                "fp8_index=True needs indexers that choose single tokens, as DeepSeek-V3.2's do, and those of "
+                f"{type(decoder).__name__} choose pools or blocks: leave fp8_index out"
+            )
+
+
+def set_fp8_index(model: nn.Module, in_fp8: bool) -> None:
+    """Tell each of a patched model's indexers that can follow it."""
+    if sparse_decoders(model):
+        from sparsemesh.hf.sparse.indexer import TokenIndexer
+
+        for indexer in (each for each in model.modules() if isinstance(each, TokenIndexer)):
+            indexer.in_fp8 = in_fp8
+
+
 def family_of(decoder: nn.Module) -> Family | None:
     """That of a stack of layers which has been patched."""
     return vars(decoder).get(_FAMILY)

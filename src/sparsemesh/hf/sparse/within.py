@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsemesh.core.operators import define_operator
 from sparsemesh.hf.sparse.documents import segments_in
+from sparsemesh.hf.sparse.fp8_index import is_packed, select_from_packed
 from sparsemesh.sparse.api import select_keys
 
 
@@ -22,11 +23,12 @@ def _select(
     chosen, visible = _new_chosen(select_k, pool, tail, scale, q), (rows - origins + 1)[:, :, None]
     slots = torch.arange(chosen.shape[2], dtype=torch.int32, device=q.device)
     chosen.copy_(slots).masked_fill_(slots >= (visible if tail else visible - visible % pool), -1)
+    choose: Any = select_from_packed if is_packed(keys) else select_keys
     for sequence, first, size, origin, position in segments_in(segments):
         if (pools := (position + size) // pool) > select_k:
             queries = slice(sequence, sequence + 1), slice(first, first + size)
             own_keys = keys[queries[0], origin // pool : origin // pool + pools]
-            chosen[queries] = select_keys(
+            chosen[queries] = choose(
                 q[queries], own_keys, weights[queries], select_k, first_pos=position, pool=pool, scale=scale, tail=tail
             )
     absent = chosen < 0
