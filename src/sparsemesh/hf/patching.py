@@ -9,7 +9,7 @@ from sparsemesh.core.arguments import check_flag, positive_number
 from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.experts.forward import FP8_FLAG, NAME, asks, experts_of, is_experts, matrix_names
 from sparsemesh.hf.experts.packed import packings
-from sparsemesh.hf.sparse.patching import check_fp8_index, patch_attention, set_fp8_index, sparse_decoders
+from sparsemesh.hf.sparse.patching import check_fp8_index, patch_attention, set_fp8_index, survey
 from sparsemesh.hf.sparse.teaching import check_teachable, set_weight
 from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 
@@ -52,23 +52,28 @@ def patch(
         raise TypeError(f"compile must be True or False, got {compile!r}")
     if indexer_loss is not None and (isinstance(indexer_loss, bool) or indexer_loss != 0):
         indexer_loss = positive_number("indexer_loss", indexer_loss)
-        check_teachable(model, sparse_decoders(model))
     if fp8 is not None:
         check_flag("fp8", fp8)
-    if fp8:
-        _check_formats(model)
     if fp8_index is not None:
         check_flag("fp8_index", fp8_index)
+
+    decoders, kept = survey(model)
+    if indexer_loss:
+        check_teachable(model, decoders)
+    if fp8:
+        _check_formats(model)
     if fp8_index:
-        check_fp8_index(model)
-    if not patch_attention(model):
+        check_fp8_index(model, decoders)
+
+    if not patch_attention(model, decoders, kept):
         _switch_experts(model)
-    if fp8_index is not None:
+    if fp8_index is not None and decoders:
         set_fp8_index(model, fp8_index)
-    for experts in experts_of(model) if fp8 is not None else ():
-        setattr(experts, FP8_FLAG, fp8)
+    if fp8 is not None:
+        for experts in experts_of(model):
+            setattr(experts, FP8_FLAG, fp8)
     if indexer_loss is not None:
-        set_weight(model, sparse_decoders(model), indexer_loss)
+        set_weight(model, decoders, indexer_loss)
     if compile:
         # Importing the compiler takes seconds.
         from sparsemesh.hf.compiled.layers import compile_layers

@@ -26,13 +26,8 @@ _GUARDED = "_sparsemesh_guarded"
 _STAYS = "keeps transformers' own attention, which is quadratic and takes no packed documents"
 
 
-def sparse_decoders(model: nn.Module) -> dict[nn.Module, Family]:
-    """The stacks of layers whose attention `patch` switches."""
-    return _survey(model)[0]
-
-
-def _survey(model: nn.Module) -> tuple[dict[nn.Module, Family], dict[nn.Module, str]]:
-    """Those, and the ones whose sparse attention it cannot switch, each with a sentence that says why."""
+def survey(model: nn.Module) -> tuple[dict[nn.Module, Family], dict[nn.Module, str]]:
+    """The stacks of layers whose sparse attention `patch` switches, and those where it cannot, each with the reason."""
     modules, decoders, kept = list(model.modules()), dict[nn.Module, Family](), dict[nn.Module, str]()
     for name in sorted({name for each in modules for name in _packages(each)} & families.SINCE.keys()):
         if Version(transformers.__version__).release < Version(since := families.SINCE[name]).release:
@@ -49,9 +44,8 @@ def _survey(model: nn.Module) -> tuple[dict[nn.Module, Family], dict[nn.Module, 
     return decoders, kept
 
 
-def patch_attention(model: nn.Module) -> bool:
+def patch_attention(model: nn.Module, decoders: dict[nn.Module, Family], kept: dict[nn.Module, str]) -> bool:
     """Switch sparse attention and the experts beside it, or raise and switch nothing. False if there is none."""
-    decoders, kept = _survey(model)
     for decoder, sentence in kept.items():
         warn_once(sentence)
         if experts_of(decoder) and _GUARDED not in vars(decoder):  # Without experts, `patch` refuses the model.
@@ -71,9 +65,8 @@ def patch_attention(model: nn.Module) -> bool:
     return True
 
 
-def check_fp8_index(model: nn.Module) -> None:
+def check_fp8_index(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
     """Refuse a model unless all its sparse attention can keep the indexer's keys in FP8."""
-    decoders = sparse_decoders(model)
     if not decoders:
         raise ValueError(
             f"fp8_index=True needs sparse attention that patch switches, and {type(model).__name__} has none: "
@@ -91,11 +84,10 @@ def check_fp8_index(model: nn.Module) -> None:
 
 def set_fp8_index(model: nn.Module, in_fp8: bool) -> None:
     """Tell each of a patched model's indexers that can follow it."""
-    if sparse_decoders(model):
-        from sparsemesh.hf.sparse.indexer import TokenIndexer
+    from sparsemesh.hf.sparse.indexer import TokenIndexer
 
-        for indexer in (each for each in model.modules() if isinstance(each, TokenIndexer)):
-            indexer.in_fp8 = in_fp8
+    for indexer in (each for each in model.modules() if isinstance(each, TokenIndexer)):
+        indexer.in_fp8 = in_fp8
 
 
 def family_of(decoder: nn.Module) -> Family | None:
