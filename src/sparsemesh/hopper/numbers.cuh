@@ -1,4 +1,4 @@
-// The two 16-bit formats, and eight values at a time, which is what one thread moves in one access.
+// The formats of 8 and 16 bits, and eight values at a time, which is what one thread moves in one access.
 #pragma once
 #include "ptx.cuh"
 
@@ -58,6 +58,19 @@ struct Float16 {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
+  }
+};
+
+struct E4m3 {
+  unsigned char bits;
+
+  // To the nearest, the first in the lowest byte. What is too large becomes the largest, and NaN stays.
+  static u32 pack(float first, float second, float third, float fourth) {
+    u32 four;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        "  mov.b32 %0, {low, high}; }"
+        : "=r"(four) : "f"(first), "f"(second), "f"(third), "f"(fourth));
+    return four;
   }
 };
 

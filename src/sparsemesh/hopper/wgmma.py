@@ -4,8 +4,8 @@ from functools import cache
 
 # ptxas refuses an instruction with more registers than the kernel starts with. So with 512 threads, 128 is the widest.
 WIDTHS = range(8, 257, 8)
-_INSTRUCTIONS = {("Bfloat16", "Bfloat16"): "k16.f32.bf16.bf16", ("Float16", "Float16"): "k16.f32.f16.f16"}
-"""By the types of A and B, how the instruction's name ends."""
+_INSTRUCTIONS = {"Bfloat16": "k16.f32.bf16.bf16", "Float16": "k16.f32.f16.f16", "E4m3": "k32.f32.e4m3.e4m3"}
+"""By the type of both operands, how the instruction's name ends."""
 
 
 def _overload(width: int, a_in_registers: bool) -> str:
@@ -20,15 +20,17 @@ def _overload(width: int, a_in_registers: bool) -> str:
     numbers = (f"%{at}" for at in range(count + len(inputs)))
     acc, a = (", ".join(next(numbers) for _ in each) for each in (outputs, a_inputs))
     b, accumulate, *transposes = numbers
-    operands = ", ".join([f"{{{acc}}}", f"{{{a}}}" if a_in_registers else a, b, "p, 1, 1", *transposes])
-    branches = "".join(
-        f"""if constexpr (IS_SAME<A, {a_type}> && IS_SAME<B, {b_type}>) {{
+    operands = [f"{{{acc}}}", f"{{{a}}}" if a_in_registers else a, b, "p, 1, 1"]
+    branches = ""
+    for element, ending in _INSTRUCTIONS.items():
+        conditions = [f"IS_SAME<{side}, {element}>" for side in "AB"]
+        conditions += [f"!{each}" for each in majors if element == "E4m3"]
+        listed = ", ".join(operands if element == "E4m3" else operands + transposes)
+        branches += f"""if constexpr ({" && ".join(conditions)}) {{
     asm volatile("{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n{width}{ending} {operands}; }}"
+                 "wgmma.mma_async.sync.aligned.m64n{width}{ending} {listed}; }}"
                  : {", ".join(outputs)} : {", ".join(inputs)});
   }} else """
-        for (a_type, b_type), ending in _INSTRUCTIONS.items()
-    )
     return f"""
 template <class A, class B, {", ".join(f"bool {each}" for each in majors)}>
 __forceinline__ void wgmma(float (&acc)[{count}], {a_parameter}, u32 b, bool accumulate) {{
@@ -40,8 +42,8 @@ __forceinline__ void wgmma(float (&acc)[{count}], {a_parameter}, u32 b, bool acc
 def header() -> str:
     """Overloads of `wgmma<A, B, ...>(acc, a, b, accumulate)`. The types choose the instruction, and `acc` its N.
 
-    An operand is MN-major if M or N is its contiguous side, and not K. For N up to 128, `a` can also be the
-    four registers that `ldmatrix` fills.
+    An operand is MN-major if M or N is its contiguous side, and not K; one of 8 bits cannot be. For N up to 128,
+    `a` can also be the four registers that `ldmatrix` fills.
     """
     overloads = [*(_overload(width, False) for width in WIDTHS), *(_overload(width, True) for width in WIDTHS[:16])]
     return '#pragma once\n#include "tensor_cores.cuh"\n' + "".join(overloads)

@@ -1,4 +1,4 @@
-// The two 16-bit formats, and the instructions on floats.
+// The formats of 8 and 16 bits, and the instructions on floats.
 #pragma once
 #include "ptx.cuh"
 
@@ -56,14 +56,27 @@ inline u32 mask_and_set(u32 bits, u32 mask, u32 set) { return (bits & mask) | se
 inline u32 pick_bits(u32 clear, u32 set, u32 mask) { return (clear & ~mask) | (set & mask); }
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 
+struct E4m3 {
+  unsigned char bits;
+
+  static u32 rounded(float value) {
+    if (std::isnan(value)) return 127;
+    float size = std::min(std::abs(value), 448.f);
+    int exponent = std::max(std::ilogb(size), -6);
+    return std::signbit(value) << 7 | (8 * (exponent + 6) + int(std::nearbyint(std::ldexp(size, 3 - exponent))));
+  }
+  static u32 pack(float first, float second, float third, float fourth) {
+    return rounded(first) | rounded(second) << 8 | rounded(third) << 16 | rounded(fourth) << 24;
+  }
+  operator float() const {
+    int exponent = bits >> 3 & 15;
+    float size = bits % 128 == 127 ? NAN : (bits % 8 + 8 * (exponent > 0)) * float(1 << max(exponent, 1)) / 1024;
+    return bits & 128 ? -size : size;
+  }
+};
+
 inline u32 e4m3_to_float16(u32 codes, int half) {
-  codes >>= 16 * half;
-  auto value = [](u32 code) {
-    int exponent = code >> 3 & 15;
-    float size = code % 128 == 127 ? NAN : std::ldexp(code % 8 + 8 * (exponent > 0), max(exponent, 1) - 10);
-    return code & 128 ? -size : size;
-  };
-  return Float16::pack(value(codes & 255), value(codes >> 8 & 255));
+  return Float16::pack(E4m3(codes >> 16 * half), E4m3(codes >> (16 * half + 8)));
 }
 
 template <class Number>

@@ -26,28 +26,29 @@ inline u32 in_place(u32 descriptor) { return descriptor; }
 template <int COUNT>
 void fence_accumulator(float (&)[COUNT]) {}
 
-using Terms = std::array<float, 16>;
+template <class Value>
+using Terms = std::array<float, MMA_K_BYTES / sizeof(Value)>;
 
-// The 16 terms of row `side` of A, or of column `side` of B.
+// The terms of row `side` of A, or of column `side` of B.
 template <class Value, bool MN_MAJOR>
-Terms terms_of(u32 lower, u32 side) {
-  static_assert(sizeof(Value) == 2, "no wgmma for these operand types");
+Terms<Value> terms_of(u32 lower, u32 side) {
+  static_assert(sizeof(Value) == 2 || (IS_SAME<Value, E4m3> && !MN_MAJOR), "no wgmma for these operand types");
   u64 descriptor = whole_descriptor(lower);
   u32 start = descriptor % 0x4000 * 16, panel = (descriptor >> 16) % 0x4000 * 16;
   u32 group = (descriptor >> 32) % 0x4000 * 16;
-  Terms terms;
-  for (u32 term = 0; term < 16; ++term) {
+  Terms<Value> terms;
+  for (u32 term = 0; term < terms.size(); ++term) {
     u32 row = MN_MAJOR ? term : side, column = MN_MAJOR ? side : term;
-    u32 address = start + column / 64 * panel + row / 8 * group + row % 8 * 128 + column % 64 * 2;
+    u32 address = start + column / 64 * panel + row / 8 * group + row % 8 * 128 + column % 64 * sizeof(Value);
     terms[term] = *in_shared<Value>(swizzled(address));
   }
   return terms;
 }
 
 template <class B, bool B_MN_MAJOR, int COUNT>
-void accumulate(float (&acc)[COUNT], const Terms (&rows)[2], u32 b, bool add) {
+void accumulate(float (&acc)[COUNT], const Terms<B> (&rows)[2], u32 b, bool add) {
   for (int at = 0; at < COUNT / 2; ++at) {
-    Terms column = terms_of<B, B_MN_MAJOR>(b, at / 2 * 8 + lane() % 4 * 2 + at % 2);
+    Terms<B> column = terms_of<B, B_MN_MAJOR>(b, at / 2 * 8 + lane() % 4 * 2 + at % 2);
     for (int half = 0; half < 2; ++half) {
       float& sum = acc[at / 2 * 4 + 2 * half + at % 2];
       sum = std::inner_product(column.begin(), column.end(), rows[half].begin(), add ? sum : 0.0);
@@ -65,17 +66,17 @@ void wgmma(float (&acc)[COUNT], u32 a, u32 b, bool add) {
 
 template <class A, class B, bool B_MN_MAJOR, int COUNT>
 void wgmma(float (&acc)[COUNT], const u32 (&a)[4], u32 b, bool add) {
-  Terms rows[2];
+  Terms<A> rows[2];
   for (int matrix = 0; matrix < 4; ++matrix) {
-    auto eight = reinterpret_cast<const A*>(exchange(a[matrix]) + lane() / 4 * 4);
-    std::copy_n(eight, 8, rows[matrix % 2].begin() + matrix / 2 * 8);
+    auto values = reinterpret_cast<const A*>(exchange(a[matrix]) + lane() / 4 * 4);
+    std::copy_n(values, 16 / sizeof(A), rows[matrix % 2].begin() + matrix / 2 * 16 / sizeof(A));
   }
   current->mmas.push_back([=, &acc] { accumulate<B, B_MN_MAJOR>(acc, rows, b, add); });
 }
 
 template <class Number>
 void mma(float (&acc)[4], const u32 (&a)[4], u32 early, u32 late) {
-  Terms rows[2], columns[2];
+  Terms<Number> rows[2], columns[2];
   auto take = [](const u32* lanes, int quad, float* to) {
     std::copy_n(reinterpret_cast<const Number*>(lanes + 4 * quad), 8, to);
   };
