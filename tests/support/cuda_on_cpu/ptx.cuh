@@ -36,6 +36,9 @@ struct int2 {
   int x, y;
 };
 
+struct float4 {
+  float x, y, z, w;
+};
 struct float2 {
   float x, y;
 };

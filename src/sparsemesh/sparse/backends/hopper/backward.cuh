@@ -77,7 +77,7 @@ struct Backward {
 // lines would take a fifth longer.
 struct Scatter {
   float* rows[4];  // of this thread's even key and its odd one, and of the two that are 8 below
-  float kept[8], traded[8];
+  float fours[4][4];
 
   Scatter(float* const (&targets)[KEYS]) {
 #pragma unroll
@@ -90,19 +90,19 @@ struct Scatter {
 #pragma unroll
     for (int at = 0; at < 8; ++at) {
       const float* left = sixteen + at / 2 % 2 * 4 + at / 4 * 2 + at % 2;
-      kept[at] = is_odd() ? left[8] : left[0];
-      traded[at] = __shfl_xor_sync(ALL_LANES, is_odd() ? left[0] : left[8], 4);
+      float traded = __shfl_xor_sync(ALL_LANES, is_odd() ? left[0] : left[8], 4);
+      fours[at / 4 * 2][at % 4] = is_odd() ? traded : left[0];
+      fours[at / 4 * 2 + 1][at % 4] = is_odd() ? left[8] : traded;
     }
   }
 
-  __forceinline__ void add() {
+  __forceinline__ void add(int column) const {
 #pragma unroll
-    for (int key = 0; key < 4; ++key) {
-      float four[4];
+    for (int key = 0; key < 4; ++key) add_four(rows[key] + column, fours[key]);
+  }
+
+  __forceinline__ void advance(int columns) {
 #pragma unroll
-      for (int at = 0; at < 4; ++at) four[at] = is_odd() == key % 2 ? kept[key / 2 * 4 + at] : traded[key / 2 * 4 + at];
-      add_four(rows[key], four);
-      rows[key] += 32;
-    }
+    for (float*& row : rows) row += columns;
   }
 };

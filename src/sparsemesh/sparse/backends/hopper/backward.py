@@ -26,6 +26,10 @@ _KEYS = 64
 """Of a tile."""
 _LEAD_TOKENS = 2048
 """How far a fused block may be ahead of the others in the KV cache, if the lists are spread evenly over it."""
+_MOST_SPLITS = 8
+"""One block adds them up, so more would take longer than they save."""
+_PARTIAL_FLOATS = 256 * 148
+"""What a split leaves of dq: the accumulators of two warpgroups."""
 _UNSHUFFLE_WARPS, _THREAD_VECTORS = 8, 4
 
 
@@ -41,14 +45,37 @@ def _first_words(lists: Lists, tensors: tuple[int, ...], scale: float, sms: int)
     return *tensors, lists.kv.shape[1], sms, *map(float_word, (scale, log2_prescale, 2.0**-log2_prescale))
 
 
-def _plan_fused(lists: Lists, tensors: tuple[int, ...], progress: int, scale: float, sms: int) -> list[Launch]:
-    blocks, tiles = math.prod(lists.q.shape[:2]) * -(-lists.q.shape[2] // HEADS), -(-lists.indices.shape[2] // _KEYS)
+def _split_last_wave(lists: Lists, sms: int) -> tuple[int, int]:
+    """The lists of a last wave that leaves SMs idle, and the blocks that each is split over: a power of two.
+
+    A list here is that of one tile of heads. A split gets two tiles of keys at least.
+    """
+    rest = math.prod(lists.q.shape[:2]) * -(-lists.q.shape[2] // HEADS) % sms
+    most = min(sms // max(rest, 1), lists.indices.shape[2] // (2 * _KEYS), _MOST_SPLITS)
+    return (rest, 2 ** (most.bit_length() - 1)) if most > 1 else (0, 1)
+
+
+def _plan_fused(
+    lists: Lists, tensors: tuple[int, ...], counters: int, partials: int, scale: float, sms: int
+) -> list[Launch]:
+    rest, splits = _split_last_wave(lists, sms)
+    whole = math.prod(lists.q.shape[:2]) * -(-lists.q.shape[2] // HEADS) - rest
+    tiles = -(-lists.indices.shape[2] // _KEYS)
     lead = min(max(tiles * _LEAD_TOKENS // lists.length, 1), tiles)
-    words = (*_first_words(lists, tensors, scale, sms), progress, lead)
+    words = (*_first_words(lists, tensors, scale, sms), counters, counters + 4, partials)
+    words += (whole, splits.bit_length() - 1, lead)
     vectors, threads = math.prod(lists.kv.shape) // 4, 32 * _UNSHUFFLE_WARPS
     unshuffle = source_of(UNSHUFFLE_KERNEL, {"WARPS": _UNSHUFFLE_WARPS, "THREAD_VECTORS": _THREAD_VECTORS})
     return [
-        lists.launch(FUSED_KERNEL, blocks, 12, words, LARGE_LSE=LARGE_LSE[2]),
+        lists.launch(
+            FUSED_KERNEL,
+            whole + rest * splits,
+            12,
+            words,
+            LARGE_LSE=LARGE_LSE[2],
+            PARTIAL_FLOATS=_PARTIAL_FLOATS,
+            MOST_SPLITS=_MOST_SPLITS,
+        ),
         Launch(unshuffle, -(-vectors // (threads * _THREAD_VECTORS)), threads, 0, (), (tensors[-1], vectors)),
     ]
 
@@ -79,8 +106,9 @@ def attend_backward(attention: Attention, gradients: Gradients, gpu: GPU) -> Non
     tensors = tuple(addresses(*views(out, grad_out, lse, grad_lse, grad_q, spare_rows, grad_kv.zero_())))
     lists = lists_of(attention, table)
     if fuses_backward(q.shape[2]):
-        progress = q.new_zeros(1, dtype=torch.int32)
-        launch.run(_plan_fused, q.device, lists, tensors, progress.data_ptr(), scale, gpu.sms)
+        rest, splits = _split_last_wave(lists, gpu.sms)
+        counters, partials = q.new_zeros(1 + rest, dtype=torch.int32), lse.new_empty(rest * splits, _PARTIAL_FLOATS)
+        launch.run(_plan_fused, q.device, lists, tensors, counters.data_ptr(), partials.data_ptr(), scale, gpu.sms)
         return
     each = (-(-indices.shape[2] // _KEYS), -(-q.shape[2] // HEADS), 2, HEADS, _KEYS)
     most = max(SCRATCH_BYTES // (q.element_size() * math.prod(each)), 1)

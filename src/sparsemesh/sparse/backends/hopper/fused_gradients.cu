@@ -40,14 +40,15 @@ struct QueryRole {
   }
 
   __forceinline__ void run() {
-    WorkItem item;
+    WorkItem item{job};
     prefetch_line(job.lists.list_of(item.query()) + min(2u * lane(), job.lists.k - 1));
     if (has_large_lse(job, item)) outbox.wait_until_ready(), normalize(job, item, shared, group);
     QueryGradient grad_q;
-    for_each_tile<KEYS>(job.lists, item.query(), 0, 1, lane(), [&](const Tile& tile) { take_tile(tile, grad_q); });
+    auto take = [&](const Tile& tile) { take_tile(tile, grad_q); };
+    for_each_tile<KEYS>(job.lists, item.query(), item.split(), item.splits(), lane(), take);
     pace.reach(ceil_div(job.lists.k, KEYS));
     outbox.close();
-    grad_q.write(job, item, shared, group);
+    if (item.splits() == 1 || grad_q.merge_splits(job, item, shared)) grad_q.write(job, item, shared, group);
   }
 };
 

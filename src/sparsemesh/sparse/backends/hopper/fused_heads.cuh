@@ -5,7 +5,7 @@
 struct Heads {
   const Fused& job;
   Shared& shared;
-  WorkItem item;
+  WorkItem item{job};
   u32 first = threadIdx.x % 128 / 8, vector = threadIdx.x % 8;
 
   // A head that is not there has the addresses of the first.

@@ -3,7 +3,8 @@
 #include "fused_storage.cuh"
 
 struct QueryGradient {
-  static constexpr int OWN_PANELS = VALUE_PANELS / 2;
+  static constexpr int OWN_PANELS = VALUE_PANELS / 2, VECTORS = 8 * OWN_PANELS + 5;
+  static_assert(4 * VECTORS * QUERY_THREADS == PARTIAL_FLOATS);
   float value[32 * OWN_PANELS] = {}, rope[16] = {};
   float sums[4] = {};  // this warpgroup's row of `Shared::sums`
   u32 count = 0;       // of the keys
@@ -24,6 +25,44 @@ struct QueryGradient {
     wgmma_wait();
     fence_accumulator(value), fence_accumulator(sums);
     if constexpr (HAS_ROPE) fence_accumulator(rope);
+  }
+
+  template <class Visit>
+  __forceinline__ void for_each_four(Visit visit) {
+#pragma unroll
+    for (int at = 0; at < VECTORS; ++at) {
+      visit(at * QUERY_THREADS, at < 8 * OWN_PANELS ? value + 4 * at : at + 1 < VECTORS ? rope + at % 4 * 4 : sums);
+    }
+  }
+
+  // The block that ends last gets the sums of all, added in the splits' order, and returns true.
+  __forceinline__ bool merge_splits(const Fused& job, const WorkItem& item, Shared& shared) {
+    constexpr u32 OF_BLOCK = VECTORS * QUERY_THREADS;
+    float4* first = job.partials + (blockIdx.x - item.split() - job.whole_lists) * OF_BLOCK + threadIdx.x;
+    sums[1] = count;  // It only repeats the first.
+    float4* own = first + item.split() * OF_BLOCK;
+    for_each_four([&](u32 at, float* four) { own[at] = {four[0], four[1], four[2], four[3]}; });
+    sync_two_warpgroups();
+    int* arrivals = job.arrivals + (item.number() - job.whole_lists);
+    if (threadIdx.x == 0) shared.is_last_split = count_arrival(arrivals) + 1 == item.splits();
+    sync_two_warpgroups();
+    if (!shared.is_last_split) return false;
+#pragma unroll 2
+    for (u32 at = 0; at < OF_BLOCK; at += QUERY_THREADS) {
+      float4 sum = {};
+#pragma unroll
+      for (u32 split = 0; split < MOST_SPLITS; ++split) {
+        float4 more = split < item.splits() ? __ldcg(first + split * OF_BLOCK + at) : float4{};
+        sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+      }
+      own[at] = sum;
+    }
+    for_each_four([&](u32 at, float* four) {
+      float4 sum = own[at];
+      four[0] = sum.x, four[1] = sum.y, four[2] = sum.z, four[3] = sum.w;
+    });
+    count = sums[1];
+    return true;
   }
 
   // `out` takes the keys' place.

@@ -5,15 +5,24 @@
 
 constexpr int GROUP_HEADS = TILE_HEADS / 2, QUERY_THREADS = 256;
 
+// The lists of a last wave that would leave most SMs idle are split, each over 2^log2_splits blocks.
 struct Fused : Backward {
-  int* progress;
+  int *progress, *arrivals;  // zeros: one, and one for each list that is split
+  float4* partials;          // of dq, from each of their blocks
+  alignas(8) u32 whole_lists, log2_splits;
   alignas(8) u32 lead;  // the tiles that a block may be ahead of its wave's mean
 };
 static_assert(sizeof(Fused) == 8 * ARGUMENT_WORDS);
 
 struct WorkItem {
-  u32 query() const { return blockIdx.x / HEAD_TILES; }
-  u32 first_head() const { return blockIdx.x % HEAD_TILES * TILE_HEADS; }
+  const Fused& job;
+
+  u32 log2_splits() const { return blockIdx.x < job.whole_lists ? 0 : job.log2_splits; }
+  u32 splits() const { return 1 << log2_splits(); }
+  u32 split() const { return (blockIdx.x - job.whole_lists) & (splits() - 1); }
+  u32 number() const { return job.whole_lists + ((blockIdx.x - job.whole_lists) >> log2_splits()); }
+  u32 query() const { return number() / HEAD_TILES; }
+  u32 first_head() const { return number() % HEAD_TILES * TILE_HEADS; }
   u32 heads() const { return min(HEADS - first_head(), u32(TILE_HEADS)); }
   u64 first_row() const { return u64(query()) * HEADS + first_head(); }  // among the heads of all queries
 };
@@ -40,7 +49,7 @@ struct Shared {
   };
   Softmax softmax[TILE_HEADS];
   float* targets[KEYS];
-  bool is_end;
+  bool is_end, is_last_split;
   Barrier q_dout_full, sent;
   Barrier ready;  // The KV role is ready once it has filled `softmax`, and again once it has taken each tile.
 };

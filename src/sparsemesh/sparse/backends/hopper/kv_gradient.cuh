@@ -52,6 +52,6 @@ __forceinline__ void scatter(const Chunk& job, const WorkItem& item, Shared& sha
     release(shared, own);
     job.undo_prescale(acc);
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += 32) scatter.trade(acc + column / 2), scatter.add();
+    for (int column = 0; column < COLUMNS; column += 32) scatter.trade(acc + column / 2), scatter.add(column);
   }
 }
