@@ -18,10 +18,10 @@ struct Operand {
 // Where this warp's 16 accumulator rows of a panel begin, along M.
 inline int first_of_warp(int panel) { return panel * MMA_M + threadIdx.x / 32 % 4 * 16; }
 
-// Writes rounded pairs of one panel's accumulator to the start of the staging tile, 16 x 16 values at a time.
+// Writes rounded pairs of a warp's accumulator to the staging tile, from `first` along M, 16 x 16 values at a time.
 template <bool N_ON_ROWS, int COUNT, class Staged, class Pair>
-__forceinline__ void stage_panel(Staged& staging, int panel, Pair pair) {
-  int m = first_of_warp(panel) + (N_ON_ROWS ? lane() / 8 % 2 * 8 : lane() % 16);
+__forceinline__ void stage_panel(Staged& staging, int first, Pair pair) {
+  int m = first + (N_ON_ROWS ? lane() / 8 % 2 * 8 : lane() % 16);
   int n = lane() / 16 * 8 + (N_ON_ROWS ? lane() % 8 : 0);
   u32 corner = shared_address(N_ON_ROWS ? &staging.rows[n][m] : &staging.rows[m][n]);
   constexpr int N_BYTES = N_ON_ROWS ? sizeof(staging.rows[0]) : sizeof(ElementD);
@@ -97,7 +97,7 @@ struct Consumer {
 #pragma unroll
     for (int panel = 0; panel < SUBTILE_PANELS; ++panel) {
       auto of_panel = [&](int at) { return pair(panel, at); };
-      stage_panel<Gemm::N_ON_ROWS, COUNT>(shared.staging, warpgroup + 2 * panel, of_panel);
+      stage_panel<Gemm::N_ON_ROWS, COUNT>(shared.staging, first_of_warp(warpgroup + 2 * panel), of_panel);
     }
     arrive_as_warp(shared.staged);
     ++subtiles_staged;

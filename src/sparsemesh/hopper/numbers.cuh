@@ -7,6 +7,17 @@ constexpr bool IS_SAME = false;
 template <class Type>
 constexpr bool IS_SAME<Type, Type> = true;
 
+template <bool IS_FIRST, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool IS_FIRST, class First, class Second>
+using Either = typename Choice<IS_FIRST, First, Second>::Type;
+
 #define INFINITE __int_as_float(0x7f800000)
 
 inline float fast_exp2(float exponent) {
@@ -74,6 +85,10 @@ struct E4m3 {
   }
 };
 
+struct E5m2 {
+  unsigned char bits;
+};
+
 // Arithmetic on pairs of bfloat16. Each rounds once, and flushes no subnormal.
 inline u32 multiply_pairs(u32 one, u32 other) {
   u32 result;
@@ -101,7 +116,7 @@ inline u32 e4m3_to_float16(u32 codes, int half) {
   return codes;
 }
 
-// `__byte_perm` for `places` whose nibbles are all under 8, which spares a mask.
+// `__byte_perm` without its mask. A place of 8 or more gives eight times the top bit of the byte that it names.
 inline u32 pick_bytes(u32 low, u32 high, u32 places) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(places));
@@ -137,6 +152,13 @@ struct Eight {
   void store_if(Number* place, bool wanted) const {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
                  ::"l"(place), "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w), "r"((u32)wanted));
+  }
+
+  // The largest magnitude of bfloat16 values, as the bits of a float32. So a NaN is the largest.
+  u32 largest() const {
+    constexpr u32 SIZES = 0x7fff7fff;
+    u32 two = __vmaxu2(__vmaxu2(pairs.x & SIZES, pairs.y & SIZES), __vmaxu2(pairs.z & SIZES, pairs.w & SIZES));
+    return max(two << 16, two & 0xffff0000);
   }
 
   float operator[](int index) const {

@@ -1,7 +1,7 @@
 // A persistent, warp-specialised grouped GEMM: D = A B for each group, summed in float32.
 //
-// A block computes tiles of BLOCK_M x BLOCK_N. The blocks of a cluster have the same tile of A, or beside a quantized
-// A the same of B, so each loads a part of it and multicasts that. Each of a block's 16 warps has one role:
+// A block computes tiles of BLOCK_M x BLOCK_N. The blocks of a cluster have the same tile of A, or the same of B,
+// so each loads a part of it and multicasts that. Each of a block's 16 warps has one role:
 //
 //   1 tile scheduler    claims tiles, and posts them to all blocks of the cluster
 //   1 TMA producer      starts the TMA copies into the stages
@@ -23,11 +23,13 @@
 //   bias_at, finish                   what is added before rounding, and the epilogue
 //
 // If `Quantized` names a format, A is decoded from it by quantized_mainloop.cuh. The TMA producer then loads only A, and
-// the next two warps only B.
+// the next two warps only B. With an ElementB of e4m3, fp8_mainloop.cuh runs instead, and the Gemm's ScaleCopier brings
+// B's scales. K then counts bytes, also in the tail, which stays in bfloat16.
 #pragma once
 #include "copies.cuh"
 #include "mainloop.cuh"
 #ifdef Quantized
+#include "fp8_mainloop.cuh"
 #include "quantized_mainloop.cuh"
 #endif
 
@@ -86,6 +88,7 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
         gatherer.prepare(k_tile);
         if (k_tile % EACH == 0) shared.empty[state.stage].wait(state.phase - 1);
         gatherer.copy(k_tile, shared_address(shared.stages[state.stage].b + k_tile % EACH * Gemm::BLOCK_N * BLOCK_K));
+        if constexpr (FP8) gatherer.scales.copy(k_tile, shared_address(shared.row_scales + state.stage));
         if ((k_tile + 1) % EACH && k_tile + 1 < left) continue;
         shared.full[state.stage].arrive_after_copies();
         state.advance();
@@ -102,6 +105,22 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
           shared.full[state.stage].arrive();
         }
       }
+    }
+  });
+}
+
+// Beside an FP8 B that TMA loads, one warp copies its scales.
+template <class Gemm>
+__forceinline__ void copy_scales(const Gemm& gemm, SharedStorage<Gemm>& shared) {
+  typename SharedStorage<Gemm>::State state;
+  shared.for_each_tile([&](Tile tile) {
+    typename Gemm::template ScaleCopier<1> scales(gemm, tile, 0);
+#pragma unroll 1
+    for (int left = count_k_tiles(gemm, tile); left > -ceil_div(Gemm::TAIL_K_STEPS * MMA_K, BLOCK_K); --left) {
+      shared.empty[state.stage].wait(state.phase - 1);
+      if (left > 0) scales.copy(0, shared_address(shared.row_scales + state.stage)), scales.advance(1);
+      shared.full[state.stage].arrive_after_copies();
+      state.advance();
     }
   });
 }
@@ -142,8 +161,11 @@ __forceinline__ void run(const Gemm& gemm) {
   // Decoding takes 64 beside the accumulators.
   constexpr int ACCUMULATORS = PANELS * Gemm::BLOCK_N / 2;
   constexpr bool DECODES_WIDE = QUANTIZED && ACCUMULATORS > 96;
-  constexpr int CONSUMER_REGISTERS = DECODES_WIDE ? ACCUMULATORS + 64 : !HOLDS ? 160 : BIASED ? 184 : 176;
-  constexpr int PRODUCER_REGISTERS = HOLDS || DECODES_WIDE ? 56 : 64;
+  // FP8 takes a panel's partial sums and the rows' scales too.
+  constexpr bool PROMOTES_WIDE = FP8 && ACCUMULATORS > 80;
+  constexpr int CONSUMER_REGISTERS = FP8 ? (PROMOTES_WIDE ? 200 : 184)
+                                     : DECODES_WIDE ? ACCUMULATORS + 64 : !HOLDS ? 160 : BIASED ? 184 : 176;
+  constexpr int PRODUCER_REGISTERS = PROMOTES_WIDE ? 48 : HOLDS || DECODES_WIDE || FP8 ? 56 : 64;
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
@@ -155,6 +177,9 @@ __forceinline__ void run(const Gemm& gemm) {
       gather(gemm, shared, warp - 2);
     } else if constexpr (QUANTIZED) {
       if (warp == 2 && elect_one()) load(gemm, shared);
+      if constexpr (FP8) {
+        if (warp == 3) copy_scales(gemm, shared);
+      }
     }
   } else if (warp < 8) {
     shrink_registers<512 - PRODUCER_REGISTERS - 2 * CONSUMER_REGISTERS>();
@@ -162,7 +187,7 @@ __forceinline__ void run(const Gemm& gemm) {
   } else {
     grow_registers<CONSUMER_REGISTERS>();
 #ifdef Quantized
-    QuantizedConsumer<Gemm>{gemm, shared, warp & 7}.run();
+    Either<FP8, Fp8Consumer<Gemm>, QuantizedConsumer<Gemm>>{{gemm, shared, warp & 7}}.run();
 #else
     Consumer<Gemm>{gemm, shared, warp / 4 % 2}.run();
 #endif

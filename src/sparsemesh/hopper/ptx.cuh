@@ -69,6 +69,12 @@ inline int count_arrival(int* counter) {
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+inline u32 load_two_bytes(u32 address) {
+  u32 value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
 // The shared memory that the launch asked for. The whole warp must call this. Without the shuffle, ptxas works the
 // address out anew at most uses, from a slow special register.
 template <class Layout>

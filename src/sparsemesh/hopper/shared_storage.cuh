@@ -5,7 +5,14 @@
 #include "pipeline_state.cuh"
 #include "tile_scheduler.cuh"
 
-static_assert(IS_SAME<ElementA, ElementB> && sizeof(ElementA) == 2,
+#ifdef Quantized
+constexpr bool QUANTIZED = true;
+#else
+constexpr bool QUANTIZED = false;
+#endif
+constexpr bool FP8 = QUANTIZED && IS_SAME<ElementB, E4m3>;
+
+static_assert(IS_SAME<ElementA, ElementB> && (sizeof(ElementA) == 2 || FP8),
               "no mainloop for these operand types: A and B must both be bfloat16, or both float16");
 static_assert(sizeof(ElementD) == 2, "no mainloop for this output type: stmatrix stages only bfloat16 and float16");
 
@@ -20,6 +27,20 @@ constexpr int GATHER_WARPS = 2, EPILOGUE_WARPS = 4, MMA_WARPS = 8;
 // A consumer warpgroup has the panel of A with its own number, and every second after it.
 constexpr int PANELS = BLOCK_M / MMA_M / 2;
 
+// The blocks of a cluster share A, and so lie along N. Beside a B of 16 bits there is little of a quantized A, so they
+// share B. These many blocks fill a stage together, and a slab.
+constexpr int BLOCKS_N = QUANTIZED && !FP8 ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
+constexpr int STAGE_BLOCKS = QUANTIZED ? BLOCKS_M : CLUSTER;
+
+// The scales of an FP8 B's rows, for one K tile. A thread of the MMA finds those of its rows side by side.
+template <int COUNT>
+struct RowScales {
+  float4 fours[ceil_div(COUNT, 16)][4];
+
+  static u32 place(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }  // in bytes
+  float4 of_thread(int sixteen) const { return fours[sixteen][lane() % 4]; }
+};
+
 // A rounded subtile on its way to the epilogue. The padding puts eight rows in eight different banks.
 template <int HEIGHT, int WIDTH>
 struct Staging {
@@ -28,35 +49,33 @@ struct Staging {
 
 #ifdef Quantized
 #include "slab.cuh"
-constexpr bool QUANTIZED = true;
 
 // The operands, in so many BYTES. The stages hold B, and A lies in slabs, which span several K tiles.
 template <int BLOCK_N, int BYTES>
 struct Stages {
   // With few rows the consumers' own instructions set the pace, and a stage of two K tiles halves those on barriers.
-  static constexpr int K_TILES = BLOCK_N <= 64 && !M_MAJOR ? 2 : 1;
+  static constexpr int K_TILES = BLOCK_N <= 64 && !M_MAJOR && !FP8 ? 2 : 1;
   struct alignas(1024) Stage {
     ElementB b[K_TILES * BLOCK_N * BLOCK_K];
   };
   static constexpr int at_most(int most, int count) { return count < most ? count : most; }
-  static constexpr int FEWEST = BLOCK_N > 224 ? 3 : 4;  // stages
-  static constexpr int SLABS = at_most(4, (BYTES - 1024 - FEWEST * sizeof(Stage)) / sizeof(Slab));
+  static constexpr int FEWEST = BLOCK_N > 224 ? 3 : 4, EACH = sizeof(Stage) + FP8 * sizeof(RowScales<BLOCK_N>);  // stages
+  static constexpr int SLABS = at_most(4, (BYTES - 1024 - FEWEST * EACH) / sizeof(Slab));
   // The queue of tiles must span one block's slabs, and the stages by which the other block can lag.
-  static constexpr int STAGES = at_most(CLUSTER > 1 ? 6 : 8, (BYTES - 1024 - SLABS * sizeof(Slab)) / sizeof(Stage));
+  static constexpr int STAGES = at_most(CLUSTER > 1 ? 6 : 8, (BYTES - 1024 - SLABS * sizeof(Slab)) / EACH);
   static_assert(SLABS >= 2 && STAGES >= SLABS);
 
   Stage stages[STAGES];
   Slab slabs[SLABS];
+  RowScales<FP8 ? BLOCK_N : 1> row_scales[FP8 ? STAGES : 1];
   Barrier slab_full[SLABS], slab_empty[SLABS];
 
   void init_slabs() {
     for (Barrier& barrier : slab_full) barrier.init(1 + 32);
-    for (Barrier& barrier : slab_empty) barrier.init(MMA_WARPS);
+    for (Barrier& barrier : slab_empty) barrier.init(MMA_WARPS * BLOCKS_N);
   }
 };
 #else
-constexpr bool QUANTIZED = false;
-
 template <int BLOCK_N, int BYTES>
 struct Stages {
   struct alignas(1024) Stage {
@@ -99,8 +118,8 @@ struct SharedStorage : StagesOf<Gemm> {
   void init() {
     wanted.init(1);
     for (Barrier& barrier : posted) barrier.init(1);
-    for (Barrier& barrier : full) barrier.init(GATHERED ? !QUANTIZED + 32 * GATHER_WARPS : 1);
-    for (Barrier& barrier : empty) barrier.init(MMA_WARPS * CLUSTER);
+    for (Barrier& barrier : full) barrier.init(GATHERED ? !QUANTIZED + 32 * GATHER_WARPS : 1 + 32 * FP8);
+    for (Barrier& barrier : empty) barrier.init(MMA_WARPS * STAGE_BLOCKS);
     staged.init(MMA_WARPS);
     drained.init(EPILOGUE_WARPS);
     this->init_slabs();

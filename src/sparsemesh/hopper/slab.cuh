@@ -45,8 +45,9 @@ using Fragments = u32[PANELS][2][4];
 
 // Where an accumulator's row lies along M. It is row `row` of eight, in `half` of a consumer warp's 16 in a panel.
 // In backward two panels have 32 columns, which share their scales, in the order that a transposing `ldmatrix` gives.
-// They are one warp's, or those of two neighbours.
+// They are one warp's, or those of two neighbours. Beside an FP8 B, a warp's panels are neighbours in forward too.
 inline int place_along_m(int warp, int panel, int half, int row) {
+  if (!M_MAJOR && FP8) return 32 * warp + 16 * panel + 8 * half + row;
   if (!M_MAJOR) return (warp / 4 + 2 * panel) * MMA_M + warp % 4 * 16 + 8 * half + row;
   if (PANELS == 1) panel = warp % 2, warp /= 2;
   return 32 * warp + half + (Quantized::BITS == 4 ? 4 * row + 2 * panel : 16 * panel + 2 * row);
@@ -72,6 +73,10 @@ struct alignas(1024) NibbleSlab {
   // How far into its first copy a row's window begins. That repeats every eight rows.
   static u32 lead(const Scales& given, u32 row, u32 column) {
     return ((SCALES_ALIGNED && PITCH == first_byte(BOX_COLUMNS) ? 0 : row * given.row_stride) + first_byte(column)) % 8;
+  }
+
+  const unsigned char* scales_of(const Scales& given, u32 row, u32 column) const {
+    return reinterpret_cast<const unsigned char*>(scales) + (row * PITCH + lead(given, row, column));
   }
 
   // The whole warp calls this, and each lane arrives. Whatever lies outside the matrix gets a scale of all zero bits.

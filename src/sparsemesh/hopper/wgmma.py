@@ -4,8 +4,13 @@ from functools import cache
 
 # ptxas refuses an instruction with more registers than the kernel starts with. So with 512 threads, 128 is the widest.
 WIDTHS = range(8, 257, 8)
-_INSTRUCTIONS = {"Bfloat16": "k16.f32.bf16.bf16", "Float16": "k16.f32.f16.f16", "E4m3": "k32.f32.e4m3.e4m3"}
-"""By the type of both operands, how the instruction's name ends."""
+_INSTRUCTIONS = {
+    ("Bfloat16", "Bfloat16"): "k16.f32.bf16.bf16",
+    ("Float16", "Float16"): "k16.f32.f16.f16",
+    ("E4m3", "E4m3"): "k32.f32.e4m3.e4m3",
+    ("E5m2", "E4m3"): "k32.f32.e5m2.e4m3",
+}
+"""By the types of A and B, how the instruction's name ends."""
 
 
 def _overload(width: int, a_in_registers: bool) -> str:
@@ -22,10 +27,10 @@ def _overload(width: int, a_in_registers: bool) -> str:
     b, accumulate, *transposes = numbers
     operands = [f"{{{acc}}}", f"{{{a}}}" if a_in_registers else a, b, "p, 1, 1"]
     branches = ""
-    for element, ending in _INSTRUCTIONS.items():
-        conditions = [f"IS_SAME<{side}, {element}>" for side in "AB"]
-        conditions += [f"!{each}" for each in majors if element == "E4m3"]
-        listed = ", ".join(operands if element == "E4m3" else operands + transposes)
+    for (a_type, b_type), ending in _INSTRUCTIONS.items():
+        conditions = [f"IS_SAME<A, {a_type}>", f"IS_SAME<B, {b_type}>"]
+        conditions += [f"!{each}" for each in majors if b_type == "E4m3"]
+        listed = ", ".join(operands if b_type == "E4m3" else operands + transposes)
         branches += f"""if constexpr ({" && ".join(conditions)}) {{
     asm volatile("{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0;"
                  "wgmma.mma_async.sync.aligned.m64n{width}{ending} {listed}; }}"

@@ -166,27 +166,42 @@ _FP8_FORWARD = {
     "fp8-32": _fp8_between(4, inf, ForwardConfig(_FP8_UP, replace(_FP8_SHORT, block_m=32))),
     "fp8-64": _fp8_between(16, inf, ForwardConfig(_FP8_MEDIUM, _FP8_MEDIUM)),
 }
-# Only there do these fit in registers, and only with weights that need no decoding.
-_HOPPER_FP8_FORWARD: Menu[ForwardConfig] = _FP8_FORWARD | {
-    "fp8-128": Option(
-        ForwardConfig(replace(_FP8_MEDIUM, block_n=256), replace(_FP8_MEDIUM, block_m=128)),
-        lambda shape: shape.format == "fp8" and _FP8_FORWARD["fp8-64"].suits(shape),
-    )
-}
 _FP8_BACKWARD = {
     "fp8-16": _fp8_between(0, 32, BackwardConfig(_FP8_SHORT, _FP8_SHORT, _TINY_SUM)),
     "fp8-64": _fp8_between(4, inf, BackwardConfig(_FP8_MEDIUM, _FP8_MEDIUM, _TINY_SUM)),
 }
-FP8_CONFIGS = frozenset(_HOPPER_FP8_FORWARD | _FP8_BACKWARD)
+# name: (the fewest and the most rows an expert, the tiling, the Triton config for what those kernels cannot take)
+_HOPPER_FP8_KERNELS = {
+    "hopper-fp8-16": (0, 8, HopperConfig(16, cluster=1), "fp8-16"),
+    "hopper-fp8-48": (0, 48, HopperConfig(48, cluster=1), "fp8-16"),
+    "hopper-fp8-96": (16, 192, HopperConfig(96, cluster=1), "fp8-64"),
+    "hopper-fp8-2x96": (48, inf, HopperConfig(96, cluster=2), "fp8-64"),
+}
+_HOPPER_FP8_RULE = {4: "hopper-fp8-16", 24: "hopper-fp8-48", 64: "hopper-fp8-96", inf: "hopper-fp8-2x96"}
+FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
 
 
-def _menus(fp8: Menu[Config], hopper_fp8: Menu[Config], **menus: Menu[Config]) -> dict[str, Menu[Config]]:
-    def unless_fp8(option: Option[MoEShape, Config]) -> Option[MoEShape, Config]:
+def _hopper_fp8_menu(triton: Menu[Pass]) -> Menu[Pass]:
+    """Triton's configs are left the awkward layers, so that no other changes its kernels with its batch."""
+
+    def option(fewest: float, most: float, config: Pass) -> Option[MoEShape, Pass]:
+        suits = _between(fewest, most, config).suits
+        return Option(config, lambda shape: shape.fp8 and suits(shape))
+
+    return {"fp8-16": Option(triton["fp8-16"].config, lambda shape: shape.fp8 and shape.is_awkward)} | {
+        name: option(fewest, most, replace(triton[stand_in].config, hopper=hopper))
+        for name, (fewest, most, hopper, stand_in) in _HOPPER_FP8_KERNELS.items()
+    }
+
+
+def _menus(fp8: Menu[Pass], **menus: Menu[Pass]) -> dict[str, Menu[Pass]]:
+    def unless_fp8(option: Option[MoEShape, Pass]) -> Option[MoEShape, Pass]:
         return Option(option.config, lambda shape: not shape.fp8 and option.suits(shape))
 
     return {
-        arch: {name: unless_fp8(each) for name, each in menu.items()} | (hopper_fp8 if arch == "sm_90" else fp8)
+        arch: {name: unless_fp8(each) for name, each in menu.items()}
+        | (_hopper_fp8_menu(fp8) if arch == "sm_90" else fp8)
         for arch, menu in menus.items()
     }
 
@@ -202,6 +217,8 @@ _DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-1
 
 
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
+    if shape.fp8 and gpu.arch == 90 and not shape.is_awkward:
+        return next(name for most, name in _HOPPER_FP8_RULE.items() if shape.rows_each <= most)
     if shape.fp8:
         return "fp8-16" if shape.is_awkward or shape.rows_each <= 12 else "fp8-64"
     if shape.is_awkward:
@@ -214,10 +231,8 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     name = _by_rule(shape, gpu)
-    if name == "fp8-64" and shape.rows_each <= 24:
-        return "fp8-32"
-    if name == "fp8-64" and shape.rows_each > 96 and shape.format == "fp8" and gpu.arch == 90:
-        return "fp8-128"
+    if shape.fp8:
+        return "fp8-32" if name == "fp8-64" and shape.rows_each <= 24 else name
     # Each block reads all the slots, and an expert's ninth row reads its matrix again.
     if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
         return "hopper-8"
@@ -232,9 +247,7 @@ FORWARD = Op(
     variable="SPARSEMESH_MOE_FWD_CONFIG",
     shape_type=MoEShape,
     config_type=ForwardConfig,
-    menus=_menus(
-        _FP8_FORWARD, _HOPPER_FP8_FORWARD, sm_90=_HOPPER_FORWARD, sm_100=_BLACKWELL_FORWARD, portable=_PORTABLE_FORWARD
-    ),
+    menus=_menus(_FP8_FORWARD, sm_90=_HOPPER_FORWARD, sm_100=_BLACKWELL_FORWARD, portable=_PORTABLE_FORWARD),
     heuristic=_forward_by_rule,
     misfit=misfit,
 )
@@ -243,9 +256,7 @@ BACKWARD = Op(
     variable="SPARSEMESH_MOE_BWD_CONFIG",
     shape_type=MoEShape,
     config_type=BackwardConfig,
-    menus=_menus(
-        _FP8_BACKWARD, _FP8_BACKWARD, sm_90=_HOPPER_BACKWARD, sm_100=_BLACKWELL_BACKWARD, portable=_PORTABLE_BACKWARD
-    ),
+    menus=_menus(_FP8_BACKWARD, sm_90=_HOPPER_BACKWARD, sm_100=_BLACKWELL_BACKWARD, portable=_PORTABLE_BACKWARD),
     heuristic=_by_rule,
     misfit=misfit,
     fallback=lambda shape: shape._replace(frozen_rank=0),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from fp8_cases import assert_faults_stay_in_their_token
 from moe_cases import (
     HALF,
     KERNEL_DEVICE,
@@ -94,16 +95,7 @@ def test_every_code_is_multiplied_exactly_with_and_without_fp8_units(monkeypatch
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_zeros_an_outlier_nan_and_infinity_stay_in_their_token(device):
-    case = in_fp8(device)
-    clean = case.run()
-    for rows in (case.tensors["x"], case.upstream):
-        rows[0], rows[1, 3], rows[2, -1], rows[3, 0], rows[4] = 0, 200, torch.nan, torch.inf, torch.nan
-    case.indices[4] = -1
-    for name, result in case.run().items():
-        assert torch.equal(result[5:], clean[name][5:]), name
-        assert (result[[0, 4]] == 0).all(), name
-        assert result[2:4].isnan().all(), name
-    assert forward(case)[1].isfinite().all()
+    assert_faults_stay_in_their_token(in_fp8(device))
 
 
 def test_a_new_adapter_and_a_smaller_batch_change_no_bit():
@@ -122,15 +114,23 @@ def test_under_autocast_and_checkpointing_and_compile():
     assert_same_bits(case.run(torch.compile(mixed, fullgraph=True, backend="aot_eager")), ours)
 
 
-def test_the_hopper_kernels_decline_it_even_if_they_are_forced(monkeypatch):
+@pytest.mark.parametrize(
+    ("layout", "backends"),
+    [
+        ({"inner": 128}, "HH"),
+        ({"inner": 160}, "HT"),
+        ({"inner": 160, "interleaved": True}, "HH"),
+        ({"inner": 128, "block": 32}, "TT"),
+        ({"inner": 128, "dtype": torch.float16}, "TT"),
+    ],
+    ids=str,
+)
+def test_which_passes_the_hopper_kernels_take(monkeypatch, layout, backends):
     monkeypatch.setattr(dispatch, "hopper_runs", lambda *_: True)
-    case = in_fp8("meta", dtype=torch.bfloat16, width=128, inner=128)
-    experts, routing = case.arguments()[2].to(torch.bfloat16), dispatch.Routing(*[case.indices] * 3)
-    kinds = [
-        dispatch.launch(type, each, routing, dispatch.WHOLE, H100, FORWARD.configs["hopper-16"]).__name__
-        for each in (experts, experts._replace(fp8=False))
-    ]
-    assert kinds == ["TritonBackend", "HopperBackend"]
+    case = in_fp8("meta", **{"dtype": torch.bfloat16, "width": 128} | layout)
+    given = case.arguments()[2].to(case.upstream.dtype), dispatch.Routing(*[case.indices] * 3), dispatch.WHOLE, H100
+    kinds = [dispatch.launch(type, *given, op.configs["hopper-fp8-16"]) for op in (FORWARD, BACKWARD)]
+    assert "".join(kind.__name__[0] for kind in kinds) == backends
 
 
 def test_other_weights_are_refused_by_name():

@@ -5,6 +5,9 @@
 template <class One, class Other>
 constexpr bool IS_SAME = std::is_same_v<One, Other>;
 
+template <bool IS_FIRST, class First, class Second>
+using Either = std::conditional_t<IS_FIRST, First, Second>;
+
 #define INFINITE INFINITY
 
 inline float fast_exp2(float exponent) { return std::exp2(exponent); }
@@ -49,8 +52,11 @@ inline u32 fma_pairs(u32 one, u32 other, u32 term) {
 inline u32 multiply_pairs(u32 one, u32 other) { return fma_pairs(one, other, 0x80008000); }
 inline u32 twice(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
 inline u32 pick_bytes(u32 low, u32 high, u32 places) {
-  if (places & 0x8888) fail("a selector that would spread a byte's sign");
-  return __byte_perm(low, high, places);
+  u32 word = __byte_perm(low, high, places);
+  for (int at = 0; at < 4; ++at) {
+    if (places >> 4 * at & 8) word = word >> 8 * at & 128 ? word | 255u << 8 * at : word & ~(255u << 8 * at);
+  }
+  return word;
 }
 inline u32 mask_and_set(u32 bits, u32 mask, u32 set) { return (bits & mask) | set; }
 inline u32 pick_bits(u32 clear, u32 set, u32 mask) { return (clear & ~mask) | (set & mask); }
@@ -73,6 +79,12 @@ struct E4m3 {
     float size = bits % 128 == 127 ? NAN : (bits % 8 + 8 * (exponent > 0)) * float(1 << max(exponent, 1)) / 1024;
     return bits & 128 ? -size : size;
   }
+};
+
+struct E5m2 {
+  unsigned char bits;
+
+  operator float() const { return Half::widened(bits << 8); }
 };
 
 inline u32 e4m3_to_float16(u32 codes, int half) {
@@ -104,6 +116,12 @@ struct Eight {
   void store_if(Number* place, bool wanted) const {
     if (wanted && u64(place) % 16) fail("a misaligned store");
     if (wanted) std::copy_n(values, 8, place);
+  }
+
+  u32 largest() const {
+    u32 found = 0;
+    for (float value : values) found = max(found, std::bit_cast<u32>(value) & 0x7fffffff);
+    return found;
   }
 
   float operator[](int index) const { return values[index]; }

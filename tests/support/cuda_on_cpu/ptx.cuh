@@ -99,6 +99,7 @@ inline u32 __reduce_min_sync(u32, u32 value) {
   const u32* values = exchange(value);
   return *std::min_element(values, values + 32);
 }
+inline u32 __reduce_max_sync(u32, u32 value) { return ~__reduce_min_sync(ALL_LANES, ~value); }
 inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(ALL_LANES, u32(vote) << lane()); }
 inline bool __any_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) != 0; }
 inline bool __all_sync(u32, bool vote) { return __ballot_sync(ALL_LANES, vote) == ALL_LANES; }
@@ -168,6 +169,8 @@ Value* in_shared(u32 address, u32 bytes = sizeof(Value)) {
   if (address % min(bytes, 16u)) fail("a misaligned access to shared memory");
   return reinterpret_cast<Value*>(reinterpret_cast<char*>(own_block().shared.data()) + address);
 }
+
+inline u32 load_two_bytes(u32 address) { return *in_shared<unsigned short>(address); }
 
 // The 128-byte swizzle: the address's bits 7 to 9 flip its bits 4 to 6.
 inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }

@@ -32,7 +32,7 @@ using Terms = std::array<float, MMA_K_BYTES / sizeof(Value)>;
 // The terms of row `side` of A, or of column `side` of B.
 template <class Value, bool MN_MAJOR>
 Terms<Value> terms_of(u32 lower, u32 side) {
-  static_assert(sizeof(Value) == 2 || (IS_SAME<Value, E4m3> && !MN_MAJOR), "no wgmma for these operand types");
+  static_assert(sizeof(Value) == 2 || (sizeof(Value) == 1 && !MN_MAJOR), "no wgmma for these operand types");
   u64 descriptor = whole_descriptor(lower);
   u32 start = descriptor % 0x4000 * 16, panel = (descriptor >> 16) % 0x4000 * 16;
   u32 group = (descriptor >> 32) % 0x4000 * 16;

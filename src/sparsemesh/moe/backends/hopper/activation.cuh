@@ -1,6 +1,6 @@
 // The activations and their derivatives, in float32. The values have the bits of triton/activation.py's.
 #pragma once
-#include "addresses.cuh"
+#include "packing.cuh"
 
 inline float sigmoid(float x) { return reciprocal(1 + fast_exp2(x * -1.4426950408889634f)); }
 
@@ -97,8 +97,14 @@ struct Pre {
     return {Eight<ElementD>::rounded(values), Eight<ElementD>::rounded(values + 8)};
   }
 
-  void store_if(ElementD* row, int unit, int units, bool wanted) const {
-    first.store_if(after(row, first_column(unit)), wanted);
-    if (GATED) second.store_if(after(row, second_column(unit, units)), wanted);
+  template <class Stored>
+  void store_if(Stored* row, int unit, int units, bool wanted) const {
+    int width = (GATED ? 2 : 1) * units;
+    if constexpr (INTERLEAVED) {
+      store_input<2, ElementD>({first, second}, row, first_column(unit), width, wanted);
+    } else {
+      store_input<1, ElementD>({first}, row, first_column(unit), width, wanted);
+      if (GATED) store_input<1, ElementD>({second}, row, second_column(unit, units), width, wanted);
+    }
   }
 };

@@ -23,8 +23,9 @@ struct BackwardEpilogue {
   const RoutingWeight* weights;
   const int* slot_of_row;
   Rows<const ElementD> pre;
-  Rows<ElementD> grad_pre, weighted_hidden;  // Each result is null if nobody needs it.
-  float* routing_partials;                   // [rows, column tiles]
+  Rows<ElementB> grad_pre;  // Each result is null if nobody needs it.
+  Rows<ElementD> weighted_hidden;
+  float* routing_partials;  // [rows, column tiles]
 
   // Eight units of one row. Returns their part of the routing weight's gradient.
   float finish_units(Eight<ElementD> g, Pre values, float weight, int row, int unit, int units, bool live) const {

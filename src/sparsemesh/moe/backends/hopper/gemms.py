@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from sparsemesh.core.fp8 import E4M3
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import View
@@ -19,6 +20,8 @@ from sparsemesh.moe.problem import WHOLE, Chunk
 from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 _FOLDER = Path(__file__).parent
+FP8_ROWS = 96
+"""The most rows of a tile in FP8, whose partial sums take registers too."""
 
 
 class Layer(NamedTuple):
@@ -59,6 +62,11 @@ def _rows_map(rows: View, terms: int, box_rows: int) -> TensorMap:
     """`[R, terms * K]`."""
     size_k = rows.shape[1] // terms
     return TensorMap(rows.address, rows.dtype, (size_k, terms, rows.shape[0]), (size_k, rows.strides[0]), (1, box_rows))
+
+
+def _in_bytes(found: TensorMap) -> TensorMap:
+    size, (width, *sizes), (first, second) = found.dtype.itemsize, found.sizes, found.strides
+    return TensorMap(found.address, torch.uint8, (size * width, *sizes), (size * first, size * second), found.box)
 
 
 def _one_dtype(*tensors: View | None) -> torch.dtype:
@@ -115,30 +123,35 @@ def _row_gemm(
     more: Constants | None = None,
 ) -> GroupedGemm:  # fmt: skip
     """`rows` times the matrix, or in forward its transpose. A pair are the result's halves, or the terms of a sum."""
-    is_quantized = given.scales is not None
+    is_quantized, fp8 = given.scales is not None, rows.dtype == torch.uint8
     parts = [quantized.as_bytes(each) for each in given.parts] if is_quantized else given.parts
     matrices = halves(parts[0]) if in_halves and given.second is None else parts
     factor, bias = (given.b, given.bias) if transpose else (given.a, None)
     columns = layer.experts.sizes[2 if given is layer.experts.down else 1] if is_quantized else parts[0].shape[2]
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
-    is_tall = layer.tall and is_quantized and not gathered
+    is_tall = layer.tall and is_quantized and not (gathered or fp8)
     block_n, block_m = (2 * layer.block_n, BLOCK_M // 2) if is_tall else (layer.block_n, BLOCK_M)
+    block_n = min(block_n, FP8_ROWS) if fp8 else block_n
     terms, box_rows = 1 if in_halves else len(matrices), 16 if block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose
     constants |= {"ROWS": block_n, "BOX_ROWS": box_rows, "M_MAJOR": m_major, "HALVES": in_halves}
     constants |= {"BIASED": bias is not None, "Bias": bias.dtype if bias else result}
-    maps = [None if gathered else _rows_map(rows, terms, box_rows), matrix_map(matrices[0]), matrix_map(matrices[-1])]
-    constants["RANK"] = low.shape[1] if low else 0
+    codes = rows._replace(shape=(rows.shape[0], terms * size_k))  # Packed rows go on with their scales.
+    maps = [None if gathered else _rows_map(codes, terms, box_rows), matrix_map(matrices[0]), matrix_map(matrices[-1])]
+    constants["RANK"] = low.shape[1] * low.dtype.itemsize // rows.dtype.itemsize if low else 0
     if low and factor:
-        maps += [matrix_map(factor), _rows_map(low, 1, box_rows)]
+        maps += [_in_bytes(each) if fp8 else each for each in (matrix_map(factor), _rows_map(low, 1, box_rows))]
     bias_words = (0, 0, 0) if bias is None else (bias.address, *bias.strides)
     words = (terms, size_k, size_m, *b_words, *bias_words, *epilogue)
     if is_quantized:
         decoding = quantized.decoding(given, columns, in_halves, 256 if transpose else block_m)
         constants, words = constants | decoding.constants, words + decoding.words
-    types = GemmTypes(_one_dtype(*([rows] if is_quantized else matrices), factor), _one_dtype(rows, low), result)
-    path, multicasts = _FOLDER / f"{name}.cu", is_tall or not is_quantized
+    if fp8:
+        types = GemmTypes(E4M3, E4M3, result)
+    else:
+        types = GemmTypes(_one_dtype(*([rows] if is_quantized else matrices), factor), _one_dtype(rows, low), result)
+    path, multicasts = _FOLDER / f"{name}.cu", is_tall or fp8 or not is_quantized
     return GroupedGemm(path, types, constants | (more or {}), tuple(maps), words, multicasts, block_m)
 
 
@@ -147,7 +160,7 @@ def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, 
     experts = layer.experts
     order = quantized.order_for(experts.down) if permutes else "AS_GIVEN"
     return _row_gemm(
-        "up", layer, x, low, experts.gate_up, _one_dtype(pre, hidden), (*_rows(pre), *_rows(hidden)), transpose=True,
+        "up", layer, x, low, experts.gate_up, experts.dtype, (*_rows(pre), *_rows(hidden)), transpose=True,
         gathered=True, in_halves=experts.in_halves, more=activation_constants(experts) | {"HIDDEN_ORDER": order},
     )  # fmt: skip
 
@@ -177,6 +190,18 @@ permute_beside_sort = partial(permute, independent=True)
 """It reads nothing that the kernel ahead of it writes, so the two run at once."""
 
 
+def pack(layer: Layer, tokens: View, out: View, independent: bool = False) -> Launch:
+    """Fill `out` with the packed rows of `tokens [T, C]`."""
+    (count, width), each = tokens.shape, 4
+    words = (tokens.address, out.address, tokens.strides[0], out.strides[0], count, width, independent)
+    source = source_of(_FOLDER / "pack.cu", {"Element": tokens.dtype, "TOKENS": each, "ARGUMENT_WORDS": len(words)})
+    warps = -(-count // each) * -(-width // 256)
+    return Launch(source, -(-warps // 4), 128, 0, (), words, early=not layer.chunk.first_sms)
+
+
+pack_beside_sort = partial(pack, independent=True)
+
+
 def down(layer: Layer, hidden: View, out: View, low: View | None) -> GroupedGemm:
     """Fill `out [R, H]` with `hidden [R, I]` times `down` transposed, plus the bias."""
     return _row_gemm("project", layer, hidden, low, layer.experts.down, out.dtype, _rows(out), transpose=True)
@@ -194,7 +219,7 @@ def activation_backward(
     """From `grad_out [T, H]`. Float32 `parts [R, ceil(I / BLOCK_M)]` gets the routing weights' gradient in terms."""
     outputs = (*_rows(grad_pre), *_rows(hidden), parts.address if parts else 0)
     return _row_gemm(
-        "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, grad_pre, hidden),
+        "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, hidden),
         (weights.address, layer.slot_of_row.address, *_rows(pre), *outputs),
         transpose=False, gathered=True, more=activation_constants(layer.experts) | {"RoutingWeight": weights.dtype},
     )  # fmt: skip

@@ -6,8 +6,9 @@ import torch
 
 from sparsemesh.hopper.compiler import Constants
 from sparsemesh.hopper.launch import View
+from sparsemesh.moe.quantized.activations import BLOCK
 from sparsemesh.moe.quantized.formats import E8M0, FP8, INT4, NF4
-from sparsemesh.moe.weights import ExpertMatrix
+from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 
 class Decoding(NamedTuple):
@@ -43,6 +44,17 @@ def is_readable(matrix: ExpertMatrix[View]) -> bool:
             return False
         strides.add(row_stride)
     return len(strides) == 1
+
+
+def suits_fp8(experts: Experts[View], backward: bool) -> bool:
+    """Whether FP8 weights keep their scale for a whole block of the activations, and an epilogue has whole blocks."""
+    _, model_width, expert_width = experts.sizes
+    for matrix, columns in ((experts.gate_up, model_width), (experts.down, expert_width)):
+        assert matrix.scales is not None
+        grid = matrix.scales.shape[1:]
+        if matrix.format is FP8 and FP8.find_block(matrix.values.shape[1], columns, grid) != (BLOCK, BLOCK):
+            return False
+    return not (backward and experts.in_halves and expert_width % BLOCK)
 
 
 def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool, window: int = 256) -> Decoding:

@@ -13,8 +13,6 @@ struct RowGemm {
   // With HALVES, a tile has the same columns of the gate and of the up half, side by side.
   static constexpr int COLUMNS = HALVES ? BLOCK_M / 2 : BLOCK_M;
   static constexpr int TAIL_K_STEPS = RANK / MMA_K;
-  // The blocks of a cluster share A, and so lie along N. Of a quantized A there is little, so they share B.
-  static constexpr int BLOCKS_N = QUANTIZED ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
 
   TensorMap sorted;  // the rows, BOX_ROWS at a time, unless they are GATHERED
   // The two HALVES, or the two `terms` of a sum of GEMMs. LoRA adds its factor, and the low-rank rows.
@@ -39,7 +37,7 @@ struct RowGemm {
 
   // An expert's rows are partitioned evenly, in the MMAs' steps. A short last tile would load as much of A as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
-    constexpr int STEP = QUANTIZED ? 16 : 8;
+    constexpr int STEP = QUANTIZED && !FP8 ? 16 : 8;
     int blocks = ceil_div(end - start, BLOCKS_N * ROWS), units = ceil_div(end - start, BLOCKS_N * STEP);
     // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
     int band = terms * size_k > 8192 ? min(BAND, 6) : BAND;
@@ -103,13 +101,43 @@ struct RowGemm {
     load_rows(matrices[RANK ? 3 : 0], tile, k, 0, stage.b, full);
   }
 
+  // A packed row's scales follow its codes. Each lane of so many warps copies those of a few rows.
+  template <int WARPS>
+  struct ScaleCopier {
+    static constexpr int COUNT = ceil_div(ROWS, 32 * WARPS);
+    const float* sources[COUNT];
+    int first;
+
+    ScaleCopier(const RowGemm& gemm, Tile tile, int warp) : first(32 * warp + lane()) {
+#pragma unroll
+      for (int at = 0; at < COUNT && FP8; ++at) {
+        u32 row = min(tile.start + first + 32 * WARPS * at, tile.end - 1);
+        if (GATHERED) row = gemm.gathered.slot(row) / TOP_K;
+        sources[at] = reinterpret_cast<const float*>(gemm.gathered.tokens.at(row, gemm.terms * gemm.size_k));
+      }
+    }
+
+    void copy(int k_tile, u32 to) const {
+#pragma unroll
+      for (int at = 0; at < COUNT && first + 32 * WARPS * at < ROWS; ++at) {
+        cp_async_4(to + RowScales<ROWS>::place(first) + 4 * 32 * WARPS * at, sources[at] + k_tile);
+      }
+    }
+
+    void advance(int k_tiles) {
+#pragma unroll
+      for (int at = 0; at < COUNT && FP8; ++at) sources[at] += k_tiles;
+    }
+  };
+
   struct Gatherer : GatherLane {
     // A branch among the copies costs as much as five of them.
-    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > 64 && QUANTIZED ? 64 : 16;
+    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > 64 && QUANTIZED && !FP8 ? 64 : 16;
     const ElementB* sources[COUNT];
     int rows, columns_left;
+    ScaleCopier<GATHER_WARPS> scales;
 
-    Gatherer(const RowGemm& gemm, Tile tile, int warp) : GatherLane(warp) {
+    Gatherer(const RowGemm& gemm, Tile tile, int warp) : GatherLane(warp), scales(gemm, tile, warp) {
       rows = from_lane(tile.end - tile.start, 0), columns_left = gemm.size_k - VALUES * vector;
       // Past the end, the tile's last row again.
       auto slot = [&](int at) { return gemm.gathered.slot(min(tile.start + row + 8 * at, tile.end - 1)); };
@@ -128,7 +156,7 @@ struct RowGemm {
     }
 
     void next_round() {
-      columns_left -= ROUND * BLOCK_K;
+      columns_left -= ROUND * BLOCK_K, scales.advance(ROUND);
 #pragma unroll
       for (const ElementB*& source : sources) source += ROUND * BLOCK_K;
     }

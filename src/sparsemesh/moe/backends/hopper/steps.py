@@ -25,6 +25,7 @@ from sparsemesh.moe.backends.triton.routing import sort_slots
 from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
+from sparsemesh.moe.quantized.activations import is_packed, new_rows
 from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
 _REACH = 2**36
@@ -51,7 +52,9 @@ def most_rows(experts: Experts[View], backward: bool) -> int:
     (_, model_width, expert_width), is_plain = experts.sizes, experts.columns is None
     if experts.dtype != torch.bfloat16 and (backward or experts.dtype != torch.float16 or not is_plain):
         return 0
-    if experts.fp8 or math.gcd(model_width, expert_width) % (8 if is_plain else 32):
+    if math.gcd(model_width, expert_width) % (8 if is_plain else 32):
+        return 0
+    if experts.fp8 and not quantized.suits_fp8(experts, backward):
         return 0
     if backward and any(each.scales is None and 4 * math.prod(each.values.shape) > _REACH for each in experts[:2]):
         return 0
@@ -113,9 +116,12 @@ class HopperBackend(Backend):
         self._steps.append((build, len(operands)))
         self._operands += operands
 
+    def _follows(self, build: object) -> bool:
+        return bool(self._steps) and self._steps[-1][0] is build
+
     def forward_at_once(self, x: Tensor, indices: Tensor, weights: Tensor, kept: Tensor | None) -> Tensor | None:
         slots, experts = indices.numel(), self.experts
-        if self._config.rows > 8 or experts.lora_scales or not skinny.suits(slots, *experts.sizes):
+        if self._config.rows > 8 or experts.lora_scales or experts.fp8 or not skinny.suits(slots, *experts.sizes):
             return None
         x, indices, (tokens, width) = readable_rows(x), indices.contiguous(), x.shape
         scratch = x.new_empty(skinny.scratch_size(tokens, slots, width, experts.sizes[2]))
@@ -134,7 +140,11 @@ class HopperBackend(Backend):
 
     def gather(self, tokens: Tensor, *, copy: bool = True, weights: Tensor | None = None) -> Rows:
         assert weights is None, "only float16's backward weights its rows, and `can_take` refuses that"
-        return super().gather(readable_rows(tokens))
+        tokens = readable_rows(tokens)
+        if self.experts.fp8 and not is_packed(tokens):
+            given, tokens = tokens, new_rows(tokens, *tokens.shape, tokens.dtype, True)
+            self._queue(gemms.pack_beside_sort if self._follows(sort.sort) else gemms.pack, given, tokens)
+        return super().gather(tokens)
 
     def lay_out_factors(self, dtype: torch.dtype, backward: bool) -> None:
         """The MMAs take a factor in its matrix's layout, and beside a quantized one with the rank innermost."""
@@ -146,17 +156,20 @@ class HopperBackend(Backend):
         self._launch()
         shrink(rows, factor, scale, low, self.routing, self.chunk)
 
+    def _is_permuted(self, matrix: ExpertMatrix[Tensor]) -> bool:
+        """Whether its forward takes the columns in another order, as column_order.cuh says."""
+        return matrix.scales is not None and not self.experts.fp8
+
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         tokens = x.tokens
-        if self.experts.gate_up.scales is not None:  # Its columns come in another order, as column_order.cuh says.
+        if self._is_permuted(self.experts.gate_up):
             tokens = tokens.new_empty(*tokens.shape)
-            follows_sort = bool(self._steps) and self._steps[-1][0] is sort.sort
-            self._queue(gemms.permute_beside_sort if follows_sort else gemms.permute, x.tokens, tokens)
+            self._queue(gemms.permute_beside_sort if self._follows(sort.sort) else gemms.permute, x.tokens, tokens)
         self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
-        if self.experts.down.scales is not None:
-            if self._steps and self._steps[-1][0] is gemms.up:  # Nobody else has read `hidden`.
+        if self._is_permuted(self.experts.down):
+            if self._follows(gemms.up):  # Nobody else has read `hidden`.
                 self._steps[-1] = gemms.up_permuting, self._steps[-1][1]
             else:
                 self._queue(gemms.permute, hidden, hidden)

@@ -1,0 +1,90 @@
+"""The Hopper kernels for FP8 activations on the CPU, with the threads in hostile orders.
+
+Each format, layout and tiling takes seconds to build, so each test takes several unusual things at once.
+"""
+
+from functools import partial
+
+import cuda_on_cpu
+import pytest
+import torch
+from fp8_cases import GPT_OSS, assert_every_code_is_exact, assert_faults_stay_in_their_token, assert_packs_as_torch
+from hopper_cases import LAYOUTS, forced
+from moe_cases import assert_accurate, assert_accurate_in_fp8, assert_zero_b_changes_no_bit
+from moe_on_cpu import case_of, edited, needs_emulator, plain_thin_gemms  # noqa: F401
+
+from sparsemesh import HopperConfig, fused_moe
+from sparsemesh.moe import reference
+from sparsemesh.moe.backends.hopper import gemms
+
+pytestmark = needs_emulator
+
+SHORT, PAIRED, WIDE = (forced(HopperConfig(*each)) for each in ((16, 1), (16, 2), (128, 2)))
+
+
+def checked(case, config):
+    assert_accurate_in_fp8(ours := case.run(config=config), case)
+    return ours
+
+
+def test_every_width_short_blocks_and_more_tiles_than_the_queue_holds():
+    case = case_of([*range(1, 200, 16), *[0] * 30, 2, 1700], 160, 32, format="fp8", fp8=True, **LAYOUTS["ungated"])
+    checked(case, WIDE)
+
+
+def test_halves_that_begin_within_a_block_of_scales():
+    """Backward's epilogue would have no whole blocks, so it is not these kernels'."""
+    case = case_of([33, 0, 3], 288, 160, format="fp8", fp8=True)
+    ours, plain = (case.call(fused_moe, case.tensors, config=each) for each in (SHORT, PAIRED))
+    assert torch.equal(ours, plain)
+    assert_accurate({"out": ours}, case.run(reference.fused_moe), case.double().run(reference.fused_moe))
+
+
+@pytest.mark.usefixtures("plain_thin_gemms")
+@pytest.mark.parametrize(
+    ("format", "sizes", "layout"),
+    [
+        ("mxfp4", (416, 288), GPT_OSS),
+        ("mxfp4", (96, 384), LAYOUTS["pair"]),
+        ("fp8", (288, 384), LAYOUTS["pair"] | {"scale_dtype": torch.uint8}),
+    ],
+    ids=["gpt-oss", "mxfp4 pair", "fp8 pair"],
+)
+def test_layouts_with_lora(format, sizes, layout):
+    case = case_of([37, 0, 12], *sizes, ranks=(80, 5), format=format, fp8=True, **layout)
+    checked(case, PAIRED)
+    assert_zero_b_changes_no_bit(case, config=PAIRED)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_every_code_is_multiplied_exactly_in_both_passes(format):
+    assert_every_code_is_exact(format, "cpu", SHORT)
+
+
+def test_tokens_are_packed_to_the_plain_paths_bytes():
+    assert_packs_as_torch("cpu")
+
+
+def test_zeros_an_outlier_nan_and_infinity_stay_in_their_token():
+    assert_faults_stay_in_their_token(
+        case_of([9, 13], 160, 32, format="fp8", fp8=True, activation="relu2"), config=SHORT
+    )
+
+
+OMISSIONS = {
+    "the other block's release of a slab": ("barrier.init(MMA_WARPS * BLOCKS_N)", "barrier.init(MMA_WARPS)"),
+    "the scales' wait for an empty stage": (
+        "      shared.empty[state.stage].wait(state.phase - 1);\n      if (left",
+        "if (left",
+    ),
+}
+
+
+@pytest.mark.parametrize("change", OMISSIONS.values(), ids=OMISSIONS)
+def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):  # noqa: F811
+    case = case_of([27, 3], 32, 1376, format="fp8", fp8=True)
+    forward = partial(case.call, fused_moe, case.tensors, config=PAIRED)
+    expected = forward()
+    edited["project"] = cuda_on_cpu.edited_copy(gemms._FOLDER, tmp_path / "hopper", change)
+    with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"not equal|mbarrier|arrivals|deadlock"):
+        [torch.testing.assert_close(forward(), expected, rtol=0, atol=0) for _ in range(16)]
