@@ -48,4 +48,5 @@ for dtype in (torch.bfloat16, torch.float32)[: 2 if sys.argv[1] == "portable" el
                 report(op, name, arguments)
 
 shape, arguments = next(call for op, *call in calls(torch.float8_e4m3fn, 1) if op is SCORE)
-report(SCORE, SCORE.heuristic(shape, gpu), arguments, scales=Scales(floats(1, 9, 32), floats(64, 64)))
+for name in dict.fromkeys([SCORE.heuristic(shape, gpu), "32x128"]):
+    report(SCORE, name, arguments, scales=Scales(floats(1, 9, 32), floats(64, 64)))

@@ -16,13 +16,16 @@ from sparse_cases import (
     normal,
 )
 
-from sparsemesh import sparse_attention
+from sparsemesh import index_scores, sparse_attention
 from sparsemesh.hopper import launch
 from sparsemesh.sparse import dispatch, reference
 from sparsemesh.sparse.backends.hopper import attention as attention_plans
 from sparsemesh.sparse.backends.hopper import backward as backward_plans
 from sparsemesh.sparse.backends.hopper import scoring as scoring_plans
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
+from sparsemesh.sparse.problem import Scales
+from sparsemesh.tools.sparse.cases import ScoreProblem
+from sparsemesh.tools.sparse.fp8_cases import FP8ScoreProblem
 
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if ON_HOPPER else "cpu"
@@ -175,6 +178,39 @@ def test_scores_of_a_decode_step_in_pages(force, launches):
     position = torch.tensor([3 * 7000], device=DEVICE)
     assert_scores_right(q, pages, weights.half(), first_pos=position, pool=3, page_table=table)
     assert launches[0].blocks >= 3
+
+
+FP8_CALLS = {
+    "a model's cache": ("hopper-4", ScoreProblem(2, 5, 200, 64, (130, -2)), True),
+    "pools in pages": ("hopper-8", ScoreProblem(1, 9, 384, 8, (1100,), dim=64, pool=3, page=128), False),
+    "more queries than fit": ("hopper-8", ScoreProblem(1, 3, 1, 72, 0, dim=64), False),
+}
+
+
+@pytest.mark.parametrize(("config", "sizes", "packed"), FP8_CALLS.values(), ids=FP8_CALLS)
+def test_scores_in_fp8(force, launches, config, sizes, packed):
+    force(SCORE, config)
+    problem = FP8ScoreProblem(sizes, packed)
+    inputs = problem.inputs(torch.device(DEVICE))
+    (q, (keys, table), weights, positions, first_pos, pool, scale), truth = inputs.call, problem.truth(inputs)
+    scales = inputs.scales if packed else Scales(*(each.mT.contiguous().mT for each in inputs.scales))
+    if packed:
+        keys.view(torch.uint8)[0, 135:], scales.keys[0, 135:] = 127, torch.nan
+    options = {"first_pos": first_pos if positions is None else positions, "pool": pool, "page_table": table}
+    found = index_scores(q, keys, weights, scale=scale, q_scales=scales.q, key_scales=scales.keys, **options)
+    # The CPU sums without loss.
+    assert (truth if ON_HOPPER else truth._replace(ulps=4)).objection({"scores": found}) is None
+    assert len(launches) == 1
+
+
+def test_nan_in_fp8_spoils_only_its_own_key_or_query(force, launches):
+    force(SCORE, "hopper-4")
+    (q, (keys, _), weights, *_), scales = FP8ScoreProblem(ScoreProblem(2, 3, 20, 64, 0)).inputs(torch.device(DEVICE))
+    keys.view(torch.uint8)[0, 3, 100] = q.view(torch.uint8)[1, 0, 63, 5] = 127
+    scales.keys[0, 12] = scales.q[1, 2, 40] = torch.nan
+    first_pos = torch.tensor([10, 10], device=DEVICE)
+    found = index_scores(q, keys, weights, first_pos=first_pos, q_scales=scales.q, key_scales=scales.keys)
+    assert (found.isnan().sum(2).tolist(), len(launches)) == ([[1, 1, 2], [11, 0, 13]], 1)
 
 
 def test_what_the_kernels_cannot_take_goes_to_triton(force, launches):

@@ -8,12 +8,13 @@ import torch
 from menus import printed_by
 
 from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.core.fp8 import E4M3
 from sparsemesh.hopper.compiler import compile_source
 from sparsemesh.hopper.launch import view
 from sparsemesh.sparse.backends.hopper import attention, backward, scoring
 from sparsemesh.sparse.configs import AttendShape, ScoreShape
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, OPS, SCORE
-from sparsemesh.sparse.problem import KVCache, Scoring
+from sparsemesh.sparse.problem import KVCache, Scales, Scoring
 from sparsemesh.tuning.table import SHIPPED
 
 H100 = TYPICAL_GPUS["sm_90"]
@@ -73,9 +74,21 @@ def test_hopper_scoring_takes_no_more_keys_than_it_can_count():
     assert list(map(scoring.can_score, calls)) == [True, False]
 
 
-def test_the_models_widest_tile_of_scores_stays_in_registers():
-    layouts = [((1, 9, 64, 128), torch.bfloat16), ((1, 99, 128), torch.bfloat16), ((1, 9, 64), torch.float32)]
-    q, keys, weights = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
-    (launch,) = scoring._plan(q, keys, None, weights, None, weights, 0, 1, 0.1, 4, 132)
+def test_hopper_scoring_takes_fp8_rows_at_multiples_of_16_bytes_whose_scales_it_can_reach():
+    def takes(row_bytes, scale_stride):
+        q, rows = (torch.empty(shape, dtype=E4M3, device="meta") for shape in ((1, 1, 8, 128), (1, 3, row_bytes)))
+        weights, scales = (torch.empty(shape, device="meta") for shape in ((1, 1, 8), (1, 3, scale_stride)))
+        call = Scoring(q, KVCache(rows[..., :128]), weights, None, 0, 1, 0.1)
+        return scoring.can_score(call, Scales(weights, scales[..., 0]))
+
+    assert [takes(144, 36), takes(136, 34), takes(128, 2**31 - 1), takes(128, 2**31)] == [True, False, True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3], ids=str)
+def test_the_models_widest_tile_of_scores_stays_in_registers(dtype):
+    layouts = [((1, 9, 64, 128), dtype), ((1, 99, 128), dtype), ((1, 9, 64), torch.float32), ((1, 99), torch.float32)]
+    q, keys, weights, key_scales = (view(torch.empty(shape, dtype=each, device="meta")) for shape, each in layouts)
+    scales = (weights, key_scales) if dtype == E4M3 else (None, None)
+    (launch,) = scoring._plan(q, keys, None, weights, None, weights, *scales, 0, 1, 0.1, 4, 132)
     compiled = compile_source(launch.source)
     assert (compiled.spilled, compiled.serialized) == (0, False)

@@ -131,4 +131,4 @@ def test_what_cannot_be_quantized_is_named():
 
 def test_no_row_of_16_bits_answers_for_fp8():
     choice = SCORE.choose(ScoreShape(1, 4096, 2**15, 64, 128, 1), TYPICAL_GPUS["sm_90"])
-    assert (choice.name, choice.row) == ("32x128", None)
+    assert (choice.name, choice.row) == ("hopper-4", None)

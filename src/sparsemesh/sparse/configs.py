@@ -79,7 +79,7 @@ def count_splits(blocks: int, tiles: int, slots: int, most: int, merge: int = 6)
 
 def scores_on_hopper(heads: int, dim: int, element_size: int) -> bool:
     """Whether the Hopper kernel of `index_scores` is built for these sizes."""
-    return element_size == 2 and dim in (64, 128) and heads % 8 == 0 and heads <= 256
+    return element_size <= 2 and dim in (64, 128) and heads % 8 == 0 and heads <= 256
 
 
 def attends_on_hopper(dim: int, value_dim: int, element_size: int) -> bool:

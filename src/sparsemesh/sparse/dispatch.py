@@ -36,9 +36,9 @@ def pool_keys(keys: Tensor, gate: Tensor, bias: Tensor, out: Tensor, config: Poo
 
 
 def index_scores(call: Scoring, out: Tensor, config: ScoreConfig, gpu: GPU, scales: Scales | None = None) -> None:
-    """Fill `out`. The Hopper kernel takes no FP8, which is what has `scales`."""
-    if config.hopper and hopper_runs("index_scores", gpu) and hopper_scoring.can_score(call):
-        hopper_scoring.index_scores(call, out, config, gpu)
+    """Fill `out`. FP8 has `scales`."""
+    if config.hopper and hopper_runs("index_scores", gpu) and hopper_scoring.can_score(call, scales):
+        hopper_scoring.index_scores(call, out, config, gpu, scales)
     else:
         shape = ScoreShape._make([*out.shape, *call.q.shape[2:], call.q.element_size()])
         scoring.index_scores(call, out, _in_triton(SCORE, config, shape, gpu), gpu, scales)

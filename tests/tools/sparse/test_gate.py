@@ -14,7 +14,7 @@ from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
 from sparsemesh.sparse.problem import chunks
 from sparsemesh.tools.check.findings import INACCURATE, NOT_FINITE, NOT_REPEATED, dirty_memory
 from sparsemesh.tools.check.repeats import repeated
-from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, ScoreProblem
+from sparsemesh.tools.sparse.cases import GradientProblem
 from sparsemesh.tools.sparse.check import GATED, PROBLEMS, SMALL, plan_sparse
 from sparsemesh.tools.sparse.inputs import hard_lists, make_cache, usual_lists
 from sparsemesh.tools.sparse.probe import SparseProbe, _judge
@@ -67,14 +67,14 @@ def test_the_real_kernel_passes_in_fp8():
 def test_a_gpu_gets_every_config_of_its_menus_in_each_dtype_that_it_takes(gpu):
     planned = {(probe.op, name, probe.problems[0].dtype) for probe, name in plan_sparse(gpu).checks}
     dtypes = torch.bfloat16, torch.float16
-    in_fp8 = {(SCORE, name, torch.float8_e4m3fn) for name in SCORE.menus["portable"]}
+    in_fp8 = {(SCORE, name, torch.float8_e4m3fn) for name in SCORE.menu(gpu)}
     assert planned == {(op, name, dtype) for op in GATED for name in op.menu(gpu) for dtype in dtypes} | in_fp8
 
 
 def test_every_problem_of_scoring_and_attention_suits_a_hopper_kernel():
     checks = plan_sparse(TYPICAL_GPUS["sm_90"], [SCORE.name, ATTEND.name]).checks
     reached = {probe.problems[0] for probe, name in checks if probe.op.configs[name].hopper}
-    assert reached == {problem for problem in PROBLEMS if isinstance(problem, (ScoreProblem, AttendProblem))}
+    assert reached == {problem for problem in PROBLEMS if problem.op in (SCORE, ATTEND)}
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

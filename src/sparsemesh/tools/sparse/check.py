@@ -40,6 +40,7 @@ PROBLEMS: list[Gated] = [
     ScoreProblem(1, 1, 262_144, 32, (1_000_001,), pool=4, weights=torch.bfloat16),
     ScoreProblem(67, 2, 2048, 64, tuple(31 * sequence for sequence in range(67)), page=64),
     FP8ScoreProblem(ScoreProblem(1, 1001, 5003, 64, first_pos=4002)),
+    FP8ScoreProblem(ScoreProblem(2, 517, 2001, 32, first_pos=1400), packed=True),
     FP8ScoreProblem(ScoreProblem(3, 333, 4096, 40, (16_051, -100, 7001), dim=64, pool=4, page=64, weights=_HALF)),
     FP8ScoreProblem(ScoreProblem(67, 2, 2048, 32, tuple(31 * sequence for sequence in range(67)), page=64)),
     *_both_passes(

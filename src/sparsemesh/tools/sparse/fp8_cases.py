@@ -35,6 +35,13 @@ def _codes(values: Tensor) -> Tensor:
     return (whole * _SPREAD).to(E4M3).as_strided(values.shape, values.stride(), values.storage_offset())
 
 
+def _packed(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The same as views of rows that end in their scale, as a patched model caches them. All else there is NaN."""
+    pages, page_size, dim = codes.shape
+    rows = codes.new_full((pages + 2, page_size, dim + 16), 255, dtype=torch.uint8)[1:-1]
+    return rows[..., :dim].view(E4M3).copy_(codes), rows.view(torch.float32)[..., -1].copy_(scales)
+
+
 @dataclass(frozen=True)
 class FP8ScoreProblem:
     """The call of another problem, with e4m3 for its queries and keys."""
@@ -42,9 +49,10 @@ class FP8ScoreProblem:
     op: ClassVar[Op[Any, Any]] = SCORE
     dtype: ClassVar[torch.dtype] = E4M3
     sizes: ScoreProblem
+    packed: bool = False
 
     def __str__(self) -> str:
-        return f"{self.sizes}, rounded to FP8"
+        return f"{self.sizes}, rounded to FP8" + (", in rows that end in their scale" if self.packed else "")
 
     @property
     def shape(self) -> ScoreShape:
@@ -56,8 +64,10 @@ class FP8ScoreProblem:
         call, normal = self.sizes.inputs(device, seed), sampler(device, torch.float32, 3 * seed + 3)
         q, pages = call.q, call.keys.pages
         q_scales, key_scales = (normal(each.shape[:-1], 0.5).exp() / _SPREAD for each in (q, pages))
-        scales = Scales(q_scales, key_scales.masked_fill(pages[..., 0].isnan(), torch.nan))
-        return Scaled(call._replace(q=_codes(q), keys=call.keys._replace(pages=_codes(pages))), scales)
+        codes, key_scales = _codes(pages), key_scales.masked_fill(pages[..., 0].isnan(), torch.nan)
+        if self.packed:
+            codes, key_scales = _packed(codes, key_scales)
+        return Scaled(call._replace(q=_codes(q), keys=call.keys._replace(pages=codes)), Scales(q_scales, key_scales))
 
     def launch(self, inputs: Scaled, config: ScoreConfig, gpu: GPU) -> Tensors:
         """Run a config, whatever is set or tuned."""

@@ -1,31 +1,50 @@
 // Index scores. A block holds all heads of a few queries, and streams one split of the keys past them.
 //
-// Keys are on the MMA's M side and (query, head) on its N side, so the sum over heads is a thread's own but for two
-// shuffles, and a thread's weights never change. Two warpgroups ping-pong: one sums while the other multiplies.
+// Keys are on the MMA's M side and (query, head) on its N side. Every 8 columns hold a few heads of each query, and a
+// thread has the same two of each 8. So its weights never change, and from four queries on the sum over heads is all
+// its own. Two warpgroups ping-pong: one sums while the other multiplies.
+//
+// In FP8, a head's scale joins its weight, and a key's multiplies the sum. The MMAs take half as long there, and no
+// longer hide the other warpgroup's sums. So wide ones come in two parts, and the sums start after the first.
 #include "addresses.cuh"
 #include "copies.cuh"
 #include "pipeline_state.cuh"
 #include "wgmma.cuh"
 
-constexpr int TILE = 64, STAGES = 8, PANELS = DIM / 64, COLUMNS = QUERIES * HEADS;
+constexpr bool SCALED = IS_SAME<Element, E4m3>;
+constexpr int TILE = 64, STAGES = 8, COLUMNS = QUERIES * HEADS;
+constexpr int PANEL = SWIZZLE_BYTES / sizeof(Element), PANELS = ceil_div(DIM, PANEL);
+constexpr int RUN = 8 / QUERIES;  // the heads of one query in 8 columns
+constexpr int OWN_QUERIES = RUN == 1 ? 2 : 1;
+constexpr int PARTS = SCALED && COLUMNS > 192 && COLUMNS % 16 == 0 ? 2 : 1, PART = COLUMNS / PARTS;
+static_assert(RUN * QUERIES == 8);
 
 struct Scoring {
   TensorMap q, keys;
   const Weight* weights;
   const Position* positions;  // or none
   const Entry* table;
+  const float *q_scales, *key_scales;
   float* out;
+  i64 q_scale_strides[3];
   i64 weight_sequence_stride, weight_query_stride, position_stride, table_stride, first_pos;
+  alignas(8) u32 scale_page_stride, scale_row_stride;
   alignas(8) int pages, length, queries, splits;
   alignas(8) float scale;
+
+  // A key that is not there gets another's.
+  const float* scale_of(int page, int key) const {
+    u32 row = PAGED ? u32(key) % PAGE : min(key, length - 1);
+    return after(key_scales, (PAGED ? min(page, pages - 1) : page) * scale_page_stride + row * scale_row_stride);
+  }
 };
 static_assert(sizeof(Scoring) == ceil_div(ARGUMENT_WORDS, 8) * 64);
 
 struct Shared {
-  alignas(1024) Element q[PANELS][COLUMNS][64], keys[STAGES][PANELS][TILE][64];
+  alignas(1024) Element q[PANELS][COLUMNS][PANEL], keys[STAGES][PANELS][TILE][PANEL];
   Barrier q_landed, full[STAGES], empty[STAGES];
   PingPong ping_pong;
-  bool is_missing[STAGES];
+  int pages[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -44,38 +63,48 @@ struct WorkItem {
     constexpr i64 FAR = 1ll << 40;
     i64 position = job.positions ? max(-FAR, min(FAR, i64(job.positions[sequence * job.position_stride]))) : 0;
     seen = max(i64(-QUERIES), min(position + job.first_pos + first_query + 1, i64(job.length) * POOL));
-    visible_tiles = ceil_div(min(max(seen + queries - 1, 0) / POOL, job.length), TILE);
+    visible_tiles = ceil_div(visible_keys(job, queries - 1), TILE);
     out = job.out + (i64(sequence) * job.queries + first_query) * job.length;
   }
 
-  int steps() const { return ceil_div(visible_tiles - split, splits); }
-  int first_key(int step) const { return (split + step * splits) * TILE; }
+  u32 steps() const { return ceil_div(visible_tiles - split, splits); }
+  u32 first_key(u32 step) const { return (split + step * splits) * TILE; }
+  int visible_keys(const Scoring& job, int query) const { return min(max(seen + query, 0) / POOL, job.length); }
 };
 
-// One warp's work. Its lanes look up the pages of 32 steps at once.
-inline void load(const Scoring& job, const WorkItem& work, Shared& shared) {
-  int steps = work.steps(), pages = work.sequence;
-  CacheHint hint = job.queries > QUERIES ? EVICT_NORMAL : EVICT_FIRST;
-  if (steps > 0 && elect_one()) {
-    shared.q_landed.arrive_expecting(sizeof(shared.q));
-    for (int panel = 0; panel < PANELS; ++panel) {
-      job.q.load(shared.q[panel], shared.q_landed, 64 * panel, work.first_query * HEADS, work.sequence);
+// One thread's work. Past a sequence's last query come the next one's, whose scores nobody stores.
+inline void load_queries(const Scoring& job, const WorkItem& work, Shared& shared) {
+  int first = work.sequence * job.queries + work.first_query;
+  shared.q_landed.arrive_expecting(sizeof(shared.q));
+  for (int panel = 0; panel < PANELS; ++panel) {
+    for (int head = 0; head < HEADS; head += RUN) {
+      job.q.load(shared.q[panel][head * QUERIES], shared.q_landed, PANEL * panel, head, first);
     }
   }
-  for (int step = 0; step < steps; ++step) {
-    if constexpr (PAGED) {
-      if (step % 32 == 0 && step + lane() < steps) {
-        Entry entry = job.table[work.sequence * job.table_stride + work.first_key(step + lane()) / PAGE];
+}
+
+// One warp's work. Its lanes look up the pages of 32 steps at once, and bring those keys' scales into L2.
+inline void load_keys(const Scoring& job, const WorkItem& work, Shared& shared) {
+  int steps = work.steps(), pages = work.sequence;
+  CacheHint hint = job.queries > QUERIES ? EVICT_NORMAL : EVICT_FIRST;
+  for (u32 step = 0; step < steps; ++step) {
+    if ((PAGED || SCALED) && step % 32 == 0 && step + lane() < steps) {
+      u32 first = work.first_key(step + lane());
+      if constexpr (PAGED) {
+        Entry entry = job.table[work.sequence * job.table_stride + first / PAGE];
         pages = entry >= 0 && entry < job.pages ? entry : job.pages;  // Past the last page, TMA reads nothing.
+      }
+      if constexpr (SCALED) {
+        for (int key = 0; key <= TILE; key += TILE / 2) prefetch_line(job.scale_of(pages, first + min(key, TILE - 1)));
       }
     }
     int stage = step % STAGES, page = from_lane(pages, step % 32), row = work.first_key(step) % PAGE;
     shared.empty[stage].wait(step / STAGES - 1);
     if (!elect_one()) continue;
-    shared.is_missing[stage] = page == job.pages;
+    if constexpr (PAGED) shared.pages[stage] = page;
     shared.full[stage].arrive_expecting(sizeof(shared.keys[0]));
     for (int panel = 0; panel < PANELS; ++panel) {
-      job.keys.load(shared.keys[stage][panel], shared.full[stage], 64 * panel, row, page, hint);
+      job.keys.load(shared.keys[stage][panel], shared.full[stage], PANEL * panel, row, page, hint);
     }
   }
   // Only this warp's waits have a time limit, so it stays until the others have done their last.
@@ -91,60 +120,99 @@ inline void fill_masked(const Scoring& job, const WorkItem& work, int thread) {
   }
 }
 
-inline void multiply(float (&acc)[COLUMNS / 2], const Shared& shared, int stage) {
+inline void multiply(float (&acc)[PARTS][PART / 2], const Shared& shared, u32 stage) {
+  constexpr int SLICES = DIM * sizeof(Element) / MMA_K_BYTES, IN_PANEL = SWIZZLE_BYTES / MMA_K_BYTES;
+  u32 q = smem_descriptor(shared_address(shared.q), 0);
+  u32 keys = smem_descriptor(shared_address(shared.keys), 0) + stage * (sizeof(shared.keys[0]) / 16);
   wgmma_fence();
 #pragma unroll
-  for (int slice = 0; slice < DIM / 16; ++slice) {
-    auto at = [&](const void* panel) { return smem_descriptor(shared_address(panel), 0) + slice % 4 * 32 / 16; };
-    wgmma<Element, Element, false, false>(acc, at(shared.keys[stage][slice / 4]), at(shared.q[slice / 4]), slice > 0);
+  for (int part = 0; part < PARTS; ++part) {
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      auto at = [&](int row) { return (row * SWIZZLE_BYTES + slice % IN_PANEL * MMA_K_BYTES) / 16; };
+      u32 a = keys + at(slice / IN_PANEL * TILE), b = q + at(slice / IN_PANEL * COLUMNS + part * PART);
+      wgmma<Element, Element, false, false>(acc[part], a, b, slice > 0);
+    }
+    wgmma_commit();
   }
-  wgmma_commit();
+}
+
+// FMNMX issues every second cycle, and FADD every cycle. A sum of FP8 products is far from overflow, so this is exact.
+constexpr float RECTIFIED_GAIN = SCALED ? 2 : 1;
+inline float rectified(float value) { return SCALED ? value + fabsf(value) : relu(value); }
+
+// The weights of this thread's columns.
+inline void load_weights(float (&weights)[COLUMNS / 4], const Scoring& job, const WorkItem& work) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    int column = accumulator_column() + side, query = work.first_query + min(column / RUN, work.queries - 1);
+    const Weight* given = job.weights + work.sequence * job.weight_sequence_stride + query * job.weight_query_stride;
+    const float* scales = job.q_scales + work.sequence * job.q_scale_strides[0] + query * job.q_scale_strides[1];
+#pragma unroll
+    for (int at = 0; at < COLUMNS / 8; ++at) {
+      int head = at * RUN + column % RUN;
+      float weight = job.scale / RECTIFIED_GAIN * float(given[head]);
+      weights[2 * at + side] = SCALED ? weight * scales[head * job.q_scale_strides[2]] : weight;
+    }
+  }
+}
+
+// Adds a part's columns to the sums, by the thread's two keys and its two of each 8 columns.
+inline void weigh(float (&sums)[2][2], float (&acc)[PART / 2], const float (&weights)[COLUMNS / 4], int part) {
+  part + 1 < PARTS ? wgmma_wait<1>() : wgmma_wait<0>();
+  fence_accumulator(acc);
+#pragma unroll
+  for (int at = 0; at < PART / 2; ++at) {
+    float& sum = sums[at / 2 % 2][at % 2];
+    sum = fmaf(rectified(acc[at]), weights[part * PART / 4 + at / 4 * 2 + at % 2], sum);
+  }
+  fence_accumulator(sums[0]), fence_accumulator(sums[1]);
+}
+
+// One key's sum over all heads of one of the thread's queries.
+inline float total(const float (&sums)[2], int own) {
+  float sum = RUN == 1 ? sums[own] : sums[0] + sums[1];
+#pragma unroll
+  for (int partner = 1; partner < RUN / 2; partner *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, partner);
+  return sum;
 }
 
 // One warpgroup's work: every other step, from `group` on.
 __forceinline__ void sum_heads(const Scoring& job, const WorkItem& work, Shared& shared, int group) {
-  float weights[COLUMNS / 4], acc[COLUMNS / 2];
+  float weights[COLUMNS / 4], acc[PARTS][PART / 2];
+  load_weights(weights, job, work);
+  int query = accumulator_column() / RUN, visible[OWN_QUERIES], stored[OWN_QUERIES];
 #pragma unroll
-  for (int at = 0; at < COLUMNS / 4; ++at) {
-    int query = at / (HEADS / 4), head = at % (HEADS / 4) / 2 * 8 + accumulator_column() + at % 2;
-    i64 place = work.sequence * job.weight_sequence_stride + (work.first_query + query) * job.weight_query_stride;
-    weights[at] = query < work.queries ? job.scale * float(job.weights[place + head]) : 0;
+  for (int own = 0; own < OWN_QUERIES; ++own) {
+    visible[own] = work.visible_keys(job, query + own);
+    stored[own] = query + own < work.queries && accumulator_column() % RUN == 0 ? job.length : 0;
   }
-  for (int step = group, steps = work.steps(); step < steps; step += 2) {
-    int stage = step % STAGES;
-    if (step == group) shared.q_landed.wait<NoTimeout>(0);
+  u32 steps = work.steps();
+  int key = work.first_key(group) + accumulator_row();
+  if (group < steps) shared.q_landed.wait<NoTimeout>(0);
+  for (u32 step = group; step < steps; step += 2, key += 2 * TILE * work.splits) {
+    u32 stage = step % STAGES;
     shared.full[stage].wait<NoTimeout>(step / STAGES);
-    bool is_missing = shared.is_missing[stage];
+    int page = PAGED ? shared.pages[stage] : work.sequence;
     shared.ping_pong.wait(group, step / 2);
     multiply(acc, shared, stage);
     shared.ping_pong.pass(group);
-    wgmma_wait();
-    fence_accumulator(acc);
+
+    float scales[2], sums[2][2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) scales[half] = SCALED ? *job.scale_of(page, key + 8 * half) : 1;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) weigh(sums, acc[part], weights, part);
     arrive_as_warp(shared.empty[stage]);
 
-    // Each shuffle trades half of the sums, so that a lane is left with one of its two keys, for every other query.
-    bool is_lower = lane() % 2, is_odd = lane() / 2 % 2;
-    auto trade = [](float first, float second, bool keeps_second, int partner) {
-      return (keeps_second ? second : first) + __shfl_xor_sync(ALL_LANES, keeps_second ? first : second, partner);
-    };
-    auto own_sum = [&](int query, int half) {
-      float sum = 0;
 #pragma unroll
-      for (int head = 0; head < HEADS / 4; ++head) {
-        int own = query * HEADS / 4 + head;
-        sum = fmaf(relu(acc[own / 2 * 4 + 2 * half + own % 2]), weights[own], sum);
-      }
-      return sum;
-    };
-    auto of_query = [&](int query) { return trade(own_sum(query, 0), own_sum(query, 1), is_lower, 1); };
-    int key = work.first_key(step) + accumulator_row() + 8 * is_lower;
+    for (int own = 0; own < OWN_QUERIES; ++own) {
+      float* out = after(work.out, u32(query + own) * job.length + key);
 #pragma unroll
-    for (int even = 0; even < QUERIES; even += 2) {
-      int query = even + is_odd;
-      float sum = trade(of_query(even), even + 1 < QUERIES ? of_query(even + 1) : 0, is_odd, 2);
-      bool is_seen = !is_missing && (key + 1) * POOL <= work.seen + query;
-      if (query < work.queries && key < job.length) {
-        nth(work.out, u32(query) * job.length + key) = is_seen ? sum : -INFINITE;
+      for (int half = 0; half < 2; ++half) {
+        bool is_seen = (!PAGED || page < job.pages) && key + 8 * half < visible[own];
+        float score = total(sums[half], own) * scales[half];
+        if (key + 8 * half < stored[own]) out[8 * half] = is_seen ? score : -INFINITE;
       }
     }
   }
@@ -167,7 +235,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) score(const __grid_c
   int warp = from_lane<int>(threadIdx.x / 32, 0);
   if (warp < 4) {
     shrink_registers<40>();
-    warp == 0 ? load(job, work, shared) : fill_masked(job, work, threadIdx.x - 32);
+    if (warp == 1 && work.steps() > 0 && elect_one()) load_queries(job, work, shared);
+    warp == 0 ? load_keys(job, work, shared) : fill_masked(job, work, threadIdx.x - 32);
   } else {
     grow_registers<232>();
     sum_heads(job, work, shared, warp / 4 - 1);

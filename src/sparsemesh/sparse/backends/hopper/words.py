@@ -7,7 +7,7 @@ from torch import Tensor
 from sparsemesh.hopper.launch import View
 
 VECTOR = 8
-"""The values in 16 bytes."""
+"""The 16-bit values in 16 bytes."""
 NO_PAGES = 2**30
 """Without a table, a sequence is one page that holds any length."""
 
@@ -20,12 +20,13 @@ def float_word(number: float) -> int:
 def outer_strides(tensor: View | Tensor) -> list[int]:
     """All but the last. That of a dimension of size 1 may be anything, so it becomes one that always passes."""
     strides = tensor.strides if isinstance(tensor, View) else tensor.stride()
-    return [stride if size > 1 else VECTOR for size, stride in zip(tensor.shape[:-1], strides, strict=False)]
+    vector = 16 // tensor.dtype.itemsize
+    return [stride if size > 1 else vector for size, stride in zip(tensor.shape[:-1], strides, strict=False)]
 
 
 def is_aligned(tensor: Tensor) -> bool:
     """Whether every row starts at a multiple of 16 bytes."""
-    return tensor.data_ptr() % 16 == 0 and all(stride % VECTOR == 0 for stride in outer_strides(tensor))
+    return tensor.data_ptr() % 16 == 0 and all(stride * tensor.itemsize % 16 == 0 for stride in outer_strides(tensor))
 
 
 def addresses(*tensors: View | None) -> list[int]:
