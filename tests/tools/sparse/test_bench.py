@@ -1,6 +1,7 @@
 """`sparsemesh bench sparse`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from sparsemesh.sparse import api, operators
 from sparsemesh.sparse.grouped import api as grouped
 from sparsemesh.sparse.loss import autograd
 from sparsemesh.tools.bench import timing
-from sparsemesh.tools.sparse import bench_layer, bench_ops, bench_step
+from sparsemesh.tools.sparse import bench_layer, bench_ops, bench_step, deepgemm
 from sparsemesh.tools.sparse.bench import TINY, WORKLOADS
 from sparsemesh.tools.sparse.bench_families import without_too_new
 from sparsemesh.tools.sparse.bench_stock import longest_fitting
@@ -40,7 +41,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
     assert all("time" in run for each in workloads.values() for run in each["implementations"].values())
     a_query = 2 * 4 * 16 * (48 + 32)
     flops = [each["flops"] for each in workloads.values() if "flops" in each]
-    assert flops == [40 * a_query, 100 * a_query, 50 * a_query, 6 * a_query, 2 * 8 * 32 * sum(range(25, 65))]
+    assert flops == [40 * a_query, 100 * a_query, 50 * a_query, 6 * a_query, *[2 * 8 * 32 * sum(range(25, 65))] * 2]
     ours = workloads["tiny-prefill"]["implementations"]["sparsemesh"]
     assert ours["tflops"] * 1e12 * ours["time"]["ms"] / 1e3 == pytest.approx(flops[0])
 
@@ -57,6 +58,7 @@ def test_results_are_checked_timed_and_saved(tmp_path):
         ("tiny-indexer-loss-layer", autograd, "loss_backward", lambda grads: grads[1].mul_(1.1)),
         ("tiny-grouped-qwen4", grouped, "grouped_sparse_attention", lambda out: out[0, -1].zero_()),
         ("tiny-scores", api, "index_scores", lambda scores: scores[0, 0, -1].zero_()),
+        ("tiny-scores-fp8", api, "index_scores", lambda scores: scores.mul_(1.01)),
         ("tiny-step", api, "select_keys", lambda tokens: tokens[..., -1].fill_(-1)),
         ("tiny-step", api, "sparse_attention", lambda results: results[0].mul_(1.1)),
     ],
@@ -85,6 +87,20 @@ def test_cudnn_is_timed_only_if_it_is_right(monkeypatch, factor, status):
     (table,) = sparse_tables(result)
     assert result["workloads"]["tiny-backward"]["implementations"]["cuDNN"]["status"] == status
     assert (table.rows[2][0], bool(table.rows[2][4])) == ("tiny-backward, cuDNN", status == "ok")
+
+
+@pytest.mark.parametrize(("ahead", "status"), [(0, "ok"), (1, "wrong"), (None, "failed")])
+def test_deepgemm_is_timed_only_if_it_scores_and_masks_the_same_keys(monkeypatch, ahead, status):
+    def fp8_mqa_logits(q, kv, weights, starts, ends, clean_logits):
+        scores = ((q.float() @ kv[0].float().T).relu() * weights[..., None]).sum(1) * kv[1]
+        places = torch.arange(len(kv[0]))
+        is_hidden = (places < starts[:, None]) | (places >= ends[:, None] + ahead)
+        return scores.masked_fill(is_hidden & clean_logits, -torch.inf)
+
+    monkeypatch.setattr(deepgemm, "_library", lambda device: SimpleNamespace(fp8_mqa_logits=fp8_mqa_logits))
+    found = json.loads(bench("tiny-scores-fp8").stdout)["workloads"]["tiny-scores-fp8"]
+    peer = found["implementations"]["DeepGEMM"]
+    assert (found["shape"]["dtype"], peer["status"], "time" in peer) == ("float8_e4m3fn", status, status == "ok")
 
 
 def test_a_step_that_keeps_the_position_of_its_capture_is_wrong(monkeypatch):

@@ -1,6 +1,6 @@
 """One op of sparse attention: check a sample of its queries against float64, then time it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse import api, operators
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, SCORE
-from sparsemesh.sparse.problem import Attention, Scoring
+from sparsemesh.sparse.problem import Attention, Scales, Scoring
 from sparsemesh.tools.bench.report import OURS, Record, failure, verdict
 from sparsemesh.tools.bench.timing import Work, in_graph, measure
 from sparsemesh.tools.check.sampling import sampler
 from sparsemesh.tools.sparse.cases import AttendProblem, ScoreProblem
 from sparsemesh.tools.sparse.cudnn import CUDNN, Backward, cudnn_backward
+from sparsemesh.tools.sparse.deepgemm import DEEPGEMM, deepgemm_scores
+from sparsemesh.tools.sparse.fp8_cases import FP8ScoreProblem
 from sparsemesh.tools.sparse.truth import Parts, Truth, attention_truth, score_truth
 from sparsemesh.tuning.lookup import Op
 
@@ -45,11 +47,15 @@ def attend(call: Attention) -> dict[str, Tensor]:
     return {"out": out, "lse": lse}
 
 
-def score(call: Scoring) -> Tensor:
+def score(call: Scoring, scales: Scales | None = None) -> Tensor:
     """Through the public function."""
     q, (keys, table), weights, positions, first_pos, pool, scale = call
     first = first_pos if positions is None else positions
-    return api.index_scores(q, keys, weights, first_pos=first, pool=pool, scale=scale, page_table=table)
+    q_scales, key_scales = scales or (None, None)
+    return api.index_scores(
+        q, keys, weights, first_pos=first, pool=pool, scale=scale, page_table=table,
+        q_scales=q_scales, key_scales=key_scales,
+    )  # fmt: skip
 
 
 def sample_of(q: Tensor) -> Parts:
@@ -122,11 +128,35 @@ def run_backward(problem: AttendProblem, device: torch.device) -> Record:
     return _record(problem, GRADIENT, BACKWARD_FLOPS * _forward_flops(problem), works, records, device)
 
 
+def _score_flops(problem: ScoreProblem, first_pos: int) -> int:
+    """Only the visible pairs count as work."""
+    seen = (min((first_pos + query + 1) // problem.pool, problem.keys) for query in range(problem.queries))
+    return 2 * problem.batch * sum(seen) * problem.heads * problem.dim
+
+
 def run_scores(problem: ScoreProblem, device: torch.device) -> Record:
-    """`index_scores`. Only the visible pairs count as work."""
+    """`index_scores`."""
     call = problem.inputs(device)
-    seen = (min((call.first_pos + query + 1) // call.pool, problem.keys) for query in range(problem.queries))
-    flops = 2 * problem.batch * sum(seen) * problem.heads * problem.dim
+    flops = _score_flops(problem, call.first_pos)
     parts = sample_of(call.q)
     finding = score_truth(call, parts).objection({"scores": picked(score(call), parts)})
     return _record(problem, SCORE, flops, {OURS: partial(score, call)}, {OURS: verdict(finding)}, device)
+
+
+def run_fp8_scores(sizes: ScoreProblem, device: torch.device) -> Record:
+    """The same in FP8, and DeepGEMM's on the same codes and scales."""
+    call, scales = (problem := FP8ScoreProblem(sizes)).inputs(device)
+    truth = score_truth(call, parts := sample_of(call.q), scales)
+
+    def check(scores: Tensor) -> Record:
+        return verdict(truth.objection({"scores": picked(scores, parts)}))
+
+    records: Record = {OURS: check(score(call, scales))}
+    works: dict[str, Work] = {OURS: partial(score, call, scales)}
+    try:
+        if peer := deepgemm_scores(call, scales):
+            records[DEEPGEMM], works[DEEPGEMM] = check(peer()), peer
+    except Exception as error:  # It compiles itself, and needs nvcc for that.
+        records[DEEPGEMM] = failure(error)
+    flops = _score_flops(sizes, call.first_pos)
+    return _record(replace(sizes, dtype=problem.dtype), SCORE, flops, works, records, device)
