@@ -10,10 +10,12 @@ from sparsemesh import index_scores, pool_keys, sparse_attention
 from sparsemesh.cli import app
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.sparse import operators
+from sparsemesh.sparse.configs import ScoreShape
 from sparsemesh.sparse.grouped.menu import GROUPED_OPS
 from sparsemesh.sparse.grouped.operators import shape_of
 from sparsemesh.sparse.grouped.problem import Grouped
 from sparsemesh.sparse.menu import OPS
+from sparsemesh.tools.sparse.commands import tuning_jobs
 from sparsemesh.tools.sparse.tune import MODELS, Model, sparse_jobs
 from sparsemesh.tools.tune.sweep import Sweep
 
@@ -40,6 +42,13 @@ def test_the_rows_are_for_the_shapes_that_the_operators_look_up(tuning_dir, monk
         choice = op.choose(asked[op], gpu_of(DEVICE))
         assert (choice.name, choice.row["shape"]) == (row["config"], asked[op]._asdict())
         assert choice.source.startswith(str(tuning_dir))
+
+
+def test_fp8_index_checks_and_times_the_scoring_in_fp8():
+    scoring, attending = tuning_jobs(Sweep((3,), (False,), True), ["3,32,16,12,2,16,1"], scores="20", fp8_index=True)
+    assert (scoring.shapes, attending.shapes[0].element_size) == ([ScoreShape(1, 4, 32, 2, 16, 1)], 2)
+    (launch, *_), (checked,) = scoring.launches(scoring.shapes[0], DEVICE)["random"], scoring.probe.problems
+    assert launch.args[0].call.q.dtype == checked.dtype == torch.float8_e4m3fn
 
 
 def test_counts_are_bucketed_and_cut_and_models_share_their_jobs():

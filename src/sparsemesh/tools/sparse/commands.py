@@ -81,10 +81,12 @@ def tuning_jobs(
     ] = None,
     *,
     scores: ScoresOption = None,
+    fp8_index: Annotated[bool, typer.Option("--fp8-index", help="Tune the scoring of --sparse in FP8.")] = False,
 ) -> list[SparseJob]:
     """Pooling, scoring and attending, for each model."""
     keys = parse_counts(SCORED_KEYS if scores is None else scores, "--scores")
-    return sparse_jobs([*map(parse_model, sparse or ())], keys, sweep) + grouped_jobs(grouped or (), sweep)
+    models = [*map(parse_model, sparse or ())]
+    return sparse_jobs(models, keys, sweep, fp8_index) + grouped_jobs(grouped or (), sweep)
 
 
 TOOLS = OpTools(

@@ -13,6 +13,7 @@ from sparsemesh.selection.configs import bucket_of
 from sparsemesh.sparse.operators import SCORES_AT_ONCE
 from sparsemesh.sparse.problem import WIDEST_INDEX_KEY, WIDEST_REST, WIDEST_VALUE
 from sparsemesh.tools.sparse.cases import AttendProblem, GradientProblem, PoolProblem, Problem, ScoreProblem
+from sparsemesh.tools.sparse.fp8_cases import FP8ScoreProblem
 from sparsemesh.tools.sparse.probe import SparseProbe
 from sparsemesh.tools.tune.sweep import Sweep, parse_sizes
 
@@ -76,7 +77,7 @@ class SparseJob:
 
     title: str
     tokens: tuple[int, ...]
-    problems: tuple[Problem, ...]
+    problems: tuple[Problem | FP8ScoreProblem, ...]
     """One for each count."""
     probe: SparseProbe
     multi_rank: bool = False
@@ -97,8 +98,10 @@ class SparseJob:
         return {"random": [partial(problem.launch, inputs, gpu=gpu_of(device)) for inputs in copies]}
 
 
-def _is_brief(problem: Problem) -> bool:
+def _is_brief(problem: Problem | FP8ScoreProblem) -> bool:
     """A call for decoding is shorter than the launch of a graph, so a graph holds several."""
+    if isinstance(problem, FP8ScoreProblem):
+        return _is_brief(problem.sizes)
     if isinstance(problem, PoolProblem):
         return problem.tokens * problem.dim <= 4 * _BRIEF_SCORES
     if isinstance(problem, ScoreProblem):
@@ -119,14 +122,18 @@ def _pool_job(model: Model, tokens: Sequence[int], dtype: torch.dtype, small: bo
     return SparseJob(f"keys of {model.index_dim} in pools of {model.pool}", counts, problems, probe)
 
 
-def _score_job(model: Model, keys: int, tokens: Sequence[int], dtype: torch.dtype, small: bool) -> SparseJob:
+def _score_job(model: Model, keys: int, fp8: bool, tokens: Sequence[int], dtype: torch.dtype, small: bool) -> SparseJob:
     """Every key is visible, so that a row's time stands for a known number of FLOPs."""
     counts = _buckets(tokens, min(MOST_QUERIES, SCORES_AT_ONCE // 4 // keys))
     one = ScoreProblem(1, 1, keys, model.index_heads, keys * model.pool, model.index_dim, model.pool, None, dtype)
     queries, length = (3, 48) if small else (301, 2048)
-    probe = SparseProbe((replace(one, queries=queries, keys=length, first_pos=length * model.pool // 2),))
+    checked = replace(one, queries=queries, keys=length, first_pos=length * model.pool // 2)
+    timed = tuple(replace(one, queries=count, hard=False) for count in counts)
     title = f"{model.index_heads} heads of {model.index_dim} on {keys} keys"
-    return SparseJob(title, counts, tuple(replace(one, queries=count, hard=False) for count in counts), probe)
+    if fp8:
+        probe = SparseProbe((FP8ScoreProblem(checked),))
+        return SparseJob(f"{title} in FP8", counts, tuple(map(FP8ScoreProblem, timed)), probe)
+    return SparseJob(title, counts, timed, SparseProbe((checked,)))
 
 
 def _attention_job(model: Model, backward: bool, tokens: Sequence[int], dtype: torch.dtype, small: bool) -> SparseJob:
@@ -138,8 +145,8 @@ def _attention_job(model: Model, backward: bool, tokens: Sequence[int], dtype: t
     return SparseJob(title, counts, tuple(replace(one, queries=count, hard=False) for count in counts), probe)
 
 
-def sparse_jobs(models: Sequence[Model], lengths: Sequence[int], sweep: Sweep) -> list[SparseJob]:
-    """Each op of each model, and scoring at each of `lengths`."""
+def sparse_jobs(models: Sequence[Model], lengths: Sequence[int], sweep: Sweep, fp8: bool = False) -> list[SparseJob]:
+    """Each op of each model, and scoring at each of `lengths`, in FP8 if `fp8`."""
     if max(lengths) > MOST_KEYS:
         raise ValueError(f"with --sparse, --scores is at most {MOST_KEYS}; got {max(lengths)}")
     rest = sweep.tokens, torch.float16 if sweep.interpreted else torch.bfloat16, sweep.interpreted
@@ -147,7 +154,7 @@ def sparse_jobs(models: Sequence[Model], lengths: Sequence[int], sweep: Sweep) -
     def jobs_of(model: Model) -> Iterator[SparseJob]:
         if not all(sweep.backward):
             yield from [_pool_job(model, *rest)] if model.pool > 1 else []
-            yield from (_score_job(model, keys, *rest) for keys in _buckets(lengths, MOST_KEYS))
+            yield from (_score_job(model, keys, fp8, *rest) for keys in _buckets(lengths, MOST_KEYS))
         yield from (_attention_job(model, is_backward, *rest) for is_backward in sweep.backward)
 
     # Models that differ only in what an op's shape leaves out would write the same rows.
