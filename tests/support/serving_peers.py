@@ -1,11 +1,13 @@
-"""Stand-ins for the functions of vLLM, Humming and triton_kernels that the benchmark calls, in plain PyTorch.
+"""Stand-ins for the functions of vLLM, DeepGEMM, Humming and triton_kernels that the benchmark calls.
 
-Each takes the real one's arguments by their names, and notes every call, so that it can be held to the real source.
+Each is plain PyTorch, takes the real one's arguments by their names, and notes every call, so that it can be held to
+the real source.
 """
 
 import inspect
 import json
 import sys
+from contextlib import nullcontext
 from functools import wraps
 from types import ModuleType, SimpleNamespace
 
@@ -105,6 +107,52 @@ def fused_experts_impl(
     return reference.fused_moe(hidden_states.float(), topk_ids, topk_weights, *matrices).bfloat16()
 
 
+# DeepGEMM. Its stand-in for rounding only scales, and a row of padding comes first.
+_PERMUTES, _WRAPPER = f"{LAYERS}.fused_moe.deep_gemm_utils", "vllm.utils.deep_gemm"
+
+
+def _scaled(rows, group_size):
+    groups = rows.float().unflatten(1, (-1, group_size))
+    scales = groups.abs().amax(2)
+    return (groups / scales[..., None]).flatten(1), scales
+
+
+@part_of(f"{_UTILS}.fp8_utils")
+def per_token_group_quant_fp8(x, group_size):
+    return _scaled(x, group_size)
+
+
+@part_of(f"{_UTILS}.fp8_utils")
+def silu_mul_per_token_group_quant_fp8_colmajor(input, use_ue8m0):
+    return _scaled(_swiglu(*input.chunk(2, 1)), 128)
+
+
+@part_of(_PERMUTES)
+def deepgemm_moe_permute(aq, aq_scale, topk_ids, local_num_experts, expert_map, expert_tokens_meta):
+    owners, slots = topk_ids.flatten().sort()
+    tokens, row_of_slot = F.pad(slots // topk_ids.shape[1], (1, 0)), 1 + slots.argsort().view(topk_ids.shape)
+    return aq[tokens], aq_scale[tokens], F.pad(owners, (1, 0), value=-1), row_of_slot, 128
+
+
+@part_of(_WRAPPER)
+def mk_alignment_scope(value):
+    return nullcontext()
+
+
+def _grouped_fp8(a, b, d, grouped_layout):
+    d.copy_(_grouped(a[0] * a[1].repeat_interleave(128, 1), _plain(*b, "fp8"), grouped_layout))
+
+
+_module(_WRAPPER).m_grouped_fp8_gemm_nt_contiguous = _grouped_fp8  # The real one is compiled, and has no signature.
+
+
+@part_of(_PERMUTES)
+def ep_gather(input_tensor, recv_topk_ids, recv_topk_weight, input_index, expert_map, output_tensor):
+    width = input_tensor.shape[1]
+    assert width % 1024 == 0 or width.bit_count() == 1
+    output_tensor.copy_((input_tensor[input_index] * recv_topk_weight[..., None]).sum(1))
+
+
 # OpenAI's.
 _OGS = "triton_kernels.matmul_ogs"
 
@@ -157,6 +205,8 @@ _FORMATS = {
     "float4e2m1": ("mxfp4", torch.uint8),
     "uint4": ("int4", torch.int32),
 }
+ACTIVATIONS = set()
+"""Of each GEMM: the format, the mode, and in FP8 the columns that share a scale and whether those are transposed."""
 
 
 @part_of("humming.layer")
@@ -169,8 +219,12 @@ def HummingLayer(  # noqa: N802
         inputs, input_scale, valid_shape_m, compute_config, tuning_config, top_k=1, sorted_ids=None, expert_ids=None,
         num_tokens_padded=None, expert_layout=None,
     ):  # fmt: skip
-        assert (input_scale is not None) == (input_config is not None)
-        if json.loads(compute_config)["gemm_type"] == "indexed":
+        compute = json.loads(compute_config)
+        is_transposed = compute["use_m_major_input_scale"]
+        assert input_scale == (input_config and (input_config["group_size"], is_transposed))
+        assert json.loads(tuning_config)["use_tma_as"] == is_transposed
+        ACTIVATIONS.add((format, compute["gemm_type"], input_scale))
+        if compute["gemm_type"] == "indexed":
             assert num_tokens_padded == json.loads(tuning_config)["block_shape"][0]
             return _grouped(inputs[sorted_ids // top_k], state["plain"], expert_ids)
         return _grouped(inputs, state["plain"], torch.repeat_interleave(expert_layout.diff()))
@@ -187,21 +241,24 @@ def HummingLayer(  # noqa: N802
 
     layer = _noting("humming.layer", "HummingLayer.forward", forward)
     layer.locks, layer.load_state_dict, layer.transform = None, state.update, transform
-    layer.humming_config = SimpleNamespace(height=shape_k, has_scale=input_config is not None)
+    layer.humming_config = SimpleNamespace(height=shape_k, inputs=input_config)
     return layer
 
 
 @part_of("humming.tune")
-def get_heuristics_config(layer_config, gemm_type):
-    return [[0, 4, {"block_shape": [8]}], [4, 2**30, {"block_shape": [layer_config.height]}]]
+def get_heuristics_config(layer_config, shape_m, gemm_type, use_m_major_input_scale):
+    return {"block_shape": [layer_config.height + shape_m], "use_tma_as": use_m_major_input_scale}
 
 
 @part_of("humming.forward")
-def may_process_input(config, inputs, activation_type=None, activation_impl=None, layout=None, scatter_idx=None):
+def may_process_input(
+    config, inputs, m_major_scale, activation_type=None, activation_impl=None, layout=None, scatter_idx=None
+):
     if layout == "scatter":
         inputs = inputs[scatter_idx.flatten().argsort() // scatter_idx.shape[1]]
     inputs = _swiglu(*inputs.chunk(2, 1)) if activation_type == "binary_split" else inputs
-    return inputs, torch.ones(1) if config.has_scale else None, None
+    scales = config.inputs and (config.inputs["group_size"], m_major_scale)
+    return (inputs, scales, None) if scales and scales[0] else (inputs, None, scales)
 
 
 @part_of(f"{LAYERS}.fused_moe.moe_align_block_size")

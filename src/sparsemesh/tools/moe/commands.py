@@ -117,7 +117,10 @@ def bench_moe(
     part: Annotated[list[Part] | None, typer.Option(help="With --format. Repeatable. Default: all.")] = None,
     tokens: Annotated[
         str | None,
-        typer.Option(metavar="COUNTS", help="With --format, forward's. Default: 1,16,256, and except in FP8 4096."),
+        typer.Option(
+            metavar="COUNTS",
+            help="With --format: forward's, by default 1,16,256 and mostly 4096. Training's if it is the only --part.",
+        ),
     ] = None,
     only: Annotated[Stage | None, typer.Option(help="With --format. Default: compile side by side, then time.")] = None,
     timeout: TimeoutOption = STEP_SECONDS,

@@ -124,6 +124,44 @@ def test_by_default_each_peer_runs_at_its_least_sizes_and_in_whole_tiles():
     assert list(sizes("qwen3-30b, nf4, T=8192, training")) == ["sparsemesh", "our bfloat16"]
 
 
+def test_the_peers_for_fp8_activations_join_only_where_we_round_too():
+    def peers(format, fp8):
+        (row,) = rows.plan_rows([format], ["gpt-oss-20b"], [rows.Part.forward], list(PEERS), [4096], fp8)
+        return {each.name: each.layer.model_width for each in row.entrants if each.name not in rows.OWN}
+
+    def joined(format):
+        return dict(peers(format, True).items() - peers(format, False).items())
+
+    def with_padded(widths):
+        return widths | {name + rows.PADDED: 3072 for name in widths}
+
+    assert joined("fp8") == with_padded({"deepgemm": 2944, "humming-a8-tma": 2944})
+    by_row = {"humming-a8": 2880, "humming-a8-grouped": 2880}
+    assert joined("mxfp4") == with_padded(by_row | {"humming-a8-128": 2944, "humming-a8-tma": 2944})
+
+
+@pytest.mark.parametrize(("parts", "expected"), [(["training"], [16, 8192]), (["forward", "training"], [4096])])
+def test_tokens_are_trainings_where_that_is_the_only_part(parts, expected):
+    planned = rows.plan_rows(["fp8"], ["deepseek-v3-ep8"], list(map(rows.Part, parts)), [], [16, 8192], fp8=True)
+    assert [row.tokens for row in planned if row.is_training] == expected
+
+
+def test_with_fp8_activations_the_tables_sum_up_each_token_count_and_show_the_gain_in_training():
+    def row(tokens, phase, **times):
+        shape = {"workload": "toy", "format": "fp8" + rows.WITH_FP8, "tokens": tokens, "backward": phase != "forward"}
+        records = {name: {phase: {"ms": ms, "spread": 0}} for name, ms in ({"sparsemesh": 1} | times).items()}
+        return {"shape": shape, "floor_ms": 0.5, "implementations": records}
+
+    found = [row(tokens, "forward", deepgemm=ms) for tokens, ms in ((1, 0.5), (9, 2), (1, 2), (9, 8))]
+    found.append(row(9, "forward_backward", **{rows.PLAIN: 1.5}))
+    _, race, training = quantized_tables({"workloads": dict(enumerate(found))})
+    assert dict(each[:2] for each in race.rows[5:]) == {
+        "geometric mean": "2.00", "geometric mean at T=1": "1.00", "geometric mean at T=9": "4.00",
+        "least": "0.50", "least at T=1": "0.50", "least at T=9": "2.00",
+    }  # fmt: skip
+    assert [each[-1] for each in training.rows] == ["bfloat16 / quantized", "1.50"]
+
+
 def test_the_tables_take_each_rows_best_peer_and_show_what_is_lost_or_missing():
     def row(tokens, **times):
         times = {"sparsemesh": 2, "our Triton": 1, **times}

@@ -12,7 +12,7 @@ import torch
 
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.quantized import steps
-from sparsemesh.tools.moe.quantized.peers import vllm_triton
+from sparsemesh.tools.moe.quantized.peers import deepgemm, vllm_triton
 from sparsemesh.tools.moe.quantized.peers.table import PEERS
 from sparsemesh.tools.moe.quantized.rows import Entrant, Row
 
@@ -28,8 +28,8 @@ def statuses(monkeypatch):
     monkeypatch.setattr(vllm_triton, "_CALLS", 1)
     found = {}
     for name, peer in PEERS.items():
-        for format in peer.formats:
-            row = Row("toy", Layer(256, 128, 3, 2, format=format.replace("bfloat16", "")), 5, False, ())
+        for format in peer.formats + peer.fp8_formats:
+            row = Row("toy", Layer(384, 128, 3, 2, format=format.replace("bfloat16", "")), 5, False, ())
             steps.begin(row, CPU)
             record = steps.enter(row, Entrant(name, row.layer, peer.load), False, CPU)
             found[name, format] = record.get("reason", record["status"])
@@ -41,6 +41,14 @@ def test_each_peer_computes_the_layer_on_its_stand_ins(statuses):
     *tried, chosen = serving_peers.FORCED[-4:]
     assert [config and config["BLOCK_SIZE_N"] for config in tried] == [None, 64, 128]
     assert chosen in tried
+    in_mxfp4 = {(mode, scales) for format, mode, scales in serving_peers.ACTIVATIONS if format == "mxfp4" and scales}
+    by_row = {(mode, (0, False)) for mode in ("indexed", "grouped_contiguous")}
+    assert in_mxfp4 == by_row | {("indexed", (128, False)), ("grouped_contiguous", (128, True))}
+
+
+def test_deepgemms_sum_takes_one_call_where_vllm_allows_it():
+    assert deepgemm._spans(3072) == [slice(0, 3072)]
+    assert deepgemm._spans(2944) == [slice(0, 2048), slice(1920, 2944)]
 
 
 def test_vllm_also_tries_its_tables_of_the_other_hopper_gpus(tmp_path):
@@ -72,7 +80,7 @@ def real_signature(module, name):
 @pytest.mark.skipif(not all(ROOTS.values()), reason="needs the source of vllm and humming-kernels on the path")
 @pytest.mark.usefixtures("statuses")
 def test_every_call_fits_the_real_function():
-    assert len({call[:2] for call in serving_peers.CALLS}) == 21
+    assert len({call[:2] for call in serving_peers.CALLS}) == 26
     for module, name, positional, keywords in serving_peers.CALLS:
         bound = real_signature(module, name).bind(*positional, **{each: each for each in keywords})
         assert list(bound.arguments) == list(bound.arguments.values()), name

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from sparsemesh.tools.bench.report import OURS, Record, Table, with_spread
 from sparsemesh.tools.moe.quantized.peers.table import OPENAI
-from sparsemesh.tools.moe.quantized.rows import OWN, PLAIN, TRITON
+from sparsemesh.tools.moe.quantized.rows import OWN, PLAIN, TRITON, WITH_FP8
 from sparsemesh.tools.moe.report import BEST
 
 _FORWARD, _TRAINING = "forward", "forward_backward"
@@ -13,6 +13,10 @@ _FORWARD, _TRAINING = "forward", "forward_backward"
 
 def _label(row: Record) -> str:
     return f"{row['shape']['workload']}, T={row['shape']['tokens']}"
+
+
+def _is_rounded(row: Record) -> bool:
+    return bool(row["shape"]["format"].endswith(WITH_FP8))
 
 
 def _times(row: Record, phase: str) -> dict[str, float]:
@@ -32,11 +36,11 @@ def _shown(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}"
 
 
-def _summary(ratios: Sequence[float | None], width: int) -> list[list[str]]:
+def _summary(ratios: Sequence[float | None], width: int, scope: str = "") -> list[list[str]]:
     """Rows whose second cell sums up a column. They say so if some of it is missing."""
     if len(known := [ratio for ratio in ratios if ratio is not None]) < 2:
         return []
-    of = "" if len(known) == len(ratios) else f" of {len(known)} in {len(ratios)} rows"
+    of = scope + ("" if len(known) == len(ratios) else f" of {len(known)} in {len(ratios)} rows")
     cells = [[f"geometric mean{of}", _shown(geometric_mean(known))], [f"least{of}", _shown(min(known))]]
     return [row + [""] * (width - 2) for row in cells]
 
@@ -57,7 +61,13 @@ def _race(title: str, rows: Sequence[Record], ours: str, prefix: str = "") -> Ta
             floor = [f"{1e3 * row['floor_ms']:.1f}", _shown(times[ours] / row["floor_ms"])]
         cells = [_shown(ratio), outcome, best or "", f"{len(timed)} of {len(asked)}"]
         body.append([_label(row), *cells, _cell(row, ours, _FORWARD, 1, 1e3), *floor])
-    return Table(title, [heading, *body, *_summary(ratios, len(heading))])
+    summary = _summary(ratios, len(heading))
+    if _is_rounded(rows[0]):  # FP8 units help only with many tokens, which one mean would hide.
+        counts = [row["shape"]["tokens"] for row in rows]
+        for count in dict.fromkeys(counts) if len(set(counts)) > 1 else ():
+            at_count = [ratio for ratio, each in zip(ratios, counts, strict=True) if each == count]
+            summary += _summary(at_count, len(heading), f" at T={count}")
+    return Table(title, [heading, *body, *summary])
 
 
 def _forward_tables(format: str, rows: Sequence[Record]) -> Iterator[Table]:
@@ -69,17 +79,21 @@ def _forward_tables(format: str, rows: Sequence[Record]) -> Iterator[Table]:
         yield _race(f"Forward in {format} on our Triton kernels, against OpenAI's", forced, TRITON, OPENAI)
 
 
-def _training_table(rows: Sequence[Record]) -> Table:
+def _training_table(rows: Sequence[Record], is_rounded: bool) -> Table:
+    """Decoding weights costs time, and FP8 activations are meant to save it, so their ratios are opposite."""
+    ratio, name_of = (PLAIN, OURS) if is_rounded else (OURS, PLAIN), {OURS: "quantized", PLAIN: "bfloat16"}
     body = [
         [
             f"{_label(row)}, {row['shape']['format']}",
             *(_cell(row, name, _TRAINING, 2, 1) for name in (OURS, PLAIN)),
-            _shown(_ratio(_times(row, _TRAINING), OURS, PLAIN)),
+            _shown(_ratio(_times(row, _TRAINING), *ratio)),
         ]
         for row in rows
+        if _is_rounded(row) == is_rounded
     ]
-    heading = ["workload", "quantized", "bfloat16", "quantized / bfloat16"]
-    return Table("Our forward+backward on frozen matrices, median ms (spread)", [heading, *body])
+    heading = ["workload", *name_of.values(), " / ".join(name_of[name] for name in ratio)]
+    title = f"Our forward+backward on frozen matrices{WITH_FP8 * is_rounded}, median ms (spread)"
+    return Table(title, [heading, *body])
 
 
 def quantized_tables(result: Record) -> list[Table]:
@@ -89,4 +103,5 @@ def quantized_tables(result: Record) -> list[Table]:
     for row in result["workloads"].values():
         (training if row["shape"]["backward"] else by_format.setdefault(row["shape"]["format"], [])).append(row)
     tables = [table for format, rows in by_format.items() for table in _forward_tables(format, rows)]
-    return [table for table in (*tables, _training_table(training)) if table.rows[1:]]
+    tables += [_training_table(training, is_rounded) for is_rounded in (False, True)]
+    return [table for table in tables if table.rows[1:]]

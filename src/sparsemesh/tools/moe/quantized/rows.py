@@ -23,7 +23,7 @@ from sparsemesh.tools.moe.workloads import LORA_WORKLOADS
 TRITON, PLAIN, UNROUNDED = "our Triton", "our bfloat16", "ours without FP8"
 OWN = (OURS, TRITON, PLAIN, UNROUNDED)
 """Those that are held to the accuracy rule. All others are peers."""
-PADDED = ", padded"
+PADDED, WITH_FP8 = ", padded", " with FP8 activations"
 _COUNTS = (1, 16, 256, 4096)
 TOKENS = {"fp8": _COUNTS[:3], "mxfp4": _COUNTS, "int4": _COUNTS, "nf4": (), BFLOAT16: _COUNTS}
 """Forward's, by default. No peer takes NF4, and at 4096 tokens FP8 activations are another class of arithmetic."""
@@ -61,7 +61,7 @@ class Row(NamedTuple):
     @property
     def format(self) -> str:
         """As the options have it."""
-        return (self.layer.format or BFLOAT16) + " with FP8 activations" * self.layer.fp8
+        return (self.layer.format or BFLOAT16) + WITH_FP8 * self.layer.fp8
 
     def __str__(self) -> str:
         return f"{self.workload}, {self.format}, T={self.tokens}{', training' * self.is_training}"
@@ -87,7 +87,7 @@ def _on_triton(gate_up: Any, down: Any) -> Implementation:
 
 
 def _forward_entrants(layer: Layer, parts: Collection[Part], peers: Sequence[str]) -> tuple[Entrant, ...]:
-    found = [Entrant(OURS, layer, _as_chosen)]
+    found, peers = [Entrant(OURS, layer, _as_chosen)], [name for name in peers if PEERS[name].takes(layer)]
     if fp8 := layer.fp8:
         layer = replace(layer, fp8=False)
         found.append(Entrant(UNROUNDED, layer, _as_chosen))
@@ -96,8 +96,8 @@ def _forward_entrants(layer: Layer, parts: Collection[Part], peers: Sequence[str
     elif Part.forward not in parts:
         return ()
     for name in peers:
-        if (layer.format or BFLOAT16) in (peer := PEERS[name]).formats and (Part.forward in parts or name == OPENAI):
-            load = peer.load if peer.is_installed else None
+        if Part.forward in parts or name == OPENAI:
+            load = peer.load if (peer := PEERS[name]).is_installed else None
             found += [Entrant(name + PADDED * at, each, load, peer.bound) for at, each in enumerate(peer.layers(layer))]
     return tuple(found)
 
@@ -106,8 +106,8 @@ def plan_rows(
     formats: Sequence[str], workloads: Sequence[str], parts: Collection[Part], peers: Sequence[str],
     tokens: Sequence[int] | None = None, fp8: bool = False,
 ) -> list[Row]:  # fmt: skip
-    """Those of one layer follow each other, and so share its weights."""
-    rows = []
+    """Those of one layer follow each other, and so share its weights. `tokens` are forward's, if that runs."""
+    rows, training_tokens = [], tokens if set(parts) == {Part.training} else None
     for format in formats:
         for name in workloads:
             plain, most = LORA_WORKLOADS[name].layer, LORA_WORKLOADS[name].tokens
@@ -117,5 +117,5 @@ def plan_rows(
                 rows += [Row(name, layer, count, False, entrants) for count in tokens or counts]
             if Part.training in parts and layer.format:
                 both = Entrant(OURS, layer, _as_chosen), Entrant(PLAIN, plain, _as_chosen)
-                rows.append(Row(name, layer, most, True, both))
+                rows += [Row(name, layer, count, True, both) for count in training_tokens or [most]]
     return rows

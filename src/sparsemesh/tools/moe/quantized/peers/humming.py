@@ -1,12 +1,15 @@
 """Humming's GEMMs in both of their modes for experts, with vLLM's kernels for the sort and the sum."""
 
 import json
+from enum import Enum, auto
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsemesh.moe.quantized.activations import BLOCK
 from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.tools.moe.peers import Implementation
 from sparsemesh.tools.moe.quantized.peers.vllm_layers import layers
@@ -24,13 +27,25 @@ _SILU = (
 SWIGLU = {"activation_type": "binary_split", "activation_impl": f"{_SILU}(a) * b"}
 
 
+class Scales(Enum):
+    """Those of FP8 activations."""
+
+    usual = auto()
+    """As vLLM has them: one for 128 columns beside FP8 weights, and one for a whole row beside 4-bit weights."""
+    by_block = auto()
+    """One for 128 columns."""
+    transposed = auto()
+    """The same with the rows innermost, which the grouped GEMMs load by TMA."""
+
+
 class _Gemm:
     """One matrix of every expert, repacked, and padded as vLLM has Humming pad it."""
 
-    def __init__(self, weight: QuantizedWeight, mode: str, fp8_activations: bool) -> None:
+    def __init__(self, weight: QuantizedWeight, mode: str, fp8: Scales | None) -> None:
         (experts, rows, columns), (height, width) = weight.shape, weight.block
         codes = _CODES[weight.format] | {"group_size": width} | ({"group_size_n": height} if height > 1 else {})
-        inputs = {"dtype": "float8e4m3", "group_size": width} if fp8_activations else None
+        group = 0 if fp8 == Scales.usual and weight.format != "fp8" else BLOCK
+        inputs = {"dtype": "float8e4m3", "group_size": group} if fp8 else None
         with weight.device:
             self._layer = import_module("humming.layer").HummingLayer(
                 shape_n=rows, shape_k=columns, weight_config=codes, input_config=inputs, pad_n_to_multiple=256,
@@ -40,26 +55,28 @@ class _Gemm:
         state = {"weight": weight.data.view(torch.int32), "weight_scale": scales, "locks": self._layer.locks}
         self._layer.load_state_dict(state)
         self._layer.transform()
-        self._process = import_module("humming.forward").may_process_input
-        self._tilings = import_module("humming.tune").get_heuristics_config(self._layer.humming_config, gemm_type=mode)
-        self._compute = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": mode})
+        config, is_transposed = self._layer.humming_config, fp8 == Scales.transposed
+        self._process = partial(import_module("humming.forward").may_process_input, config, m_major_scale=is_transposed)
+        options = {"gemm_type": mode, "use_m_major_input_scale": is_transposed}
+        self._choose = partial(import_module("humming.tune").get_heuristics_config, config, **options)
+        self._compute = json.dumps({"use_batch_invariant": False, "use_f16_accum": False, **options})
 
     def tiling(self, rows: int) -> Any:
-        """Its own choice. Given the whole list, it would compile the kernels for every other count too."""
-        return next(tiling for fewest, most, tiling in self._tilings if fewest < rows <= most)
+        """Its own choice. Its list for all counts takes seconds to make, and it would compile all their kernels."""
+        return self._choose(shape_m=rows)
 
     def __call__(self, inputs: Tensor, rows: int, before: dict[str, Any], **routing: Any) -> Any:
-        inputs, by_group, by_token = self._process(self._layer.humming_config, inputs, **before)
+        inputs, by_group, by_token = self._process(inputs, **before)
         configs = {"compute_config": self._compute, "tuning_config": json.dumps(self.tiling(rows))}
         scale = by_token if by_group is None else by_group
         return self._layer(inputs, input_scale=scale, valid_shape_m=rows, **configs, **routing)
 
 
-def indexed(gate_up: QuantizedWeight, down: QuantizedWeight, fp8_activations: bool = False) -> Implementation:
+def indexed(gate_up: QuantizedWeight, down: QuantizedWeight, fp8: Scales | None = None) -> Implementation:
     """VLLM's default, in which the GEMMs gather and scatter the rows."""
     align = layers("fused_moe.moe_align_block_size").moe_align_block_size
     add_up = layers("fused_moe.moe_fused_mul_sum").moe_fused_mul_sum
-    first, second = (_Gemm(each, "indexed", fp8_activations) for each in (gate_up, down))
+    first, second = (_Gemm(each, "indexed", fp8) for each in (gate_up, down))
 
     def sort(indices: Tensor, height: int) -> dict[str, Tensor]:
         slots, experts, count = align(indices, height, down.shape[0])
@@ -76,10 +93,10 @@ def indexed(gate_up: QuantizedWeight, down: QuantizedWeight, fp8_activations: bo
     return layer
 
 
-def grouped(gate_up: QuantizedWeight, down: QuantizedWeight, fp8_activations: bool = False) -> Implementation:
+def grouped(gate_up: QuantizedWeight, down: QuantizedWeight, fp8: Scales | None = None) -> Implementation:
     """The rows are copied into expert order first."""
     permutes = layers("fused_moe.moe_permute_unpermute")
-    first, second = (_Gemm(each, "grouped_contiguous", fp8_activations) for each in (gate_up, down))
+    first, second = (_Gemm(each, "grouped_contiguous", fp8) for each in (gate_up, down))
 
     def layer(x: Tensor, indices: Tensor, weights: Tensor, *_: object) -> Tensor:
         # Humming moves the rows itself, so vLLM's sort gets the narrowest ones that it takes.

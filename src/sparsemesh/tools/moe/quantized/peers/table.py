@@ -6,10 +6,12 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from sparsemesh.moe.quantized.activations import BLOCK
 from sparsemesh.tools.moe.bench import PEER_BOUND
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.peers import Implementation
-from sparsemesh.tools.moe.quantized.peers import humming, marlin, vllm_triton
+from sparsemesh.tools.moe.quantized.peers import deepgemm, humming, marlin, vllm_triton
+from sparsemesh.tools.moe.quantized.peers.humming import Scales
 
 Load = Callable[[Any, Any], Implementation]
 """From `gate_up` and `down`. It is sent to other processes, so it must pickle."""
@@ -32,6 +34,12 @@ class Peer(NamedTuple):
     multiples: tuple[int, int] = (32, 32)
     """Of H and of I. vLLM rounds a layer up to these for it."""
     bound: float = PEER_BOUND
+    fp8_formats: tuple[str, ...] = ()
+    """Those in which it runs only where we round the activations to FP8 too."""
+
+    def takes(self, layer: Layer) -> bool:
+        """Whether it runs in that layer's rows."""
+        return (layer.format or BFLOAT16) in self.formats + self.fp8_formats * layer.fp8
 
     @property
     def is_installed(self) -> bool:
@@ -56,16 +64,28 @@ def _openai(gate_up: Any, down: Any) -> Implementation:
 
 
 _HUMMING = ("humming", "vllm")
+
+
+def _humming_a8(mode: Callable[..., Implementation], scales: Scales, *only_with_fp8: str) -> Peer:
+    load = partial(mode, fp8=scales)
+    if scales == Scales.usual:
+        return Peer(load, ("fp8",), _HUMMING, bound=_FP8_BOUND, fp8_formats=only_with_fp8)
+    return Peer(load, (), _HUMMING, (BLOCK, BLOCK), _FP8_BOUND, only_with_fp8)
+
+
 PEERS = {
     # First, since the driver takes longest over its kernels, which ship as PTX.
     "marlin": Peer(marlin.load, ("mxfp4", "int4"), multiples=WIDEST),
+    "deepgemm": Peer(deepgemm.load, (), bound=_FP8_BOUND, fp8_formats=("fp8",)),
     "humming": Peer(humming.indexed, ("mxfp4", "int4", "fp8"), _HUMMING),
     "humming-grouped": Peer(humming.grouped, ("mxfp4", "int4"), _HUMMING),
-    "humming-a8": Peer(partial(humming.indexed, fp8_activations=True), ("fp8",), _HUMMING, bound=_FP8_BOUND),
-    "humming-a8-grouped": Peer(partial(humming.grouped, fp8_activations=True), ("fp8",), _HUMMING, bound=_FP8_BOUND),
+    "humming-a8": _humming_a8(humming.indexed, Scales.usual, "mxfp4"),
+    "humming-a8-grouped": _humming_a8(humming.grouped, Scales.usual, "mxfp4"),
+    "humming-a8-128": _humming_a8(humming.indexed, Scales.by_block, "mxfp4"),
+    "humming-a8-tma": _humming_a8(humming.grouped, Scales.transposed, "fp8", "mxfp4"),
     "vllm": Peer(vllm_triton.load, (BFLOAT16,)),
     "vllm-a8": Peer(vllm_triton.load, ("fp8",), bound=_FP8_BOUND),
     OPENAI: Peer(_openai, ("mxfp4",), multiples=(32, 64)),
 }
-"""Those with "a8" in their names round the activations to FP8."""
+"""DeepGEMM and those with "a8" in their names round the activations to FP8."""
 PACKAGES = ("vllm", "humming-kernels")
