@@ -45,6 +45,10 @@ _OURS = [f"{_COMPILE} {name}" for name in WORKLOADS]
 _PEERS = ("sonic-moe", "liger-kernel")
 _LORA, _LORA_PEERS = "moe --lora 16 --lora 64 --eager --narrow-peers", ("unsloth-zoo", "axolotl")
 _FORMATS = "moe --format mxfp4 --format int4 --format fp8 --format nf4"
+_FP8_PEERS = ("deepgemm", "humming-a8", "humming-a8-grouped", "humming-a8-128", "humming-a8-tma", "vllm-a8")
+_FP8 = "moe --fp8 --format fp8 --format mxfp4"
+_FP8_FORWARD = " --peer ".join([f"{_FP8} --part forward --tokens 256,4096", *_FP8_PEERS])
+_FP8_TRAINING = f"{_FP8} --part training --tokens 8192 --workload deepseek-v3-ep8 --workload mixtral"
 _QLORA = {
     "gpt-oss": "--model gpt-oss-120b-shape --format mxfp4 --seq-len 4096 --attention flex_attention",
     "qwen3": "--model qwen3-30b-shape --format mxfp4 --seq-len 2048",
@@ -70,6 +74,8 @@ RECIPES = {
     "lora-model-h100": Recipe(_bench("model --lora 16 --layers 32"), packages=["peft"]),
     "lora-model-h200": Recipe(_bench("model --lora 16"), packages=["peft"]),
     **{f"quantized-{gpu}": Recipe(_bench(_FORMATS), packages=("vllm", "humming-kernels")) for gpu in GPUS},
+    **{f"fp8-forward-{gpu}": Recipe(_bench(_FP8_FORWARD), packages=("vllm", "humming-kernels")) for gpu in GPUS},
+    **{f"fp8-training-{gpu}": Recipe(_bench(_FP8_TRAINING)) for gpu in GPUS},
     **{
         f"qlora-{name}-{gpu}": Recipe(_bench(f"model --lora 8 --batch-size 1 {options}"), packages=["peft"])
         for name, options in _QLORA.items()
