@@ -10,6 +10,7 @@ from kept import interface
 
 from sparsemesh import MoE, sim
 from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 from sparsemesh.sim.mesh.files import to_document
 from sparsemesh.tools.op import tunables
 
@@ -65,5 +66,15 @@ def test_a_stored_topology_opens_whole():
 def test_a_stored_checkpoint_computes_what_it_did():
     stored = torch.load(STORED / "moe.pt")
     layer = MoE(*stored["sizes"], **stored["options"])
+    layer.load_state_dict(stored["state"])
+    torch.testing.assert_close(layer(stored["x"]), stored["out"])
+
+
+@pytest.mark.usefixtures("plain_cpu")
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+def test_a_stored_quantized_checkpoint_computes_what_it_did(format):
+    """Its matrices end in short blocks, and neighbouring blocks have different scales."""
+    stored = torch.load(STORED / f"moe-{format}.pt")
+    layer = MoE(*stored["sizes"], **stored["options"]).quantize(format)
     layer.load_state_dict(stored["state"])
     torch.testing.assert_close(layer(stored["x"]), stored["out"])
