@@ -104,6 +104,19 @@ def test_gradients_of_more_items_than_sms_with_ragged_heads_and_empty_tiles(
     assert [each.source.path.stem for each in launches] == ["attend", *kernels]
 
 
+def test_a_last_wave_splits_its_lists_and_dq_repeats(force, launches, monkeypatch):
+    """Of the first query's four splits, the second has no key at all."""
+    force(ATTEND, WHOLE)
+    force(GRADIENT, "hopper")
+    real = backward_plans.attend_backward
+    monkeypatch.setattr(backward_plans, "attend_backward", lambda *given: real(*given[:2], given[2]._replace(sms=8)))
+    q, kv, indices = attention(1, 2, 40, 576, 700, 520, torch.bfloat16)
+    indices[0, 0, 64:128] = indices[0, 0, 320:384] = -1
+    found = assert_attention_right(q, kv + 2, indices, value_dim=512)
+    assert launches[1].blocks == 8
+    assert torch.equal(assert_attention_right(q, kv + 2, indices, value_dim=512)["dq"], found["dq"])
+
+
 @pytest.mark.parametrize("heads", [128, 130])
 def test_gradients_in_pages(force, launches, heads):
     force(ATTEND, WHOLE)
@@ -253,6 +266,7 @@ OMISSIONS = {
     "the correction of dq": ("FUSED_KERNEL", _differentiate, "correct(part, means[panel], misses);"),
     "the wait for the KV role": ("FUSED_KERNEL", _differentiate, "    outbox.wait_until_ready();\n"),
     "the wait for free keys": ("FUSED_KERNEL", _differentiate, "sync_two_warpgroups();  // The keys are free."),
+    "the wait for half the keys": ("FUSED_KERNEL", _differentiate, "    wgmma_wait<1>();\n"),
     "the wait for an empty stage of keys": ("KERNEL", _score, "shared.empty[stage].wait(step / STAGES - 1);"),
 }  # fmt: skip
 

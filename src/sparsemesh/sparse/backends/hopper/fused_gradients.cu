@@ -18,9 +18,25 @@ struct QueryRole {
   Pace pace;
   Outbox outbox{shared};
 
+  // Adds the tile before to dq, and gathers each half of this one as soon as its rows are free.
+  __forceinline__ void replace_keys(const Tile& tile, QueryGradient& grad_q) {
+    auto offset = [&](Place place) { return place.offset(job.lists.page_vectors, job.lists.row_vectors); };
+    u32 upper = offset(tile.upper), lower = offset(tile.lower);
+    auto copy = [&](int first) {
+      copy_rows<QUERY_THREADS>(shared.keys, job.lists.kv, upper, lower, first + 32, PANELS, first);
+    };
+    if (outbox.count > 0) {
+      grad_q.add_tile(shared, group, [&] { sync_two_warpgroups(), copy(0); });
+      sync_two_warpgroups();  // The keys are free.
+    } else {
+      copy(0);
+    }
+    copy(32);
+  }
+
   __forceinline__ void take_tile(const Tile& tile, QueryGradient& grad_q) {
     u32 progress = pace.reach(tile.number);
-    copy_keys<QUERY_THREADS>(shared.keys, job.lists, tile);
+    replace_keys(tile, grad_q);
     u32 upper = tile.upper.offset(job.page_rows, 1), lower = tile.lower.offset(job.page_rows, 1);
     u32 target = threadIdx.x < 32 ? upper : lower;
     grad_q.count += __popcll(tile.found);
@@ -35,8 +51,6 @@ struct QueryRole {
     if (threadIdx.x < KEYS) shared.targets[threadIdx.x] = row;
     logits.differentiate(shared, group, job.scale);
     outbox.send();
-    grad_q.add_tile(shared, group);
-    sync_two_warpgroups();  // The keys are free.
   }
 
   __forceinline__ void run() {
@@ -46,6 +60,7 @@ struct QueryRole {
     QueryGradient grad_q;
     auto take = [&](const Tile& tile) { take_tile(tile, grad_q); };
     for_each_tile<KEYS>(job.lists, item.query(), item.split(), item.splits(), lane(), take);
+    if (outbox.count > 0) grad_q.add_tile(shared, group, [] {});
     pace.reach(ceil_div(job.lists.k, KEYS));
     outbox.close();
     if (item.splits() == 1 || grad_q.merge_splits(job, item, shared)) grad_q.write(job, item, shared, group);

@@ -5,7 +5,8 @@
 #include "fused_storage.cuh"
 
 struct KvRole {
-  static constexpr int ROUND = 1;  // steps whose addresses differ by constants
+  // In a round of steps the addresses differ by constants. Moving a pointer on must wait until its addition has left.
+  static constexpr int ROUND = 5;
   static_assert((2 * VALUE_PANELS - 1) % ROUND == 0);
 
   const Fused& job;
@@ -53,7 +54,9 @@ struct KvRole {
         for (int at = 0; at < ROUND; ++at) scatter.add(32 * at), start(step + at), finish(scatter);
       }
 #pragma unroll 1
-      for (u32 step = 0; step < 2 * HAS_ROPE; ++step, scatter.advance(32)) scatter.add(0), start(step, true), finish(scatter);
+      for (u32 step = 0; step < 2 * HAS_ROPE; ++step, scatter.advance(32)) {
+        scatter.add(0), start(step, true), finish(scatter);
+      }
       scatter.add(0);
     }
   }

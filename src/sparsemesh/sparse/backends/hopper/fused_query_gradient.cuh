@@ -9,7 +9,9 @@ struct QueryGradient {
   float sums[4] = {};  // this warpgroup's row of `Shared::sums`
   u32 count = 0;       // of the keys
 
-  __forceinline__ void add_tile(const Shared& shared, int group) {
+  // Calls `halfway` once it has done with the first 32 keys.
+  template <class Halfway>
+  __forceinline__ void add_tile(const Shared& shared, int group, Halfway halfway) {
     u32 grads = in_place(shared.grad_logits.mn_major(0)), keys = in_place(shared.keys[0].mn_major(0));
     u32 own_values = keys + group * OWN_PANELS * WHOLE_PANEL, ropes = keys + VALUE_PANELS * WHOLE_PANEL;
     u32 summed = HAS_ROPE && group ? ropes : grads, ones = in_place(shared.ones.k_major(0));
@@ -20,8 +22,10 @@ struct QueryGradient {
       wgmma<Element, Element, true, true>(value, grads + down, own_values + down, true);
       if (HAS_ROPE) wgmma<Element, Element, true, true>(rope, grads + down, ropes + group * HALF_PANEL + down, true);
       wgmma<Element, Element, true, false>(sums, summed + down, ones, true);
+      if (slice % 2) wgmma_commit();
     }
-    wgmma_commit();
+    wgmma_wait<1>();
+    halfway();
     wgmma_wait();
     fence_accumulator(value), fence_accumulator(sums);
     if constexpr (HAS_ROPE) fence_accumulator(rope);

@@ -70,12 +70,13 @@ void for_each_tile(const Lists& lists, u32 query, u32 number, u32 step, u32 slot
   }
 }
 
-// Starts copying rows, and zeros for NO_ROW and from panel `read` on. Lane l says how many vectors from `base` the rows
-// l and 32 + l begin. Eight of the THREADS copy a row.
+// Starts copying the rows from `begin` up to `rows`, and zeros for NO_ROW and from panel `read` on.
+// Lane l says how many vectors from `base` the rows l and 32 + l begin. Eight of the THREADS copy a row.
 template <int THREADS = 128, int ROWS, int COUNT>
-void copy_rows(Panel<ROWS> (&to)[COUNT], const Element* base, u32 upper, u32 lower, int rows, int read = COUNT) {
+void copy_rows(
+    Panel<ROWS> (&to)[COUNT], const Element* base, u32 upper, u32 lower, int rows, int read = COUNT, int begin = 0) {
 #pragma unroll 1
-  for (int first = 0; first < rows; first += THREADS / 8) {
+  for (int first = begin; first < rows; first += THREADS / 8) {
     int row = first + threadIdx.x / 8, vector = lane() % 8;
     u32 offset = from_lane(first < 32 ? upper : lower, row % 32);
     const Element* from = vectors_after(base, offset == NO_ROW ? 0 : offset + vector);
