@@ -1,15 +1,19 @@
 // From a slab to the 8-bit operand A of an MMA, in registers. FP8 codes stay as they are, and MXFP4's become e5m2.
 //
-// A consumer warp has 32 of the tile's M, which share their scales in every case but MXFP4's forward. A reader is made
-// for one K tile of the slab, and gives it a panel at a time. What its MMAs sum must then be multiplied by `factor`,
-// or if the rows differ by `factors`.
+// A consumer warp has 32 of the tile's M. A reader is made for one K tile of a slab, and gives it a panel at a time.
+// What the MMAs sum must then be multiplied by the reader's `factor`, and go through the panel's `rescale`.
 #pragma once
 #include "slab.cuh"
 
 constexpr int K_STEPS = BLOCK_K / MMA_K;
 
-// By K step. A register has four neighbours along K: of the upper row and the lower, and again 16 further along.
-using PanelFragments = u32[K_STEPS][4];
+struct PanelOperand {
+  // By K step. A register has four neighbours along K: of the upper row and the lower, and again 16 further along.
+  u32 fragments[K_STEPS][4];
+
+  template <int COUNT>
+  void rescale(float (&)[COUNT]) const {}
+};
 
 // Backward's codes lie along M, so `ldmatrix` transposes them, but only in pairs of bytes. Each 16 rows are two
 // matrices, of which a thread gets its four rows in two halves. Half the threads get them swapped, since rows that are
@@ -27,7 +31,6 @@ struct Transposer {
 
 struct Fp8Reader : Transposer {
   using Code = E4m3;
-  static constexpr bool ROWS_DIFFER = false;
   u32 codes;
   float factor;
 
@@ -39,7 +42,9 @@ struct Fp8Reader : Transposer {
     factor = slab.scales[8 * box + (M_MAJOR ? warp % 4 : warp % 2 * 4)];
   }
 
-  __forceinline__ void read(int panel, PanelFragments& a, float (&)[2]) const {
+  __forceinline__ PanelOperand read(int panel) const {
+    PanelOperand operand;
+    auto& a = operand.fragments;
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
       if constexpr (M_MAJOR) {
@@ -51,6 +56,7 @@ struct Fp8Reader : Transposer {
         ldmatrix(a[step], (codes ^ 32 * step) + 16 * panel * SWIZZLE_BYTES);
       }
     }
+    return operand;
   }
 };
 
@@ -68,43 +74,84 @@ struct AsE5m2 {
 
 // Four codes are looked up at once, among the eight magnitudes that their scale allows. `ldmatrix` would give a thread
 // eight neighbours, so it loads its fours one by one.
+//
+// Under a scale from 2^-13 to 2^13, a weight is itself an e5m2. Only a warp that meets another scale takes each row's
+// largest out of the codes, and multiplies it back into the sums.
 struct Mxfp4RowReader : AsE5m2 {
-  static constexpr bool ROWS_DIFFER = true;
-  u32 codes;
-  const unsigned char* scales;
+  static constexpr float factor = 1;
+  static constexpr u32 EACH_BYTE = 0x01010101, USUAL_LARGEST = 127 + 13;
+  u32 codes, scales;
+
+  struct Operand : PanelOperand {
+    bool is_unusual;
+    u32 largest;  // if so: of the upper row, and 16 bits up of the lower
+
+    template <int COUNT>
+    __forceinline__ void rescale(float (&sums)[COUNT]) const {
+      if (!is_unusual) return;
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at) sums[at] *= factor_of(largest >> at / 2 % 2 * 16 & 255);
+    }
+  };
 
   Mxfp4RowReader(const NibbleSlab<Mxfp4>& slab, const Scales& given, int warp, int column, int k_tile) {
     u32 row = 32 * warp + lane() / 4;
     codes = shared_address(slab.codes) + swizzled_place(row, K_STEPS * k_tile) + lane() % 4 * 2;
-    scales = slab.scales_of(given, row, column) + K_STEPS * k_tile;
+    scales = shared_address(slab.scales_of(given, row, column)) + K_STEPS * k_tile;
   }
 
-  __forceinline__ void read(int panel, PanelFragments& a, float (&factors)[2]) const {
+  // A row's four.
+  u32 load_scales(int row) const {
+    u32 first = (SCALES_ALIGNED ? scales : scales & ~3) + row * NibbleSlab<Mxfp4>::PITCH;
+    u32 early = load_shared<u32>(first);
+    return SCALES_ALIGNED ? early : pick_bytes(early, load_shared<u32>(first + 4), 0x3210 + scales % 4 * 0x1111);
+  }
+
+  static u32 byte_of(u32 word, int at) { return pick_bytes(word, 0, 0x4440 + at); }
+
+  // Fills `depths` with those of the four scales of each row.
+  __forceinline__ void find_depths(int panel, u32 (&depths)[2], Operand& operand) const {
+    u32 own[2], too_deep = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int row = 16 * panel + 8 * half;
-      u32 own[K_STEPS], largest = 0;
-#pragma unroll
-      for (int step = 0; step < K_STEPS; ++step) {
-        own[step] = scales[row * NibbleSlab<Mxfp4>::PITCH + step], largest = max(largest, own[step]);
-      }
-      factors[half] = factor_of(largest);
-#pragma unroll
-      for (int at = 0; at < 2 * K_STEPS; ++at) {
-        int step = at / 2, sixteen = at % 2;
-        u32 four = load_two_bytes((codes ^ 16 * step) + row * SWIZZLE_BYTES + 8 * sixteen);
-        u32 depth = depth_of(own[step], largest);
-        u32 negative = pick_bytes((LOW | SIGNS) - depth * 0x04040400, (HIGH | SIGNS) - depth * 0x04040404, four & 0x7777);
-        u32 is_positive = pick_bytes(0x01010101, 0x01010101, four);
-        a[step][2 * sixteen + half] = negative - is_positive * 0x80;
-      }
+      own[half] = load_scales(16 * panel + 8 * half), depths[half] = USUAL_LARGEST * EACH_BYTE - own[half];
+      too_deep |= depths[half] | (depths[half] + (127 - DEEPEST) * EACH_BYTE);
     }
+    operand.is_unusual = __any_sync(ALL_LANES, too_deep & SIGNS), operand.largest = 0;
+    if (!operand.is_unusual) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      u32 largest = depths[half] = 0;
+#pragma unroll
+      for (int step = 0; step < K_STEPS; ++step) largest = max(largest, byte_of(own[half], step));
+#pragma unroll
+      for (int step = 0; step < K_STEPS; ++step) depths[half] += depth_of(byte_of(own[half], step), largest) << 8 * step;
+      operand.largest += largest << 16 * half;
+    }
+  }
+
+  __forceinline__ Operand read(int panel) const {
+    Operand operand;
+    u32 depths[2], ones = EACH_BYTE + threadIdx.y;  // That is 0, but ptxas would load a constant anew for each use.
+    auto& a = operand.fragments;
+#pragma unroll
+    for (int at = 0; at < 4 * K_STEPS; ++at) {
+      int row = 16 * panel + at % 2 * 8;
+      a[at / 4][at % 4] = load_shared<unsigned short>((codes ^ at / 4 * 16) + row * SWIZZLE_BYTES + at / 2 % 2 * 8);
+    }
+    find_depths(panel, depths, operand);
+#pragma unroll
+    for (int at = 0; at < 4 * K_STEPS; ++at) {
+      u32 &four = a[at / 4][at % 4], depth = byte_of(depths[at % 2], at / 4);
+      u32 negative = pick_bytes((LOW | SIGNS) - depth * 0x04040400, (HIGH | SIGNS) - depth * 0x04040404, four & 0x7777);
+      four = negative - pick_bytes(ones, ones, four) * 0x80;  // A negative code picks a zero.
+    }
+    return operand;
   }
 };
 
 // In backward each term has a scale of its own. So the codes are looked up without them, and then lowered bytewise.
 struct Mxfp4ColumnReader : AsE5m2, Transposer {
-  static constexpr bool ROWS_DIFFER = false;
   u32 codes, depths;  // Lane 4 q + s has those of rows 4 q to 4 q + 3 of K step s.
   float factor;
 
@@ -125,7 +172,9 @@ struct Mxfp4ColumnReader : AsE5m2, Transposer {
     depths = pick_bytes(depths, __shfl_xor_sync(ALL_LANES, depths, 2), lane() & 2 ? 0x3276 : 0x5410);
   }
 
-  __forceinline__ void read(int panel, PanelFragments& a, float (&)[2]) const {
+  __forceinline__ PanelOperand read(int panel) const {
+    PanelOperand operand;
+    auto& a = operand.fragments;
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
       u32 words[4];
@@ -144,6 +193,7 @@ struct Mxfp4ColumnReader : AsE5m2, Transposer {
         }
       }
     }
+    return operand;
   }
 };
 

@@ -6,80 +6,95 @@
 #include "fp8_fragments.cuh"
 #include "slab_pipeline.cuh"
 
+// Left to themselves, the warpgroups multiply at the same time, and then both leave the tensor cores idle.
+template <int COUNT>
+constexpr bool TAKES_TURNS = COUNT > 24;
+
 template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
   using Base::gemm, Base::shared, Base::state, Base::slab, Base::tile, Base::warp;
   static_assert(!FP8 || (PANELS == 2 && SCALE_COLUMNS == (Quantized::BITS == 8 ? BLOCK_K : MMA_K)));
 
+  // `turn` is the panel, since both warpgroups have two for each K tile.
   template <int COUNT>
-  __forceinline__ void issue(float (&partial)[COUNT], PanelFragments& a) {
+  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a, int turn) {
     Operand<ElementB, false> b(shared.stages[0].b);
 #pragma unroll
-    for (auto& fragment : a) fence_fragment(fragment);
+    for (auto& fragment : a.fragments) fence_fragment(fragment);
+    if constexpr (TAKES_TURNS<COUNT>) shared.ping_pong.wait(warp / 4, turn);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
       u32 of_b = b.at(state.stage * sizeof(shared.stages[0]), step);
-      wgmma<typename Fp8Operand::Code, ElementB, false>(partial, a[step], of_b, step > 0);
+      wgmma<typename Fp8Operand::Code, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
     }
     wgmma_commit();
+    if constexpr (TAKES_TURNS<COUNT>) shared.ping_pong.pass(warp / 4);
   }
 
-  // Those of this thread's rows of B.
-  template <int COUNT, class Reader>
-  __forceinline__ void load_scales(float (&scales)[COUNT], const Reader& reader) {
+  // Those of this thread's rows of B, times the reader's factor.
+  template <int COUNT>
+  __forceinline__ void load_scales(float (&scales)[COUNT], float factor) {
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
       float4 four = shared.row_scales[state.stage].of_thread(at / 4);
-      scales[at] = at % 4 == 0 ? four.x : at % 4 == 1 ? four.y : at % 4 == 2 ? four.z : four.w;
-      if constexpr (!Reader::ROWS_DIFFER) scales[at] *= reader.factor;
+      scales[at] = factor * (at % 4 == 0 ? four.x : at % 4 == 1 ? four.y : at % 4 == 2 ? four.z : four.w);
     }
+    fence_accumulator(scales);
   }
 
-  template <int COUNT>
+  template <int COUNT, class Panel>
   static __forceinline__ void promote(
-      float (&total)[COUNT], float (&partial)[COUNT], const float (&scales)[COUNT / 2], const float (&factors)[2]) {
+      float (&total)[COUNT], float (&partial)[COUNT], const float (&scales)[COUNT / 2], const Panel& panel) {
     fence_accumulator(partial);
+    panel.rescale(partial);
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      float sum = Fp8Operand::ROWS_DIFFER ? __fmul_rn(partial[at], factors[at / 2 % 2]) : partial[at];
-      total[at] = fmaf(sum, scales[at / 4 * 2 + at % 2], total[at]);
-    }
+    for (int at = 0; at < COUNT; ++at) total[at] = fmaf(partial[at], scales[at / 4 * 2 + at % 2], total[at]);
   }
 
-  // The K tile at `k`.
+  Fp8Operand reader_at(u32 k) const {
+    return {shared.slabs[slab.stage], gemm.scales[0], warp, M_MAJOR ? tile.m : int(k / SLAB_K * SLAB_K), int(k % SLAB_K / BLOCK_K)};
+  }
+
+  // One term of the sum. Its last K tile reads a panel that nobody uses, which spares a branch.
   template <int COUNT>
-  __forceinline__ void multiply(float (&total)[PANELS][COUNT], int k) {
-    constexpr bool READS_AHEAD = COUNT <= 32;  // There is room for the fragments of both panels.
-    int within = k % SLAB_K;
-    if (within == 0) this->acquire_slab();
-    Fp8Operand reader(shared.slabs[slab.stage], gemm.scales[0], warp, M_MAJOR ? tile.m : k - within, within / BLOCK_K);
-    PanelFragments a[PANELS];
-    float partial[COUNT], scales[COUNT / 2], factors[PANELS][2];
-    reader.read(0, a[0], factors[0]);
+  __forceinline__ void multiply(float (&total)[PANELS][COUNT]) {
+    constexpr bool READS_AHEAD = COUNT <= 32;  // There is room for a panel beside the one that the MMAs read.
+    this->acquire_slab();
+    Fp8Operand reader = reader_at(0);
+    auto first = reader.read(0), second = first;
     this->acquire_stage();
-    issue(partial, a[0]);
-    load_scales(scales, reader);
-    if constexpr (READS_AHEAD) reader.read(1, a[1], factors[1]);
-    wgmma_wait();
-    if constexpr (!READS_AHEAD && !Fp8Operand::ROWS_DIFFER) reader.read(1, a[1], factors[1]);
-    promote(total[0], partial, scales, factors[0]);
-    if constexpr (!READS_AHEAD && Fp8Operand::ROWS_DIFFER) reader.read(1, a[1], factors[1]);
-    issue(partial, a[1]);
-    if (within + BLOCK_K == SLAB_K || k + BLOCK_K >= gemm.size_k) this->release_slab();
-    this->release_stage(this->leave_stage());
-    promote(total[1], partial, scales, factors[1]);
+    u32 k = 0;
+#pragma unroll 1
+    do {
+      float partial[COUNT], scales[COUNT / 2];
+      issue(partial, first, 0);
+      load_scales(scales, reader.factor);
+      if constexpr (READS_AHEAD) second = reader.read(1);
+      wgmma_wait();
+      promote(total[0], partial, scales, first);
+      if constexpr (!READS_AHEAD) second = reader.read(1);
+      issue(partial, second, 1);
+      k += BLOCK_K;
+      bool goes_on = k < gemm.size_k, ends_slab = k % SLAB_K == 0;
+      if (ends_slab || !goes_on) this->release_slab();
+      Barrier& empty = this->leave_stage();
+      if (goes_on && ends_slab) this->acquire_slab();
+      if (goes_on) this->acquire_stage();
+      reader = reader_at(k);
+      if constexpr (READS_AHEAD) first = reader.read(0);
+      this->release_stage(empty);
+      promote(total[1], partial, scales, second);
+      if constexpr (!READS_AHEAD) first = reader.read(0);
+    } while (k < gemm.size_k);
   }
 
   template <int N>
   __forceinline__ void mainloop() {
     float total[PANELS][N / 2] = {}, bias[PANELS][2] = {};
 #pragma unroll 1
-    for (int term = 0; term < (M_MAJOR ? gemm.terms : 1); ++term) {
-#pragma unroll 1
-      for (int k = 0; k < gemm.size_k; k += BLOCK_K) multiply(total, u32(k));
-    }
+    for (int term = 0; term < (M_MAJOR ? gemm.terms : 1); ++term) multiply(total);
     this->load_bias(bias);
     this->template finish<N>(total, bias);
   }

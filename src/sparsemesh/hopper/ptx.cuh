@@ -69,9 +69,11 @@ inline int count_arrival(int* counter) {
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-inline u32 load_two_bytes(u32 address) {
+// Of two or four bytes.
+template <class Unsigned>
+u32 load_shared(u32 address) {
   u32 value;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(value) : "r"(address), "n"(8 * int(sizeof(Unsigned))) : "memory");
   return value;
 }
 
