@@ -2,12 +2,14 @@
 
 import copy
 import os
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 from families import tiny
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file
 from sparse_models import GROUPED_MODELS, MODELS, batch, build, needs
 
@@ -40,17 +42,37 @@ def test_the_experts_of_a_layer_may_lie_in_several_files_and_other_models_are_le
     assert reloaded(model, tmp_path / "ours", max_shard_size=3 * expert.nbytes) == []
 
 
+@pytest.mark.parametrize("kind", [needs("deepseek_v4")])
+def test_a_model_that_does_not_ask_for_us_loads_as_in_stock(kind, tmp_path):
+    hf.patch(build(kind))
+    assert any("experts" in name for name in reloaded(build(kind), tmp_path))
+    with pytest.raises(StrictDataclassError, match="layer_types"):
+        transformers.PreTrainedConfig.from_json_file(tmp_path / "config.json")
+
+
+@mock.patch.dict(os.environ)  # Trainer leaves its settings there.
+def train(model, folder, resume=None):
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=2, save_steps=1, learning_rate=1e-2, use_cpu=True, report_to="none"
+    )
+    rows = [{"input_ids": ids, "labels": ids} for ids in batch(length=9)[0]]
+    transformers.Trainer(model, arguments, train_dataset=rows).train(resume)
+    return model.state_dict()
+
+
+WAYS_TO_ASK = {
+    "patched": lambda kind, folder: hf.patch(build(kind)),
+    "loaded": lambda kind, folder: type(build(kind)).from_pretrained(folder, experts_implementation="sparsemesh"),
+}
+
+
 @pytest.mark.newest_only
 @pytest.mark.parametrize("kind", [needs("deepseek_v4")])
-def test_a_resumed_trainer_ends_where_an_unbroken_one_does(kind, tmp_path):
-    def train(name, resume=None):
-        arguments = transformers.TrainingArguments(
-            tmp_path / name, max_steps=2, save_steps=1, learning_rate=1e-2, use_cpu=True, report_to="none"
-        )
-        model, rows = hf.patch(build(kind)), [{"input_ids": ids, "labels": ids} for ids in batch(length=9)[0]]
-        transformers.Trainer(model, arguments, train_dataset=rows).train(resume)
-        return model.state_dict()
-
-    with mock.patch.dict(os.environ):  # Trainer leaves its settings there.
-        unbroken = train("unbroken")
-        torch.testing.assert_close(train("resumed", str(tmp_path / "unbroken" / "checkpoint-1")), unbroken)
+@pytest.mark.parametrize("way", WAYS_TO_ASK)
+def test_a_resumed_trainer_ends_where_an_unbroken_one_does_and_stock_still_refuses(kind, way, tmp_path):
+    build(kind).save_pretrained(tmp_path)
+    ours, checkpoint = partial(WAYS_TO_ASK[way], kind, tmp_path), str(tmp_path / "unbroken" / "checkpoint-1")
+    unbroken = train(ours(), tmp_path / "unbroken")
+    torch.testing.assert_close(train(ours(), tmp_path / "resumed", checkpoint), unbroken)
+    with pytest.raises(StrictDataclassError, match="layer_types"):
+        train(build(kind), tmp_path / "stock", checkpoint)

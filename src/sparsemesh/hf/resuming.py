@@ -4,9 +4,9 @@ A checkpoint has other names than its model, and one tensor for each expert. Lef
 those, and training goes on from their untrained weights.
 """
 
-import json
+import inspect
+import traceback
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,25 +24,41 @@ _UNREADABLE = "deepseek_v4"
 
 
 def watch_resuming() -> None:
-    """Wrap both steps. A model that stock can resume passes through, unless it asks for our experts or is patched."""
+    """Wrap both steps. A model passes through, unless it asks for our experts or is patched."""
     models: Any = PreTrainedModel
     configs: Any = PreTrainedConfig
     load, read = models.load_state_dict, configs.from_json_file.__func__
 
     @wraps(load)
     def load_state_dict(model: Any, *arguments: Any, **named: Any) -> Any:
-        if model.config.model_type != _UNREADABLE and not any(asks(x) or family_of(x) for x in model.modules()):
+        if not _is_ours(model):
             return load(model, *arguments, **named)
         with model.register_load_state_dict_pre_hook(_convert):  # After the hook that decodes quantized weights.
             return load(model, *arguments, **named)
 
     @wraps(read)
     def from_json_file(kind: type, json_file: Any) -> Any:
-        if kind is PreTrainedConfig and json.loads(Path(json_file).read_bytes()).get("model_type") == _UNREADABLE:
-            kind = CONFIG_MAPPING[_UNREADABLE]
+        if kind is PreTrainedConfig and (model := _being_resumed()) is not None and _is_ours(model):
+            kinds = {each.config.model_type for each in model.modules() if isinstance(each, PreTrainedModel)}
+            kind = CONFIG_MAPPING[_UNREADABLE] if _UNREADABLE in kinds else kind
         return read(kind, json_file)
 
     models.load_state_dict, configs.from_json_file = load_state_dict, classmethod(from_json_file)
+
+
+def _is_ours(model: nn.Module) -> bool:
+    return any(asks(each) or family_of(each) for each in model.modules())
+
+
+def _being_resumed() -> nn.Module | None:
+    """The model whose checkpoint `Trainer` is loading further up the stack.
+
+    Wrapping its method would take importing it, which costs seconds and brings in PEFT and datasets.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_qualname == "Trainer._load_from_checkpoint":
+            return frame.f_locals.get("model")
+    return None
 
 
 @torch.no_grad()
