@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from ahead_of_time import CONFIGS
 from menus import printed_by
 
 from sparsemesh import moe
@@ -21,7 +22,7 @@ def compiled(*arguments, triton=""):
     return kernels, summary
 
 
-def using(instruction, kernels, problem="many-rows"):
+def using(instruction, kernels, problem):
     return {k["kernel"] for k in kernels if k["problem"] == problem and instruction in k["tensor_cores"]}
 
 
@@ -36,9 +37,12 @@ def using(instruction, kernels, problem="many-rows"):
 def test_the_kernels_fit_do_not_spill_and_fall_into_few_buckets(arch, instruction, gemms):
     kernels, summary = compiled(arch)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    assert using(instruction, kernels) == gemms
+    assert using(instruction, kernels, "clamped-transposed-lora") - LORA_KERNELS == gemms
     assert {kernel["kernel"] for kernel in kernels if "lora" in kernel["problem"]} >= LORA_KERNELS
     assert [kernel for kernel in kernels if kernel["kernel"] in HOPPER_GEMMS and not kernel["tensor_cores"]] == []
+    for problem, configs in CONFIGS[90].items() if arch == "sm_90" else ():  # None has fallen to its stand-in.
+        is_hoppers = [name in using(instruction, kernels, problem) for name in ("up", "activation_backward")]
+        assert is_hoppers == [str(name).startswith("hopper") for name in configs], problem
     # A new token count compiles nothing unless it changes the config, or the sort from one launch to three.
     assert summary["buckets"] == summary["choices"]
     assert summary["buckets"] <= 7 if arch == "sm_90" else summary["buckets"] == 4

@@ -8,11 +8,13 @@ The menu "sm_120" is the portable one on that GPU, for a small layer.
 import json
 import sys
 from functools import partial
+from unittest import mock
 
 import torch
 import triton
+from triton.runtime.jit import JITFunction
 
-from sparsemesh import LoRA, fused_moe
+from sparsemesh import LoRA, MoEConfig, fused_moe
 from sparsemesh.core import backends
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.moe import dispatch
@@ -31,7 +33,6 @@ from sparsemesh.tools.moe.probe import MoEProbe, Problem
 PROBLEMS = {
     "many-rows": (8192, 2048, 768, 128, 8, {}),
     "float32": (8192, 2048, 768, 128, 8, {"dtype": torch.float32}),
-    "autocast": (8192, 2048, 768, 128, 8, {"autocast": True}),
     "pair": (
         8192,
         4096,
@@ -41,7 +42,8 @@ PROBLEMS = {
         {"activation": "swiglu_softcap", "pair": True, "bias": True, "dtype": torch.float16},
     ),
     "gpt-oss": (8192, 2880, 2880, 32, 4, {"activation": "gpt_oss", "interleaved": True, "flip": True, "bias": True}),
-    "ungated": (8192, 2688, 3712, 128, 6, {"activation": "relu2"}),
+    # Autocast does write its copies of the matrices, so these are small.
+    "ungated-autocast": (512, 384, 640, 8, 6, {"activation": "relu2", "autocast": True}),
     "clamped-transposed-lora": (
         8192,
         2048,
@@ -52,13 +54,41 @@ PROBLEMS = {
     ),
     "odd": (8192, 2047, 2077, 128, 8, {"bias": True}),
 }
-PORTABLE_AS_IT_IS = ("float32", "odd")
-"""They take the one config for awkward layers, which uses nothing that is new in sm_100."""
+USUAL = Layer(*PROBLEMS["many-rows"][1:5])
+CONFIGS = {
+    90: {
+        "pair": ("hopper-32", None),  # Its backward is Triton's, in the tiles that stand in for the largest config.
+        "gpt-oss": ("hopper-128", "hopper-128"),
+        "ungated-autocast": ("hopper-16", "hopper-16"),
+        "odd": ("generic", "generic"),
+    },
+    100: {
+        "many-rows": ("16x128", "16x128"),
+        "pair": ("64x128", "64x128"),
+        "gpt-oss": ("blackwell", "portable"),
+        "ungated-autocast": ("portable", "16x128"),
+        "clamped-transposed-lora": ("blackwell-copy", "blackwell"),
+        "odd": ("generic", "generic"),
+    },
+    80: {
+        "many-rows": ("16x128", "16x128"),
+        "float32": ("generic", "generic"),
+        "pair": ("64x128", "64x128"),
+        "gpt-oss": ("portable", "portable"),
+        "ungated-autocast": ("16x128", "16x128"),
+        "clamped-transposed-lora": ("portable-copy", "portable"),
+    },
+}
+"""By architecture, the problems that have a forward and a backward config forced on them. The others take the rule's.
+
+The largest tiles take up to ten times as long to compile, and have the fewest registers to spare. So they go to the
+layouts that need the most, and the small ones go to the rest. A config that is not named here gets the first problem.
+"""
 
 
-def step(tokens, width, inner, experts, top_k, options):
+def step(tokens, width, inner, experts, top_k, options, config=None):
     """Forward and backward on CPU tensors that are never touched, and so take no memory."""
-    options = dict(options)
+    options = options | {"config": config}
     autocast = options.pop("autocast", False)
     dtype = options.pop("dtype", torch.float32 if autocast else torch.bfloat16)
     flip = options.pop("flip", False)
@@ -84,7 +114,8 @@ def step(tokens, width, inner, experts, top_k, options):
         out = fused_moe(
             leaf(tokens, width), indices, leaf(tokens, top_k), gate_up, leaf(experts, width, inner), **options
         )
-    out.backward(torch.empty_like(out))
+    if out.requires_grad:
+        out.backward(torch.empty_like(out))
 
 
 def spread_step():
@@ -115,37 +146,67 @@ def on_sm_120():
     print(json.dumps({"triton": triton.__version__}))
 
 
+def forced(problem, forward, backward):
+    """A step, and a forward without gradients, which in Triton is another binary."""
+    config = MoEConfig(FORWARD.configs[forward], backward and BACKWARD.configs[backward])
+    step(*problem, config)
+    with torch.no_grad():
+        step(*problem, config)
+
+
+def every_layout_and_config(gpu):
+    configs, works = CONFIGS[gpu.arch], {}
+    for name, problem in PROBLEMS.items():
+        works[name] = partial(forced, problem, *configs[name]) if name in configs else partial(step, *problem)
+    if gpu.arch != 80:  # It takes no tensor cores, and so nothing that is new on these.
+        del works["float32"]
+    for backward, names in enumerate(zip(*configs.values(), strict=True)):
+        probe = MoEProbe(Problem(USUAL, 8192), bool(backward))
+        rest = [name for name in probe.op.menu(gpu) if name not in {*names, *FP8_CONFIGS}]
+        works |= {f"{probe.op.name} {name}": partial(probe.trace, name, gpu) for name in rest}
+    return works | {"one-token": partial(step, 1, *PROBLEMS["many-rows"][1:])}
+
+
+def every_triton_kernel(gpu):
+    """The largest tiles, with biases beside them, leave the least room. Few tokens take short tiles and one sort."""
+    backends.why_missing = lambda: "left out"
+    return {
+        "gpt-oss": partial(step, *PROBLEMS["gpt-oss"]),
+        "few-rows": partial(step, 16, *PROBLEMS["many-rows"][1:5], {"ranks": (0, 16)}),
+        "spread": spread_step,
+        "fp8": partial(fp8_step, gpu),
+    }
+
+
+def would_compile(work, gpu):
+    """The keys of the kernels that `work` launches. Call it before this process has compiled any."""
+    as_keys = {"_describe": lambda key: key, "_describe_hopper": lambda launch: launch.source}
+    with (
+        mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: (kernel.fn, key)),
+        mock.patch.multiple("sparsemesh.tools.check.compile_only", **as_keys),
+    ):
+        return frozenset(compile_only(work, gpu))
+
+
+def buckets(gpu):
+    """Over many token counts, how many sets of kernels there are, and how many choices of config and sort."""
+    binaries, configs = set(), set()
+    for tokens in (1, 2, 3, 16, 17, 192, 193, 256, 1000, 1536, 1537, 4096, 8191):
+        binaries.add(would_compile(partial(step, tokens, *PROBLEMS["many-rows"][1:]), gpu))
+        shape = USUAL.shape(tokens)
+        in_one = sort.suits(shape.rows, USUAL.experts, gpu, False) if gpu.arch == 90 else shape.rows <= FEW_SLOTS
+        configs.add((*(op.choose(shape, gpu).name for op in (FORWARD, BACKWARD)), in_one))
+    return {"buckets": len(binaries), "choices": len(configs)}
+
+
 def main(gpu, triton_only):
     dispatch.gpu_of = lambda device: gpu
     dispatch.kernels_run = lambda *_: True
-    usual = Layer(*PROBLEMS["many-rows"][1:5])
-    left_out = PORTABLE_AS_IT_IS if gpu.arch == 100 else ()
-    works = {name: partial(step, *problem) for name, problem in PROBLEMS.items() if name not in left_out}
-    for probe in (MoEProbe(Problem(usual, 8192), backward) for backward in (False, True)):
-        names = [name for name in probe.op.menu(gpu) if name not in FP8_CONFIGS]
-        works |= {f"{probe.op.name} {name}": partial(probe.trace, name, gpu) for name in names}
-    if triton_only:
-        backends.why_missing = lambda: "left out"
-        # The largest tiles, with biases beside them, leave the least room. Few tokens take short tiles and one sort.
-        few_rows = partial(step, 16, *PROBLEMS["many-rows"][1:5], {"ranks": (0, 16)})
-        works = {
-            "gpt-oss": works["gpt-oss"],
-            "few-rows": few_rows,
-            "spread": spread_step,
-            "fp8": partial(fp8_step, gpu),
-        }
-    for name, work in works.items():
+    summary = {} if triton_only else buckets(gpu)
+    for name, work in (every_triton_kernel if triton_only else every_layout_and_config)(gpu).items():
         for binary in compile_only(work, gpu):
             print(json.dumps({"problem": name, "misfit": binary.misfit(gpu), **binary._asdict()}), flush=True)
-
-    binaries, configs = set(), set()
-    for tokens in () if triton_only else (1, 2, 3, 16, 17, 192, 193, 256, 1000, 1536, 1537, 4096, 8191):
-        compiled = compile_only(partial(step, tokens, *PROBLEMS["many-rows"][1:]), gpu)
-        binaries.add(frozenset(binary.key for binary in compiled))
-        shape = usual.shape(tokens)
-        in_one = sort.suits(shape.rows, usual.experts, gpu, False) if gpu.arch == 90 else shape.rows <= FEW_SLOTS
-        configs.add((*(op.choose(shape, gpu).name for op in (FORWARD, BACKWARD)), in_one))
-    print(json.dumps({"buckets": len(binaries), "choices": len(configs), "triton": triton.__version__}))
+    print(json.dumps(summary | {"triton": triton.__version__}))
 
 
 if __name__ == "__main__":
