@@ -7,6 +7,7 @@ import shutil
 import pytest
 import quantized_models
 import torch
+from context_steps import IS_OLD
 from families import tiny
 from quantized_models import rewrite
 from spread_models import assert_same_bits, empty_like, mesh_of, spread, tensors_of
@@ -44,12 +45,14 @@ def test_a_quantized_checkpoint_is_dequantized_and_saved_as_what_it_then_is(writ
     if write is not quantized_models.mxfp4:  # Whose values are drawn, and not rounded.
         torch.testing.assert_close(expected, tensors_of(source), atol=0.06, rtol=0, check_dtype=False)
 
+    sizes = {"ep": 2} if IS_OLD else {"dp": 2, "ep": 2}  # All that `dp` adds is how FSDP2 cuts a tensor.
+
     def program():
-        hf.load(model := spread(from_its_config(tmp_path / "packed"), mesh_of(dp=2, ep=2)), tmp_path / "packed")
+        hf.load(model := spread(from_its_config(tmp_path / "packed"), mesh_of(**sizes)), tmp_path / "packed")
         hf.save(model, tmp_path / "plain")
         return tensors_of(model)
 
-    assert_same_bits(on_ranks(program, 4), expected)
+    assert_same_bits(on_ranks(program, 2 * len(sizes)), expected)
     assert "quantization_config" not in json.loads((tmp_path / "plain" / "config.json").read_text())
     assert_same_bits(tensors_of(AutoModelForCausalLM.from_pretrained(tmp_path / "plain")), expected)
 

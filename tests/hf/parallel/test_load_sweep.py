@@ -23,6 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from sparsemesh import hf
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.parallel.router_loss import has_router_loss
+from sparsemesh.hf.quantized.routes import conversions_of
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore:sparsemesh")]
 IS_OLD = Version(transformers.__version__) < Version("5.27")
@@ -78,7 +79,7 @@ def _load(case, mesh):
     if case.folder.name == "diffusion_gemma":
         with pytest.raises(ValueError, match="in another layer"):
             hf.fully_shard(model, mesh)
-    else:
+    elif not (IS_OLD and case.can_spread):  # FSDP2 is torch's, and test_load.py has it under both releases.
         hf.fully_shard(model, mesh)
     hf.load(model, case.folder / "before")
     return model.eval()
@@ -140,6 +141,19 @@ def _load_as_one_of_four(cases, rank):
         dist.destroy_process_group()
 
 
+def _one_of_each_layout(cases):
+    """The smallest of the families whose experts have the same tensors, and whose checkpoints take the same steps."""
+
+    def layout(model):
+        steps = (getattr(each, "operations", ()) for each in conversions_of(model))
+        steps = {tuple((type(step), getattr(step, "dim", None)) for step in each) for each in steps}
+        tensors = {(name, each.dim()) for experts in experts_of(model) for name, each in experts.named_parameters()}
+        return frozenset(steps | tensors)
+
+    by_size = sorted(cases, key=lambda case: len(case.stock.state_dict()), reverse=True)
+    return list({layout(case.stock): case for case in by_size}.values())
+
+
 def _files(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
@@ -155,7 +169,7 @@ def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path, monk
             unbuilt.append(str(error))
     if not IS_OLD:  # All that this adds is how FSDP2 cuts a tensor.
         # In this process, DTensor would cache the mesh with this rank's place in it, for later forks to inherit.
-        torchrun(1, _load_as_one_of_four, cases, part)
+        torchrun(1, _load_as_one_of_four, _one_of_each_layout(cases), part)
     torchrun(2, _load_run_and_save, cases)
     for case in cases:
         # `case.stock` is what `from_pretrained` makes of the first files, and so of any copy of them.

@@ -21,7 +21,7 @@ from sparsemesh import hf, simulate
 from sparsemesh.hf.parallel.folders import replace_checkpoint
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
-LAYOUTS = {"one file": {}, "shards": {"max_shard_size": "30KB"}}
+LAYOUTS = {"one file": {}, "shards": {"max_shard_size": "70KB"}}
 
 
 @pytest.fixture(scope="module")

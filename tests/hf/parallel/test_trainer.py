@@ -19,9 +19,16 @@ pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filt
 pytest.importorskip("accelerate", reason="needs the dev extra")
 
 
+SHALLOW = {"num_hidden_layers": 1}
+"""For the tests in which depth plays no part. Most of their time is spent tensor by tensor."""
+
+
 def import_for_the_ranks(kind):
-    """Before they are forked, or each would spend seconds on it."""
-    importlib.import_module({"Trainer": "transformers.trainer", "SFTTrainer": "trl.trainer.sft_trainer"}[kind])
+    """Before they are forked, or each would spend seconds on it. PEFT's first adapter imports the compiler."""
+    importlib.import_module("sparsemesh.hf.parallel.trainer.config")
+    if kind == "SFTTrainer":
+        importlib.import_module("trl.trainer.sft_trainer")
+        adapt(base())
 
 
 def _on_a_rank(function, *arguments):
@@ -73,11 +80,11 @@ def _unmasked(module, args, kwargs):
 
 def _a_stream_and_predictions(folder, sizes):
     """With no router's loss, and with the rows of a step split among the ranks."""
-    model = base("granitemoe", "sparsemesh" if sizes else "eager")
+    model = base("granitemoe", "sparsemesh" if sizes else "eager", **SHALLOW)
     model.model.register_forward_pre_hook(_unmasked, with_kwargs=True)
     log = train("Trainer", folder, sizes, model, Stream)
     whole = {"per_device_eval_batch_size": 4, "accelerator_config": {"split_batches": True}}
-    trainers = [make_trainer("Trainer", folder, sizes, base("granitemoe"), **each) for each in ({}, whole)]
+    trainers = [make_trainer("Trainer", folder, sizes, base("granitemoe", **SHALLOW), **each) for each in ({}, whole)]
     return log, [each.predict(each.eval_dataset[:count]) for each in trainers for count in (5, 7)]
 
 
@@ -117,7 +124,7 @@ def _from_a_folder(folder, sizes):
 @pytest.mark.newest_only
 def test_a_model_on_the_meta_device_is_loaded_in_shards_and_packed_rows_are_split(tmp_path):
     import_for_the_ranks("SFTTrainer")
-    base(**ROUTER_LOSS).save_pretrained(tmp_path / "before")
+    base(**ROUTER_LOSS | SHALLOW).save_pretrained(tmp_path / "before")
     whole, adapted, rounded = across(2, _from_a_folder, tmp_path, {"dp_shard_size": 2, "ep_size": 2})
     expected = torchrun(1, _from_a_folder, tmp_path, None)[0]
     assert_same(whole, expected[0], tmp_path / "ours", tmp_path / "stock")
@@ -131,7 +138,7 @@ def _vision_language(folder, sizes):
     """Its head takes each batch's mean, and has no settings for the router. Its tower gets no gradient."""
 
     def run(kind, name, sizes, **options):
-        return train(kind, str(folder / name), sizes, base("qwen3_vl_moe", **ROUTER_LOSS), **options)
+        return train(kind, str(folder / name), sizes, base("qwen3_vl_moe", **ROUTER_LOSS | SHALLOW), **options)
 
     counted = {"include_num_input_tokens_seen": "non_padding", "padding_free": False}
     brief = {"max_steps": 1, "eval_strategy": "no", "save_strategy": "no", "gradient_checkpointing": False}
@@ -146,7 +153,7 @@ def _vision_language(folder, sizes):
 @pytest.mark.newest_only
 def test_a_vision_language_model_on_text_has_one_devices_loss_and_resumes(tmp_path):
     import_for_the_ranks("SFTTrainer")
-    base("qwen3_vl_moe", **ROUTER_LOSS)
+    base("qwen3_vl_moe", **ROUTER_LOSS | SHALLOW)
     split, whole = torchrun(1, _vision_language, stock := tmp_path / "stock", None)[0]
     logs = across(2, _vision_language, tmp_path, {"dp_shard_size": 2, "ep_size": 2})
     assert_same(logs[0], split, tmp_path / "split", stock / "split")
@@ -171,10 +178,11 @@ def _an_adapter_on_whole_experts_after_spread_ones(folder):
 
 @pytest.mark.newest_only
 def test_an_adapter_with_a_head_to_save_starts_on_the_meta_device_and_resumes_at_another_ep_size(tmp_path):
-    base().save_pretrained(tmp_path / "before")
+    import_for_the_ranks("SFTTrainer")
+    base(**SHALLOW).save_pretrained(tmp_path / "before")
     spread, whole = across(2, _an_adapter_on_whole_experts_after_spread_ones, tmp_path)
     assert_same(whole, spread, tmp_path / "whole", tmp_path / "spread")
-    stock = torchrun(1, lambda: train("Trainer", str(tmp_path / "stock"), max_steps=1, model=base()))[0]
+    stock = torchrun(1, lambda: train("Trainer", str(tmp_path / "stock"), max_steps=1, model=base(**SHALLOW)))[0]
     assert spread[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-5)
 
 
