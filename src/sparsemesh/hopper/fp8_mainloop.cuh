@@ -6,23 +6,17 @@
 #include "fp8_fragments.cuh"
 #include "slab_pipeline.cuh"
 
-// Left to themselves, the warpgroups multiply at the same time, and then both leave the tensor cores idle.
-template <int COUNT>
-constexpr bool TAKES_TURNS = COUNT > 24;
-
 template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
   using Base::gemm, Base::shared, Base::state, Base::slab, Base::tile, Base::warp;
   static_assert(!FP8 || (PANELS == 2 && SCALE_COLUMNS == (Quantized::BITS == 8 ? BLOCK_K : MMA_K)));
 
-  // `turn` is the panel, since both warpgroups have two for each K tile.
   template <int COUNT>
-  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a, int turn) {
+  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a) {
     Operand<ElementB, false> b(shared.stages[0].b);
 #pragma unroll
     for (auto& fragment : a.fragments) fence_fragment(fragment);
-    if constexpr (TAKES_TURNS<COUNT>) shared.ping_pong.wait(warp / 4, turn);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
@@ -30,7 +24,6 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
       wgmma<typename Fp8Operand::Code, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
     }
     wgmma_commit();
-    if constexpr (TAKES_TURNS<COUNT>) shared.ping_pong.pass(warp / 4);
   }
 
   // Those of this thread's rows of B, times the reader's factor.
@@ -69,13 +62,13 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
 #pragma unroll 1
     do {
       float partial[COUNT], scales[COUNT / 2];
-      issue(partial, first, 0);
+      issue(partial, first);
       load_scales(scales, reader.factor);
       if constexpr (READS_AHEAD) second = reader.read(1);
       wgmma_wait();
       promote(total[0], partial, scales, first);
       if constexpr (!READS_AHEAD) second = reader.read(1);
-      issue(partial, second, 1);
+      issue(partial, second);
       k += BLOCK_K;
       bool goes_on = k < gemm.size_k, ends_slab = k % SLAB_K == 0;
       if (ends_slab || !goes_on) this->release_slab();

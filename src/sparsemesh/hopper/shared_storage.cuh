@@ -111,7 +111,6 @@ struct SharedStorage : StagesOf<Gemm> {
   Tile queue[QUEUE];
   Barrier wanted, posted[QUEUE];        // from the TMA producer to the scheduler, and from it to everyone
   Barrier full[STAGES], empty[STAGES];  // between the producers and the consumers of the whole cluster
-  PingPong ping_pong;                   // between the consumers' warpgroups, in FP8
   Barrier staged, drained;              // between the consumers and the epilogue
 
   using State = PipelineState<STAGES>;
@@ -123,7 +122,6 @@ struct SharedStorage : StagesOf<Gemm> {
     for (Barrier& barrier : empty) barrier.init(MMA_WARPS * STAGE_BLOCKS);
     staged.init(MMA_WARPS);
     drained.init(EPILOGUE_WARPS);
-    if constexpr (FP8) ping_pong.init();
     this->init_slabs();
     fence_barrier_init();
   }
