@@ -16,7 +16,9 @@ from sparsemesh.hopper import compiler
 
 _STAND_INS = sorted(Path(__file__).parent.glob("*.*h"))
 _CACHE = compiler.cache_folder() / "on-cpu"
-_OPTIONS = ("-std=c++20", "-O1", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique", "-fno-exceptions")
+# A kernel takes longer to build than to run, so the long loops are in the runtime, which alone is optimised in full.
+_OPTIONS = ("-std=c++20", "-Og", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique", "-fno-exceptions", "-pipe")
+_LINKER = ("-fuse-ld=gold",) if shutil.which("ld.gold") else ()
 _ENTRY = """
 extern "C" const char* start_grid(const char* job, u32 blocks, u32 shared_bytes, u32 seed) {
   return run_grid<KERNEL_NAME>(KERNEL_NAME, job, blocks, CLUSTER, 32 * WARPS, shared_bytes, seed);
@@ -58,11 +60,9 @@ def _standard_headers():
 
 @cache
 def _runtime():
-    text, headers = (
-        Path(__file__).with_name("runtime.cpp").read_text(),
-        {each.name: each.read_text() for each in _STAND_INS},
-    )
-    return _compiled(text, headers, ".o", "-O2", "-c", "-x", "c++")
+    text = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("*.cpp")))
+    headers = {each.name: each.read_text() for each in _STAND_INS}
+    return _compiled(text, headers, ".o", "-O3", "-fvisibility=hidden", "-c", "-x", "c++")
 
 
 @cache
@@ -73,7 +73,7 @@ def entry_of(source, threads, copy=0):
     # The stand-ins come last, and replace the headers that hold PTX.
     files = [*compiler.headers_for(source), *_STAND_INS]
     # Lazy binding would take more stack than a fiber has.
-    options = ("-include", _standard_headers(), "-shared", "-Wl,-z,now,-Bsymbolic", _runtime(), "-x", "c++")
+    options = ("-include", _standard_headers(), "-shared", *_LINKER, "-Wl,-z,now,-Bsymbolic", _runtime(), "-x", "c++")
     library = _compiled(text, {file.name: file.read_text() for file in files}, ".so", *options)
     with tempfile.TemporaryDirectory() as folder:
         entry = ctypes.CDLL(shutil.copy(library, folder)).start_grid
