@@ -69,14 +69,14 @@ def _fp8_problems(packed: Problem) -> tuple[list[Problem], list[Problem]]:
     gpt_oss = replace(layer, activation=Activation("gpt_oss"), interleaved=True, bias=True, ranks=(8, RANKS[0]))
     usual = replace(layer, expert_width=-(-layer.expert_width // 128) * 128).quantize("fp8"), gpt_oss.quantize("mxfp4")
     odd = replace(layer, model_width=layer.model_width - 27, expert_width=layer.expert_width - 27, pair=True)
-    others = replace(layer, pair=True).quantize("fp8"), odd.quantize("fp8", 32, torch.uint8)
+    others = replace(layer, pair=True).quantize("fp8"), layer.quantize("fp8", 32, torch.uint8), odd.quantize("mxfp4")
     return [replace(packed, layer=each) for each in usual], [replace(packed, layer=each) for each in others]
 
 
 def _applies(name: str, option: Option[MoEShape, Any], shape: MoEShape) -> bool:
     """Whether some token count could bring the config, or nearly so."""
     if shape.fp8:
-        return any(option.suits(shape._replace(rows=shape.experts * each)) for each in (1, 1024))
+        return any(option.suits(shape._replace(rows=shape.experts * each)) for each in (1, 32, 1024))
     return name not in FP8_CONFIGS and (option.suits(shape) or not shape.is_awkward)
 
 

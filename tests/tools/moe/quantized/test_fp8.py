@@ -41,8 +41,11 @@ def test_each_planted_fault_is_caught_for_what_it_is(arm):
 
 def test_a_row_answers_only_for_its_own_activations_and_others_are_stored_as_before(tuning_dir):
     shape = LAYER.shape(512)
-    write(tuning_dir, row(shape, "fp8-32"), row(shape._replace(fp8=False), "hopper-wide"))
-    assert [FORWARD.choose(shape._replace(fp8=fp8), H100).name for fp8 in (True, False)] == ["fp8-32", "hopper-wide"]
+    write(tuning_dir, row(shape, "hopper-fp8-96"), row(shape._replace(fp8=False), "hopper-wide"))
+    assert [FORWARD.choose(shape._replace(fp8=fp8), H100).name for fp8 in (True, False)] == [
+        "hopper-fp8-96",
+        "hopper-wide",
+    ]
     assert FORWARD.table_file(tuning_dir, H100).path.read_text().count('"fp8": ') == 1
 
 
@@ -74,7 +77,7 @@ def test_bench_rounds_for_us_alone_and_holds_each_entrant_to_its_own_reference()
     assert [each.layer.fp8 for each in (*forward[0].entrants, *training.entrants)] == [True, False, False, True, False]
     ours = [each._replace(layer=replace(SMALL, fp8=each.layer.fp8)) for each in forward[0].entrants[:2]]
     small, cpu = forward[0]._replace(layer=SMALL, tokens=16, entrants=ours), torch.device("cpu")
-    assert steps.begin(small, cpu)["configs"] == ["fp8-32"]
+    assert steps.begin(small, cpu)["configs"] == ["hopper-fp8-48"]
     ratios = [steps.enter(small, each, False, cpu)["error_ratios"]["out"][0] for each in ours]
     assert ratios == pytest.approx([1, 1], abs=0.3)
 
@@ -102,7 +105,7 @@ def test_the_simulator_predicts_no_gain_in_the_gemms_until_a_table_has_one(tunin
     assert seconds(result := simulated(True)) == pytest.approx(seconds(simulated(False)))
     assert any("no tuning table times fp8=True" in note for note in result.notes)
     for op in (FORWARD, BACKWARD):
-        write(tuning_dir, row(LAYER.shape(512), "fp8-64"), op=op)
+        write(tuning_dir, row(LAYER.shape(512), "hopper-fp8-2x96"), op=op)
     forget()
     assert seconds(simulated(True)) == pytest.approx([1.5e-3] * 2, rel=1e-2)
 
