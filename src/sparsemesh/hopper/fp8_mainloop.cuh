@@ -4,7 +4,7 @@
 // the total in float32, times the scales of both sides. Meanwhile the other warpgroup has the tensor cores.
 #pragma once
 #include "fp8_fragments.cuh"
-#include "slab_pipeline.cuh"
+#include "fp8_swapped.cuh"
 
 template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
@@ -70,11 +70,11 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
       if constexpr (!READS_AHEAD) second = reader.read(1);
       issue(partial, second);
       k += BLOCK_K;
-      bool goes_on = k < gemm.size_k, ends_slab = k % SLAB_K == 0;
-      if (ends_slab || !goes_on) this->release_slab();
+      bool goes_on = k < gemm.size_k;
+      if (k % SLAB_K == 0 || !goes_on) this->release_slab();
       Barrier& empty = this->leave_stage();
-      if (goes_on && ends_slab) this->acquire_slab();
-      if (goes_on) this->acquire_stage();
+      if (!this->have_landed() && goes_on) this->acquire_slab(), this->acquire_stage();
+      else if constexpr (GATHERED) fence_proxy_async();
       reader = reader_at(k);
       if constexpr (READS_AHEAD) first = reader.read(0);
       this->release_stage(empty);
@@ -103,6 +103,12 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   }
 
   __forceinline__ void run() {
-    while (this->take_tile()) narrowest_mainloop<Gemm::BLOCK_N>(extent_n<Gemm>(tile));
+    constexpr bool MAY_SWAP = Gemm::BLOCK_N > MOST_FP8_N;
+    constexpr int WIDEST = MAY_SWAP ? 80 : Gemm::BLOCK_N;  // Beyond it, all 128 rows take less time.
+    while (this->take_tile()) {
+      int rows = extent_n<Gemm>(tile);
+      if (rows <= WIDEST) narrowest_mainloop<WIDEST>(rows);
+      else if constexpr (MAY_SWAP) SwappedTile<Gemm>{*this}.run();
+    }
   }
 };

@@ -32,12 +32,16 @@ constexpr int PANELS = BLOCK_M / MMA_M / 2;
 constexpr int BLOCKS_N = QUANTIZED && !FP8 ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
 constexpr int STAGE_BLOCKS = QUANTIZED ? BLOCKS_M : CLUSTER;
 
+// In FP8 the consumers have registers for so many rows. A larger BLOCK_N must be 128, and takes fp8_swapped.cuh.
+constexpr int MOST_FP8_N = 96;
+
 // The scales of an FP8 B's rows, for one K tile. A thread of the MMA finds those of its rows side by side.
 template <int COUNT>
 struct RowScales {
   float4 fours[ceil_div(COUNT, 16)][4];
 
   static u32 place(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }  // in bytes
+  float operator[](u32 row) const { return reinterpret_cast<const float*>(fours)[place(row) / 4]; }
   float4 of_thread(int sixteen) const { return fours[sixteen][lane() % 4]; }
 };
 
@@ -59,7 +63,8 @@ struct Stages {
     ElementB b[K_TILES * BLOCK_N * BLOCK_K];
   };
   static constexpr int at_most(int most, int count) { return count < most ? count : most; }
-  static constexpr int FEWEST = BLOCK_N > 224 ? 3 : 4, EACH = sizeof(Stage) + FP8 * sizeof(RowScales<BLOCK_N>);  // stages
+  static constexpr int FEWEST = BLOCK_N > (FP8 ? MOST_FP8_N : 224) ? 3 : 4;  // stages
+  static constexpr int EACH = sizeof(Stage) + FP8 * sizeof(RowScales<BLOCK_N>);
   static constexpr int SLABS = at_most(4, (BYTES - 1024 - FEWEST * EACH) / sizeof(Slab));
   // The queue of tiles must span one block's slabs, and the stages by which the other block can lag.
   static constexpr int STAGES = at_most(CLUSTER > 1 ? 6 : 8, (BYTES - 1024 - SLABS * sizeof(Slab)) / EACH);

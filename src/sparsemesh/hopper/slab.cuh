@@ -177,6 +177,8 @@ struct alignas(1024) ByteSlab {
   char codes[BOXES * BOX_BYTES];
   float scales[32];  // for each 32 x 32 weights of four boxes
 
+  float of_box(int box) const { return scales[8 * box]; }  // that of its first weight
+
   // A lane's scale is on its way during the wait for the slab.
   template <class Where, class Start>
   void load(const ExpertScales& expert, Barrier& full, Where corner_of, Start start) {

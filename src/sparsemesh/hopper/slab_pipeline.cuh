@@ -71,7 +71,20 @@ struct SlabConsumer {
   }
 
   void acquire_slab() { shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase); }
-  void release_slab() { __syncwarp(), arrive_in<BLOCKS_N>(shared.slab_empty[slab.stage]), slab.advance(); }
+
+  // Whether acquiring both would return at once.
+  bool have_landed() {
+    return shared.slab_full[slab.stage].is_past(slab.phase) & shared.full[state.stage].is_past(state.phase);
+  }
+
+  Barrier& leave_slab() {
+    Barrier& empty = shared.slab_empty[slab.stage];
+    slab.advance();
+    return empty;
+  }
+
+  static void release_slab(Barrier& empty) { __syncwarp(), arrive_in<BLOCKS_N>(empty); }
+  void release_slab() { release_slab(leave_slab()); }
 
   Barrier& leave_stage() {
     Barrier& empty = shared.empty[state.stage];
@@ -156,6 +169,14 @@ struct SlabConsumer {
     }
   }
 
+  template <class Fill>
+  __forceinline__ void hand_over(Fill fill_staging) {
+    shared.drained.template wait<NoTimeout>(tiles_taken - 2);
+    fill_staging();
+    arrive_as_warp(shared.staged);
+    __syncwarp();  // Or ptxas may take the warp to stay divided, and give up its uniform registers.
+  }
+
   // Adds LoRA's term and the bias, and hands the tile to the epilogue.
   template <int N, int MMAS, int COUNT>
   __forceinline__ void finish(float (&acc)[MMAS][COUNT], const float (&bias)[PANELS][2]) {
@@ -167,12 +188,11 @@ struct SlabConsumer {
 #pragma unroll
     for (auto& values : acc) fence_accumulator(values);
 
-    shared.drained.template wait<NoTimeout>(tiles_taken - 2);
-    stage<N>([&](int panel, int at) {
-      float sum = acc[panel + at / COUNT][at % COUNT];
-      return BIASED ? sum + bias[panel][at / 2 % 2] : sum;
+    hand_over([&] {
+      stage<N>([&](int panel, int at) {
+        float sum = acc[panel + at / COUNT][at % COUNT];
+        return BIASED ? sum + bias[panel][at / 2 % 2] : sum;
+      });
     });
-    arrive_as_warp(shared.staged);
-    __syncwarp();  // Or ptxas may take the warp to stay divided, and give up its uniform registers.
   }
 };

@@ -175,9 +175,9 @@ _HOPPER_FP8_KERNELS = {
     "hopper-fp8-16": (0, 8, HopperConfig(16, cluster=1), "fp8-16"),
     "hopper-fp8-48": (0, 48, HopperConfig(48, cluster=1), "fp8-16"),
     "hopper-fp8-96": (16, 192, HopperConfig(96, cluster=1), "fp8-64"),
-    "hopper-fp8-2x96": (48, inf, HopperConfig(96, cluster=2), "fp8-64"),
+    "hopper-fp8-2x128": (48, inf, HopperConfig(128, cluster=2), "fp8-64"),
 }
-_HOPPER_FP8_RULE = {4: "hopper-fp8-16", 24: "hopper-fp8-48", 64: "hopper-fp8-96", inf: "hopper-fp8-2x96"}
+_HOPPER_FP8_RULE = {4: "hopper-fp8-16", 24: "hopper-fp8-48", 64: "hopper-fp8-96", inf: "hopper-fp8-2x128"}
 FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
 

@@ -9,7 +9,7 @@ from moe_cases import assert_accurate_in_fp8, assert_same_bits, assert_zero_b_ch
 pytestmark = needs_hopper
 
 FORMATS = ["fp8", "mxfp4"]
-SHORT, WIDE = forced(MENU["hopper-fp8-16"]), forced(MENU["hopper-fp8-2x96"])
+SHORT, WIDE = forced(MENU["hopper-fp8-16"]), forced(MENU["hopper-fp8-2x128"])
 
 
 def test_tokens_are_packed_to_the_plain_paths_bytes():

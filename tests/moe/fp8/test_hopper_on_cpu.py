@@ -32,6 +32,12 @@ def test_every_width_short_blocks_and_more_tiles_than_the_queue_holds():
     checked(case, WIDE)
 
 
+@pytest.mark.usefixtures("plain_thin_gemms")
+def test_full_tiles_swap_the_operands_and_change_no_bit():
+    case = case_of([270, 0, 170], 288, 192, ranks=(80, 5), format="fp8", fp8=True, bias=True)
+    assert torch.equal(*(case.call(fused_moe, case.tensors, config=each) for each in (WIDE, PAIRED)))
+
+
 def test_halves_that_begin_within_a_block_of_scales():
     """Backward's epilogue would have no whole blocks, so it is not these kernels'."""
     case = case_of([33, 0, 3], 288, 160, format="fp8", fp8=True)

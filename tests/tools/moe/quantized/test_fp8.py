@@ -40,7 +40,7 @@ def test_each_planted_fault_is_caught_for_what_it_is(arm):
 
 
 def test_a_row_answers_only_for_its_own_activations_and_others_are_stored_as_before(tuning_dir):
-    shape = LAYER.shape(512)
+    shape = LAYER.shape(128)
     write(tuning_dir, row(shape, "hopper-fp8-96"), row(shape._replace(fp8=False), "hopper-wide"))
     assert [FORWARD.choose(shape._replace(fp8=fp8), H100).name for fp8 in (True, False)] == [
         "hopper-fp8-96",
@@ -105,7 +105,7 @@ def test_the_simulator_predicts_no_gain_in_the_gemms_until_a_table_has_one(tunin
     assert seconds(result := simulated(True)) == pytest.approx(seconds(simulated(False)))
     assert any("no tuning table times fp8=True" in note for note in result.notes)
     for op in (FORWARD, BACKWARD):
-        write(tuning_dir, row(LAYER.shape(512), "hopper-fp8-2x96"), op=op)
+        write(tuning_dir, row(LAYER.shape(512), "hopper-fp8-2x128"), op=op)
     forget()
     assert seconds(simulated(True)) == pytest.approx([1.5e-3] * 2, rel=1e-2)
 

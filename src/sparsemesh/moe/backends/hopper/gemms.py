@@ -21,7 +21,7 @@ from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 _FOLDER = Path(__file__).parent
 FP8_ROWS = 96
-"""The most rows of a tile in FP8, whose partial sums take registers too."""
+"""The most on the MMA's N side in FP8, whose partial sums take registers too."""
 
 
 class Layer(NamedTuple):
@@ -131,7 +131,9 @@ def _row_gemm(
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
     is_tall = layer.tall and is_quantized and not (gathered or fp8)
     block_n, block_m = (2 * layer.block_n, BLOCK_M // 2) if is_tall else (layer.block_n, BLOCK_M)
-    block_n = min(block_n, FP8_ROWS) if fp8 else block_n
+    if fp8 and block_n > FP8_ROWS:  # fp8_swapped.cuh takes FP8 weights in forward, with one scale for each box.
+        may_swap = transpose and given.bits == 8 and not (in_halves and given.second is None and size_m % MMA_M)
+        block_n = 2 * MMA_M if may_swap else FP8_ROWS
     terms, box_rows = 1 if in_halves else len(matrices), 16 if block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose

@@ -44,6 +44,10 @@ struct RowGemm {
     auto [block, column] = rasterize(number, blocks, ceil_div(size_m, BLOCKS_M * COLUMNS), band);
     int each = units / blocks, spare = units % blocks, rows = STEP * (each + (block < spare));
     int first = start + BLOCKS_N * STEP * (block * each + min(block, spare)) + (BLOCKS_M > 1 ? 0 : rank * rows);
+    if constexpr (FP8 && ROWS > MOST_FP8_N) {  // Such a tile takes as long with fewer rows, so only the last is short.
+      int before = block * BLOCKS_N * ROWS;
+      rows = min(STEP * ceil_div(end - start - before, BLOCKS_N * STEP), ROWS), first = start + before + rank * rows;
+    }
     return {expert, min(first, end), min(first + rows, end), 0, (BLOCKS_M * column + rank % BLOCKS_M) * COLUMNS};
   }
 
@@ -133,7 +137,10 @@ struct RowGemm {
   struct Gatherer : GatherLane {
     // A branch among the copies costs as much as five of them.
     static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > 64 && QUANTIZED && !FP8 ? 64 : 16;
-    const ElementB* sources[COUNT];
+    // Beside the widest FP8 mainloop, there are registers only for the rows' offsets.
+    static constexpr bool HAS_POINTERS = !FP8 || ROWS <= 80;
+    const ElementB* sources[HAS_POINTERS ? COUNT : 1];
+    u32 offsets[COUNT];
     int rows, columns_left;
     ScaleCopier<GATHER_WARPS> scales;
 
@@ -142,8 +149,14 @@ struct RowGemm {
       // Past the end, the tile's last row again.
       auto slot = [&](int at) { return gemm.gathered.slot(min(tile.start + row + 8 * at, tile.end - 1)); };
       [[maybe_unused]] int first = slot(vector), second = slot(8 + vector);
-      gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, VALUES * vector);
-      if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, second, VALUES * vector);
+      if constexpr (HAS_POINTERS) {
+        gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, VALUES * vector);
+        if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, second, VALUES * vector);
+      } else {
+        sources[0] = gemm.gathered.tokens.at(0, VALUES * vector);
+#pragma unroll
+        for (int at = 0; at < COUNT; ++at) offsets[at] = gemm.gathered.offset_from(at < 8 ? first : second, at % 8);
+      }
     }
 
     void prepare(int) {}
@@ -151,7 +164,8 @@ struct RowGemm {
     void copy(int k_tile, u32 b) {
 #pragma unroll
       for (int at = 0; at < COUNT && at * 8 / AT_ONCE * AT_ONCE < rows; ++at) {
-        cp_async_16(b + place + EIGHT_ROWS * at, sources[at] + k_tile * BLOCK_K, k_tile * BLOCK_K < columns_left);
+        const ElementB* source = HAS_POINTERS ? sources[at] : vectors_after(sources[0], in_place(offsets[at]));
+        cp_async_16(b + place + EIGHT_ROWS * at, source + k_tile * BLOCK_K, k_tile * BLOCK_K < columns_left);
       }
     }
 

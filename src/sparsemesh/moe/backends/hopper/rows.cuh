@@ -19,14 +19,14 @@ struct Gathered {
 
   u32 slot(u32 row) const { return nth(slot_of_row, row); }
 
-  // From one slot in each of the eight lanes of a row, pointers to the same column of all their tokens.
+  // Each of the eight lanes of a row has a slot. This is how many vectors on the token of one's begins.
+  u32 offset_from(u32 slot, int source) const { return __shfl_sync(ALL_LANES, slot / TOP_K * tokens.stride, source, 8); }
+
+  // Pointers to the same column of all their tokens.
   template <int COUNT>
   void locate(const ElementB** sources, u32 slot, int column) const {
-    u32 vectors = slot / TOP_K * tokens.stride;
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      sources[at] = vectors_after(tokens.at(0, column), __shfl_sync(ALL_LANES, vectors, at, 8));
-    }
+    for (int at = 0; at < COUNT; ++at) sources[at] = vectors_after(tokens.at(0, column), offset_from(slot, at));
   }
 };
 
