@@ -15,6 +15,7 @@ from sparsemesh.moe.backends.triton import factors
 from sparsemesh.moe.configs import to_numbers
 from sparsemesh.moe.parallel.chunks import Backward, Forward, SMBudget, sort_slots
 from sparsemesh.moe.problem import Call, Kept, Routing, gradients_of
+from sparsemesh.moe.quantized.activations import is_packed, pack
 
 needs_emulator = pytest.mark.skipif(
     torch.cuda.is_available() or bool(cuda_on_cpu.why_missing()), reason="needs g++ on x86-64, and no GPU"
@@ -70,13 +71,16 @@ def in_chunks(case, chunks, config, with_weights=True):
         experts, True, with_weights, *(each is not None and not case.quantized for each in experts.tensors)
     )
     call = Call(*map(to_numbers, (config.forward, config.backward)), *[x.dtype] * 3, needed)
+    x, upstream = (pack(each) if experts.fp8 else each for each in (x, case.upstream))  # as a transport would
     forward = Forward(x, experts, routing, call, groups.numel(), SMBudget())
     kept = Kept(x, weights, forward.pre, routing)
-    backward = Backward(case.upstream, kept, experts, call, groups.numel(), SMBudget())
+    backward = Backward(upstream, kept, experts, call, groups.numel(), SMBudget())
     rows, chunk_of_row = routing.row_of_slot[groups >= 0], chunk_of_slot[groups >= 0]
     for chunk in range(chunks):
         forward.run(chunk)
         backward.run(chunk)
         for filled in (each for each in (forward.results, backward.by_row, *backward.rows) if each is not None):
-            assert torch.equal(filled[rows].isnan().view(len(rows), -1).any(1), chunk_of_row > chunk)
+            values = filled[rows].view(len(rows), -1)
+            is_dirty = (values == 255).all(1) if is_packed(values) else values.isnan().any(1)
+            assert torch.equal(is_dirty, chunk_of_row > chunk)
     return {"results": forward.results[rows], "x": backward.rows.x[rows]}

@@ -27,7 +27,7 @@ PROBLEMS = {
         (replace(QWEN, activation=Activation("swiglu_softcap")), "int4", 16, BACKWARD),
         (replace(QWEN, dtype=torch.float16), "int4", 512, FORWARD),  # Triton's, whose MMAs take A from registers.
         (replace(GPT_OSS, fp8=True), "mxfp4", 8192, BACKWARD),
-        (replace(QWEN, fp8=True), "fp8", 8192, FORWARD),
+        (replace(GPT_OSS, fp8=True, ranks=(16, 16)), "fp8", 8192, FORWARD),
         (replace(QWEN, fp8=True, dtype=torch.float16), "mxfp4", 16, BACKWARD),
     ],
     "sm_100": [(GPT_OSS, "mxfp4", 8192, FORWARD), (replace(QWEN, fp8=True), "fp8", 16, BACKWARD)],

@@ -10,6 +10,7 @@ enum ColumnOrder {
   TWO_PAIRS,    // A thread has four neighbours of every 16 columns.
   FOUR_PAIRS,   // It has eight of every 32.
   SPLIT_PAIRS,  // Likewise, but pair j is columns j and j + 4 of those.
+  QUARTERS,     // In FP8: it has 32 of every 128, which share a scale. There a place holds four values.
 };
 
 // Of eight neighbouring 16-bit values.

@@ -72,15 +72,16 @@ struct AsE5m2 {
   static u32 depth_of(u32 scale, u32 largest) { return min(largest - scale, DEEPEST); }
 };
 
-// Four codes are looked up at once, among the eight magnitudes that their scale allows. `ldmatrix` would give a thread
-// eight neighbours, so it loads its fours one by one.
+// A thread takes the 32 codes of a row that share a scale, as column_order.cuh says. It looks them up four at a time,
+// among the eight magnitudes that this scale allows.
 //
 // Under a scale from 2^-13 to 2^13, a weight is itself an e5m2. Only a warp that meets another scale takes each row's
 // largest out of the codes, and multiplies it back into the sums.
 struct Mxfp4RowReader : AsE5m2 {
   static constexpr float factor = 1;
-  static constexpr u32 EACH_BYTE = 0x01010101, USUAL_LARGEST = 127 + 13;
-  u32 codes, scales;
+  static constexpr u32 USUAL_LARGEST = 127 + 13;
+  const char* codes;
+  const unsigned char* scales;
 
   struct Operand : PanelOperand {
     bool is_unusual;
@@ -95,56 +96,36 @@ struct Mxfp4RowReader : AsE5m2 {
   };
 
   Mxfp4RowReader(const NibbleSlab<Mxfp4>& slab, const Scales& given, int warp, int column, int k_tile) {
-    u32 row = 32 * warp + lane() / 4;
-    codes = shared_address(slab.codes) + swizzled_place(row, K_STEPS * k_tile) + lane() % 4 * 2;
-    scales = shared_address(slab.scales_of(given, row, column)) + K_STEPS * k_tile;
-  }
-
-  // A row's four.
-  u32 load_scales(int row) const {
-    u32 first = (SCALES_ALIGNED ? scales : scales & ~3) + row * NibbleSlab<Mxfp4>::PITCH;
-    u32 early = load_shared<u32>(first);
-    return SCALES_ALIGNED ? early : pick_bytes(early, load_shared<u32>(first + 4), 0x3210 + scales % 4 * 0x1111);
-  }
-
-  static u32 byte_of(u32 word, int at) { return pick_bytes(word, 0, 0x4440 + at); }
-
-  // Fills `depths` with those of the four scales of each row.
-  __forceinline__ void find_depths(int panel, u32 (&depths)[2], Operand& operand) const {
-    u32 own[2], too_deep = 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      own[half] = load_scales(16 * panel + 8 * half), depths[half] = USUAL_LARGEST * EACH_BYTE - own[half];
-      too_deep |= depths[half] | (depths[half] + (127 - DEEPEST) * EACH_BYTE);
-    }
-    operand.is_unusual = __any_sync(ALL_LANES, too_deep & SIGNS), operand.largest = 0;
-    if (!operand.is_unusual) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      u32 largest = depths[half] = 0;
-#pragma unroll
-      for (int step = 0; step < K_STEPS; ++step) largest = max(largest, byte_of(own[half], step));
-#pragma unroll
-      for (int step = 0; step < K_STEPS; ++step) depths[half] += depth_of(byte_of(own[half], step), largest) << 8 * step;
-      operand.largest += largest << 16 * half;
-    }
+    u32 row = 32 * warp + lane() / 4, block = 4 * k_tile + lane() % 4;
+    codes = slab.codes + swizzled_place(row, block), scales = slab.scales_of(given, row, column) + block;
   }
 
   __forceinline__ Operand read(int panel) const {
     Operand operand;
-    u32 depths[2], ones = EACH_BYTE + threadIdx.y;  // That is 0, but ptxas would load a constant anew for each use.
-    auto& a = operand.fragments;
+    u32 own[2], depths[2];
+    uint4 words[2];
 #pragma unroll
-    for (int at = 0; at < 4 * K_STEPS; ++at) {
-      int row = 16 * panel + at % 2 * 8;
-      a[at / 4][at % 4] = load_shared<unsigned short>((codes ^ at / 4 * 16) + row * SWIZZLE_BYTES + at / 2 % 2 * 8);
+    for (int half = 0; half < 2; ++half) {
+      int row = 16 * panel + 8 * half;
+      own[half] = scales[row * NibbleSlab<Mxfp4>::PITCH], depths[half] = USUAL_LARGEST - own[half];
+      words[half] = *reinterpret_cast<const uint4*>(codes + row * SWIZZLE_BYTES);
     }
-    find_depths(panel, depths, operand);
+    operand.is_unusual = __any_sync(ALL_LANES, max(depths[0], depths[1]) > DEEPEST), operand.largest = 0;
+#pragma unroll
+    for (int half = 0; half < 2 && operand.is_unusual; ++half) {
+      u32 largest = own[half];
+#pragma unroll
+      for (int bit = 1; bit < 4; bit *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
+      depths[half] = depth_of(own[half], largest), operand.largest += largest << 16 * half;
+    }
+    u32 ones = 0x01010101 + threadIdx.y;  // That is 0, but ptxas would load a constant anew for each use.
 #pragma unroll
     for (int at = 0; at < 4 * K_STEPS; ++at) {
-      u32 &four = a[at / 4][at % 4], depth = byte_of(depths[at % 2], at / 4);
-      u32 negative = pick_bytes((LOW | SIGNS) - depth * 0x04040400, (HIGH | SIGNS) - depth * 0x04040404, four & 0x7777);
-      four = negative - pick_bytes(ones, ones, four) * 0x80;  // A negative code picks a zero.
+      u32 eight = pair_of<QUARTERS>(words[at % 2], at / 4), depth = depths[at % 2], shift = at / 2 % 2 * 16;
+      u32 low = (LOW | SIGNS) - depth * 0x04040400, high = (HIGH | SIGNS) - depth * 0x04040404;
+      u32 negative = pick_bytes(low, high, (eight & 0x77777777) >> shift);
+      // A negative code picks a zero among the ones.
+      operand.fragments[at / 4][at % 4] = negative - pick_bytes(ones, ones, eight >> shift) * 0x80;
     }
     return operand;
   }

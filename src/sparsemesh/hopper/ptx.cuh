@@ -69,14 +69,6 @@ inline int count_arrival(int* counter) {
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Of two or four bytes.
-template <class Unsigned>
-u32 load_shared(u32 address) {
-  u32 value;
-  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(value) : "r"(address), "n"(8 * int(sizeof(Unsigned))) : "memory");
-  return value;
-}
-
 // The shared memory that the launch asked for. The whole warp must call this. Without the shuffle, ptxas works the
 // address out anew at most uses, from a slow special register.
 template <class Layout>

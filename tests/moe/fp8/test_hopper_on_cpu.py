@@ -10,8 +10,8 @@ import pytest
 import torch
 from fp8_cases import GPT_OSS, assert_every_code_is_exact, assert_faults_stay_in_their_token, assert_packs_as_torch
 from hopper_cases import LAYOUTS, forced
-from moe_cases import assert_accurate, assert_accurate_in_fp8, assert_zero_b_changes_no_bit
-from moe_on_cpu import case_of, edited, needs_emulator, plain_thin_gemms  # noqa: F401
+from moe_cases import assert_accurate, assert_accurate_in_fp8, assert_same_bits, assert_zero_b_changes_no_bit
+from moe_on_cpu import case_of, edited, in_chunks, needs_emulator, plain_thin_gemms  # noqa: F401
 
 from sparsemesh import HopperConfig, fused_moe
 from sparsemesh.moe import reference
@@ -65,6 +65,16 @@ def test_layouts_with_lora(format, sizes, layout):
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
 def test_every_code_is_multiplied_exactly_in_both_passes(format):
     assert_every_code_is_exact(format, "cpu", SHORT)
+
+
+def test_a_chunk_permutes_its_own_packed_tokens():
+    case = case_of([20, 1, 0, 9], 160, 160, format="mxfp4", fp8=True, activation="relu2")
+    assert_same_bits(found := in_chunks(case, 3, SHORT), in_chunks(case, 1, SHORT))
+    case.tensors["weights"].fill_(1)
+    is_alone = (case.indices >= 0).sum(1) == 1
+    out, slots = case.call(fused_moe, case.tensors, config=SHORT), is_alone[:, None].expand(-1, 2)[case.indices >= 0]
+    assert is_alone.any()
+    assert torch.equal(out[is_alone], found["results"][slots])
 
 
 def test_tokens_are_packed_to_the_plain_paths_bytes():

@@ -23,7 +23,7 @@ def awkward_rows(width, dtype):
 def test_a_scale_is_the_least_power_of_two_that_fits_and_ties_go_to_even():
     rows = torch.zeros(4, 130)
     rows[0, :4], rows[1, :2], rows[2, 129] = torch.tensor([448, 17, 19, 2**-10]), torch.tensor([449, 2**-9]), -7
-    assert pack(rows)[:, 160:168].view(torch.float32).log2().tolist() == [[0, -126], [1, -126], [-126, -6], [-126] * 2]
+    assert pack(rows)[:, 256:264].view(torch.float32).log2().tolist() == [[0, -126], [1, -126], [-126, -6], [-126] * 2]
     assert rounded(rows)[:2, :4].tolist() == [[448, 16, 20, 0], [448, 0, 0, 0]]
     assert torch.equal(rounded(rows)[2:], rows[2:])
 
@@ -36,7 +36,7 @@ def test_rounding_twice_changes_nothing_and_only_a_block_that_is_not_finite_is_l
     assert torch.equal(~once.isfinite(), lost)
     for again in (rounded(once), unpack(pack(rows), 2880, dtype)):
         torch.testing.assert_close(again, once, rtol=0, atol=0, equal_nan=True)
-    assert pack(rows).shape[1] == row_bytes(2880) == 2880 + 96
+    assert pack(rows).shape[1] == row_bytes(2880) == 2944 + 128
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(2880, HALF), (37, HALF), (449, torch.float32)])

@@ -170,9 +170,6 @@ Value* in_shared(u32 address, u32 bytes = sizeof(Value)) {
   return reinterpret_cast<Value*>(reinterpret_cast<char*>(own_block().shared.data()) + address);
 }
 
-template <class Unsigned>
-u32 load_shared(u32 address) { return *in_shared<Unsigned>(address); }
-
 // The 128-byte swizzle: the address's bits 7 to 9 flip its bits 4 to 6.
 inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
 

@@ -4,8 +4,8 @@ A row is cut into blocks of 128 columns, of which the last may be short. A block
 brings its largest value to 448 or under, and at least 2**-126. Each value is divided by it, which is exact, and rounded
 to the nearest e4m3, with ties to even. A block with an infinity or a NaN gets zeros, and NaN as its scale.
 
-A **packed row** is uint8: the e4m3 codes, zeros up to a multiple of 32 bytes, the float32 scales, and unused bytes up
-to such a multiple again. So whatever moves rows moves their scales too, and a GEMM reads the codes along K.
+A **packed row** is uint8: the e4m3 codes, zeros up to a multiple of 128 bytes, the float32 scales, and unused bytes
+up to such a multiple again. So whatever moves rows moves their scales too, and a GEMM reads the codes along K.
 """
 
 import torch
@@ -16,7 +16,8 @@ from sparsemesh.core.fp8 import round_rows
 from sparsemesh.moe.quantized.formats import FP8, MXFP4
 
 BLOCK = 128
-ALIGNMENT = 32
+ALIGNMENT = 128
+"""A cache line."""
 WEIGHT_FORMATS = (FP8.name, MXFP4.name)
 """Those whose codes an FP8 MMA can take without rounding them."""
 
@@ -64,7 +65,7 @@ def rounded(values: Tensor) -> Tensor:
 def pack(values: Tensor) -> Tensor:
     """The packed rows of `[R, C]`."""
     codes, scales = (each.flatten(1).view(torch.uint8) for each in _encode(values))
-    rows = torch.cat([codes[:, : code_bytes(values.shape[1])], scales], 1)
+    rows = torch.cat([codes, scales], 1)
     return F.pad(rows, (0, row_bytes(values.shape[1]) - rows.shape[1]))
 
 

@@ -77,7 +77,8 @@ struct BackwardEpilogue {
         if ((REGISTER_HEAVY || QUANTIZED) && base + at >= count) break;
         auto g = Eight<ElementD>::at(&staging.rows[warp + EPILOGUE_WARPS * (base + at)][8 * lane()]);
         float weight = from_lane(weight_of_row, base + at);
-        float partial = finish_units(g, batch[at], weight, row(base + at), unit, units, inside && base + at < count);
+        int own = FP8 ? tile.m + 8 * lane() : unit;  // A packed row is filled up with zeros.
+        float partial = finish_units(g, batch[at], weight, row(base + at), own, units, inside && base + at < count);
         partials[at] = inside ? partial : 0;
         // Without room for a second batch, each row is replaced once it is done.
         if (QUANTIZED && base + BATCH + at < count) {

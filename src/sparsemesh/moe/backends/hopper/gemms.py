@@ -17,11 +17,10 @@ from sparsemesh.hopper.launch import View
 from sparsemesh.hopper.pipeline import BLOCK_M, MMA_M, GemmTypes, GroupedGemm
 from sparsemesh.moe.backends.hopper import quantized
 from sparsemesh.moe.problem import WHOLE, Chunk
+from sparsemesh.moe.quantized.activations import BLOCK, code_bytes
 from sparsemesh.moe.weights import ExpertMatrix, Experts
 
 _FOLDER = Path(__file__).parent
-FP8_ROWS = 96
-"""The most on the MMA's N side in FP8, whose partial sums take registers too."""
 
 
 class Layer(NamedTuple):
@@ -117,6 +116,14 @@ def activation_constants(experts: Experts[View]) -> Constants:
     }
 
 
+def _fp8_rows(wanted: int, matrix: ExpertMatrix[View], is_forward: bool, second_half: int, has_lora: bool) -> int:
+    """Those of a tile, as far as the registers hold them beside the partial sums."""
+    # fp8_swapped.cuh takes one scale for each box of weights, so the second half may not begin within one.
+    if wanted > 96 and is_forward and matrix.bits == 8 and second_half % MMA_M == 0:
+        return 2 * MMA_M
+    return min(wanted, 80 if has_lora or (matrix.bits == 4 and not is_forward) else 96)
+
+
 def _row_gemm(
     name: str, layer: Layer, rows: View, low: View | None, given: ExpertMatrix[View], result: torch.dtype,
     epilogue: tuple[int, ...], *, transpose: bool, gathered: bool = False, in_halves: bool = False,
@@ -131,15 +138,14 @@ def _row_gemm(
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
     is_tall = layer.tall and is_quantized and not (gathered or fp8)
     block_n, block_m = (2 * layer.block_n, BLOCK_M // 2) if is_tall else (layer.block_n, BLOCK_M)
-    if fp8 and block_n > FP8_ROWS:  # fp8_swapped.cuh takes FP8 weights in forward, with one scale for each box.
-        may_swap = transpose and given.bits == 8 and not (in_halves and given.second is None and size_m % MMA_M)
-        block_n = 2 * MMA_M if may_swap else FP8_ROWS
+    if fp8:
+        block_n = _fp8_rows(block_n, given, transpose, size_m if in_halves and given.second is None else 0, bool(low))
     terms, box_rows = 1 if in_halves else len(matrices), 16 if block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose
     constants |= {"ROWS": block_n, "BOX_ROWS": box_rows, "M_MAJOR": m_major, "HALVES": in_halves}
     constants |= {"BIASED": bias is not None, "Bias": bias.dtype if bias else result}
-    codes = rows._replace(shape=(rows.shape[0], terms * size_k))  # Packed rows go on with their scales.
+    codes = rows._replace(shape=(rows.shape[0], code_bytes(terms * size_k))) if fp8 else rows
     maps = [None if gathered else _rows_map(codes, terms, box_rows), matrix_map(matrices[0]), matrix_map(matrices[-1])]
     constants["RANK"] = low.shape[1] * low.dtype.itemsize // rows.dtype.itemsize if low else 0
     if low and factor:
@@ -160,15 +166,11 @@ def _row_gemm(
 def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, permutes: bool = False) -> GroupedGemm:
     """From the tokens `x [T, H]`, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     experts = layer.experts
-    order = quantized.order_for(experts.down) if permutes else "AS_GIVEN"
+    order = quantized.order_for(experts.down, experts.fp8) if permutes else quantized.AS_GIVEN
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, experts.dtype, (*_rows(pre), *_rows(hidden)), transpose=True,
         gathered=True, in_halves=experts.in_halves, more=activation_constants(experts) | {"HIDDEN_ORDER": order},
     )  # fmt: skip
-
-
-up_permuting = partial(up, permutes=True)
-"""`up`, and `permute` of `hidden`."""
 
 
 def permute(layer: Layer, rows: View, out: View, independent: bool = False) -> Launch:
@@ -177,31 +179,35 @@ def permute(layer: Layer, rows: View, out: View, independent: bool = False) -> L
     Tokens go to a buffer of their own, for `gate_up`. Sorted rows stay in place, for `down`.
     """
     assert layer.offsets is not None
-    (count, width), chunk, threads = rows.shape, layer.chunk, 128
-    top_k = layer.row_of_slot.shape[1] if chunk.of > 1 and rows != out else 0
-    pieces = (layer.slot_of_row.shape[0] if top_k else count) * width // 32
-    words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // 32)
+    (count, width), chunk, threads, experts = rows.shape, layer.chunk, 128, layer.experts
+    matrix, columns = (experts.down, experts.sizes[2]) if rows == out else (experts.gate_up, experts.sizes[1])
+    top_k, piece = layer.row_of_slot.shape[1] if chunk.of > 1 and rows != out else 0, BLOCK if experts.fp8 else 32
+    pieces = (layer.slot_of_row.shape[0] if top_k else count) * width // piece
+    words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // piece, -(-columns // piece))
     routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number, independent)
     constants: Constants = {"CHUNKS": chunk.of, "TOP_K": top_k, "ARGUMENT_WORDS": len(words + routing)}
-    order = quantized.order_for(layer.experts.down if rows == out else layer.experts.gate_up)
-    source = source_of(_FOLDER / "permute.cu", constants | {"ORDER": order})
-    return Launch(source, -(-pieces // threads), threads, 0, (), words + routing, early=not chunk.first_sms)
+    source = source_of(_FOLDER / "permute.cu", constants | {"ORDER": quantized.order_for(matrix, experts.fp8)})
+    blocks = -(-pieces * _vectors(rows, piece) // (4 * threads))
+    return Launch(source, blocks, threads, 0, (), words + routing, early=not chunk.first_sms)
 
 
 permute_beside_sort = partial(permute, independent=True)
 """It reads nothing that the kernel ahead of it writes, so the two run at once."""
 
 
-def pack(layer: Layer, tokens: View, out: View, independent: bool = False) -> Launch:
+def pack(layer: Layer, tokens: View, out: View, independent: bool = False, permutes: bool = False) -> Launch:
     """Fill `out` with the packed rows of `tokens [T, C]`."""
     (count, width), each = tokens.shape, 4
+    order = quantized.order_for(layer.experts.gate_up, fp8=True) if permutes else quantized.AS_GIVEN
     words = (tokens.address, out.address, tokens.strides[0], out.strides[0], count, width, independent)
-    source = source_of(_FOLDER / "pack.cu", {"Element": tokens.dtype, "TOKENS": each, "ARGUMENT_WORDS": len(words)})
-    warps = -(-count // each) * -(-width // 256)
-    return Launch(source, -(-warps // 4), 128, 0, (), words, early=not layer.chunk.first_sms)
+    constants: Constants = {"Element": tokens.dtype, "ORDER": order, "TOKENS": each, "ARGUMENT_WORDS": len(words)}
+    blocks = -(-(-(-count // each) * -(-width // 256)) // 4)
+    return Launch(source_of(_FOLDER / "pack.cu", constants), blocks, 128, 0, (), words, early=not layer.chunk.first_sms)
 
 
 pack_beside_sort = partial(pack, independent=True)
+PERMUTING: dict[object, object] = {each: partial(each, permutes=True) for each in (up, pack, pack_beside_sort)}
+"""For a step that writes a GEMM's rows, the same with `permute` of those."""
 
 
 def down(layer: Layer, hidden: View, out: View, low: View | None) -> GroupedGemm:

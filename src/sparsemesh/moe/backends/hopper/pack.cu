@@ -1,4 +1,4 @@
-// Rounds tokens to packed rows. A warp takes the same two blocks of columns, of TOKENS tokens.
+// Rounds tokens to packed rows, with the codes in ORDER. A warp takes the same two blocks of columns, of TOKENS tokens.
 #include "packing.cuh"
 
 struct Pack {
@@ -25,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(128) pack(const __grid_constant__ P
   }
 #pragma unroll
   for (int at = 0; at < TOKENS; ++at) {
-    store_packed<1, Element>({values[at]}, job.to + (first + at) * job.to_stride, column, job.width, is_inside(at));
+    E4m3* row = job.to + (first + at) * job.to_stride;
+    store_packed<ORDER, 1, Element>({values[at]}, row, column, job.width, is_inside(at));
   }
 }

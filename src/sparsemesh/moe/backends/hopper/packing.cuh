@@ -1,12 +1,16 @@
 // Rounding activations to FP8. The bytes are those of moe/quantized/activations.py.
 #pragma once
 #include "addresses.cuh"
+#include "column_order.cuh"
 
 constexpr int SCALE_BLOCK = 128;
 
+// Where the scales start, in a packed row of so many values.
+inline u32 code_bytes(u32 width) { return (width + SCALE_BLOCK - 1) / SCALE_BLOCK * SCALE_BLOCK; }
+
 // Neighbouring lanes have a block's values, VECTORS of eight each. The whole warp calls this. A lane that is not
-// `wanted` counts as zeros, and so must all later ones of its block.
-template <int VECTORS, class Number>
+// `wanted` counts as zeros, and a block without a lane that is, is not written.
+template <ColumnOrder ORDER, int VECTORS, class Number>
 __forceinline__ void store_packed(
     const Eight<Number> (&values)[VECTORS], E4m3* row, u32 column, u32 width, bool wanted) {
   static_assert(IS_SAME<Number, Bfloat16>);
@@ -15,29 +19,34 @@ __forceinline__ void store_packed(
   u32 largest = 0;
 #pragma unroll
   for (const Eight<Number>& eight : values) largest = max(largest, eight.largest());
-  if (!wanted) largest = 0;
+  largest = wanted ? largest + 1 : 0;  // So even a block of zeros shows that it is wanted.
 #pragma unroll
   for (int bit = 1; bit < LANES; bit *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
   // 448 is 1.75 * 2^8, so the addition carries into the exponent where the mantissa is over 1.75.
-  u32 scale = max((largest + 0x1fffff) & INFINITY_BITS, 9u << 23) - (8 << 23);
+  u32 scale = max((largest + 0x1ffffe) & INFINITY_BITS, 9u << 23) - (8 << 23);
   float inverse = __uint_as_float((254 << 23) - scale);
   bool is_finite = largest < INFINITY_BITS;
 #pragma unroll
   for (int vector = 0; vector < VECTORS; ++vector) {
     auto value = [&](int at) { return values[vector][at] * inverse; };
-    auto four = [&](int at) { return is_finite ? E4m3::pack(value(at), value(at + 1), value(at + 2), value(at + 3)) : 0; };
-    int2 codes = {int(four(0)), int(four(4))};
-    if (wanted) *reinterpret_cast<int2*>(after(row, column + 8 * vector)) = codes;
+    auto four = [&](int at) { return E4m3::pack(value(at), value(at + 1), value(at + 2), value(at + 3)); };
+    int2 codes = wanted && is_finite ? int2{int(four(0)), int(four(4))} : int2{};
+    u32 first = column + 8 * vector;
+    if constexpr (ORDER == QUARTERS) first = first / 128 * 128 + first % 32 * 4 + first % 128 / 32 * 4;
+    int* place = reinterpret_cast<int*>(after(row, first));
+    if (largest > 0 && ORDER == QUARTERS) place[0] = codes.x, place[4] = codes.y;
+    if (largest > 0 && ORDER == AS_GIVEN) *reinterpret_cast<int2*>(place) = codes;
   }
-  u32* scales = reinterpret_cast<u32*>(after(row, width + column / SCALE_BLOCK * 4));
+  u32* scales = reinterpret_cast<u32*>(after(row, code_bytes(width) + column / SCALE_BLOCK * 4));
   if (wanted && lane() % LANES == 0) *scales = is_finite ? scale : 0x7fc00000;
 }
 
 // Writes values that another GEMM takes as its B: packed if that is in FP8, and else as they are.
-template <int VECTORS, class Number, class Input>
-__forceinline__ void store_input(const Eight<Number> (&values)[VECTORS], Input* row, u32 column, u32 width, bool wanted) {
+template <int VECTORS, class Number, ColumnOrder ORDER = AS_GIVEN, class Input>
+__forceinline__ void store_input(
+    const Eight<Number> (&values)[VECTORS], Input* row, u32 column, u32 width, bool wanted) {
   if constexpr (IS_SAME<Input, E4m3>) {
-    store_packed(values, row, column, width, wanted);
+    store_packed<ORDER>(values, row, column, width, wanted);
   } else {
 #pragma unroll
     for (int vector = 0; vector < VECTORS; ++vector) values[vector].store_if(after(row, column + 8 * vector), wanted);

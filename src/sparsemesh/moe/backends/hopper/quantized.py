@@ -1,6 +1,6 @@
 """What the kernels are told of a quantized matrix, and which ones they can read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,8 @@ from sparsemesh.moe.quantized.activations import BLOCK
 from sparsemesh.moe.quantized.formats import E8M0, FP8, INT4, NF4
 from sparsemesh.moe.weights import ExpertMatrix, Experts
 
+AS_GIVEN = "AS_GIVEN"
+
 
 class Decoding(NamedTuple):
     """Its share of a GEMM's constants, and the words of slab.cuh's two `Scales`."""
@@ -18,8 +20,12 @@ class Decoding(NamedTuple):
     words: tuple[int, ...]
 
 
-def order_for(matrix: ExpertMatrix[View]) -> str:
+def order_for(matrix: ExpertMatrix[Any], fp8: bool) -> str:
     """The `ColumnOrder` of the rows that its forward takes."""
+    if matrix.scales is None or (fp8 and matrix.bits == 8):
+        return AS_GIVEN
+    if fp8:
+        return "QUARTERS"
     return "TWO_PAIRS" if matrix.format is FP8 else "FOUR_PAIRS" if matrix.format is NF4 else "SPLIT_PAIRS"
 
 

@@ -117,7 +117,8 @@ struct RowGemm {
       for (int at = 0; at < COUNT && FP8; ++at) {
         u32 row = min(tile.start + first + 32 * WARPS * at, tile.end - 1);
         if (GATHERED) row = gemm.gathered.slot(row) / TOP_K;
-        sources[at] = reinterpret_cast<const float*>(gemm.gathered.tokens.at(row, gemm.terms * gemm.size_k));
+        const ElementB* first_scale = gemm.gathered.tokens.at(row, count_k_tiles(gemm, tile) * BLOCK_K);
+        sources[at] = reinterpret_cast<const float*>(first_scale);
       }
     }
 
@@ -165,7 +166,7 @@ struct RowGemm {
 #pragma unroll
       for (int at = 0; at < COUNT && at * 8 / AT_ONCE * AT_ONCE < rows; ++at) {
         const ElementB* source = HAS_POINTERS ? sources[at] : vectors_after(sources[0], in_place(offsets[at]));
-        cp_async_16(b + place + EIGHT_ROWS * at, source + k_tile * BLOCK_K, k_tile * BLOCK_K < columns_left);
+        cp_async_16(b + place + EIGHT_ROWS * at, source + k_tile * BLOCK_K, FP8 || k_tile * BLOCK_K < columns_left);
       }
     }
 

@@ -156,23 +156,24 @@ class HopperBackend(Backend):
         self._launch()
         shrink(rows, factor, scale, low, self.routing, self.chunk)
 
-    def _is_permuted(self, matrix: ExpertMatrix[Tensor]) -> bool:
-        """Whether its forward takes the columns in another order, as column_order.cuh says."""
-        return matrix.scales is not None and not self.experts.fp8
+    def _must_permute(self, matrix: ExpertMatrix[Tensor]) -> bool:
+        """Its forward may take the columns in another order. If their writer is still queued, that sees to it."""
+        if quantized.order_for(matrix, self.experts.fp8) == quantized.AS_GIVEN:
+            return False
+        if permuting := self._steps and gemms.PERMUTING.get(self._steps[-1][0]):  # Nobody else has read them.
+            self._steps[-1] = permuting, self._steps[-1][1]
+        return not permuting
 
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         tokens = x.tokens
-        if self._is_permuted(self.experts.gate_up):
+        if self._must_permute(self.experts.gate_up):
             tokens = tokens.new_empty(*tokens.shape)
             self._queue(gemms.permute_beside_sort if self._follows(sort.sort) else gemms.permute, x.tokens, tokens)
         self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
-        if self._is_permuted(self.experts.down):
-            if self._follows(gemms.up):  # Nobody else has read `hidden`.
-                self._steps[-1] = gemms.up_permuting, self._steps[-1][1]
-            else:
-                self._queue(gemms.permute, hidden, hidden)
+        if self._must_permute(self.experts.down):
+            self._queue(gemms.permute, hidden, hidden)
         self._queue(gemms.down, hidden, out, low)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:

@@ -26,8 +26,9 @@ struct ActivationEpilogue {
       float results[8];
 #pragma unroll
       for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
-      if constexpr (HIDDEN_ORDER == AS_GIVEN) {
-        store_input<1, ElementD>({Eight<ElementD>::rounded(results)}, hidden.at(tile.start + row, 0), unit, units, live);
+      if constexpr (HIDDEN_ORDER == AS_GIVEN || FP8) {
+        auto eight = Eight<ElementD>::rounded(results);
+        store_input<1, ElementD, HIDDEN_ORDER>({eight}, hidden.at(tile.start + row, 0), unit, units, live);
       } else {  // as permute.cu would
         constexpr int EACH = HIDDEN_ORDER == TWO_PAIRS ? 2 : 4;
         int first = unit / (8 * EACH) * (8 * EACH) + unit % (8 * EACH) / EACH;

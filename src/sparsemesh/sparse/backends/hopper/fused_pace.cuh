@@ -14,7 +14,8 @@ struct Pace {
   bool is_first_warp;
   u32 position = 0;
   // Other work may hold SMs, or the others' lists may be longer. So all waits of a block share one limit.
-  int polls_left = POLLS_A_TILE * ceil_div(job.lists.k, KEYS);
+  // A split has too few tiles to drift.
+  int polls_left = WorkItem{job}.splits() > 1 ? 0 : POLLS_A_TILE * ceil_div(job.lists.k, KEYS);
 
   // Returns the count. It is on its way until `wait_for_others` reads it.
   u32 reach(u32 tile) {
