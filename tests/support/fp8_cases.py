@@ -38,6 +38,13 @@ def assert_every_code_is_exact(format, device, config):
     assert torch.equal(grad, activations.rounded(2 * expected))
 
 
+def spread_scales(case):
+    """Put a few of MXFP4's scales further below their neighbours than e5m2 reaches."""
+    for weight in case.quantized.values():
+        if weight.format == "mxfp4":
+            weight.scales.view(torch.uint8)[:, 3::29, ::2] -= 40
+
+
 def assert_packs_as_torch(device):
     """Every bfloat16, in blocks of like sizes and in mixed ones, and with a short last block."""
     every = torch.arange(2**16, device=device).to(torch.int16).view(torch.bfloat16)

@@ -16,7 +16,7 @@ from sparsemesh.hopper import wgmma
 CACHE_VARIABLE = "SPARSEMESH_CACHE_DIR"
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
 _TYPES = {torch.bfloat16: "Bfloat16", torch.float16: "Float16", torch.float32: "float"}
-_TYPES |= {torch.float8_e4m3fn: "E4m3", torch.int32: "int", torch.int64: "i64"}
+_TYPES |= {torch.float8_e4m3fn: "E4m3", torch.float8_e5m2: "E5m2", torch.int32: "int", torch.int64: "i64"}
 
 
 Constant = bool | int | float | str | torch.dtype

@@ -1,4 +1,5 @@
-// The mainloop for an FP8 B, each of whose rows has a scale for every K tile, and a quantized A.
+// The mainloop for an FP8 B, each of whose rows has a scale for every K tile, and a quantized A whose scales
+// last as long.
 //
 // The tensor cores sum FP8 in about 14 bits. So the MMAs of a panel and a K tile start from zero, and their sum joins
 // the total in float32, times the scales of both sides. Meanwhile the other warpgroup has the tensor cores.
@@ -10,7 +11,7 @@ template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
   using Base::gemm, Base::shared, Base::state, Base::slab, Base::tile, Base::warp;
-  static_assert(!FP8 || (PANELS == 2 && SCALE_COLUMNS == (Quantized::BITS == 8 ? BLOCK_K : MMA_K)));
+  static_assert(!FP8 || PANELS == 2);
 
   template <int COUNT>
   __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a) {
@@ -21,7 +22,7 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
       u32 of_b = b.at(state.stage * sizeof(shared.stages[0]), step);
-      wgmma<typename Fp8Operand::Code, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
+      wgmma<ElementA, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
     }
     wgmma_commit();
   }
@@ -37,11 +38,9 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
     fence_accumulator(scales);
   }
 
-  template <int COUNT, class Panel>
-  static __forceinline__ void promote(
-      float (&total)[COUNT], float (&partial)[COUNT], const float (&scales)[COUNT / 2], const Panel& panel) {
+  template <int COUNT>
+  static __forceinline__ void promote(float (&total)[COUNT], float (&partial)[COUNT], const float (&scales)[COUNT / 2]) {
     fence_accumulator(partial);
-    panel.rescale(partial);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) total[at] = fmaf(partial[at], scales[at / 4 * 2 + at % 2], total[at]);
   }
@@ -66,7 +65,7 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
       load_scales(scales, reader.factor);
       if constexpr (READS_AHEAD) second = reader.read(1);
       wgmma_wait();
-      promote(total[0], partial, scales, first);
+      promote(total[0], partial, scales);
       if constexpr (!READS_AHEAD) second = reader.read(1);
       issue(partial, second);
       k += BLOCK_K;
@@ -78,7 +77,7 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
       reader = reader_at(k);
       if constexpr (READS_AHEAD) first = reader.read(0);
       this->release_stage(empty);
-      promote(total[1], partial, scales, second);
+      promote(total[1], partial, scales);
       if constexpr (!READS_AHEAD) first = reader.read(0);
     } while (k < gemm.size_k);
   }

@@ -1,15 +1,16 @@
-// The mainloop for a full tile of FP8 rows and FP8 weights in forward. It swaps the MMA's operands: a warpgroup has 64
+// The mainloop for a full tile of FP8 rows and 8-bit weights. It swaps the MMA's operands: a warpgroup has 64
 // rows on M, and the weights on N, in two halves.
 //
 // With the rows on N, each thread loads a scale for every fourth of them, and shared memory sets the pace. Here it needs
-// two. The sums and their order are the same, and so are the bits. Backward cannot do this, since an MMA takes 8-bit
-// operands from shared memory only with K innermost.
+// two. The sums and their order are the same, and so are the bits. An MMA takes 8-bit operands from shared memory
+// only with K innermost, so MXFP4, and any weights in backward, must first be repacked.
 #pragma once
 #include "slab_pipeline.cuh"
 
 template <class Gemm>
 struct SwappedTile {
   static constexpr int HALF = BLOCK_M / 2, COUNT = HALF / 2;
+  static constexpr int SPAN = SCALE_COLUMNS < BOX_HEIGHT ? SCALE_COLUMNS : BOX_HEIGHT;  // weights' rows that share a scale
   SlabConsumer<Gemm>& consumer;
   SharedStorage<Gemm>& shared = consumer.shared;
   float total[2][COUNT] = {};
@@ -27,24 +28,38 @@ struct SwappedTile {
             weights.at(consumer.slab.stage * sizeof(Slab), 0)};
   }
 
-  template <class Number>
+  template <class Row, class Weight>
   static __forceinline__ void issue(float (&acc)[COUNT], Descriptors first, int half, int k_step, bool accumulate) {
     u32 along = k_step * MMA_K_BYTES / 16, down = half * HALF * SWIZZLE_BYTES / 16;
-    wgmma<Number, Number, false, false>(acc, first.rows + along, first.weights + down + along, accumulate);
+    wgmma<Row, Weight, false, false>(acc, first.rows + along, first.weights + down + along, accumulate);
   }
 
   static __forceinline__ void start(float (&partial)[COUNT], Descriptors first, int half) {
     wgmma_fence();
 #pragma unroll
-    for (int k_step = 0; k_step < BLOCK_K / MMA_K; ++k_step) issue<E4m3>(partial, first, half, k_step, k_step > 0);
+    for (int k_step = 0; k_step < BLOCK_K / MMA_K; ++k_step) {
+      issue<ElementB, ElementA>(partial, first, half, k_step, k_step > 0);
+    }
     wgmma_commit();
   }
 
-  __forceinline__ void promote(int half, float (&partial)[COUNT], const float (&of_rows)[2], const float (&of_boxes)[4]) {
+  struct TileScales {
+    float of_rows[2], of_weights[HALF / SPAN];
+  };
+
+  __forceinline__ void load_weights_scales(TileScales& scales, int half) const {
+#pragma unroll
+    for (int at = 0; at < HALF / SPAN; ++at) {
+      scales.of_weights[at] = shared.slabs[consumer.slab.stage].of_row(half * HALF + at * SPAN);
+    }
+  }
+
+  __forceinline__ void promote(int half, float (&partial)[COUNT], const TileScales& scales) {
     fence_accumulator(partial);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      total[half][at] = fmaf(partial[at], of_boxes[2 * half + at / 32] * of_rows[at / 2 % 2], total[half][at]);
+      float scale = scales.of_weights[2 * at / SPAN] * scales.of_rows[at / 2 % 2];
+      total[half][at] = fmaf(partial[at], scale, total[half][at]);
     }
   }
 
@@ -57,20 +72,22 @@ struct SwappedTile {
     do {
       if (!has_landed) consumer.acquire_slab(), consumer.acquire_stage();
       else if constexpr (GATHERED) fence_proxy_async();
-      float partial[COUNT], of_rows[2], of_boxes[4];  // Each box of the slab has one scale.
+      float partial[COUNT];
+      TileScales scales;
       start(partial, current, 0);
 #pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        if (at < 2) of_rows[at] = shared.row_scales[consumer.state.stage][first_row() + 8 * at + lane() / 4];
-        of_boxes[at] = shared.slabs[consumer.slab.stage].of_box(at);
+      for (int at = 0; at < 2; ++at) {
+        scales.of_rows[at] = shared.row_scales[consumer.state.stage].of_row(first_row() + lane() / 4, at);
       }
+      load_weights_scales(scales, 0);
       wgmma_wait();
-      promote(0, partial, of_rows, of_boxes);
+      promote(0, partial, scales);
       start(partial, current, 1);
+      load_weights_scales(scales, 1);
       Barrier &stage = consumer.leave_stage(), &slab = consumer.leave_slab();
       current = descriptors(), has_landed = consumer.have_landed();
       consumer.release_stage(stage), consumer.release_slab(slab);
-      promote(1, partial, of_rows, of_boxes);
+      promote(1, partial, scales);
     } while ((left -= BLOCK_K) > 0);
   }
 
@@ -89,7 +106,7 @@ struct SwappedTile {
 #pragma unroll 1
         for (int k_step = 0; k_step < min(left, BLOCK_K / MMA_K); ++k_step) {
           wgmma_fence();
-          issue<Bfloat16>(acc, descriptors(), half, k_step, true);
+          issue<Bfloat16, Bfloat16>(acc, descriptors(), half, k_step, true);
           wgmma_commit();
           wgmma_wait();
         }

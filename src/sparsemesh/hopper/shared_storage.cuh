@@ -12,7 +12,7 @@ constexpr bool QUANTIZED = false;
 #endif
 constexpr bool FP8 = QUANTIZED && IS_SAME<ElementB, E4m3>;
 
-static_assert(IS_SAME<ElementA, ElementB> && (sizeof(ElementA) == 2 || FP8),
+static_assert(FP8 ? sizeof(ElementA) == 1 : IS_SAME<ElementA, ElementB> && sizeof(ElementA) == 2,
               "no mainloop for these operand types: A and B must both be bfloat16, or both float16");
 static_assert(sizeof(ElementD) == 2, "no mainloop for this output type: stmatrix stages only bfloat16 and float16");
 
@@ -41,7 +41,8 @@ struct RowScales {
   float4 fours[ceil_div(COUNT, 16)][4];
 
   static u32 place(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }  // in bytes
-  float operator[](u32 row) const { return reinterpret_cast<const float*>(fours)[place(row) / 4]; }
+  // Of one of the first eight rows of sixteen, or of that `below` it.
+  float of_row(u32 row, int below) const { return (reinterpret_cast<const float*>(fours) + place(row) / 4)[2 * below]; }
   float4 of_thread(int sixteen) const { return fours[sixteen][lane() % 4]; }
 };
 

@@ -177,7 +177,7 @@ struct alignas(1024) ByteSlab {
   char codes[BOXES * BOX_BYTES];
   float scales[32];  // for each 32 x 32 weights of four boxes
 
-  float of_box(int box) const { return scales[8 * box]; }  // that of its first weight
+  float of_row(int row) const { return scales[row / 32 * 4]; }  // that of its first weight, counted through the boxes
 
   // A lane's scale is on its way during the wait for the slab.
   template <class Where, class Start>

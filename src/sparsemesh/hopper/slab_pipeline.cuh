@@ -66,8 +66,13 @@ struct SlabConsumer {
 
   template <int BLOCKS>
   static void arrive_in(Barrier& barrier) {
-    if (BLOCKS == 1 && lane() == 0) barrier.arrive();
-    if (BLOCKS > 1 && lane() < BLOCKS) barrier.arrive_in_block(lane());
+    if constexpr (FP8) {  // There is no register for the lane's number.
+      if (!elect_one()) return;
+#pragma unroll
+      for (int rank = 0; rank < BLOCKS; ++rank) BLOCKS == 1 ? barrier.arrive() : barrier.arrive_in_block(rank);
+    } else if (lane() < BLOCKS) {
+      BLOCKS == 1 ? barrier.arrive() : barrier.arrive_in_block(lane());
+    }
   }
 
   void acquire_slab() { shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase); }

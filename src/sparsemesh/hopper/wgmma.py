@@ -9,6 +9,7 @@ _INSTRUCTIONS = {
     ("Float16", "Float16"): "k16.f32.f16.f16",
     ("E4m3", "E4m3"): "k32.f32.e4m3.e4m3",
     ("E5m2", "E4m3"): "k32.f32.e5m2.e4m3",
+    ("E4m3", "E5m2"): "k32.f32.e4m3.e5m2",
 }
 """By the types of A and B, how the instruction's name ends."""
 
@@ -28,9 +29,9 @@ def _overload(width: int, a_in_registers: bool) -> str:
     operands = [f"{{{acc}}}", f"{{{a}}}" if a_in_registers else a, b, "p, 1, 1"]
     branches = ""
     for (a_type, b_type), ending in _INSTRUCTIONS.items():
-        conditions = [f"IS_SAME<A, {a_type}>", f"IS_SAME<B, {b_type}>"]
-        conditions += [f"!{each}" for each in majors if b_type == "E4m3"]
-        listed = ", ".join(operands if b_type == "E4m3" else operands + transposes)
+        conditions, is_bytes = [f"IS_SAME<A, {a_type}>", f"IS_SAME<B, {b_type}>"], ending.startswith("k32")
+        conditions += [f"!{each}" for each in majors if is_bytes]
+        listed = ", ".join(operands if is_bytes else operands + transposes)
         branches += f"""if constexpr ({" && ".join(conditions)}) {{
     asm volatile("{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0;"
                  "wgmma.mma_async.sync.aligned.m64n{width}{ending} {listed}; }}"

@@ -83,6 +83,11 @@ class HopperConfig:
 
     They then decode each weight half as often. A cluster's blocks take different columns, and share the rows.
     """
+    repacks: bool = False
+    """With `fp8=True`, a GEMM first copies its matrix to a byte a weight, laid out as the tensor cores read it.
+
+    That lets MXFP4 and backward take tiles of 128 rows. Chunks of expert parallelism ignore it.
+    """
 
     def __post_init__(self) -> None:
         check_fields(self, **_HOPPER_CHOICES)
@@ -201,7 +206,7 @@ def to_numbers(config: ForwardConfig | BackwardConfig | None) -> list[int]:
         return []
     tiles, hopper = [getattr(config, name) for name in config.TILES], config.hopper
     numbers = [int(getattr(tile, name)) for tile in tiles for name in _TILE_FIELDS] + [int(config.gather_once)]
-    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster, int(hopper.tall)]
+    return numbers if hopper is None else [*numbers, hopper.rows, hopper.cluster, int(hopper.tall), int(hopper.repacks)]
 
 
 @lru_cache(maxsize=256)
@@ -215,5 +220,5 @@ def from_numbers(kind: type[Pass], *numbers: int) -> Pass | None:
     }
     gather_once, *hopper = rest
     if hopper:
-        fields["hopper"] = HopperConfig(*hopper[:2], tall=bool(hopper[2]))
+        fields["hopper"] = HopperConfig(*hopper[:2], tall=bool(hopper[2]), repacks=bool(hopper[3]))
     return kind(**fields, gather_once=bool(gather_once))

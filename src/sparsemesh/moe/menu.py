@@ -176,8 +176,11 @@ _HOPPER_FP8_KERNELS = {
     "hopper-fp8-48": (0, 48, HopperConfig(48, cluster=1), "fp8-16"),
     "hopper-fp8-96": (16, 192, HopperConfig(96, cluster=1), "fp8-64"),
     "hopper-fp8-2x128": (48, inf, HopperConfig(128, cluster=2), "fp8-64"),
+    "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=2, repacks=True), "fp8-64"),
 }
-_HOPPER_FP8_RULE = {4: "hopper-fp8-16", 24: "hopper-fp8-48", 64: "hopper-fp8-96", inf: "hopper-fp8-2x128"}
+_HOPPER_FP8_RULE = {
+    4: "hopper-fp8-16", 24: "hopper-fp8-48", 64: "hopper-fp8-96", 768: "hopper-fp8-2x128", inf: "hopper-fp8-repack"
+}  # fmt: skip
 FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from fp8_cases import GPT_OSS, assert_every_code_is_exact, assert_packs_as_torch
+from fp8_cases import GPT_OSS, assert_every_code_is_exact, assert_packs_as_torch, spread_scales
 from hopper_cases import LAYOUTS, MENU, forced, launched, needs_hopper, with_counts  # noqa: F401
 from moe_cases import assert_accurate_in_fp8, assert_same_bits, assert_zero_b_changes_no_bit, make_case
 
 pytestmark = needs_hopper
 
 FORMATS = ["fp8", "mxfp4"]
-SHORT, WIDE = forced(MENU["hopper-fp8-16"]), forced(MENU["hopper-fp8-2x128"])
+SHORT, WIDE, REPACKED = (forced(MENU[f"hopper-fp8-{name}"]) for name in ("16", "2x128", "repack"))
 
 
 def test_tokens_are_packed_to_the_plain_paths_bytes():
@@ -27,6 +27,7 @@ def test_experts_of_every_size_and_the_tiling_changes_no_bit(format):
     case = with_counts([*range(0, 300, 7), 4500], 1056, 640, format=format, fp8=True)
     assert_accurate_in_fp8(ours := case.run(config=WIDE), case)
     assert_same_bits(case.run(config=SHORT), ours)
+    assert_same_bits(case.run(config=REPACKED), ours)
 
 
 @pytest.mark.usefixtures("dirty_memory")
@@ -38,11 +39,13 @@ def test_experts_of_every_size_and_the_tiling_changes_no_bit(format):
 def test_lora_and_layouts(format, inner, layout):
     case = make_case(3001, 1056, inner, 13, 2, ranks=(16, 80), format=format, fp8=True, **layout)
     case.indices[case.indices == 1] = -1
-    assert_accurate_in_fp8(case.run(config=WIDE), case)
-    assert_zero_b_changes_no_bit(case, config=WIDE)
+    spread_scales(case)
+    assert_accurate_in_fp8(ours := case.run(config=REPACKED), case)
+    assert_same_bits(case.run(config=SHORT), ours)
+    assert_zero_b_changes_no_bit(case, config=REPACKED)
 
 
-@pytest.mark.parametrize("config", [SHORT, WIDE], ids=["short", "wide"])
+@pytest.mark.parametrize("config", [SHORT, WIDE, REPACKED], ids=["short", "wide", "repacked"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_repeats_beside_a_busy_stream(format, config):
     case = make_case(3001, 1056, 640, 24, 2, format=format, fp8=True)

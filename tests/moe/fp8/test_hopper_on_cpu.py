@@ -8,7 +8,13 @@ from functools import partial
 import cuda_on_cpu
 import pytest
 import torch
-from fp8_cases import GPT_OSS, assert_every_code_is_exact, assert_faults_stay_in_their_token, assert_packs_as_torch
+from fp8_cases import (
+    GPT_OSS,
+    assert_every_code_is_exact,
+    assert_faults_stay_in_their_token,
+    assert_packs_as_torch,
+    spread_scales,
+)
 from hopper_cases import LAYOUTS, forced
 from moe_cases import assert_accurate, assert_accurate_in_fp8, assert_same_bits, assert_zero_b_changes_no_bit
 from moe_on_cpu import case_of, edited, in_chunks, needs_emulator, plain_thin_gemms  # noqa: F401
@@ -20,6 +26,7 @@ from sparsemesh.moe.backends.hopper import gemms
 pytestmark = needs_emulator
 
 SHORT, PAIRED, WIDE = (forced(HopperConfig(*each)) for each in ((16, 1), (16, 2), (128, 2)))
+REPACKED = forced(HopperConfig(repacks=True))
 
 
 def checked(case, config):
@@ -56,9 +63,10 @@ def test_halves_that_begin_within_a_block_of_scales():
     ],
     ids=["gpt-oss", "mxfp4 pair", "fp8 pair"],
 )
-def test_layouts_with_lora(format, sizes, layout):
-    case = case_of([37, 0, 12], *sizes, ranks=(80, 5), format=format, fp8=True, **layout)
-    checked(case, PAIRED)
+def test_layouts_with_lora_and_a_repacked_matrix_changes_no_bit(format, sizes, layout):
+    case = case_of([170, 0, 12], *sizes, ranks=(80, 5), format=format, fp8=True, **layout)
+    spread_scales(case)
+    assert_same_bits(case.run(config=REPACKED), checked(case, PAIRED))
     assert_zero_b_changes_no_bit(case, config=PAIRED)
 
 

@@ -2,13 +2,13 @@
 #include "activation.cuh"
 #include "row_gemm.cuh"
 
-// Adds up each of two or four values over the warp. The lanes of the i-th half or quarter get the i-th sum.
+// Adds up each of one, two or four values over the warp. The lanes of the i-th half or quarter get the i-th sum.
 template <int COUNT>
 float sum_each(const float (&values)[COUNT]) {
   auto fold = [](float low, float high, int bit) {
     return (lane() & bit ? high : low) + __shfl_xor_sync(ALL_LANES, lane() & bit ? low : high, bit);
   };
-  float sum = fold(values[0], values[COUNT / 2], 16);
+  float sum = COUNT == 1 ? values[0] : fold(values[0], values[COUNT / 2], 16);
   if constexpr (COUNT == 4) sum = fold(sum, fold(values[1], values[3], 16), 8);
 #pragma unroll
   for (int bit = 16 / COUNT; bit > 0; bit /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, bit);
@@ -18,7 +18,7 @@ float sum_each(const float (&values)[COUNT]) {
 struct BackwardEpilogue {
   static constexpr bool REGISTER_HEAVY = CLAMPED || CAPPED || CURVE == gelu;
   // Decoding leaves this epilogue few registers, and little of the instruction cache.
-  static constexpr int BATCH = QUANTIZED ? 2 : 4;
+  static constexpr int BATCH = FP8 && ROWS > MOST_FP8_N ? 1 : QUANTIZED ? 2 : 4;
 
   const RoutingWeight* weights;
   const int* slot_of_row;
@@ -49,6 +49,7 @@ struct BackwardEpilogue {
   void finish(Tile tile, Staged& staging, int units, int thread, Wait wait) const {
     int warp = from_lane(thread / 32, 0), count = ceil_div(tile.end - tile.start - warp, EPILOGUE_WARPS);
     if (count <= 0) return wait();
+    if constexpr (BATCH == 1) tile.m = in_place(tile.m);
     // Past the end of the tile or of the units, any row or unit will do: nothing of it is written.
     bool inside = tile.m + 8 * lane() < units;
     int unit = inside ? tile.m + 8 * lane() : 0;
@@ -61,6 +62,12 @@ struct BackwardEpilogue {
     };
     int slot = nth(slot_of_row, row(lane()));
     fetch(0);
+#pragma unroll 1
+    for (int line = tile.m; BATCH == 1 && line < min(units, tile.m + BLOCK_M); line += 64) {
+      // Nothing hides a row's load, so at least it comes from L2.
+      prefetch_line(pre.at(row(lane()), Pre::first_column(line)));
+      if (GATED) prefetch_line(pre.at(row(lane()), INTERLEAVED ? 2 * min(line + 32, units - 1) : units + line));
+    }
     float weight_of_row = nth(weights, slot);
     wait();
 #pragma unroll 1

@@ -15,7 +15,7 @@ from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch, TensorMap, box_width
 from sparsemesh.hopper.launch import View
 from sparsemesh.hopper.pipeline import BLOCK_M, MMA_M, GemmTypes, GroupedGemm
-from sparsemesh.moe.backends.hopper import quantized
+from sparsemesh.moe.backends.hopper import quantized, repacking
 from sparsemesh.moe.problem import WHOLE, Chunk
 from sparsemesh.moe.quantized.activations import BLOCK, code_bytes
 from sparsemesh.moe.weights import ExpertMatrix, Experts
@@ -35,6 +35,8 @@ class Layer(NamedTuple):
     chunk: Chunk = WHOLE
     tall: bool = False
     """`HopperConfig.tall`."""
+    repacked: ExpertMatrix[View] | None = None
+    """What `repack` has made of the matrix, if that is the plan's only one."""
 
 
 def is_transposed(matrices: View) -> bool:
@@ -116,12 +118,12 @@ def activation_constants(experts: Experts[View]) -> Constants:
     }
 
 
-def _fp8_rows(wanted: int, matrix: ExpertMatrix[View], is_forward: bool, second_half: int, has_lora: bool) -> int:
+def _fp8_rows(wanted: int, matrix: ExpertMatrix[View], k_major: bool, splits_box: bool, has_lora: bool) -> int:
     """Those of a tile, as far as the registers hold them beside the partial sums."""
-    # fp8_swapped.cuh takes one scale for each box of weights, so the second half may not begin within one.
-    if wanted > 96 and is_forward and matrix.bits == 8 and second_half % MMA_M == 0:
+    # Of blocks of 128, fp8_swapped.cuh takes one scale for each box, so the second half may not begin within one.
+    if wanted > 96 and k_major and matrix.bits == 8 and not splits_box:
         return 2 * MMA_M
-    return min(wanted, 80 if has_lora or (matrix.bits == 4 and not is_forward) else 96)
+    return min(wanted, 80 if has_lora or (matrix.bits == 4 and not k_major) else 96)
 
 
 def _row_gemm(
@@ -131,15 +133,19 @@ def _row_gemm(
 ) -> GroupedGemm:  # fmt: skip
     """`rows` times the matrix, or in forward its transpose. A pair are the result's halves, or the terms of a sum."""
     is_quantized, fp8 = given.scales is not None, rows.dtype == torch.uint8
+    factor, bias = (given.b, given.bias) if transpose else (given.a, None)
+    columns = layer.experts.sizes[2 if given is layer.experts.down else 1] if is_quantized else given.values.shape[2]
+    codes_type = repacking.codes_type(given)
+    if layer.repacked:
+        given, columns, transpose = layer.repacked, layer.repacked.values.shape[2], True
     parts = [quantized.as_bytes(each) for each in given.parts] if is_quantized else given.parts
     matrices = halves(parts[0]) if in_halves and given.second is None else parts
-    factor, bias = (given.b, given.bias) if transpose else (given.a, None)
-    columns = layer.experts.sizes[2 if given is layer.experts.down else 1] if is_quantized else parts[0].shape[2]
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
     is_tall = layer.tall and is_quantized and not (gathered or fp8)
     block_n, block_m = (2 * layer.block_n, BLOCK_M // 2) if is_tall else (layer.block_n, BLOCK_M)
     if fp8:
-        block_n = _fp8_rows(block_n, given, transpose, size_m if in_halves and given.second is None else 0, bool(low))
+        splits_box = in_halves and given.second is None and size_m % MMA_M > 0 and not layer.repacked
+        block_n = _fp8_rows(block_n, given, transpose, splits_box, bool(low))
     terms, box_rows = 1 if in_halves else len(matrices), 16 if block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose
@@ -156,7 +162,7 @@ def _row_gemm(
         decoding = quantized.decoding(given, columns, in_halves, 256 if transpose else block_m)
         constants, words = constants | decoding.constants, words + decoding.words
     if fp8:
-        types = GemmTypes(E4M3, E4M3, result)
+        types = GemmTypes(codes_type, E4M3, result)
     else:
         types = GemmTypes(_one_dtype(*([rows] if is_quantized else matrices), factor), _one_dtype(rows, low), result)
     path, multicasts = _FOLDER / f"{name}.cu", is_tall or fp8 or not is_quantized

@@ -16,7 +16,7 @@ from sparsemesh.core.devices import GPU
 from sparsemesh.hopper import launch, pipeline
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View, views
-from sparsemesh.moe.backends.hopper import gemms, quantized, skinny, sort
+from sparsemesh.moe.backends.hopper import gemms, quantized, repacking, skinny, sort
 from sparsemesh.moe.backends.interface import COUNTERS, Backend, Rows
 from sparsemesh.moe.backends.triton.factors import laid_out
 from sparsemesh.moe.backends.triton.operands import is_aligned
@@ -25,7 +25,7 @@ from sparsemesh.moe.backends.triton.routing import sort_slots
 from sparsemesh.moe.backends.triton.thin import factor_gradients, shrink
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk, Gathered, Routing
-from sparsemesh.moe.quantized.activations import is_packed, new_rows
+from sparsemesh.moe.quantized.activations import is_packed, new_rows, row_bytes
 from sparsemesh.moe.weights import ExpertMatrix, Experts, is_transposed
 
 _REACH = 2**36
@@ -60,7 +60,8 @@ def most_rows(experts: Experts[View], backward: bool) -> int:
         return 0
     if not (takes(experts.gate_up) and takes(experts.down)):
         return 0
-    return _REACH // (2 * max(model_width, experts.kept_width))
+    widest = max(model_width, experts.kept_width)
+    return _REACH // max(2 * widest, experts.fp8 * row_bytes(widest))
 
 
 def readable_rows(rows: Tensor) -> Tensor:
@@ -71,11 +72,12 @@ def readable_rows(rows: Tensor) -> Tensor:
 
 def _plan(
     steps: tuple[tuple[Any, int], ...], experts: Experts[View], chunk: Chunk, config: HopperConfig, gpu: GPU,
-    launched: int, counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View, *operands: View | None,
+    launched: int, counters: View | None, offsets: View, slot_of_row: View, row_of_slot: View,
+    repacked: ExpertMatrix[View] | None, *operands: View | None,
 ) -> list[Launch]:  # fmt: skip
     """Each step is a function of `gemms`, and how many of the operands it takes."""
     counters = counters and counters._replace(address=counters.address + 4 * launched)
-    layer = gemms.Layer(experts, slot_of_row, row_of_slot, max(config.rows, 16), offsets, chunk, config.tall)
+    layer = gemms.Layer(experts, slot_of_row, row_of_slot, max(config.rows, 16), offsets, chunk, config.tall, repacked)
     rest = iter(operands)
     built = [build(layer, *islice(rest, count)) for build, count in steps]
     work = [each for each in built if isinstance(each, pipeline.GroupedGemm)]
@@ -106,6 +108,7 @@ class HopperBackend(Backend):
         self._counters: Tensor | None = None
         self._tables: list[View | None] = []
         self._launched = 0
+        self._repacked: ExpertMatrix[Tensor] | None = None
 
     def can_take(self, backward: bool) -> bool:
         """Whether the kernels can run this layer."""
@@ -164,16 +167,30 @@ class HopperBackend(Backend):
             self._steps[-1] = permuting, self._steps[-1][1]
         return not permuting
 
+    def _repack(self, name: str, backward: bool) -> None:
+        """For the next GEMM, if the config says so. The GEMM before goes first, so that its copy's memory is free."""
+        matrix = getattr(self._views, name)
+        applies = repacking.applies(self._config, self.experts.fp8, matrix, backward, self.chunk)
+        if applies or self._repacked:
+            self._launch()
+        if not applies:
+            return
+        columns, device = self.experts.sizes[2 if name == "down" else 1], self.routing.offsets.device
+        self._repacked = made = repacking.new_copy(self.routing.offsets, matrix, columns, backward)
+        launch.run(repacking.plan, device, matrix, columns, backward, *views(made.values, made.scales))
+
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         tokens = x.tokens
         if self._must_permute(self.experts.gate_up):
             tokens = tokens.new_empty(*tokens.shape)
             self._queue(gemms.permute_beside_sort if self._follows(sort.sort) else gemms.permute, x.tokens, tokens)
+        self._repack("gate_up", backward=False)
         self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         if self._must_permute(self.experts.down):
             self._queue(gemms.permute, hidden, hidden)
+        self._repack("down", backward=False)
         self._queue(gemms.down, hidden, out, low)
 
     def combine(self, rows: Tensor, weights: Tensor | None, out: Tensor) -> None:
@@ -191,9 +208,11 @@ class HopperBackend(Backend):
             parts = pre.new_empty(pre.shape[0], -(-self.experts.sizes[2] // pipeline.BLOCK_M), dtype=torch.float32)
             self._routing_gradient = parts, upstream, grad_weights
         pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
+        self._repack("down", backward=True)
         self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts, low)
 
     def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
+        self._repack("gate_up", backward=True)
         self._queue(gemms.input_gradient, grad_pre, out, low)
 
     def weight_gradient(self, left: Any, right: Any, out: Tensor) -> None:
@@ -217,7 +236,9 @@ class HopperBackend(Backend):
                     self._counters = routing.offsets.new_zeros(COUNTERS) if self.zeros is None else self.zeros
                 self._tables = views(self._counters, *routing)
             settings = self._views, self.chunk, config, self._gpu, self._launched, *self._tables
-            launch.run(_plan, routing.offsets.device, steps, *settings, *views(*self._operands))
+            repacked = self._repacked and ExpertMatrix._make(views(*self._repacked))
+            launch.run(_plan, routing.offsets.device, steps, *settings, repacked, *views(*self._operands))
+            self._repacked = None
             self._steps, self._operands, self._launched = [], [], self._launched + len(steps)
 
     def finish(self) -> None:

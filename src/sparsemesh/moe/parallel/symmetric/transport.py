@@ -43,7 +43,7 @@ Note = tuple[Capacity, Tensor | None]
 
 
 def pool_row_bytes(width: int, dtype: torch.dtype, fp8: bool) -> int:
-    """Sums return in `dtype`. A packed row is longer than that only where it has under 48 values."""
+    """Sums return in `dtype`. A packed row is longer than that only where it has under 192 values."""
     return max(width * dtype.itemsize, activations.row_bytes(width) * fp8)
 
 
