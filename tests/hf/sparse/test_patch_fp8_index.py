@@ -47,6 +47,17 @@ def test_any_cache_gives_what_rounding_the_queries_and_keys_by_hand_does(kind):
         assert (rows.dtype, rows.shape[2]) == (torch.uint8, 32)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 128], ids=["portable", "real width"])
+@torch.no_grad()
+def test_on_a_gpu_a_prompt_and_a_step_give_what_the_cpu_does(width):
+    ours = patch(build("deepseek_v32", index_head_dim=width, index_n_heads=64), fp8_index=True)
+    ids = batch(length=LENGTH)[0]
+    expected, prompt = ours(ids).logits, ours.cuda()(ids[:, :-1].cuda())
+    step = ours(ids[:, -1:].cuda(), past_key_values=prompt.past_key_values)
+    assert_close(torch.cat([prompt.logits, step.logits], 1).cpu(), expected)
+
+
 @torch.no_grad()
 def test_it_is_off_by_default_and_a_cache_keeps_its_setting():
     ours, ids = in_fp8("deepseek_v32"), batch(length=LENGTH)[0]

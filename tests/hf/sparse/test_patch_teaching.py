@@ -63,6 +63,13 @@ def test_the_indexers_learn_from_padded_and_packed_batches_and_nothing_else_chan
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", FIT)
+def test_on_a_gpu_they_learn_the_same(kind):
+    found = taught(learner(kind).cuda(), **{name: each.cuda() for name, each in packed().items()})
+    assert_alike({name: each.cpu() for name, each in found.items()}, expected(kind))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_and_scaled_micro_batches_whose_forwards_all_come_first(reentrant):
     model = learner(SHARING, weight=0.25)
