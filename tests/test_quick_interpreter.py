@@ -1,5 +1,6 @@
 """The interpreter gives the same bits with and without the tests' short cut."""
 
+from functools import partialmethod
 from unittest.mock import Mock
 
 import pytest
@@ -33,3 +34,28 @@ def test_replaying_changes_no_bit_and_spares_the_front_end(work, monkeypatch):
     monkeypatch.setattr("quick_interpreter.REPLAY", False)
     assert_same_bits(replayed, work())
     assert 10 * few < calls.call_count
+
+
+def test_each_operation_of_the_quick_builder_gives_what_tritons_does(monkeypatch):
+    """Bits at the end cannot show a wrong type on the way. Stores give nothing, and are left to the test above."""
+    from quick_builder import QuickBuilder
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    quick, compared = QuickBuilder(), set()
+
+    def both(builder, name, stock, *arguments, **options):
+        expected = stock(builder, *arguments, **options)
+        if builder is not quick:
+            results = getattr(quick, name)(*arguments, **options), expected
+            ours, theirs = ((each.dtype, each.data.dtype, each.data.shape, each.data.tobytes()) for each in results)
+            assert ours == theirs, name
+            compared.add(name)
+        return expected
+
+    names = {name for name in vars(QuickBuilder) if not name.startswith("_") and not name.endswith("_store")}
+    monkeypatch.setattr("quick_interpreter.REPLAY", False)
+    for name in names:
+        monkeypatch.setattr(InterpreterBuilder, name, partialmethod(both, name, getattr(InterpreterBuilder, name)))
+    layer()
+    attention()
+    assert compared == names

@@ -1,8 +1,8 @@
 """Importing this takes from Triton's interpreter the chores that change no result, and most of its time.
 
-Every value is still computed by the interpreter's own builder. What is saved is the work of Triton's front end, which
-checks, promotes and broadcasts types. That was written for the compiler and never sees a value, so the calls that it
-makes to the builder for one operation on one set of types are noted once, and after that only made again.
+Triton's front end checks, promotes and broadcasts types. It was written for the compiler and never sees a value, so the
+calls that it makes to the builder for one operation on one set of types are noted once, and after that only made again,
+to a quicker builder.
 """
 
 from dataclasses import replace
@@ -10,6 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import triton.language as tl
+from quick_builder import QuickBuilder
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
@@ -17,6 +18,8 @@ REPLAY = True
 """Whether noted calls are used. A test turns it off, to compare."""
 
 _builder = interpreter.interpreter_builder
+_quick = QuickBuilder()
+_quick.__dict__ = vars(_builder)  # The two are at the same place in the grid.
 _HANDLES = (TensorHandle, interpreter.TensorDescHandle)
 # What these make of constants is a constant.
 _PURE = {"create_splat", "create_int_cast", "create_make_range"}
@@ -30,6 +33,8 @@ def _describe(value, handles):
         return value.type.name
     if kind is int or value is None:
         return value
+    if kind is tl.dtype:
+        return kind, value.name
     if kind in (tuple, list, tl.tuple):
         return kind, *[_describe(each, handles) for each in value]
     if kind is tl.constexpr:
@@ -66,36 +71,40 @@ class _Notes:
         if name.startswith("get_") or (name in _PURE and "variable" not in spelled):
             self.constants[f"constant{len(self.constants)}"] = result
         else:
-            self.lines.append(f"variable{len(self.variables)} = {self.spell(method)}({spelled})")
+            self.lines.append(f"variable{len(self.variables)} = {self.spell(getattr(_quick, name))}({spelled})")
             self.variables.append(result)
         return result
 
     def as_function(self, result):
-        self.lines.append(f"return {self.spell(_like)}({self.spell(dict(vars(result)))}, {self.spell(result.handle)})")
+        self.lines += [
+            f"result = {self.spell(object.__new__)}({self.spell(tl.tensor)})",
+            f"result.__dict__ = attributes = {self.spell(dict(vars(result)))}.copy()",
+            f"attributes['handle'] = {self.spell(result.handle)}",
+            "return result",
+        ]
         exec("\n    ".join([self.signature, *self.lines]), self.constants)
         return self.constants["replay"]
 
 
-def _like(attributes, handle):
-    tensor = object.__new__(tl.tensor)
-    tensor.__dict__ = {**attributes, "handle": handle}
-    return tensor
-
-
 def _noting(operation):
     """One of the language's operations, as the interpreter calls it."""
-    replays = {}
+    replays, tensor = {}, tl.tensor
 
     def run(*arguments, _semantic=None, **options):
         semantic = interpreter.interpreter_semantic
         if not REPLAY or semantic.builder is not _builder:
             return operation(*arguments, **options, _semantic=semantic)
-        handles = []
+        handles, key = [], [*options]
         try:
-            key = (*[_describe(each, handles) for each in (*arguments, *options.values())], *options)
+            for each in (*arguments, *options.values()) if options else arguments:
+                if type(each) is tensor:  # Most are, and a call for each would be slow.
+                    handles.append(each.handle)
+                    key.append(each.type.name)
+                else:
+                    key.append(each if type(each) is int else _describe(each, handles))
         except NotImplementedError:
             return operation(*arguments, **options, _semantic=semantic)
-        if replay := replays.get(key):
+        if replay := replays.get(key := tuple(key)):
             return replay(*handles)
         # In `x * x` there is no telling which operand went where.
         if len(set(map(id, handles))) < len(handles):
