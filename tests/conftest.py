@@ -9,14 +9,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+import quick_python
 import quick_workers
 import torch
 from hypothesis import settings
 
+from sparsemesh.core import children
 from sparsemesh.core.notices import warn_once
 from sparsemesh.core.replay.calls import forget_tapes
 from sparsemesh.core.replay.tape import Tape
-from sparsemesh.tools.check import worker
 from sparsemesh.tuning.lookup import forget
 
 HAS_GPU = torch.cuda.is_available()
@@ -24,6 +25,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it defines kernels, so this comes first.
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # Nothing is profiled, and compiling takes a sixth less time.
     import quick_interpreter  # noqa: F401
+    import quick_torch  # noqa: F401
 
     import sparsemesh.moe.backends.triton.steps
     import sparsemesh.moe.parallel.collectives.backends.triton
@@ -32,7 +34,9 @@ if not HAS_GPU:
     import sparsemesh.sparse.dispatch
     import sparsemesh.sparse.loss.backends.triton.steps  # noqa: F401
 
-    worker._serve = quick_workers.serve
+    quick_python.settle()
+    children._live = quick_workers.live
+    pytest.Function.runtest = quick_python.with_room(pytest.Function.runtest)
 
 # Most workers and ranks come to import these, at a second each time. Neither brings Triton into their server.
 _preload = forkserver.set_forkserver_preload

@@ -1,10 +1,12 @@
 """Ranks that are forks of the test's own process, and so need not import torch and transformers again."""
 
+import gc
 import multiprocessing
 import os
 
 import pytest
 import torch
+from quick_python import with_room
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 needs_fork = pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used a GPU cannot fork")
@@ -24,7 +26,8 @@ def _rank(all_are_forked, function, *arguments):
     all_are_forked.wait(timeout=60)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    return function(*arguments)
+    gc.freeze()  # To walk what the rank has inherited would copy every page of it.
+    return with_room(function)(*arguments)
 
 
 def fork_children(monkeypatch):
