@@ -59,8 +59,8 @@ def test_ptxas_neither_spills_nor_serialises_hopper_attention(dim, result, index
     *lists, out, lse, scratch = (view(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in layouts)
     lists = attention.Lists(*lists)
     launches = attention._plan_forward(lists, out, lse, 0.1, 1, 132)
-    launches += backward._plan_chunks(lists, (0,) * 7, scratch, 0, 0.1, 132)
-    launches += backward._plan_fused(lists, (0,) * 7, 0, 0, 0.1, 132)
+    launches += backward._plan_chunks(lists, (0,) * 7, scratch, 0, 0, 0.1, 132)
+    launches += backward._plan_fused(lists, (0,) * 7, 0, 0, 0, 0.1, 132)
     compiled = [compile_source(launch.source) for launch in launches]
     assert [(each.spilled, each.serialized) for each in compiled] == [(0, False)] * 5
 

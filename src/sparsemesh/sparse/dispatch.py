@@ -54,13 +54,13 @@ def sparse_forward(
     attend(call, out, lse, config if may_split else replace(config, resident=0), gpu)
 
 
-def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, gpu: GPU) -> None:
-    """Fill `grad_q` and `grad_kv`, those that are there."""
+def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, gpu: GPU) -> Tensor | None:
+    """Fill `grad_q` and `grad_kv`, those that are there. A tensor that is returned takes `grad_kv`'s place."""
     wants_hopper = config.hopper and not backward.must_add_in_order(gradients)
     if wants_hopper and hopper_runs("sparse_attention", gpu) and hopper_backward.can_differentiate(call, gradients):
-        hopper_backward.attend_backward(call, gradients, gpu)
-    else:
-        backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), gpu))
+        return hopper_backward.attend_backward(call, gradients, gpu)
+    backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), gpu))
+    return None
 
 
 def grouped_forward(

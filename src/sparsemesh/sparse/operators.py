@@ -48,7 +48,7 @@ _ATTENTION = "Tensor q, Tensor kv, Tensor? page_table, Tensor indices, int value
 def run_op(
     op: Op[Any, Any], shape: Any, like: Tensor, in_torch: Callable[[], object], *work: Any, unfit: str | None = None,
     **options: Any,
-) -> None:  # fmt: skip
+) -> Any:  # fmt: skip
     """Give `work` to the function of `dispatch` that has the op's name, or if no kernel runs, call `in_torch`."""
     device = like.device
     if kernels_run(op.name, device, like.dtype, unfit):
@@ -56,12 +56,11 @@ def run_op(
 
         gpu = gpu_of(device)
         with launching(device):
-            op.run(partial(getattr(dispatch, op.name), *work, gpu=gpu, **options), shape, gpu)
-    else:
-        op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
-        prepare_cublas(like)
-        with without_autocast(device):
-            in_torch()
+            return op.run(partial(getattr(dispatch, op.name), *work, gpu=gpu, **options), shape, gpu)
+    op.from_environment()  # A malformed setting should show on the laptop, not first on the cluster.
+    prepare_cublas(like)
+    with without_autocast(device):
+        return in_torch()
 
 
 def by_rows(tensor: Tensor) -> Tensor:
@@ -206,8 +205,8 @@ def _backward(
     grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needs_kv else None
     given = (each.contiguous() for each in (out, lse, grad_out, grad_lse))
     work = attention, Gradients._make([*given, grad_q, grad_kv])
-    run_op(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
-    return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
+    found = run_op(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
+    return [each.to(q.dtype) for each in (grad_q, grad_kv if found is None else found) if each is not None]
 
 
 pool_keys = define_operator("pool_keys(Tensor keys, Tensor gate, Tensor bias) -> Tensor", _pool_keys, _new_pooled)

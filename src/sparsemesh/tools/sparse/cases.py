@@ -233,8 +233,8 @@ class GradientProblem(Lists):
 
         call = inputs.call
         grad_q, grad_kv = call.q.new_empty(call.q.shape), inputs.lse.new_empty(call.kv.pages.shape)
-        dispatch.sparse_backward(call, Gradients(*inputs[1:], grad_q, grad_kv), config, gpu)
-        return {"dq": grad_q, "dkv": grad_kv.to(self.dtype)}
+        found = dispatch.sparse_backward(call, Gradients(*inputs[1:], grad_q, grad_kv), config, gpu)
+        return {"dq": grad_q, "dkv": (grad_kv if found is None else found).to(self.dtype)}
 
     def truth(self, inputs: Backward) -> Truth:
         """Of all the results."""

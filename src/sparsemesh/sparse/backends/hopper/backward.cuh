@@ -20,7 +20,7 @@ struct Backward {
 
   // ptxas would branch around each addition that has a condition. So a slot without a key adds to a spare row.
   float* row_of(u32 row) const {
-    return row == NO_ROW ? spare_rows + blockIdx.x % sms * DIM : grad_kv + u64(row) * DIM;
+    return row == NO_ROW ? spare_rows + blockIdx.x % SPARE_ROWS * DIM : grad_kv + u64(row) * DIM;
   }
 
   template <int COUNT>

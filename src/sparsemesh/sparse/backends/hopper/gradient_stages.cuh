@@ -17,7 +17,7 @@ struct Shared {
   Stage stages[STAGES];
   Panel<TILE_HEADS> q_dout[BLOCK_TILES][2][BLOCK_PANELS];
   float* targets[STAGES][KEYS];  // in dkv
-  float misses[BLOCK_TILES * TILE_HEADS];
+  alignas(16) float misses[BLOCK_TILES * TILE_HEADS];
   float2 rope_sums[4][32];
   u32 key_count;
   bool is_end[STAGES];

@@ -9,6 +9,14 @@
 #include "kv_gradient.cuh"
 #include "query_gradient.cuh"
 
+// The misses land with the first stage.
+__forceinline__ void wait_for_scratch(const Chunk& job, const WorkItem& item, Shared& shared) {
+  wait_for_count(&job.done_with(item.query).writers, (job.number + 1) * WRITERS);
+  __syncwarp();
+  const float* misses = job.misses_of(item.query) + item.head_tile * TILE_HEADS;
+  cp_async_16(shared_address(shared.misses + 4 * lane()), misses + 4 * lane(), true);
+}
+
 __forceinline__ void gather(const Chunk& job, const WorkItem& item, Shared& shared) {
   State state;
   for_each_tile<KEYS>(job.lists, item.query, 0, 1, lane(), [&](const Tile& tile) {
@@ -39,6 +47,8 @@ __forceinline__ void gather(const Chunk& job, const WorkItem& item, Shared& shar
     shared.full[state.stage].arrive_after_copies();
   }
   commit_copies(), wait_for_copies<0>();
+  // The end of this kernel must mean the end of all before it.
+  if (blockIdx.x == gridDim.x - 1) wait_for_earlier_kernel();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __grid_constant__ Chunk job) {
@@ -53,19 +63,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) gradients(const __gr
   }
   __syncthreads();
   admit_next_kernel();
-  wait_for_earlier_kernel();
 
   WorkItem item(job);
   int warp = from_lane<int>(threadIdx.x / 32, 0);
   if (warp < 4) {
     shrink_registers<32>();
+    if (warp == 0) wait_for_scratch(job, item, shared);
     gather(job, item, shared);
   } else if (warp < 8) {
     grow_registers<224>();
-    float miss = job.misses_of(item.query)[item.head_tile * TILE_HEADS + threadIdx.x % 128];
     load_q_dout(job, item, shared);
-    shared.misses[threadIdx.x % 128] = miss;
-    sync_warpgroup();
     sum(job, item, shared);
   } else {
     load_q_dout(job, item, shared);

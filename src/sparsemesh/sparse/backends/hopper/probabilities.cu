@@ -52,6 +52,8 @@ struct Gatherer : Producer<Shared, StageInfo, STAGES> {
         fill_heads(base, has_q ? job.lists.head_vectors : VALUE_DIM / 8, has_q ? PANELS : VALUE_DIM / 64, head, 16);
       }
       fill_heads(job.out + first_value, VALUE_DIM / 8, VALUE_DIM / 64, first_head + lane(), 32);
+      // The consumers write only once they have the next stage, and this thread's arrival is part of that.
+      if (threadIdx.x == 0) wait_for_count(&job.done_with(query).readers, job.number * READERS);
       // A thread's logits are with two of every eight rows. In this order, those are eight slots in a row.
       u32 slot = lane() % 8 / 2 * 8 + lane() / 8 * 2 + lane() % 2;
       bool is_large = fmaxf(fmaxf(upper, -upper), fmaxf(lower, -lower)) > LARGE_LSE;
@@ -202,6 +204,8 @@ struct Consumer {
         sum += write(nth(first, info.tile * HEAD_TILES), info.found, top, shift, delta, job.scale);
       }
       job.misses_of(query)[head] = job.miss(reduce_row(sum, [](float a, float b) { return a + b; }), grad_lse);
+      __syncwarp();
+      if (lane() == 0) add_to_count(&job.done_with(query).writers);
     }
     release();
   }
@@ -215,13 +219,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) probabilities(const 
   }
   if (threadIdx.x == 0) shared.ping_pong.init();
   __syncthreads();
+  if (job.number == 0) wait_for_earlier_kernel();
   admit_next_kernel();
-  wait_for_earlier_kernel();
 
   int warp = from_lane<int>(threadIdx.x / 32, 0);
   if (warp < 4) {
     shrink_registers<56>();
     Gatherer{{shared}}.run(job);
+    if (blockIdx.x == 0) wait_for_earlier_kernel();  // The end of this kernel must mean the end of all before it.
   } else {
     grow_registers<224>();
     Consumer{shared, warp / 4 - 1}.run(job);

@@ -56,6 +56,8 @@ __forceinline__ void sum(const Chunk& job, const WorkItem& item, Shared& shared)
   }
   state.advance();
   acquire(shared, state.stage, state.phase);
+  if (threadIdx.x % 128 == 0) add_to_count(&job.done_with(item.query).readers);  // All the block's loads have landed.
+  __syncwarp();
   if (has_rope) rope.publish(shared);
 #pragma unroll
   for (int tile = 0; tile < BLOCK_TILES; ++tile) {

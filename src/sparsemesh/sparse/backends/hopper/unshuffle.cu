@@ -1,8 +1,9 @@
-// Puts the columns of dkv in order. Of every 16, fused_gradients.cu leaves pairs 0, 4, 1, 5, 2, 6, 3, 7.
+// Puts the columns of dkv in order, and rounds them. Of every 16, fused_gradients.cu leaves pairs 0, 4, 1, 5, 2, 6, 3, 7.
 #include "numbers.cuh"
 
 struct Unshuffling {
-  float* values;
+  const float* values;
+  Element* rounded;
   u64 vectors;  // of 16 bytes
 };
 
@@ -14,10 +15,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) unshuffle(const __grid_
   for (int step = 0; step < THREAD_VECTORS; ++step) {
     if (place(step) < job.vectors) found[step] = reinterpret_cast<const uint4*>(job.values)[place(step)];
   }
-  __syncwarp();
 #pragma unroll
   for (int step = 0; step < THREAD_VECTORS; ++step) {
-    float* to = job.values + 4 * place(step) - lane() % 4 * 2;
+    Element* to = job.rounded + 4 * place(step) - lane() % 4 * 2;
     if (place(step) >= job.vectors) return;
     store_two(to, __uint_as_float(found[step].x), __uint_as_float(found[step].y));
     store_two(to + 8, __uint_as_float(found[step].z), __uint_as_float(found[step].w));
