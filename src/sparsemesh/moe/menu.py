@@ -173,14 +173,13 @@ _FP8_BACKWARD = {
 # name: (the fewest and the most rows an expert, the tiling, the Triton config for what those kernels cannot take)
 _HOPPER_FP8_KERNELS = {
     "hopper-fp8-16": (0, 8, HopperConfig(16, cluster=1), "fp8-16"),
-    "hopper-fp8-48": (0, 48, HopperConfig(48, cluster=1), "fp8-16"),
-    "hopper-fp8-96": (16, 192, HopperConfig(96, cluster=1), "fp8-64"),
-    "hopper-fp8-2x128": (48, inf, HopperConfig(128, cluster=2), "fp8-64"),
-    "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=2, repacks=True), "fp8-64"),
+    "hopper-fp8-48": (0, 64, HopperConfig(48, cluster=1), "fp8-16"),
+    "hopper-fp8-128": (16, inf, HopperConfig(128, cluster=1), "fp8-64"),
+    "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=1, repacks=True), "fp8-64"),
 }
-_HOPPER_FP8_RULE = {
-    4: "hopper-fp8-16", 24: "hopper-fp8-48", 64: "hopper-fp8-96", 768: "hopper-fp8-2x128", inf: "hopper-fp8-repack"
-}  # fmt: skip
+_HOPPER_FP8_RULE = {4: "hopper-fp8-16", 32: "hopper-fp8-48", inf: "hopper-fp8-128"}
+_REPACKS_FROM = {"mxfp4": 640, "fp8": 1536}
+"""The rows an expert from which the copy costs less than it saves."""
 FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
 
@@ -192,7 +191,8 @@ def _hopper_fp8_menu(triton: Menu[Pass]) -> Menu[Pass]:
         suits = _between(fewest, most, config).suits
         return Option(config, lambda shape: shape.fp8 and suits(shape))
 
-    return {"fp8-16": Option(triton["fp8-16"].config, lambda shape: shape.fp8 and shape.is_awkward)} | {
+    awkward: Option[MoEShape, Pass] = Option(triton["fp8-16"].config, lambda shape: shape.fp8 and shape.is_awkward)
+    return {"fp8-16": awkward} | {
         name: option(fewest, most, replace(triton[stand_in].config, hopper=hopper))
         for name, (fewest, most, hopper, stand_in) in _HOPPER_FP8_KERNELS.items()
     }
@@ -221,6 +221,8 @@ _DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-1
 
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.fp8 and gpu.arch == 90 and not shape.is_awkward:
+        if shape.rows_each >= _REPACKS_FROM.get(shape.format, inf):
+            return "hopper-fp8-repack"
         return next(name for most, name in _HOPPER_FP8_RULE.items() if shape.rows_each <= most)
     if shape.fp8:
         return "fp8-16" if shape.is_awkward or shape.rows_each <= 12 else "fp8-64"

@@ -9,7 +9,7 @@ from moe_cases import assert_accurate_in_fp8, assert_same_bits, assert_zero_b_ch
 pytestmark = needs_hopper
 
 FORMATS = ["fp8", "mxfp4"]
-SHORT, WIDE, REPACKED = (forced(MENU[f"hopper-fp8-{name}"]) for name in ("16", "2x128", "repack"))
+SHORT, WIDE, REPACKED = (forced(MENU[f"hopper-fp8-{name}"]) for name in ("16", "128", "repack"))
 
 
 def test_tokens_are_packed_to_the_plain_paths_bytes():

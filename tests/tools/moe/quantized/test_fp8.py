@@ -41,9 +41,9 @@ def test_each_planted_fault_is_caught_for_what_it_is(arm):
 
 def test_a_row_answers_only_for_its_own_activations_and_others_are_stored_as_before(tuning_dir):
     shape = LAYER.shape(128)
-    write(tuning_dir, row(shape, "hopper-fp8-96"), row(shape._replace(fp8=False), "hopper-wide"))
+    write(tuning_dir, row(shape, "hopper-fp8-128"), row(shape._replace(fp8=False), "hopper-wide"))
     assert [FORWARD.choose(shape._replace(fp8=fp8), H100).name for fp8 in (True, False)] == [
-        "hopper-fp8-96",
+        "hopper-fp8-128",
         "hopper-wide",
     ]
     assert FORWARD.table_file(tuning_dir, H100).path.read_text().count('"fp8": ') == 1
@@ -105,7 +105,7 @@ def test_the_simulator_predicts_no_gain_in_the_gemms_until_a_table_has_one(tunin
     assert seconds(result := simulated(True)) == pytest.approx(seconds(simulated(False)))
     assert any("no tuning table times fp8=True" in note for note in result.notes)
     for op in (FORWARD, BACKWARD):
-        write(tuning_dir, row(LAYER.shape(512), "hopper-fp8-2x128"), op=op)
+        write(tuning_dir, row(LAYER.shape(512), "hopper-fp8-128"), op=op)
     forget()
     assert seconds(simulated(True)) == pytest.approx([1.5e-3] * 2, rel=1e-2)
 
@@ -113,4 +113,4 @@ def test_the_simulator_predicts_no_gain_in_the_gemms_until_a_table_has_one(tunin
 @pytest.mark.usefixtures("plain_cpu")
 def test_the_simulator_sends_the_packed_bytes():
     plain, packed = (max(load.bytes for load in simulated(fp8, 2).link_load) for fp8 in (False, True))
-    assert plain - packed == 2 * 512 * (4096 - 2112)
+    assert plain - packed == 2 * 512 * (4096 - 2176)

@@ -27,8 +27,11 @@ struct BackwardEpilogue {
   Rows<ElementD> weighted_hidden;
   float* routing_partials;  // [rows, column tiles]
 
-  // Eight units of one row. Returns their part of the routing weight's gradient.
-  float finish_units(Eight<ElementD> g, Pre values, float weight, int row, int unit, int units, bool live) const {
+  // Eight units of one row. Returns their part of the routing weight's gradient. It calls `replace` once it has read
+  // the `values`: in FP8 that is before the packing, which takes long enough to hide a load.
+  template <class Replace>
+  float finish_units(
+      Eight<ElementD> g, Pre values, float weight, int row, int unit, int units, bool live, Replace replace) const {
     float hidden[8], grads[16], partial = 0;
 #pragma unroll
     for (int at = 0; at < 8; ++at) {
@@ -38,9 +41,14 @@ struct BackwardEpilogue {
       grads[Pre::gate_at(at)] = g[at] * weight * by_gate;
       grads[Pre::up_at(at)] = g[at] * weight * by_up;
     }
-    Pre::rounded(grads).store_if(grad_pre.at(row, 0), unit, units, live && grad_pre.base);
-    if (QUANTIZED && !weighted_hidden.base) return partial;
-    Eight<ElementD>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
+    Pre rounded = Pre::rounded(grads);
+    auto store_grads = [&] { rounded.store_if(grad_pre.at(row, 0), unit, units, live && grad_pre.base); };
+    if (!FP8) store_grads();
+    if (!QUANTIZED || weighted_hidden.base) {
+      Eight<ElementD>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
+    }
+    replace();
+    if (FP8) store_grads();
     return partial;
   }
 
@@ -49,7 +57,6 @@ struct BackwardEpilogue {
   void finish(Tile tile, Staged& staging, int units, int thread, Wait wait) const {
     int warp = from_lane(thread / 32, 0), count = ceil_div(tile.end - tile.start - warp, EPILOGUE_WARPS);
     if (count <= 0) return wait();
-    if constexpr (BATCH == 1) tile.m = in_place(tile.m);
     // Past the end of the tile or of the units, any row or unit will do: nothing of it is written.
     bool inside = tile.m + 8 * lane() < units;
     int unit = inside ? tile.m + 8 * lane() : 0;
@@ -84,13 +91,15 @@ struct BackwardEpilogue {
         if ((REGISTER_HEAVY || QUANTIZED) && base + at >= count) break;
         auto g = Eight<ElementD>::at(&staging.rows[warp + EPILOGUE_WARPS * (base + at)][8 * lane()]);
         float weight = from_lane(weight_of_row, base + at);
-        int own = FP8 ? tile.m + 8 * lane() : unit;  // A packed row is filled up with zeros.
-        float partial = finish_units(g, batch[at], weight, row(base + at), own, units, inside && base + at < count);
-        partials[at] = inside ? partial : 0;
-        // Without room for a second batch, each row is replaced once it is done.
-        if (QUANTIZED && base + BATCH + at < count) {
+        // A packed row is filled up with zeros. There are no registers to keep its places from row to row.
+        int own = FP8 ? in_place(tile.m + 8 * lane()) : unit;
+        bool live = inside && base + at < count;
+        float partial = finish_units(g, batch[at], weight, row(base + at), own, units, live, [&] {
+          // Without room for a second batch, each row is replaced once it is done.
+          if (!QUANTIZED || base + BATCH + at >= count) return;
           ahead[at] = Pre::streamed(pre.at(row(base + BATCH + at), 0), unit, units);
-        }
+        });
+        partials[at] = inside ? partial : 0;
       }
       float sum = sum_each(partials);
       int at = base + lane() / (32 / BATCH);

@@ -66,8 +66,8 @@ def _rows_map(rows: View, terms: int, box_rows: int) -> TensorMap:
 
 
 def _in_bytes(found: TensorMap) -> TensorMap:
-    size, (width, *sizes), (first, second) = found.dtype.itemsize, found.sizes, found.strides
-    return TensorMap(found.address, torch.uint8, (size * width, *sizes), (size * first, size * second), found.box)
+    size, (width, rows, count), (first, second) = found.dtype.itemsize, found.sizes, found.strides
+    return TensorMap(found.address, torch.uint8, (size * width, rows, count), (size * first, size * second), found.box)
 
 
 def _one_dtype(*tensors: View | None) -> torch.dtype:

@@ -8,6 +8,19 @@ constexpr int SCALE_BLOCK = 128;
 // Where the scales start, in a packed row of so many values.
 inline u32 code_bytes(u32 width) { return (width + SCALE_BLOCK - 1) / SCALE_BLOCK * SCALE_BLOCK; }
 
+// Of each so many neighbouring lanes. Shuffles would each queue behind the MMAs' reads of shared memory.
+template <int LANES>
+__forceinline__ u32 largest_among(u32 own) {
+  u32 found = 0;
+#pragma unroll
+  for (int first = 0; first < 32; first += LANES) {
+    bool is_among = lane() / LANES == first / LANES;
+    u32 largest = __reduce_max_sync(ALL_LANES, is_among ? own : 0);
+    found = is_among ? largest : found;
+  }
+  return found;
+}
+
 // Neighbouring lanes have a block's values, VECTORS of eight each. The whole warp calls this. A lane that is not
 // `wanted` counts as zeros, and a block without a lane that is, is not written.
 template <ColumnOrder ORDER, int VECTORS, class Number>
@@ -20,8 +33,7 @@ __forceinline__ void store_packed(
 #pragma unroll
   for (const Eight<Number>& eight : values) largest = max(largest, eight.largest());
   largest = wanted ? largest + 1 : 0;  // So even a block of zeros shows that it is wanted.
-#pragma unroll
-  for (int bit = 1; bit < LANES; bit *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
+  largest = largest_among<LANES>(largest);
   // 448 is 1.75 * 2^8, so the addition carries into the exponent where the mantissa is over 1.75.
   u32 scale = max((largest + 0x1ffffe) & INFINITY_BITS, 9u << 23) - (8 << 23);
   float inverse = __uint_as_float((254 << 23) - scale);

@@ -26,7 +26,7 @@ struct Repack {
 };
 static_assert(sizeof(Repack) == 8 * ARGUMENT_WORDS);
 
-// A lane has 4 x 4 pieces of eight neighbouring weights. Four lanes cover a row's block of 32.
+// A lane has 4 x 4 pieces of eight weights. Four lanes cover a row's block of 32.
 inline u32 row_of(int major, int minor) { return M_MAJOR ? lane() / 4 * 16 + 4 * major + minor : lane() / 4 + 8 * minor; }
 inline u32 block_of(int major) { return M_MAJOR ? 0 : major; }
 
@@ -48,9 +48,11 @@ extern "C" __global__ void __launch_bounds__(128) repack(const __grid_constant__
     int major = at / 4, minor = at % 4;
     if (!is_inside(major, minor)) continue;
     const unsigned char* from = codes.at(expert, first + row_of(major, minor));
-    from += (left / 8 + 4 * block_of(major) + lane() % 4) * BITS;
-    int2 found = BITS == 8 ? *reinterpret_cast<const int2*>(from) : int2{*reinterpret_cast<const int*>(from), 0};
-    pieces[major][minor][0] = found.x, pieces[major][minor][1] = found.y;
+    from += (left / 8 + 4 * block_of(major) + (lane() & (M_MAJOR ? 3 : 2))) * BITS;
+    int2 found = BITS == 4 && M_MAJOR ? int2{*reinterpret_cast<const int*>(from), 0} : *reinterpret_cast<const int2*>(from);
+    // Two lanes share 16 codes by fours in turn, so that their stores fill a sector together.
+    pieces[major][minor][0] = M_MAJOR ? found.x : pick_bytes(found.x, found.y, lane() % 2 ? 0x7632 : 0x5410);
+    pieces[major][minor][1] = found.y;
   }
 
   AsE5m2 scaled;
@@ -90,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(128) repack(const __grid_constant__
       return pick_bytes(two_rows(0), two_rows(2), at % 2 ? 0x7632 : 0x5410);
     };
     u32 row = M_MAJOR ? lane() % 4 * 8 + at : row_of(0, at / 2);
-    u32 vector = M_MAJOR ? lane() / 4 : lane() % 4 * 2 + at % 2;
+    u32 vector = M_MAJOR ? lane() / 4 : (lane() & 2) * 2 + at % 2 * 2 + lane() % 2;
     reinterpret_cast<uint4*>(job.to + (m + row) * size_k + k)[vector] = {word(0), word(1), word(2), word(3)};
   }
 }

@@ -37,7 +37,7 @@ def new_copy(like: Tensor, matrix: ExpertMatrix[Any], columns: int, backward: bo
     return ExpertMatrix(like.new_empty(experts, size_m, size_k, dtype=E4M3), scales=scales)
 
 
-def _strided(view: View | None) -> tuple[int, int, int]:
+def _strided(view: View | None) -> tuple[int, ...]:
     return (0, 0, 0) if view is None else (view.address, *(view.dtype.itemsize * view.strides[at] for at in (0, 1)))
 
 

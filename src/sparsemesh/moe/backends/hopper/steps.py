@@ -145,7 +145,7 @@ class HopperBackend(Backend):
         assert weights is None, "only float16's backward weights its rows, and `can_take` refuses that"
         tokens = readable_rows(tokens)
         if self.experts.fp8 and not is_packed(tokens):
-            given, tokens = tokens, new_rows(tokens, *tokens.shape, tokens.dtype, True)
+            given, tokens = tokens, new_rows(tokens, len(tokens), tokens.shape[1], tokens.dtype, True)
             self._queue(gemms.pack_beside_sort if self._follows(sort.sort) else gemms.pack, given, tokens)
         return super().gather(tokens)
 
@@ -232,7 +232,7 @@ class HopperBackend(Backend):
             routing, config = self.routing, self._config
             # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
             if not self._launched:
-                if config.cluster > 1 and self._counters is None:
+                if (config.cluster > 1 or (self.experts.fp8 and config.rows > 48)) and self._counters is None:
                     self._counters = routing.offsets.new_zeros(COUNTERS) if self.zeros is None else self.zeros
                 self._tables = views(self._counters, *routing)
             settings = self._views, self.chunk, config, self._gpu, self._launched, *self._tables
