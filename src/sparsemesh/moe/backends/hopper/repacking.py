@@ -41,7 +41,9 @@ def _strided(view: View | None) -> tuple[int, ...]:
     return (0, 0, 0) if view is None else (view.address, *(view.dtype.itemsize * view.strides[at] for at in (0, 1)))
 
 
-def plan(matrix: ExpertMatrix[View], columns: int, backward: bool, codes: View, scales: View) -> list[Launch]:
+def plan(
+    matrix: ExpertMatrix[View], columns: int, backward: bool, chunk: Chunk, codes: View, scales: View
+) -> list[Launch]:
     """Fill the tensors of a `new_copy`."""
     assert matrix.scales is not None
     (experts, rows, _), given = matrix.values.shape, (matrix.values, matrix.second, matrix.scales, matrix.second_scales)
@@ -50,4 +52,4 @@ def plan(matrix: ExpertMatrix[View], columns: int, backward: bool, codes: View, 
     constants: Constants = {"BITS": matrix.bits, "SCALES_E8M0": matrix.scales.dtype in E8M0, "M_MAJOR": backward}
     source = source_of(Path(__file__).with_name("repack.cu"), constants | {"ARGUMENT_WORDS": len(words)})
     warps = experts * codes.shape[1] // _SCALE_BLOCK * codes.shape[2] // BLOCK
-    return [Launch(source, -(-warps // 4), 128, 0, (), words)]
+    return [Launch(source, -(-warps // 4), 128, 0, (), words, early=not chunk.first_sms)]

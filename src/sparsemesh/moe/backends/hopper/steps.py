@@ -177,7 +177,7 @@ class HopperBackend(Backend):
             return
         columns, device = self.experts.sizes[2 if name == "down" else 1], self.routing.offsets.device
         self._repacked = made = repacking.new_copy(self.routing.offsets, matrix, columns, backward)
-        launch.run(repacking.plan, device, matrix, columns, backward, *views(made.values, made.scales))
+        launch.run(repacking.plan, device, matrix, columns, backward, self.chunk, *views(made.values, made.scales))
 
     def up(self, x: Any, low: Tensor | None, pre: Tensor | None, hidden: Tensor) -> None:
         tokens = x.tokens
