@@ -93,6 +93,7 @@ RECIPES = {
         f"backward-{gpu}": Recipe(_sparse("backward", "backward-64"), packages=["nvidia-cudnn-frontend"])
         for gpu in GPUS
     },
+    **{f"scores-{gpu}": Recipe(_sparse("scores", "scores-fp8"), packages=["vllm"]) for gpu in GPUS},
     **{f"sparse-layers-{gpu}": Recipe(_sparse("deepseek-v4-layer", "qwen4-layer", "minimax-m3-layer")) for gpu in GPUS},
     **{f"grouped-{gpu}": Recipe(_sparse("grouped-qwen4", "grouped-minimax-m3")) for gpu in GPUS},
     **{f"grouped-kolibri-{gpu}": Recipe(_sparse("grouped-kolibri")) for gpu in GPUS},

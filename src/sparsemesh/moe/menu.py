@@ -178,7 +178,7 @@ _HOPPER_FP8_KERNELS = {
     "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=1, repacks=True), "fp8-64"),
 }
 _HOPPER_FP8_RULE = {4: "hopper-fp8-16", 32: "hopper-fp8-48", inf: "hopper-fp8-128"}
-_REPACKS_FROM = {"mxfp4": 640, "fp8": 1536}
+_REPACKS_FROM = {"mxfp4": 384, "fp8": 1536}
 """The rows an expert from which the copy costs less than it saves."""
 FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""

@@ -131,9 +131,10 @@ def test_backward_is_checked_with_atomics_and_without(monkeypatch, deterministic
     real = dispatch.sparse_backward
 
     def faulty(call, gradients, *rest):
-        real(call, gradients, *rest)
+        found = real(call, gradients, *rest)
         if torch.are_deterministic_algorithms_enabled() == deterministic:
-            gradients.grad_kv.mul_(1.02)
+            (gradients.grad_kv if found is None else found).mul_(1.02)
+        return found
 
     monkeypatch.setattr(dispatch, "sparse_backward", faulty)
     probe, name = small(GRADIENT)
