@@ -16,8 +16,8 @@ from sparsemesh.hopper import compiler
 
 _STAND_INS = sorted(Path(__file__).parent.glob("*.*h"))
 _CACHE = compiler.cache_folder() / "on-cpu"
-# A kernel takes longer to build than to run, so the long loops are in the runtime, which alone is optimised in full.
-_OPTIONS = ("-std=c++20", "-Og", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique", "-fno-exceptions", "-pipe")
+# A kernel takes longer to build than to run, so the long loops are in the runtime, which alone is optimised.
+_OPTIONS = ("-std=c++20", "-O0", "-fno-strict-aliasing", "-fPIC", "-fno-gnu-unique", "-fno-exceptions", "-pipe")
 _LINKER = ("-fuse-ld=gold",) if shutil.which("ld.gold") else ()
 _ENTRY = """
 extern "C" const char* start_grid(const char* job, u32 blocks, u32 shared_bytes, u32 seed) {

@@ -83,15 +83,16 @@ const u32* exchange(u32 value) {
   return values;
 }
 
+constexpr size_t STACK_WORDS = 2056, SAVED_REGISTERS = 6;
+
 // Runs until no fiber can. `body` must end by suspending.
-static void run_fibers(std::vector<Fiber>& fibers, void (*body)()) {
-  constexpr size_t STACK_WORDS = 2056, SAVED_REGISTERS = 6;
-  auto stacks = std::make_unique_for_overwrite<void*[]>(fibers.size() * STACK_WORDS);
+static void run_fibers(std::vector<Fiber>& fibers, void** stacks, void (*body)()) {
   runnable = {};
   for (size_t at = 0; at < fibers.size(); ++at) {
     void** entry = &stacks[(at + 1) * STACK_WORDS - 2];  // aligned as after a call
     *entry = reinterpret_cast<void*>(body);
     fibers[at].stack_pointer = entry - SAVED_REGISTERS;
+    stacks[at * STACK_WORDS] = stacks;  // A fiber that runs out of stack is likely to overwrite this.
     runnable.push(&fibers[at]);
   }
   while (!runnable.empty() && !fault) {
@@ -99,12 +100,16 @@ static void run_fibers(std::vector<Fiber>& fibers, void (*body)()) {
     runnable.pop();
     switch_stacks(&scheduler, current->stack_pointer);
   }
+  for (size_t at = 0; at < fibers.size(); ++at) {
+    if (stacks[at * STACK_WORDS] != stacks) fault = "the emulator's STACK_WORDS is too small";
+  }
 }
 
 const char* run_clusters(void (*kernel)(), u32 block_count, u32 cluster_size, u32 threads, u32 shared_bytes, u32 seed) {
   static void (*body)();
   body = kernel, grid_size = block_count, block_size = threads, fault = nullptr;
   std::mt19937 random(seed);
+  auto stacks = std::make_unique_for_overwrite<void*[]>(cluster_size * threads * STACK_WORDS);
   for (first_block = 0; first_block < block_count && !fault; first_block += cluster_size) {
     blocks.assign(cluster_size, {.barrier = {threads}});
     cluster = {block_size * cluster_size};
@@ -117,7 +122,7 @@ const char* run_clusters(void (*kernel)(), u32 block_count, u32 cluster_size, u3
         fibers.push_back({.rank = block_rank << 48 | warp_rank << 32 | random(), .block = block, .thread = thread});
       }
     }
-    run_fibers(fibers, [] {
+    run_fibers(fibers, stacks.get(), [] {
       ++own_block().started;
       body();
       ++own_block().exited;
