@@ -4,7 +4,9 @@ import os
 import runpy
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -103,10 +105,13 @@ def train_sharded(folder, rank):
     """A rank's body: the FSDP2 example on stock experts, on ours, and on ours spread over the ranks."""
     act_as_torchrun(rank.device)
     main = load("finetune_fsdp2")["main"]
+    # To tokenize the whole default text would take longer than each run.
+    (text := folder / f"text{dist.get_rank()}").write_text(topics["assignment"], encoding="utf-8")
+    run = partial(train, main, "--text", text)
     rank.begin("stock")
-    stock = train(main, "--experts", "eager")
+    stock = run("--experts", "eager")
     rank.begin("ours")
-    ours = train(main, "--save", folder / "ours")
+    ours = run("--save", folder / "ours")
     assert_same(ours, stock)
     clipped = float(torch.stack([each.norm() for each in ours.gradients.values()]).norm())
     rank.tell((ours.sharded, stock.fused_calls, ours.fused_calls, ours.router_losses, ours.norms[-1], clipped))
@@ -120,6 +125,6 @@ def train_sharded(folder, rank):
         return trainer(model, *arguments, **options)
 
     main.__globals__["Trainer"] = on_the_mesh
-    spread = train(main, "--save", folder / "spread")
+    spread = run("--save", folder / "spread")
     assert_same(spread, stock)
     rank.tell((_is_saved(ours, folder / "ours"), _is_saved(spread, folder / "spread")))
