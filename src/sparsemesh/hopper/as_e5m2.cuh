@@ -1,8 +1,8 @@
 // MXFP4 as the 8-bit operand of an MMA.
 //
-// The scales go into the codes, relative to the largest of 32 x 128 weights (M by K), whose `factor` multiplies the sum.
-// e5m2 has the range for that: under the largest scale a code stands for 2^13 times its value, and it stays exact under
-// one that is 2^26 smaller. A scale further down counts as that one.
+// The scales go into the codes, relative to the largest of 32 x 128 weights (M by K), whose `factor` multiplies the
+// sum. e5m2 has the range for that: under the largest scale a code stands for 2^13 times its value, and it stays exact
+// under one that is 2^26 smaller. A scale further down counts as that one.
 #pragma once
 #include "decoding.cuh"
 
@@ -32,7 +32,8 @@ struct AsE5m2 {
 
     // The four codes in a half of a word. A negative one picks a zero among the ones.
     u32 look_up(u32 eight, int half) const {
-      return pick_bytes(low, high, (eight & 0x77777777) >> 16 * half) - pick_bytes(ones, ones, eight >> 16 * half) * 0x80;
+      return pick_bytes(low, high, (eight & 0x77777777) >> 16 * half) -
+             pick_bytes(ones, ones, eight >> 16 * half) * 0x80;
     }
   };
 };

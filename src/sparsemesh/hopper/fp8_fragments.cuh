@@ -19,7 +19,9 @@ struct PanelOperand {
 struct Transposer {
   u32 picks = lane() % 4 < 2 ? 0x6420 : 0x2064;
 
-  static int row_of_lane() { return lane() / 16 * 16 + lane() % 8 / 2 * 4 + (lane() / 8 ^ lane() / 4) % 2 * 2 + lane() % 2; }
+  static int row_of_lane() {
+    return lane() / 16 * 16 + lane() % 8 / 2 * 4 + (lane() / 8 ^ lane() / 4) % 2 * 2 + lane() % 2;
+  }
 
   // The first or the second `byte` of each pair, from the first 16 rows or the last.
   u32 four_rows(const u32 (&words)[4], int sixteen, int byte) const {
@@ -46,7 +48,8 @@ struct Fp8Reader : Transposer {
     for (int step = 0; step < K_STEPS; ++step) {
       if constexpr (M_MAJOR) {
         u32 words[4];
-        ldmatrix<true>(words, (codes ^ 16 * panel) + (step / 2 * ACROSS * BOX_HEIGHT + step % 2 * MMA_K) * SWIZZLE_BYTES);
+        ldmatrix<true>(
+            words, (codes ^ 16 * panel) + (step / 2 * ACROSS * BOX_HEIGHT + step % 2 * MMA_K) * SWIZZLE_BYTES);
 #pragma unroll
         for (int at = 0; at < 4; ++at) a[step][at] = four_rows(words, at / 2, at % 2);
       } else {

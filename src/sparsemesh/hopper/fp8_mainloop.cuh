@@ -39,14 +39,16 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   }
 
   template <int COUNT>
-  static __forceinline__ void promote(float (&total)[COUNT], float (&partial)[COUNT], const float (&scales)[COUNT / 2]) {
+  static __forceinline__ void promote(
+      float (&total)[COUNT], float (&partial)[COUNT], const float (&scales)[COUNT / 2]) {
     fence_accumulator(partial);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) total[at] = fmaf(partial[at], scales[at / 4 * 2 + at % 2], total[at]);
   }
 
   Fp8Operand reader_at(u32 k) const {
-    return {shared.slabs[slab.stage], gemm.scales[0], warp, M_MAJOR ? tile.m : int(k / SLAB_K * SLAB_K), int(k % SLAB_K / BLOCK_K)};
+    return {shared.slabs[slab.stage], gemm.scales[0], warp,
+            M_MAJOR ? tile.m : int(k / SLAB_K * SLAB_K), int(k % SLAB_K / BLOCK_K)};
   }
 
   // One term of the sum. Its last K tile reads a panel that nobody uses, which spares a branch.

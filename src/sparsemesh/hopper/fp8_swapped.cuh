@@ -1,8 +1,8 @@
 // The mainloop for a full tile of FP8 rows and 8-bit weights. It swaps the MMA's operands: a warpgroup has 64
 // rows on M, and the weights on N, in two halves.
 //
-// With the rows on N, each thread loads a scale for every fourth of them, and shared memory sets the pace. Here it needs
-// two. The sums and their order are the same, and so are the bits. An MMA takes 8-bit operands from shared memory
+// With the rows on N, each thread loads a scale for every fourth of them, and shared memory sets the pace. Here it
+// needs two. The sums and their order are the same, and so are the bits. An MMA takes 8-bit operands from shared memory
 // only with K innermost, so MXFP4, and any weights in backward, must first be repacked.
 #pragma once
 #include "slab_pipeline.cuh"
@@ -10,7 +10,8 @@
 template <class Gemm>
 struct SwappedTile {
   static constexpr int HALF = BLOCK_M / 2, COUNT = HALF / 2;
-  static constexpr int SPAN = SCALE_COLUMNS < BOX_HEIGHT ? SCALE_COLUMNS : BOX_HEIGHT;  // weights' rows that share a scale
+  // So many rows of the weights share a scale.
+  static constexpr int SPAN = SCALE_COLUMNS < BOX_HEIGHT ? SCALE_COLUMNS : BOX_HEIGHT;
   SlabConsumer<Gemm>& consumer;
   SharedStorage<Gemm>& shared = consumer.shared;
   float total[2][COUNT] = {};

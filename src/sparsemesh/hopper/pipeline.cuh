@@ -22,9 +22,9 @@
 //   count_tail_bytes, load_tail       how its stages are filled
 //   bias_at, finish                   what is added before rounding, and the epilogue
 //
-// If `Quantized` names a format, A is decoded from it by quantized_mainloop.cuh. The TMA producer then loads only A, and
-// the next two warps only B. With an ElementB of e4m3, fp8_mainloop.cuh runs instead, and the Gemm's ScaleCopier brings
-// B's scales. K then counts bytes, also in the tail, which stays in bfloat16.
+// If `Quantized` names a format, A is decoded from it by quantized_mainloop.cuh. The TMA producer then loads only A,
+// and the next two warps only B. With an ElementB of e4m3, fp8_mainloop.cuh runs instead, and the Gemm's ScaleCopier
+// brings B's scales. K then counts bytes, also in the tail, which stays in bfloat16.
 #pragma once
 #include "copies.cuh"
 #include "mainloop.cuh"

@@ -1,4 +1,5 @@
-// The mainloop for a quantized A beside a B in bfloat16. The consumers decode A into the registers that an MMA can take.
+// The mainloop for a quantized A beside a B in bfloat16. The consumers decode A into the registers that an MMA can
+// take.
 //
 // A tile is 256 by up to 128, or if it is tall 128 by up to 256. A warpgroup then has one panel, and uses each decoded
 // fragment twice.

@@ -162,7 +162,8 @@ struct SlabConsumer {
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
         auto pair = [&](int at) { return ElementD::pack(sum(panel, 2 * at), sum(panel, 2 * at + 1)); };
-        stage_panel<true, N / 4>(shared.staging, FP8 ? place_along_m(warp, panel, 0, 0) : first_of_warp(warp / 4 + 2 * panel), pair);
+        stage_panel<true, N / 4>(
+            shared.staging, FP8 ? place_along_m(warp, panel, 0, 0) : first_of_warp(warp / 4 + 2 * panel), pair);
       }
     }
   }

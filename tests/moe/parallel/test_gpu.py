@@ -86,7 +86,7 @@ def test_four_processes_on_nccl_and_on_symmetric_memory():
     found = told(experts_ranks.check_on_gpu, 4)[0]
     assert [item for item in found if isinstance(item, str)] == []
     assert [item.caught for item in found if isinstance(item, Planted)] == [True] * 6
-    assert [item.finding for item in found if isinstance(item, Outcome)] == [None] * 11
+    assert [item.finding for item in found if isinstance(item, Outcome)] == [None] * 13
 
 
 def test_qlora_on_collectives_in_two_processes():

@@ -98,10 +98,21 @@ def _spared(matrix: ExpertMatrix[Tensor], size: int, shape: MoEShape) -> float:
     return size - packed / (shape.experts * shape.model_width * shape.expert_width * shape.element_size)
 
 
+def _repacked_bytes(
+    experts: Experts[Tensor], shape: MoEShape, needed: Gradients[bool] | None, tables: str | None
+) -> int:
+    """Of the largest copy that `HopperConfig.repacks` makes. Only one is held at a time."""
+    op: Op[Any, Any] = FORWARD if needed is None else BACKWARD
+    if not (tables and (hopper := op.choose(shape, TYPICAL_GPUS[tables]).config.hopper) and hopper.repacks):
+        return 0
+    gate_up, down = (experts.gate_up.bits == 4, experts.down.bits == 4) if needed is None else (needed.x, True)
+    return shape.experts * shape.model_width * max(gate_up * experts.pre_width, down * shape.expert_width)
+
+
 def _gemms(
     experts: Experts[Tensor], counts: Counts, element_size: int, context: Context,
     needed: Gradients[bool] | None = None, *, through_down: bool = True, is_whole: bool = True,
-    with_pre: bool = True,
+    with_pre: bool = True, chunks: int = 1,
 ) -> Charge:  # fmt: skip
     """Those of forward, or of a backward that gives the `needed` gradients, and `with_pre` the pre-activation's."""
     halves = experts.pre_width // experts.sizes[2]
@@ -122,7 +133,8 @@ def _gemms(
     work = Work(shape, gemms + lora.wide_share(experts, steps), written, is_whole, spared)
     thin = lora.thin_charge(experts, steps, rows, element_size, device)
     seconds, moved = _seconds_of(work, counts, needed is not None, context), work.roofline(counts, device)[1]
-    return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary)
+    copy = _repacked_bytes(experts, shape, needed, device.tables) if shape.fp8 and chunks == 1 and rows else 0
+    return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary + copy)
 
 
 def _counts(given: dict[str, Any], experts: int, context: Context) -> Counts:
@@ -176,12 +188,12 @@ def _chunk(call: Call, context: Context) -> Charge:
         counts = np.full((groups // chunk.of, chunk.of), rows // groups)
     counts = counts[:, chunk.number] if chunk.is_streamed else counts.sum(1)
     if "grads" not in given:
-        charge = _gemms(experts, counts, element_size, context, is_whole=False)
+        charge = _gemms(experts, counts, element_size, context, is_whole=False, chunks=chunk.of)
         return charge._replace(temporary=charge.temporary + rows * _row_bytes(experts.sizes[2], experts, element_size))
     needed = gradients_of(experts, *(each is not None for each in given["grads"]))
     needed = needed._replace(x=given["grad_rows"] is not None)
     steps = {"through_down": chunk.is_streamed, "with_pre": given["grad_pre"] is not None}
-    return _gemms(experts, counts, element_size, context, needed, is_whole=False, **steps)
+    return _gemms(experts, counts, element_size, context, needed, is_whole=False, chunks=chunk.of, **steps)
 
 
 def _copying(moved: int, context: Context) -> Charge:

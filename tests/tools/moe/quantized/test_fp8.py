@@ -111,6 +111,13 @@ def test_the_simulator_predicts_no_gain_in_the_gemms_until_a_table_has_one(tunin
 
 
 @pytest.mark.usefixtures("plain_cpu")
+def test_the_simulator_holds_the_repacked_copy_of_the_larger_matrix(monkeypatch):
+    (without,) = simulated(True).peak_memory
+    monkeypatch.setenv(BACKWARD.variable, "hopper-fp8-repack")
+    assert simulated(True).peak_memory == [without + 4 * 2048 * 2 * 1024]
+
+
+@pytest.mark.usefixtures("plain_cpu")
 def test_the_simulator_sends_the_packed_bytes():
     plain, packed = (max(load.bytes for load in simulated(fp8, 2).link_load) for fp8 in (False, True))
     assert plain - packed == 2 * 512 * (4096 - 2176)

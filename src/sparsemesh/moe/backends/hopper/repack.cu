@@ -27,13 +27,16 @@ struct Repack {
 static_assert(sizeof(Repack) == 8 * ARGUMENT_WORDS);
 
 // A lane has 4 x 4 pieces of eight weights. Four lanes cover a row's block of 32.
-inline u32 row_of(int major, int minor) { return M_MAJOR ? lane() / 4 * 16 + 4 * major + minor : lane() / 4 + 8 * minor; }
+inline u32 row_of(int major, int minor) {
+  return M_MAJOR ? lane() / 4 * 16 + 4 * major + minor : lane() / 4 + 8 * minor;
+}
 inline u32 block_of(int major) { return M_MAJOR ? 0 : major; }
 
 extern "C" __global__ void __launch_bounds__(128) repack(const __grid_constant__ Repack job) {
   wait_for_earlier_kernel();
   admit_next_kernel();
-  u32 warp = blockIdx.x * 4 + threadIdx.x / 32, across = ceil_div(job.columns, WIDTH), down = ceil_div(job.rows, HEIGHT);
+  u32 warp = blockIdx.x * 4 + threadIdx.x / 32;
+  u32 across = ceil_div(job.columns, WIDTH), down = ceil_div(job.rows, HEIGHT);
   u32 left = warp % across * WIDTH, top = warp / across % down * HEIGHT, expert = warp / across / down;
   if (expert >= job.experts) return;
   u32 part = top >= job.rows_each, first = top - part * job.rows_each;
@@ -49,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(128) repack(const __grid_constant__
     if (!is_inside(major, minor)) continue;
     const unsigned char* from = codes.at(expert, first + row_of(major, minor));
     from += (left / 8 + 4 * block_of(major) + (lane() & (M_MAJOR ? 3 : 2))) * BITS;
-    int2 found = BITS == 4 && M_MAJOR ? int2{*reinterpret_cast<const int*>(from), 0} : *reinterpret_cast<const int2*>(from);
+    int2 found = BITS == 4 && M_MAJOR ? int2{*reinterpret_cast<const int*>(from), 0}
+                                      : *reinterpret_cast<const int2*>(from);
     // Two lanes share 16 codes by fours in turn, so that their stores fill a sector together.
     pieces[major][minor][0] = M_MAJOR ? found.x : pick_bytes(found.x, found.y, lane() % 2 ? 0x7632 : 0x5410);
     pieces[major][minor][1] = found.y;
@@ -88,7 +92,9 @@ extern "C" __global__ void __launch_bounds__(128) repack(const __grid_constant__
     auto word = [&](int major) {
       const auto& of = pieces[major];
       if (!M_MAJOR) return of[at / 2][at % 2];
-      auto two_rows = [&](int minor) { return pick_bytes(of[minor][at / 4], of[minor + 1][at / 4], at % 4 < 2 ? 0x5140 : 0x7362); };
+      auto two_rows = [&](int minor) {
+        return pick_bytes(of[minor][at / 4], of[minor + 1][at / 4], at % 4 < 2 ? 0x5140 : 0x7362);
+      };
       return pick_bytes(two_rows(0), two_rows(2), at % 2 ? 0x7632 : 0x5410);
     };
     u32 row = M_MAJOR ? lane() % 4 * 8 + at : row_of(0, at / 2);

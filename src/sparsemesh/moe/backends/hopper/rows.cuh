@@ -20,7 +20,9 @@ struct Gathered {
   u32 slot(u32 row) const { return nth(slot_of_row, row); }
 
   // Each of the eight lanes of a row has a slot. This is how many vectors on the token of one's begins.
-  u32 offset_from(u32 slot, int source) const { return __shfl_sync(ALL_LANES, slot / TOP_K * tokens.stride, source, 8); }
+  u32 offset_from(u32 slot, int source) const {
+    return __shfl_sync(ALL_LANES, slot / TOP_K * tokens.stride, source, 8);
+  }
 
   // Pointers to the same column of all their tokens.
   template <int COUNT>
