@@ -61,7 +61,7 @@ _BEFORE_FUSED_COLLECTIVES = "21f9b02"
 _RING_SPEEDS = " ".join(f"--workload {name}" for name in bench.WORKLOADS if name not in ("error", "sinks"))
 _SPARSE = [
     "-m sparsemesh bench sparse --workload prefill --workload backward",
-    "-m sparsemesh bench sparse --workload step --workload scores --workload decode",
+    "-m sparsemesh bench sparse --workload step --workload decode",
 ]
 
 RECIPES = {
@@ -88,7 +88,7 @@ RECIPES = {
     "trial-h100": Recipe("-m sparsemesh trial --plot-file docs/images/trial.png --json"),
     "select-h100": Recipe(_bench("select --cub {cub}"), ["-m sparsemesh bench select"]),
     **{f"select-portable-{gpu}": Recipe(_bench("select"), ["-m sparsemesh bench select"]) for gpu in GPUS},
-    "sparse-h100": Recipe(_sparse("prefill", "decode", "scores", "step", "layer", "training-layer"), _SPARSE),
+    "sparse-h100": Recipe(_sparse("prefill", "decode", "step", "layer", "training-layer"), _SPARSE),
     **{
         f"backward-{gpu}": Recipe(_sparse("backward", "backward-64"), packages=["nvidia-cudnn-frontend"])
         for gpu in GPUS
