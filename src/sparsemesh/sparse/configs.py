@@ -88,7 +88,7 @@ def attends_on_hopper(dim: int, value_dim: int, element_size: int) -> bool:
 
 
 def fuses_backward(heads: int) -> bool:
-    """Whether Hopper's backward is one kernel, which stores no probabilities: where the tiles of 64 heads make no pairs."""
+    """Whether Hopper's backward is one kernel, which stores no probabilities: if its tiles of 64 heads are odd."""
     return -(-heads // 64) % 2 == 1
 
 
