@@ -150,6 +150,13 @@ def parallel(monkeypatch):
     dist.destroy_process_group()
 
 
+def test_the_first_calls_pool_has_room_for_narrow_rows_in_fp8(parallel):
+    layer = MoE(64, 32, 2, 2, parallel=parallel, dtype=torch.bfloat16).quantize("fp8")
+    plain = layer(x := torch.randn(4, 64, dtype=torch.bfloat16))
+    layer.fp8 = True
+    assert 0 < (layer(x) - plain).norm() < 0.2 * plain.norm()
+
+
 def capturing(monkeypatch, *modules):
     for module in modules:
         monkeypatch.setattr(module, "is_capturing", lambda device: True)

@@ -119,9 +119,10 @@ class Symmetric(Transport):
             self.pool.take_stream()
             self.pool.run(launches.meet, int(fault))
 
-    def ready(self, x: Tensor, top_k: int, row_bytes: int, terms: Terms) -> Pool:
-        """The pool, for a forward that fits in it."""
-        pool = self.pool or self.reserve(row_bytes, top_k, terms)
+    def ready(self, x: Tensor, top_k: int, dtype: torch.dtype, fp8: bool, terms: Terms) -> Pool:
+        """The pool, for a forward that fits in it. A new one has room for a later call that turns `fp8` on."""
+        row_bytes = pool_row_bytes(x.shape[1], dtype, fp8)
+        pool = self.pool or self.reserve(pool_row_bytes(x.shape[1], dtype, fp8=True), top_k, terms)
         pool.raise_if_alarmed()
         if (tokens := x.shape[0]) > self.max_tokens:
             self.refuse(x.device, Fault.too_many_tokens)
@@ -170,7 +171,7 @@ def _unflatten(
 def _forward(x: Tensor, indices: Tensor, weights: Tensor, handle: int, sizes: list[int], *flat: Any) -> list[Tensor]:
     (experts, call), top_k, transport = _unflatten(*flat), indices.shape[1], _transports[handle]
     terms = terms_of(call, experts, top_k)
-    pool = transport.ready(x, top_k, pool_row_bytes(x.shape[1], call.dtype, experts.fp8), terms)
+    pool = transport.ready(x, top_k, call.dtype, experts.fp8, terms)
     (guard_optimizers if is_capturing(x.device) else guard_next_step)(transport)
     with launching(x.device), passes.failing_together(pool):
         out, kept = passes.forward(pool, x, indices, weights, experts, call, Capacity(*sizes), pool.digest(terms))

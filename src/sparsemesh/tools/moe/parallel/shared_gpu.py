@@ -16,7 +16,7 @@ from sparsemesh.moe.arguments import check_call
 from sparsemesh.moe.parallel.symmetric.faults import Fault
 from sparsemesh.moe.parallel.symmetric.memory import Mapping
 from sparsemesh.moe.parallel.symmetric.pool import Layout, Pool
-from sparsemesh.moe.parallel.symmetric.transport import Symmetric
+from sparsemesh.moe.parallel.symmetric.transport import Symmetric, pool_row_bytes
 from sparsemesh.moe.parallel.transport import apply
 from sparsemesh.tools.check.worker import Worker
 from sparsemesh.tools.moe.cases import Layer
@@ -48,7 +48,7 @@ class SharedGPU:
         self, ranks: int, layer: Layer, max_tokens: int, device: torch.device,
         *, capacity_factor: float | None = None, waves: int | None = None, seconds: float = 5,
     ) -> None:  # fmt: skip
-        layout = Layout(ranks, max_tokens, layer.model_width * layer.dtype.itemsize, layer.top_k)
+        layout = Layout(ranks, max_tokens, pool_row_bytes(layer.model_width, layer.dtype, layer.fp8), layer.top_k)
         memories = [torch.zeros(layout.places[-1], dtype=torch.uint8, device=device) for _ in range(ranks)]
         addresses, self.device = tuple(each.data_ptr() for each in memories), memories[0].device
         sms = max(gpu_of(self.device).sms // ranks, 1)
