@@ -11,6 +11,7 @@ import transformers
 from families import tiny
 from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file
+from shipped import checkpoint, load, plain, stored
 from sparse_models import GROUPED_MODELS, MODELS, batch, build, needs
 
 from sparsemesh import hf
@@ -50,6 +51,16 @@ def test_a_model_that_does_not_ask_for_us_loads_as_in_stock(kind, tmp_path):
         transformers.PreTrainedConfig.from_json_file(tmp_path / "config.json")
 
 
+@pytest.mark.parametrize("part", [".experts.", ".self_attn."])
+def test_fp8_codes_are_not_taken_for_the_weights_of_a_model_in_16_bits(part):
+    model = load(plain("fp8-in-32"))
+    before = copy.deepcopy(model.state_dict())
+    state = {key: each for key, each in stored(checkpoint("fp8-in-32")).items() if part in key}
+    with pytest.raises(ValueError, match=rf"{part}.* in FP8.*load the model from that checkpoint"):
+        model.load_state_dict(state, False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 @mock.patch.dict(os.environ)  # Trainer leaves its settings there.
 def train(model, folder, resume=None):
     arguments = transformers.TrainingArguments(
@@ -71,8 +82,8 @@ WAYS_TO_ASK = {
 @pytest.mark.parametrize("way", WAYS_TO_ASK)
 def test_a_resumed_trainer_ends_where_an_unbroken_one_does_and_stock_still_refuses(kind, way, tmp_path):
     build(kind).save_pretrained(tmp_path)
-    ours, checkpoint = partial(WAYS_TO_ASK[way], kind, tmp_path), str(tmp_path / "unbroken" / "checkpoint-1")
+    ours, halfway = partial(WAYS_TO_ASK[way], kind, tmp_path), str(tmp_path / "unbroken" / "checkpoint-1")
     unbroken = train(ours(), tmp_path / "unbroken")
-    torch.testing.assert_close(train(ours(), tmp_path / "resumed", checkpoint), unbroken)
+    torch.testing.assert_close(train(ours(), tmp_path / "resumed", halfway), unbroken)
     with pytest.raises(StrictDataclassError, match="layer_types"):
-        train(build(kind), tmp_path / "stock", checkpoint)
+        train(build(kind), tmp_path / "stock", halfway)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from sparsemesh.core.fp8 import E4M3
 from sparsemesh.hf.experts.forward import asks
 from sparsemesh.hf.experts.packed import SCALES, packings
 from sparsemesh.hf.quantized.routes import Route, conversions_of, find_routes, in_stored_form
@@ -67,6 +68,7 @@ def _convert(model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
     if not (foreign := state.keys() - own.keys()):
         return
     routes, used = _routes(model, own), set[str]()
+    _refuse_codes(state, own, routes)
     for name, route in routes.items():
         keys = {each.data for each in route.all_weights}
         if name in state or foreign.isdisjoint(keys):
@@ -79,6 +81,18 @@ def _convert(model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
         used |= parts.keys() & foreign
     for key in used:
         del state[key]
+
+
+def _refuse_codes(state: dict[str, Tensor], own: dict[str, Tensor], routes: dict[str, Route]) -> None:
+    """Loading would cast FP8 codes to the weight's dtype, and leave their scales out."""
+    codes = {key for key, each in state.items() if getattr(each, "dtype", None) == E4M3}
+    for name, weight in own.items() if codes else ():
+        keys = {name, *(each.data for each in routes[name].all_weights)} if name in routes else {name}
+        if not codes.isdisjoint(keys) and weight.is_floating_point() and weight.dtype != E4M3:
+            raise ValueError(
+                f"state_dict has {min(codes & keys)} in FP8, and the model holds it in {weight.dtype} and has no place "
+                'for its scales; first load the model from that checkpoint, with experts_implementation="sparsemesh"'
+            )
 
 
 def _routes(model: nn.Module, own: dict[str, Tensor]) -> dict[str, Route]:
