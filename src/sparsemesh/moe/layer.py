@@ -1,7 +1,7 @@
 """`MoE`: a whole Mixture-of-Experts block, for people who write their own models."""
 
 from functools import partial
-from typing import Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from sparsemesh.core.graphs import is_capturing, prepare_cublas
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig
-from sparsemesh.moe.layer_weights import matrix_of, quantize_matrices
+from sparsemesh.moe.layer_weights import matrix_of, quantize_matrices, refuse_codes
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, draw_uniform
 from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
@@ -156,6 +156,11 @@ class MoE(nn.Module):
         quantize_matrices(self, format)
         self.format, self.fp8, self._sizes = format, fp8, sizes
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any, **named: Any) -> None:
+        if self.format is None:
+            refuse_codes(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _matrices(self) -> tuple[Matrix, Matrix]:
         if self.format is None:

@@ -42,6 +42,15 @@ def _refuse_floats(layer: Any, state: dict[str, Tensor], prefix: str, *_: Any) -
             )
 
 
+def refuse_codes(state: dict[str, Tensor], prefix: str) -> None:
+    """For a layer that is not quantized. FP8 has the weights' shape, so loading would take its bytes for them."""
+    for key in (prefix + name for name in _MATRICES):
+        if isinstance(state.get(key), Tensor) and state[key].dtype == torch.uint8:
+            raise ValueError(
+                f"state_dict has {key} quantized, and the layer is not; call .quantize() with the same format first"
+            )
+
+
 def matrix_of(layer: Any, name: str, format: str, columns: int) -> QuantizedWeight:
     """This rank's experts of a matrix that has so many columns. Nothing is copied."""
     held, found = (getattr(layer, key) for key in (name, f"{name}_scales")), FORMATS[format]

@@ -164,6 +164,9 @@ def test_the_module_is_quantized_in_place_and_casts_saves_and_loads(format):
 
     with pytest.raises(ValueError, match=r"load it before \.quantize"):
         layer.load_state_dict(plain.state_dict(), strict=False)
+    with pytest.raises(ValueError, match=r"gate_up quantized.*call \.quantize"):
+        plain.load_state_dict(layer.state_dict(), strict=False)
+    assert plain.gate_up.abs().max() < 1
     with pytest.raises(ValueError, match="already"):
         layer.quantize(format)
     with pytest.raises(ValueError, match="format must be 'fp8' or 'mxfp4'"):
