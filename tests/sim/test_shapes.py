@@ -46,6 +46,18 @@ def test_it_holds_what_this_machine_could_not():
     assert "is NaN" in result.notes[0]
 
 
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_a_layer_is_quantized_on_shapes_alone(format):
+    def program():
+        layer = MoE(64, 32, 2, 2, device="cuda").quantize(format, fp8=True)
+        layer(torch.randn(4, 64, device="cuda")).sum().backward()
+        return {name: (each.dtype, each.shape) for name, each in layer.named_parameters()}
+
+    real, fake = (simulate(program, "h100-8", ranks=1, values=values) for values in (True, False))
+    assert fake.returns == real.returns
+    assert fake.seconds == pytest.approx(real.seconds, rel=0.05)
+
+
 def test_a_branch_on_a_missing_value_names_its_line():
     with pytest.raises(sim.SimulationError, match=r"no value for this bool tensor\n  at .*`.*randn"):
         simulate(lambda: bool(torch.randn(9).sum() > 0), "h100-8", values=False)

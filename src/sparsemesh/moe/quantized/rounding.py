@@ -43,7 +43,8 @@ def quantize(weight: Tensor, format: str, *, block: int | None = None) -> Quanti
         padded = F.pad(weight[expert].detach().float(), (0, -columns % width, 0, -rows % height))
         blocks = padded.reshape(grid[0], height, grid[1], width)
         largest = blocks.abs().amax((1, 3), keepdim=True)
-        if not largest.isfinite().all():
+        # On shapes alone the simulator cannot give a truth value, but it gives NaN for a float, which passes.
+        if float(largest.isfinite().all().float()) == 0:
             raise ValueError(f"weight has an infinity or a NaN in expert {expert}, which no format holds; replace it")
         if found in (INT4, MXFP4):  # They may round up by a seventh, which the weights' dtype has to hold.
             limit = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max) * 7 / 8
@@ -89,7 +90,7 @@ def _mxfp4(blocks: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     low = ((largest.view(torch.int32) >> 23) - 2).clamp(1, 253).to(torch.uint8)
     (low_codes, low_error), (high_codes, high_error) = tried(low), tried(low + 1)
     is_higher = high_error < low_error
-    return torch.where(is_higher, high_codes, low_codes) | blocks.signbit() << 3, low + is_higher
+    return torch.where(is_higher, high_codes, low_codes) | blocks.signbit() * 8, low + is_higher
 
 
 def _int4(blocks: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
