@@ -89,6 +89,24 @@ def test_an_adapter_from_before_patching_generates_switches_off_and_merges(optio
     assert_close(ours.merge_and_unload()(IDS).logits, stock(IDS).logits)
 
 
+@pytest.mark.parametrize("saved", ["indexer", "k_norm"])
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_a_copy_from_modules_to_save_is_frozen_with_the_indexer(saved, patches_first):
+    def learning():
+        return {name for name, each in model.named_parameters() if each.requires_grad and ".indexer." in name}
+
+    model = build("deepseek_v32")
+    model = patch(adapt(patch(model) if patches_first else model, ["o_proj"], modules_to_save=[saved]))
+    assert not learning()
+    with model.disable_adapter():
+        pass
+    assert not learning()
+    model.set_adapter("default")
+    assert not learning()
+    patch(model, indexer_loss=1.0)
+    assert learning() == {name for name, _ in model.named_parameters() if "modules_to_save" in name}
+
+
 def test_a_small_update_is_learned_under_autocast():
     stock, ours = (adapt(model, ["kv_b_proj"]) for model in pair("deepseek_v32", index_topk=40, num_experts_per_tok=4))
     for name, parameter in (*stock.named_parameters(), *ours.named_parameters()):

@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 _FROZEN = "_sparsemesh_frozen"
+_ACTIVATING = ("set_adapter", "enable_adapters")
 
 
 def freeze(indexer: nn.Module) -> None:
-    """Its parameters, and PEFT's adapters on it, also those that come later."""
+    """Its parameters, and PEFT's adapters on it and copies of it, also those that come later."""
     _watch_adapters()
     indexer.requires_grad_(False)
     for module in indexer.modules():
@@ -26,8 +27,8 @@ def thaw(indexer: nn.Module, *, only_adapters: bool) -> None:
     """Undo that. In a model with adapters only those are saved, so only the active ones may learn."""
     modules: list[Any] = list(indexer.modules())
     for module in modules:
-        vars(module).pop(_FROZEN, None)
-        vars(module).pop("set_adapter", None)
+        for name in (_FROZEN, *_ACTIVATING):
+            vars(module).pop(name, None)
     for module in filter(is_adapter, modules):
         module.set_adapter(module.active_adapters)
     for parameter in () if only_adapters else indexer.parameters():
@@ -45,16 +46,16 @@ def _watch_adapters() -> None:
 
 
 def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "base_layer" and hasattr(child, _FROZEN):
+    if name in ("base_layer", "original_module") and hasattr(child, _FROZEN):
         _keep_frozen(parent)
 
 
 def _keep_frozen(module: nn.Module) -> None:
     """PEFT makes an adapter trainable whenever it activates it."""
     if is_adapter(module):
-        vars(module)["set_adapter"] = partial(_activate_frozen, module)
+        vars(module).update({name: partial(_activate_frozen, module, name) for name in _ACTIVATING})
 
 
-def _activate_frozen(layer: Any, *arguments: Any, **named: Any) -> None:
-    type(layer).set_adapter(layer, *arguments, **named)
+def _activate_frozen(layer: Any, method: str, /, *arguments: Any, **named: Any) -> None:
+    getattr(type(layer), method)(layer, *arguments, **named)
     layer.requires_grad_(False)

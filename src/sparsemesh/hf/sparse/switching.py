@@ -27,8 +27,8 @@ def switch(root: nn.Module, *families: Family) -> None:
             )
         if hasattr(module, "kv_b_proj"):
             check_absorbable(module.kv_b_proj, is_running=False)
-    for module in found.values():
+    for name, module in found.items():
         module.__class__ = ours[type(module)]
         rebind(module)
         if isinstance(module, Indexer):
-            freeze(module)
+            freeze(root.get_submodule(name.removesuffix(".original_module")))  # With `modules_to_save`'s wrapper.
