@@ -8,7 +8,9 @@ import torch
 from adapted import TOKENS, assert_match, results
 from families import tiny
 from shipped import (
+    FP8,
     NAMES,
+    block_fp8,
     checkpoint,
     dequantized,
     differences,
@@ -20,6 +22,7 @@ from shipped import (
     unpacked,
     write,
 )
+from sparse_models import build, needs
 from transformers import AutoModel, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -87,6 +90,26 @@ def test_dequantizing_applies_the_scales_of_stacked_experts(place, tmp_path):
     model = load(checkpoint(name), quantization_config=settings, **places)
     with torch.no_grad():
         assert model(TOKENS).logits.equal(load(checkpoint(name))(TOKENS).logits)
+
+
+@pytest.mark.parametrize("width", [48, 80])  # Two blocks that could be 24 wide, and three that could not be alike.
+def test_dequantizing_applies_the_scales_of_a_matrix_whose_last_block_is_short(width, tmp_path):
+    tiny("qwen3_moe", hidden_size=width, moe_intermediate_size=40).save_pretrained(tmp_path)
+    convert = block_fp8(torch.float32, 32)
+    tensors = {key: each for pair in stored(tmp_path).items() for key, each in convert(*pair).items()}
+    write(tmp_path, tensors, settings_of(tmp_path) | {"quantization_config": FP8 | {"weight_block_size": [32, 32]}})
+    model = load(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True))
+    assert differences(model.state_dict(), unpacked(load(tmp_path)).state_dict()) == []
+
+
+@pytest.mark.parametrize("kind", [needs("qwen4_exp")])
+def test_dequantizing_refuses_to_pass_over_the_scales_of_a_linear_layer(kind, tmp_path):
+    build(kind).save_pretrained(tmp_path)
+    convert = block_fp8(torch.float32, pattern=r"block_inject_weight\.weight$")
+    tensors = {key: each for pair in stored(tmp_path).items() for key, each in convert(*pair).items()}
+    write(tmp_path, tensors, settings_of(tmp_path) | {"quantization_config": FP8})
+    with pytest.raises(ValueError, match=r"would not apply .*block_inject_weight"):
+        load(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True))
 
 
 @pytest.mark.newest_only

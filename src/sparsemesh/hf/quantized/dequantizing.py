@@ -1,10 +1,12 @@
 """`FineGrainedFP8Config(dequantize=True)`, for a model that asks for us.
 
-transformers skips the scales of stacked experts, such as Qwen3-VL's, and takes their codes for the weights.
+transformers skips the scales of stacked experts, such as Qwen3-VL's, and takes their codes for the weights. It also
+takes a block's size to be the matrix's over the number of scales, which is wrong where the last block is short.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from sparsemesh.hf.quantized.schemes import method_of
 from sparsemesh.hf.quantized.stored import STACKED_SCALES
 from sparsemesh.moe.quantized.formats import FP8
 from sparsemesh.moe.quantized.weight import QuantizedWeight
+
+_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 
 
 def is_dequantizing(model: Any, settings: Any) -> bool:
@@ -50,9 +54,32 @@ def with_stacks_scaled(state: dict[str, Any], settings: Any, dtype: torch.dtype)
     return state
 
 
+def with_even_blocks(state: dict[str, Any], settings: Any) -> dict[str, Any]:
+    """A checkpoint in which each matrix with a short last block has the same scales, for smaller blocks that fit."""
+    state, block = dict(state), tuple(settings.weight_block_size or ())
+    for key in list(state) if len(block) == 2 else ():
+        module, dot, leaf = key.rpartition(".")
+        if leaf not in _SCALES or (name := f"{module}{dot}weight") not in state:
+            continue
+        if len(shape := _shape(state[name])) != 2:
+            continue
+        sides = list(zip(shape, block, strict=True))
+        is_uneven = any(size > step and size % step for size, step in sides)
+        if is_uneven and _shape(state[key]) == tuple(-(-size // step) for size, step in sides):
+            scales = state[key][...]
+            rows, columns = (torch.arange(0, size, gcd(size, step), device="cpu") // step for size, step in sides)
+            held = scales.view(torch.uint8) if scales.itemsize == 1 else scales  # torch cannot index e8m0.
+            state[key] = held[rows][:, columns].view(scales.dtype)
+    return state
+
+
+def _shape(stored: Any) -> tuple[int, ...]:
+    return tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
+
+
 def check_applied(model: Any, unexpected: Iterable[str]) -> None:
     """Raise ValueError if the loader has passed over the scales of one of the model's matrices."""
-    scales = {f"{name}_scale_inv" for name, each in model.named_parameters() if each.dim() == 3}
+    scales = {f"{name}_scale_inv" for name, each in model.named_parameters() if each.dim() > 1}
     if skipped := scales.intersection(unexpected):
         raise ValueError(
             f"with dequantize=True, transformers would not apply the checkpoint's {min(skipped)}; "

@@ -161,7 +161,8 @@ def _forget(offloaded: Any, keys: set[str]) -> None:
 
 
 def _load_dequantized(stock: Any, model: Any, state: dict[str, Any], settings: Any, offloaded: Any) -> Any:
-    scaled = dequantizing.with_stacks_scaled(state, settings.hf_quantizer.quantization_config, settings.dtype)
+    config = settings.hf_quantizer.quantization_config
+    scaled = dequantizing.with_stacks_scaled(dequantizing.with_even_blocks(state, config), config, settings.dtype)
     _forget(offloaded, {key for key in state if scaled.get(key) is not state[key]})
     report, offloaded = stock(model, scaled, settings, offloaded)
     dequantizing.check_applied(model, report.unexpected_keys)
