@@ -180,8 +180,10 @@ def test_deepseek_v4_as_it_ships(kind):
 
 @pytest.mark.newest_only
 @pytest.mark.parametrize("bits", [4, 8])
-def test_bitsandbytes(bits, tmp_path):
-    pytest.importorskip("bitsandbytes", reason="needs the dev extra")
+def test_bitsandbytes(bits, tmp_path, monkeypatch):
+    modules = pytest.importorskip("bitsandbytes.nn.modules", reason="needs the dev extra")
+    # On such a CPU it repacks 4-bit weights, and then takes only widths that 32 divides.
+    monkeypatch.setattr(modules, "has_avx512bf16", lambda: False, raising=False)
     (plain := build("deepseek_v32", kv_lora_rank=64, index_topk=40, num_experts_per_tok=4)).save_pretrained(tmp_path)
     # In 8 bits each layer rounds its input too, so there only kv_b_proj is quantized, against its rounded weight.
     spared = [name for name, each in plain.named_modules() if type(each) is torch.nn.Linear and "kv_b" not in name]
