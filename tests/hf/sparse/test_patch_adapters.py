@@ -89,6 +89,24 @@ def test_an_adapter_from_before_patching_generates_switches_off_and_merges(optio
     assert_close(ours.merge_and_unload()(IDS).logits, stock(IDS).logits)
 
 
+@pytest.mark.parametrize("saved", ["indexer", "k_norm"])
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_a_copy_from_modules_to_save_is_frozen_with_the_indexer(saved, patches_first):
+    def learning():
+        return {name for name, each in model.named_parameters() if each.requires_grad and ".indexer." in name}
+
+    model = build("deepseek_v32")
+    model = patch(adapt(patch(model) if patches_first else model, ["o_proj"], modules_to_save=[saved]))
+    assert not learning()
+    with model.disable_adapter():
+        pass
+    assert not learning()
+    model.set_adapter("default")
+    assert not learning()
+    patch(model, indexer_loss=1.0)
+    assert learning() == {name for name, _ in model.named_parameters() if "modules_to_save" in name}
+
+
 def test_a_small_update_is_learned_under_autocast():
     stock, ours = (adapt(model, ["kv_b_proj"]) for model in pair("deepseek_v32", index_topk=40, num_experts_per_tok=4))
     for name, parameter in (*stock.named_parameters(), *ours.named_parameters()):
@@ -163,9 +181,9 @@ def test_deepseek_v4_as_it_ships(kind):
 @pytest.mark.newest_only
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bitsandbytes(bits, tmp_path, monkeypatch):
-    pytest.importorskip("bitsandbytes", reason="needs the dev extra")
-    # On such a CPU it has another kernel, which takes only multiples of 32 rows.
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False, raising=False)
+    modules = pytest.importorskip("bitsandbytes.nn.modules", reason="needs the dev extra")
+    # On such a CPU it repacks 4-bit weights, and then takes only widths that 32 divides.
+    monkeypatch.setattr(modules, "has_avx512bf16", lambda: False, raising=False)
     (plain := build("deepseek_v32", kv_lora_rank=64, index_topk=40, num_experts_per_tok=4)).save_pretrained(tmp_path)
     # In 8 bits each layer rounds its input too, so there only kv_b_proj is quantized, against its rounded weight.
     spared = [name for name, each in plain.named_modules() if type(each) is torch.nn.Linear and "kv_b" not in name]
