@@ -66,7 +66,7 @@ def test_nvrtc_compiles_an_output_of_another_type(operands, output):
         ((BF16, FP16, BF16), RuntimeError, "no mainloop for these operand types"),
         ((FP32, FP32, BF16), RuntimeError, "no mainloop for these operand types"),
         ((BF16, BF16, FP32), RuntimeError, "no mainloop for this output type"),
-        ((torch.float8_e5m2, BF16, BF16), TypeError, "type for ElementA = torch.float8_e5m2"),
+        ((torch.float8_e5m2fnuz, BF16, BF16), TypeError, "type for ElementA = torch.float8_e5m2fnuz"),
     ],
 )
 def test_types_without_a_mainloop_do_not_compile(types, error, message):
