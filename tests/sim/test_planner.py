@@ -38,7 +38,9 @@ def test_on_one_gpu_it_predicts_the_trial_that_was_measured():
     assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.02)
 
 
-def test_lora_on_quantized_experts_rests_on_their_codes_and_the_adapters_state():
+def test_lora_on_quantized_experts_rests_on_their_codes_and_the_adapters_state(caplog):
+    # On some CPUs its import logs an exception. pytest would keep that, its frames, and so the unsharded weights.
+    caplog.set_level("ERROR", "bitsandbytes")
     config = config_of(QWEN, num_hidden_layers=1, vocab_size=1024)
     recipe = Recipe(2, 64, lora=8, format="mxfp4")
     found = predict(Depths.whole(config), H100, Split(ep=2), recipe)
