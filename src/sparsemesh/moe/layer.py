@@ -11,7 +11,7 @@ from sparsemesh.core.graphs import is_capturing, prepare_cublas
 from sparsemesh.moe.activation import Activation, as_activation
 from sparsemesh.moe.api import fused_moe, shaped_like
 from sparsemesh.moe.configs import MoEConfig
-from sparsemesh.moe.layer_weights import matrix_of, quantize_matrices, refuse_codes
+from sparsemesh.moe.layer_weights import check_state, matrix_of, quantize_matrices
 from sparsemesh.moe.parallel.api import ExpertParallel
 from sparsemesh.moe.parallel.sharded import as_sharded, draw_uniform
 from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
@@ -158,8 +158,7 @@ class MoE(nn.Module):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any, **named: Any) -> None:
-        if self.format is None:
-            refuse_codes(state_dict, prefix)
+        check_state(state_dict, prefix, self.format is not None)
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _matrices(self) -> tuple[Matrix, Matrix]:

@@ -30,22 +30,18 @@ def quantize_matrices(layer: Any, format: str) -> None:
             held[key] = nn.Parameter(own, False) if mesh is None else as_sharded(own, mesh, False)
     for key, parameter in held.items():
         setattr(layer, key, parameter)
-    layer.register_load_state_dict_pre_hook(_refuse_floats)
 
 
-def _refuse_floats(layer: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Loading would cast each to a byte."""
+def check_state(state: dict[str, Tensor], prefix: str, is_quantized: bool) -> None:
+    """Raise ValueError where loading would cast weights to bytes, or take FP8's bytes, of that shape, for weights."""
     for key in (prefix + name for name in _MATRICES):
-        if key in state and state[key].is_floating_point():
+        if not isinstance(given := state.get(key), Tensor):
+            continue
+        if is_quantized and given.is_floating_point():
             raise ValueError(
-                f"state_dict has {key} in {state[key].dtype}, and the layer is quantized; load it before .quantize()"
+                f"state_dict has {key} in {given.dtype}, and the layer is quantized; load it before .quantize()"
             )
-
-
-def refuse_codes(state: dict[str, Tensor], prefix: str) -> None:
-    """For a layer that is not quantized. FP8 has the weights' shape, so loading would take its bytes for them."""
-    for key in (prefix + name for name in _MATRICES):
-        if isinstance(state.get(key), Tensor) and state[key].dtype == torch.uint8:
+        if not is_quantized and given.dtype == torch.uint8:
             raise ValueError(
                 f"state_dict has {key} quantized, and the layer is not; call .quantize() with the same format first"
             )

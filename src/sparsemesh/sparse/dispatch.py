@@ -55,12 +55,12 @@ def sparse_forward(
 
 
 def sparse_backward(call: Attention, gradients: Gradients, config: GradientConfig, gpu: GPU) -> Tensor | None:
-    """Fill `grad_q` and `grad_kv`, those that are there. A tensor that is returned takes `grad_kv`'s place."""
+    """Fill `grad_q` if it is there. Returns dkv, which is summed in `grad_kv` and may have been rounded since."""
     wants_hopper = config.hopper and not backward.must_add_in_order(gradients)
     if wants_hopper and hopper_runs("sparse_attention", gpu) and hopper_backward.can_differentiate(call, gradients):
         return hopper_backward.attend_backward(call, gradients, gpu)
     backward.attend_backward(call, gradients, _in_triton(GRADIENT, config, _one_query(call), gpu))
-    return None
+    return gradients.grad_kv
 
 
 def grouped_forward(

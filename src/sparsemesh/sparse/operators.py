@@ -205,8 +205,8 @@ def _backward(
     grad_kv = kv.new_empty(kv.shape, dtype=lse.dtype) if needs_kv else None
     given = (each.contiguous() for each in (out, lse, grad_out, grad_lse))
     work = attention, Gradients._make([*given, grad_q, grad_kv])
-    found = run_op(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
-    return [each.to(q.dtype) for each in (grad_q, grad_kv if found is None else found) if each is not None]
+    grad_kv = run_op(GRADIENT, shape, q, partial(attend_backward, *work), *work, unfit=unfit)
+    return [each.to(q.dtype) for each in (grad_q, grad_kv) if each is not None]
 
 
 pool_keys = define_operator("pool_keys(Tensor keys, Tensor gate, Tensor bias) -> Tensor", _pool_keys, _new_pooled)

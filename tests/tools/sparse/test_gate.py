@@ -133,7 +133,7 @@ def test_backward_is_checked_with_atomics_and_without(monkeypatch, deterministic
     def faulty(call, gradients, *rest):
         found = real(call, gradients, *rest)
         if torch.are_deterministic_algorithms_enabled() == deterministic:
-            (gradients.grad_kv if found is None else found).mul_(1.02)
+            found.mul_(1.02)
         return found
 
     monkeypatch.setattr(dispatch, "sparse_backward", faulty)

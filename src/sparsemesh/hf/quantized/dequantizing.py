@@ -14,11 +14,11 @@ from torch import Tensor
 
 from sparsemesh.hf.experts.forward import asks, experts_of
 from sparsemesh.hf.quantized.schemes import method_of
-from sparsemesh.hf.quantized.stored import STACKED_SCALES
+from sparsemesh.hf.quantized.stored import OTHER_SCALES, STACKED_SCALES
 from sparsemesh.moe.quantized.formats import FP8
 from sparsemesh.moe.quantized.weight import QuantizedWeight
 
-_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
+_SCALES = ("weight_scale_inv", *OTHER_SCALES)
 
 
 def is_dequantizing(model: Any, settings: Any) -> bool:

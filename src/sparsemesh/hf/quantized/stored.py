@@ -13,6 +13,8 @@ from sparsemesh.moe.quantized.formats import FORMATS, FP8, MXFP4
 
 STACKED_SCALES = "_proj_scale_inv"
 """How the name of FP8 scales ends, if they are for all of a layer's experts."""
+OTHER_SCALES = ("scale", "qscale_weight")
+"""What some checkpoints call a linear layer's `weight_scale_inv`."""
 _NARROW = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8, torch.int32)
 _UNKNOWN = ("weight_zero_point", "weight_g_idx", "weight_global_scale", "input_scale", "activation_scale")
 
@@ -68,10 +70,10 @@ class Checkpoint(NamedTuple):
                 yield Stored(name := key.removesuffix(SCALES), name, name + SCALES)
             elif method == "fp8" and leaf.endswith("_scale_inv"):
                 yield Stored(name := key.removesuffix("_scale_inv"), name, key)
-            elif method == "fp8" and leaf in ("scale", "qscale_weight") and len(shape) == 2:
+            elif method == "fp8" and leaf in OTHER_SCALES and len(shape) == 2:
                 yield Stored(f"{stem}.weight", f"{stem}.weight", key)
             elif method == "fp8" and dtype in _NARROW[:3]:
-                names = [f"{stem}.{each}" for each in ("scale", "qscale_weight") if leaf == "weight"]
+                names = [f"{stem}.{each}" for each in OTHER_SCALES if leaf == "weight"]
                 yield Stored(key, key, next((each for each in names if each in headers), f"{key}_scale_inv"))
 
     def refusal(self, cause: str) -> ValueError:

@@ -16,8 +16,8 @@ from sparsemesh.core.fp8 import round_rows
 from sparsemesh.moe.quantized.formats import FP8, MXFP4
 
 BLOCK = 128
-ALIGNMENT = 128
-"""A cache line."""
+ALIGNMENT = BLOCK
+"""The codes are whole blocks, and a block is a cache line."""
 WEIGHT_FORMATS = (FP8.name, MXFP4.name)
 """Those whose codes an FP8 MMA can take without rounding them."""
 

@@ -52,8 +52,8 @@ def attend(attention: Attention, out: Tensor, lse: Tensor) -> None:
         out[part] = _probabilities(logits, lse[part]) @ rows[..., : attention.value_dim]
 
 
-def attend_backward(attention: Attention, gradients: Gradients) -> None:
-    """Fill `grad_q` and `grad_kv`."""
+def attend_backward(attention: Attention, gradients: Gradients) -> Tensor | None:
+    """Fill `grad_q` and `grad_kv`, and return the latter."""
     if gradients.grad_kv is not None:
         gradients.grad_kv.zero_()
     for part in chunks(attention.q, _bytes_a_query(attention), _BUDGET):
@@ -72,3 +72,4 @@ def attend_backward(attention: Attention, gradients: Gradients) -> None:
             grad_rows[..., :value_dim] += probs.mT @ grad_out
             page, row, found = reference.locate(*kv, indices)
             add_rows(grad_kv, torch.where(found, page * grad_kv.shape[1] + row, -1).flatten(), grad_rows.flatten(0, 2))
+    return gradients.grad_kv

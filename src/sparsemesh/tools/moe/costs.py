@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sparsemesh.core.devices import TYPICAL_GPUS
+from sparsemesh.moe.backends.hopper import repacking
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.problem import Chunk, Gradients, Routing, gradients_of
+from sparsemesh.moe.problem import WHOLE, Chunk, Gradients, Routing, gradients_of
 from sparsemesh.moe.quantized.activations import row_bytes
 from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.moe.weights import ARGUMENTS, ExpertMatrix, Experts, unflatten
@@ -99,20 +100,23 @@ def _spared(matrix: ExpertMatrix[Tensor], size: int, shape: MoEShape) -> float:
 
 
 def _repacked_bytes(
-    experts: Experts[Tensor], shape: MoEShape, needed: Gradients[bool] | None, tables: str | None
+    experts: Experts[Tensor], shape: MoEShape, needed: Gradients[bool] | None, chunk: Chunk, tables: str
 ) -> int:
     """Of the largest copy that `HopperConfig.repacks` makes. Only one is held at a time."""
     op: Op[Any, Any] = FORWARD if needed is None else BACKWARD
-    if not (tables and (hopper := op.choose(shape, TYPICAL_GPUS[tables]).config.hopper) and hopper.repacks):
+    if not (config := op.choose(shape, TYPICAL_GPUS[tables]).config.hopper):
         return 0
-    gate_up, down = (experts.gate_up.bits == 4, experts.down.bits == 4) if needed is None else (needed.x, True)
-    return shape.experts * shape.model_width * max(gate_up * experts.pre_width, down * shape.expert_width)
+    used = [(experts.down, shape.expert_width)]
+    if needed is None or needed.x:
+        used.append((experts.gate_up, experts.pre_width))
+    copied = [width for each, width in used if repacking.applies(config, shape.fp8, each, op is BACKWARD, chunk)]
+    return shape.experts * shape.model_width * max(copied, default=0)
 
 
 def _gemms(
     experts: Experts[Tensor], counts: Counts, element_size: int, context: Context,
     needed: Gradients[bool] | None = None, *, through_down: bool = True, is_whole: bool = True,
-    with_pre: bool = True, chunks: int = 1,
+    with_pre: bool = True, chunk: Chunk = WHOLE,
 ) -> Charge:  # fmt: skip
     """Those of forward, or of a backward that gives the `needed` gradients, and `with_pre` the pre-activation's."""
     halves = experts.pre_width // experts.sizes[2]
@@ -133,7 +137,7 @@ def _gemms(
     work = Work(shape, gemms + lora.wide_share(experts, steps), written, is_whole, spared)
     thin = lora.thin_charge(experts, steps, rows, element_size, device)
     seconds, moved = _seconds_of(work, counts, needed is not None, context), work.roofline(counts, device)[1]
-    copy = _repacked_bytes(experts, shape, needed, device.tables) if shape.fp8 and chunks == 1 and rows else 0
+    copy = _repacked_bytes(experts, shape, needed, chunk, device.tables) if shape.fp8 and rows and device.tables else 0
     return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary + copy)
 
 
@@ -188,12 +192,12 @@ def _chunk(call: Call, context: Context) -> Charge:
         counts = np.full((groups // chunk.of, chunk.of), rows // groups)
     counts = counts[:, chunk.number] if chunk.is_streamed else counts.sum(1)
     if "grads" not in given:
-        charge = _gemms(experts, counts, element_size, context, is_whole=False, chunks=chunk.of)
+        charge = _gemms(experts, counts, element_size, context, is_whole=False, chunk=chunk)
         return charge._replace(temporary=charge.temporary + rows * _row_bytes(experts.sizes[2], experts, element_size))
     needed = gradients_of(experts, *(each is not None for each in given["grads"]))
     needed = needed._replace(x=given["grad_rows"] is not None)
     steps = {"through_down": chunk.is_streamed, "with_pre": given["grad_pre"] is not None}
-    return _gemms(experts, counts, element_size, context, needed, is_whole=False, chunks=chunk.of, **steps)
+    return _gemms(experts, counts, element_size, context, needed, is_whole=False, chunk=chunk, **steps)
 
 
 def _copying(moved: int, context: Context) -> Charge:

@@ -234,7 +234,8 @@ class GradientProblem(Lists):
         call = inputs.call
         grad_q, grad_kv = call.q.new_empty(call.q.shape), inputs.lse.new_empty(call.kv.pages.shape)
         found = dispatch.sparse_backward(call, Gradients(*inputs[1:], grad_q, grad_kv), config, gpu)
-        return {"dq": grad_q, "dkv": (grad_kv if found is None else found).to(self.dtype)}
+        assert found is not None
+        return {"dq": grad_q, "dkv": found.to(self.dtype)}
 
     def truth(self, inputs: Backward) -> Truth:
         """Of all the results."""

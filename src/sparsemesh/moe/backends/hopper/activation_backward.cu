@@ -71,7 +71,7 @@ struct BackwardEpilogue {
     fetch(0);
 #pragma unroll 1
     for (int line = tile.m; BATCH == 1 && line < min(units, tile.m + BLOCK_M); line += 64) {
-      // Nothing hides a row's load, so at least it comes from L2.
+      // Only one row's packing hides the next one's load, so that has to come from L2.
       prefetch_line(pre.at(row(lane()), Pre::first_column(line)));
       if (GATED) prefetch_line(pre.at(row(lane()), INTERLEAVED ? 2 * min(line + 32, units - 1) : units + line));
     }

@@ -207,8 +207,8 @@ def pack(layer: Layer, tokens: View, out: View, independent: bool = False, permu
     order = quantized.order_for(layer.experts.gate_up, fp8=True) if permutes else quantized.AS_GIVEN
     words = (tokens.address, out.address, tokens.strides[0], out.strides[0], count, width, independent)
     constants: Constants = {"Element": tokens.dtype, "ORDER": order, "TOKENS": each, "ARGUMENT_WORDS": len(words)}
-    blocks = -(-(-(-count // each) * -(-width // 256)) // 4)
-    return Launch(source_of(_FOLDER / "pack.cu", constants), blocks, 128, 0, (), words, early=not layer.chunk.first_sms)
+    source, warps = source_of(_FOLDER / "pack.cu", constants), -(-count // each) * -(-width // 256)
+    return Launch(source, -(-warps // 4), 128, 0, (), words, early=not layer.chunk.first_sms)
 
 
 pack_beside_sort = partial(pack, independent=True)

@@ -230,7 +230,7 @@ class HopperBackend(Backend):
     def _launch(self) -> None:
         if steps := tuple(self._steps):
             routing, config = self.routing, self._config
-            # Without clusters an expert has few rows, so all tiles take about as long as their weights take to load.
+            # Where an expert has few rows, all tiles take about as long as their weights take to load, and go in turn.
             if not self._launched:
                 if (config.cluster > 1 or (self.experts.fp8 and config.rows > 48)) and self._counters is None:
                     self._counters = routing.offsets.new_zeros(COUNTERS) if self.zeros is None else self.zeros

@@ -33,7 +33,7 @@ _PARTIAL_FLOATS = 256 * 148
 """What a split leaves of dq: the accumulators of two warpgroups."""
 _UNSHUFFLE_WARPS, _THREAD_VECTORS = 8, 4
 _SPARE_ROWS = 128
-_SHARED: Constants = {"LARGE_LSE": LARGE_LSE[2], "SPARE_ROWS": _SPARE_ROWS}
+_COMMON: Constants = {"LARGE_LSE": LARGE_LSE[2], "SPARE_ROWS": _SPARE_ROWS}
 
 
 def can_differentiate(attention: Attention, gradients: Gradients) -> bool:
@@ -70,7 +70,7 @@ def _plan_fused(
     vectors, threads = math.prod(lists.kv.shape) // 4, 32 * _UNSHUFFLE_WARPS
     constants: Constants = {"WARPS": _UNSHUFFLE_WARPS, "THREAD_VECTORS": _THREAD_VECTORS}
     unshuffle = source_of(UNSHUFFLE_KERNEL, constants | {"Element": lists.q.dtype})
-    fused = _SHARED | {"PARTIAL_FLOATS": _PARTIAL_FLOATS, "MOST_SPLITS": _MOST_SPLITS}
+    fused = _COMMON | {"PARTIAL_FLOATS": _PARTIAL_FLOATS, "MOST_SPLITS": _MOST_SPLITS}
     return [
         lists.launch(FUSED_KERNEL, whole + rest * splits, 12, words, **fused),
         Launch(unshuffle, -(-vectors // (threads * _THREAD_VECTORS)), threads, 0, (), (tensors[-1], rounded, vectors)),
@@ -82,7 +82,7 @@ def _plan_chunks(
 ) -> list[Launch]:
     batch, queries, _, dim = lists.q.shape
     (at_once, _, head_tiles, *_), block_panels = scratch.shape, 3 if dim == 576 else 2
-    launches, constants = [], _SHARED | {"BLOCK_PANELS": block_panels}
+    launches, constants = [], _COMMON | {"BLOCK_PANELS": block_panels}
     for number, first in enumerate(range(0, batch * queries, at_once)):
         count = min(at_once, batch * queries - first)
         words = (*_first_words(lists, tensors, scale, sms), scratch.address, misses, done, number, first, count)

@@ -1,5 +1,5 @@
-// Puts the columns of dkv in order, and rounds them. Of every 16, fused_gradients.cu leaves pairs 0, 4, 1, 5, 2, 6, 3,
-// 7.
+// Puts the columns of dkv in order, and rounds them.
+// Of every 16, fused_gradients.cu leaves pairs 0, 4, 1, 5, 2, 6, 3, 7.
 #include "numbers.cuh"
 
 struct Unshuffling {
