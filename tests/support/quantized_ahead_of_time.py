@@ -26,6 +26,9 @@ PROBLEMS = {
         (QWEN, "nf4", 1, FORWARD),
         (replace(QWEN, activation=Activation("swiglu_softcap")), "int4", 16, BACKWARD),
         (replace(QWEN, dtype=torch.float16), "int4", 512, FORWARD),  # Triton's, whose MMAs take A from registers.
+        (replace(QWEN, fp8=True), "mxfp4", 16, BACKWARD),
+        (replace(QWEN, fp8=True), "mxfp4", 256, FORWARD),
+        (replace(QWEN, fp8=True), "mxfp4", 4096, BACKWARD),
         (replace(GPT_OSS, fp8=True), "mxfp4", 8192, BACKWARD),
         (replace(GPT_OSS, fp8=True, ranks=(16, 16)), "fp8", 8192, FORWARD),
         (replace(QWEN, fp8=True, dtype=torch.float16), "mxfp4", 16, BACKWARD),

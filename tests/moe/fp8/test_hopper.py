@@ -42,6 +42,8 @@ def test_lora_and_layouts(format, inner, layout):
     spread_scales(case)
     assert_accurate_in_fp8(ours := case.run(config=REPACKED), case)
     assert_same_bits(case.run(config=SHORT), ours)
+    assert_same_bits(case.run(config=WIDE), ours)
+    assert_zero_b_changes_no_bit(case, config=WIDE)
     assert_zero_b_changes_no_bit(case, config=REPACKED)
 
 

@@ -40,10 +40,11 @@ def test_each_planted_fault_is_caught_for_what_it_is(arm):
 
 
 def test_a_row_answers_only_for_its_own_activations_and_others_are_stored_as_before(tuning_dir):
-    shape = LAYER.shape(128)
-    write(tuning_dir, row(shape, "hopper-fp8-128"), row(shape._replace(fp8=False), "hopper-wide"))
+    shape = LAYER.shape(512)
+    assert FORWARD.heuristic(shape, H100) != "hopper-fp8-repack"
+    write(tuning_dir, row(shape, "hopper-fp8-repack"), row(shape._replace(fp8=False), "hopper-wide"))
     assert [FORWARD.choose(shape._replace(fp8=fp8), H100).name for fp8 in (True, False)] == [
-        "hopper-fp8-128",
+        "hopper-fp8-repack",
         "hopper-wide",
     ]
     assert FORWARD.table_file(tuning_dir, H100).path.read_text().count('"fp8": ') == 1
