@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from faulty_collectives import check_with_mishap, die, is_running, stick, tell_a
 from sparsemesh.checks.collectives.contracts import CONTRACTS
 from sparsemesh.checks.collectives.summary import summarize
 from sparsemesh.core.launch import plan_job, run_ranks
-from sparsemesh.core.launch.local import LocalRanks, loopback_store
+from sparsemesh.core.launch.local import LocalRanks
+from sparsemesh.core.launch.meeting import local_meeting
 from sparsemesh.tools.collectives.check import reports_of
 
 ROWS_BEFORE = next(number for number, contract in enumerate(CONTRACTS) if contract.operation == "broadcast")
@@ -73,10 +75,28 @@ def test_the_rank_and_the_contract_are_named(mishap, timeout, message, tmp_path)
 
 
 def test_what_a_rank_told_just_before_it_was_ended_is_kept(tmp_path):
-    with loopback_store() as meeting, LocalRanks(plan_job("gloo", 1), None) as ranks:
+    with local_meeting() as meeting, LocalRanks(plan_job("gloo", 1), None) as ranks:
         ranks.start(meeting, partial(tell_and_stick, tmp_path))
         assert eventually((tmp_path / "told").exists, 120)
     assert ranks.told == {0: ["last words"]}
+
+
+def test_ranks_of_one_machine_meet_with_no_thread_or_socket_in_their_parent():
+    def threads_and_files():
+        return set(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    threads, files = threads_and_files()
+    with local_meeting() as meeting:
+        ours, theirs = (meeting.store(timedelta(seconds=7)) for _ in range(2))
+        ours.set("key", "value")
+        assert (theirs.get("key"), theirs.timeout.seconds) == (b"value", 7)
+        threads_now, files_now = threads_and_files()
+        assert threads_now <= threads
+        assert files_now <= files
+        folder = Path(meeting.path).parent
+        assert folder.stat().st_mode & 0o077 == 0
+        del ours, theirs
+    assert not folder.exists()
 
 
 def test_even_a_frozen_rank_ends_with_its_parent(tmp_path):

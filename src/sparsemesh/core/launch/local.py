@@ -1,35 +1,21 @@
 """The ranks that this process starts, and what it hears from them."""
 
 import os
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import torch.distributed as dist
-
 from sparsemesh.core import children
 from sparsemesh.core.launch.job import Job
-from sparsemesh.core.launch.rank import Meeting, Rank, Told, serve
+from sparsemesh.core.launch.meeting import Meeting
+from sparsemesh.core.launch.rank import Rank, Told, serve
 from sparsemesh.core.launch.watchdog import State, Watchdog
 
 # A process that is stuck inside a GPU's driver cannot be killed, and must not hold up the report.
 _DYING_SECONDS = 10
-
-
-@contextmanager
-def loopback_store() -> Iterator[Meeting]:
-    """A store that only this machine can reach. Left to make its own socket, torch listens on every interface."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        host, port = listener.getsockname()
-        store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    try:
-        yield Meeting(host, port, "sparsemesh")
-    finally:
-        del store
 
 
 class LocalRanks(AbstractContextManager["LocalRanks"]):

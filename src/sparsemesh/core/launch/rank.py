@@ -14,19 +14,12 @@ import torch
 import torch.distributed as dist
 
 from sparsemesh.core.launch.job import Job
+from sparsemesh.core.launch.meeting import Meeting
 from sparsemesh.core.launch.watchdog import BEAT_SECONDS, START_SECONDS, Pulse, State
 
 
 class RankError(Exception):
     """Raised by a body to end the job, with a message that needs no more said."""
-
-
-class Meeting(NamedTuple):
-    """Where the job's store is, and the prefix of this run's keys in it."""
-
-    host: str
-    port: int
-    prefix: str
 
 
 class Told(NamedTuple):
@@ -84,10 +77,9 @@ def _join(job: Job, number: int, device: torch.device, meeting: Meeting) -> None
         torch.cuda.set_device(device)
     # The backend's own timeout must come after the watchdog's, which knows whom to blame.
     patience = timedelta(seconds=2 * job.timeout + START_SECONDS)
-    store = dist.PrefixStore(f"{meeting.prefix}/group", dist.TCPStore(meeting.host, meeting.port, timeout=patience))
     dist.init_process_group(
         job.backend,
-        store=store,
+        store=meeting.store(patience),
         rank=number,
         world_size=job.size,
         timeout=patience,

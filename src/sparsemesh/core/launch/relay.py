@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from sparsemesh.core.launch.job import Job
-from sparsemesh.core.launch.rank import Meeting
+from sparsemesh.core.launch.meeting import AtHost
 from sparsemesh.core.launch.watchdog import START_SECONDS
 
 _POLL_SECONDS = 0.05
@@ -36,7 +36,7 @@ class Relay:
         try:
             store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
             # The store outlives us, and may have served an earlier command or attempt.
-            self.meeting = Meeting(host, port, f"sparsemesh/{store.add(f'sparsemesh/runs/{rank}', 1)}")
+            self.meeting = AtHost(host, port, f"sparsemesh/{store.add(f'sparsemesh/runs/{rank}', 1)}")
         except dist.DistError as error:
             reason = str(error).partition("\n")[0]
             raise ValueError(f"cannot join {host}:{port} ({reason}); check MASTER_ADDR and MASTER_PORT") from None

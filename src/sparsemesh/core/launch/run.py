@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from sparsemesh.core.launch.job import Job
-from sparsemesh.core.launch.local import LocalRanks, loopback_store
+from sparsemesh.core.launch.local import LocalRanks
+from sparsemesh.core.launch.meeting import local_meeting
 from sparsemesh.core.launch.rank import Rank
 from sparsemesh.core.launch.relay import Relay, StoreLostError
 from sparsemesh.core.launch.watchdog import BEAT_SECONDS, START_SECONDS, Fault, State, Watchdog
@@ -64,7 +65,7 @@ def _ticks(job: Job, ranks: LocalRanks, watchdog: Watchdog, on_step: OnStep) -> 
 
 @contextmanager
 def _alone(job: Job, body: Body, on_step: OnStep, ranks: LocalRanks) -> Iterator[Outcome]:
-    with loopback_store() as meeting, ranks:
+    with local_meeting() as meeting, ranks:
         ranks.start(meeting, body)
         watchdog = Watchdog(job.size, job.timeout, time.monotonic())
         for now in _ticks(job, ranks, watchdog, on_step):
