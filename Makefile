@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A third of the tests' time goes to compilers, which take about a tenth less on huge pages.
 test: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: run test beside-pytest lint pytest pytest-oldest docs
+.PHONY: run test beside-pytest lint pytest pytest-oldest docs families
 
 run: .venv/installed
 	$(BIN)/sparsemesh trial $(ARGS)
@@ -36,7 +36,11 @@ pytest-oldest: .venv/installed .venv/transformers-$(OLDEST)
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/transformers-$(OLDEST)/site-packages $(PYTEST) -p no:huggingface_hub \
 		-m 'not newest_only' tests/hf
 
-# Rewrites the tables and the chart in docs/ from benchmarks/results/.
+# Rewrites the table in docs/guide/models.md from the sweeps. They all write one file, so they run in one process.
+families: .venv/installed
+	WRITE_FAMILIES=1 $(BIN)/pytest -q -m families tests/hf
+
+# Rewrites the figures in README.md, and the tables and charts in docs/, from benchmarks/results/.
 docs: .venv/installed
 	$(BIN)/python benchmarks/update_docs.py
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from doc_commands import PROGRAM, ROOT, STAND_INS, check_command, check_names, commands_in
+from doc_programs import run_program
 from markdown_it import MarkdownIt
 
 from sparsemesh.core.devices import TYPICAL_GPUS
@@ -73,12 +74,15 @@ def test_no_block_escapes():
     assert not others, f"fence these as one of {', '.join(CHECKED)}, or as {OUTPUT} if they are output"
 
 
-@blocks("python")
-def test_python_runs(code, model, folder, monkeypatch):
-    if "@triton.jit" in code and not torch.cuda.is_available():
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-    Path("snippet.py").write_text(code, encoding="utf-8")  # Triton reads a kernel's source from its file.
-    runpy.run_path(str(folder / "snippet.py"), {"name_or_dir": model, "folder": folder / "saved"}, "snippet")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("page", sorted({where.split(":")[0] for where in BLOCKS if BLOCKS[where][0] == "python"}))
+def test_python_runs(page, model, folder, monkeypatch):
+    """A page's programs run in order and in one folder, so one may open what an earlier one saved."""
+    for where, (kind, code) in BLOCKS.items():
+        if kind == "python" and where.startswith(f"{page}:"):
+            if "@triton.jit" in code and not torch.cuda.is_available():
+                monkeypatch.setenv("TRITON_INTERPRET", "1")
+            run_program(code, f"line_{where.split(':')[1]}.py", model)
 
 
 @blocks("sh")

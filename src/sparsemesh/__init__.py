@@ -20,7 +20,7 @@ from sparsemesh.sparse.loss.api import indexer_loss
 if TYPE_CHECKING:
     from sparsemesh.sim import simulate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",

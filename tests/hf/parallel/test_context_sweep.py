@@ -6,6 +6,7 @@ The ranks are processes on gloo, since the simulator, which times every op, take
 import re
 from datetime import timedelta
 
+import family_table
 import pytest
 import torch.distributed as dist
 from adapted import adapt
@@ -15,7 +16,7 @@ from forked import needs_fork, torchrun
 from torch.distributed.device_mesh import init_device_mesh
 
 from sparsemesh.hf import parallelize
-from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, VISION_FAMILIES
+from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, SPARSE_FAMILIES, VISION_FAMILIES
 from sparsemesh.hf.parallel.context.models import check_context
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu")]
@@ -111,6 +112,13 @@ def _faults(verdicts, listed):
     return {name: verdict for name, verdict in verdicts.items() if not verdict.startswith(allowed[name])}
 
 
+def _hold_the_guide(verdicts):
+    """Models with sparse attention are patched first, in tests/hf/sparse/test_patch_context.py."""
+    rows = set(family_table.expert_rows()) - SPARSE_FAMILIES
+    family_table.hold(family_table.CP, {name: verdicts[name] == "right" for name in rows & verdicts.keys()})
+
+
+@pytest.mark.families
 def test_every_causal_family_is_right_or_refused():
     verdicts = _sweep({family: (family, SETTINGS.get(family, {})) for family in causal_families()})
     for outcome in ("right", "refused", "unbuilt"):
@@ -118,8 +126,19 @@ def test_every_causal_family_is_right_or_refused():
         print(f"{len(names)} {outcome}:", *names)
     assert not _faults(verdicts, FAMILIES - {"codegen", "gptj", *SINCE} if IS_OLD else FAMILIES)
     assert IS_OLD or verdicts.keys() >= FAMILIES
+    _hold_the_guide(verdicts)
 
 
+@pytest.mark.families
+@pytest.mark.newest_only
+def test_every_other_family_with_experts_is_refused():
+    others = set(family_table.expert_rows()) - set(causal_families()) - VISION_FAMILIES
+    verdicts = _sweep({family: (family, {"causal": False}) for family in sorted(others)})
+    assert {verdict.partition(":")[0] for verdict in verdicts.values()} == {"refused"}
+    _hold_the_guide(verdicts)
+
+
+@pytest.mark.families
 @pytest.mark.parametrize(
     "families",
     [pytest.param(sorted(VISION_FAMILIES - {"qwen3_vl_moe"}), marks=pytest.mark.newest_only), ["qwen3_vl_moe"]],
@@ -127,7 +146,8 @@ def test_every_causal_family_is_right_or_refused():
 )
 def test_every_listed_vision_language_model_is_right_on_text_and_with_positions_of_several_axes(families):
     cases = {family: (family, SETTINGS.get(family, {}) | {"causal": False}) for family in families}
-    assert not _faults(_sweep(cases), cases)
+    assert not _faults(verdicts := _sweep(cases), cases)
+    _hold_the_guide(verdicts)
 
 
 def test_the_switches_that_are_off_by_default_are_right():

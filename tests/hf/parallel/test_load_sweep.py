@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import family_table
 import pytest
 import torch
 import torch.distributed as dist
@@ -158,6 +159,7 @@ def _files(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+@pytest.mark.families
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # For tiny tensors, stock's threads cost more than the reading.
@@ -179,3 +181,4 @@ def test_every_family_loads_and_saves_from_pretraineds_bits(part, tmp_path, monk
     kinds = ("run" if each.loss else "spread" if each.can_spread else "under FSDP2 alone" for each in cases)
     print(dict(Counter(kinds)))
     assert unbuilt == [], "say in family_sizes.py how to build these"
+    family_table.hold(family_table.EP, {case.folder.name: case.can_spread for case in cases})
