@@ -127,5 +127,4 @@ SELECT = Op(
     config_type=SelectConfig,
     menus={"sm_90": _HOPPER, "portable": _TILES | _RADIX},
     heuristic=_by_rule,
-    misfit=lambda config, shape, gpu: None,
 )

@@ -14,7 +14,7 @@ from sparsemesh.sparse.configs import (
     attends_on_hopper,
     scores_on_hopper,
 )
-from sparsemesh.tuning.lookup import Op, Option
+from sparsemesh.tuning.lookup import Op, Option, ranked_op
 
 POOL = Op(
     name="pool_keys",
@@ -23,7 +23,6 @@ POOL = Op(
     config_type=PoolConfig,
     menus={"portable": {f"{pools}": Option(PoolConfig(pools), lambda shape: True) for pools in (4, 16)}},
     heuristic=lambda shape, gpu: "16" if shape.pools >= 64 * gpu.sms else "4",
-    misfit=lambda config, shape, gpu: None,
 )
 
 
@@ -35,21 +34,15 @@ def _score_on_hopper(queries: int) -> Option[ScoreShape, ScoreConfig]:
     return Option(ScoreConfig(queries, hopper=True), suits)
 
 
-# The names are queries by keys. In each menu the first that suits is the rule's choice, and the last suits all.
+# The names are queries by keys.
 _SCORE: dict[str, Option[ScoreShape, ScoreConfig]] = {
     "32x128": Option(ScoreConfig(32, 128), lambda shape: shape.element_size <= 2 and shape.dim <= 128),
     "16x32": Option(ScoreConfig(16, 32, stages=1), lambda shape: True),
 }
 _SCORE_ON_HOPPER = {f"hopper-{queries}": _score_on_hopper(queries) for queries in (8, 4, 2, 1)} | _SCORE
 
-SCORE: Op[ScoreShape, ScoreConfig] = Op(
-    name="index_scores",
-    variable="SPARSEMESH_INDEX_SCORES_CONFIG",
-    shape_type=ScoreShape,
-    config_type=ScoreConfig,
-    menus={"sm_90": _SCORE_ON_HOPPER, "portable": _SCORE},
-    heuristic=lambda shape, gpu: next(name for name, line in SCORE.menu(gpu).items() if line.suits(shape)),
-    misfit=lambda config, shape, gpu: None,
+SCORE = ranked_op(
+    "index_scores", "SPARSEMESH_INDEX_SCORES_CONFIG", ScoreShape, ScoreConfig, sm_90=_SCORE_ON_HOPPER, portable=_SCORE
 )
 
 # Heads by keys.
@@ -64,14 +57,14 @@ _ATTEND_ON_HOPPER: dict[str, Option[AttendShape, AttendConfig]] = {
     "hopper": Option(AttendConfig(hopper=True), lambda shape: attends_on_hopper(*shape.kind)),
 }
 
-ATTEND: Op[AttendShape, AttendConfig] = Op(
-    name="sparse_forward",
-    variable="SPARSEMESH_SPARSE_FWD_CONFIG",
-    shape_type=AttendShape,
-    config_type=AttendConfig,
-    menus={"sm_90": _ATTEND_ON_HOPPER | _ATTEND_WIDE | _ATTEND, "sm_100": _ATTEND_WIDE | _ATTEND, "portable": _ATTEND},
-    heuristic=lambda shape, gpu: next(name for name, line in ATTEND.menu(gpu).items() if line.suits(shape)),
-    misfit=lambda config, shape, gpu: None,
+ATTEND = ranked_op(
+    "sparse_forward",
+    "SPARSEMESH_SPARSE_FWD_CONFIG",
+    AttendShape,
+    AttendConfig,
+    sm_90=_ATTEND_ON_HOPPER | _ATTEND_WIDE | _ATTEND,
+    sm_100=_ATTEND_WIDE | _ATTEND,
+    portable=_ATTEND,
 )
 
 # Heads by keys by columns.
@@ -91,14 +84,13 @@ _GRADIENT_ON_HOPPER: dict[str, Option[AttendShape, GradientConfig]] = {
     "hopper": Option(GradientConfig(hopper=True), lambda shape: attends_on_hopper(*shape.kind)),
 }
 
-GRADIENT: Op[AttendShape, GradientConfig] = Op(
-    name="sparse_backward",
-    variable="SPARSEMESH_SPARSE_BWD_CONFIG",
-    shape_type=AttendShape,
-    config_type=GradientConfig,
-    menus={"sm_90": _GRADIENT_ON_HOPPER | _GRADIENT_WIDE | _GRADIENT, "portable": _GRADIENT},
-    heuristic=lambda shape, gpu: next(name for name, line in GRADIENT.menu(gpu).items() if line.suits(shape)),
-    misfit=lambda config, shape, gpu: None,
+GRADIENT = ranked_op(
+    "sparse_backward",
+    "SPARSEMESH_SPARSE_BWD_CONFIG",
+    AttendShape,
+    GradientConfig,
+    sm_90=_GRADIENT_ON_HOPPER | _GRADIENT_WIDE | _GRADIENT,
+    portable=_GRADIENT,
 )
 
 OPS = POOL, SCORE, ATTEND, GRADIENT

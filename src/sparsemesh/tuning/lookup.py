@@ -74,7 +74,7 @@ class Op(Generic[Shape, Config]):
     """For "portable" and any "sm_NN". Users store the names, so a name means one config in all menus, for good."""
     heuristic: Callable[[Shape, GPU], str]
     """The name of a config in the GPU's menu that runs this shape."""
-    misfit: Callable[[Config, Shape, GPU], str | None]
+    misfit: Callable[[Config, Shape, GPU], str | None] = lambda config, shape, gpu: None
     """Why a config cannot run, where that is plain without compiling it."""
     fallback: Callable[[Shape], Shape] | None = None
     """The shape whose rows answer for one that has none of its own kind."""
@@ -134,6 +134,19 @@ class Op(Generic[Shape, Config]):
                 warn_once(f"config {choice.name!r}, from {choice.source}, does not fit and is passed over ({reason})")
                 self._too_large.add((choice.name, shape, gpu))
                 _look_up.cache_clear()
+
+
+def ranked_op(
+    name: str, variable: str, shape_type: type[Shape], config_type: type[Config],
+    **menus: Mapping[str, Option[Shape, Config]],
+) -> Op[Shape, Config]:  # fmt: skip
+    """An op whose heuristic takes the first config of a menu that suits the shape. The last must suit all."""
+
+    def first_suited(shape: Shape, gpu: GPU) -> str:
+        return next(config for config, option in op.menu(gpu).items() if option.suits(shape))
+
+    op = Op(name, variable, shape_type, config_type, menus, first_suited)
+    return op
 
 
 def _out_of_resources() -> Any:

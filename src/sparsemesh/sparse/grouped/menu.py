@@ -1,4 +1,4 @@
-"""The configs of each pass. In a menu the first that suits is the rule's choice, and the last suits all.
+"""The configs of each pass.
 
 Users' tables and scripts hold the names: add, but never remove or reuse one.
 """
@@ -6,7 +6,7 @@ Users' tables and scripts hold the names: add, but never remove or reuse one.
 from collections.abc import Callable
 
 from sparsemesh.sparse.grouped.configs import GatherConfig, GroupedShape, InverseConfig
-from sparsemesh.tuning.lookup import Op, Option
+from sparsemesh.tuning.lookup import Option, ranked_op
 
 
 def _in_16_bits(widest: int) -> Callable[[GroupedShape], bool]:
@@ -20,14 +20,8 @@ _GATHER: dict[str, Option[GroupedShape, GatherConfig]] = {
     "16": Option(GatherConfig(16, warps=8, stages=1, resident=1), lambda shape: True),
 }
 
-GROUPED_FORWARD: Op[GroupedShape, GatherConfig] = Op(
-    name="grouped_forward",
-    variable="SPARSEMESH_GROUPED_FWD_CONFIG",
-    shape_type=GroupedShape,
-    config_type=GatherConfig,
-    menus={"portable": _GATHER},
-    heuristic=lambda shape, gpu: next(name for name, line in _GATHER.items() if line.suits(shape)),
-    misfit=lambda config, shape, gpu: None,
+GROUPED_FORWARD = ranked_op(
+    "grouped_forward", "SPARSEMESH_GROUPED_FWD_CONFIG", GroupedShape, GatherConfig, portable=_GATHER
 )
 
 # Keys by query heads.
@@ -42,14 +36,13 @@ _INVERSE_WIDE: dict[str, Option[GroupedShape, InverseConfig]] = {
     "128x32-apart": Option(InverseConfig(128, 32, warps=8, stages=5, apart=True), _in_16_bits(256)),
 }
 
-GROUPED_BACKWARD: Op[GroupedShape, InverseConfig] = Op(
-    name="grouped_backward",
-    variable="SPARSEMESH_GROUPED_BWD_CONFIG",
-    shape_type=GroupedShape,
-    config_type=InverseConfig,
-    menus={"sm_90": _INVERSE_WIDE | _INVERSE, "portable": _INVERSE},
-    heuristic=lambda shape, gpu: next(name for name, line in GROUPED_BACKWARD.menu(gpu).items() if line.suits(shape)),
-    misfit=lambda config, shape, gpu: None,
+GROUPED_BACKWARD = ranked_op(
+    "grouped_backward",
+    "SPARSEMESH_GROUPED_BWD_CONFIG",
+    GroupedShape,
+    InverseConfig,
+    sm_90=_INVERSE_WIDE | _INVERSE,
+    portable=_INVERSE,
 )
 
 GROUPED_OPS = GROUPED_FORWARD, GROUPED_BACKWARD

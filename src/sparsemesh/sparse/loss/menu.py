@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sparsemesh.sparse.configs import LAUNCH, TILES
 from sparsemesh.tuning.fields import check_fields
-from sparsemesh.tuning.lookup import Op, Option
+from sparsemesh.tuning.lookup import Option, ranked_op
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,19 @@ def _is_usual(shape: LossShape) -> bool:
     return shape.element_size == 2 and shape.index_dim <= 128
 
 
-# The names are keys by heads. In each menu the first that suits is the rule's choice, and the last suits all.
+# The names are keys by heads.
 _PORTABLE: dict[str, Option[LossShape, LossConfig]] = {
     "128x128": Option(LossConfig(128, 128, warps=8, index_keys=32), _is_usual),
     "32x32": Option(LossConfig(32, 32, 16, 4, 2, 16, 16, index_warps=16, index_stages=1), lambda shape: True),
 }
 _LARGE = {"256x128": Option(LossConfig(256, 128, 64, warps=8, stages=4, index_stages=3), _is_usual)} | _PORTABLE
 
-LOSS: Op[LossShape, LossConfig] = Op(
-    name="indexer_loss",
-    variable="SPARSEMESH_INDEXER_LOSS_CONFIG",
-    shape_type=LossShape,
-    config_type=LossConfig,
-    menus={"sm_90": _LARGE, "sm_100": _LARGE, "portable": _PORTABLE},
-    heuristic=lambda shape, gpu: next(name for name, line in LOSS.menu(gpu).items() if line.suits(shape)),
-    misfit=lambda config, shape, gpu: None,
+LOSS = ranked_op(
+    "indexer_loss",
+    "SPARSEMESH_INDEXER_LOSS_CONFIG",
+    LossShape,
+    LossConfig,
+    sm_90=_LARGE,
+    sm_100=_LARGE,
+    portable=_PORTABLE,
 )
