@@ -51,23 +51,22 @@ def _between(fewest: float, most: float, config: Config) -> Option[MoEShape, Con
     return Option(config, lambda shape: not shape.is_awkward and fewest <= shape.rows_each <= most)
 
 
-def _large_on_blackwell(configs: dict[str, Config], portable: Config) -> Menu[Config]:
-    """Decoded weights go through tensor memory, which has no room for them beside the widest accumulators."""
-
-    def suits(is_quantized: bool) -> Callable[[MoEShape], bool]:
-        return lambda shape: not shape.is_awkward and shape.rows_each >= 32 and bool(shape.format) == is_quantized
-
-    return {name: Option(each, suits(False)) for name, each in configs.items()} | {
-        "portable": Option(portable, suits(True))
-    }
+def _only(condition: Callable[[MoEShape], bool], option: Option[MoEShape, Config]) -> Option[MoEShape, Config]:
+    return Option(option.config, lambda shape: condition(shape) and option.suits(shape))
 
 
 def _unless_quantized(option: Option[MoEShape, Config]) -> Option[MoEShape, Config]:
-    return Option(option.config, lambda shape: not shape.format and option.suits(shape))
+    return _only(lambda shape: not shape.format, option)
 
 
 def _quantized_between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
-    return Option(config, lambda shape: bool(shape.format) and _between(fewest, most, config).suits(shape))
+    return _only(lambda shape: bool(shape.format), _between(fewest, most, config))
+
+
+def _large_on_blackwell(configs: dict[str, Config], portable: Config) -> Menu[Config]:
+    """Decoded weights go through tensor memory, which has no room for them beside the widest accumulators."""
+    large = {name: _unless_quantized(_between(32, inf, each)) for name, each in configs.items()}
+    return large | {"portable": _quantized_between(32, inf, portable)}
 
 
 def _awkward(config: Config) -> Option[MoEShape, Config]:
@@ -158,7 +157,7 @@ _BLACKWELL_BACKWARD = _ANY_BACKWARD | _large_on_blackwell(
 def _fp8_between(fewest: float, most: float, config: Config) -> Option[MoEShape, Config]:
     """An awkward layer takes the one for the fewest rows."""
     suits = _between(fewest, most, config).suits
-    return Option(config, lambda shape: shape.fp8 and (fewest == 0 if shape.is_awkward else suits(shape)))
+    return Option(config, lambda shape: fewest == 0 if shape.is_awkward else suits(shape))
 
 
 _FP8_FORWARD = {
@@ -186,25 +185,18 @@ FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 
 def _hopper_fp8_menu(triton: Menu[Pass]) -> Menu[Pass]:
     """Triton's configs are left the awkward layers, so that no other changes its kernels with its batch."""
-
-    def option(fewest: float, most: float, config: Pass) -> Option[MoEShape, Pass]:
-        suits = _between(fewest, most, config).suits
-        return Option(config, lambda shape: shape.fp8 and suits(shape))
-
-    awkward: Option[MoEShape, Pass] = Option(triton["fp8-16"].config, lambda shape: shape.fp8 and shape.is_awkward)
-    return {"fp8-16": awkward} | {
-        name: option(fewest, most, replace(triton[stand_in].config, hopper=hopper))
+    return {"fp8-16": _awkward(triton["fp8-16"].config)} | {
+        name: _between(fewest, most, replace(triton[stand_in].config, hopper=hopper))
         for name, (fewest, most, hopper, stand_in) in _HOPPER_FP8_KERNELS.items()
     }
 
 
 def _menus(fp8: Menu[Pass], **menus: Menu[Pass]) -> dict[str, Menu[Pass]]:
-    def unless_fp8(option: Option[MoEShape, Pass]) -> Option[MoEShape, Pass]:
-        return Option(option.config, lambda shape: not shape.fp8 and option.suits(shape))
+    def only_for(is_fp8: bool, menu: Menu[Pass]) -> Menu[Pass]:
+        return {name: _only(lambda shape: shape.fp8 == is_fp8, each) for name, each in menu.items()}
 
     return {
-        arch: {name: unless_fp8(each) for name, each in menu.items()}
-        | (_hopper_fp8_menu(fp8) if arch == "sm_90" else fp8)
+        arch: only_for(False, menu) | only_for(True, _hopper_fp8_menu(fp8) if arch == "sm_90" else fp8)
         for arch, menu in menus.items()
     }
 
@@ -219,11 +211,15 @@ _PORTABLE_RULE = {12: "16x128", 96: "64x128", inf: "portable"}
 _DECODING_RULE = {2: "hopper-16", 8: "hopper-32", 32: "hopper-64", 96: "hopper-128", inf: "hopper-wide"}
 
 
+def _by_rows(rule: dict[float, str], shape: MoEShape) -> str:
+    return next(name for most, name in rule.items() if shape.rows_each <= most)
+
+
 def _by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.fp8 and gpu.arch == 90 and not shape.is_awkward:
         if shape.rows_each >= _REPACKS_FROM.get(shape.format, inf):
             return "hopper-fp8-repack"
-        return next(name for most, name in _HOPPER_FP8_RULE.items() if shape.rows_each <= most)
+        return _by_rows(_HOPPER_FP8_RULE, shape)
     if shape.fp8:
         return "fp8-16" if shape.is_awkward or shape.rows_each <= 12 else "fp8-64"
     if shape.is_awkward:
@@ -231,7 +227,7 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
     if shape.format and gpu.arch == 90 and shape.rows_each > 384:
         return "hopper-tall"
     rule = _PORTABLE_RULE if shape.format and gpu.arch != 90 else _RULES.get(gpu.arch, _PORTABLE_RULE)
-    return next(name for most, name in rule.items() if shape.rows_each <= most)
+    return _by_rows(rule, shape)
 
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
@@ -242,7 +238,7 @@ def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     if name.startswith("hopper") and shape.rows <= 128 and shape.rows_each <= (2 if shape.format else 0.5):
         return "hopper-8"
     if shape.format and name.startswith("hopper") and name != "hopper-tall":
-        return next(taller for most, taller in _DECODING_RULE.items() if shape.rows_each <= most)
+        return _by_rows(_DECODING_RULE, shape)
     # Triton's gather in the load is slow, and repeated for every column tile, so on wide experts one copy is cheaper.
     return f"{name}-copy" if shape.expert_width > 2048 and f"{name}-copy" in FORWARD.menu(gpu) else name
 
