@@ -98,10 +98,3 @@ def in_one_dtype(q: Tensor, **others: Tensor) -> list[Tensor]:
         if each.dtype != q.dtype:
             raise TypeError(f"{name} must be {q.dtype} like q, got {each.dtype}: cast it, or use torch.autocast")
     return tensors
-
-
-def refuse_create_graph(op: str, reference: str | None = None) -> None:
-    """For a backward. `once_differentiable` would let a gradient penalty through, with the op's term missing."""
-    if torch.is_grad_enabled():
-        cure = "" if reference is None else f", or use {reference}"
-        raise RuntimeError(f"{op} has no second derivative; drop create_graph=True{cure}")

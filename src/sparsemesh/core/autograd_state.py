@@ -1,4 +1,4 @@
-"""Where in autograd the caller is, and running code at the end of a backward. torch's private names stay here."""
+"""Where in autograd the caller is, what an op refuses there, and a backward's end. torch's private names stay here."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -79,8 +79,16 @@ def refuse_transforms(op: str, tensors: Iterable[object]) -> None:
         raise NotImplementedError(f"{op} has no forward-mode derivative; pass no dual tensors, and use backward()")
 
 
-def refuse_batched(op: str, grad: torch.Tensor) -> None:
-    """For such an op's backward, which would otherwise raise with its messages under way."""
+def refuse_create_graph(op: str, reference: str | None = None) -> None:
+    """For a backward. `once_differentiable` would let a gradient penalty through, with the op's term missing."""
+    if torch.is_grad_enabled():
+        cure = "" if reference is None else f", or use {reference}"
+        raise RuntimeError(f"{op} has no second derivative; drop create_graph=True{cure}")
+
+
+def check_collective_backward(op: str, grad: torch.Tensor) -> None:
+    """Refuse a second derivative or a batch of gradients, which would otherwise raise with messages under way."""
+    refuse_create_graph(op)
     if torch.compiler.is_compiling():
         return
     if torch._C._functorch.is_legacy_batchedtensor(grad) or under_transforms():

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sparsemesh.core.arguments import refuse_create_graph
-from sparsemesh.core.autograd_state import may_stop_early
+from sparsemesh.core.autograd_state import may_stop_early, refuse_create_graph
 from sparsemesh.core.operators import define_derivative
 from sparsemesh.moe.operators import forward_in_halves, moe_backward, moe_forward, run_forward
 from sparsemesh.moe.problem import Call, Gradients, Kept, in_places, kept_of

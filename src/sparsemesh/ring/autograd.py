@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.core.arguments import refuse_create_graph
-from sparsemesh.core.autograd_state import refuse_batched
+from sparsemesh.core.autograd_state import check_collective_backward
 from sparsemesh.ring import passes
 from sparsemesh.ring.comm import Communicator, Resume
 from sparsemesh.ring.schedule import Step
@@ -25,8 +24,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_create_graph("ring_attention")
-        refuse_batched("ring_attention", grad_out)
+        check_collective_backward("ring_attention", grad_out)
         # First, since a checkpoint may recompute here on one rank, and earlier on another.
         out, lse, q, k, v, sinks = ctx.saved_tensors
         ctx.resume()

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.core.arguments import refuse_create_graph
-from sparsemesh.core.autograd_state import refuse_batched
+from sparsemesh.core.autograd_state import check_collective_backward
 from sparsemesh.ring.comm import Resume
 from sparsemesh.ring.plan import SequencePlan
 
@@ -64,8 +63,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_create_graph(ctx.op)
-        refuse_batched(ctx.op, grads[0])
+        check_collective_backward(ctx.op, grads[0])
         ctx.resume()
         parts = zip(grads, ctx.counts, ctx.needs_input_grad[4:], strict=True)
         back = (_send(grad, received, sent, ctx.group) if need else None for grad, (sent, received), need in parts)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.core.arguments import check_tensor, refuse_create_graph, whole_number
-from sparsemesh.core.autograd_state import refuse_batched
+from sparsemesh.core.arguments import check_tensor, whole_number
+from sparsemesh.core.autograd_state import check_collective_backward
 from sparsemesh.core.graphs import is_capturing, refuse_first_call
 from sparsemesh.core.groups import Group, all_gather_single, meeting_place, process_group, reduce_scatter_single
 from sparsemesh.ring.blocks import shifted
@@ -117,8 +117,7 @@ class _Unshard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        refuse_create_graph("SequencePlan.unshard")
-        refuse_batched("SequencePlan.unshard", grad)
+        check_collective_backward("SequencePlan.unshard", grad)
         ctx.resume()
         plan, room = ctx.plan, max(ctx.plan.sizes)
         shards = grad.new_zeros(len(plan.sizes) * room, *grad.shape[1:]).index_copy_(0, ctx.places, grad)

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from sparsemesh.core.arguments import refuse_create_graph
-from sparsemesh.core.autograd_state import refuse_batched, refuse_transforms
+from sparsemesh.core.autograd_state import check_collective_backward, refuse_transforms
 from sparsemesh.moe.api import config_numbers, flattened, shaped_like
 from sparsemesh.moe.autograd import Passes, find_needed, record
 from sparsemesh.moe.configs import MoEConfig
@@ -23,8 +22,7 @@ class Transport(Passes, ABC):
 
     def check_backward(self, grad_out: Tensor) -> None:
         """Before any message is under way."""
-        refuse_create_graph("ExpertParallel")
-        refuse_batched("ExpertParallel", grad_out)
+        check_collective_backward("ExpertParallel", grad_out)
 
 
 def apply(

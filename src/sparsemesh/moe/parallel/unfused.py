@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsemesh.core.arguments import refuse_create_graph
-from sparsemesh.core.autograd_state import refuse_batched, refuse_export, refuse_transforms
+from sparsemesh.core.autograd_state import check_collective_backward, refuse_export, refuse_transforms
 from sparsemesh.core.graphs import is_capturing
 from sparsemesh.core.order import Ticket
 from sparsemesh.moe.parallel.api import ExpertParallel
@@ -74,8 +73,7 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        refuse_create_graph(_OP)
-        refuse_batched(_OP, grad)
+        check_collective_backward(_OP, grad)
         ctx.route.ticket.compare(grad.device)
         return None, ctx.route.carry(grad)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemesh.core.arguments import refuse_create_graph
+from sparsemesh.core.autograd_state import refuse_create_graph
 from sparsemesh.core.operators import define_derivative
 from sparsemesh.sparse.grouped.operators import grouped_backward, grouped_forward
 
