@@ -81,7 +81,8 @@ def test_a_row_that_no_query_sees_may_hold_nan(device):
     assert_accurate(inputs)
 
 
-def test_under_deterministic_algorithms_a_query_has_the_same_bits_in_any_batch_and_order(device, force):
+def test_under_deterministic_algorithms_a_query_has_the_same_bits_in_any_batch_and_order(device, force, monkeypatch):
+    monkeypatch.setattr("sparsemesh.sparse.operators.are_deterministic_algorithms_enabled", lambda: True)
     force(GROUPED_FORWARD, {"keys": 16, "resident": 4})
     q, k, v, lists = replace(TOKENS, batch=1, queries=6, tokens=900, n=300, dtype=torch.float32, hard=False).call(
         torch.device(device)

@@ -34,7 +34,7 @@ from sparsemesh.tuning.lookup import Op
 
 SCORES_AT_ONCE = 2**29
 """The bytes of scores that `select_keys` holds."""
-MANY_QUERIES = 4096
+_MANY_QUERIES = 4096
 _ROUNDED_AT_ONCE = 2**24
 """Values. Rounding takes three float32 copies of them."""
 
@@ -61,6 +61,19 @@ def run_op(
     prepare_cublas(like)
     with without_autocast(device):
         return in_torch()
+
+
+def run_attention(
+    op: Op[Any, Any], shape: Any, in_torch: Callable[..., None], call: Any, out: Tensor, lse: Tensor, unfit: str | None
+) -> tuple[Tensor, Tensor]:
+    """Fill `out` and `lse`, and return them. With no `shape` there is nothing to attend to."""
+    if shape is None:
+        return out.zero_(), lse.fill_(-torch.inf)
+    # A query keeps its bits in any batch if neither the config nor the splits of its list follow the batch.
+    if is_invariant := are_deterministic_algorithms_enabled():
+        shape = shape._replace(queries=_MANY_QUERIES)
+    run_op(op, shape, out, partial(in_torch, call, out, lse), call, out, lse, unfit=unfit, may_split=not is_invariant)
+    return out, lse
 
 
 def by_rows(tensor: Tensor) -> Tensor:
@@ -177,15 +190,8 @@ def _new_attended(
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (attention, shape, unfit), (out, lse) = _attention(*arguments), _new_attended(*arguments)
-    if shape is None:
-        return out.zero_(), lse.fill_(-torch.inf)
-    # A query keeps its bits in any batch if neither the config nor the splits of its list follow the batch.
-    if is_invariant := are_deterministic_algorithms_enabled():
-        shape = shape._replace(queries=MANY_QUERIES)
-    in_torch = partial(attend, attention, out, lse)
-    run_op(ATTEND, shape, out, in_torch, attention, out, lse, unfit=unfit, may_split=not is_invariant)
-    return out, lse
+    attention, shape, unfit = _attention(*arguments)
+    return run_attention(ATTEND, shape, attend, attention, *_new_attended(*arguments), unfit)
 
 
 def _new_gradients(

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, are_deterministic_algorithms_enabled
+from torch import Tensor
 
 from sparsemesh.core.operators import define_operator
 from sparsemesh.selection.configs import bucket_of
@@ -14,7 +14,7 @@ from sparsemesh.sparse.grouped.backends.torch import attend, attend_backward
 from sparsemesh.sparse.grouped.configs import GroupedShape
 from sparsemesh.sparse.grouped.menu import GROUPED_BACKWARD, GROUPED_FORWARD
 from sparsemesh.sparse.grouped.problem import WIDEST_HEAD, Grouped, GroupedGradients
-from sparsemesh.sparse.operators import MANY_QUERIES, by_rows, run_op
+from sparsemesh.sparse.operators import by_rows, run_attention, run_op
 from sparsemesh.sparse.problem import chunks
 
 SORTING_BYTES = 24
@@ -62,15 +62,9 @@ def new_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (call, unfit), (out, lse) = _call(*arguments), new_results(*arguments)
-    if call is None:
-        return out.zero_(), lse.fill_(-torch.inf)
-    may_split = not are_deterministic_algorithms_enabled()
-    shape = shape_of(call) if may_split else shape_of(call)._replace(queries=MANY_QUERIES)
-    run_op(
-        GROUPED_FORWARD, shape, out, partial(attend, call, out, lse), call, out, lse, unfit=unfit, may_split=may_split
-    )
-    return out, lse
+    call, unfit = _call(*arguments)
+    shape = None if call is None else shape_of(call)
+    return run_attention(GROUPED_FORWARD, shape, attend, call, *new_results(*arguments), unfit)
 
 
 def _new_gradients(
