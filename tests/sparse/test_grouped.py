@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from menus import printed_by
+from moe_cases import KERNEL_DEVICE
 
 from sparsemesh import grouped_sparse_attention
 from sparsemesh.sparse.grouped import operators, reference
 from sparsemesh.sparse.grouped.backends import torch as plain
-from sparsemesh.sparse.grouped.backends.triton import by_key, inverting
+from sparsemesh.sparse.grouped.backends.triton import by_key, by_query, inverting
 from sparsemesh.sparse.grouped.menu import GROUPED_BACKWARD, GROUPED_FORWARD
 from sparsemesh.tools.sparse.grouped.cases import GROUPED_MODELS, GroupedBackward, grouped_truth, options_of
 
@@ -53,9 +55,16 @@ def test_the_reference_is_torchs_attention_under_the_mask_that_the_arguments_des
 
 @pytest.mark.parametrize("problem", [
     TOKENS, BLOCKS, GroupedBackward(1, 1, 300, 20, 1, 16, 600, dtype=HALF, spread=6),
-], ids=["tokens", "blocks", "a split list and a large group"])  # fmt: skip
+], ids=["tokens", "blocks", "a large group"])  # fmt: skip
 def test_outputs_and_gradients_are_accurate(problem, device):
     assert_accurate(problem.inputs(torch.device(device)))
+
+
+def test_a_split_list_is_accurate(monkeypatch):
+    monkeypatch.setattr(by_query, "in_splits", in_splits := Mock(wraps=by_query.in_splits))
+    problem = GroupedBackward(1, 1, 1200, 20, 1, 16, 1000, dtype=HALF, spread=6)
+    assert_accurate(problem.inputs(torch.device(KERNEL_DEVICE)))
+    assert in_splits.call_args.args[2] > 1
 
 
 def test_float32_stays_accurate_at_large_logits(device, monkeypatch):
