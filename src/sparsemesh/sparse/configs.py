@@ -14,7 +14,7 @@ LARGE_LSE = {2: 256.0, 4: 16.0}
 `exp(logit - lse)` is off by a few of float32's ulps of the logit, which from there on would show in the gradients.
 """
 SCRATCH_BYTES = 288 * 2**20
-"""What backward takes for a chunk of queries. With 128 heads and k of 2048, that is two queries an SM."""
+"""What a chunk of queries may take. In attention's backward with 128 heads and k of 2048, that is two queries an SM."""
 
 TILES = (16, 32, 64, 128, 256)
 LAUNCH = {"warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5, 6)}
