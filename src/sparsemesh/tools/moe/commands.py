@@ -13,7 +13,6 @@ from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.lora import MAX_RANK
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.bench.command import (
     EagerOption,
     OutputOption,
@@ -32,7 +31,15 @@ from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.bench import run_workload
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape, stored_layers, with_fp8
+from sparsemesh.tools.moe.layers import (
+    FORMAT_NAMES,
+    NAMED,
+    check_tunable,
+    in_format,
+    model_layers,
+    parse_shape,
+    stored_layers,
+)
 from sparsemesh.tools.moe.lora.command import bench_lora
 from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
 from sparsemesh.tools.moe.model.command import bench_model
@@ -48,8 +55,6 @@ from sparsemesh.tools.op import NamedProblem, OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, fail
 from sparsemesh.tools.ranks import BackendOption
 from sparsemesh.tools.tune.sweep import Sweep
-
-_TUNED_FORMATS = (*FORMATS, "bfloat16")
 
 
 class Half(StrEnum):
@@ -178,20 +183,18 @@ def tuning_jobs(
     format: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help=f"Repeatable. The experts': {', '.join(_TUNED_FORMATS)}. Default: a --model's own."
+            metavar="NAME", help=f"Repeatable. The experts': {', '.join(FORMAT_NAMES)}. Default: a --model's own."
         ),
     ] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Tune experts in fp8 or mxfp4 with FP8 activations.")] = False,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
     check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
-    check_names(format or (), _TUNED_FORMATS, "--format")
     layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [NAMED[name]])]
     layers_of = model_layers if format else stored_layers
     layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in layers_of(name))]
-    if format:
-        layers = [layer.quantize(each) if each in FORMATS else layer for each in format for layer in layers]
-    return moe_jobs([*map(with_fp8, layers)] if fp8 else layers, group_size or [1], sweep, lora or ())
+    layers = [in_format(layer, each, fp8) for each in format or (None,) for layer in layers]
+    return moe_jobs(layers, group_size or [1], sweep, lora or ())
 
 
 def _problem(name: str, layer: Layer) -> NamedProblem:

@@ -7,6 +7,8 @@ from sparsemesh.core.extras import require
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.arguments import MAX_SLOTS
 from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
+from sparsemesh.moe.quantized.formats import FORMATS
+from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.workloads import WORKLOADS
 from sparsemesh.tools.tune.sweep import parse_sizes
@@ -21,6 +23,9 @@ NAMED = {
     "glm-4.5-air": Layer(4096, 1408, 128, 8),
 }
 """The benchmark's layers, and four more models'. The H100's shipped table has them all."""
+BFLOAT16 = "bfloat16"
+"""What `--format` calls experts that are not quantized."""
+FORMAT_NAMES = (*FORMATS, BFLOAT16)
 
 
 def parse_shape(text: str) -> Layer:
@@ -31,12 +36,15 @@ def parse_shape(text: str) -> Layer:
     return Layer(width, inner, experts, top_k)
 
 
-def with_fp8(layer: Layer) -> Layer:
-    """As `--fp8` asks for it."""
-    if layer.format not in WEIGHT_FORMATS:
+def in_format(layer: Layer, format: str | None, fp8: bool) -> Layer:
+    """As `--format` and `--fp8` ask for it. With no format, it keeps its own."""
+    if format is not None and format != BFLOAT16:
+        check_names([format], FORMAT_NAMES, "--format")
+        layer = layer.quantize(format)
+    if fp8 and layer.format not in WEIGHT_FORMATS:
         formats = " or ".join(f"--format {name}" for name in WEIGHT_FORMATS)
-        raise ValueError(f"--fp8 is not for experts in {layer.format or 'bfloat16'}; give {formats}, and no other")
-    return replace(layer, fp8=True)
+        raise ValueError(f"--fp8 is not for experts in {layer.format or BFLOAT16}; give {formats}, and no other")
+    return replace(layer, fp8=fp8)
 
 
 def check_tunable(layer: Layer, tokens: tuple[int, ...]) -> None:

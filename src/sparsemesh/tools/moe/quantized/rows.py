@@ -15,9 +15,9 @@ from sparsemesh.moe.menu import FORWARD
 from sparsemesh.tools.bench.report import OURS
 from sparsemesh.tools.moe.bench import OUR_BOUND
 from sparsemesh.tools.moe.cases import Layer
-from sparsemesh.tools.moe.layers import with_fp8
+from sparsemesh.tools.moe.layers import BFLOAT16, in_format
 from sparsemesh.tools.moe.peers import Implementation
-from sparsemesh.tools.moe.quantized.peers.table import BFLOAT16, OPENAI, PEERS, Load
+from sparsemesh.tools.moe.quantized.peers.table import OPENAI, PEERS, Load
 from sparsemesh.tools.moe.workloads import LORA_WORKLOADS
 
 TRITON, PLAIN, UNROUNDED = "our Triton", "our bfloat16", "ours without FP8"
@@ -111,8 +111,7 @@ def plan_rows(
     for format in formats:
         for name in workloads:
             plain, most = LORA_WORKLOADS[name].layer, LORA_WORKLOADS[name].tokens
-            layer = plain if format == BFLOAT16 else plain.quantize(format)
-            layer, counts = (with_fp8(layer), _COUNTS) if fp8 else (layer, TOKENS[format])
+            layer, counts = in_format(plain, format, fp8), _COUNTS if fp8 else TOKENS[format]
             if entrants := _forward_entrants(layer, parts, peers):
                 rows += [Row(name, layer, count, False, entrants) for count in tokens or counts]
             if Part.training in parts and layer.format:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sparsemesh.moe.quantized.activations import BLOCK
 from sparsemesh.tools.moe.bench import PEER_BOUND
 from sparsemesh.tools.moe.cases import Layer
+from sparsemesh.tools.moe.layers import BFLOAT16
 from sparsemesh.tools.moe.peers import Implementation
 from sparsemesh.tools.moe.quantized.peers import deepgemm, humming, marlin, vllm_triton
 from sparsemesh.tools.moe.quantized.peers.humming import Scales
@@ -17,8 +18,6 @@ Load = Callable[[Any, Any], Implementation]
 """From `gate_up` and `down`. It is sent to other processes, so it must pickle."""
 
 OPENAI = "openai"
-BFLOAT16 = "bfloat16"
-"""What `--format` calls experts that are not quantized."""
 WIDEST = (256, 128)
 """The multiples of H and of I that fill every peer's tiles."""
 _FP8_BOUND = 32
