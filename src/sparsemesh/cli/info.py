@@ -8,16 +8,18 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from sparsemesh.cli.options import add_options, flag_of, options_of
 from sparsemesh.core.backends import path_for, path_on
 from sparsemesh.core.devices import GPU, TYPICAL_GPUS, gpu_of
 from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.machine import default_device, describe, version_of
-from sparsemesh.tools.op import registered, tunables
+from sparsemesh.tools.op import NamedProblem, registered, tunables
 from sparsemesh.tools.output import JsonOption, fail, print_json, print_table, user_errors, warn
 from sparsemesh.tuning.table import SHIPPED, user_folder
 
 _OPS = tunables()
-_PROBLEMS = {name: (problem, tools.tunables) for tools in registered() for name, problem in tools.problems.items()}
+_PROBLEMS = {name: tools for tools in registered() for name in tools.problems}
+_OPTIONS = {each.name: each for tools in registered() if tools.vary_problem for each in options_of(tools.vary_problem)}
 _USUAL_TOKENS = 8192
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 
@@ -57,9 +59,17 @@ def _print_backends(backends: dict[str, dict[str, Any]]) -> None:
         print_table([["device", heading], *map(list, backends[rest[0]].items())], justify_right=False)
 
 
-def _choices(workload: str, tokens: int | None, gpus: list[GPU]) -> dict[str, Any]:
+def _problem(workload: str, given: dict[str, Any]) -> NamedProblem:
+    tools = _PROBLEMS[workload]
+    own = options_of(tools.vary_problem) if tools.vary_problem else []
+    if foreign := [flag_of(_OPTIONS[name]) for name in given if _OPTIONS[name] not in own]:
+        raise ValueError(f"{foreign[0]} is not for --workload {workload}; leave it out")
+    return tools.vary_problem(workload, **given) if tools.vary_problem and given else tools.problems[workload]
+
+
+def _choices(workload: str, tokens: int | None, given: dict[str, Any], gpus: list[GPU]) -> dict[str, Any]:
     check_names([workload], _PROBLEMS, "--workload")
-    problem, ops = _PROBLEMS[workload]
+    problem, ops = _problem(workload, given), _PROBLEMS[workload].tunables
     tokens = tokens or problem.tokens or _USUAL_TOKENS
     choices = [
         {"card": gpu.name, "op": op.name, **choice._asdict(), "config": asdict(choice.config)}
@@ -91,13 +101,17 @@ def info(
     ] = None,
     tokens: Annotated[int | None, typer.Option(min=1, help="With --workload. Default: its own, or 8192.")] = None,
     json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Say which code paths, tuning tables and configs this machine will take.
 
     Example: sparsemesh info --workload qwen3-30b
+
+    Example: sparsemesh info --workload gpt-oss-20b --format mxfp4 --fp8 --tokens 16
     """
-    if tokens and not workload:
-        fail("--tokens needs a --workload", status=2)
+    given = {name: value for name, value in options.items() if value != _OPTIONS[name].default}
+    if (tokens or given) and not workload:
+        fail(f"{'--tokens' if tokens else flag_of(_OPTIONS[next(iter(given))])} needs a --workload", status=2)
     found = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     own_gpus = list(dict.fromkeys(gpu_of(each) for each in found if path_for(each, torch.bfloat16).kernels))
     gpus = own_gpus or list(TYPICAL_GPUS.values())
@@ -112,7 +126,7 @@ def info(
             op.variable: choice.name or "a config of your own" for op in _OPS if (choice := op.from_environment())
         }
         tuning["variables"] = {op.variable: forced.get(op.variable) for op in _OPS}
-        chosen = {} if workload is None else {"workload": _choices(workload, tokens, gpus)}
+        chosen = {} if workload is None else {"workload": _choices(workload, tokens, given, gpus)}
     if json:
         print_json({"machine": machine, "optional": optional, **backends, "tuning": tuning, **chosen})
     elif chosen:
@@ -127,3 +141,6 @@ def info(
         settings = ([op.variable, forced.get(op.variable, "not set")] for op in _OPS)
         print_table([["variable", "forces"], *settings], justify_right=False)
         typer.echo(f"Your own tables go in {user_folder()}")
+
+
+add_options(info, _OPTIONS.values())

@@ -4,14 +4,14 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from inspect import Parameter, signature
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import torch
 import typer
 
-from sparsemesh.cli.options import add_options
+from sparsemesh.cli.options import add_options, flag_of, options_of
 from sparsemesh.core.backends import path_on
 from sparsemesh.core.devices import gpu_of
 from sparsemesh.tools.machine import describe
@@ -32,18 +32,9 @@ class Pass(StrEnum):
     backward = "backward"
 
 
-def _options(make_jobs: Callable[..., Any]) -> list[Parameter]:
-    """Those that follow the `Sweep`."""
-    return list(signature(make_jobs).parameters.values())[1:]
-
-
 def _targets(make_jobs: Callable[..., Any]) -> list[Parameter]:
     """The options that say what to tune. The others only qualify these."""
-    return [option for option in _options(make_jobs) if option.kind != Parameter.KEYWORD_ONLY]
-
-
-def _flag(option: Parameter) -> str:
-    return "--" + option.name.replace("_", "-")
+    return [option for option in options_of(make_jobs) if option.kind != Parameter.KEYWORD_ONLY]
 
 
 def _listed(words: Sequence[str], last: str) -> str:
@@ -52,10 +43,10 @@ def _listed(words: Sequence[str], last: str) -> str:
 
 _MAKERS = [tools.tuning_jobs for tools in registered() if tools.tuning_jobs]
 _TARGETS = [option for make in _MAKERS for option in _targets(make)]
-_QUALIFIERS = {option.name: option for make in _MAKERS for option in _options(make) if option not in _TARGETS}
+_QUALIFIERS = {option.name: option for make in _MAKERS for option in options_of(make) if option not in _TARGETS}
 HELP = f"""Find the fastest configs for your layers on this GPU, and add them to your tuning tables.
 
-{_listed([*map(_flag, _TARGETS)], "and")} can be repeated and mixed.
+{_listed([*map(flag_of, _TARGETS)], "and")} can be repeated and mixed.
 If it is stopped, run it again and it goes on.
 
 Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
@@ -65,15 +56,15 @@ Example: sparsemesh tune --shape 2560,1536,64,6 --tokens 1..8192
 def _jobs(sweep: Sweep, given: dict[str, Any]) -> list[Job]:
     """Of each op that the options ask for."""
     for name, option in _QUALIFIERS.items():
-        targets = [target for make in _MAKERS if option in _options(make) for target in _targets(make)]
+        targets = [target for make in _MAKERS if option in options_of(make) for target in _targets(make)]
         if given[name] != option.default and not any(given[target.name] for target in targets):
-            raise ValueError(f"{_flag(option)} needs {_listed([f'a {_flag(target)}' for target in targets], 'or')}")
+            raise ValueError(f"{flag_of(option)} needs {_listed([f'a {flag_of(target)}' for target in targets], 'or')}")
     jobs: list[Job] = []
     for make in _MAKERS:
         if any(given[target.name] for target in _targets(make)):
-            jobs += make(sweep, **{option.name: given[option.name] for option in _options(make)})
+            jobs += make(sweep, **{option.name: given[option.name] for option in options_of(make)})
     if not jobs:
-        ways = [f"{_flag(target)} {get_args(target.annotation)[1].metavar}" for target in _TARGETS]
+        ways = [f"{flag_of(target)} {get_args(target.annotation)[1].metavar}" for target in _TARGETS]
         raise ValueError(f"say what to tune: {_listed(ways, 'or')}")
     return jobs
 

@@ -39,6 +39,8 @@ class OpTools:
     """It takes a `Sweep`, and then options of `tune`: repeatable ones that say what to tune, and after a `*` any that
     only qualify those. It is called if one of the former is given."""
     problems: Mapping[str, NamedProblem] = field(default_factory=dict)
+    vary_problem: Callable[..., NamedProblem] | None = None
+    """It takes the name of one of `problems`, and then options of `info`. It is called if one of those is given."""
     backend_key: str | None = None
     """The name under which `info` says which backend runs on each device."""
     backend_by_dtype: bool = False

@@ -29,7 +29,6 @@ from sparsemesh.tools.check.group import GroupOption, judge_group, plan_group, r
 from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.bench import run_workload
-from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
 from sparsemesh.tools.moe.layers import (
     FORMAT_NAMES,
@@ -55,6 +54,8 @@ from sparsemesh.tools.op import NamedProblem, OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, fail
 from sparsemesh.tools.ranks import BackendOption
 from sparsemesh.tools.tune.sweep import Sweep
+
+FP8Option = Annotated[bool, typer.Option("--fp8", help="With --format fp8 or mxfp4: FP8 activations.")]
 
 
 class Half(StrEnum):
@@ -118,7 +119,7 @@ def bench_moe(
         list[str] | None,
         typer.Option(metavar="NAME", help=f"Repeatable. Time frozen experts as servers do: {', '.join(TOKENS)}."),
     ] = None,
-    fp8: Annotated[bool, typer.Option("--fp8", help="With --format fp8 or mxfp4: FP8 activations.")] = False,
+    fp8: FP8Option = False,
     part: Annotated[list[Part] | None, typer.Option(help="With --format. Repeatable. Default: all.")] = None,
     tokens: Annotated[
         str | None,
@@ -197,7 +198,15 @@ def tuning_jobs(
     return moe_jobs(layers, group_size or [1], sweep, lora or ())
 
 
-def _problem(name: str, layer: Layer) -> NamedProblem:
+def _problem(
+    name: str,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"With --workload. The experts': {', '.join(FORMAT_NAMES)}.")
+    ] = None,
+    fp8: FP8Option = False,
+) -> NamedProblem:
+    layer = in_format(NAMED[name], format, fp8)
+
     def shape(tokens: int) -> MoEShape:
         check_tunable(layer, (tokens,))
         return layer.shape(tokens)
@@ -214,7 +223,8 @@ TOOLS = OpTools(
     peers=[peer.package for peer in PEERS.values()],
     tunables=[FORWARD, BACKWARD],
     tuning_jobs=tuning_jobs,
-    problems={name: _problem(name, layer) for name, layer in NAMED.items()},
+    problems={name: _problem(name) for name in NAMED},
+    vary_problem=_problem,
     backend_key="fused_moe",
     backend_by_dtype=True,
 )
