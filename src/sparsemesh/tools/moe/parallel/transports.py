@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sparsemesh.core.groups import process_group
 from sparsemesh.core.launch import Rank
 from sparsemesh.moe import reference
 from sparsemesh.moe.activation import Activation
 from sparsemesh.moe.parallel.api import ExpertParallel
+from sparsemesh.moe.parallel.symmetric.memory import why_unmappable
 from sparsemesh.tools.check.findings import INACCURATE, NOT_REPEATED, Tensors, change, flaw
 from sparsemesh.tools.check.gate import Outcome, Planted
 from sparsemesh.tools.check.repeats import REPEATS, RedArm, Run, attempt, flip_a_bit
@@ -106,11 +108,10 @@ def check_transports(seconds: float, rank: Rank) -> None:
     settings = {"max_tokens": cases[0].most_tokens, "capacity_factor": ranks, "timeout": seconds / 2, "waves": _WAVES}
     for transport in ("collectives", "symmetric"):
         rank.begin(f"{transport}: joining")
-        try:
-            parallel = ExpertParallel(cases[0].layer.experts * ranks, transport=transport, **settings)  # type: ignore[arg-type]
-        except ValueError as error:
-            tell(f"the transport on symmetric memory ({str(error).partition(': ')[2].rpartition(';')[0]})")
+        if transport == "symmetric" and (absence := why_unmappable(process_group(None))):
+            tell(f"the transport on symmetric memory ({absence})")
             continue
+        parallel = ExpertParallel(cases[0].layer.experts * ranks, transport=transport, **settings)  # type: ignore[arg-type]
         for arm in _RED_ARMS:
             rank.begin(f"{transport}: a planted fault")
             finding = examine(spreads[-1 if arm is DROPPED_SCALE else 0], parallel, arm)

@@ -1,0 +1,22 @@
+"""What the gate and the benchmark of expert parallelism say of their ranks. tests/moe/parallel runs them whole."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from sparsemesh.core.launch import Job
+from sparsemesh.tools.check import group
+from sparsemesh.tools.check.gate import Outcome as Check
+from sparsemesh.tools.check.gate import Planted, Report
+from sparsemesh.tools.moe.parallel import transports
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+
+
+def test_a_transport_that_cannot_be_made_fails_the_gate_though_the_configs_passed(monkeypatch):
+    monkeypatch.setattr(transports, "ExpertParallel", mock.Mock(side_effect=ValueError("the ranks disagree")))
+    job, configs = Job("sim", 2, 60, 2), Report([Planted("a fault", True, "")], [Check("op", "config", "", None)])
+    with group.run_group(job, partial(transports.check_transports, 60), 1) as outcome:
+        failures = group.judge_group(job, outcome, configs).failures
+    assert ["the ranks disagree" in each for each in failures] == [True]
