@@ -104,7 +104,7 @@ def bench_experts(
         if "ranks" in parts:
             outcome = stack.enter_context(running(job, partial(on_ranks, sizes, waves, timeout), _STEPS))
             failures += [outcome.fault.message] if outcome.fault else []
-            result |= next(iter(outcome.told[0]), {})
+            result |= {"shared_gpus": outcome.shared_gpus, **next(iter(outcome.told[0]), {})}
             save(result, output)
         if "shared" in parts:
             failures += _share_a_gpu(result, sizes, waves, timeout)
