@@ -84,6 +84,8 @@ def tuning_jobs(
     fp8_index: Annotated[bool, typer.Option("--fp8-index", help="Tune the scoring of --sparse in FP8.")] = False,
 ) -> list[SparseJob]:
     """Pooling, scoring and attending, for each model."""
+    if fp8_index and not sparse:
+        raise ValueError("--fp8-index needs a --sparse; --grouped has no scoring to tune")
     keys = parse_counts(SCORED_KEYS if scores is None else scores, "--scores")
     models = [*map(parse_model, sparse or ())]
     return sparse_jobs(models, keys, sweep, fp8_index) + grouped_jobs(grouped or (), sweep)
