@@ -5,7 +5,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from sparsemesh.moe.quantized.formats import E8M0, Format, format_named
+from sparsemesh.moe.quantized.formats import E8M0, format_named
+from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.moe.quantized.weight import QuantizedWeight
 
 _FP8_DEVIATION, _FP8_LARGEST = 112.0, 448.0
@@ -14,31 +15,21 @@ _SCALES_RMS = 1.35
 """Of 2 ** u, for u even in [-1.5, 1.5]. Neighbouring scales differ so much that taking the wrong one shows."""
 
 
-def block_of(found: Format, width: int | None) -> tuple[int, int]:
-    """The rows and columns of the format's block of that width, or of its usual one."""
-    for block in found.blocks:
-        if width in (None, block[1]):
-            return block
-    widths = " or ".join(str(each) for _, each in found.blocks)
-    raise ValueError(f"block must be {widths} in format {found.name!r}, got {width!r}")
-
-
 def random_weight(
     shape: tuple[int, int, int], format: str, device: torch.device, seed: int, block: int | None = None,
     scale_dtype: torch.dtype | None = None,
 ) -> QuantizedWeight:  # fmt: skip
     """`[E, N, K]` weights that keep a row at about unit scale. The defaults are those of `quantize`."""
-    found, (count, rows, columns) = format_named(format), shape
-    height, width = block_of(found, block)
-    data = torch.empty(count, rows, found.data_columns(columns), dtype=found.data_dtypes[0], device=device)
-    grid = count, -(-rows // height), -(-columns // width)
-    weight = QuantizedWeight(data, data.new_empty(grid, dtype=scale_dtype or found.scale_dtypes[0]), format, shape)
+    like = quantize(torch.empty(shape, dtype=torch.bfloat16, device="meta"), format, block=block)
+    data = torch.empty(like.data.shape, dtype=like.data.dtype, device=device)
+    scales = data.new_empty(like.scales.shape, dtype=scale_dtype or like.scales.dtype)
+    weight = QuantizedWeight(data, scales, format, shape)
     if device.type != "meta":
-        redraw(weight, torch.Generator(device).manual_seed(seed))
+        _draw(weight, torch.Generator(device).manual_seed(seed))
     return weight
 
 
-def redraw(weight: QuantizedWeight, generator: torch.Generator) -> None:
+def _draw(weight: QuantizedWeight, generator: torch.Generator) -> None:
     """Fill a weight's tensors in place, a few experts at a time. Every 4-bit code is as likely as any other."""
     codebook, (_, rows, columns) = format_named(weight.format).codebook, weight.shape
     codes_rms = fmean(value**2 for value in codebook) ** 0.5 if codebook else _FP8_DEVIATION
