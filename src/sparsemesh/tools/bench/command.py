@@ -9,7 +9,7 @@ import typer
 
 from sparsemesh.core.atomic import write_file
 from sparsemesh.core.launch import Job
-from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, PORTABLE, Record, Table
+from sparsemesh.tools.bench.report import FORMAT_VERSION, OURS, Record, Table
 from sparsemesh.tools.check.gate import check_names
 from sparsemesh.tools.machine import default_device, describe
 from sparsemesh.tools.output import (
@@ -80,22 +80,22 @@ def print_tables(tables: list[Table]) -> None:
         print_table(table.rows)
 
 
-def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool) -> None:
+def _finish(result: Record, tables_of: Callable[[Record], list[Table]], json: bool, own: Collection[str]) -> None:
     """Print the result, and fail if one of ours was wrong."""
     if json:
         print_json(result)
     else:
         typer.echo(f"Measured on {result['machine']['device']}\n")
         print_tables(tables_of(result))
-    runs = {name: workload["implementations"] for name, workload in result["workloads"].items()}
-    for name, run in runs.items():
-        for peer, record in run.items():
+    wrong = []
+    for name, workload in result["workloads"].items():
+        for who, record in workload["implementations"].items():
             if "reason" in record:
-                typer.echo(f"{peer} failed on {name}: {record['reason']}", err=True)
-    wrong = [name for name, run in runs.items() if run[OURS]["status"] != "ok"]
-    wrong += [f"{name} ({PORTABLE})" for name, run in runs.items() if run.get(PORTABLE, {}).get("status") == "wrong"]
+                typer.echo(f"{who} failed on {name}: {record['reason']}", err=True)
+            if who in own and record["status"] not in ("ok", "absent"):
+                wrong.append(name if who == OURS else f"{name} ({who})")
     if wrong:
-        fail(f"sparsemesh's result is wrong on {', '.join(wrong)}, so it was not timed")
+        fail(f"sparsemesh's result is wrong on {'; '.join(wrong)}, so it was not timed")
 
 
 def run_all(
@@ -105,8 +105,12 @@ def run_all(
     tables_of: Callable[[Record], list[Table]],
     output: Path | None,
     json: bool,
+    own: Collection[str] = (OURS,),
 ) -> None:
-    """Add each workload to the result, and print it. `run` gets a name, and a function to tell what it is doing."""
+    """Add each workload to the result, and print it. `run` gets a name, and a function to tell what it is doing.
+
+    `own` names the implementations that are ours, and so must be right.
+    """
     result["workloads"], too_large = {}, []
     with user_errors(), progress_bar("", len(names)) as update:
         for name in names:
@@ -122,6 +126,6 @@ def run_all(
                 too_large.append(name)
             update(advance=1)
     if result["workloads"]:
-        _finish(result, tables_of, json)
+        _finish(result, tables_of, json, own)
     if too_large:
         fail(f"out of memory on {', '.join(too_large)}; choose smaller ones with --workload, or fewer peers")

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 OURS = "sparsemesh"
-PORTABLE = "portable"
-"""Ours too, held to the kernels that every GPU runs."""
 PHASES = ("forward", "forward_backward")
 Record = dict[str, Any]
 

@@ -15,7 +15,7 @@ from sparsemesh.selection import api, reference
 from sparsemesh.selection.configs import SelectShape
 from sparsemesh.selection.menu import SELECT, portable_rule
 from sparsemesh.selection.problem import Request
-from sparsemesh.tools.bench.report import OURS, PORTABLE, Record, failure
+from sparsemesh.tools.bench.report import OURS, Record, failure
 from sparsemesh.tools.bench.timing import in_graph, measure, run_each
 from sparsemesh.tools.selection.planes import HARD_PLANES
 from sparsemesh.tools.selection.timing import copies_of, select_with
@@ -24,6 +24,9 @@ Selector = Callable[[Tensor, int], Tensor]
 """From scores `[rows, n]` and k, to indices `[rows, k]` in any order."""
 
 TORCH, CUB = "torch.topk", "CUB"
+PORTABLE = "portable"
+"""Ours too, held to the kernels that every GPU runs."""
+OWN = (OURS, PORTABLE)
 _CUB_WORKSPACE_BYTES = 64 * 2**20
 
 
@@ -115,7 +118,7 @@ def run_workload(workload: Workload, device: torch.device, cub: Selector | None)
         try:
             status = _status(name, copies[0], select(copies[0], k), expected) if select else "absent"
         except RuntimeError as error:
-            if name in (OURS, PORTABLE):
+            if name in OWN:
                 raise
             records[name] = failure(error)
             continue

@@ -17,7 +17,7 @@ from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.check.worker import Worker, WorkError
 from sparsemesh.tools.op import OpTools
 from sparsemesh.tools.output import JsonOption, TimeoutOption, print_table, progress, user_errors
-from sparsemesh.tools.selection.bench import WORKLOADS, load_cub, run_workload
+from sparsemesh.tools.selection.bench import OWN, WORKLOADS, load_cub, run_workload
 from sparsemesh.tools.selection.check import DECODE, plan_select
 from sparsemesh.tools.selection.report import select_tables
 from sparsemesh.tools.selection.timing import MOST_OVER_ONE_BLOCK, Duel, duel
@@ -108,7 +108,9 @@ def bench_select(
         SELECT.from_environment()
         peer = load_cub(cub) if cub else None
     result = new_result("select", device, output)
-    run_all(names, lambda name, note: run_workload(WORKLOADS[name], device, peer), result, select_tables, output, json)
+    run_all(
+        names, lambda name, note: run_workload(WORKLOADS[name], device, peer), result, select_tables, output, json, OWN
+    )
 
 
 def tuning_jobs(

@@ -3,8 +3,8 @@
 from statistics import geometric_mean
 
 from sparsemesh.core.devices import TYPICAL_GPUS
-from sparsemesh.tools.bench.report import OURS, PORTABLE, Record, Table, time_cell
-from sparsemesh.tools.selection.bench import CUB, TOP_K, TORCH
+from sparsemesh.tools.bench.report import OURS, Record, Table, time_cell
+from sparsemesh.tools.selection.bench import CUB, PORTABLE, TOP_K, TORCH
 
 # FlashInfer 0.7.8 with exact ties, from another run on an H100. This is the one workload on which it beat CUB.
 _FLASHINFER_MS = {(TYPICAL_GPUS["sm_90"].name, "4096x32768"): 0.890}

@@ -9,9 +9,7 @@ from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.lora.bench import OWN, run_workload
 from sparsemesh.tools.moe.lora.peers import PEERS
 from sparsemesh.tools.moe.lora.report import lora_tables
-from sparsemesh.tools.moe.report import runs_of
 from sparsemesh.tools.moe.workloads import LORA_SET, LORA_WORKLOADS
-from sparsemesh.tools.output import fail
 
 
 def bench_lora(
@@ -28,7 +26,4 @@ def bench_lora(
     def run(name: str, note: Callable[[str], None]) -> Record:
         return run_workload(*jobs[name], device, peers=peers, narrow=narrow, graphs=not eager, note=note)
 
-    run_all(list(jobs), run, result, lora_tables, output, json)
-    runs = runs_of(result)
-    if wrong := [f"{name} ({own})" for name, found in runs.items() for own in OWN if found[own]["status"] != "ok"]:
-        fail(f"sparsemesh's result is wrong on {'; '.join(wrong)}, so it was not timed")
+    run_all(list(jobs), run, result, lora_tables, output, json, OWN)

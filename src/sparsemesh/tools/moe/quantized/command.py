@@ -12,7 +12,6 @@ from sparsemesh.tools.moe.quantized.bench import Bench
 from sparsemesh.tools.moe.quantized.peers.table import PACKAGES, PEERS
 from sparsemesh.tools.moe.quantized.report import quantized_tables
 from sparsemesh.tools.moe.quantized.rows import OWN, TOKENS, Part, Row, plan_rows
-from sparsemesh.tools.moe.report import runs_of
 from sparsemesh.tools.moe.workloads import LORA_SET, LORA_WORKLOADS
 from sparsemesh.tools.output import fail, progress, user_errors, warn
 from sparsemesh.tools.tune.sweep import parse_counts
@@ -30,7 +29,7 @@ class Stage(StrEnum):
 
 def rows_of(
     format: list[str], workload: list[str] | None, peer: list[str] | None, part: list[Part] | None, tokens: str | None,
-    fp8: bool = False,
+    fp8: bool,
 ) -> list[Row]:  # fmt: skip
     """Those that the options name."""
     formats, names = (
@@ -58,7 +57,7 @@ def bench_formats(
         fail("--only compile measures nothing; leave --output and --json out", status=2)
     device = bench_device(suits_cpu, "--eager and a --workload")
     result = new_result("quantized", device, output) | {"peers": {name: version_of(name) for name in PACKAGES}}
-    by_name = {str(row): row for row in rows}
+    named = {str(row): row for row in rows}
     with Bench(device, timeout, graphs=not eager) as bench:
         failures = []
         if only != Stage.time:
@@ -68,13 +67,8 @@ def bench_formats(
             _report_compiled(rows, failures)
             return
         run_all(
-            list(by_name), lambda name, note: bench.run(by_name[name], note), result, quantized_tables, output, json
+            list(named), lambda name, note: bench.run(named[name], note), result, quantized_tables, output, json, OWN
         )
-    runs = runs_of(result)
-    if bad := [
-        f"{name} ({own})" for name, run in runs.items() for own in run if own in OWN and run[own]["status"] != "ok"
-    ]:
-        fail(f"sparsemesh's result is wrong on {'; '.join(bad)}, so it was not timed")
 
 
 def _report_compiled(rows: list[Row], failures: list[tuple[str, Row, str]]) -> None:
