@@ -84,13 +84,18 @@ def attention_seconds(device: Device, dtype: torch.dtype, queries: int, pairs: f
     return 2 * (pairs + _KEYS_A_ROW * queries) * max(widths, (widths + 128) * 2 / 3) / device.attention
 
 
+def kernel_seconds(device: Device, moved: float, arithmetic: float = 0) -> float:
+    """A launch, and then the seconds of `arithmetic` or those of the bytes that are `moved`, whichever are more."""
+    return device.launch + max(arithmetic, moved / device.memory_bandwidth)
+
+
 def charge(call: Call, device: Device) -> Charge | None:
     """None for an op that launches nothing. Scalars are taken to live on the host."""
     if call.name in _NO_KERNEL or all(tensor.dim() == 0 for tensor in call.inputs + call.outputs):
         return None
     moved = _bytes_moved(call)
     arithmetic = _ARITHMETIC[call.name](call, device) if call.name in _ARITHMETIC else 0
-    return Charge(device.launch + max(arithmetic, (moved + extra_bytes(call, moved)) / device.memory_bandwidth), moved)
+    return Charge(kernel_seconds(device, moved + extra_bytes(call, moved), arithmetic), moved)
 
 
 def _bytes_moved(call: Call) -> int:

@@ -20,7 +20,7 @@ from sparsemesh.moe.quantized.activations import row_bytes
 from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.moe.weights import ARGUMENTS, ExpertMatrix, Experts, unflatten
 from sparsemesh.sim.compute.meter import unmetered
-from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, size_of
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, kernel_seconds, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
 from sparsemesh.tools.moe.lora import costs as lora
@@ -201,7 +201,7 @@ def _chunk(call: Call, context: Context) -> Charge:
 
 
 def _copying(moved: int, context: Context) -> Charge:
-    return Charge(context.device.launch + moved / context.device.memory_bandwidth, moved)
+    return Charge(kernel_seconds(context.device, moved), moved)
 
 
 def _dispatch(call: Call, context: Context) -> Charge:

@@ -9,6 +9,7 @@ from sparsemesh.sim.compute.roofline import (
     Charges,
     Context,
     attention_seconds,
+    kernel_seconds,
     size_of,
 )
 
@@ -33,14 +34,14 @@ def _block(call: Call, context: Context) -> Charge:
     arithmetic = forward * (ATTENTION_BACKWARD if is_backward else 1)
     moved = sum(map(size_of, call.inputs + call.outputs))
     held = 4 * problem.q.numel() * is_backward  # Both ops sum the gradient of q in float32.
-    return Charge(device.launch + max(arithmetic, moved / device.memory_bandwidth), moved, held)
+    return Charge(kernel_seconds(device, moved, arithmetic), moved, held)
 
 
 def _merge(call: Call, context: Context) -> Charge:
     """Only some rows of each tensor are touched."""
     rows = call.named["rows"]
     moved = sum(size_of(each) * rows // each.shape[1 if each.dim() == 4 else 2] for each in call.inputs)
-    return Charge(context.device.launch + moved / context.device.memory_bandwidth, moved)
+    return Charge(kernel_seconds(context.device, moved), moved)
 
 
 CHARGES: Charges = {

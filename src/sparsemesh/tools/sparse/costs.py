@@ -10,7 +10,7 @@ from sparsemesh.core.devices import GPU, TYPICAL_GPUS
 from sparsemesh.core.fp8 import E4M3
 from sparsemesh.selection.configs import SelectShape, bucket_of
 from sparsemesh.sim.compute.meter import unmetered
-from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, matmul_rate, size_of
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, kernel_seconds, matmul_rate, size_of
 from sparsemesh.sim.compute.shapes import has_values
 from sparsemesh.sim.mesh.topology import Device
 from sparsemesh.sparse.configs import MOST_SPLITS, SCRATCH_BYTES, AttendShape, ScoreShape, count_splits, fuses_backward
@@ -43,7 +43,7 @@ def _seconds(op: Op[Any, Any], shape: Any, flops: float, rate: float, moved: int
     row = op.choose(shape, _gpu(device)).row if device.tables else None
     if row is None or "random" not in row["ms"]:
         context.note(f"no tuning table times this {op.name} on {device.name}, so it is costed by its roofline")
-        return device.launch + max(flops / rate, moved / device.memory_bandwidth)
+        return kernel_seconds(device, moved, flops / rate)
     work = max(row["ms"]["random"] / 1e3 - device.launch, 0)
     return float(device.launch + work * flops / _flops(op, op.shape_type(**row["shape"])))
 
@@ -94,7 +94,7 @@ def _select_keys(call: Call, context: Context) -> Charge:
         length = whole if given["positions"] is not None else min(-(-visible // page) * page, whole)
         rows, scoring = len(firsts) * queries, _scoring(q, firsts, queries, length, pool, context)
         passed = 4 * rows * (length + width)
-        selecting = context.device.launch + passed / context.device.memory_bandwidth
+        selecting = kernel_seconds(context.device, passed)
         if rows and length and (select_k := given["select_k"]):
             selecting = selection_seconds(SelectShape(rows, bucket_of(length), select_k), selecting, context)
         seconds, moved = seconds + scoring.seconds + selecting, moved + scoring.bytes + passed
@@ -119,7 +119,7 @@ def _attention(call: Call, context: Context) -> Charge:
     queries, op = batch * length, GRADIENT if backward else ATTEND
     moved = sum(size_of(each) for each in call.inputs if each is not kv) + sum(map(size_of, call.outputs))
     if not (queries and k and kv.numel()):
-        return Charge(device.launch + moved / device.memory_bandwidth, moved)
+        return Charge(kernel_seconds(device, moved), moved)
     exact = AttendShape(queries, k, heads, dim, value_dim, size)
     shape, adds = exact._replace(queries=bucket_of(queries)), backward and given["needed"][1]
     moved += queries * k * dim * (size + 4 * adds)
@@ -145,8 +145,7 @@ def _loss(call: Call, context: Context) -> Charge:
         products, gathered = 3 * heads * dim, (size + 4) * dim
     moved = sum(map(size_of, (*call.inputs, *call.outputs))) + slots * gathered
     context.note("no tuning table times indexer_loss, so it is costed by its roofline")
-    seconds = max(2 * slots * products / matmul_rate(device, index_q.dtype), moved / device.memory_bandwidth)
-    return Charge(device.launch + seconds, moved)
+    return Charge(kernel_seconds(device, moved, 2 * slots * products / matmul_rate(device, index_q.dtype)), moved)
 
 
 CHARGES: Charges = {

@@ -1,6 +1,6 @@
 """`grouped_sparse_attention`, costed by the roofline of each of its kernels."""
 
-from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, size_of
+from sparsemesh.sim.compute.roofline import Call, Charge, Charges, Context, kernel_seconds, size_of
 from sparsemesh.sparse.configs import SCRATCH_BYTES
 from sparsemesh.sparse.grouped.configs import inverse_bytes
 from sparsemesh.sparse.grouped.menu import GROUPED_BACKWARD, GROUPED_FORWARD
@@ -13,7 +13,7 @@ _SORTING_PASSES = 10
 def _sorting(call: Call, context: Context) -> Charge:
     device, count = context.device, call.named["indices"].numel()
     moved = _SORTING_PASSES * 4 * count
-    return Charge(device.launch + moved / device.memory_bandwidth, moved, min(SORTING_BYTES * count, SCRATCH_BYTES))
+    return Charge(kernel_seconds(device, moved), moved, min(SORTING_BYTES * count, SCRATCH_BYTES))
 
 
 def _attention(call: Call, context: Context) -> Charge:
@@ -26,9 +26,7 @@ def _attention(call: Call, context: Context) -> Charge:
     moved = 2 * batch * queries * seen * kv_heads * dim * size + size_of(q) + size_of(lists)
     moved += sum(map(size_of, call.outputs))
     gemm = 2 * batch * queries * heads * dim
-    seconds = device.launch + max(
-        (2 if call.name == GROUPED_FORWARD.name else 4) * gemm * seen / rate, moved / device.memory_bandwidth
-    )
+    seconds = kernel_seconds(device, moved, (2 if call.name == GROUPED_FORWARD.name else 4) * gemm * seen / rate)
     if not given.get("needs_kv"):
         return Charge(seconds, moved)
     # A query pays for the whole of each tile of keys that it touches.
