@@ -84,9 +84,7 @@ def _on_a_rank(launch: Callable[[Any], object], config: Any) -> object:
     return launch(config if hopper == config.hopper else replace(config, hopper=hopper))
 
 
-def moe_jobs(
-    layers: Sequence[Layer], group_sizes: Sequence[int], sweep: Sweep, ranks: Sequence[int] = ()
-) -> list[MoEJob]:
+def moe_jobs(layers: Sequence[Layer], group_sizes: Sequence[int], sweep: Sweep, ranks: Sequence[int]) -> list[MoEJob]:
     """Each pass of each layer, for one rank of a group of each size.
 
     With `ranks`, backward is that of LoRA at each of them. Forward takes the same config with LoRA as without,
@@ -102,5 +100,5 @@ def moe_jobs(
     ]
     jobs = [job.in_group(size) for size in dict.fromkeys(group_sizes) for job in whole]
     if sweep.interpreted:
-        return [replace(job, layer=replace(job.layer, dtype=torch.float16), checked_rows=64) for job in jobs]
+        return [replace(job, layer=replace(job.layer, dtype=sweep.dtype), checked_rows=64) for job in jobs]
     return jobs

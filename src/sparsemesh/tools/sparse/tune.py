@@ -21,7 +21,7 @@ SIZES = "HEADS,DIM,VALUE_DIM,K,INDEX_HEADS,INDEX_DIM,POOL"
 MOST_QUERIES, MOST_POOLS = 4096, 2**18
 """In one call that is tuned. By then the GPU has long been full, and the nearest row stands for larger ones."""
 MOST_KEYS = 2**24
-_CACHE_PER_LIST, _MOST_K, _MOST_HEADS = 16, 2**16, 1024
+CACHE_PER_LIST, MOST_K, MOST_HEADS = 16, 2**16, 1024
 _COPIES, _BRIEF_QUERIES, _BRIEF_SCORES = 8, 64, 2**21
 
 
@@ -57,11 +57,11 @@ def parse_model(text: str) -> Model:
         )
     model = Model(*sizes)
     limits = {
-        "HEADS": (model.heads, 1, _MOST_HEADS),
+        "HEADS": (model.heads, 1, MOST_HEADS),
         "VALUE_DIM": (model.value_dim, 1, WIDEST_VALUE),
         "DIM": (model.dim, model.value_dim, model.value_dim + WIDEST_REST),
-        "K": (model.k, 1, _MOST_K),
-        "INDEX_HEADS": (model.index_heads, 1, _MOST_HEADS),
+        "K": (model.k, 1, MOST_K),
+        "INDEX_HEADS": (model.index_heads, 1, MOST_HEADS),
         "INDEX_DIM": (model.index_dim, 1, WIDEST_INDEX_KEY),
         "POOL": (model.pool, 1, MAX_POOL),
     }
@@ -109,24 +109,24 @@ def _is_brief(problem: Problem | FP8ScoreProblem) -> bool:
     return problem.queries <= _BRIEF_QUERIES
 
 
-def _buckets(counts: Sequence[int], most: int) -> tuple[int, ...]:
+def buckets(counts: Sequence[int], most: int) -> tuple[int, ...]:
     """The powers of two that the operators look these counts up as, cut to `most`."""
     return tuple(sorted({min(bucket_of(count), most) for count in counts}))
 
 
-def _pool_job(model: Model, tokens: Sequence[int], dtype: torch.dtype, small: bool) -> SparseJob:
-    pools = _buckets([max(count // model.pool, 1) for count in tokens], MOST_POOLS)
-    problems = tuple(PoolProblem(1, count * model.pool, model.pool, model.index_dim, dtype) for count in pools)
-    probe = SparseProbe((replace(problems[0], batch=2, tokens=(5 if small else 1001) * model.pool + 1),))
+def _pool_job(model: Model, sweep: Sweep) -> SparseJob:
+    pools = buckets([max(count // model.pool, 1) for count in sweep.tokens], MOST_POOLS)
+    problems = tuple(PoolProblem(1, count * model.pool, model.pool, model.index_dim, sweep.dtype) for count in pools)
+    probe = SparseProbe((replace(problems[0], batch=2, tokens=(5 if sweep.interpreted else 1001) * model.pool + 1),))
     counts = tuple(problem.tokens for problem in problems)
     return SparseJob(f"keys of {model.index_dim} in pools of {model.pool}", counts, problems, probe)
 
 
-def _score_job(model: Model, keys: int, fp8: bool, tokens: Sequence[int], dtype: torch.dtype, small: bool) -> SparseJob:
+def _score_job(model: Model, keys: int, fp8: bool, sweep: Sweep) -> SparseJob:
     """Every key is visible, so that a row's time stands for a known number of FLOPs."""
-    counts = _buckets(tokens, min(MOST_QUERIES, SCORES_AT_ONCE // 4 // keys))
-    one = ScoreProblem(1, 1, keys, model.index_heads, keys * model.pool, model.index_dim, model.pool, None, dtype)
-    queries, length = (3, 48) if small else (301, 2048)
+    counts = buckets(sweep.tokens, min(MOST_QUERIES, SCORES_AT_ONCE // 4 // keys))
+    one = ScoreProblem(1, 1, keys, model.index_heads, keys * model.pool, model.index_dim, model.pool, None, sweep.dtype)
+    queries, length = (3, 48) if sweep.interpreted else (301, 2048)
     checked = replace(one, queries=queries, keys=length, first_pos=length * model.pool // 2)
     timed = tuple(replace(one, queries=count, hard=False) for count in counts)
     title = f"{model.index_heads} heads of {model.index_dim} on {keys} keys"
@@ -136,11 +136,11 @@ def _score_job(model: Model, keys: int, fp8: bool, tokens: Sequence[int], dtype:
     return SparseJob(title, counts, timed, SparseProbe((checked,)))
 
 
-def _attention_job(model: Model, backward: bool, tokens: Sequence[int], dtype: torch.dtype, small: bool) -> SparseJob:
+def _attention_job(model: Model, backward: bool, sweep: Sweep) -> SparseJob:
     """The probe has few queries, whose lists are split, and many, whose lists are not."""
-    kind, counts = GradientProblem if backward else AttendProblem, _buckets(tokens, MOST_QUERIES)
-    one = kind(1, 1, _CACHE_PER_LIST * model.k, model.k, model.heads, model.dim, model.value_dim, None, dtype)
-    probe = SparseProbe(tuple(replace(one, queries=queries) for queries in ((3,) if small else (5, 601))))
+    kind, counts = GradientProblem if backward else AttendProblem, buckets(sweep.tokens, MOST_QUERIES)
+    one = kind(1, 1, CACHE_PER_LIST * model.k, model.k, model.heads, model.dim, model.value_dim, None, sweep.dtype)
+    probe = SparseProbe(tuple(replace(one, queries=queries) for queries in ((3,) if sweep.interpreted else (5, 601))))
     title = f"k={model.k}, {model.heads} heads of {model.dim}/{model.value_dim}"
     return SparseJob(title, counts, tuple(replace(one, queries=count, hard=False) for count in counts), probe)
 
@@ -149,13 +149,12 @@ def sparse_jobs(models: Sequence[Model], lengths: Sequence[int], sweep: Sweep, f
     """Each op of each model, and scoring at each of `lengths`, in FP8 if `fp8`."""
     if max(lengths) > MOST_KEYS:
         raise ValueError(f"with --sparse, --scores is at most {MOST_KEYS}; got {max(lengths)}")
-    rest = sweep.tokens, torch.float16 if sweep.interpreted else torch.bfloat16, sweep.interpreted
 
     def jobs_of(model: Model) -> Iterator[SparseJob]:
         if not all(sweep.backward):
-            yield from [_pool_job(model, *rest)] if model.pool > 1 else []
-            yield from (_score_job(model, keys, fp8, *rest) for keys in _buckets(lengths, MOST_KEYS))
-        yield from (_attention_job(model, is_backward, *rest) for is_backward in sweep.backward)
+            yield from [_pool_job(model, sweep)] if model.pool > 1 else []
+            yield from (_score_job(model, keys, fp8, sweep) for keys in buckets(lengths, MOST_KEYS))
+        yield from (_attention_job(model, is_backward, sweep) for is_backward in sweep.backward)
 
     # Models that differ only in what an op's shape leaves out would write the same rows.
     return list({(job.probe.op, job.title): job for model in models for job in jobs_of(model)}.values())

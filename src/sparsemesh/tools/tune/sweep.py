@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+import torch
+
 _NUMBER = r"\s*([1-9][0-9]{0,9})\s*"
 
 
@@ -14,6 +16,11 @@ class Sweep(NamedTuple):
     """For each pass to tune, whether it is the backward one."""
     interpreted: bool
     """Triton's interpreter is slow and its bfloat16 is wrong, so jobs for it check small problems in float16."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one to check and time in."""
+        return torch.float16 if self.interpreted else torch.bfloat16
 
 
 def parse_sizes(text: str, count: int) -> list[int] | None:
