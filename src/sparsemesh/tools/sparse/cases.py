@@ -22,15 +22,13 @@ from sparsemesh.sparse.configs import (
     ScoreShape,
 )
 from sparsemesh.sparse.menu import ATTEND, GRADIENT, POOL, SCORE
-from sparsemesh.sparse.problem import Attention, Gradients, Scales, Scoring, chunks
+from sparsemesh.sparse.problem import Attention, Gradients, Scales, Scoring
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
 from sparsemesh.tools.sparse.grouped.cases import GroupedBackward, GroupedForward
 from sparsemesh.tools.sparse.inputs import hard_lists, make_cache, usual_lists
-from sparsemesh.tools.sparse.truth import Parts, Truth, attention_truth, pool_truth, score_truth
+from sparsemesh.tools.sparse.truth import Parts, Truth, attention_truth, parts_of, pool_truth, score_truth
 from sparsemesh.tuning.lookup import Op
-
-_TRUTH_BYTES = 2**30
 
 
 def _layout(dtype: torch.dtype, page: int | None = None) -> str:
@@ -126,7 +124,7 @@ class ScoreProblem:
 
     def parts(self, q: Tensor) -> Parts:
         """Those in which the truth is worked out."""
-        return list(chunks(q, 32 * self.heads * self.keys, _TRUTH_BYTES))
+        return parts_of(q, 32 * self.heads * self.keys)
 
 
 @dataclass(frozen=True)
@@ -178,7 +176,7 @@ class Lists:
         return q.new_empty(*q.shape[:3], self.value_dim), q.new_empty(q.shape[:3], dtype=torch.float32)
 
     def _parts(self, q: Tensor) -> Parts:
-        return list(chunks(q, 64 * self.k * (self.dim + self.heads), _TRUTH_BYTES))
+        return parts_of(q, 64 * self.k * (self.dim + self.heads))
 
 
 class AttendProblem(Lists):

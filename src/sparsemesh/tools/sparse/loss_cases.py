@@ -12,15 +12,12 @@ from sparsemesh.sparse.backends.torch import attend
 from sparsemesh.sparse.loss import passes
 from sparsemesh.sparse.loss.menu import LOSS, LossConfig, LossShape
 from sparsemesh.sparse.loss.problem import Flow, Student, Teacher
-from sparsemesh.sparse.problem import chunks
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
 from sparsemesh.tools.sparse.cases import Lists
 from sparsemesh.tools.sparse.inputs import make_cache
-from sparsemesh.tools.sparse.truth import Truth
+from sparsemesh.tools.sparse.truth import Parts, Truth, parts_of
 from sparsemesh.tuning.lookup import Op
-
-_TRUTH_BYTES = 2**30
 
 
 class Lesson(NamedTuple):
@@ -78,12 +75,12 @@ class LossProblem:
     def truth(self, inputs: Lesson) -> Truth:
         """Of all the results."""
         bytes_each = 64 * self.lists.k * (self.lists.dim + self.lists.heads + self.dim + self.heads)
-        parts = list(chunks(inputs.student.q, bytes_each, _TRUTH_BYTES))
+        parts = parts_of(inputs.student.q, bytes_each)
         plain, exact = (_reference(inputs, parts, dtype) for dtype in (self.dtype, torch.float64))
         return Truth(plain, exact)
 
 
-def _reference(inputs: Lesson, parts: list[tuple[slice, slice]], dtype: torch.dtype) -> Tensors:
+def _reference(inputs: Lesson, parts: Parts, dtype: torch.dtype) -> Tensors:
     student, teacher, grad_loss = inputs
     wide = torch.promote_types(dtype, torch.float32)
     loss, grad_weights = (torch.empty_like(each, dtype=wide) for each in (grad_loss, student.weights))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsemesh.sparse import reference
 from sparsemesh.sparse.backends.torch import score_at_once
-from sparsemesh.sparse.problem import Attention, Scales, Scoring
+from sparsemesh.sparse.problem import Attention, Scales, Scoring, chunks
 from sparsemesh.tools.check.findings import INACCURATE, Tensors, flaw
 
 Parts = Sequence[tuple[slice, slice]]
@@ -18,6 +18,7 @@ FLOAT32_ULPS = 16
 """Slack for a result in float32. The reference's GEMMs round to nearest there, and the tensor cores' truncate."""
 FP8_SUM_ULPS = 2**14
 """The same for sums of FP8 products, of which sm_89 and sm_90 keep fewer bits. It is 2**-9, where e4m3 has 2**-3."""
+_BYTES_A_PART = 2**30
 
 
 class Truth(NamedTuple):
@@ -44,6 +45,11 @@ class Truth(NamedTuple):
             if ((found != 0).any(-1) & (exact == 0).all(-1)).any():
                 return f"{INACCURATE}: {name} is not zero in a row that nothing reaches"
         return None
+
+
+def parts_of(q: Tensor, bytes_each: int) -> Parts:
+    """All the queries, for a reference that takes so many bytes for each."""
+    return list(chunks(q, bytes_each, _BYTES_A_PART))
 
 
 def pool_truth(keys: Tensor, gate: Tensor, bias: Tensor) -> Truth:

@@ -14,11 +14,10 @@ from sparsemesh.sparse.grouped.configs import GatherConfig, GroupedShape, Invers
 from sparsemesh.sparse.grouped.menu import GROUPED_BACKWARD, GROUPED_FORWARD
 from sparsemesh.sparse.grouped.operators import grouped_lists, new_results
 from sparsemesh.sparse.grouped.problem import Grouped, GroupedGradients
-from sparsemesh.sparse.problem import chunks
 from sparsemesh.tools.check.findings import Tensors
 from sparsemesh.tools.check.sampling import sampler
 from sparsemesh.tools.sparse.inputs import hard_lists
-from sparsemesh.tools.sparse.truth import Parts, Truth
+from sparsemesh.tools.sparse.truth import Parts, Truth, parts_of
 from sparsemesh.tuning.lookup import Op
 
 
@@ -43,7 +42,7 @@ def options_of(call: Grouped) -> dict[str, Any]:
 def grouped_truth(inputs: Inputs, parts: Parts | None = None) -> Truth:
     """`out` and `lse`, or given their gradients `dq`, `dk` and `dv`. Only the parts' queries count."""
     q, k = inputs.call[:2]
-    parts = parts or list(chunks(q, 64 * q.shape[2] * k.shape[1], 2**30))
+    parts = parts or parts_of(q, 64 * q.shape[2] * k.shape[1])
     plain, exact = (_by_reference(inputs, parts, dtype) for dtype in (q.dtype, torch.float64))
     return Truth(plain, exact)
 
