@@ -8,11 +8,11 @@ from sparsemesh.tools.sparse.bench_layer import STOCK
 from sparsemesh.tools.sparse.bench_loss import FROZEN
 
 
-def _over_ours(who: str, records: Record) -> str:
-    ours, other = records[OURS], records[who]
-    return (
-        f"{other['time']['ms'] / ours['time']['ms']:.2f}" if who != OURS and "time" in other and "time" in ours else ""
-    )
+def _ratio(records: Record, above: str, below: str) -> str:
+    """Of the times of two implementations, if both have one."""
+    if above == below or "time" not in records[above] or "time" not in records[below]:
+        return ""
+    return f"{records[above]['time']['ms'] / records[below]['time']['ms']:.2f}"
 
 
 def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
@@ -20,7 +20,7 @@ def _op_rows(name: str, workload: Record) -> Iterator[list[str]]:
         figures = (
             time_cell(record, 3),
             f"{record['tflops']:.0f}" if "tflops" in record else "",
-            _over_ours(who, records),
+            _ratio(records, who, OURS),
         )
         if who == OURS:
             yield [name, workload["config"] or "", *figures, PUBLISHED.get(name, "")]
@@ -35,31 +35,28 @@ def _step_rows(name: str, workload: Record) -> Iterator[list[str]]:
         yield [f"{part} alone", workload["configs"][part] or "", with_spread(timing, 1, 1e3)]
 
 
-def _layer_rows(name: str, workload: Record) -> Iterator[list[str]]:
-    def row(who: str, tokens: int, record: Record, ratio: str = "") -> list[str]:
-        peak = record.get("peak_bytes")
-        return [f"{name}, {who}", f"{tokens:,}", time_cell(record, 1), f"{peak / 2**30:.1f}" if peak else "", ratio]
+def _layer_row(label: str, tokens: int, record: Record, ratio: str = "") -> list[str]:
+    peak = record.get("peak_bytes")
+    return [label, f"{tokens:,}", time_cell(record, 1), f"{peak / 2**30:.1f}" if peak else "", ratio]
 
-    stock, ours = (workload["implementations"][who] for who in (STOCK, OURS))
-    ratio = f"{stock['time']['ms'] / ours['time']['ms']:.2f}" if "time" in ours else ""
-    yield row(STOCK, workload["shape"]["tokens"], stock)
-    yield row(OURS, workload["shape"]["tokens"], ours, ratio)
-    yield row(OURS, workload["longest"]["tokens"], workload["longest"])
+
+def _layer_rows(name: str, workload: Record) -> Iterator[list[str]]:
+    records, tokens = workload["implementations"], workload["shape"]["tokens"]
+    yield _layer_row(f"{name}, {STOCK}", tokens, records[STOCK])
+    yield _layer_row(f"{name}, {OURS}", tokens, records[OURS], _ratio(records, STOCK, OURS))
+    yield _layer_row(f"{name}, {OURS}", workload["longest"]["tokens"], workload["longest"])
 
 
 def _loss_rows(name: str, workload: Record) -> Iterator[list[str]]:
-    frozen, ours = (workload["implementations"][who] for who in (FROZEN, OURS))
-    ratio = f"{ours['time']['ms'] / frozen['time']['ms']:.2f}" if "time" in ours else ""
-    peaks = (f"{each['peak_bytes'] / 2**30:.1f}" if each["peak_bytes"] else "" for each in (frozen, ours))
-    tokens = f"{workload['shape']['tokens']:,}"
-    yield [f"{name}, frozen", tokens, time_cell(frozen, 1), next(peaks), ""]
-    yield [f"{name}, with the loss", tokens, time_cell(ours, 1), next(peaks), ratio]
+    records, tokens = workload["implementations"], workload["shape"]["tokens"]
+    yield _layer_row(f"{name}, frozen", tokens, records[FROZEN])
+    yield _layer_row(f"{name}, with the loss", tokens, records[OURS], _ratio(records, OURS, FROZEN))
 
 
 def _grouped_rows(name: str, workload: Record) -> Iterator[list[str]]:
     passes = "forward+backward" if workload["backward"] else "forward"
     for who, record in (records := workload["implementations"]).items():
-        yield [f"{name}, {who}", passes, time_cell(record, 1), _over_ours(who, records)]
+        yield [f"{name}, {who}", passes, time_cell(record, 1), _ratio(records, who, OURS)]
 
 
 # By a field that only that kind of workload has.
