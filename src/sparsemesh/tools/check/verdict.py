@@ -9,7 +9,7 @@ import typer
 
 from sparsemesh.tools.check.gate import Report
 from sparsemesh.tools.check.interruption import INTERRUPTED, interruptible
-from sparsemesh.tools.output import FORMAT_VERSION, fail, print_table, to_json, user_errors
+from sparsemesh.tools.output import FORMAT_VERSION, fail, print_json, print_table, user_errors
 
 
 class Verdict(NamedTuple):
@@ -82,7 +82,7 @@ def conclude(gate: Gate, json: bool) -> None:
     with interruptible() as finish, suppress(KeyboardInterrupt), user_errors(), gate as verdict:
         finish()
         if verdict.leads and json:
-            typer.echo(to_json(verdict.as_json()))
+            print_json(verdict.as_json())
         elif verdict.leads:
             typer.echo(f"Checked on {verdict.where}")
             for show in verdict.tables:

@@ -80,7 +80,7 @@ def run_once(layers: Layers, layer: nn.Module, **arguments: Any) -> Tensor:
     return out.detach()
 
 
-def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool = False) -> dict[str, Work]:
+def layer_works(tokens: int, device: torch.device, *, backward: bool, tiny: bool) -> dict[str, Work]:
     """Calls named `STOCK` and `OURS`, which return the output. Stock's causal mask is made at its first call."""
     layers = make_layers(tokens, device, backward, tiny)
     from sparsemesh.hf.sparse.releases import stock_causal_mask

@@ -85,7 +85,7 @@ def _record(
     """Time those of `works` that `records` calls right."""
     longer = 5 if op is GRADIENT and device.type == "cuda" else 1  # The power limit takes a second to settle.
     right = {name: in_graph(work, device) for name, work in works.items() if records[name]["status"] == "ok"}
-    for name, timing in (measure(right, device, longer=longer) if right else {}).items():
+    for name, timing in measure(right, device, longer=longer).items():
         records[name] |= {"time": timing, "tflops": flops / timing["ms"] / 1e9}
     config = config_of(op, problem.shape, device)
     return {"shape": sizes_of(problem), "flops": flops, "config": config, "implementations": records}

@@ -62,7 +62,7 @@ def run_grouped(sizes: GroupedSizes, device: torch.device, backward: bool = True
     works: dict[str, Work] = {
         name: partial(_step, contenders[name], leaves, grad_out if backward else None) for name in right
     }
-    for name, timing in (measure(works, device) if works else {}).items():
+    for name, timing in measure(works, device).items():
         records[name]["time"] = timing
     tiles = {op.name: config_of(op, sizes.shape, device) for op in GROUPED_OPS}
     return {"shape": sizes_of(sizes), "backward": backward, "tiles": tiles, "implementations": records}
