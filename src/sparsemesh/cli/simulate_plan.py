@@ -16,7 +16,8 @@ if TYPE_CHECKING:  # These need transformers, which the other commands do withou
 
 TOPOLOGY_HELP = "A YAML file, or h100-8, a100-8, b200-8, cube-4x4, or several of one, as in h100-2x8."
 _MODEL_HELP = (
-    "A folder or config.json, a name on huggingface.co, qwen3-30b-shape or granite-1b-shape. No weights are read."
+    "A folder or config.json, a name on huggingface.co, qwen3-30b-shape, gpt-oss-120b-shape or granite-1b-shape. "
+    "No weights are read."
 )
 _BATCH_HELP = "Sequences in a step, on all ranks together. Default: one for each rank."
 _MASTER_HELP = "Keep weights, gradients and AdamW's state in float32, and only compute in bfloat16."

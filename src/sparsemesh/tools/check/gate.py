@@ -67,7 +67,7 @@ class Report(NamedTuple):
 
 
 def check_names(given: Collection[str], known: Collection[str], option: str) -> None:
-    """Refuse a name that a plan does not have."""
+    """Refuse a name that an option does not take."""
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"{option} must be one of {', '.join(known)}; got {unknown[0]!r}")
 

@@ -1,1 +1,1 @@
-"""The problems, faults, benchmark and costs of `grouped_sparse_attention`."""
+"""The problems, faults, benchmark, tuning jobs and costs of `grouped_sparse_attention`."""
