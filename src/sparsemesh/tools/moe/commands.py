@@ -13,7 +13,6 @@ from sparsemesh.core.launch.job import is_under_torchrun
 from sparsemesh.moe.configs import MoEShape
 from sparsemesh.moe.lora import MAX_RANK
 from sparsemesh.moe.menu import BACKWARD, FORWARD
-from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.tools.bench.command import (
     EagerOption,
     OutputOption,
@@ -30,9 +29,16 @@ from sparsemesh.tools.check.group import GroupOption, judge_group, plan_group, r
 from sparsemesh.tools.check.verdict import Verdict
 from sparsemesh.tools.machine import version_of
 from sparsemesh.tools.moe.bench import run_workload
-from sparsemesh.tools.moe.cases import Layer
 from sparsemesh.tools.moe.check import plan_moe
-from sparsemesh.tools.moe.layers import NAMED, check_tunable, model_layers, parse_shape, stored_layers, with_fp8
+from sparsemesh.tools.moe.layers import (
+    FORMAT_NAMES,
+    NAMED,
+    check_tunable,
+    in_format,
+    model_layers,
+    parse_shape,
+    stored_layers,
+)
 from sparsemesh.tools.moe.lora.command import bench_lora
 from sparsemesh.tools.moe.lora.peers import PEERS as LORA_PEERS
 from sparsemesh.tools.moe.model.command import bench_model
@@ -49,7 +55,7 @@ from sparsemesh.tools.output import JsonOption, TimeoutOption, fail
 from sparsemesh.tools.ranks import BackendOption
 from sparsemesh.tools.tune.sweep import Sweep
 
-_TUNED_FORMATS = (*FORMATS, "bfloat16")
+FP8Option = Annotated[bool, typer.Option("--fp8", help="With --format fp8 or mxfp4: FP8 activations.")]
 
 
 class Half(StrEnum):
@@ -113,7 +119,7 @@ def bench_moe(
         list[str] | None,
         typer.Option(metavar="NAME", help=f"Repeatable. Time frozen experts as servers do: {', '.join(TOKENS)}."),
     ] = None,
-    fp8: Annotated[bool, typer.Option("--fp8", help="With --format fp8 or mxfp4: FP8 activations.")] = False,
+    fp8: FP8Option = False,
     part: Annotated[list[Part] | None, typer.Option(help="With --format. Repeatable. Default: all.")] = None,
     tokens: Annotated[
         str | None,
@@ -178,23 +184,29 @@ def tuning_jobs(
     format: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help=f"Repeatable. The experts': {', '.join(_TUNED_FORMATS)}. Default: a --model's own."
+            metavar="NAME", help=f"Repeatable. The experts': {', '.join(FORMAT_NAMES)}. Default: a --model's own."
         ),
     ] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Tune experts in fp8 or mxfp4 with FP8 activations.")] = False,
 ) -> list[MoEJob]:
     """Each distinct layer that the options name."""
     check_names([name for name in workload or () if name != "all"], NAMED, "--workload")
-    check_names(format or (), _TUNED_FORMATS, "--format")
     layers = [layer for name in workload or () for layer in (NAMED.values() if name == "all" else [NAMED[name]])]
     layers_of = model_layers if format else stored_layers
     layers += [*map(parse_shape, shape or ()), *(layer for name in model or () for layer in layers_of(name))]
-    if format:
-        layers = [layer.quantize(each) if each in FORMATS else layer for each in format for layer in layers]
-    return moe_jobs([*map(with_fp8, layers)] if fp8 else layers, group_size or [1], sweep, lora or ())
+    layers = [in_format(layer, each, fp8) for each in format or (None,) for layer in layers]
+    return moe_jobs(layers, group_size or [1], sweep, lora or ())
 
 
-def _problem(name: str, layer: Layer) -> NamedProblem:
+def _problem(
+    name: str,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"With --workload. The experts': {', '.join(FORMAT_NAMES)}.")
+    ] = None,
+    fp8: FP8Option = False,
+) -> NamedProblem:
+    layer = in_format(NAMED[name], format, fp8)
+
     def shape(tokens: int) -> MoEShape:
         check_tunable(layer, (tokens,))
         return layer.shape(tokens)
@@ -211,7 +223,8 @@ TOOLS = OpTools(
     peers=[peer.package for peer in PEERS.values()],
     tunables=[FORWARD, BACKWARD],
     tuning_jobs=tuning_jobs,
-    problems={name: _problem(name, layer) for name, layer in NAMED.items()},
+    problems={name: _problem(name) for name in NAMED},
+    vary_problem=_problem,
     backend_key="fused_moe",
     backend_by_dtype=True,
 )
