@@ -7,6 +7,7 @@ import pytest
 import torch
 from adapted import TOKENS, assert_match, results
 from families import tiny
+from quantized_models import rewrite
 from shipped import (
     FP8,
     NAMES,
@@ -22,8 +23,8 @@ from shipped import (
     unpacked,
     write,
 )
-from sparse_models import build, needs
-from transformers import AutoModel, FineGrainedFP8Config, Mxfp4Config
+from sparse_models import GROUPED_MODELS, build
+from transformers import AutoConfig, AutoModel, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -102,7 +103,30 @@ def test_dequantizing_applies_the_scales_of_a_matrix_whose_last_block_is_short(w
     assert differences(model.state_dict(), unpacked(load(tmp_path)).state_dict()) == []
 
 
-@pytest.mark.parametrize("kind", [needs("qwen4_exp")])
+@pytest.mark.parametrize(("name", "dtype"), [
+    ("deepseek-v4", torch.float16), ("gpt-oss", torch.float32), ("kimi-k2", torch.float32)
+])  # fmt: skip
+def test_dequantizing_gives_the_dtypes_that_our_loader_does(name, dtype):
+    config = AutoConfig.from_pretrained(checkpoint(name))
+    config.quantization_config["dequantize"] = True
+    found, expected = (load(checkpoint(name), dtype=dtype, **each).state_dict() for each in ({"config": config}, {}))
+    for key, each in expected.items():
+        if not key.endswith("_scales"):
+            assert found[key].dtype == (dtype if f"{key}_scales" in expected else each.dtype), key
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [
+    ("deepseek_v32", torch.float16), *[("qwen4_exp", torch.float32)] * ("qwen4_exp" in GROUPED_MODELS)
+])  # fmt: skip
+def test_dequantizing_casts_what_is_not_quantized_as_any_loading_does(kind, dtype, tmp_path):
+    """One keeps a weight in float32, which must not be rounded on the way. The other joins an embedding's parts."""
+    build(kind).to(torch.bfloat16 if dtype == torch.float32 else torch.float32).save_pretrained(tmp_path)
+    rewrite(tmp_path, block_fp8(torch.float32, pattern=r"o_proj\.weight$"), quantization_config=FP8)
+    model = load(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True), dtype=dtype)
+    assert differences(model.state_dict(), load(tmp_path, dtype=dtype).state_dict()) == []
+
+
+@pytest.mark.parametrize("kind", {"qwen4_exp"}.intersection(GROUPED_MODELS))
 def test_dequantizing_refuses_to_pass_over_the_scales_of_a_linear_layer(kind, tmp_path):
     build(kind).save_pretrained(tmp_path)
     convert = block_fp8(torch.float32, pattern=r"block_inject_weight\.weight$")

@@ -97,6 +97,17 @@ def test_load_dequantizes_stacked_experts_for_a_model_that_is_not_packed():
 
 
 @pytest.mark.newest_only
+def test_load_dequantizes_a_ranks_own_experts_to_the_models_dtype():
+    expected = unpacked(load(folder := checkpoint("kimi-k3"), dtype=torch.float32))
+
+    def program():
+        hf.load(model := hf.parallelize(empty_like(expected), mesh_of(ep=2)), folder)
+        return tensors_of(model)
+
+    assert differences(on_ranks(program), tensors_of(expected)) == []
+
+
+@pytest.mark.newest_only
 def test_a_torch_whose_fsdp_takes_no_integers_is_named():
     model = load(checkpoint("fp8-in-32"))
 

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 from unittest import mock
 
@@ -19,6 +20,7 @@ from transformers.core_model_loading import Concatenate, ConversionOps, Interlea
 
 from sparsemesh.hf.experts.packed import SCALES, packings
 from sparsemesh.hf.parallel.shards import class_before_fsdp, cut, cut_from, own_indices
+from sparsemesh.hf.quantized.dequantizing import in_own_dtype, is_dequantizing
 from sparsemesh.hf.quantized.loading import Quantizer, Reader
 
 _DEQUANTIZERS = {"Fp8Dequantize", "Mxfp4Dequantize", "CompressedTensorsDequantize", "DecompressExperts"}
@@ -143,7 +145,7 @@ class Stream:
             _check_packings(twin, model)
             if isinstance(settings.hf_quantizer, Quantizer):
                 settings.hf_quantizer.divert = self._take_packed
-            with self._thinning(settings.weight_mapping or ()), self._diverting(twin):
+            with self._thinning(twin, settings), self._diverting(twin):
                 found = stock._load_pretrained_model(twin, state, files, settings, *rest, **named)
             self._check(twin, found[0])
             return found
@@ -223,12 +225,14 @@ class Stream:
             yield
 
     @contextmanager
-    def _thinning(self, mapping: Any) -> Iterator[None]:
+    def _thinning(self, twin: Any, settings: Any) -> Iterator[None]:
         """Where experts are converted one by one, drop other ranks' first. They are views of files, and stay unread."""
+        mapping, is_cast = settings.weight_mapping or (), is_dequantizing(twin, settings.hf_quantizer)
+        keep_own = _Step(partial(self._keep_own, twin if is_cast else None))
         converters = [each for each in mapping if isinstance(each, WeightConverter) and len(each.target_patterns) == 1]
         originals = [(each, each.operations) for each in converters if all(map(_is_by_expert, each.operations))]
         for converter, operations in originals:
-            converter.operations = [_Step(self._drop_others), *operations, _Step(self._keep_own)]
+            converter.operations = [_Step(self._drop_others), *operations, keep_own]
         try:
             yield
         finally:
@@ -248,12 +252,13 @@ class Stream:
         self._thinned[name] = rows
         return thin
 
-    def _keep_own(self, name: str, converted: dict[str, Any]) -> dict[str, Any]:
+    def _keep_own(self, cast_like: nn.Module | None, name: str, converted: dict[str, Any]) -> dict[str, Any]:
         if (rows := self._thinned.pop(name, None)) is None:
             return converted
         own: Any = self._wanted(name)
         ((key, part),) = converted.items()
         part = part[0] if isinstance(part, list) else part
+        part = part if cast_like is None else in_own_dtype(cast_like, name, part)
         if part.shape == (len(rows), *own.shape[1:]):
             self.parts[own] = self._park(own, cut_from(1, part, own))
         # If it has another shape, transformers now reports that.

@@ -1,19 +1,22 @@
-"""`FineGrainedFP8Config(dequantize=True)`, for a model that asks for us.
+"""A `quantization_config` with `dequantize=True`, for a model that asks for us.
 
-transformers skips the scales of stacked experts, such as Qwen3-VL's, and takes their codes for the weights. It also
-takes a block's size to be the matrix's over the number of scales, which is wrong where the last block is short.
+transformers leaves the casting to its dequantizers, which hand some tensors on in the checkpoint's dtype. In FP8 it
+skips the scales of stacked experts, such as Qwen3-VL's, and takes their codes for the weights. It also takes a block's
+size to be the matrix's over the number of scales, which is wrong where the last block is short.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import core_model_loading
 
-from sparsemesh.hf.experts.forward import asks, experts_of
-from sparsemesh.hf.quantized.schemes import method_of
+from sparsemesh.hf.experts.forward import asks
 from sparsemesh.hf.quantized.stored import OTHER_SCALES, STACKED_SCALES
 from sparsemesh.moe.quantized.formats import FP8
 from sparsemesh.moe.quantized.weight import QuantizedWeight
@@ -21,10 +24,39 @@ from sparsemesh.moe.quantized.weight import QuantizedWeight
 _SCALES = ("weight_scale_inv", *OTHER_SCALES)
 
 
-def is_dequantizing(model: Any, settings: Any) -> bool:
-    """Whether a quantizer's `settings` are those, and the model such a one."""
-    is_asked = getattr(settings, "dequantize", False) and method_of(vars(settings)) == "fp8"
-    return is_asked and any(map(asks, experts_of(model)))
+def is_dequantizing(model: Any, quantizer: Any) -> bool:
+    """Whether transformers' quantizer, if there is one, has such a config, and the model is such a one."""
+    settings = getattr(quantizer, "quantization_config", None)
+    return getattr(settings, "dequantize", False) and any(map(asks, model.modules()))
+
+
+def in_own_dtype(model: nn.Module, name: str, value: Tensor) -> Tensor:
+    """The value for one of the model's tensors, cast as that is."""
+    path, _, leaf = name.rpartition(".")
+    own = getattr(model.get_submodule(path), leaf, None)
+    if isinstance(own, Tensor) and own.is_floating_point() and value.is_floating_point():
+        return value.to(own.dtype)
+    return value
+
+
+@contextmanager
+def casting(model: nn.Module, dtype_plan: dict[str, torch.dtype]) -> Iterator[None]:
+    """Meanwhile the loader gives each tensor the dtype that it would get from a checkpoint that is not quantized."""
+    # The dequantizers round to the dtype of the empty tensor, and do not know of those that stay in float32.
+    for glob, dtype in dtype_plan.items():
+        is_planned = core_model_loading.build_glob_alternation([glob])[0].search
+        for name, own in model.state_dict(keep_vars=True).items():
+            if is_planned(name) and own.is_floating_point():
+                path, _, leaf = name.rpartition(".")
+                wide = nn.Parameter(own.to(dtype)) if isinstance(own, nn.Parameter) else own.to(dtype)
+                setattr(model.get_submodule(path), leaf, wide)
+    stock = core_model_loading.set_param_for_module
+
+    def put(whose: Any, name: str, value: Tensor, *rest: Any) -> None:
+        stock(whose, name, in_own_dtype(whose, name, value), *rest)
+
+    with mock.patch.object(core_model_loading, "set_param_for_module", put):
+        yield
 
 
 @dataclass

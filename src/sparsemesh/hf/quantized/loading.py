@@ -26,7 +26,7 @@ from sparsemesh.hf.quantized import dense, dequantizing, matrices
 from sparsemesh.hf.quantized.choice import choose
 from sparsemesh.hf.quantized.plan import PLAN, Plan, attach, make_plan
 from sparsemesh.hf.quantized.routes import Route
-from sparsemesh.hf.quantized.schemes import Scheme
+from sparsemesh.hf.quantized.schemes import Scheme, method_of
 from sparsemesh.hf.quantized.stored import Checkpoint, Header
 
 Reader = Callable[[Sequence[int], Any], dict[str, Tensor]]
@@ -91,10 +91,7 @@ class Quantizer(HfQuantizer):
         if routes is None:  # An adapter follows the weights, with the same settings.
             return stock(model, state, plain, offloaded)
         plan: Plan = getattr(model, PLAN)
-        if model.config.model_type == "deepseek_v4" and Version(transformers.__version__) < Version("5.27"):
-            # Its norms would hand float32 to the next layer. transformers' own quantizer leaves them as stored too.
-            wide = {key: dtype for key, dtype in plain.dtype_plan.items() if not key.endswith("norm")}
-            plain = dataclasses.replace(plain, dtype_plan=wide)
+        plain = dataclasses.replace(plain, dtype_plan=_dtype_plan(model, settings))
         places = settings.device_map or {"": "cpu"}
         rest = _without_packed(plan, routes, state, is_empty={str(each) for each in places.values()} == {"meta"})
         _forget(offloaded, {key for each in plan.dense for key in each.keys} | (state.keys() - rest.keys()))
@@ -127,6 +124,15 @@ class _Settings:
     """All that transformers reads of a quantizer's config."""
 
     quant_method: str
+
+
+def _dtype_plan(model: Any, settings: Any) -> dict[str, torch.dtype]:
+    """The patterns of the tensors that stay in float32."""
+    plan = dict(settings.dtype_plan or {})
+    if model.config.model_type == "deepseek_v4" and Version(transformers.__version__) < Version("5.27"):
+        # Its norms would hand float32 to the next layer. transformers' own quantizer does not widen them either.
+        return {key: dtype for key, dtype in plan.items() if not key.endswith("norm")}
+    return plan
 
 
 def _headers(files: list[str]) -> Iterator[tuple[str, Header]]:
@@ -162,9 +168,12 @@ def _forget(offloaded: Any, keys: set[str]) -> None:
 
 def _load_dequantized(stock: Any, model: Any, state: dict[str, Any], settings: Any, offloaded: Any) -> Any:
     config = settings.hf_quantizer.quantization_config
-    scaled = dequantizing.with_stacks_scaled(dequantizing.with_even_blocks(state, config), config, settings.dtype)
-    _forget(offloaded, {key for key in state if scaled.get(key) is not state[key]})
-    report, offloaded = stock(model, scaled, settings, offloaded)
+    if method_of(vars(config)) == "fp8":
+        scaled = dequantizing.with_stacks_scaled(dequantizing.with_even_blocks(state, config), config, settings.dtype)
+        _forget(offloaded, {key for key in state if scaled.get(key) is not state[key]})
+        state = scaled
+    with dequantizing.casting(model, _dtype_plan(model, settings)):
+        report, offloaded = stock(model, state, settings, offloaded)
     dequantizing.check_applied(model, report.unexpected_keys)
     return report, offloaded
 
@@ -184,7 +193,7 @@ def watch_loading() -> None:
     def convert_and_load(model: Any, state_dict: Any, load_config: Any, disk_offload_index: Any = None) -> Any:
         if isinstance(ours := load_config.hf_quantizer, Quantizer):
             return ours.load(load, model, state_dict, load_config, disk_offload_index)
-        if dequantizing.is_dequantizing(model, getattr(ours, "quantization_config", None)):
+        if dequantizing.is_dequantizing(model, ours):
             return _load_dequantized(load, model, state_dict, load_config, disk_offload_index)
         return load(model, state_dict, load_config, disk_offload_index)
 
