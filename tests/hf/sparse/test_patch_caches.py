@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 from sparse_models import (
+    GROUPED_MODELS,
     LATENT,
     LENGTH,
     MODELS,
@@ -73,6 +74,14 @@ def test_a_sequence_in_pieces_matches_stock_on_the_whole(kind, static, left, mon
     (stock, ours), (ids, mask) = shared_pair(kind), batch(left)
     found = in_pieces(ours, ids, mask, new_cache(ours, static), (0, 1, 2, 11, 22, 23, 24, 25, 35, LENGTH))
     assert_close(found[mask.bool()], stock(ids, attention_mask=mask).logits[mask.bool()])
+
+
+@pytest.mark.parametrize("kind", sorted({"deepseek_v4", "dots3_note", "kolibri1_1"} & {*MODELS, *GROUPED_MODELS}))
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_a_window_of_one_token_sees_no_cached_one(kind, static):
+    (stock, ours), (ids, mask) = pair(kind, sliding_window=1), batch((0, 3), length=12)
+    found = in_pieces(ours, ids, mask, new_cache(ours, static), (0, 1, 7, 8, 12))
+    assert_close(found[mask.bool()], stock(ids, attention_mask=mask, use_cache=False).logits[mask.bool()])
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa", "glm5_next"])

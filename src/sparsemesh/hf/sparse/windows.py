@@ -39,6 +39,14 @@ def places_of(hidden: Tensor, layout: Layout, cache: Any, index: int) -> Places:
     return Places(rows.int().expand(batch, tokens), origins.int().expand(batch, tokens))
 
 
+def slide_cache(cache: Any, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Add `[batch, t, heads, dim]` to a sliding layer, and return the rows that `places_of` counts, in that order."""
+    length = cache.get_mask_sizes(k.shape[1], index)[0]
+    keys, values = cache.update(k.transpose(1, 2), v.transpose(1, 2), index)
+    # With a window of one token, a dynamic layer returns every token that it has seen.
+    return keys.transpose(1, 2)[:, -length:], values.transpose(1, 2)[:, -length:]
+
+
 def sliding_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout, places: Places) -> Tensor:
     """With a layer's window and scale, on this rank or across `cp`."""
     if isinstance(layout, Documents) and layout.plan is not None:

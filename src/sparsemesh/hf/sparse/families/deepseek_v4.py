@@ -23,7 +23,7 @@ from sparsemesh.hf.sparse.lesson import Attended, Index, learning, lesson_in
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
-from sparsemesh.hf.sparse.windows import Places, places_of
+from sparsemesh.hf.sparse.windows import Places, places_of, slide_cache
 from sparsemesh.selection.api import MAX_POOL
 from sparsemesh.sparse.api import sparse_attention
 
@@ -95,7 +95,7 @@ class SparseDeepseekV4Attention(stock.DeepseekV4Attention):
         if isinstance(layout, Documents):
             kv = layout.gathered(kv)
         elif cache is not None:
-            kv = cache.update(kv[:, None], kv[:, None], self.layer_idx)[0][:, 0]
+            kv = slide_cache(cache, self.layer_idx, kv[:, :, None], kv[:, :, None])[0][:, :, 0]
             layout.record(cache)
         rows, chosen = kv[:, :0] if compressor is None else compressor(hidden, masks, cache), []
         indexer, teach = getattr(compressor, "indexer", None), None

@@ -14,7 +14,7 @@ from sparsemesh.hf.sparse.indexer import TokenIndexer
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
-from sparsemesh.hf.sparse.windows import places_of, sliding_attention
+from sparsemesh.hf.sparse.windows import places_of, slide_cache, sliding_attention
 
 
 class SparseDots3NoteIndexer(TokenIndexer, stock.Dots3NoteTextIndexer):
@@ -46,10 +46,10 @@ class SparseDots3NoteAttention(LatentAttention, stock.Dots3NoteTextAttention):
         """These layers' latents are twice as wide as the sparse kernels take, so they are expanded, as in stock."""
         cache, (q, _, gate) = cache_in(named), self.queries(hidden, named)
         places = places_of(hidden, layout, cache, self.layer_idx)
-        parts = [each[:, None] for each in self.new_latents(hidden, angles)]
+        latent, rope = (each[:, :, None] for each in self.new_latents(hidden, angles))
         if cache is not None:
-            parts = cache.update(*parts, self.layer_idx)
-        keys, values = (each.transpose(1, 2) for each in self.expand_kv(*parts))
+            latent, rope = slide_cache(cache, self.layer_idx, latent, rope)
+        keys, values = (each.transpose(1, 2) for each in self.expand_kv(latent.transpose(1, 2), rope.transpose(1, 2)))
         q = torch.cat(self.split_queries(q, angles), 3)
         out = sliding_attention(self, q, keys, values, layout, places)
         projected: Tensor = self.output(out, gate)

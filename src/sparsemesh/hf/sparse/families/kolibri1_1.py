@@ -21,7 +21,7 @@ from sparsemesh.hf.sparse.rotary import Angles, rotate
 from sparsemesh.hf.sparse.sharing import check_checkpoints, share, shared_by
 from sparsemesh.hf.sparse.shortlist import select_shortlisted, shortlist_blocks
 from sparsemesh.hf.sparse.stretches import segments_of
-from sparsemesh.hf.sparse.windows import Places, places_of, sliding_attention
+from sparsemesh.hf.sparse.windows import Places, places_of, slide_cache, sliding_attention
 from sparsemesh.selection.api import MAX_POOL
 from sparsemesh.sparse.grouped.api import grouped_sparse_attention
 
@@ -90,7 +90,7 @@ class SparseKolibriAttention(stock.Kolibri1_1Attention):
         (k, v), places = self._new(hidden), places_of(hidden, layout, cache, self.layer_idx)
         q, k = (rotate(each, angles, interleaved=False).to(v.dtype) for each in (q, k))
         if cache is not None:
-            k, v = (each.transpose(1, 2) for each in cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx))
+            k, v = slide_cache(cache, self.layer_idx, k, v)
         return sliding_attention(self, q, k, v, layout, places)
 
 
