@@ -137,6 +137,24 @@ def test_adapters_that_are_not_one_matrix_are_refused():
         adapt(pair("deepseek_v32")[1], ["kv_b_proj"]).eval()(IDS, adapter_names=["default", "__base__"])
 
 
+def test_prompt_tuning_on_left_padding_names_a_cure_that_works():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    stock, ours = (peft.get_peft_model(each, config) for each in pair("deepseek_v32"))
+    ours.prompt_encoder.load_state_dict(stock.prompt_encoder.state_dict())
+    (ids, mask), options = batch(right=(0, 3)), {"max_new_tokens": 2, "suppress_tokens": [0]}
+    for call, padded in ((ours, (IDS, MASK)), (partial(ours.generate, **options), (ids, mask))):
+        with pytest.raises(ValueError, match=r"prompt tuning.*train padded on the right, and generate without padding"):
+            call(input_ids=padded[0], attention_mask=padded[1])
+    assert_close(*(each(ids, mask, labels=ids.masked_fill(mask == 0, -100)).loss for each in (ours, stock)))
+    assert torch.equal(*(each.generate(input_ids=ids[:1], **options) for each in (ours, stock)))
+
+
+def test_prefix_tuning_is_told_what_to_use_instead():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.raises(ValueError, match="prefix tuning, use LoRA or prompt tuning"):
+        peft.get_peft_model(pair("deepseek_v32")[1], config)(IDS)
+
+
 @pytest.fixture
 def fp8_folder(kind, tmp_path):
     """As DeepSeek-V3.2 ships: the indexer's two wide projections are in FP8 too."""

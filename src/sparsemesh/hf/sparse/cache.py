@@ -36,7 +36,8 @@ def check_cache(cache: Any, keeps_every_token: bool) -> None:
     if cache.offloading or not (has_room if keeps_every_token else slides):
         raise ValueError(
             f"this {type(cache).__name__} is offloaded, quantized, or has no place for the indexer's keys: "
-            "use DynamicCache(config=model.config) or StaticCache(model.config, length)"
+            "use DynamicCache(config=model.config) or StaticCache(model.config, length). In the place of prefix "
+            "tuning, use LoRA or prompt tuning, and in that of assistant_early_exit, an assistant_model"
         )
 
 
