@@ -17,7 +17,11 @@ from sparsemesh.hf.experts.configs import copy_configs
 from sparsemesh.hf.experts.forward import experts_of
 from sparsemesh.hf.sparse import families
 from sparsemesh.hf.sparse.family import Family
+from sparsemesh.hf.sparse.indexer import TokenIndexer
+from sparsemesh.hf.sparse.inputs import before_forward, masks_for_generate
 from sparsemesh.hf.sparse.packing import refuse_documents
+from sparsemesh.hf.sparse.rehearsal import rehearse
+from sparsemesh.hf.sparse.switching import switch
 
 OLDEST_TESTED, NEWEST_TESTED = "5.17.0", "5.27.1"
 """Under any other release of transformers, `patch` first tries itself on a miniature of the model."""
@@ -57,8 +61,6 @@ def patch_attention(model: nn.Module, decoders: dict[nn.Module, Family], kept: d
     _check_quantizers(list(model.modules()))
     if transformers.__version__ not in (OLDEST_TESTED, NEWEST_TESTED):
         with _blaming_the_release():
-            from sparsemesh.hf.sparse.rehearsal import rehearse
-
             for decoder, family in decoders.items():
                 rehearse(family, decoder.config, _convert)
     _convert(model, decoders)
@@ -72,8 +74,6 @@ def check_fp8_index(model: nn.Module, decoders: dict[nn.Module, Family]) -> None
             f"fp8_index=True needs sparse attention that patch switches, and {type(model).__name__} has none: "
             "leave fp8_index out"
         )
-    from sparsemesh.hf.sparse.indexer import TokenIndexer
-
     for decoder, family in decoders.items():
         if not any(issubclass(kind, TokenIndexer) for kind in family.layers):
             raise ValueError(
@@ -84,8 +84,6 @@ def check_fp8_index(model: nn.Module, decoders: dict[nn.Module, Family]) -> None
 
 def set_fp8_index(model: nn.Module, in_fp8: bool) -> None:
     """Tell each of a patched model's indexers that can follow it."""
-    from sparsemesh.hf.sparse.indexer import TokenIndexer
-
     for indexer in (each for each in model.modules() if isinstance(each, TokenIndexer)):
         indexer.in_fp8 = in_fp8
 
@@ -128,9 +126,6 @@ def _blaming_the_release() -> Iterator[None]:
 
 
 def _convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
-    from sparsemesh.hf.sparse.inputs import before_forward, masks_for_generate
-    from sparsemesh.hf.sparse.switching import switch
-
     modules = list(model.modules())
     switch(model, *decoders.values())
     fresh = {each: family for each, family in decoders.items() if family_of(each) is None}
