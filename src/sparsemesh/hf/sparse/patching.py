@@ -33,9 +33,11 @@ _STAYS = "keeps transformers' own attention, which is quadratic and takes no pac
 def survey(model: nn.Module) -> tuple[dict[nn.Module, Family], dict[nn.Module, str]]:
     """The stacks of layers whose sparse attention `patch` switches, and those where it cannot, each with the reason."""
     modules, decoders, kept = list(model.modules()), dict[nn.Module, Family](), dict[nn.Module, str]()
-    for name in sorted({name for each in modules for name in _packages(each)} & families.SINCE.keys()):
+    for name in sorted({name for each in modules for name in families.families_of(each)}):
         if Version(transformers.__version__).release < Version(since := families.SINCE[name]).release:
-            stacks = (each for each in modules if name in _packages(each) and "embed_tokens" in each._modules)
+            stacks = (
+                each for each in modules if name in families.families_of(each) and "embed_tokens" in each._modules
+            )
             kept |= dict.fromkeys(stacks, f"{name} {_STAYS}; install transformers>={since}")
             continue
         with _blaming_the_release():
@@ -97,10 +99,6 @@ def _family_named(name: str) -> Family:
     """Importing a model takes seconds, and fails under a release that lacks it. So each is imported when it is met."""
     family: Family = import_module(f"{families.__name__}.{name}").FAMILY
     return family
-
-
-def _packages(module: nn.Module) -> set[str]:
-    return {part for kind in type(module).__mro__ for part in kind.__module__.split(".")}
 
 
 def _check_quantizers(modules: list[Any]) -> None:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from sparsemesh.hf.parallel.context.batch import PLAN
 from sparsemesh.hf.parallel.context.shard import without_waiting
 from sparsemesh.hf.sparse.documents import Documents, Segment
-from sparsemesh.hf.sparse.families import SINCE
 from sparsemesh.hf.sparse.patching import family_of
 from sparsemesh.ring.plan import SequencePlan
 
@@ -16,11 +15,6 @@ from sparsemesh.ring.plan import SequencePlan
 def is_sparse(decoder: nn.Module) -> bool:
     """Whether `patch` has switched its attention."""
     return family_of(decoder) is not None
-
-
-def could_be_sparse(decoder: nn.Module) -> bool:
-    """Whether it is of a family whose attention `patch` switches."""
-    return any(SINCE.keys() & kind.__module__.split(".") for kind in type(decoder).__mro__)
 
 
 def give_documents(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -14,10 +14,10 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from sparsemesh.hf.parallel.context.families import FAMILIES, SINCE, SPARSE_FAMILIES, VISION_FAMILIES
-from sparsemesh.hf.parallel.context.indexed import could_be_sparse, is_sparse
+from sparsemesh.hf.parallel.context.indexed import is_sparse
 from sparsemesh.hf.parallel.context.mixers import can_shard, find_mixers
 from sparsemesh.hf.parallel.shards import class_before_fsdp
-from sparsemesh.hf.sparse.families import stock_class
+from sparsemesh.hf.sparse.families import families_of, stock_class
 
 _LAYERS = {"full_attention", "sliding_attention", "mlp", "moe"}
 _MIXER_LAYERS = {"linear_attention", "conv", "hybrid"}
@@ -81,7 +81,7 @@ def _obstacles(model: PreTrainedModel) -> Iterator[str]:
         yield "its head is not that of a causal language model"
     layers = set(getattr(config, "layer_types", None) or ()) - _LAYERS - (_MIXER_LAYERS if mixers else set())
     if layers and not is_sparse(text.base_model):
-        unless = " (unless sparsemesh.hf.patch comes first)" if could_be_sparse(text.base_model) else ""
+        unless = " (unless sparsemesh.hf.patch comes first)" if families_of(text.base_model) else ""
         yield f"it has layers of {' and '.join(sorted(layers))}{unless}"
     if unfit := next((each for each in mixers if not can_shard(each)), None):
         yield f"its {type(unfit).__name__} is a convolution or a recurrence over the tokens that we cannot shard"

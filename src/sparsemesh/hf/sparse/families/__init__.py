@@ -19,6 +19,11 @@ SINCE = {
 """For each, the release of transformers before which `patch` leaves its attention alone."""
 
 
+def families_of(module: object) -> set[str]:
+    """Those whose package has its class, or a base of it."""
+    return SINCE.keys() & {part for kind in type(module).__mro__ for part in kind.__module__.split(".")}
+
+
 def stock_class(kind: type) -> type:
     """The class that one of these files' stands in for. Any other is itself."""
     return kind.__bases__[-1] if kind.__module__.startswith(f"{__name__}.") else kind
