@@ -48,8 +48,7 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a transformers model, got {type(model).__name__}: load the model first")
-    if not isinstance(compile, bool):
-        raise TypeError(f"compile must be True or False, got {compile!r}")
+    check_flag("compile", compile)
     if indexer_loss is not None and (isinstance(indexer_loss, bool) or indexer_loss != 0):
         indexer_loss = positive_number("indexer_loss", indexer_loss)
     if fp8 is not None:

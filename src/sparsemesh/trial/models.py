@@ -183,7 +183,7 @@ def code_path(model: Any) -> str:
     """What runs the model's experts."""
     modules = experts_of(model)
     implementation = modules[0].config._experts_implementation
-    if implementation != "sparsemesh":
+    if implementation != NAME:
         return f"transformers {implementation}"
     fused = sum(find_gate(module) is not None for module in modules)
     path = str(path_for(model.device, model.dtype))

@@ -246,12 +246,10 @@ class ParamWrapper(_Stock):  # type: ignore[misc]
     @torch.no_grad()
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """PEFT's safe way assigns to `.data`, which leaves a DTensor's values as they were."""
-        if self._is_packed() and self.lora_A.keys() & (
-            self.active_adapters if adapter_names is None else adapter_names
-        ):
+        names = self.active_adapters if adapter_names is None else adapter_names
+        if self._is_packed() and self.lora_A.keys() & names:
             self.check_can_merge()
         if safe_merge and is_spread(self.get_base_layer()):
-            names = self.active_adapters if adapter_names is None else adapter_names
             pending = [name for name in names if name in self.lora_A and name not in self.merged_adapters]
             merged = sum(map(self.get_delta_weight, pending), self.get_param())
             if merged.isfinite().logical_not().sum().full_tensor():

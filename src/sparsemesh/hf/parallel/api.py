@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from sparsemesh.core.groups import check_mesh, process_group
 from sparsemesh.hf.experts.adapters import adopt, check_spreadable, transformers_model, wrappers_in
 from sparsemesh.hf.experts.bypass import guard
-from sparsemesh.hf.experts.forward import experts_of, spread_parameters
+from sparsemesh.hf.experts.forward import NAME, asks, experts_of, spread_parameters
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.experts.spread_unfused import check_steps
 from sparsemesh.hf.parallel.context.hooks import is_context_parallel, parallelize_context
@@ -41,8 +41,8 @@ def _spread_experts(model: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
         raise ValueError("transport='symmetric' cannot take model's experts, which run unfused; use 'collectives'")
     check_spreadable(model)
     parallel = ExpertParallel(count, group=mesh, **options)
-    model.set_experts_implementation("sparsemesh")
-    if any(module.config._experts_implementation != "sparsemesh" for module in modules):
+    model.set_experts_implementation(NAME)
+    if not all(map(asks, modules)):
         raise ValueError("model does not let its experts' implementation be set, so they cannot be spread")
     held, shards = parallel.local_experts, dict[torch.Tensor, torch.Tensor]()
     for module in modules:

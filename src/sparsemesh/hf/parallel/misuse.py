@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sparsemesh.hf.experts.forward import is_spread
+
 _REPLACED = "_sparsemesh_replaced"
 _checked: WeakSet[Optimizer] = WeakSet()
 
@@ -53,7 +55,7 @@ def _before_wrapping(parent: nn.Module, _: str, child: nn.Module | None) -> None
     ignored = getattr(parent, "parameters_to_ignore", ())
     for name, parameter in child.named_parameters():
         owner = child.get_submodule(name.rpartition(".")[0])
-        if isinstance(parameter, DTensor) and hasattr(owner, "expert_parallel") and name not in ignored:
+        if isinstance(parameter, DTensor) and is_spread(owner) and name not in ignored:
             raise ValueError(
                 "DDP takes every parameter to be the same on all ranks, and spread experts are not; "
                 "call sparsemesh.hf.fully_shard(model, mesh) instead, and give Trainer fsdp=True"

@@ -14,7 +14,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from sparsemesh.core.extras import EXTRAS
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.configs import copy_configs
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.forward import NAME, experts_of
 from sparsemesh.hf.sparse import families
 from sparsemesh.hf.sparse.family import Family
 from sparsemesh.hf.sparse.indexer import TokenIndexer
@@ -137,4 +137,4 @@ def _convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
             if isinstance(owner, GenerationMixin):
                 vars(owner)["create_masks_for_generate"] = partial(masks_for_generate, own)
             if experts_of(owner):
-                owner.set_experts_implementation("sparsemesh")
+                owner.set_experts_implementation(NAME)
