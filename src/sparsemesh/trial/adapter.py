@@ -17,7 +17,7 @@ def require_peft() -> None:
 
 
 def _attention(model: Any) -> list[str]:
-    """The decoder's projections. `patch` takes no adapter on `kv_b_proj`, which it multiplies into the queries."""
+    """The decoder's projections, but for `kv_b_proj`, which sparse attention multiplies into the queries."""
     decoder = set(model.get_decoder().modules())
     return [
         f"{path}.{name}"

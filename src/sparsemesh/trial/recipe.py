@@ -57,7 +57,7 @@ def prepare(
     if recipe.checkpointing:
         checkpoint_layers(model)
     if recipe.lora:
-        # The adapter is added in place, and the router's loss is found and pooled only on an unwrapped model.
+        # The adapter is added in place, and `Learner` finds the router's loss only on an unwrapped model.
         model = with_adapter(model, recipe.lora, in_float32=not on_mesh).get_base_model()
     return (compiled(model, is_ours) if recipe.compile else model).train()
 

@@ -183,7 +183,7 @@ def watch_loading() -> None:
     module: Any = modeling_utils
     stock, load = module.get_hf_quantizer, module.convert_and_load_state_dict_in_model
 
-    @wraps(choose)
+    @wraps(stock)
     def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *rest: Any, **named: Any) -> Any:
         if not named.get("gguf_file") and (scheme := choose(config, quantization_config)):
             return Quantizer(scheme), config, device_map
