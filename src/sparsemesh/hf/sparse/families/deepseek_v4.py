@@ -17,7 +17,7 @@ from sparsemesh.hf.sparse.attention import check_call, in_chunks, whole_lse, wit
 from sparsemesh.hf.sparse.compression import compress_documents
 from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
-from sparsemesh.hf.sparse.grouped import project_groups
+from sparsemesh.hf.sparse.grouped_linear import project_groups
 from sparsemesh.hf.sparse.indexer import Indexer, select, take
 from sparsemesh.hf.sparse.lesson import Attended, Index, learning, lesson_in
 from sparsemesh.hf.sparse.padding import Layout
