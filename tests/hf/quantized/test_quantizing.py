@@ -60,6 +60,10 @@ def test_an_expert_at_a_time_is_quantized_and_what_is_saved_loads_again(name, fo
     assert usual.most == 4 or name == "gpt-oss"  # Whose experts are stored stacked.
     expected = round_experts(stock, format, block)
     assert differences(packed_weights(model, dtype), expected) == []
+    # Packed matrices are never transposed, and some CPUs' GEMMs add up the two layouts in different orders.
+    for module in (each for each in stock.modules() if is_experts(each) and each.is_transposed):
+        for weight in map(module.get_parameter, matrix_names(module)):
+            weight.data = weight.data.mT.contiguous().mT
     assert model(TOKENS).logits.equal(stock(TOKENS).logits)
     model.save_pretrained(tmp_path / "first")
     again = load(tmp_path / "first", **options)
