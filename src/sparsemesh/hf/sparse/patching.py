@@ -14,10 +14,14 @@ from transformers import GenerationMixin, PreTrainedModel
 from sparsemesh.core.extras import EXTRAS
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.configs import copy_configs
-from sparsemesh.hf.experts.forward import experts_of
+from sparsemesh.hf.experts.forward import NAME, experts_of
 from sparsemesh.hf.sparse import families
 from sparsemesh.hf.sparse.family import Family
+from sparsemesh.hf.sparse.indexer import TokenIndexer
+from sparsemesh.hf.sparse.inputs import before_forward, masks_for_generate
 from sparsemesh.hf.sparse.packing import refuse_documents
+from sparsemesh.hf.sparse.rehearsal import rehearse
+from sparsemesh.hf.sparse.switching import switch
 
 OLDEST_TESTED, NEWEST_TESTED = "5.17.0", "5.27.1"
 """Under any other release of transformers, `patch` first tries itself on a miniature of the model."""
@@ -29,9 +33,11 @@ _STAYS = "keeps transformers' own attention, which is quadratic and takes no pac
 def survey(model: nn.Module) -> tuple[dict[nn.Module, Family], dict[nn.Module, str]]:
     """The stacks of layers whose sparse attention `patch` switches, and those where it cannot, each with the reason."""
     modules, decoders, kept = list(model.modules()), dict[nn.Module, Family](), dict[nn.Module, str]()
-    for name in sorted({name for each in modules for name in _packages(each)} & families.SINCE.keys()):
+    for name in sorted({name for each in modules for name in families.families_of(each)}):
         if Version(transformers.__version__).release < Version(since := families.SINCE[name]).release:
-            stacks = (each for each in modules if name in _packages(each) and "embed_tokens" in each._modules)
+            stacks = (
+                each for each in modules if name in families.families_of(each) and "embed_tokens" in each._modules
+            )
             kept |= dict.fromkeys(stacks, f"{name} {_STAYS}; install transformers>={since}")
             continue
         with _blaming_the_release():
@@ -57,8 +63,6 @@ def patch_attention(model: nn.Module, decoders: dict[nn.Module, Family], kept: d
     _check_quantizers(list(model.modules()))
     if transformers.__version__ not in (OLDEST_TESTED, NEWEST_TESTED):
         with _blaming_the_release():
-            from sparsemesh.hf.sparse.rehearsal import rehearse
-
             for decoder, family in decoders.items():
                 rehearse(family, decoder.config, _convert)
     _convert(model, decoders)
@@ -72,8 +76,6 @@ def check_fp8_index(model: nn.Module, decoders: dict[nn.Module, Family]) -> None
             f"fp8_index=True needs sparse attention that patch switches, and {type(model).__name__} has none: "
             "leave fp8_index out"
         )
-    from sparsemesh.hf.sparse.indexer import TokenIndexer
-
     for decoder, family in decoders.items():
         if not any(issubclass(kind, TokenIndexer) for kind in family.layers):
             raise ValueError(
@@ -84,8 +86,6 @@ def check_fp8_index(model: nn.Module, decoders: dict[nn.Module, Family]) -> None
 
 def set_fp8_index(model: nn.Module, in_fp8: bool) -> None:
     """Tell each of a patched model's indexers that can follow it."""
-    from sparsemesh.hf.sparse.indexer import TokenIndexer
-
     for indexer in (each for each in model.modules() if isinstance(each, TokenIndexer)):
         indexer.in_fp8 = in_fp8
 
@@ -99,10 +99,6 @@ def _family_named(name: str) -> Family:
     """Importing a model takes seconds, and fails under a release that lacks it. So each is imported when it is met."""
     family: Family = import_module(f"{families.__name__}.{name}").FAMILY
     return family
-
-
-def _packages(module: nn.Module) -> set[str]:
-    return {part for kind in type(module).__mro__ for part in kind.__module__.split(".")}
 
 
 def _check_quantizers(modules: list[Any]) -> None:
@@ -128,9 +124,6 @@ def _blaming_the_release() -> Iterator[None]:
 
 
 def _convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
-    from sparsemesh.hf.sparse.inputs import before_forward, masks_for_generate
-    from sparsemesh.hf.sparse.switching import switch
-
     modules = list(model.modules())
     switch(model, *decoders.values())
     fresh = {each: family for each, family in decoders.items() if family_of(each) is None}
@@ -144,4 +137,4 @@ def _convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
             if isinstance(owner, GenerationMixin):
                 vars(owner)["create_masks_for_generate"] = partial(masks_for_generate, own)
             if experts_of(owner):
-                owner.set_experts_implementation("sparsemesh")
+                owner.set_experts_implementation(NAME)

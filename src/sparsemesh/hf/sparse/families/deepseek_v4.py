@@ -17,13 +17,13 @@ from sparsemesh.hf.sparse.attention import check_call, in_chunks, whole_lse, wit
 from sparsemesh.hf.sparse.compression import compress_documents
 from sparsemesh.hf.sparse.documents import Documents
 from sparsemesh.hf.sparse.family import Family
-from sparsemesh.hf.sparse.grouped import project_groups
+from sparsemesh.hf.sparse.grouped_linear import project_groups
 from sparsemesh.hf.sparse.indexer import Indexer, select, take
 from sparsemesh.hf.sparse.lesson import Attended, Index, learning, lesson_in
 from sparsemesh.hf.sparse.padding import Layout
 from sparsemesh.hf.sparse.releases import SPARSE, cache_in
 from sparsemesh.hf.sparse.rotary import Angles
-from sparsemesh.hf.sparse.windows import Places, places_of
+from sparsemesh.hf.sparse.windows import Places, places_of, slide_cache
 from sparsemesh.selection.api import MAX_POOL
 from sparsemesh.sparse.api import sparse_attention
 
@@ -95,7 +95,7 @@ class SparseDeepseekV4Attention(stock.DeepseekV4Attention):
         if isinstance(layout, Documents):
             kv = layout.gathered(kv)
         elif cache is not None:
-            kv = cache.update(kv[:, None], kv[:, None], self.layer_idx)[0][:, 0]
+            kv = slide_cache(cache, self.layer_idx, kv[:, :, None], kv[:, :, None])[0][:, :, 0]
             layout.record(cache)
         rows, chosen = kv[:, :0] if compressor is None else compressor(hidden, masks, cache), []
         indexer, teach = getattr(compressor, "indexer", None), None
