@@ -74,11 +74,15 @@ def assert_same(ours, stock, tolerance=1e-3):
 
 
 def act_as_torchrun(device):
-    """Give a rank of ours torchrun's variables, and let accelerate shard on the CPU, which it does only on GPUs."""
-    from accelerate.state import AcceleratorState, DistributedType, PartialState
-
+    """Give a rank of ours torchrun's variables."""
     rank, size, gpu = str(dist.get_rank()), str(dist.get_world_size()), str(device.index or 0)
     os.environ.update(RANK=rank, LOCAL_RANK=gpu, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, OMP_NUM_THREADS="1")
+
+
+def _let_accelerate_shard_on_the_cpu():
+    """Without our `ParallelismConfig`, it does that only on GPUs."""
+    from accelerate.state import AcceleratorState, DistributedType, PartialState
+
     start = AcceleratorState.__init__
 
     def start_sharding(self, *arguments, fsdp_plugin=None, **options):
@@ -104,6 +108,7 @@ def _is_saved(run, folder):
 def train_sharded(folder, rank):
     """A rank's body: the FSDP2 example on stock experts, on ours, and on ours spread over the ranks."""
     act_as_torchrun(rank.device)
+    _let_accelerate_shard_on_the_cpu()
     main = load("finetune_fsdp2")["main"]
     # To tokenize the whole default text would take longer than each run.
     (text := folder / f"text{dist.get_rank()}").write_text(topics["assignment"], encoding="utf-8")

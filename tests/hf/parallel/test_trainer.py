@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from adapted import adapt, base
-from example_runs import act_as_torchrun
 from families import skeleton
 from forked import needs_fork, torchrun
 from trainer_runs import ROUTER_LOSS, assert_same, make_trainer, train, train_and_resume
@@ -33,7 +32,6 @@ def import_for_the_ranks(kind):
 
 def _on_a_rank(function, *arguments):
     dist.init_process_group("gloo")
-    act_as_torchrun(torch.device("cpu"))
     found = function(*arguments)
     dist.destroy_process_group()
     return found

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import Trainer, trainer
 
 from sparsemesh.core.arguments import whole_number
-from sparsemesh.hf.parallel.trainer.accelerator import divide_data, shard_model, without_torchs_ring
+from sparsemesh.hf.parallel.trainer.accelerator import divide_data, shard_model, shard_on_cpus, without_torchs_ring
 from sparsemesh.hf.parallel.trainer.evaluation import evaluate
 from sparsemesh.hf.parallel.trainer.losses import count_input_tokens, scaled_loss, shard_inputs
 from sparsemesh.hf.parallel.trainer.resuming import load_state
@@ -42,6 +42,7 @@ class ParallelismConfig(accelerate.ParallelismConfig):  # type: ignore[misc]
         for name in ("dp_replicate_size", "tp_size", "sp_size"):
             if getattr(self, name) > 1:
                 raise ValueError(f"{name} must be 1 here; for that, use accelerate's own ParallelismConfig")
+        _take_over()
 
     def __repr__(self) -> str:
         return f"ParallelismConfig(dp_shard_size={self.dp_shard_size}, cp_size={self.cp_size}, ep_size={self.ep_size})"
@@ -57,9 +58,9 @@ class ParallelismConfig(accelerate.ParallelismConfig):  # type: ignore[misc]
 
     def _validate_accelerator(self, accelerator: Any) -> None:
         if self.total_size > 1 and not accelerator.is_fsdp2:
-            raise ValueError("this ParallelismConfig shards with FSDP2, which accelerate runs on GPUs; give fsdp=True")
+            raise ValueError("this ParallelismConfig shards with FSDP2; give fsdp=True")
         super()._validate_accelerator(accelerator)
-        _take_over()
+        _take_over()  # A config that was unpickled has skipped `__post_init__`.
 
 
 def _wrap(owner: Any, name: str, instead: Callable[..., Any]) -> None:
@@ -70,6 +71,7 @@ def _wrap(owner: Any, name: str, instead: Callable[..., Any]) -> None:
 @cache
 def _take_over() -> None:
     """Each goes on as before under any other config."""
+    _wrap(accelerate.state.AcceleratorState, "__init__", shard_on_cpus)
     _wrap(accelerate.accelerator, "fsdp2_prepare_model", shard_model)
     _wrap(accelerate.accelerator, "prepare_data_loader", divide_data)
     _wrap(accelerate.Accelerator, "_prepare_cp", without_torchs_ring)
