@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import family_table
 import pytest
 import torch
 from doc_commands import PROGRAM, ROOT, STAND_INS, check_command, check_names, commands_in
 from doc_programs import run_program
 from markdown_it import MarkdownIt
+from sparse_models import GROUPED_MODELS, MODELS
 
 from sparsemesh.core.devices import TYPICAL_GPUS
 from sparsemesh.moe.menu import FORWARD
@@ -164,6 +166,17 @@ def test_links_lead_somewhere(page):
             assert target.exists(), address
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in (re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings), address
+
+
+def test_the_table_of_families_has_only_cells_that_a_sweep_holds():
+    table, sparse = family_table.read(), {*MODELS, *GROUPED_MODELS}
+    assert table.keys() == {*family_table.expert_rows(), *sparse}
+    assert {family for family, cells in table.items() if cells[family_table.SPARSE]} == sparse
+
+
+def test_a_cell_that_a_sweep_contradicts_is_caught():
+    with pytest.raises(AssertionError, match="make families"):
+        family_table.hold(family_table.CP, {"llama4": True})
 
 
 def test_the_tables_are_current(monkeypatch):

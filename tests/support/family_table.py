@@ -1,4 +1,4 @@
-"""The guide's table of model families. Each sweep holds a column to what it found, or under `make families` writes it."""
+"""The guide's table of model families. Each sweep holds a column to its findings, or writes it in `make families`."""
 
 import os
 import re

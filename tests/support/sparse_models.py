@@ -135,7 +135,8 @@ LATENT_MODELS = [kind for kind in MODELS if kind != "deepseek_v4"]
 
 def needs(kind):
     """The family as a parameter, which is skipped under a release in which `patch` does not take it."""
-    return pytest.param(kind, marks=pytest.mark.skipif(kind not in MODELS, reason="needs a newer transformers"))
+    is_absent = kind not in (*MODELS, *GROUPED_MODELS)
+    return pytest.param(kind, marks=pytest.mark.skipif(is_absent, reason="needs a newer transformers"))
 
 
 def build(kind, **overrides):

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
+import family_table
 import peft
 import pytest
 import torch
@@ -51,11 +52,13 @@ def _experts_results(layer, x):
     return {"out": out} | dict(zip(leaves, torch.autograd.grad(out.square().sum(), [*leaves.values()]), strict=True))
 
 
+@pytest.mark.families
 @pytest.mark.newest_only
 @pytest.mark.filterwarnings("ignore")
 def test_the_experts_of_every_family_equal_stock():
     """Each class of experts alone, since a whole model would cost ten times as much."""
-    kinds = {type(each): each for family in expert_families() for each in experts_of(skeleton(family))}
+    modules = {family: experts_of(skeleton(family)) for family in expert_families()}
+    kinds = {type(each): each for some in modules.values() for each in some}
     layouts = set()
     for experts in filter(find_gate, kinds.values()):
         for each in experts.to_empty(device="cpu").parameters():
@@ -72,6 +75,8 @@ def test_the_experts_of_every_family_equal_stock():
         layouts.add((experts.has_gate, experts.is_transposed, experts.has_bias))
     assert len(kinds) > 40
     assert {(True, False, False), (True, True, True), (False, False, False)} <= layouts
+    verdicts = {family: bool(some) and (all(map(find_gate, some)) or "unfused") for family, some in modules.items()}
+    family_table.hold(family_table.FUSED, verdicts)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_the_reference_counts_the_moe_families_and_names_each_that_is_refused():
             (indexed if has_indexer else refused).add(family)
         else:
             taken.add(family)
-    page = " ".join((Path(__file__).parents[3] / "docs/reference/transformers.md").read_text().split())
+    page = " ".join((Path(__file__).parents[3] / "docs/reference/mesh.md").read_text().split())
     assert f"{len(taken | refused | indexed)} MoE language models, of which {len(indexed)} have an indexer" in page
     assert f"takes {len(taken)} of the other {len(taken | refused)}" in page
     table = page.partition("| MoE family |")[2].partition("| Refused |")[0]

@@ -146,7 +146,8 @@ def test_every_other_family_with_experts_is_refused():
 )
 def test_every_listed_vision_language_model_is_right_on_text_and_with_positions_of_several_axes(families):
     cases = {family: (family, SETTINGS.get(family, {}) | {"causal": False}) for family in families}
-    assert not _faults(verdicts := _sweep(cases), cases)
+    verdicts = _sweep(cases)
+    assert not _faults(verdicts, cases)
     _hold_the_guide(verdicts)
 
 

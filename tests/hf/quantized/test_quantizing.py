@@ -1,5 +1,6 @@
 """`ExpertsQuantConfig`, against `quantize` on what `from_pretrained` gives."""
 
+import family_table
 import pytest
 import torch
 from adapted import TOKENS
@@ -105,6 +106,7 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path):
 
 
 @pytest.mark.newest_only
+@pytest.mark.families
 @pytest.mark.parametrize("family", expert_families())
 @torch.no_grad()
 def test_every_family_is_right_or_refused_by_name(family, tmp_path):
@@ -117,11 +119,13 @@ def test_every_family_is_right_or_refused_by_name(family, tmp_path):
     if not modules or not all(map(find_gate, modules)) or family == "diffusion_gemma":
         with pytest.raises(ValueError, match=r"has no experts|that the fused experts lack|model ties"):
             type(source).from_pretrained(tmp_path / "plain", **options)
+        family_table.hold(family_table.QUANTIZED, {family: False})
         return
     model, report = type(source).from_pretrained(tmp_path / "plain", **options, output_loading_info=True)
     expected = round_experts(source, format)
     assert differences(packed_weights(model, torch.float32), expected) == []
     assert not any(report.values())
+    family_table.hold(family_table.QUANTIZED, {family: True})
     if family not in ODD:
         return
     model.save_pretrained(tmp_path / "packed")

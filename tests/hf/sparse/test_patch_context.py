@@ -1,5 +1,6 @@
 """Patched models across `cp`, against stock transformers on one device."""
 
+import family_table
 import pytest
 import torch.distributed as dist
 from context_steps import TOLERANCE, across, batches, for_training, largest_error, on_one_device
@@ -28,6 +29,7 @@ def _rank(cases):
     return errors
 
 
+@pytest.mark.families
 def test_every_family_gives_one_devices_loss_and_gradients():
     models = {kind: for_training(build(kind)) for kind in (*MODELS, *GROUPED_MODELS)}
     # Stock's Kolibri selects wrongly with padding on the right. test_patch_grouped.py holds ours to unpadded rows.
@@ -36,3 +38,5 @@ def test_every_family_gives_one_devices_loss_and_gradients():
     errors = torchrun(3, _rank, {kind: (hf.patch(model), expected[kind]) for kind, model in models.items()})[0]
     assert {kind for kind, _ in errors} == set(models)
     assert not {case: error for case, error in errors.items() if not error[0] <= TOLERANCE}
+    for column in (family_table.SPARSE, family_table.CP):
+        family_table.hold(column, dict.fromkeys(models, True))
