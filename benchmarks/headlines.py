@@ -50,8 +50,8 @@ def _best(file: str, title: str) -> list[Cells]:
     return [Cells(file, title, "best peer / ours")]
 
 
-def _sparse(rows: str, *files: str, title: str = "", column: str = "its time over ours") -> list[Cells]:
-    return [Cells(file, title, column, rows) for file in files]
+def _sparse(rows: str, *files: str) -> list[Cells]:
+    return [Cells(file, "", "its time over ours", rows) for file in files]
 
 
 _KERNELS = {
@@ -72,7 +72,7 @@ _KERNELS = {
         _best("fp8-forward-h200.json", "in fp8 .*against")
     ),
     ("MXFP4 with FP8 activations", "fp8-activations", "Humming"): _best("fp8-forward-h200.json", "in mxfp4 .*against"),
-    ("Exact top-k", "top-k-selection", "CUB, FlashInfer"): [
+    ("Exact top-k", "top-k-selection", "CUB; in the best row FlashInfer, from another run"): [
         Cells("select-h100.json", "^select_topk, median", "best exact peer over ours")
     ],
     ("The same on our portable kernels", "top-k-selection", "`torch.topk`"): [
@@ -83,9 +83,10 @@ _KERNELS = {
     ("Grouped-query sparse attention", "sparse-attention", "FlexAttention"): (
         _sparse("FlexAttention, forward", "grouped-h200.json", "grouped-kolibri-h200.json")
     ),
-    ("A sparse model's attention layer, training", "sparse-attention", "transformers"): (
-        _sparse("sparsemesh", "sparse-layers-h200.json", column="stock's time over ours")
-    ),
+    ("A sparse model's attention layer, training", "sparse-attention", "transformers"): [
+        Cells(file, "attention layer", "stock's time over ours", "-layer, sparsemesh")
+        for file in ("sparse-h100.json", "sparse-layers-h200.json")
+    ],
     ("Ring attention: the slowest of 8 ranks", "ring-attention", "An eighth of one call of torch's attention"): [
         Cells("ring-h100.json", "schedule", "share of the peer's rate", ", forward\\+backward")
     ],
@@ -134,7 +135,8 @@ def _kernels() -> str:
         lost = [row for row, ratio in ratios.items() if ratio < 1]
         named = f"All {len(lost)}" if len(lost) == len(ratios) else _named(lost) or "None"
         link = f"[{name}](docs/benchmarks.md#{heading})"
-        rows.append([link, peers, " to ".join(ends), named, _gpu(columns[0].file)])
+        gpus = dict.fromkeys(_gpu(each.file) for each in columns)
+        rows.append([link, peers, " to ".join(ends), named, ", ".join(gpus)])
     title = "**Measured**, from the worst row to the best. Under 1, we lose"
     return Table(title, rows).markdown().replace("---:", "---")
 
