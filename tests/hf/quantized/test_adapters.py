@@ -1,6 +1,8 @@
 """LoRA on packed experts, against PEFT's own path on the values that they stand for."""
 
 import os
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -97,6 +99,21 @@ def test_an_adapter_on_offloaded_experts_is_refused_with_a_cure_that_works(tmp_p
         adapt(packed(**options))(TOKENS)
     first = {"target_parameters": ["layers.0.mlp.experts.down_proj"]}
     assert adapt(packed(**options), **first)(TOKENS).logits.equal(adapt(packed(), **first)(TOKENS).logits)
+
+
+@pytest.mark.parametrize("add", [peft.PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)])
+@pytest.mark.parametrize("stored_as", [plain, checkpoint])
+def test_an_adapter_is_not_loaded_onto_layers_on_disk_and_the_checkpoint_stays(stored_as, add, tmp_path, monkeypatch):
+    """gpt-oss's tensors are read from its own files, which PEFT would then write over, given a relative path."""
+    monkeypatch.chdir(tmp_path)
+    before = stored(shutil.copytree(stored_as("gpt-oss"), Path("model")))
+    adapt(load(Path("model")), target_modules=["q_proj"], target_parameters=None).save_pretrained("adapter")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    model = load(Path("model"), device_map=places | {"model.layers.1": "disk"}, offload_folder="spare")
+    with pytest.raises(ValueError, match="keeps layers on disk"):
+        add(model, "adapter")
+    assert differences(stored(Path("model")), before) == []
+    add(load(Path("model"), device_map=places | {"model.layers.1": "cpu"}), "adapter")
 
 
 def _trained(model, folder):

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from sparsemesh.hf.experts.factors import cannot_spread, cannot_unpack, stay_whole, warn_of_merging
 from sparsemesh.hf.experts.forward import asks, is_experts, is_spread
 from sparsemesh.hf.experts.meta_factors import note_loaded, watch_if_empty
+from sparsemesh.hf.experts.offloaded import refuse_on_disk, watch_if_dispatched
 from sparsemesh.hf.experts.packed import has_packed, packings
 
 PEFT_RELEASE = "0.22"
@@ -27,6 +28,7 @@ def watch_adapters() -> None:
 def _before_registering(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
+    watch_if_dispatched(child)
     if watch_if_empty(child) and not other_release():
         from sparsemesh.hf.experts.peft_layer import guard_hotswap
 
@@ -147,6 +149,7 @@ def _wrap_load_adapter() -> None:
 
     @wraps(stock)
     def load_adapter(model: Any, peft_model_id: Any = None, adapter_name: Any = None, *rest: Any, **named: Any) -> Any:
+        refuse_on_disk(model)
         spread = any(map(is_spread, model.modules()))
         is_swap = named.get("hotswap") is True or getattr(model, "_hotswap_enabled", False)
         if spread and is_swap and wrappers_in(model):
