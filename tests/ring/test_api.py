@@ -94,6 +94,31 @@ def test_two_rings_of_a_mesh_with_a_scale_and_checkpointing(monkeypatch):
     assert len(set(_on(6, program).returns)) == 2
 
 
+def test_a_blocks_gradients_are_accurate_where_the_logits_are_in_the_thousands():
+    """As in pretrained Granite's first layer. All keys share a large part, which cancels in the gradient of q."""
+    torch.manual_seed(0)
+    shared = 12 * torch.randn(1, 1, 2, 64)
+    q, k, v, upstream = (torch.randn(1, 48, 2, 64) for _ in range(4))
+    q, k = 4 * shared + q / 8, shared + k / 4
+
+    def gradient(attend, *inputs):
+        leaves = [each.clone().requires_grad_() for each in inputs[:3]]
+        return torch.autograd.grad(attend(*leaves), leaves[0], inputs[3])[0]
+
+    def plain(q, k, v):
+        scores = (q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 8).masked_fill(torch.ones(48, 48).triu(1) > 0, -torch.inf)
+        return (scores.softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
+
+    def program():
+        plan = SequencePlan(48)
+        shards = (plan.shard(each, 1) for each in (q, k, v, upstream))
+        return plan.unshard(gradient(lambda *qkv: ring_attention(*qkv, plan, causal=True), *shards), 1)
+
+    exact = gradient(plain, *(each.double() for each in (q, k, v, upstream)))
+    ours, theirs = _on(1, program).returns[0], gradient(plain, q, k, v, upstream)
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
 def test_autocast_what_is_kept_and_no_second_derivative():
     def program():
         plan, x = SequencePlan(8), _x(requires_grad=True)

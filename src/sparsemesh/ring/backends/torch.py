@@ -17,7 +17,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(*q.shape[:4], v.shape[4]), q.new_empty(*q.shape[:4], 1)
     for rows, keys, scores in _scores(q, k, problem):
         lse[rows] = scores.logsumexp(-1, keepdim=True)
-        out[rows] = scores.sub_(lse[rows]).exp_() @ v[keys]
+        # A large `lse` is rounded coarsely. Rows that do not sum to 1 would spoil the cancellation in backward.
+        out[rows] = scores.softmax(-1) @ v[keys]
     return _ungrouped(out, problem), lse.flatten(1, 2).squeeze(-1)
 
 
