@@ -1,6 +1,7 @@
 """Short runs of `Trainer` and `SFTTrainer`, on one device and on a mesh, for ranks on gloo and on a GPU."""
 
 import os
+import shutil
 from unittest import mock
 
 import pytest
@@ -63,8 +64,14 @@ def train_and_resume(kind, folder, **options):
     """On four ranks. Yields each run's name and log, as it ends."""
     yield "trained", train(kind, str(folder / "trained"), FIRST, **options)
     dist.barrier()
-    checkpoint = folder / "trained" / f"checkpoint-{STEPS - 1}"
-    yield "resumed", train(kind, str(folder / "resumed"), SECOND, resume=str(checkpoint), **options)
+    if dist.get_rank() == 0:  # As two kills would leave it: before the trainer's state is written, and within it.
+        for step in (STEPS - 1, STEPS, 10):
+            source = folder / "trained" / f"checkpoint-{min(step, STEPS)}"
+            shutil.copytree(source, folder / "resumed" / f"checkpoint-{step}")
+        (folder / "resumed" / f"checkpoint-{STEPS}" / "trainer_state.json").unlink()
+        (folder / "resumed" / "checkpoint-10" / "trainer_state.json").write_text('{"best_global_step": ')
+    dist.barrier()
+    yield "resumed", train(kind, str(folder / "resumed"), SECOND, resume=True, **options)
 
 
 def assert_same(found, expected, folder, stock):

@@ -1,6 +1,7 @@
 """`Trainer` and TRL's `SFTTrainer` on dp, ep and cp at once, against one device with all the ranks' batches."""
 
 import importlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -207,6 +208,12 @@ def _refusals(folder):
         train("Trainer", folder, split, base().to("meta"))
     with pytest.raises(ValueError, match=r'cpu_ram_efficient_loading does not work.*device_map="meta"'):
         train("Trainer", folder, split, fsdp_config={"cpu_ram_efficient_loading": True})
+    with pytest.raises(ValueError, match="has no whole checkpoint"):
+        train("Trainer", folder, split, resume=True)
+    (alone := Path(folder, f"alone-{dist.get_rank()}")).mkdir()
+    (alone / "optimizer.pt").touch()
+    with pytest.raises(ValueError, match="saved without fsdp=True"):
+        train("Trainer", folder, split, resume=str(alone))
     with pytest.raises(ValueError, match="there are 2 ranks"):
         make_trainer("Trainer", folder, {"dp_shard_size": 2, "cp_size": 2})
 

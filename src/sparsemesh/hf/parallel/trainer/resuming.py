@@ -1,13 +1,17 @@
 """Resuming from whatever checkpoint one device could go on from. Of a whole state, only rank 0 is given anything."""
 
+import json
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict
+from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
+from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import wrappers_in
 from sparsemesh.hf.parallel.trainer.accelerator import is_ours
 
@@ -36,6 +40,38 @@ def _set_optimizer(stock: Callable[..., Any], model: nn.Module, optimizer: Any, 
         for name in (name for group in stored["param_groups"] for name in group["params"]):
             states[name] = {key: _shaped_like(factors.get(name), each) for key, each in states.get(name, {}).items()}
     return stock(model, optimizer, stored, **options)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """Trainer writes in place, and its own state last."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, json.JSONDecodeError):
+        return False
+    return True
+
+
+def _newest_whole(folder: Path) -> Path:
+    steps = (each.name.removeprefix("checkpoint-") for each in folder.glob("checkpoint-*"))
+    for step in sorted(filter(str.isdecimal, steps), key=int, reverse=True):
+        checkpoint = folder / f"checkpoint-{step}"
+        if _is_whole(checkpoint):
+            return checkpoint
+        warn_once(f"{checkpoint} is passed over, since its run stopped while it was being written")
+    raise ValueError(f"resume_from_checkpoint is True, and {folder} has no whole checkpoint; leave it out")
+
+
+def train(stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *rest: Any, **named: Any) -> Any:
+    """Trainer would take the newest checkpoint even if it is unfinished, as after a kill."""
+    if resume_from_checkpoint and is_ours(trainer.accelerator):
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = str(_newest_whole(Path(trainer.args.output_dir)))
+        if trainer.is_fsdp_enabled and Path(resume_from_checkpoint, OPTIMIZER_NAME).exists():
+            raise ValueError(
+                f"resume_from_checkpoint: {resume_from_checkpoint} was saved without fsdp=True, and its optimizer's "
+                "state does not load with it; resume it as it was trained, or start a new run from its weights"
+            )
+    return stock(trainer, resume_from_checkpoint, *rest, **named)
 
 
 def load_state(stock: Callable[..., Any], plugin: Any, accelerator: Any, *rest: Any, **named: Any) -> Any:
