@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from families import skeleton
+from sparse_models import build
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -128,6 +129,21 @@ def test_a_split_that_cannot_be_simulated_is_left_out_and_the_others_are_ranked(
     (reason,) = result["left_out"]
     assert reason.startswith("dp 1 x ep 2")
     assert "must choose with topk" in reason
+
+
+def test_sparse_attention_is_planned_patched_in_linear_memory_and_across_cp(tmp_path):
+    build("deepseek_v32", num_hidden_layers=1, first_k_dense_replace=0).config.save_pretrained(tmp_path)
+    result = json.loads(plan("--model", tmp_path, "--ranks", 2, "--seq-len", 2**16, "--ep", 1, "--json").stdout)
+    assert sorted(row["cp"] for row in result["splits"]) == [1, 2]
+    assert max(row["peak_bytes"] for row in result["splits"]) < 2**32  # One byte for each pair of tokens.
+
+
+def test_a_router_that_looks_its_experts_up_is_taken_to_be_even(tmp_path):
+    """At this vocabulary its table is too large to keep values, and without a checkpoint they are all 0."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention"] * 2, "mlp_layer_types": ["hash_moe", "moe"]}
+    AutoConfig.for_model("deepseek_v4", **layers).save_pretrained(tmp_path)
+    result = json.loads(plan("--model", tmp_path, "--ranks", 2, "--seq-len", 64, "--ep", 2, "--json").stdout)
+    assert (len(result["splits"]), result["left_out"]) == (1, [])
 
 
 def test_a_model_that_keeps_its_routers_in_float32(tmp_path):

@@ -73,7 +73,7 @@ def test_a_router_gets_the_routing_that_was_assumed():
 
     result = simulate(program, "h100-8", ranks=4, values=False, routing=[5, 2, 1, 0])
     assert result.returns == pytest.approx([10000, 4000, 2000, 0], rel=0.05)
-    assert result.notes == ["for the best 1 of 4, it assumed routing by the given weights"]
+    assert result.notes == ["where topk chose 1 of 4, it assumed routing by the given weights"]
     assert simulate(program, "h100-8", ranks=4, values=False).returns == pytest.approx([4000] * 4, rel=0.05)
     with pytest.raises(ValueError, match="routing has 3 weights, and the program chose among 4"):
         simulate(program, "h100-8", ranks=4, values=False, routing=[5, 2, 1])

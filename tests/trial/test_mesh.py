@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401  Once, for all the forks.
 from forked import fork_children, needs_fork, torchrun
+from sparse_models import build
 from typer.testing import CliRunner
 
 from sparsemesh import ExpertParallel, hf
@@ -86,6 +87,15 @@ def test_it_starts_its_own_ranks_and_fails_on_a_planted_fault(monkeypatch, plant
     assert (status, "does not follow" in error) == (bool(plant), bool(plant)), out + error
     assert f"Gradients:  {'DIFFERENT' if plant else 'the same'}" in out
     assert furthest in out.partition("the furthest is")[2].splitlines()[0]
+
+
+@needs_fork
+def test_a_sparse_attention_model_runs_patched_against_stock(monkeypatch, tmp_path):
+    fork_children(monkeypatch)
+    build("deepseek_v32", vocab_size=256).save_pretrained(tmp_path)
+    status, out, error = trial("--model", tmp_path, "--cp", 2, "--seq-len", 48, "--steps", 1, "--json")
+    assert status == 0, out + error
+    assert ["with sparse attention" in run["code_path"] for run in json.loads(out)["runs"].values()] == [False, True]
 
 
 @needs_fork

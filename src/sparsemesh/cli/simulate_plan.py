@@ -58,7 +58,7 @@ def plan(
         from sparsemesh.sim.planner.search import USABLE, find_splits, rank_splits
         from sparsemesh.sim.planner.step import HOST_SECONDS, Recipe
         from sparsemesh.trial.adapter import require_peft
-        from sparsemesh.trial.models import causal_skeleton
+        from sparsemesh.trial.models import causal_skeleton, with_our_attention
         from sparsemesh.trial.packed import check_format
 
         check_format(quantize)
@@ -67,7 +67,7 @@ def plan(
         if host_us is not None and math.isnan(host_us):
             raise ValueError("--host-us must be a number of microseconds; got nan")
         host = HOST_SECONDS if host_us is None else host_us / 1e6
-        shell = causal_skeleton(model)
+        shell = with_our_attention(causal_skeleton(model))
         recipe = Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host, lora, quantize)
         splits, left_out = find_splits(shell, ranks, recipe, ep, cp)
     gc.freeze()  # Each simulation collects its garbage, and need not walk through the libraries for it.

@@ -26,6 +26,7 @@ from sparsemesh.hf.experts.forward import NAME, experts_of
 from sparsemesh.hf.experts.gates import find_gate
 from sparsemesh.hf.parallel.streaming import check_files
 from sparsemesh.hf.quantized.config import ExpertsQuantConfig
+from sparsemesh.hf.sparse.patching import family_of, patch_attention, survey
 from sparsemesh.trial.packed import fill_packed, rounded_normal, stored_format
 
 SAME_LOSS = 0.01
@@ -127,6 +128,12 @@ def causal_skeleton(name: str) -> Any:
     return skeleton(name, with_head=True)
 
 
+def with_our_attention(model: Any) -> Any:
+    """Switch its sparse attention, if it has any, as the guide has users do."""
+    patch_attention(model, *survey(model))
+    return model
+
+
 def outline(name: str) -> Any:
     """The skeleton of a model that can be trained. Refuses any other before anything large is fetched."""
     model = causal_skeleton(name)
@@ -180,7 +187,11 @@ def load_packed(name: str, device: torch.device, dtype: torch.dtype, format: str
 
 
 def code_path(model: Any) -> str:
-    """What runs the model's experts."""
+    """What runs the model's experts, and its attention if that is ours."""
+    return _experts_path(model) + ", with sparse attention" * any(map(family_of, model.modules()))
+
+
+def _experts_path(model: Any) -> str:
     modules = experts_of(model)
     implementation = modules[0].config._experts_implementation
     if implementation != NAME:

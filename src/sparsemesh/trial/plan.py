@@ -11,7 +11,7 @@ from sparsemesh.core.devices import host_memory
 from sparsemesh.hf.parallel.sharding import check_packed_shards
 from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.trial.adapter import require_peft
-from sparsemesh.trial.models import GRANITE, TINY, TINY_QWEN, is_built_in, outline
+from sparsemesh.trial.models import GRANITE, TINY, TINY_QWEN, is_built_in, outline, with_our_attention
 from sparsemesh.trial.packed import check_format, shapes_of, stored_format
 from sparsemesh.trial.recipe import Recipe
 from sparsemesh.trial.split import Split
@@ -130,7 +130,7 @@ def make_plan(
         require_peft()
     model = model or (TINY_QWEN if split else GRANITE if on_gpu else TINY)
     content = default_text() if text is None else read_text(text)
-    shell = outline(model)
+    shell = with_our_attention(outline(model))
     recipe = _settle(recipe, model, shell, split)
     tokens, unit = tokenize(model, content, shell.get_input_embeddings().num_embeddings)
     stock, ours, learning = _bytes(shell, recipe, weights)

@@ -11,7 +11,7 @@ from sparsemesh.hf.compiled.layers import compile_layers
 from sparsemesh.hf.experts.adapters import wrappers_in
 from sparsemesh.hf.experts.forward import NAME
 from sparsemesh.trial.adapter import with_adapter
-from sparsemesh.trial.models import load_model, load_packed
+from sparsemesh.trial.models import load_model, load_packed, with_our_attention
 from sparsemesh.trial.packed import unpack
 
 
@@ -54,6 +54,8 @@ def prepare(
         model = load_packed(name, device, dtype, recipe.format)
         if not is_ours:
             unpack(model)
+    if is_ours:
+        with_our_attention(model)
     if recipe.checkpointing:
         checkpoint_layers(model)
     if recipe.lora:

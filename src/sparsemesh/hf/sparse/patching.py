@@ -64,8 +64,8 @@ def patch_attention(model: nn.Module, decoders: dict[nn.Module, Family], kept: d
     if transformers.__version__ not in (OLDEST_TESTED, NEWEST_TESTED):
         with _blaming_the_release():
             for decoder, family in decoders.items():
-                rehearse(family, decoder.config, _convert)
-    _convert(model, decoders)
+                rehearse(family, decoder.config, convert)
+    convert(model, decoders)
     return True
 
 
@@ -123,7 +123,8 @@ def _blaming_the_release() -> Iterator[None]:
         ) from error
 
 
-def _convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
+def convert(model: nn.Module, decoders: dict[nn.Module, Family]) -> None:
+    """The switch itself, with none of `patch_attention`'s checks."""
     modules = list(model.modules())
     switch(model, *decoders.values())
     fresh = {each: family for each, family in decoders.items() if family_of(each) is None}

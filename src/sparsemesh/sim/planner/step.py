@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from sparsemesh.hf.parallel.spreading import spread
+from sparsemesh.hf.sparse.patching import convert, survey
 from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.moe.quantized.weight import QuantizedWeight
 from sparsemesh.sim.api import run_job
@@ -78,10 +80,25 @@ def _make_model(config: Any, dtype: torch.dtype, format: str | None) -> Any:
         return head_for(config).from_config(config, dtype=dtype, experts_implementation="sparsemesh")
 
 
+def _choose_by_topk(router: Any, _: object, out: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    logits, weights, indices = out
+    return logits, weights, logits.topk(indices.shape[-1]).indices
+
+
+def _as_users_run_it(model: Any) -> Any:
+    """The checks of `patch` need values, so they are for the skeleton outside."""
+    if decoders := survey(model)[0]:
+        convert(model, decoders)
+    # DeepSeek-V4's first layers look their experts up in a table, which is empty without its checkpoint.
+    for router in (each for each in model.modules() if hasattr(each, "tid2eid")):
+        router.register_forward_hook(_choose_by_topk)
+    return model
+
+
 def make_learner(config: Any, split: Split, recipe: Recipe) -> Learner:
     """On a simulated rank. One device alone has no FSDP2, as in the trial, unless it has weights to cast."""
     dtype = torch.float32 if recipe.master_weights else torch.bfloat16
-    model = _make_model(copy.deepcopy(config), dtype, recipe.format).train()
+    model = _as_users_run_it(_make_model(copy.deepcopy(config), dtype, recipe.format)).train()
     mesh = split.mesh("cuda") if split.ranks > 1 or recipe.master_weights else None
     if recipe.checkpointing:
         checkpoint_layers(model)

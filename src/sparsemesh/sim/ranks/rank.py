@@ -150,7 +150,7 @@ class Rank(Task):
 
     def draw(self, tokens: int, experts: int, top_k: int) -> Tensor:
         """The experts that its tokens are assumed to choose."""
-        self.job.note(f"for the best {top_k} of {experts}, it assumed {self.job.routing.describe(experts)}")
+        self.job.note(f"where topk chose {top_k} of {experts}, it assumed {self.job.routing.describe(experts)}")
         return self.job.routing.draw(tokens, experts, top_k, self.number)
 
 
