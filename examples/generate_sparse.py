@@ -1,4 +1,4 @@
-"""Generate with a DeepSeek-V3.2 or GLM-5 model on sparse attention: each token attends to its best few keys only.
+"""Generate with a sparse-attention model, such as DeepSeek-V3.2: each token attends to its best few keys only.
 
     python examples/generate_sparse.py [--model NAME_OR_DIR] [--prompt TEXT]
 
@@ -44,8 +44,7 @@ def main(arguments: list[str] | None = None) -> list[int]:
     length = prompt["input_ids"].shape[1]
     tokens = model.generate(**prompt, max_new_tokens=options.new_tokens, do_sample=False)[0, length:].tolist()
 
-    keys = model.config.get_text_config().index_topk
-    print(f"{len(tokens)} tokens after a prompt of {length}. Each attended to at most {keys} selected keys.")
+    print(f"{len(tokens)} tokens after a prompt of {length}:")
     print(repr(tokenizer.decode(tokens)))
     return tokens
 

@@ -87,7 +87,7 @@ def _warn_of(theirs: str | None, model_type: str) -> None:
     if theirs == "LigerExperts":
         warn_once(_LIGER)
     elif theirs is None:
-        warn_once(f"this {model_type} model has no experts, so nothing in it is fused")
+        warn_once(f"this {model_type} model has no experts, so nothing is fused")
     elif "mxfp4" in theirs.lower():
         warn_once(f"transformers has packed these experts in MXFP4, so nothing is fused; {_AT_LOAD.format('mxfp4')}")
     else:

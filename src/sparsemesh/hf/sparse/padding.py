@@ -12,7 +12,8 @@ from sparsemesh.hf.sparse.documents import Documents
 _RECORD = "_sparsemesh_padded_sides"
 _MISFIT = (
     "attention_mask must cover the cached tokens, as it did before, and the new ones, with one unbroken run of ones "
-    "in each row: sparse attention cannot skip holes, so pad on the left to generate. With prompt tuning, which puts "
+    "in each row: sparse attention cannot skip holes, so pad on the left to generate. If a prompt holds the pad "
+    "token, give generate the mask, or it takes that token for a hole. With prompt tuning, which puts "
     "its prompt before the padding, instead train padded on the right, and generate without padding"
 )
 
