@@ -39,17 +39,22 @@ def in_own_dtype(model: nn.Module, name: str, value: Tensor) -> Tensor:
     return value
 
 
-@contextmanager
-def casting(model: nn.Module, dtype_plan: dict[str, torch.dtype]) -> Iterator[None]:
-    """Meanwhile the loader gives each tensor the dtype that it would get from a checkpoint that is not quantized."""
-    # The dequantizers round to the dtype of the empty tensor, and do not know of those that stay in float32.
+def _widen(model: nn.Module, dtype_plan: dict[str, torch.dtype]) -> None:
+    """The dequantizers round to the dtype of the empty tensor, and do not know of those that stay in float32."""
+    tensors = model.state_dict(keep_vars=True)
     for glob, dtype in dtype_plan.items():
         is_planned = core_model_loading.build_glob_alternation([glob])[0].search
-        for name, own in model.state_dict(keep_vars=True).items():
+        for name, own in tensors.items():
             if is_planned(name) and own.is_floating_point():
                 path, _, leaf = name.rpartition(".")
                 wide = nn.Parameter(own.to(dtype)) if isinstance(own, nn.Parameter) else own.to(dtype)
                 setattr(model.get_submodule(path), leaf, wide)
+
+
+@contextmanager
+def casting(model: nn.Module, dtype_plan: dict[str, torch.dtype]) -> Iterator[None]:
+    """Meanwhile the loader gives each tensor the dtype that it would get from a checkpoint that is not quantized."""
+    _widen(model, dtype_plan)
     stock = core_model_loading.set_param_for_module
 
     def put(whose: Any, name: str, value: Tensor, *rest: Any) -> None:
