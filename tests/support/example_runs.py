@@ -81,17 +81,15 @@ def act_as_torchrun(device):
 
 def _let_accelerate_shard_on_the_cpu():
     """Without our `ParallelismConfig`, it does that only on GPUs."""
-    from accelerate.state import AcceleratorState, DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+
+    from sparsemesh.hf.parallel.trainer.accelerator import keep_plugin
 
     start = AcceleratorState.__init__
 
     def start_sharding(self, *arguments, fsdp_plugin=None, **options):
         start(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin and self.distributed_type == DistributedType.MULTI_CPU:
-            self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            self.fsdp_plugin = fsdp_plugin
-            if self.mixed_precision != "no":
-                fsdp_plugin.set_mixed_precision(self.mixed_precision)
+        keep_plugin(self, fsdp_plugin)
 
     AcceleratorState.__init__ = start_sharding
 

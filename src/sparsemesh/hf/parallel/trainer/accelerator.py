@@ -43,15 +43,21 @@ def this_reader(accelerator: Any) -> int:
     return reader_of(accelerator.process_index, config.cp_size, config.ep_size)
 
 
-def shard_on_cpus(stock: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:
-    """Accelerate drops its FSDP plugin on CPU ranks. FSDP2 runs there, so a job can be tried without GPUs."""
-    stock(state, *arguments, **options)
-    plugin, kinds = options.get("fsdp_plugin"), accelerate.DistributedType
-    if plugin and state.distributed_type == kinds.MULTI_CPU and is_ours(state):
+def keep_plugin(state: Any, plugin: Any) -> None:
+    """Accelerate drops its FSDP plugin on CPU ranks. Give it to the state, as accelerate does on GPUs."""
+    kinds = accelerate.DistributedType
+    if plugin and state.distributed_type == kinds.MULTI_CPU:
         state.distributed_type = accelerate.PartialState().distributed_type = kinds.FSDP
         state.fsdp_plugin = plugin
         if state.mixed_precision != "no":
             plugin.set_mixed_precision(state.mixed_precision)
+
+
+def shard_on_cpus(stock: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:
+    """FSDP2 runs there too, so a job can be tried without GPUs."""
+    stock(state, *arguments, **options)
+    if (plugin := options.get("fsdp_plugin")) and is_ours(state):
+        keep_plugin(state, plugin)
 
 
 def divide_data(stock: Callable[..., Any], *arguments: Any, process_index: int, **options: Any) -> Any:
