@@ -23,7 +23,7 @@ from shipped import (
     unpacked,
     write,
 )
-from sparse_models import GROUPED_MODELS, build
+from sparse_models import GROUPED_MODELS, build, needs
 from transformers import AutoConfig, AutoModel, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -126,7 +126,7 @@ def test_dequantizing_casts_what_is_not_quantized_as_any_loading_does(kind, dtyp
     assert differences(model.state_dict(), load(tmp_path, dtype=dtype).state_dict()) == []
 
 
-@pytest.mark.parametrize("kind", {"qwen4_exp"}.intersection(GROUPED_MODELS))
+@pytest.mark.parametrize("kind", [needs("qwen4_exp")])
 def test_dequantizing_refuses_to_pass_over_the_scales_of_a_linear_layer(kind, tmp_path):
     build(kind).save_pretrained(tmp_path)
     convert = block_fp8(torch.float32, pattern=r"block_inject_weight\.weight$")

@@ -6,7 +6,6 @@ from itertools import pairwise
 import pytest
 import torch
 from sparse_models import (
-    GROUPED_MODELS,
     LATENT,
     LENGTH,
     MODELS,
@@ -76,7 +75,7 @@ def test_a_sequence_in_pieces_matches_stock_on_the_whole(kind, static, left, mon
     assert_close(found[mask.bool()], stock(ids, attention_mask=mask).logits[mask.bool()])
 
 
-@pytest.mark.parametrize("kind", sorted({"deepseek_v4", "dots3_note", "kolibri1_1"} & {*MODELS, *GROUPED_MODELS}))
+@pytest.mark.parametrize("kind", [needs("deepseek_v4"), needs("dots3_note"), needs("kolibri1_1")])
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 def test_a_window_of_one_token_sees_no_cached_one(kind, static):
     (stock, ours), (ids, mask) = pair(kind, sliding_window=1), batch((0, 3), length=12)
