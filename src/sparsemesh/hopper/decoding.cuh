@@ -13,6 +13,9 @@
 using Pairs = u32[4];
 using Factors = const u32 (&)[2];  // of a word's first two pairs, and of its last two
 
+// Of bits that are no NaN. A shift would take the unit of `pick_bytes`, where a multiplication by 1 takes another.
+inline u32 upper_half(u32 bits) { return multiply_pairs(twice(bits, 1), 0x3f803f80); }
+
 struct Fp8 {
   static constexpr int BITS = 8;
   static constexpr float GAIN = 1;
@@ -88,9 +91,6 @@ struct Nf4 : FourBits {
     constexpr float UNDO = 0x1p101f / STRETCH;  // 2^133 / GAIN
     return Bfloat16::pack(low * UNDO, high * UNDO);
   }
-
-  // Of bits that are no NaN. A shift would take the lookups' unit, where a multiplication by 1 takes another.
-  static u32 upper_half(u32 bits) { return multiply_pairs(twice(bits, 1), 0x3f803f80); }
 
   // Each half of the word gives two pairs. In forward those are its bytes, whose high nibble is the first column.
   // In backward its bytes are of two rows, so they are its high nibbles, and then its low ones.

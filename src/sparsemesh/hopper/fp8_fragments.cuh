@@ -1,7 +1,7 @@
 // From a slab to the 8-bit operand A of an MMA, in registers. FP8 codes stay as they are, and MXFP4's become e5m2.
 //
-// A consumer warp has 32 of the tile's M. A reader is made for one K tile of a slab, and gives it a panel at a time.
-// What the MMAs sum must then be multiplied by the reader's `factor`.
+// A consumer warp has 16 of the tile's M in each panel. A reader turns to one K tile of a slab, and gives it a panel
+// at a time. What the MMAs sum must then be multiplied by the reader's `factor`, if it has one.
 #pragma once
 #include "as_e5m2.cuh"
 #include "slab.cuh"
@@ -30,15 +30,19 @@ struct Transposer {
 };
 
 struct Fp8Reader : Transposer {
-  u32 codes;
+  static constexpr bool has_factor = true;
+  u32 first_code, first_scale, codes;
   float factor;
 
-  Fp8Reader(const ByteSlab& slab, const Scales&, int warp, int, int) {
+  Fp8Reader(const Scales&, int warp, int) {
     int box = M_MAJOR ? warp / 4 : warp / 2;
-    codes = M_MAJOR ? swizzled_place(box * BOX_HEIGHT + row_of_lane(), warp % 4 * 2)
-                    : swizzled_place(32 * warp + lane() % 16, lane() / 16);
-    codes += shared_address(slab.codes);
-    factor = slab.scales[8 * box + (M_MAJOR ? warp % 4 : warp % 2 * 4)];
+    first_code = M_MAJOR ? swizzled_place(box * BOX_HEIGHT + row_of_lane(), warp % 4 * 2)
+                         : swizzled_place(32 * warp + lane() % 16, lane() / 16);
+    first_scale = 8 * box + (M_MAJOR ? warp % 4 : warp % 2 * 4);
+  }
+
+  void turn_to(const ByteSlab& slab, int) {
+    codes = shared_address(slab.codes) + first_code, factor = slab.scales[first_scale];
   }
 
   __forceinline__ PanelOperand read(int panel) const {
@@ -62,14 +66,23 @@ struct Fp8Reader : Transposer {
 
 // A thread takes the 32 codes of a row that share a scale, as column_order.cuh says. It looks them up four at a time.
 struct Mxfp4RowReader : AsE5m2 {
+  static constexpr int EIGHT_ROWS = 8 * NibbleSlab<Mxfp4>::PITCH;
+  u32 first_code, first_scale;
+  int other_rows;  // With one panel, the other 16 of the 32 are a neighbour's.
   const char* codes;
 
-  Mxfp4RowReader(const NibbleSlab<Mxfp4>& slab, const Scales& given, int warp, int column, int k_tile) {
-    constexpr int EIGHT_ROWS = 8 * NibbleSlab<Mxfp4>::PITCH;
-    u32 row = 32 * warp + lane() / 4, block = 4 * k_tile + lane() % 4;
-    const unsigned char* scales = slab.scales_of(given, row, column) + block;
-    codes = slab.codes + swizzled_place(row, block);
-    take_scales({scales[0], scales[EIGHT_ROWS], scales[2 * EIGHT_ROWS], scales[3 * EIGHT_ROWS]});
+  // Without the shuffles, ptxas would work the places out anew for each K tile.
+  Mxfp4RowReader(const Scales& given, int warp, int column) {
+    u32 row = place_along_m(warp, 0, 0, lane() / 4);
+    first_code = from_lane(swizzled_place(row, lane() % 4), lane());
+    first_scale = from_lane(NibbleSlab<Mxfp4>::place_of_scales(given, row, column) + lane() % 4, lane());
+    other_rows = (PANELS == 1 && warp % 2 ? -2 : 2) * EIGHT_ROWS;
+  }
+
+  __forceinline__ void turn_to(const NibbleSlab<Mxfp4>& slab, int k_tile) {
+    codes = slab.codes + (first_code ^ 64 * k_tile);
+    const unsigned char* own = slab.scale_bytes() + first_scale + 4 * k_tile;
+    take_scales({own[0], own[EIGHT_ROWS], own[other_rows], own[other_rows + EIGHT_ROWS]});
   }
 
   __forceinline__ PanelOperand read(int panel) const {
@@ -77,7 +90,7 @@ struct Mxfp4RowReader : AsE5m2 {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint4 words = *reinterpret_cast<const uint4*>(codes + (16 * panel + 8 * half) * SWIZZLE_BYTES);
-      Table table(depths, 2 * panel + half);
+      Table table(scales[2 * panel + half]);
 #pragma unroll
       for (int at = 0; at < 2 * K_STEPS; ++at) {
         operand.fragments[at / 2][at % 2 * 2 + half] = table.look_up(pair_of<QUARTERS>(words, at / 2), at % 2);
@@ -89,13 +102,18 @@ struct Mxfp4RowReader : AsE5m2 {
 
 // In backward each term has a scale of its own. So the codes are looked up without them, and then lowered bytewise.
 struct Mxfp4ColumnReader : AsE5m2, Transposer {
-  u32 codes;
+  u32 first_code, first_scale, codes, depths;
 
-  Mxfp4ColumnReader(const NibbleSlab<Mxfp4>& slab, const Scales& given, int warp, int column, int k_tile) {
-    codes = shared_address(slab.codes) + swizzled_place(k_tile * BLOCK_K + row_of_lane(), warp);
-    const unsigned char* scales = slab.scales_of(given, k_tile * BLOCK_K + lane(), column) + warp;
+  Mxfp4ColumnReader(const Scales& given, int warp, int column)
+      : first_code(swizzled_place(row_of_lane(), warp)),
+        first_scale(NibbleSlab<Mxfp4>::place_of_scales(given, lane(), column) + warp) {}
+
+  __forceinline__ void turn_to(const NibbleSlab<Mxfp4>& slab, int k_tile) {
     constexpr int STEP = MMA_K * NibbleSlab<Mxfp4>::PITCH;
-    take_scales({scales[0], scales[STEP], scales[2 * STEP], scales[3 * STEP]});
+    codes = shared_address(slab.codes) + first_code + k_tile * BLOCK_K * SWIZZLE_BYTES;
+    const unsigned char* own = slab.scale_bytes() + first_scale + k_tile * K_STEPS * STEP;
+    take_scales({own[0], own[STEP], own[2 * STEP], own[3 * STEP]});
+    depths = AsE5m2::depths();
     // Four lanes transpose their bytes, so that lane 4 q + s has the depths of rows 4 q to 4 q + 3 of K step s.
     depths = pick_bytes(depths, __shfl_xor_sync(ALL_LANES, depths, 1), lane() & 1 ? 0x3715 : 0x6240);
     depths = pick_bytes(depths, __shfl_xor_sync(ALL_LANES, depths, 2), lane() & 2 ? 0x3276 : 0x5410);

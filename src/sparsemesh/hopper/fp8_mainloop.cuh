@@ -11,17 +11,17 @@ template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
   using Base::gemm, Base::shared, Base::state, Base::slab, Base::tile, Base::warp;
-  static_assert(!FP8 || PANELS == 2);
+  static_assert(!FP8 || PANELS == 2 || !M_MAJOR);
 
   template <int COUNT>
-  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a) {
+  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a, int first_row) {
     Operand<ElementB, false> b(shared.stages[0].b);
 #pragma unroll
     for (auto& fragment : a.fragments) fence_fragment(fragment);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
-      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]), step);
+      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]) + first_row * SWIZZLE_BYTES, step);
       wgmma<ElementA, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
     }
     wgmma_commit();
@@ -29,11 +29,15 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
 
   // Those of this thread's rows of B, times the reader's factor.
   template <int COUNT>
-  __forceinline__ void load_scales(float (&scales)[COUNT], float factor) {
+  __forceinline__ void load_scales(float (&scales)[COUNT], const Fp8Operand& reader, int first) {
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
+    for (int at = first; at < first + COUNT; ++at) {
       float4 four = shared.row_scales[state.stage].of_thread(at / 4);
-      scales[at] = factor * (at % 4 == 0 ? four.x : at % 4 == 1 ? four.y : at % 4 == 2 ? four.z : four.w);
+      scales[at - first] = at % 4 == 0 ? four.x : at % 4 == 1 ? four.y : at % 4 == 2 ? four.z : four.w;
+    }
+    if (reader.has_factor) {
+#pragma unroll
+      for (float& scale : scales) scale *= reader.factor;
     }
     fence_accumulator(scales);
   }
@@ -46,47 +50,61 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
     for (int at = 0; at < COUNT; ++at) total[at] = fmaf(partial[at], scales[at / 4 * 2 + at % 2], total[at]);
   }
 
-  Fp8Operand reader_at(u32 k) const {
-    return {shared.slabs[slab.stage], gemm.scales[0], warp,
-            M_MAJOR ? tile.m : int(k / SLAB_K * SLAB_K), int(k % SLAB_K / BLOCK_K)};
-  }
-
-  // One term of the sum. Its last K tile reads a panel that nobody uses, which spares a branch.
-  template <int COUNT>
-  __forceinline__ void multiply(float (&total)[PANELS][COUNT]) {
-    constexpr bool READS_AHEAD = COUNT <= 32;  // There is room for a panel beside the one that the MMAs read.
-    this->acquire_slab();
-    Fp8Operand reader = reader_at(0);
-    auto first = reader.read(0), second = first;
-    this->acquire_stage();
-    u32 k = 0;
-#pragma unroll 1
-    do {
-      float partial[COUNT], scales[COUNT / 2];
-      issue(partial, first);
-      load_scales(scales, reader.factor);
-      if constexpr (READS_AHEAD) second = reader.read(1);
-      wgmma_wait();
-      promote(total[0], partial, scales);
+  // From this K tile of a slab to its last. It is given its reader and first panel, and leaves the next one's. A term's
+  // last K tile reads a panel that nobody uses, which spares a branch. Returns whether any of K is `left`.
+  template <int K_TILE, int COUNT>
+  __forceinline__ bool multiply_slab(float (&total)[2][COUNT], Fp8Operand& reader, PanelOperand& first, int& left) {
+    constexpr bool READS_AHEAD = PANELS == 2 && COUNT <= 32;  // There is room for a panel beside the MMAs' own.
+    constexpr int NEXT = (K_TILE + 1) % (SLAB_K / BLOCK_K);
+    float partial[COUNT], scales[COUNT / 2];
+    PanelOperand second;
+    issue(partial, first, 0);
+    load_scales(scales, reader, 0);
+    if constexpr (READS_AHEAD) second = reader.read(1);
+    wgmma_wait();
+    promote(total[0], partial, scales);
+    if constexpr (PANELS == 1) {
+      issue(partial, first, 2 * COUNT);
+      load_scales(scales, reader, COUNT / 2);
+    } else {
       if constexpr (!READS_AHEAD) second = reader.read(1);
-      issue(partial, second);
-      k += BLOCK_K;
-      bool goes_on = k < gemm.size_k;
-      if (k % SLAB_K == 0 || !goes_on) this->release_slab();
-      Barrier& empty = this->leave_stage();
+      issue(partial, second, 0);
+    }
+    bool goes_on = (left -= BLOCK_K) > 0;
+    Barrier& empty = this->leave_stage();
+    if (NEXT == 0 || !goes_on) this->release_slab();
+    if constexpr (NEXT == 0) {
       if (!this->have_landed() && goes_on) this->acquire_slab(), this->acquire_stage();
       else if constexpr (GATHERED) fence_proxy_async();
-      reader = reader_at(k);
-      if constexpr (READS_AHEAD) first = reader.read(0);
-      this->release_stage(empty);
-      promote(total[1], partial, scales);
-      if constexpr (!READS_AHEAD) first = reader.read(0);
-    } while (k < gemm.size_k);
+    } else if (goes_on) {
+      this->acquire_stage();
+    }
+    reader.turn_to(shared.slabs[slab.stage], NEXT);
+    if constexpr (READS_AHEAD) first = reader.read(0);
+    this->release_stage(empty);
+    promote(total[1], partial, scales);
+    if constexpr (!READS_AHEAD) first = reader.read(0);
+    if constexpr (NEXT > 0) {
+      if (goes_on) return multiply_slab<NEXT>(total, reader, first, left);
+    }
+    return goes_on;
+  }
+
+  // One term of the sum.
+  template <int COUNT>
+  __forceinline__ void multiply(float (&total)[2][COUNT]) {
+    Fp8Operand reader(gemm.scales[0], warp, M_MAJOR ? tile.m : 0);
+    this->acquire_slab();
+    reader.turn_to(shared.slabs[slab.stage], 0);
+    PanelOperand first = reader.read(0);
+    this->acquire_stage();
+#pragma unroll 1
+    for (int left = gemm.size_k; multiply_slab<0>(total, reader, first, left);) {}
   }
 
   template <int N>
   __forceinline__ void mainloop() {
-    float total[PANELS][N / 2] = {}, bias[PANELS][2] = {};
+    float total[2][PANELS * N / 4] = {}, bias[PANELS][2] = {};
 #pragma unroll 1
     for (int term = 0; term < (M_MAJOR ? gemm.terms : 1); ++term) multiply(total);
     this->load_bias(bias);
@@ -96,7 +114,7 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   // With few rows, A's loads set the pace, and a few widths will do.
   template <int N>
   __forceinline__ void narrowest_mainloop(int rows) {
-    constexpr int NARROWER = N > 48 ? N - 8 : N - 16;
+    constexpr int NARROWER = N - (PANELS * N > 96 ? 16 : 32) / PANELS;
     if constexpr (NARROWER > 0) {
       if (rows <= NARROWER) return narrowest_mainloop<NARROWER>(rows);
     }

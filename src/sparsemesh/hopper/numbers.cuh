@@ -156,9 +156,12 @@ struct Eight {
 
   // The largest magnitude of bfloat16 values, as the bits of a float32. So a NaN is the largest.
   u32 largest() const {
-    constexpr u32 SIZES = 0x7fff7fff;
-    u32 two = __vmaxu2(__vmaxu2(pairs.x & SIZES, pairs.y & SIZES), __vmaxu2(pairs.z & SIZES, pairs.w & SIZES));
-    return max(two << 16, two & 0xffff0000);
+    auto larger = [](u32 one, u32 other) {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(one) : "r"(other));
+      return one;
+    };
+    u32 two = larger(larger(pairs.x, pairs.y), larger(pairs.z, pairs.w));
+    return larger(two, two << 16) & 0x7fff0000;
   }
 
   float operator[](int index) const {

@@ -1,39 +1,19 @@
-// What the warps of one block share: the operand types, the sizes of a tile, and the layout of shared memory.
+// What the warps of one block share: their roles' sizes, and the layout of shared memory.
 #pragma once
 #include "barrier.cuh"
-#include "layouts.cuh"
+#include "operand_sizes.cuh"
 #include "pipeline_state.cuh"
 #include "tile_scheduler.cuh"
 
-#ifdef Quantized
-constexpr bool QUANTIZED = true;
-#else
-constexpr bool QUANTIZED = false;
-#endif
-constexpr bool FP8 = QUANTIZED && IS_SAME<ElementB, E4m3>;
-
-static_assert(FP8 ? sizeof(ElementA) == 1 : IS_SAME<ElementA, ElementB> && sizeof(ElementA) == 2,
-              "no mainloop for these operand types: A and B must both be bfloat16, or both float16");
 static_assert(sizeof(ElementD) == 2, "no mainloop for this output type: stmatrix stages only bfloat16 and float16");
 
-constexpr int BLOCK_K = SWIZZLE_BYTES / sizeof(ElementB);  // one stage holds a K tile of this length
-constexpr int MMA_K = MMA_K_BYTES / sizeof(ElementB);      // and one MMA takes a K step of this
-
-// Operands lie in swizzled panels of MMA_M x BLOCK_K.
-template <class Value>
-constexpr int PANEL_BYTES = MMA_M * BLOCK_K * sizeof(Value);
-
 constexpr int GATHER_WARPS = 2, EPILOGUE_WARPS = 4, MMA_WARPS = 8;
-// A consumer warpgroup has the panel of A with its own number, and every second after it.
-constexpr int PANELS = BLOCK_M / MMA_M / 2;
 
-// The blocks of a cluster share A, and so lie along N. Beside a B of 16 bits there is little of a quantized A, so they
-// share B. These many blocks fill a stage together, and a slab.
-constexpr int BLOCKS_N = QUANTIZED && !FP8 ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
-constexpr int STAGE_BLOCKS = QUANTIZED ? BLOCKS_M : CLUSTER;
+// The blocks of a cluster share A, and so lie along N. There is little of a quantized A, so then they share B.
+constexpr int BLOCKS_N = QUANTIZED ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
 
 // In FP8 the consumers have registers for so many rows. A larger BLOCK_N must be 128, and takes fp8_swapped.cuh.
-constexpr int MOST_FP8_N = 96;
+constexpr int MOST_FP8_N = 192 / PANELS;
 
 // The scales of an FP8 B's rows, for one K tile. A thread of the MMA finds those of its rows side by side.
 template <int COUNT>
@@ -78,7 +58,7 @@ struct Stages {
 
   void init_slabs() {
     for (Barrier& barrier : slab_full) barrier.init(1 + 32);
-    for (Barrier& barrier : slab_empty) barrier.init(MMA_WARPS * BLOCKS_N);
+    for (Barrier& barrier : slab_empty) barrier.init(MMA_WARPS);
   }
 };
 #else
@@ -125,7 +105,7 @@ struct SharedStorage : StagesOf<Gemm> {
     wanted.init(1);
     for (Barrier& barrier : posted) barrier.init(1);
     for (Barrier& barrier : full) barrier.init(GATHERED ? !QUANTIZED + 32 * GATHER_WARPS : 1 + 32 * FP8);
-    for (Barrier& barrier : empty) barrier.init(MMA_WARPS * STAGE_BLOCKS);
+    for (Barrier& barrier : empty) barrier.init(MMA_WARPS * CLUSTER);
     staged.init(MMA_WARPS);
     drained.init(EPILOGUE_WARPS);
     this->init_slabs();

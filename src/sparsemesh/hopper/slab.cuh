@@ -6,6 +6,7 @@
 #pragma once
 #include "copies.cuh"
 #include "decoding.cuh"
+#include "operand_sizes.cuh"
 #include "wgmma.cuh"
 
 constexpr int BOX_HEIGHT = 64, BOX_BYTES = BOX_HEIGHT * SWIZZLE_BYTES, BOXES = BLOCK_M / BOX_HEIGHT;
@@ -18,6 +19,21 @@ constexpr int SLAB_K = BOX_COLUMNS, STEP_K = 32;
 struct Corner {
   int part, row, column;
 };
+
+// In backward a slab's boxes go along M as far as the tile does, and then along K.
+inline Corner corner_in_backward(int part, int m, int k, int box) {
+  return {part, k + box / ACROSS * BOX_HEIGHT, m + box % ACROSS * BOX_COLUMNS};
+}
+
+// Starts the copies of a slab's codes.
+template <class Where>
+void load_boxes(const TensorMap* matrices, int expert, Where corner_of, char* codes, Barrier& full) {
+#pragma unroll
+  for (int box = 0; box < BOXES; ++box) {
+    auto [part, row, column] = corner_of(box);
+    matrices[part].load(codes + box * BOX_BYTES, full, column / (8 / Quantized::BITS), row, expert);
+  }
+}
 
 // One matrix's, for blocks that are SCALE_COLUMNS wide. Strides are in bytes, and each row is contiguous.
 struct Scales {
@@ -47,7 +63,7 @@ using Fragments = u32[PANELS][2][4];
 // In backward two panels have 32 columns, which share their scales, in the order that a transposing `ldmatrix` gives.
 // They are one warp's, or those of two neighbours. Beside an FP8 B, a warp's panels are neighbours in forward too.
 inline int place_along_m(int warp, int panel, int half, int row) {
-  if (!M_MAJOR && FP8) return 32 * warp + 16 * panel + 8 * half + row;
+  if (!M_MAJOR && FP8) return 16 * (PANELS * warp + panel) + 8 * half + row;
   if (!M_MAJOR) return (warp / 4 + 2 * panel) * MMA_M + warp % 4 * 16 + 8 * half + row;
   if (PANELS == 1) panel = warp % 2, warp /= 2;
   return 32 * warp + half + (Quantized::BITS == 4 ? 4 * row + 2 * panel : 16 * panel + 2 * row);
@@ -75,9 +91,8 @@ struct alignas(1024) NibbleSlab {
     return ((SCALES_ALIGNED && PITCH == first_byte(BOX_COLUMNS) ? 0 : row * given.row_stride) + first_byte(column)) % 8;
   }
 
-  const unsigned char* scales_of(const Scales& given, u32 row, u32 column) const {
-    return reinterpret_cast<const unsigned char*>(scales) + (row * PITCH + lead(given, row, column));
-  }
+  static u32 place_of_scales(const Scales& given, u32 row, u32 column) { return row * PITCH + lead(given, row, column); }
+  const unsigned char* scale_bytes() const { return reinterpret_cast<const unsigned char*>(scales); }
 
   // The whole warp calls this, and each lane arrives. Whatever lies outside the matrix gets a scale of all zero bits.
   // `start` waits until the slab is empty, and starts the copies of its codes.
@@ -153,7 +168,7 @@ struct alignas(1024) NibbleSlab {
       for (int half = 0; half < 2; ++half) {
         u32 own = M_MAJOR ? 2 * lane() + half : place_along_m(warp, lane() / 2 % PANELS, lane() % 2, lane() / 4);
         u32 along = first_byte(M_MAJOR ? 16 * PANELS * warp : half * STEP_K);
-        scales[half] = slab.scales + (own * PITCH + lead(given, own, column) + along);
+        scales[half] = slab.scales + (place_of_scales(given, own, column) + along);
       }
     }
 

@@ -6,12 +6,12 @@
 template <class Gemm>
 __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
   PipelineState<SharedStorage<Gemm>::SLABS> state;
-  auto start = [&](auto load_boxes) {
+  auto start = [&](auto load_codes) {
     shared.slab_empty[state.stage].wait(state.phase - 1);
     __syncwarp();
     if (elect_one()) {
       shared.slab_full[state.stage].arrive_expecting(BOXES * BOX_BYTES);
-      load_boxes(shared.slabs[state.stage].codes, shared.slab_full[state.stage]);
+      load_codes(shared.slabs[state.stage].codes, shared.slab_full[state.stage]);
     }
   };
   shared.for_each_tile([&](Tile tile) {
@@ -21,18 +21,12 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
     for (int slab = 0; slab < slabs; ++slab, state.advance()) {
       int term = slab >= each, k = (slab - term * each) * SLAB_K;
       auto corner_of = [&](int box) { return gemm.corner(tile, term, k, box); };
-      auto load_boxes = [&](char* codes, Barrier& full) {
-#pragma unroll
-        for (int at = 0; at < BOXES / BLOCKS_N; ++at) {
-          int box = block_rank() % BLOCKS_N * (BOXES / BLOCKS_N) + at;
-          auto [part, row, column] = corner_of(box);
-          int byte = column / (8 / Quantized::BITS);
-          gemm.matrices[part].template load<BLOCKS_N>(codes + box * BOX_BYTES, full, byte, row, tile.group);
-        }
+      auto load_codes = [&](char* codes, Barrier& full) {
+        load_boxes(gemm.matrices, tile.group, corner_of, codes, full);
         if (slab == max(slabs - 2, 0)) shared.wanted.arrive();
       };
       Barrier& full = shared.slab_full[state.stage];
-      shared.slabs[state.stage].load(scales, full, corner_of, [&] { start(load_boxes); });
+      shared.slabs[state.stage].load(scales, full, corner_of, [&] { start(load_codes); });
     }
 #pragma unroll 1
     for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
@@ -88,7 +82,7 @@ struct SlabConsumer {
     return empty;
   }
 
-  static void release_slab(Barrier& empty) { __syncwarp(), arrive_in<BLOCKS_N>(empty); }
+  static void release_slab(Barrier& empty) { __syncwarp(), arrive_in<1>(empty); }
   void release_slab() { release_slab(leave_slab()); }
 
   Barrier& leave_stage() {
@@ -97,7 +91,7 @@ struct SlabConsumer {
     return empty;
   }
 
-  static void release_stage(Barrier& empty) { wgmma_wait(), arrive_in<STAGE_BLOCKS>(empty); }
+  static void release_stage(Barrier& empty) { wgmma_wait(), arrive_in<CLUSTER>(empty); }
 
   template <int K_STEPS = 2>
   static void fence_fragments(Fragments& a) {

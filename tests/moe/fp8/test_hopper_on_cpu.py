@@ -25,8 +25,8 @@ from sparsemesh.moe.backends.hopper import gemms
 
 pytestmark = needs_emulator
 
-SHORT, PAIRED, WIDE = (forced(HopperConfig(*each)) for each in ((16, 1), (16, 2), (128, 2)))
-REPACKED = forced(HopperConfig(repacks=True))
+SHORT, WIDE = (forced(HopperConfig(rows, 1)) for rows in (16, 128))
+TALL, REPACKED = forced(HopperConfig(tall=True)), forced(HopperConfig(repacks=True))
 
 
 def checked(case, config):
@@ -42,13 +42,13 @@ def test_every_width_short_blocks_and_more_tiles_than_the_queue_holds():
 @pytest.mark.usefixtures("plain_thin_gemms")
 def test_full_tiles_swap_the_operands_and_change_no_bit():
     case = case_of([270, 0, 170], 288, 192, ranks=(80, 5), format="fp8", fp8=True, bias=True)
-    assert torch.equal(*(case.call(fused_moe, case.tensors, config=each) for each in (WIDE, PAIRED)))
+    assert torch.equal(*(case.call(fused_moe, case.tensors, config=each) for each in (WIDE, SHORT)))
 
 
 def test_halves_that_begin_within_a_block_of_scales():
     """Backward's epilogue would have no whole blocks, so it is not these kernels'."""
     case = case_of([33, 0, 3], 288, 160, format="fp8", fp8=True)
-    ours, plain = (case.call(fused_moe, case.tensors, config=each) for each in (SHORT, PAIRED))
+    ours, plain = (case.call(fused_moe, case.tensors, config=each) for each in (SHORT, WIDE))
     assert torch.equal(ours, plain)
     assert_accurate({"out": ours}, case.run(reference.fused_moe), case.double().run(reference.fused_moe))
 
@@ -66,8 +66,9 @@ def test_halves_that_begin_within_a_block_of_scales():
 def test_layouts_with_lora_and_a_repacked_matrix_changes_no_bit(format, sizes, layout):
     case = case_of([170, 0, 12], *sizes, ranks=(80, 5), format=format, fp8=True, **layout)
     spread_scales(case)
-    assert_same_bits(case.run(config=REPACKED), checked(case, PAIRED))
-    assert_zero_b_changes_no_bit(case, config=PAIRED)
+    assert_same_bits(case.run(config=REPACKED), ours := checked(case, SHORT))
+    assert torch.equal(case.call(fused_moe, case.tensors, config=TALL), ours["out"])
+    assert_zero_b_changes_no_bit(case, config=SHORT)
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
@@ -96,7 +97,7 @@ def test_zeros_an_outlier_nan_and_infinity_stay_in_their_token():
 
 
 OMISSIONS = {
-    "the other block's release of a slab": ("barrier.init(MMA_WARPS * BLOCKS_N)", "barrier.init(MMA_WARPS)"),
+    "the other block's release of a stage": ("barrier.init(MMA_WARPS * CLUSTER)", "barrier.init(MMA_WARPS)"),
     "the scales' wait for an empty stage": (
         "      shared.empty[state.stage].wait(state.phase - 1);\n      if (left",
         "if (left",
@@ -106,8 +107,8 @@ OMISSIONS = {
 
 @pytest.mark.parametrize("change", OMISSIONS.values(), ids=OMISSIONS)
 def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):  # noqa: F811
-    case = case_of([27, 3], 32, 1376, format="fp8", fp8=True)
-    forward = partial(case.call, fused_moe, case.tensors, config=PAIRED)
+    case = case_of([27, 3], 32, 1376, format="mxfp4", fp8=True)
+    forward = partial(case.call, fused_moe, case.tensors, config=forced(HopperConfig(16, tall=True)))
     expected = forward()
     edited["project"] = cuda_on_cpu.edited_copy(gemms._FOLDER, tmp_path / "hopper", change)
     with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"not equal|mbarrier|arrivals|deadlock"):

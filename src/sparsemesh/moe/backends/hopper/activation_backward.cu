@@ -2,17 +2,22 @@
 #include "activation.cuh"
 #include "row_gemm.cuh"
 
-// Adds up each of one, two or four values over the warp. The lanes of the i-th half or quarter get the i-th sum.
-template <int COUNT>
-float sum_each(const float (&values)[COUNT]) {
-  auto fold = [](float low, float high, int bit) {
-    return (lane() & bit ? high : low) + __shfl_xor_sync(ALL_LANES, lane() & bit ? low : high, bit);
-  };
-  float sum = COUNT == 1 ? values[0] : fold(values[0], values[COUNT / 2], 16);
-  if constexpr (COUNT == 4) sum = fold(sum, fold(values[1], values[3], 16), 8);
-#pragma unroll
-  for (int bit = 16 / COUNT; bit > 0; bit /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, bit);
-  return sum;
+// The routing weight's gradient has a term from each lane. Shuffles would queue behind the MMAs' reads of shared memory,
+// five to a row. So the terms replace the row's g in the staging tile, and in the end a lane adds up one row's.
+template <class Staged>
+float* terms_of(Staged& staging, int warp, int at) {
+  return reinterpret_cast<float*>(staging.rows[warp + EPILOGUE_WARPS * at]) + at / 2 % 4 * 4;  // in banks of its own
+}
+
+// Of every STRIDE-th of the eight fours, pairwise.
+template <int STRIDE = 1>
+float4 sum_of(const float4* fours) {
+  if constexpr (STRIDE == 8) {
+    return *fours;
+  } else {
+    float4 one = sum_of<2 * STRIDE>(fours), other = sum_of<2 * STRIDE>(fours + STRIDE);
+    return {one.x + other.x, one.y + other.y, one.z + other.z, one.w + other.w};
+  }
 }
 
 struct BackwardEpilogue {
@@ -101,11 +106,17 @@ struct BackwardEpilogue {
         });
         partials[at] = inside ? partial : 0;
       }
-      float sum = sum_each(partials);
-      int at = base + lane() / (32 / BATCH);
-      u32 part = row(at) * ceil_div(units, BLOCK_M) + tile.m / BLOCK_M;
-      if (routing_partials && lane() % (32 / BATCH) == 0 && at < count) nth(routing_partials, part) = sum;
+      __syncwarp();
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) {
+        if (at == 0 || base + at < count) terms_of(staging, warp, base + at)[lane()] = partials[at];
+      }
     }
+    __syncwarp();
+    if (!routing_partials || lane() >= count) return;
+    float4 sums = sum_of(reinterpret_cast<const float4*>(terms_of(staging, warp, lane())));
+    u32 part = row(lane()) * ceil_div(units, BLOCK_M) + tile.m / BLOCK_M;
+    nth(routing_partials, part) = (sums.x + sums.z) + (sums.y + sums.w);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "addresses.cuh"
 #include "column_order.cuh"
+#include "tensor_cores.cuh"
 
 constexpr int SCALE_BLOCK = 128;
 
@@ -38,11 +39,12 @@ __forceinline__ void store_packed(
   u32 scale = max((largest + 0x1ffffe) & INFINITY_BITS, 9u << 23) - (8 << 23);
   float inverse = __uint_as_float((254 << 23) - scale);
   bool is_finite = largest < INFINITY_BITS;
+  u32 kept = in_place(wanted && is_finite ? ~0u : 0);  // A choice of the codes would become a branch.
 #pragma unroll
   for (int vector = 0; vector < VECTORS; ++vector) {
     auto value = [&](int at) { return values[vector][at] * inverse; };
     auto four = [&](int at) { return E4m3::pack(value(at), value(at + 1), value(at + 2), value(at + 3)); };
-    int2 codes = wanted && is_finite ? int2{int(four(0)), int(four(4))} : int2{};
+    int2 codes = {int(four(0) & kept), int(four(4) & kept)};
     u32 first = column + 8 * vector;
     if constexpr (ORDER == QUARTERS) first = first / 128 * 128 + first % 32 * 4 + first % 128 / 32 * 4;
     int* place = reinterpret_cast<int*>(after(row, first));

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sparsemesh.core.fp8 import E4M3
 from sparsemesh.hopper.compiler import Constants
 from sparsemesh.hopper.launch import View
 from sparsemesh.moe.quantized.activations import BLOCK
@@ -27,6 +28,11 @@ def order_for(matrix: ExpertMatrix[Any], fp8: bool) -> str:
     if fp8:
         return "QUARTERS"
     return "TWO_PAIRS" if matrix.format is FP8 else "FOUR_PAIRS" if matrix.format is NF4 else "SPLIT_PAIRS"
+
+
+def codes_type(matrix: ExpertMatrix[Any]) -> torch.dtype:
+    """What the MMAs take its weights as, beside FP8 rows."""
+    return torch.float8_e5m2 if matrix.bits == 4 else E4M3
 
 
 def as_bytes(data: View) -> View:

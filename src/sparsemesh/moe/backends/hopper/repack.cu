@@ -1,104 +1,84 @@
 // Copies a quantized matrix to what fp8_swapped.cuh reads: codes of 8 bits with K innermost, in whole K tiles, and a
 // float32 scale for each 32 x 32 of them. MXFP4's become e5m2. Backward's matrix is M_MAJOR, and is transposed.
 //
-// Codes, scales and their order are those that fp8_fragments.cuh gives the MMAs, so a copy changes no bit of a result.
+// A block loads one slab, and its warps write what they would have given the MMAs. So a copy changes no bit of a result.
 #include "addresses.cuh"
-#include "as_e5m2.cuh"
-
-// A warp takes so many weights: 32 along M, and one K tile.
-constexpr u32 HEIGHT = M_MAJOR ? 128 : 32, WIDTH = M_MAJOR ? 32 : 128;
-
-struct Strided {
-  const unsigned char* base;
-  u64 expert_stride, row_stride;  // in bytes
-
-  const unsigned char* at(u32 expert, u32 row) const { return base + expert * expert_stride + row * row_stride; }
-};
+#include "fp8_fragments.cuh"
 
 struct Repack {
-  Strided codes[2], scales[2];  // The second of a pair goes below the first.
+  TensorMap matrices[2];  // The second of a pair goes below the first.
+  Scales scales[2];
   char* to;
   float* to_scales;
-  alignas(8) u32 experts;
-  alignas(8) u32 rows_each;  // of a pair
-  alignas(8) u32 rows;
-  alignas(8) u32 columns;
+  alignas(8) u32 parts, m_tiles, slabs;  // The last two are those of a part.
+  alignas(8) u32 size_m, size_k;         // of the copy
 };
-static_assert(sizeof(Repack) == 8 * ARGUMENT_WORDS);
+static_assert(sizeof(Repack) == ceil_div(ARGUMENT_WORDS, 8) * 64);
 
-// A lane has 4 x 4 pieces of eight weights. Four lanes cover a row's block of 32.
-inline u32 row_of(int major, int minor) {
-  return M_MAJOR ? lane() / 4 * 16 + 4 * major + minor : lane() / 4 + 8 * minor;
-}
-inline u32 block_of(int major) { return M_MAJOR ? 0 : major; }
+struct RepackStorage {
+  Slab slab;
+  char rows[BLOCK_M * SWIZZLE_BYTES];  // of one K tile, in the order of the accumulator's
+  Barrier full;
+};
+static_assert(sizeof(RepackStorage) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(128) repack(const __grid_constant__ Repack job) {
-  wait_for_earlier_kernel();
-  admit_next_kernel();
-  u32 warp = blockIdx.x * 4 + threadIdx.x / 32;
-  u32 across = ceil_div(job.columns, WIDTH), down = ceil_div(job.rows, HEIGHT);
-  u32 left = warp % across * WIDTH, top = warp / across % down * HEIGHT, expert = warp / across / down;
-  if (expert >= job.experts) return;
-  u32 part = top >= job.rows_each, first = top - part * job.rows_each;
-  const Strided &codes = job.codes[part], &scales = job.scales[part];
-  auto is_inside = [&](int major, int minor) {
-    return top + row_of(major, minor) < job.rows && left + 32 * block_of(major) < job.columns;
+inline void load_slab(const Repack& job, RepackStorage& shared, int expert, int part, int m, int k) {
+  auto corner_of = [&](int box) -> Corner {
+    if (M_MAJOR) return corner_in_backward(part, m, k, box);
+    return {part, m + box * BOX_HEIGHT, k};
   };
+  shared.slab.load(ExpertScales(job.scales, expert), shared.full, corner_of, [&] {
+    if (!elect_one()) return;
+    shared.full.arrive_expecting(BOXES * BOX_BYTES);
+    load_boxes(job.matrices, expert, corner_of, shared.slab.codes, shared.full);
+  });
+}
 
-  u32 pieces[4][4][2] = {};
+// Writes a warp's 32 x 128 codes. `to` is where the tile's first goes.
+inline void write_codes(const Fp8Operand& reader, RepackStorage& shared, int warp, char* to, u32 pitch) {
 #pragma unroll
-  for (int at = 0; at < 16; ++at) {
-    int major = at / 4, minor = at % 4;
-    if (!is_inside(major, minor)) continue;
-    const unsigned char* from = codes.at(expert, first + row_of(major, minor));
-    from += (left / 8 + 4 * block_of(major) + (lane() & (M_MAJOR ? 3 : 2))) * BITS;
-    int2 found = BITS == 4 && M_MAJOR ? int2{*reinterpret_cast<const int*>(from), 0}
-                                      : *reinterpret_cast<const int2*>(from);
-    // Two lanes share 16 codes by fours in turn, so that their stores fill a sector together.
-    pieces[major][minor][0] = M_MAJOR ? found.x : pick_bytes(found.x, found.y, lane() % 2 ? 0x7632 : 0x5410);
-    pieces[major][minor][1] = found.y;
-  }
-
-  AsE5m2 scaled;
-  if constexpr (BITS == 8) {
-    const unsigned char* row = scales.at(expert, first / 128);
-    scaled.factor = SCALES_E8M0 ? Fp8::from_e8m0(row[left / 128]) : reinterpret_cast<const float*>(row)[left / 128];
-  } else {
-    u32 own[4] = {}, own_major = lane() % 4;
+  for (int panel = 0; panel < PANELS; ++panel) {
+    PanelOperand operand = reader.read(panel);
 #pragma unroll
-    for (int minor = 0; minor < 4; ++minor) {
-      const unsigned char* row = scales.at(expert, first + row_of(own_major, minor));
-      if (is_inside(own_major, minor)) own[minor] = row[left / 32 + block_of(own_major)];
-    }
-    scaled.take_scales(own);
-#pragma unroll
-    for (int major = 0; major < 4; ++major) {
-      u32 depths = __shfl_sync(ALL_LANES, scaled.depths, major, 4);
-#pragma unroll
-      for (int minor = 0; minor < 4; ++minor) {
-        AsE5m2::Table table(depths, minor);
-        u32(&piece)[2] = pieces[major][minor];
-        piece[1] = table.look_up(piece[0], 1), piece[0] = table.look_up(piece[0], 0);
-      }
+    for (int step = 0; step < K_STEPS; ++step) {
+      u32 place = swizzled_place(32 * warp + 16 * panel + lane() % 16, 2 * step + lane() / 16);
+      const u32(&four)[4] = operand.fragments[step];
+      stmatrix<false>(shared_address(shared.rows) + place, four[0], four[1], four[2], four[3]);
     }
   }
-
-  u32 k = M_MAJOR ? top : left, size_k = 128 * (M_MAJOR ? down : across);
-  u64 m = M_MAJOR ? u64(expert) * job.columns + left : u64(expert) * job.rows + top;
-  if (lane() < 4) job.to_scales[(m / 32 * size_k + k) / 32 + lane()] = scaled.factor;
+  __syncwarp();
 #pragma unroll
   for (int at = 0; at < 8; ++at) {
-    // Transposed, a vector has one of the lane's columns. Else it has four of each block, which is the order QUARTERS.
-    auto word = [&](int major) {
-      const auto& of = pieces[major];
-      if (!M_MAJOR) return of[at / 2][at % 2];
-      auto two_rows = [&](int minor) {
-        return pick_bytes(of[minor][at / 4], of[minor + 1][at / 4], at % 4 < 2 ? 0x5140 : 0x7362);
-      };
-      return pick_bytes(two_rows(0), two_rows(2), at % 2 ? 0x7632 : 0x5410);
-    };
-    u32 row = M_MAJOR ? lane() % 4 * 8 + at : row_of(0, at / 2);
-    u32 vector = M_MAJOR ? lane() / 4 : (lane() & 2) * 2 + at % 2 * 2 + lane() % 2;
-    reinterpret_cast<uint4*>(job.to + (m + row) * size_k + k)[vector] = {word(0), word(1), word(2), word(3)};
+    int row = 4 * at + lane() / 8, m = place_along_m(warp, at / 4, at / 2 % 2, row % 8);
+    uint4 codes = *reinterpret_cast<const uint4*>(shared.rows + swizzled_place(32 * warp + row, lane() % 8));
+    *reinterpret_cast<uint4*>(vectors_after(to, m * (pitch / 16) + lane() % 8)) = codes;
+  }
+  __syncwarp();
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK_M, 3) repack(const __grid_constant__ Repack job) {
+  auto& shared = aligned_shared<RepackStorage>();
+  if (threadIdx.x == 0) shared.full.init(1 + 32), fence_barrier_init();
+  __syncthreads();
+  // Neighbouring blocks write along the same rows.
+  int warp = from_lane(threadIdx.x / 32, 0), k = blockIdx.x % job.slabs * SLAB_K;
+  int m = blockIdx.x / job.slabs % job.m_tiles * BLOCK_M, matrix = blockIdx.x / job.slabs / job.m_tiles;
+  int expert = matrix / job.parts, part = matrix % job.parts;
+  wait_for_earlier_kernel();
+  admit_next_kernel();
+  if (warp == 0) load_slab(job, shared, expert, part, m, k);
+
+  const Scales& given = job.scales[0];
+  int size_m = M_MAJOR ? given.columns : given.rows, size_k = M_MAJOR ? given.rows : given.columns;
+  if (m + 32 * warp >= size_m) return;
+  u64 first_row = u64(expert) * job.size_m + m + (M_MAJOR ? 0 : part * given.rows);
+  Fp8Operand reader(given, warp, M_MAJOR ? m : k);
+  shared.full.wait(0);
+#pragma unroll
+  for (int k_tile = 0; k_tile < SLAB_K / BLOCK_K && k + k_tile * BLOCK_K < size_k; ++k_tile) {
+    reader.turn_to(shared.slab, k_tile);
+    u32 column = k + k_tile * BLOCK_K + (M_MAJOR ? part * given.rows : 0);
+    write_codes(reader, shared, warp, job.to + first_row * job.size_k + column, job.size_k);
+    if (lane() < 4) job.to_scales[((first_row / 32 + warp) * job.size_k + column) / 32 + lane()] = reader.factor;
   }
 }

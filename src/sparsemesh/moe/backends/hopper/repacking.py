@@ -10,6 +10,9 @@ from sparsemesh.core.fp8 import E4M3
 from sparsemesh.hopper.compiler import Constants, source_of
 from sparsemesh.hopper.descriptors import Launch
 from sparsemesh.hopper.launch import View
+from sparsemesh.hopper.pipeline import BLOCK_M
+from sparsemesh.moe.backends.hopper import quantized
+from sparsemesh.moe.backends.hopper.gemms import matrix_map
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk
 from sparsemesh.moe.quantized.activations import BLOCK, code_bytes
@@ -17,11 +20,7 @@ from sparsemesh.moe.quantized.formats import E8M0
 from sparsemesh.moe.weights import ExpertMatrix
 
 _SCALE_BLOCK = 32
-
-
-def codes_type(matrix: ExpertMatrix[Any]) -> torch.dtype:
-    """What the MMAs take its weights as, beside FP8 rows."""
-    return torch.float8_e5m2 if matrix.bits == 4 else E4M3
+_SHARED_BYTES = 69 * 1024
 
 
 def applies(config: HopperConfig, fp8: bool, matrix: ExpertMatrix[Any], backward: bool, chunk: Chunk) -> bool:
@@ -30,26 +29,24 @@ def applies(config: HopperConfig, fp8: bool, matrix: ExpertMatrix[Any], backward
 
 
 def new_copy(like: Tensor, matrix: ExpertMatrix[Any], columns: int, backward: bool) -> ExpertMatrix[Tensor]:
-    """`[E, M, K]`. To the other plans it is a matrix in FP8, whatever `codes_type` says."""
+    """`[E, M, K]`. To the other plans it is a matrix in FP8, whatever `quantized.codes_type` says."""
     experts, rows = matrix.values.shape[0], sum(each.shape[1] for each in matrix.parts)
     size_m, size_k = (columns, code_bytes(rows)) if backward else (rows, code_bytes(columns))
     scales = like.new_empty(experts, size_m // _SCALE_BLOCK, size_k // _SCALE_BLOCK, dtype=torch.float32)
     return ExpertMatrix(like.new_empty(experts, size_m, size_k, dtype=E4M3), scales=scales)
 
 
-def _strided(view: View | None) -> tuple[int, ...]:
-    return (0, 0, 0) if view is None else (view.address, *(view.dtype.itemsize * view.strides[at] for at in (0, 1)))
-
-
 def plan(
     matrix: ExpertMatrix[View], columns: int, backward: bool, chunk: Chunk, codes: View, scales: View
 ) -> list[Launch]:
     """Fill the tensors of a `new_copy`."""
-    assert matrix.scales is not None
-    (experts, rows, _), given = matrix.values.shape, (matrix.values, matrix.second, matrix.scales, matrix.second_scales)
-    words = tuple(word for each in given for word in _strided(each))
-    words += (codes.address, scales.address, experts, rows, rows * len(matrix.parts), columns)
-    constants: Constants = {"BITS": matrix.bits, "SCALES_E8M0": matrix.scales.dtype in E8M0, "M_MAJOR": backward}
-    source = source_of(Path(__file__).with_name("repack.cu"), constants | {"ARGUMENT_WORDS": len(words)})
-    warps = experts * codes.shape[1] // _SCALE_BLOCK * codes.shape[2] // BLOCK
-    return [Launch(source, -(-warps // 4), 128, 0, (), words, early=not chunk.first_sms)]
+    (experts, rows, _), parts = matrix.values.shape, [quantized.as_bytes(each) for each in matrix.parts]
+    size_m, size_k = (columns, rows) if backward else (rows, columns)
+    m_tiles, slabs = -(-size_m // BLOCK_M), -(-size_k * matrix.bits // (8 * BLOCK))
+    maps, decoding = (matrix_map(parts[0]), matrix_map(parts[-1])), quantized.decoding(matrix, columns, False)
+    words = (*decoding.words, codes.address, scales.address, len(parts), m_tiles, slabs, *codes.shape[1:])
+    constants: Constants = {"ElementA": quantized.codes_type(matrix), "ElementB": E4M3, "M_MAJOR": backward, "BLOCK_M": BLOCK_M}
+    constants |= {"SHARED_BYTES": _SHARED_BYTES, "ARGUMENT_WORDS": 16 * len(maps) + len(words)}
+    source = source_of(Path(__file__).with_name("repack.cu"), constants | decoding.constants)
+    blocks = experts * len(parts) * m_tiles * slabs
+    return [Launch(source, blocks, BLOCK_M, _SHARED_BYTES, maps, words, early=not chunk.first_sms)]

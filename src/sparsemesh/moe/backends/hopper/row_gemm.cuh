@@ -26,10 +26,10 @@ struct RowGemm {
 #ifdef Quantized
   Scales scales[2];
 
-  // A slab's boxes are the panels in forward. In backward they go along M as far as the tile does, and then along K.
+  // A slab's boxes are the panels in forward.
   Corner corner(Tile tile, int term, int k, int box) const {
-    if (M_MAJOR) return {term, k + box / ACROSS * BOX_HEIGHT, tile.m + box % ACROSS * BOX_COLUMNS};
-    return {HALVES ? box / 2 : 0, tile.m + box * BOX_HEIGHT % COLUMNS, k};
+    if (M_MAJOR) return corner_in_backward(term, tile.m, k, box);
+    return {box * BOX_HEIGHT / COLUMNS, tile.m + box * BOX_HEIGHT % COLUMNS, k};
   }
 #endif
 
@@ -37,7 +37,7 @@ struct RowGemm {
 
   // An expert's rows are partitioned evenly, in the MMAs' steps. A short last tile would load as much of A as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
-    constexpr int STEP = QUANTIZED && !FP8 ? 16 : 8;
+    constexpr int STEP = QUANTIZED && !(FP8 && PANELS == 2) ? 16 : 8;
     int blocks = ceil_div(end - start, BLOCKS_N * ROWS), units = ceil_div(end - start, BLOCKS_N * STEP);
     // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
     int band = terms * size_k > 8192 ? min(BAND, 6) : BAND;
@@ -45,8 +45,7 @@ struct RowGemm {
     int each = units / blocks, spare = units % blocks, rows = STEP * (each + (block < spare));
     int first = start + BLOCKS_N * STEP * (block * each + min(block, spare)) + (BLOCKS_M > 1 ? 0 : rank * rows);
     if constexpr (FP8 && ROWS > MOST_FP8_N) {  // Such a tile takes as long with fewer rows, so only the last is short.
-      int before = block * BLOCKS_N * ROWS;
-      rows = min(STEP * ceil_div(end - start - before, BLOCKS_N * STEP), ROWS), first = start + before + rank * rows;
+      first = start + block * ROWS, rows = ROWS;
     }
     return {expert, min(first, end), min(first + rows, end), 0, (BLOCKS_M * column + rank % BLOCKS_M) * COLUMNS};
   }
@@ -69,7 +68,7 @@ struct RowGemm {
     constexpr bool ALONG_M = M_MAJOR && !QUANTIZED;  // Beside a quantized matrix, LoRA's factor is always K-major.
 #pragma unroll
     for (int at = 0; at < PER_BLOCK; ++at) {
-      int panel = block_rank() % BLOCKS_N * PER_BLOCK + at, half = HALVES ? panel / 2 : 0;
+      int panel = block_rank() % BLOCKS_N * PER_BLOCK + at, half = panel * MMA_M / COLUMNS;
       int column = tile.m + panel * MMA_M % COLUMNS + half * second_half;
       from(half)->template load<BLOCKS_N>(
           a + panel * MMA_M * BLOCK_K, full, ALONG_M ? column : k, ALONG_M ? k : column, tile.group);
@@ -137,7 +136,7 @@ struct RowGemm {
 
   struct Gatherer : GatherLane {
     // A branch among the copies costs as much as five of them.
-    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > 64 && QUANTIZED && !FP8 ? 64 : 16;
+    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > (FP8 ? 96 : 64) && QUANTIZED ? 64 : 16;
     // Beside the widest FP8 mainloop, there are registers only for the rows' offsets.
     static constexpr bool HAS_POINTERS = !FP8 || ROWS <= 80;
     const ElementB* sources[HAS_POINTERS ? COUNT : 1];
@@ -149,14 +148,14 @@ struct RowGemm {
       rows = from_lane(tile.end - tile.start, 0), columns_left = gemm.size_k - VALUES * vector;
       // Past the end, the tile's last row again.
       auto slot = [&](int at) { return gemm.gathered.slot(min(tile.start + row + 8 * at, tile.end - 1)); };
-      [[maybe_unused]] int first = slot(vector), second = slot(8 + vector);
+      int slots[] = {int(slot(vector)), int(slot(8 + vector)), int(slot(16 + vector))};
       if constexpr (HAS_POINTERS) {
-        gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, VALUES * vector);
-        if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, second, VALUES * vector);
+        gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, slots[0], VALUES * vector);
+        if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, slots[1], VALUES * vector);
       } else {
         sources[0] = gemm.gathered.tokens.at(0, VALUES * vector);
 #pragma unroll
-        for (int at = 0; at < COUNT; ++at) offsets[at] = gemm.gathered.offset_from(at < 8 ? first : second, at % 8);
+        for (int at = 0; at < COUNT; ++at) offsets[at] = gemm.gathered.offset_from(slots[at / 8], at % 8);
       }
     }
 
