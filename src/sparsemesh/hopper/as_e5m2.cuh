@@ -10,17 +10,24 @@ struct AsE5m2 {
   static constexpr u32 LOW = 0x72706c00, HIGH = 0x7a787674;  // the eight magnitudes, under the LARGEST scale
   static constexpr u32 SIGNS = 0x80808080, SMALLEST = 127 - 13, LARGEST = 127 + 13;
   float factor;
-  bool has_factor;
+  bool may_have_factor;
   u32 scales[4];  // this lane's, from SMALLEST to LARGEST
 
-  // The whole warp calls this, each lane with four of the 128 scales.
-  __forceinline__ void take_scales(const u32 (&own)[4]) {
+  // Whether all the warp's are from SMALLEST to LARGEST.
+  template <int COUNT>
+  static __forceinline__ bool are_ordinary(const u32 (&own)[COUNT]) {
     u32 furthest = 0;
 #pragma unroll
-    for (int at = 0; at < 4; ++at) scales[at] = own[at], furthest = max(own[at] - SMALLEST, furthest);
-    has_factor = __any_sync(ALL_LANES, furthest > LARGEST - SMALLEST);
-    factor = 1;
-    if (!has_factor) return;
+    for (u32 scale : own) furthest = max(scale - SMALLEST, furthest);
+    return __all_sync(ALL_LANES, furthest <= LARGEST - SMALLEST);
+  }
+
+  // The whole warp calls this, each lane with four of the 128 scales.
+  __forceinline__ void take_scales(const u32 (&own)[4], bool known_ordinary = false) {
+#pragma unroll
+    for (int at = 0; at < 4; ++at) scales[at] = own[at];
+    factor = 1, may_have_factor = !known_ordinary;
+    if (known_ordinary || are_ordinary(own)) return;
     u32 largest = __reduce_max_sync(ALL_LANES, max(max(own[0], own[1]), max(own[2], own[3])));
     factor = Fp8::from_e8m0(largest) * 0x1p-13f;
 #pragma unroll

@@ -39,9 +39,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Arrives once this thread's `cp_async` copies so far have landed.
+  // Arrives once this thread's `cp_async` copies so far have landed. That alone would not publish its STORES.
+  template <bool STORES = false>
   void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    if constexpr (STORES) {
+      asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+      arrive();
+    } else {
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    }
   }
 
   void arrive_in_block(int rank) {

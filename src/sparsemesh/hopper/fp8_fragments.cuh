@@ -1,6 +1,6 @@
 // From a slab to the 8-bit operand A of an MMA, in registers. FP8 codes stay as they are, and MXFP4's become e5m2.
 //
-// A consumer warp has 16 of the tile's M in each panel. A reader turns to one K tile of a slab, and gives it a panel
+// A consumer warp has 32 of the tile's M. A reader turns to one K tile of a slab, and gives it a panel
 // at a time. What the MMAs sum must then be multiplied by the reader's `factor`, if it has one.
 #pragma once
 #include "as_e5m2.cuh"
@@ -30,7 +30,7 @@ struct Transposer {
 };
 
 struct Fp8Reader : Transposer {
-  static constexpr bool has_factor = true;
+  static constexpr bool may_have_factor = true;
   u32 first_code, first_scale, codes;
   float factor;
 
@@ -65,31 +65,44 @@ struct Fp8Reader : Transposer {
 };
 
 // A thread takes the 32 codes of a row that share a scale, as column_order.cuh says. It looks them up four at a time.
+template <bool EARLY>
 struct Mxfp4RowReader : AsE5m2 {
   static constexpr int EIGHT_ROWS = 8 * NibbleSlab<Mxfp4>::PITCH;
   u32 first_code, first_scale;
-  int other_rows;  // With one panel, the other 16 of the 32 are a neighbour's.
+  u32 of_slab[8];  // this lane's scales
+  bool is_ordinary;
   const char* codes;
+  uint4 early[2];  // the first panel's codes, if they are loaded EARLY
 
   // Without the shuffles, ptxas would work the places out anew for each K tile.
   Mxfp4RowReader(const Scales& given, int warp, int column) {
     u32 row = place_along_m(warp, 0, 0, lane() / 4);
     first_code = from_lane(swizzled_place(row, lane() % 4), lane());
     first_scale = from_lane(NibbleSlab<Mxfp4>::place_of_scales(given, row, column) + lane() % 4, lane());
-    other_rows = (PANELS == 1 && warp % 2 ? -2 : 2) * EIGHT_ROWS;
   }
 
+  uint4 load(int panel, int half) const {
+    return *reinterpret_cast<const uint4*>(codes + (16 * panel + 8 * half) * SWIZZLE_BYTES);
+  }
+
+  // A slab's K tiles must come in order. One vote serves both, since the warp has to wait for it.
   __forceinline__ void turn_to(const NibbleSlab<Mxfp4>& slab, int k_tile) {
     codes = slab.codes + (first_code ^ 64 * k_tile);
-    const unsigned char* own = slab.scale_bytes() + first_scale + 4 * k_tile;
-    take_scales({own[0], own[EIGHT_ROWS], own[other_rows], own[other_rows + EIGHT_ROWS]});
+#pragma unroll
+    for (int at = 0; at < 8 && k_tile == 0; ++at) {
+      of_slab[at] = slab.scale_bytes()[first_scale + at % 4 * EIGHT_ROWS + at / 4 * 4];
+    }
+    if (EARLY) early[0] = load(0, 0), early[1] = load(0, 1);
+    if (k_tile == 0) is_ordinary = are_ordinary(of_slab);
+    const u32* own = of_slab + 4 * k_tile;
+    take_scales({own[0], own[1], own[2], own[3]}, is_ordinary);
   }
 
   __forceinline__ PanelOperand read(int panel) const {
     PanelOperand operand;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint4 words = *reinterpret_cast<const uint4*>(codes + (16 * panel + 8 * half) * SWIZZLE_BYTES);
+      uint4 words = EARLY && panel == 0 ? early[half] : load(panel, half);
       Table table(scales[2 * panel + half]);
 #pragma unroll
       for (int at = 0; at < 2 * K_STEPS; ++at) {
@@ -144,4 +157,6 @@ struct Mxfp4ColumnReader : AsE5m2, Transposer {
   }
 };
 
-using Fp8Operand = Either<Quantized::BITS == 8, Fp8Reader, Either<M_MAJOR, Mxfp4ColumnReader, Mxfp4RowReader>>;
+// One that has registers to spare loads EARLY.
+template <bool EARLY>
+using Fp8Operand = Either<Quantized::BITS == 8, Fp8Reader, Either<M_MAJOR, Mxfp4ColumnReader, Mxfp4RowReader<EARLY>>>;

@@ -11,17 +11,25 @@ template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
   using Base::gemm, Base::shared, Base::state, Base::slab, Base::tile, Base::warp;
-  static_assert(!FP8 || PANELS == 2 || !M_MAJOR);
+  static_assert(!FP8 || PANELS == 2);
+  static constexpr int STAGE_K_TILES = Base::Shared::K_TILES;
 
+  // There is room for a panel beside the one that the MMAs read.
   template <int COUNT>
-  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a, int first_row) {
+  static constexpr bool READS_AHEAD = COUNT <= 32;
+  template <int COUNT>
+  using Reader = Fp8Operand<READS_AHEAD<COUNT>>;
+
+  // `k_tile` counts within the stage.
+  template <int COUNT>
+  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a, int k_tile) {
     Operand<ElementB, false> b(shared.stages[0].b);
 #pragma unroll
     for (auto& fragment : a.fragments) fence_fragment(fragment);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < K_STEPS; ++step) {
-      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]) + first_row * SWIZZLE_BYTES, step);
+      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]) + k_tile * Gemm::BLOCK_N * SWIZZLE_BYTES, step);
       wgmma<ElementA, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
     }
     wgmma_commit();
@@ -29,13 +37,12 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
 
   // Those of this thread's rows of B, times the reader's factor.
   template <int COUNT>
-  __forceinline__ void load_scales(float (&scales)[COUNT], const Fp8Operand& reader, int first) {
+  __forceinline__ void load_scales(float (&scales)[COUNT], const Reader<2 * COUNT>& reader, int k_tile) {
 #pragma unroll
-    for (int at = first; at < first + COUNT; ++at) {
-      float4 four = shared.row_scales[state.stage].of_thread(at / 4);
-      scales[at - first] = at % 4 == 0 ? four.x : at % 4 == 1 ? four.y : at % 4 == 2 ? four.z : four.w;
+    for (int at = 0; at < COUNT; ++at) {
+      scales[at] = component(shared.row_scales[state.stage][k_tile].of_thread(at / 4), at % 4);
     }
-    if (reader.has_factor) {
+    if (reader.may_have_factor) {
 #pragma unroll
       for (float& scale : scales) scale *= reader.factor;
     }
@@ -53,37 +60,34 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   // From this K tile of a slab to its last. It is given its reader and first panel, and leaves the next one's. A term's
   // last K tile reads a panel that nobody uses, which spares a branch. Returns whether any of K is `left`.
   template <int K_TILE, int COUNT>
-  __forceinline__ bool multiply_slab(float (&total)[2][COUNT], Fp8Operand& reader, PanelOperand& first, int& left) {
-    constexpr bool READS_AHEAD = PANELS == 2 && COUNT <= 32;  // There is room for a panel beside the MMAs' own.
-    constexpr int NEXT = (K_TILE + 1) % (SLAB_K / BLOCK_K);
+  __forceinline__ bool multiply_slab(float (&total)[2][COUNT], Reader<COUNT>& reader, PanelOperand& first, int& left) {
+    constexpr int NEXT = (K_TILE + 1) % (SLAB_K / BLOCK_K), IN_STAGE = K_TILE % STAGE_K_TILES;
+    constexpr bool ENDS_STAGE = NEXT % STAGE_K_TILES == 0;
     float partial[COUNT], scales[COUNT / 2];
     PanelOperand second;
-    issue(partial, first, 0);
-    load_scales(scales, reader, 0);
-    if constexpr (READS_AHEAD) second = reader.read(1);
+    issue(partial, first, IN_STAGE);
+    load_scales(scales, reader, IN_STAGE);
+    if constexpr (READS_AHEAD<COUNT>) second = reader.read(1);
     wgmma_wait();
     promote(total[0], partial, scales);
-    if constexpr (PANELS == 1) {
-      issue(partial, first, 2 * COUNT);
-      load_scales(scales, reader, COUNT / 2);
-    } else {
-      if constexpr (!READS_AHEAD) second = reader.read(1);
-      issue(partial, second, 0);
-    }
+    if constexpr (!READS_AHEAD<COUNT>) second = reader.read(1);
+    issue(partial, second, IN_STAGE);
+
     bool goes_on = (left -= BLOCK_K) > 0;
-    Barrier& empty = this->leave_stage();
-    if (NEXT == 0 || !goes_on) this->release_slab();
+    Barrier& empty = shared.empty[state.stage];
+    if (ENDS_STAGE) state.advance();
     if constexpr (NEXT == 0) {
+      this->release_slab();
       if (!this->have_landed() && goes_on) this->acquire_slab(), this->acquire_stage();
       else if constexpr (GATHERED) fence_proxy_async();
-    } else if (goes_on) {
+    } else if (ENDS_STAGE && goes_on) {
       this->acquire_stage();
     }
     reader.turn_to(shared.slabs[slab.stage], NEXT);
-    if constexpr (READS_AHEAD) first = reader.read(0);
-    this->release_stage(empty);
+    if constexpr (READS_AHEAD<COUNT>) first = reader.read(0);
+    ENDS_STAGE ? this->release_stage(empty) : wgmma_wait();
     promote(total[1], partial, scales);
-    if constexpr (!READS_AHEAD) first = reader.read(0);
+    if constexpr (!READS_AHEAD<COUNT>) first = reader.read(0);
     if constexpr (NEXT > 0) {
       if (goes_on) return multiply_slab<NEXT>(total, reader, first, left);
     }
@@ -93,18 +97,21 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   // One term of the sum.
   template <int COUNT>
   __forceinline__ void multiply(float (&total)[2][COUNT]) {
-    Fp8Operand reader(gemm.scales[0], warp, M_MAJOR ? tile.m : 0);
+    Reader<COUNT> reader(gemm.scales[0], warp, M_MAJOR ? tile.m : 0);
     this->acquire_slab();
     reader.turn_to(shared.slabs[slab.stage], 0);
     PanelOperand first = reader.read(0);
     this->acquire_stage();
 #pragma unroll 1
     for (int left = gemm.size_k; multiply_slab<0>(total, reader, first, left);) {}
+    if (ceil_div(gemm.size_k, BLOCK_K) % (SLAB_K / BLOCK_K) == 0) return;
+    this->release_slab();
+    if constexpr (STAGE_K_TILES > 1) this->release_stage(this->leave_stage());
   }
 
   template <int N>
   __forceinline__ void mainloop() {
-    float total[2][PANELS * N / 4] = {}, bias[PANELS][2] = {};
+    float total[PANELS][N / 2] = {}, bias[PANELS][2] = {};
 #pragma unroll 1
     for (int term = 0; term < (M_MAJOR ? gemm.terms : 1); ++term) multiply(total);
     this->load_bias(bias);
@@ -114,7 +121,7 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   // With few rows, A's loads set the pace, and a few widths will do.
   template <int N>
   __forceinline__ void narrowest_mainloop(int rows) {
-    constexpr int NARROWER = N - (PANELS * N > 96 ? 16 : 32) / PANELS;
+    constexpr int NARROWER = N > 32 ? N - 8 : N - 16;
     if constexpr (NARROWER > 0) {
       if (rows <= NARROWER) return narrowest_mainloop<NARROWER>(rows);
     }

@@ -78,7 +78,7 @@ struct SwappedTile {
       start(partial, current, 0);
 #pragma unroll
       for (int at = 0; at < 2; ++at) {
-        scales.of_rows[at] = shared.row_scales[consumer.state.stage].of_row(first_row() + lane() / 4, at);
+        scales.of_rows[at] = shared.row_scales[consumer.state.stage][0].of_row(first_row() + lane() / 4, 8 * at);
       }
       load_weights_scales(scales, 0);
       wgmma_wait();

@@ -86,11 +86,14 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
 #pragma unroll
       for (int k_tile = 0; k_tile < ROUND && k_tile < left; ++k_tile) {
         gatherer.prepare(k_tile);
+        if constexpr (FP8) {
+          if (k_tile == 0) gatherer.scales.load_round();
+        }
         if (k_tile % EACH == 0) shared.empty[state.stage].wait(state.phase - 1);
         gatherer.copy(k_tile, shared_address(shared.stages[state.stage].b + k_tile % EACH * Gemm::BLOCK_N * BLOCK_K));
-        if constexpr (FP8) gatherer.scales.copy(k_tile, shared_address(shared.row_scales + state.stage));
+        if constexpr (FP8) gatherer.scales.store(k_tile, shared.row_scales[state.stage][k_tile % EACH]);
         if ((k_tile + 1) % EACH && k_tile + 1 < left) continue;
-        shared.full[state.stage].arrive_after_copies();
+        shared.full[state.stage].template arrive_after_copies<FP8>();
         state.advance();
       }
     }
@@ -112,16 +115,29 @@ __forceinline__ void gather(const Gemm& gemm, SharedStorage<Gemm>& shared, int w
 // Beside an FP8 B that TMA loads, one warp copies its scales.
 template <class Gemm>
 __forceinline__ void copy_scales(const Gemm& gemm, SharedStorage<Gemm>& shared) {
+  constexpr int EACH = SharedStorage<Gemm>::K_TILES;
   typename SharedStorage<Gemm>::State state;
   shared.for_each_tile([&](Tile tile) {
     typename Gemm::template ScaleCopier<1> scales(gemm, tile, 0);
-#pragma unroll 1
-    for (int left = count_k_tiles(gemm, tile); left > -ceil_div(Gemm::TAIL_K_STEPS * MMA_K, BLOCK_K); --left) {
+    auto fill_stage = [&](auto store) {
       shared.empty[state.stage].wait(state.phase - 1);
-      if (left > 0) scales.copy(0, shared_address(shared.row_scales + state.stage)), scales.advance(1);
-      shared.full[state.stage].arrive_after_copies();
+      store(shared.row_scales[state.stage]);
+      shared.full[state.stage].arrive();
       state.advance();
+    };
+#pragma unroll 1
+    for (int left = count_k_tiles(gemm, tile); left > 0; left -= ROUND) {
+      scales.load_round();
+#pragma unroll
+      for (int k_tile = 0; k_tile < ROUND && k_tile < left; k_tile += EACH) {
+        fill_stage([&](auto& to) {
+#pragma unroll
+          for (int at = 0; at < EACH; ++at) scales.store(k_tile + at, to[at]);
+        });
+      }
     }
+#pragma unroll 1
+    for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K) fill_stage([](auto&) {});
   });
 }
 

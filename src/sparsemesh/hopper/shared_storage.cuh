@@ -13,16 +13,21 @@ constexpr int GATHER_WARPS = 2, EPILOGUE_WARPS = 4, MMA_WARPS = 8;
 constexpr int BLOCKS_N = QUANTIZED ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
 
 // In FP8 the consumers have registers for so many rows. A larger BLOCK_N must be 128, and takes fp8_swapped.cuh.
-constexpr int MOST_FP8_N = 192 / PANELS;
+constexpr int MOST_FP8_N = 96;
+
+inline float component(float4 four, int at) { return at == 0 ? four.x : at == 1 ? four.y : at == 2 ? four.z : four.w; }
 
 // The scales of an FP8 B's rows, for one K tile. A thread of the MMA finds those of its rows side by side.
 template <int COUNT>
 struct RowScales {
   float4 fours[ceil_div(COUNT, 16)][4];
 
-  static u32 place(u32 row) { return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2); }  // in bytes
-  // Of one of the first eight rows of sixteen, or of that `below` it.
-  float of_row(u32 row, int below) const { return (reinterpret_cast<const float*>(fours) + place(row) / 4)[2 * below]; }
+  // Of the row that lies `below` this one: by 8 from the first eight of sixteen, or by any multiple of 16.
+  float& of_row(u32 row, int below) {
+    u32 place = row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+    return (reinterpret_cast<float*>(fours) + place)[below == 8 ? 2 : below];
+  }
+
   float4 of_thread(int sixteen) const { return fours[sixteen][lane() % 4]; }
 };
 
@@ -39,13 +44,13 @@ struct Staging {
 template <int BLOCK_N, int BYTES>
 struct Stages {
   // With few rows the consumers' own instructions set the pace, and a stage of two K tiles halves those on barriers.
-  static constexpr int K_TILES = BLOCK_N <= 64 && !M_MAJOR && !FP8 ? 2 : 1;
+  static constexpr int K_TILES = BLOCK_N <= 64 && !M_MAJOR && SLAB_K > BLOCK_K ? 2 : 1;
   struct alignas(1024) Stage {
     ElementB b[K_TILES * BLOCK_N * BLOCK_K];
   };
   static constexpr int at_most(int most, int count) { return count < most ? count : most; }
   static constexpr int FEWEST = BLOCK_N > (FP8 ? MOST_FP8_N : 224) ? 3 : 4;  // stages
-  static constexpr int EACH = sizeof(Stage) + FP8 * sizeof(RowScales<BLOCK_N>);
+  static constexpr int EACH = sizeof(Stage) + FP8 * K_TILES * sizeof(RowScales<BLOCK_N>);
   static constexpr int SLABS = at_most(4, (BYTES - 1024 - FEWEST * EACH) / sizeof(Slab));
   // The queue of tiles must span one block's slabs, and the stages by which the other block can lag.
   static constexpr int STAGES = at_most(CLUSTER > 1 ? 6 : 8, (BYTES - 1024 - SLABS * sizeof(Slab)) / EACH);
@@ -53,7 +58,7 @@ struct Stages {
 
   Stage stages[STAGES];
   Slab slabs[SLABS];
-  RowScales<FP8 ? BLOCK_N : 1> row_scales[FP8 ? STAGES : 1];
+  RowScales<FP8 ? BLOCK_N : 1> row_scales[FP8 ? STAGES : 1][FP8 ? K_TILES : 1];
   Barrier slab_full[SLABS], slab_empty[SLABS];
 
   void init_slabs() {

@@ -63,7 +63,7 @@ using Fragments = u32[PANELS][2][4];
 // In backward two panels have 32 columns, which share their scales, in the order that a transposing `ldmatrix` gives.
 // They are one warp's, or those of two neighbours. Beside an FP8 B, a warp's panels are neighbours in forward too.
 inline int place_along_m(int warp, int panel, int half, int row) {
-  if (!M_MAJOR && FP8) return 16 * (PANELS * warp + panel) + 8 * half + row;
+  if (!M_MAJOR && FP8) return 32 * warp + 16 * panel + 8 * half + row;
   if (!M_MAJOR) return (warp / 4 + 2 * panel) * MMA_M + warp % 4 * 16 + 8 * half + row;
   if (PANELS == 1) panel = warp % 2, warp /= 2;
   return 32 * warp + half + (Quantized::BITS == 4 ? 4 * row + 2 * panel : 16 * panel + 2 * row);

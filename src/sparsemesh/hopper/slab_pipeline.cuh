@@ -60,10 +60,9 @@ struct SlabConsumer {
 
   template <int BLOCKS>
   static void arrive_in(Barrier& barrier) {
+    static_assert(!FP8 || BLOCKS == 1);
     if constexpr (FP8) {  // There is no register for the lane's number.
-      if (!elect_one()) return;
-#pragma unroll
-      for (int rank = 0; rank < BLOCKS; ++rank) BLOCKS == 1 ? barrier.arrive() : barrier.arrive_in_block(rank);
+      if (elect_one()) barrier.arrive();
     } else if (lane() < BLOCKS) {
       BLOCKS == 1 ? barrier.arrive() : barrier.arrive_in_block(lane());
     }

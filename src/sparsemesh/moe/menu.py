@@ -174,7 +174,6 @@ _HOPPER_FP8_KERNELS = {
     "hopper-fp8-16": (0, 8, HopperConfig(16, cluster=1), "fp8-16"),
     "hopper-fp8-48": (0, 64, HopperConfig(48, cluster=1), "fp8-16"),
     "hopper-fp8-128": (16, inf, HopperConfig(128, cluster=1), "fp8-64"),
-    "hopper-fp8-tall": (64, inf, HopperConfig(128, cluster=1, tall=True), "fp8-64"),
     "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=1, repacks=True), "fp8-64"),
 }
 _HOPPER_FP8_RULE = {4: "hopper-fp8-16", 32: "hopper-fp8-48", inf: "hopper-fp8-128"}

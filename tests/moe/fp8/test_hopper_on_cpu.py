@@ -26,7 +26,7 @@ from sparsemesh.moe.backends.hopper import gemms
 pytestmark = needs_emulator
 
 SHORT, WIDE = (forced(HopperConfig(rows, 1)) for rows in (16, 128))
-TALL, REPACKED = forced(HopperConfig(tall=True)), forced(HopperConfig(repacks=True))
+REPACKED = forced(HopperConfig(repacks=True))
 
 
 def checked(case, config):
@@ -67,7 +67,7 @@ def test_layouts_with_lora_and_a_repacked_matrix_changes_no_bit(format, sizes, l
     case = case_of([170, 0, 12], *sizes, ranks=(80, 5), format=format, fp8=True, **layout)
     spread_scales(case)
     assert_same_bits(case.run(config=REPACKED), ours := checked(case, SHORT))
-    assert torch.equal(case.call(fused_moe, case.tensors, config=TALL), ours["out"])
+    assert torch.equal(case.call(fused_moe, case.tensors, config=WIDE), ours["out"])
     assert_zero_b_changes_no_bit(case, config=SHORT)
 
 
@@ -97,18 +97,18 @@ def test_zeros_an_outlier_nan_and_infinity_stay_in_their_token():
 
 
 OMISSIONS = {
-    "the other block's release of a stage": ("barrier.init(MMA_WARPS * CLUSTER)", "barrier.init(MMA_WARPS)"),
+    "the wait for a slab that has not landed": ("this->acquire_slab(), this->acquire_stage();\n      else", "this->acquire_stage();\n      else"),
     "the scales' wait for an empty stage": (
-        "      shared.empty[state.stage].wait(state.phase - 1);\n      if (left",
-        "if (left",
+        "      shared.empty[state.stage].wait(state.phase - 1);\n      store(",
+        "store(",
     ),
 }
 
 
 @pytest.mark.parametrize("change", OMISSIONS.values(), ids=OMISSIONS)
 def test_hostile_orders_catch_what_is_omitted(edited, tmp_path, change):  # noqa: F811
-    case = case_of([27, 3], 32, 1376, format="mxfp4", fp8=True)
-    forward = partial(case.call, fused_moe, case.tensors, config=forced(HopperConfig(16, tall=True)))
+    case = case_of([27, 3], 32, 2400, format="mxfp4", fp8=True)
+    forward = partial(case.call, fused_moe, case.tensors, config=SHORT)
     expected = forward()
     edited["project"] = cuda_on_cpu.edited_copy(gemms._FOLDER, tmp_path / "hopper", change)
     with pytest.raises((AssertionError, cuda_on_cpu.KernelError), match=r"not equal|mbarrier|arrivals|deadlock"):

@@ -19,6 +19,7 @@ struct Barrier {
 
   void arrive() { count(1, 0); }
   void arrive_expecting(int bytes) { count(1, bytes); }
+  template <bool STORES = false>
   void arrive_after_copies() { arrive(); }
   void arrive_in_block(int rank) { count(1, 0, rank); }
   void publish_in_block(int rank) { arrive_in_block(rank); }

@@ -129,7 +129,7 @@ def _fp8_rows(wanted: int, matrix: ExpertMatrix[View], k_major: bool, splits_box
 def _row_gemm(
     name: str, layer: Layer, rows: View, low: View | None, given: ExpertMatrix[View], result: torch.dtype,
     epilogue: tuple[int, ...], *, transpose: bool, gathered: bool = False, in_halves: bool = False,
-    more: Constants | None = None, result_is_plain: bool = True,
+    more: Constants | None = None,
 ) -> GroupedGemm:  # fmt: skip
     """`rows` times the matrix, or in forward its transpose. A pair are the result's halves, or the terms of a sum."""
     is_quantized, fp8 = given.scales is not None, rows.dtype == torch.uint8
@@ -141,11 +141,11 @@ def _row_gemm(
     parts = [quantized.as_bytes(each) for each in given.parts] if is_quantized else given.parts
     matrices = halves(parts[0]) if in_halves and given.second is None else parts
     size_k, size_m = (columns, matrices[0].shape[1]) if transpose else (matrices[0].shape[1], columns)
-    is_tall = layer.tall and is_quantized and (given.bits == 4 and transpose and result_is_plain if fp8 else not gathered)
+    is_tall = layer.tall and is_quantized and not (gathered or fp8)
     block_n, block_m = (2 * layer.block_n, BLOCK_M // 2) if is_tall else (layer.block_n, BLOCK_M)
     if fp8:
         splits_box = in_halves and given.second is None and size_m % MMA_M > 0 and not layer.repacked
-        block_n = (1 + is_tall) * _fp8_rows(layer.block_n, given, transpose, splits_box, bool(low))
+        block_n = _fp8_rows(block_n, given, transpose, splits_box, bool(low))
     terms, box_rows = 1 if in_halves else len(matrices), 16 if block_n % 32 else 32
     constants, b_words = _operand_b(layer, rows, gathered)
     m_major = is_transposed(matrices[0]) == transpose
@@ -165,7 +165,7 @@ def _row_gemm(
         types = GemmTypes(codes_type, E4M3, result)
     else:
         types = GemmTypes(_one_dtype(*([rows] if is_quantized else matrices), factor), _one_dtype(rows, low), result)
-    path, multicasts = _FOLDER / f"{name}.cu", (is_tall and not gathered) or not is_quantized
+    path, multicasts = _FOLDER / f"{name}.cu", is_tall or not is_quantized
     return GroupedGemm(path, types, constants | (more or {}), tuple(maps), words, multicasts, block_m)
 
 
@@ -173,11 +173,9 @@ def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, 
     """From the tokens `x [T, H]`, fill `hidden [R, I]` with the activation, and `pre [R, 2I]` if it is given."""
     experts = layer.experts
     order = quantized.order_for(experts.down, experts.fp8) if permutes else quantized.AS_GIVEN
-    packs = hidden.dtype == torch.uint8
-    more = activation_constants(experts) | {"HIDDEN_ORDER": order, "Hidden": E4M3 if packs else hidden.dtype}
     return _row_gemm(
         "up", layer, x, low, experts.gate_up, experts.dtype, (*_rows(pre), *_rows(hidden)), transpose=True,
-        gathered=True, in_halves=experts.in_halves, more=more, result_is_plain=not packs,
+        gathered=True, in_halves=experts.in_halves, more=activation_constants(experts) | {"HIDDEN_ORDER": order},
     )  # fmt: skip
 
 

@@ -35,7 +35,7 @@ inline void load_slab(const Repack& job, RepackStorage& shared, int expert, int 
 }
 
 // Writes a warp's 32 x 128 codes. `to` is where the tile's first goes.
-inline void write_codes(const Fp8Operand& reader, RepackStorage& shared, int warp, char* to, u32 pitch) {
+inline void write_codes(const Fp8Operand<true>& reader, RepackStorage& shared, int warp, char* to, u32 pitch) {
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
     PanelOperand operand = reader.read(panel);
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_M, 3) repack(const __grid_con
   int size_m = M_MAJOR ? given.columns : given.rows, size_k = M_MAJOR ? given.rows : given.columns;
   if (m + 32 * warp >= size_m) return;
   u64 first_row = u64(expert) * job.size_m + m + (M_MAJOR ? 0 : part * given.rows);
-  Fp8Operand reader(given, warp, M_MAJOR ? m : k);
+  Fp8Operand<true> reader(given, warp, M_MAJOR ? m : k);
   shared.full.wait(0);
 #pragma unroll
   for (int k_tile = 0; k_tile < SLAB_K / BLOCK_K && k + k_tile * BLOCK_K < size_k; ++k_tile) {

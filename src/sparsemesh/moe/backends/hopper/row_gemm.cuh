@@ -29,7 +29,7 @@ struct RowGemm {
   // A slab's boxes are the panels in forward.
   Corner corner(Tile tile, int term, int k, int box) const {
     if (M_MAJOR) return corner_in_backward(term, tile.m, k, box);
-    return {box * BOX_HEIGHT / COLUMNS, tile.m + box * BOX_HEIGHT % COLUMNS, k};
+    return {HALVES ? box / 2 : 0, tile.m + box * BOX_HEIGHT % COLUMNS, k};
   }
 #endif
 
@@ -37,7 +37,7 @@ struct RowGemm {
 
   // An expert's rows are partitioned evenly, in the MMAs' steps. A short last tile would load as much of A as any.
   Tile place(int expert, int start, int end, int number, int rank) const {
-    constexpr int STEP = QUANTIZED && !(FP8 && PANELS == 2) ? 16 : 8;
+    constexpr int STEP = QUANTIZED && !FP8 ? 16 : 8;
     int blocks = ceil_div(end - start, BLOCKS_N * ROWS), units = ceil_div(end - start, BLOCKS_N * STEP);
     // Of rows this long, L2 keeps only what tiles read at the same time, and those keep pace that have the same rows.
     int band = terms * size_k > 8192 ? min(BAND, 6) : BAND;
@@ -68,7 +68,7 @@ struct RowGemm {
     constexpr bool ALONG_M = M_MAJOR && !QUANTIZED;  // Beside a quantized matrix, LoRA's factor is always K-major.
 #pragma unroll
     for (int at = 0; at < PER_BLOCK; ++at) {
-      int panel = block_rank() % BLOCKS_N * PER_BLOCK + at, half = panel * MMA_M / COLUMNS;
+      int panel = block_rank() % BLOCKS_N * PER_BLOCK + at, half = HALVES ? panel / 2 : 0;
       int column = tile.m + panel * MMA_M % COLUMNS + half * second_half;
       from(half)->template load<BLOCKS_N>(
           a + panel * MMA_M * BLOCK_K, full, ALONG_M ? column : k, ALONG_M ? k : column, tile.group);
@@ -104,11 +104,13 @@ struct RowGemm {
     load_rows(matrices[RANK ? 3 : 0], tile, k, 0, stage.b, full);
   }
 
-  // A packed row's scales follow its codes. Each lane of so many warps copies those of a few rows.
+  // A packed row's scales follow its codes. Each lane of so many warps copies those of a few rows. It loads a ROUND's at
+  // once, since every lane's access keeps shared memory busy for a cycle, however few its bytes.
   template <int WARPS>
   struct ScaleCopier {
     static constexpr int COUNT = ceil_div(ROWS, 32 * WARPS);
-    const float* sources[COUNT];
+    const float4* sources[COUNT];
+    float4 loaded[COUNT];
     int first;
 
     ScaleCopier(const RowGemm& gemm, Tile tile, int warp) : first(32 * warp + lane()) {
@@ -117,26 +119,27 @@ struct RowGemm {
         u32 row = min(tile.start + first + 32 * WARPS * at, tile.end - 1);
         if (GATHERED) row = gemm.gathered.slot(row) / TOP_K;
         const ElementB* first_scale = gemm.gathered.tokens.at(row, count_k_tiles(gemm, tile) * BLOCK_K);
-        sources[at] = reinterpret_cast<const float*>(first_scale);
+        sources[at] = reinterpret_cast<const float4*>(first_scale);
       }
     }
 
-    void copy(int k_tile, u32 to) const {
+    void load_round() {
 #pragma unroll
-      for (int at = 0; at < COUNT && first + 32 * WARPS * at < ROWS; ++at) {
-        cp_async_4(to + RowScales<ROWS>::place(first) + 4 * 32 * WARPS * at, sources[at] + k_tile);
-      }
+      for (int at = 0; at < COUNT; ++at) loaded[at] = *sources[at]++;
     }
 
-    void advance(int k_tiles) {
+    // `k_tile` counts within the round.
+    void store(int k_tile, RowScales<ROWS>& to) const {
 #pragma unroll
-      for (int at = 0; at < COUNT && FP8; ++at) sources[at] += k_tiles;
+      for (int at = 0; at < COUNT; ++at) {
+        if (first + 32 * WARPS * at < ROWS) to.of_row(first, 32 * WARPS * at) = component(loaded[at], k_tile);
+      }
     }
   };
 
   struct Gatherer : GatherLane {
     // A branch among the copies costs as much as five of them.
-    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > (FP8 ? 96 : 64) && QUANTIZED ? 64 : 16;
+    static constexpr int COUNT = ROWS / 8, AT_ONCE = ROWS > 64 && QUANTIZED && !FP8 ? 64 : 16;
     // Beside the widest FP8 mainloop, there are registers only for the rows' offsets.
     static constexpr bool HAS_POINTERS = !FP8 || ROWS <= 80;
     const ElementB* sources[HAS_POINTERS ? COUNT : 1];
@@ -148,14 +151,14 @@ struct RowGemm {
       rows = from_lane(tile.end - tile.start, 0), columns_left = gemm.size_k - VALUES * vector;
       // Past the end, the tile's last row again.
       auto slot = [&](int at) { return gemm.gathered.slot(min(tile.start + row + 8 * at, tile.end - 1)); };
-      int slots[] = {int(slot(vector)), int(slot(8 + vector)), int(slot(16 + vector))};
+      [[maybe_unused]] int first = slot(vector), second = slot(8 + vector);
       if constexpr (HAS_POINTERS) {
-        gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, slots[0], VALUES * vector);
-        if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, slots[1], VALUES * vector);
+        gemm.gathered.template locate<(COUNT < 8 ? COUNT : 8)>(sources, first, VALUES * vector);
+        if constexpr (COUNT > 8) gemm.gathered.template locate<COUNT - 8>(sources + 8, second, VALUES * vector);
       } else {
         sources[0] = gemm.gathered.tokens.at(0, VALUES * vector);
 #pragma unroll
-        for (int at = 0; at < COUNT; ++at) offsets[at] = gemm.gathered.offset_from(slots[at / 8], at % 8);
+        for (int at = 0; at < COUNT; ++at) offsets[at] = gemm.gathered.offset_from(at < 8 ? first : second, at % 8);
       }
     }
 
@@ -170,7 +173,7 @@ struct RowGemm {
     }
 
     void next_round() {
-      columns_left -= ROUND * BLOCK_K, scales.advance(ROUND);
+      columns_left -= ROUND * BLOCK_K;
 #pragma unroll
       for (const ElementB*& source : sources) source += ROUND * BLOCK_K;
     }

@@ -185,12 +185,7 @@ class HopperBackend(Backend):
             tokens = tokens.new_empty(*tokens.shape)
             self._queue(gemms.permute_beside_sort if self._follows(sort.sort) else gemms.permute, x.tokens, tokens)
         self._repack("gate_up", backward=False)
-        if self._config.tall and self.experts.fp8 and self.experts.gate_up.bits == 4 and not self.chunk.is_parallel:
-            plain = hidden.new_empty(len(hidden), self.experts.sizes[2], dtype=self.experts.dtype)
-            self._queue(gemms.up, tokens, pre, plain, low)
-            self._queue(gemms.pack, plain, hidden)
-        else:
-            self._queue(gemms.up, tokens, pre, hidden, low)
+        self._queue(gemms.up, tokens, pre, hidden, low)
 
     def down(self, hidden: Tensor, low: Tensor | None, out: Tensor) -> None:
         if self._must_permute(self.experts.down):

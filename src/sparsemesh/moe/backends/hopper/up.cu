@@ -4,10 +4,10 @@
 #include "row_gemm.cuh"
 
 struct ActivationEpilogue {
-  static constexpr bool REGISTER_HEAVY = false, PACKS = IS_SAME<Hidden, E4m3>;
+  static constexpr bool REGISTER_HEAVY = false;
 
   Rows<ElementD> pre;  // null if backward will not need it
-  Rows<Hidden> hidden;
+  Rows<ElementB> hidden;
 
   // A thread takes the same eight units of several rows.
   template <class Staged, class Wait>
@@ -16,17 +16,17 @@ struct ActivationEpilogue {
     int inside = thread % LANES * 8, unit = tile.m / COLUMNS_EACH + inside, units = width / COLUMNS_EACH;
     wait();
     // Packing needs whole warps.
-    if (!PACKS && unit >= units) return;
-    int rows = tile.end - tile.start, end = PACKS ? ceil_div(rows, 32 / LANES) * (32 / LANES) : rows;
+    if (!FP8 && unit >= units) return;
+    int rows = tile.end - tile.start, end = FP8 ? ceil_div(rows, 32 / LANES) * (32 / LANES) : rows;
 #pragma unroll 2
     for (int row = thread / LANES; row < end; row += 32 * EPILOGUE_WARPS / LANES) {
-      bool live = !PACKS || (row < rows && unit < units);
+      bool live = !FP8 || (row < rows && unit < units);
       Pre values = Pre::staged(staging.rows[row], inside, UNITS);
       values.store_if(pre.at(tile.start + row, 0), unit, units, live && pre.base);
       float results[8];
 #pragma unroll
       for (int at = 0; at < 8; ++at) results[at] = values.activated(at).value;
-      if constexpr (HIDDEN_ORDER == AS_GIVEN || PACKS) {
+      if constexpr (HIDDEN_ORDER == AS_GIVEN || FP8) {
         auto eight = Eight<ElementD>::rounded(results);
         store_input<1, ElementD, HIDDEN_ORDER>({eight}, hidden.at(tile.start + row, 0), unit, units, live);
       } else {  // as permute.cu would
