@@ -57,11 +57,6 @@ inline void cp_async_8(u32 to, const void* from, u32 read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
 }
 
-// And for 4 bytes. Their sector stays in L1.
-inline void cp_async_4(u32 to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
 // Ends a group of this thread's `cp_async` copies, which may be empty.
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

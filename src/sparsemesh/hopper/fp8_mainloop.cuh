@@ -10,7 +10,7 @@
 template <class Gemm>
 struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
-  using Base::gemm, Base::shared, Base::state, Base::slab, Base::tile, Base::warp;
+  using Base::gemm, Base::shared, Base::state, Base::tile, Base::warp;
   static_assert(!FP8 || PANELS == 2);
   static constexpr int STAGE_K_TILES = Base::Shared::K_TILES;
 
@@ -78,12 +78,12 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
     if (ENDS_STAGE) state.advance();
     if constexpr (NEXT == 0) {
       this->release_slab();
-      if (!this->have_landed() && goes_on) this->acquire_slab(), this->acquire_stage();
+      if ((Base::Shared::ONE_RING || !this->have_landed()) && goes_on) this->acquire_slab(), this->acquire_stage();
       else if constexpr (GATHERED) fence_proxy_async();
     } else if (ENDS_STAGE && goes_on) {
       this->acquire_stage();
     }
-    reader.turn_to(shared.slabs[slab.stage], NEXT);
+    reader.turn_to(this->current_slab(), NEXT);
     if constexpr (READS_AHEAD<COUNT>) first = reader.read(0);
     ENDS_STAGE ? this->release_stage(empty) : wgmma_wait();
     promote(total[1], partial, scales);
@@ -98,10 +98,9 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   template <int COUNT>
   __forceinline__ void multiply(float (&total)[2][COUNT]) {
     Reader<COUNT> reader(gemm.scales[0], warp, M_MAJOR ? tile.m : 0);
-    this->acquire_slab();
-    reader.turn_to(shared.slabs[slab.stage], 0);
+    this->acquire_slab(), this->acquire_stage();
+    reader.turn_to(this->current_slab(), 0);
     PanelOperand first = reader.read(0);
-    this->acquire_stage();
 #pragma unroll 1
     for (int left = gemm.size_k; multiply_slab<0>(total, reader, first, left);) {}
     if (ceil_div(gemm.size_k, BLOCK_K) % (SLAB_K / BLOCK_K) == 0) return;

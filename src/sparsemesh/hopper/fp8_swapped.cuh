@@ -9,6 +9,7 @@
 
 template <class Gemm>
 struct SwappedTile {
+  static_assert(SharedStorage<Gemm>::ONE_RING);
   static constexpr int HALF = BLOCK_M / 2, COUNT = HALF / 2;
   // So many rows of the weights share a scale.
   static constexpr int SPAN = SCALE_COLUMNS < BOX_HEIGHT ? SCALE_COLUMNS : BOX_HEIGHT;
@@ -26,7 +27,7 @@ struct SwappedTile {
   Descriptors descriptors() const {
     Operand<ElementB, false> rows(shared.stages[0].b), weights(reinterpret_cast<ElementB*>(shared.slabs[0].codes));
     return {rows.at(consumer.state.stage * sizeof(shared.stages[0]) + consumer.warp / 4 * PANEL_BYTES<ElementB>, 0),
-            weights.at(consumer.slab.stage * sizeof(Slab), 0)};
+            weights.at(consumer.state.stage * sizeof(Slab), 0)};
   }
 
   template <class Row, class Weight>
@@ -51,7 +52,7 @@ struct SwappedTile {
   __forceinline__ void load_weights_scales(TileScales& scales, int half) const {
 #pragma unroll
     for (int at = 0; at < HALF / SPAN; ++at) {
-      scales.of_weights[at] = shared.slabs[consumer.slab.stage].of_row(half * HALF + at * SPAN);
+      scales.of_weights[at] = consumer.current_slab().of_row(half * HALF + at * SPAN);
     }
   }
 
@@ -71,7 +72,7 @@ struct SwappedTile {
     int left = consumer.gemm.size_k;
 #pragma unroll 1
     do {
-      if (!has_landed) consumer.acquire_slab(), consumer.acquire_stage();
+      if (!has_landed) consumer.acquire_stage();
       else if constexpr (GATHERED) fence_proxy_async();
       float partial[COUNT];
       TileScales scales;
@@ -85,9 +86,9 @@ struct SwappedTile {
       promote(0, partial, scales);
       start(partial, current, 1);
       load_weights_scales(scales, 1);
-      Barrier &stage = consumer.leave_stage(), &slab = consumer.leave_slab();
+      Barrier& empty = consumer.leave_stage();
       current = descriptors(), has_landed = consumer.have_landed();
-      consumer.release_stage(stage), consumer.release_slab(slab);
+      consumer.release_stage(empty);
       promote(1, partial, scales);
     } while ((left -= BLOCK_K) > 0);
   }
@@ -97,7 +98,7 @@ struct SwappedTile {
   __forceinline__ void add_tail() {
 #pragma unroll 1
     for (int left = Gemm::TAIL_K_STEPS; left > 0; left -= BLOCK_K / MMA_K) {
-      consumer.acquire_slab(), consumer.acquire_stage();
+      consumer.acquire_stage();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float acc[COUNT];
@@ -115,7 +116,7 @@ struct SwappedTile {
 #pragma unroll
         for (int at = 0; at < COUNT; ++at) total[half][at] = acc[at] + 0;
       }
-      consumer.release_stage(consumer.leave_stage()), consumer.release_slab();
+      consumer.release_stage(consumer.leave_stage());
     }
   }
 

@@ -21,3 +21,5 @@ constexpr int PANEL_BYTES = MMA_M * BLOCK_K * sizeof(Value);
 
 // A consumer warpgroup has the panel of A with its own number, and every second after it.
 constexpr int PANELS = BLOCK_M / MMA_M / 2;
+
+constexpr int SLAB_ARRIVALS = 1 + 32;  // that fill a slab of a quantized A: for its codes, and for each lane's scales

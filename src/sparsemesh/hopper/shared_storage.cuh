@@ -45,6 +45,8 @@ template <int BLOCK_N, int BYTES>
 struct Stages {
   // With few rows the consumers' own instructions set the pace, and a stage of two K tiles halves those on barriers.
   static constexpr int K_TILES = BLOCK_N <= 64 && !M_MAJOR && SLAB_K > BLOCK_K ? 2 : 1;
+  // In FP8, slabs that span as much of K as a stage go with the stages, and share their barriers.
+  static constexpr bool ONE_RING = FP8 && SLAB_K == K_TILES * BLOCK_K;
   struct alignas(1024) Stage {
     ElementB b[K_TILES * BLOCK_N * BLOCK_K];
   };
@@ -53,7 +55,8 @@ struct Stages {
   static constexpr int EACH = sizeof(Stage) + FP8 * K_TILES * sizeof(RowScales<BLOCK_N>);
   static constexpr int SLABS = at_most(4, (BYTES - 1024 - FEWEST * EACH) / sizeof(Slab));
   // The queue of tiles must span one block's slabs, and the stages by which the other block can lag.
-  static constexpr int STAGES = at_most(CLUSTER > 1 ? 6 : 8, (BYTES - 1024 - SLABS * sizeof(Slab)) / EACH);
+  static constexpr int MOST = ONE_RING ? SLABS : CLUSTER > 1 ? 6 : 8;
+  static constexpr int STAGES = at_most(MOST, (BYTES - 1024 - SLABS * sizeof(Slab)) / EACH);
   static_assert(SLABS >= 2 && STAGES >= SLABS);
 
   Stage stages[STAGES];
@@ -62,7 +65,7 @@ struct Stages {
   Barrier slab_full[SLABS], slab_empty[SLABS];
 
   void init_slabs() {
-    for (Barrier& barrier : slab_full) barrier.init(1 + 32);
+    for (Barrier& barrier : slab_full) barrier.init(SLAB_ARRIVALS);
     for (Barrier& barrier : slab_empty) barrier.init(MMA_WARPS);
   }
 };
@@ -74,6 +77,7 @@ struct Stages {
     ElementB b[BLOCK_N * BLOCK_K];
   };
   static constexpr int STAGES = BYTES / sizeof(Stage), K_TILES = 1;
+  static constexpr bool ONE_RING = false;
 
   Stage stages[STAGES];
 
@@ -109,7 +113,8 @@ struct SharedStorage : StagesOf<Gemm> {
   void init() {
     wanted.init(1);
     for (Barrier& barrier : posted) barrier.init(1);
-    for (Barrier& barrier : full) barrier.init(GATHERED ? !QUANTIZED + 32 * GATHER_WARPS : 1 + 32 * FP8);
+    constexpr int STAGE_ARRIVALS = GATHERED ? !QUANTIZED + 32 * GATHER_WARPS : 1 + 32 * FP8;
+    for (Barrier& barrier : full) barrier.init(STAGE_ARRIVALS + StagesOf<Gemm>::ONE_RING * SLAB_ARRIVALS);
     for (Barrier& barrier : empty) barrier.init(MMA_WARPS * CLUSTER);
     staged.init(MMA_WARPS);
     drained.init(EPILOGUE_WARPS);

@@ -6,12 +6,15 @@
 template <class Gemm>
 __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
   PipelineState<SharedStorage<Gemm>::SLABS> state;
+  constexpr bool ONE_RING = SharedStorage<Gemm>::ONE_RING;
+  Barrier *slab_full = ONE_RING ? shared.full : shared.slab_full;
+  Barrier *slab_empty = ONE_RING ? shared.empty : shared.slab_empty;
   auto start = [&](auto load_codes) {
-    shared.slab_empty[state.stage].wait(state.phase - 1);
+    slab_empty[state.stage].wait(state.phase - 1);
     __syncwarp();
     if (elect_one()) {
-      shared.slab_full[state.stage].arrive_expecting(BOXES * BOX_BYTES);
-      load_codes(shared.slabs[state.stage].codes, shared.slab_full[state.stage]);
+      slab_full[state.stage].arrive_expecting(BOXES * BOX_BYTES);
+      load_codes(shared.slabs[state.stage].codes, slab_full[state.stage]);
     }
   };
   shared.for_each_tile([&](Tile tile) {
@@ -25,13 +28,13 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
         load_boxes(gemm.matrices, tile.group, corner_of, codes, full);
         if (slab == max(slabs - 2, 0)) shared.wanted.arrive();
       };
-      Barrier& full = shared.slab_full[state.stage];
+      Barrier& full = slab_full[state.stage];
       shared.slabs[state.stage].load(scales, full, corner_of, [&] { start(load_codes); });
     }
 #pragma unroll 1
     for (int k = 0; k < Gemm::TAIL_K_STEPS * MMA_K; k += BLOCK_K, state.advance()) {
       start([&](char* codes, Barrier& full) { gemm.load_factor(tile, k, reinterpret_cast<ElementA*>(codes), full); });
-      shared.slab_full[state.stage].arrive();
+      slab_full[state.stage].arrive();
     }
   });
 }
@@ -46,7 +49,7 @@ struct SlabConsumer {
   Shared& shared;
   int warp;
   typename Shared::State state;
-  PipelineState<Shared::SLABS> slab;
+  PipelineState<Shared::SLABS> slab;  // unless it is ONE_RING
   Tile tile;
   u32 tiles_taken = 0;
 
@@ -68,21 +71,25 @@ struct SlabConsumer {
     }
   }
 
-  void acquire_slab() { shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase); }
+  int slab_stage() const { return Shared::ONE_RING ? state.stage : slab.stage; }
+  Slab& current_slab() const { return shared.slabs[slab_stage()]; }
+
+  void acquire_slab() {
+    if (!Shared::ONE_RING) shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase);
+  }
 
   // Whether acquiring both would return at once.
   bool have_landed() {
-    return shared.slab_full[slab.stage].is_past(slab.phase) & shared.full[state.stage].is_past(state.phase);
+    bool has_slab = Shared::ONE_RING || shared.slab_full[slab.stage].is_past(slab.phase);
+    return has_slab & shared.full[state.stage].is_past(state.phase);
   }
 
-  Barrier& leave_slab() {
+  void release_slab() {
+    if (Shared::ONE_RING) return;
     Barrier& empty = shared.slab_empty[slab.stage];
     slab.advance();
-    return empty;
+    __syncwarp(), arrive_in<1>(empty);
   }
-
-  static void release_slab(Barrier& empty) { __syncwarp(), arrive_in<1>(empty); }
-  void release_slab() { release_slab(leave_slab()); }
 
   Barrier& leave_stage() {
     Barrier& empty = shared.empty[state.stage];
@@ -90,7 +97,10 @@ struct SlabConsumer {
     return empty;
   }
 
-  static void release_stage(Barrier& empty) { wgmma_wait(), arrive_in<CLUSTER>(empty); }
+  static void release_stage(Barrier& empty) {
+    if (Shared::ONE_RING) __syncwarp();
+    wgmma_wait(), arrive_in<CLUSTER>(empty);
+  }
 
   template <int K_STEPS = 2>
   static void fence_fragments(Fragments& a) {
@@ -126,7 +136,7 @@ struct SlabConsumer {
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
           u32 row = place_along_m(warp, panel, lane() / 8 % 2, lane() % 8);
-          u32 codes = shared_address(shared.slabs[slab.stage].codes);
+          u32 codes = shared_address(current_slab().codes);
           ldmatrix(a[panel][0], codes + swizzled_place(row, 2 * k_step + lane() / 16));
         }
         issue<1>(acc, a, 0, k_step);

@@ -97,7 +97,7 @@ def test_zeros_an_outlier_nan_and_infinity_stay_in_their_token():
 
 
 OMISSIONS = {
-    "the wait for a slab that has not landed": ("this->acquire_slab(), this->acquire_stage();\n      else", "this->acquire_stage();\n      else"),
+    "the slab's arrivals at its stage's barrier": (" + StagesOf<Gemm>::ONE_RING * SLAB_ARRIVALS", ""),
     "the scales' wait for an empty stage": (
         "      shared.empty[state.stage].wait(state.phase - 1);\n      store(",
         "store(",

@@ -74,8 +74,8 @@ def test_a_chunk_permutes_its_own_tokens():
 
 
 OMISSIONS = {
-    "the wait for an empty slab": ("shared.slab_empty[state.stage].wait(state.phase - 1);", ""),
-    "the wait for a stage's MMAs": ("wgmma_wait(), arrive_in<STAGE_BLOCKS>", "arrive_in<STAGE_BLOCKS>"),
+    "the wait for an empty slab": ("slab_empty[state.stage].wait(state.phase - 1);", ""),
+    "the wait for a stage's MMAs": ("wgmma_wait(), arrive_in<CLUSTER>", "arrive_in<CLUSTER>"),
 }
 
 

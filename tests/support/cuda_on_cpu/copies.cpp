@@ -54,11 +54,6 @@ void cp_async_8(u32 to, const void* from, u32 read) {
   copy_async(in_shared<char>(to, 8), from, 8, read);
 }
 
-void cp_async_4(u32 to, const void* from) {
-  if (u64(from) % 4) fail("a misaligned copy");
-  copy_async(in_shared<char>(to, 4), from, 4, 4);
-}
-
 void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, CacheHint) {
   if (u64(from) % 16) fail("a misaligned copy");
   std::memcpy(in_shared<char>(shared_address(to), bytes), from, bytes);

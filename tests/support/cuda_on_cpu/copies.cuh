@@ -25,7 +25,6 @@ void wait_for_copies() { land_copies(PENDING); }
 
 void cp_async_16(u32 to, const void* from, bool read, CacheHint = EVICT_NORMAL);
 void cp_async_8(u32 to, const void* from, u32 read);
-void cp_async_4(u32 to, const void* from);
 
 void load_bulk(void* to, const void* from, int bytes, Barrier& barrier, CacheHint);
 void store_bulk(void* to, const void* from, int bytes);

@@ -58,7 +58,7 @@ inline void write_codes(const Fp8Operand<true>& reader, RepackStorage& shared, i
 
 extern "C" __global__ void __launch_bounds__(BLOCK_M, 3) repack(const __grid_constant__ Repack job) {
   auto& shared = aligned_shared<RepackStorage>();
-  if (threadIdx.x == 0) shared.full.init(1 + 32), fence_barrier_init();
+  if (threadIdx.x == 0) shared.full.init(SLAB_ARRIVALS), fence_barrier_init();
   __syncthreads();
   // Neighbouring blocks write along the same rows.
   int warp = from_lane(threadIdx.x / 32, 0), k = blockIdx.x % job.slabs * SLAB_K;
