@@ -6,11 +6,16 @@
 #pragma once
 #include "decoding.cuh"
 
+// What the MMAs' sum must be multiplied by.
+struct Factor {
+  float value;
+  bool may_matter;  // It is the same in the whole warp, and if not set, the value is 1.
+};
+
 struct AsE5m2 {
   static constexpr u32 LOW = 0x72706c00, HIGH = 0x7a787674;  // the eight magnitudes, under the LARGEST scale
   static constexpr u32 SIGNS = 0x80808080, SMALLEST = 127 - 13, LARGEST = 127 + 13;
-  float factor;
-  bool may_have_factor;
+  Factor factor;
   u32 scales[4];  // this lane's, from SMALLEST to LARGEST
 
   // Whether all the warp's are from SMALLEST to LARGEST.
@@ -26,10 +31,10 @@ struct AsE5m2 {
   __forceinline__ void take_scales(const u32 (&own)[4], bool known_ordinary = false) {
 #pragma unroll
     for (int at = 0; at < 4; ++at) scales[at] = own[at];
-    factor = 1, may_have_factor = !known_ordinary;
-    if (known_ordinary || are_ordinary(own)) return;
+    factor = {1, !known_ordinary};
+    if (__builtin_expect(known_ordinary, true) || are_ordinary(own)) return;
     u32 largest = __reduce_max_sync(ALL_LANES, max(max(own[0], own[1]), max(own[2], own[3])));
-    factor = Fp8::from_e8m0(largest) * 0x1p-13f;
+    factor.value = Fp8::from_e8m0(largest) * 0x1p-13f;
 #pragma unroll
     for (u32& scale : scales) scale = LARGEST - min(largest - scale, LARGEST - SMALLEST);
   }

@@ -1,7 +1,7 @@
 // From a slab to the 8-bit operand A of an MMA, in registers. FP8 codes stay as they are, and MXFP4's become e5m2.
 //
 // A consumer warp has 32 of the tile's M. A reader turns to one K tile of a slab, and gives it a panel
-// at a time. What the MMAs sum must then be multiplied by the reader's `factor`, if it has one.
+// at a time. What the MMAs sum must then be multiplied by the reader's `factor`.
 #pragma once
 #include "as_e5m2.cuh"
 #include "slab.cuh"
@@ -11,6 +11,11 @@ constexpr int K_STEPS = BLOCK_K / MMA_K;
 struct PanelOperand {
   // By K step. A register has four neighbours along K: of the upper row and the lower, and again 16 further along.
   u32 fragments[K_STEPS][4];
+
+  void fence() {
+#pragma unroll
+    for (auto& fragment : fragments) fence_fragment(fragment);
+  }
 };
 
 // Backward's codes lie along M, so `ldmatrix` transposes them, but only in pairs of bytes. Each 16 rows are two
@@ -30,9 +35,8 @@ struct Transposer {
 };
 
 struct Fp8Reader : Transposer {
-  static constexpr bool may_have_factor = true;
   u32 first_code, first_scale, codes;
-  float factor;
+  Factor factor;
 
   Fp8Reader(const Scales&, int warp, int) {
     int box = M_MAJOR ? warp / 4 : warp / 2;
@@ -42,7 +46,7 @@ struct Fp8Reader : Transposer {
   }
 
   void turn_to(const ByteSlab& slab, int) {
-    codes = shared_address(slab.codes) + first_code, factor = slab.scales[first_scale];
+    codes = shared_address(slab.codes) + first_code, factor = {slab.scales[first_scale], true};
   }
 
   __forceinline__ PanelOperand read(int panel) const {
@@ -65,14 +69,13 @@ struct Fp8Reader : Transposer {
 };
 
 // A thread takes the 32 codes of a row that share a scale, as column_order.cuh says. It looks them up four at a time.
-template <bool EARLY>
+template <int K_TILES>
 struct Mxfp4RowReader : AsE5m2 {
   static constexpr int EIGHT_ROWS = 8 * NibbleSlab<Mxfp4>::PITCH;
   u32 first_code, first_scale;
-  u32 of_slab[8];  // this lane's scales
+  u32 loaded[4 * K_TILES];  // this lane's scales
   bool is_ordinary;
   const char* codes;
-  uint4 early[2];  // the first panel's codes, if they are loaded EARLY
 
   // Without the shuffles, ptxas would work the places out anew for each K tile.
   Mxfp4RowReader(const Scales& given, int warp, int column) {
@@ -81,20 +84,16 @@ struct Mxfp4RowReader : AsE5m2 {
     first_scale = from_lane(NibbleSlab<Mxfp4>::place_of_scales(given, row, column) + lane() % 4, lane());
   }
 
-  uint4 load(int panel, int half) const {
-    return *reinterpret_cast<const uint4*>(codes + (16 * panel + 8 * half) * SWIZZLE_BYTES);
-  }
-
-  // A slab's K tiles must come in order. One vote serves both, since the warp has to wait for it.
+  // One vote serves all K_TILES, since the warp has to wait for it.
   __forceinline__ void turn_to(const NibbleSlab<Mxfp4>& slab, int k_tile) {
     codes = slab.codes + (first_code ^ 64 * k_tile);
+    if (k_tile % K_TILES == 0) {
+      const unsigned char* first = slab.scale_bytes() + first_scale + 4 * k_tile;
 #pragma unroll
-    for (int at = 0; at < 8 && k_tile == 0; ++at) {
-      of_slab[at] = slab.scale_bytes()[first_scale + at % 4 * EIGHT_ROWS + at / 4 * 4];
+      for (int at = 0; at < 4 * K_TILES; ++at) loaded[at] = first[at % 4 * EIGHT_ROWS + at / 4 * 4];
+      is_ordinary = are_ordinary(loaded);
     }
-    if (EARLY) early[0] = load(0, 0), early[1] = load(0, 1);
-    if (k_tile == 0) is_ordinary = are_ordinary(of_slab);
-    const u32* own = of_slab + 4 * k_tile;
+    const u32* own = loaded + 4 * (k_tile % K_TILES);
     take_scales({own[0], own[1], own[2], own[3]}, is_ordinary);
   }
 
@@ -102,7 +101,7 @@ struct Mxfp4RowReader : AsE5m2 {
     PanelOperand operand;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint4 words = EARLY && panel == 0 ? early[half] : load(panel, half);
+      uint4 words = *reinterpret_cast<const uint4*>(codes + (16 * panel + 8 * half) * SWIZZLE_BYTES);
       Table table(scales[2 * panel + half]);
 #pragma unroll
       for (int at = 0; at < 2 * K_STEPS; ++at) {
@@ -157,6 +156,6 @@ struct Mxfp4ColumnReader : AsE5m2, Transposer {
   }
 };
 
-// One that has registers to spare loads EARLY.
-template <bool EARLY>
-using Fp8Operand = Either<Quantized::BITS == 8, Fp8Reader, Either<M_MAJOR, Mxfp4ColumnReader, Mxfp4RowReader<EARLY>>>;
+// It is turned to so many K_TILES in a row.
+template <int K_TILES>
+using Fp8Operand = Either<Quantized::BITS == 8, Fp8Reader, Either<M_MAJOR, Mxfp4ColumnReader, Mxfp4RowReader<K_TILES>>>;

@@ -12,39 +12,43 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   using Base = SlabConsumer<Gemm>;
   using Base::gemm, Base::shared, Base::state, Base::tile, Base::warp;
   static_assert(!FP8 || PANELS == 2);
-  static constexpr int STAGE_K_TILES = Base::Shared::K_TILES;
+  static constexpr int K_TILES = Base::Shared::K_TILES;  // of a stage
+  using Reader = Fp8Operand<K_TILES>;
 
-  // There is room for a panel beside the one that the MMAs read.
+  // So many panels' MMAs start together. With few rows, waiting for them takes longer than they do.
   template <int COUNT>
-  static constexpr bool READS_AHEAD = COUNT <= 32;
+  static constexpr int TOGETHER = COUNT <= 24 && !M_MAJOR ? 2 : 1;
   template <int COUNT>
-  using Reader = Fp8Operand<READS_AHEAD<COUNT>>;
+  using Operands = PanelOperand[TOGETHER<COUNT>];
 
   // `k_tile` counts within the stage.
-  template <int COUNT>
-  __forceinline__ void issue(float (&partial)[COUNT], PanelOperand& a, int k_tile) {
+  template <int MANY, int COUNT>
+  __forceinline__ void issue(float (&partial)[MANY][COUNT], PanelOperand (&a)[MANY], int k_tile) {
     Operand<ElementB, false> b(shared.stages[0].b);
-#pragma unroll
-    for (auto& fragment : a.fragments) fence_fragment(fragment);
+    for (PanelOperand& operand : a) operand.fence();
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < K_STEPS; ++step) {
-      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]) + k_tile * Gemm::BLOCK_N * SWIZZLE_BYTES, step);
-      wgmma<ElementA, ElementB, false>(partial, a.fragments[step], of_b, step > 0);
+    for (int at = 0; at < MANY * K_STEPS; ++at) {
+      u32 of_b = b.at(state.stage * sizeof(shared.stages[0]) + k_tile * Gemm::BLOCK_N * SWIZZLE_BYTES, at / MANY);
+      wgmma<ElementA, ElementB, false>(partial[at % MANY], a[at % MANY].fragments[at / MANY], of_b, at >= MANY);
     }
     wgmma_commit();
   }
 
-  // Those of this thread's rows of B, times the reader's factor.
+  // Those of this thread's rows of B.
   template <int COUNT>
-  __forceinline__ void load_scales(float (&scales)[COUNT], const Reader<2 * COUNT>& reader, int k_tile) {
+  __forceinline__ void load_scales(float (&scales)[COUNT], int k_tile) {
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
       scales[at] = component(shared.row_scales[state.stage][k_tile].of_thread(at / 4), at % 4);
     }
-    if (reader.may_have_factor) {
+  }
+
+  template <int COUNT>
+  static __forceinline__ void apply(Factor factor, float (&scales)[COUNT]) {
+    if (__builtin_expect(factor.may_matter, Quantized::BITS == 8)) {
 #pragma unroll
-      for (float& scale : scales) scale *= reader.factor;
+      for (float& scale : scales) scale *= factor.value;
     }
     fence_accumulator(scales);
   }
@@ -57,55 +61,62 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
     for (int at = 0; at < COUNT; ++at) total[at] = fmaf(partial[at], scales[at / 4 * 2 + at % 2], total[at]);
   }
 
-  // From this K tile of a slab to its last. It is given its reader and first panel, and leaves the next one's. A term's
-  // last K tile reads a panel that nobody uses, which spares a branch. Returns whether any of K is `left`.
-  template <int K_TILE, int COUNT>
-  __forceinline__ bool multiply_slab(float (&total)[2][COUNT], Reader<COUNT>& reader, PanelOperand& first, int& left) {
-    constexpr int NEXT = (K_TILE + 1) % (SLAB_K / BLOCK_K), IN_STAGE = K_TILE % STAGE_K_TILES;
-    constexpr bool ENDS_STAGE = NEXT % STAGE_K_TILES == 0;
-    float partial[COUNT], scales[COUNT / 2];
-    PanelOperand second;
-    issue(partial, first, IN_STAGE);
-    load_scales(scales, reader, IN_STAGE);
-    if constexpr (READS_AHEAD<COUNT>) second = reader.read(1);
-    wgmma_wait();
-    promote(total[0], partial, scales);
-    if constexpr (!READS_AHEAD<COUNT>) second = reader.read(1);
-    issue(partial, second, IN_STAGE);
+  template <int MANY>
+  static __forceinline__ void read(const Reader& reader, PanelOperand (&a)[MANY], int first = 0) {
+#pragma unroll
+    for (int at = 0; at < MANY; ++at) a[at] = reader.read(first + at), a[at].fence();
+  }
 
-    bool goes_on = (left -= BLOCK_K) > 0;
+  // From this K tile of a stage to its last. It is given its reader and first operands, and leaves the next one's. After
+  // a term's last K tile nobody uses those, but reading them spares a branch. Returns whether K goes on after `k`.
+  template <int K_TILE, int COUNT>
+  __forceinline__ bool multiply_stage(float (&total)[PANELS][COUNT], Reader& reader, Operands<COUNT>& a, u32& k) {
+    constexpr int NEXT = (K_TILE + 1) % K_TILES, MANY = TOGETHER<COUNT>;
+    float partial[MANY][COUNT], scales[COUNT / 2];
+    Factor factor = reader.factor;
+    issue(partial, a, K_TILE);
+    load_scales(scales, K_TILE);
+    if constexpr (MANY == 1) {
+      apply(factor, scales);
+      wgmma_wait();
+      promote(total[0], partial[0], scales);
+      read(reader, a, 1);
+      issue(partial, a, K_TILE);
+    }
+
+    bool goes_on = (k += BLOCK_K) < gemm.size_k;
+    int in_slab = Base::Shared::ONE_RING ? NEXT : k % SLAB_K / BLOCK_K;
     Barrier& empty = shared.empty[state.stage];
-    if (ENDS_STAGE) state.advance();
     if constexpr (NEXT == 0) {
-      this->release_slab();
+      if (in_slab == 0 || !goes_on) this->release_slab();
+      state.advance();
       if ((Base::Shared::ONE_RING || !this->have_landed()) && goes_on) this->acquire_slab(), this->acquire_stage();
       else if constexpr (GATHERED) fence_proxy_async();
-    } else if (ENDS_STAGE && goes_on) {
-      this->acquire_stage();
     }
-    reader.turn_to(this->current_slab(), NEXT);
-    if constexpr (READS_AHEAD<COUNT>) first = reader.read(0);
-    ENDS_STAGE ? this->release_stage(empty) : wgmma_wait();
-    promote(total[1], partial, scales);
-    if constexpr (!READS_AHEAD<COUNT>) first = reader.read(0);
+    reader.turn_to(this->current_slab(), in_slab);
+    if constexpr (MANY == 2) apply(factor, scales);
+    NEXT == 0 ? this->release_stage(empty) : wgmma_wait();
+#pragma unroll
+    for (int at = 0; at < MANY; ++at) promote(total[PANELS - MANY + at], partial[at], scales);
+    read(reader, a);
     if constexpr (NEXT > 0) {
-      if (goes_on) return multiply_slab<NEXT>(total, reader, first, left);
+      if (goes_on) return multiply_stage<NEXT>(total, reader, a, k);
     }
     return goes_on;
   }
 
   // One term of the sum.
   template <int COUNT>
-  __forceinline__ void multiply(float (&total)[2][COUNT]) {
-    Reader<COUNT> reader(gemm.scales[0], warp, M_MAJOR ? tile.m : 0);
+  __forceinline__ void multiply(float (&total)[PANELS][COUNT]) {
+    Reader reader(gemm.scales[0], warp, M_MAJOR ? tile.m : 0);
+    Operands<COUNT> a;
     this->acquire_slab(), this->acquire_stage();
     reader.turn_to(this->current_slab(), 0);
-    PanelOperand first = reader.read(0);
+    read(reader, a);
+    u32 k = 0;
 #pragma unroll 1
-    for (int left = gemm.size_k; multiply_slab<0>(total, reader, first, left);) {}
-    if (ceil_div(gemm.size_k, BLOCK_K) % (SLAB_K / BLOCK_K) == 0) return;
-    this->release_slab();
-    if constexpr (STAGE_K_TILES > 1) this->release_stage(this->leave_stage());
+    while (multiply_stage<0>(total, reader, a, k)) {}
+    if (k % (K_TILES * BLOCK_K)) this->release_stage(this->leave_stage());
   }
 
   template <int N>

@@ -12,7 +12,7 @@ struct SwappedTile {
   static_assert(SharedStorage<Gemm>::ONE_RING);
   static constexpr int HALF = BLOCK_M / 2, COUNT = HALF / 2;
   // So many rows of the weights share a scale.
-  static constexpr int SPAN = SCALE_COLUMNS < BOX_HEIGHT ? SCALE_COLUMNS : BOX_HEIGHT;
+  static constexpr int SPAN = IS_SAME<ElementA, E5m2> ? 32 : BOX_HEIGHT;
   SlabConsumer<Gemm>& consumer;
   SharedStorage<Gemm>& shared = consumer.shared;
   float total[2][COUNT] = {};

@@ -42,7 +42,11 @@ struct Scales {
   alignas(8) int row_stride, rows_before;  // Those of the weights, if this is a matrix's second half.
   alignas(8) int rows, columns;            // of the weights
 
-  const char* of(int expert) const { return base + expert * expert_stride; }
+  // The whole warp calls this. Without the shuffles, ptxas would repeat the wide multiplication at each use.
+  const char* of(int expert) const {
+    u64 bytes = expert * expert_stride;
+    return base + (u64(from_lane(u32(bytes >> 32), 0)) << 32 | from_lane(u32(bytes), 0));
+  }
 };
 
 // Those of a GEMM's two matrices, for one expert.
@@ -100,25 +104,36 @@ struct alignas(1024) NibbleSlab {
   void load(const ExpertScales& expert, Barrier& full, Where corner_of, Start start) {
     start();
     int copy = lane() % LANES, row = lane() / LANES;
+    // The two matrices are alike, but for where they lie.
+    const Scales& given = expert.parts[0];
+    int end = first_byte(given.columns + SCALE_COLUMNS - 1);
+    u32 to = in_place(shared_address(scales) + row * PITCH + 8 * copy);
+    auto byte_of = [&](Corner corner) { return first_byte(corner.column) + 8 * copy - lead(given, row, corner.column); };
+    auto source = [&](Corner corner) {
+      return expert.base(corner.part) + u32((corner.row + row) * given.row_stride + byte_of(corner));
+    };
+    constexpr int AT_ONCE = 32 / LANES;  // rows
+    // A copy of variable size takes three times the instructions. No box reaches further than the last.
+    Corner last = corner_of(BOXES - 1);
+    if (last.row + BOX_HEIGHT <= given.rows && first_byte(last.column) + PITCH <= end) {
 #pragma unroll
-    for (int box = 0; box < BOXES && copy < COPIES; ++box) {
-      Corner corner = corner_of(box);
-      const Scales& given = expert.parts[corner.part];
-      int byte = first_byte(corner.column) + 8 * copy - lead(given, row, corner.column);
-      int end = first_byte(given.columns + SCALE_COLUMNS - 1);
-      const char* from = expert.base(corner.part) + ((corner.row + row) * given.row_stride + byte);
-      u32 to = shared_address(scales) + (box * BOX_HEIGHT + row) * PITCH + 8 * copy;
-      auto copy_rows = [&](auto bytes_of) {
+      for (int box = 0; box < BOXES && copy < COPIES; ++box) {
+        const char* from = source(corner_of(box));
 #pragma unroll
-        for (int down = 0; down < BOX_HEIGHT; down += 32 / LANES, from += u32(32 / LANES * given.row_stride)) {
-          cp_async_8(to + down * PITCH, from, bytes_of(corner.row + row + down));
+        for (int down = 0; down < BOX_HEIGHT; down += AT_ONCE, from += u32(AT_ONCE * given.row_stride)) {
+          cp_async_8(to + (box * BOX_HEIGHT + down) * PITCH, from, 8);
         }
-      };
-      // A copy of variable size takes three times the instructions.
-      if (corner.row + BOX_HEIGHT <= given.rows && first_byte(corner.column) + PITCH <= end) {
-        copy_rows([](int) { return 8; });
-      } else {
-        copy_rows([&](int own) { return own < given.rows ? max(min(end - byte, 8), 0) : 0; });
+      }
+    } else {
+#pragma unroll 1
+      for (int box = 0; box < BOXES && copy < COPIES; ++box) {
+        Corner corner = corner_of(box);
+        const char* from = source(corner);
+        int bytes = max(min(end - int(byte_of(corner)), 8), 0);
+#pragma unroll
+        for (int down = 0; down < BOX_HEIGHT; down += AT_ONCE, from += u32(AT_ONCE * given.row_stride)) {
+          cp_async_8(to + (box * BOX_HEIGHT + down) * PITCH, from, corner.row + row + down < given.rows ? bytes : 0);
+        }
       }
     }
     full.arrive_after_copies();

@@ -35,7 +35,7 @@ inline void load_slab(const Repack& job, RepackStorage& shared, int expert, int 
 }
 
 // Writes a warp's 32 x 128 codes. `to` is where the tile's first goes.
-inline void write_codes(const Fp8Operand<true>& reader, RepackStorage& shared, int warp, char* to, u32 pitch) {
+inline void write_codes(const Fp8Operand<1>& reader, RepackStorage& shared, int warp, char* to, u32 pitch) {
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
     PanelOperand operand = reader.read(panel);
@@ -72,13 +72,13 @@ extern "C" __global__ void __launch_bounds__(BLOCK_M, 3) repack(const __grid_con
   int size_m = M_MAJOR ? given.columns : given.rows, size_k = M_MAJOR ? given.rows : given.columns;
   if (m + 32 * warp >= size_m) return;
   u64 first_row = u64(expert) * job.size_m + m + (M_MAJOR ? 0 : part * given.rows);
-  Fp8Operand<true> reader(given, warp, M_MAJOR ? m : k);
+  Fp8Operand<1> reader(given, warp, M_MAJOR ? m : k);
   shared.full.wait(0);
 #pragma unroll
   for (int k_tile = 0; k_tile < SLAB_K / BLOCK_K && k + k_tile * BLOCK_K < size_k; ++k_tile) {
     reader.turn_to(shared.slab, k_tile);
     u32 column = k + k_tile * BLOCK_K + (M_MAJOR ? part * given.rows : 0);
     write_codes(reader, shared, warp, job.to + first_row * job.size_k + column, job.size_k);
-    if (lane() < 4) job.to_scales[((first_row / 32 + warp) * job.size_k + column) / 32 + lane()] = reader.factor;
+    if (lane() < 4) job.to_scales[((first_row / 32 + warp) * job.size_k + column) / 32 + lane()] = reader.factor.value;
   }
 }
