@@ -131,7 +131,7 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   // With few rows, A's loads set the pace, and a few widths will do.
   template <int N>
   __forceinline__ void narrowest_mainloop(int rows) {
-    constexpr int NARROWER = N > 32 ? N - 8 : N - 16;
+    constexpr int NARROWER = N > 48 ? N - 8 : N - 16;
     if constexpr (NARROWER > 0) {
       if (rows <= NARROWER) return narrowest_mainloop<NARROWER>(rows);
     }

@@ -178,7 +178,7 @@ __forceinline__ void run(const Gemm& gemm) {
   constexpr int ACCUMULATORS = PANELS * Gemm::BLOCK_N / 2;
   constexpr bool DECODES_WIDE = QUANTIZED && ACCUMULATORS > 96;
   // FP8 takes a panel's partial sums and the rows' scales too.
-  constexpr int FP8_REGISTERS = ACCUMULATORS > 80 ? 208 : M_MAJOR ? 192 : 200;
+  constexpr int FP8_REGISTERS = ACCUMULATORS > MOST_FP8_N ? 208 : ACCUMULATORS > 80 ? 200 : 184;
   constexpr int SIXTEEN_REGISTERS = DECODES_WIDE ? ACCUMULATORS + 64 : !HOLDS ? 160 : BIASED ? 184 : 176;
   constexpr int CONSUMER_REGISTERS = FP8 ? FP8_REGISTERS : SIXTEEN_REGISTERS;
   constexpr int PRODUCER_REGISTERS = CONSUMER_REGISTERS >= 200 ? 48 : HOLDS || DECODES_WIDE || FP8 ? 56 : 64;

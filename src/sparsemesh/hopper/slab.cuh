@@ -27,11 +27,11 @@ inline Corner corner_in_backward(int part, int m, int k, int box) {
 
 // Starts the copies of a slab's codes.
 template <class Where>
-void load_boxes(const TensorMap* matrices, int expert, Where corner_of, char* codes, Barrier& full) {
+void load_boxes(const TensorMap* matrices, int expert, Where corner_of, char* codes, Barrier& full, CacheHint hint) {
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
     auto [part, row, column] = corner_of(box);
-    matrices[part].load(codes + box * BOX_BYTES, full, column / (8 / Quantized::BITS), row, expert);
+    matrices[part].load(codes + box * BOX_BYTES, full, column / (8 / Quantized::BITS), row, expert, hint);
   }
 }
 

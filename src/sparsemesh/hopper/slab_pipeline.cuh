@@ -25,7 +25,7 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
       int term = slab >= each, k = (slab - term * each) * SLAB_K;
       auto corner_of = [&](int box) { return gemm.corner(tile, term, k, box); };
       auto load_codes = [&](char* codes, Barrier& full) {
-        load_boxes(gemm.matrices, tile.group, corner_of, codes, full);
+        load_boxes(gemm.matrices, tile.group, corner_of, codes, full, gemm.hint());
         if (slab == max(slabs - 2, 0)) shared.wanted.arrive();
       };
       Barrier& full = slab_full[state.stage];

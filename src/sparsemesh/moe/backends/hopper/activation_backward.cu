@@ -23,7 +23,7 @@ float4 sum_of(const float4* fours) {
 struct BackwardEpilogue {
   static constexpr bool REGISTER_HEAVY = CLAMPED || CAPPED || CURVE == gelu;
   // Decoding leaves this epilogue few registers, and little of the instruction cache.
-  static constexpr int BATCH = FP8 && ROWS > MOST_FP8_N ? 1 : QUANTIZED ? 2 : 4;
+  static constexpr int BATCH = FP8 ? 1 : QUANTIZED ? 2 : 4;
 
   const RoutingWeight* weights;
   const int* slot_of_row;

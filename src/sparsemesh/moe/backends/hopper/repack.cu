@@ -30,7 +30,7 @@ inline void load_slab(const Repack& job, RepackStorage& shared, int expert, int 
   shared.slab.load(ExpertScales(job.scales, expert), shared.full, corner_of, [&] {
     if (!elect_one()) return;
     shared.full.arrive_expecting(BOXES * BOX_BYTES);
-    load_boxes(job.matrices, expert, corner_of, shared.slab.codes, shared.full);
+    load_boxes(job.matrices, expert, corner_of, shared.slab.codes, shared.full, EVICT_NORMAL);
   });
 }
 

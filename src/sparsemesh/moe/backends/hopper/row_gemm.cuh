@@ -31,6 +31,11 @@ struct RowGemm {
     if (M_MAJOR) return corner_in_backward(term, tile.m, k, box);
     return {HALVES ? box / 2 : 0, tile.m + box * BOX_HEIGHT % COLUMNS, k};
   }
+
+  // With few rows, the weights are read once, unless a line of L2 lies across two slabs.
+  CacheHint hint() const {
+    return ROWS <= 48 && scales[0].columns % (8 * SWIZZLE_BYTES / Quantized::BITS) == 0 ? EVICT_FIRST : EVICT_NORMAL;
+  }
 #endif
 
   int count_tiles(int rows) const { return ceil_div(rows, BLOCKS_N * ROWS) * ceil_div(size_m, BLOCKS_M * COLUMNS); }
