@@ -11,19 +11,31 @@ from sparsemesh.moe.quantized import activations
 GPT_OSS = LAYOUTS["gpt-oss"] | {"transposed": False}
 
 
-def assert_every_code_is_exact(format, device, config):
+EXACT = {
+    "fp8": ("fp8", None),
+    "small scales": ("mxfp4", (101, 127, None)),
+    "ordinary scales": ("mxfp4", (114, 140, None)),
+    "one scale under those": ("mxfp4", (114, 139, 113)),
+    "one scale over those": ("mxfp4", (115, 140, 141)),
+}
+"""A format, and for MXFP4 its least and largest scale, and that of one block in a slab's second K tile."""
+
+
+def assert_every_code_is_exact(format, exponents, device, config):
     """Unit vectors pass through an identity and relu2, so the output is `down`, and x's gradient twice its transpose.
 
     MXFP4's scales are up to 2**26 apart, along the rows and down the columns.
     """
-    size, generator = 160, torch.Generator().manual_seed(0)
+    size, generator = 288, torch.Generator().manual_seed(0)
     like = quantize(torch.ones(1, size, size), format)
     codes = torch.randint(256, like.data.shape, generator=generator, dtype=torch.uint8)
     if format == "fp8":
         codes[codes % 128 == 127] = 0
-        scales = torch.tensor([[[2.0**-9, 4], [1, 2.0**-20]]])
+        scales = 2.0 ** torch.tensor([[[-9, 2, 0], [0, -20, 1], [-3, -1, -5]]])
     else:
-        scales = torch.randint(101, 128, like.scales.shape, generator=generator, dtype=torch.uint8)
+        least, largest, odd = exponents
+        scales = torch.randint(least, largest + 1, like.scales.shape, generator=generator, dtype=torch.uint8)
+        scales[0, 155, 6] = odd or least
     down = QuantizedWeight(codes.view(like.data.dtype), scales, format).to(device)
     eye = torch.eye(size, dtype=torch.bfloat16, device=device)
     expected, identity = down.dequantize(eye.dtype)[0], quantize(eye[None], "mxfp4")

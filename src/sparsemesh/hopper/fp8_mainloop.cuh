@@ -3,6 +3,7 @@
 //
 // The tensor cores sum FP8 in about 14 bits. So the MMAs of a panel and a K tile start from zero, and their sum joins
 // the total in float32, times the scales of both sides. Meanwhile the other warpgroup has the tensor cores.
+// Every instruction here costs time, since the MMAs leave few issue slots.
 #pragma once
 #include "fp8_fragments.cuh"
 #include "fp8_swapped.cuh"
@@ -67,8 +68,8 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
     for (int at = 0; at < MANY; ++at) a[at] = reader.read(first + at), a[at].fence();
   }
 
-  // From this K tile of a stage to its last. It is given its reader and first operands, and leaves the next one's. After
-  // a term's last K tile nobody uses those, but reading them spares a branch. Returns whether K goes on after `k`.
+  // From this K tile of a stage to its last. It is given its reader and first operands, and leaves the next one's.
+  // After a term's last K tile nobody uses those, but reading them spares a branch. Returns whether K goes on.
   template <int K_TILE, int COUNT>
   __forceinline__ bool multiply_stage(float (&total)[PANELS][COUNT], Reader& reader, Operands<COUNT>& a, u32& k) {
     constexpr int NEXT = (K_TILE + 1) % K_TILES, MANY = TOGETHER<COUNT>;
@@ -122,9 +123,11 @@ struct Fp8Consumer : SlabConsumer<Gemm> {
   template <int N>
   __forceinline__ void mainloop() {
     float total[PANELS][N / 2] = {}, bias[PANELS][2] = {};
+    constexpr bool HAS_ROOM = N <= 64;
+    if (HAS_ROOM) this->load_bias(bias);
 #pragma unroll 1
     for (int term = 0; term < (M_MAJOR ? gemm.terms : 1); ++term) multiply(total);
-    this->load_bias(bias);
+    if (!HAS_ROOM) this->load_bias(bias);
     this->template finish<N>(total, bias);
   }
 

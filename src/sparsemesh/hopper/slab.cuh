@@ -95,7 +95,10 @@ struct alignas(1024) NibbleSlab {
     return ((SCALES_ALIGNED && PITCH == first_byte(BOX_COLUMNS) ? 0 : row * given.row_stride) + first_byte(column)) % 8;
   }
 
-  static u32 place_of_scales(const Scales& given, u32 row, u32 column) { return row * PITCH + lead(given, row, column); }
+  static u32 place_of_scales(const Scales& given, u32 row, u32 column) {
+    return row * PITCH + lead(given, row, column);
+  }
+
   const unsigned char* scale_bytes() const { return reinterpret_cast<const unsigned char*>(scales); }
 
   // The whole warp calls this, and each lane arrives. Whatever lies outside the matrix gets a scale of all zero bits.
@@ -108,7 +111,7 @@ struct alignas(1024) NibbleSlab {
     const Scales& given = expert.parts[0];
     int end = first_byte(given.columns + SCALE_COLUMNS - 1);
     u32 to = in_place(shared_address(scales) + row * PITCH + 8 * copy);
-    auto byte_of = [&](Corner corner) { return first_byte(corner.column) + 8 * copy - lead(given, row, corner.column); };
+    auto byte_of = [&](Corner at) { return first_byte(at.column) + 8 * copy - lead(given, row, at.column); };
     auto source = [&](Corner corner) {
       return expert.base(corner.part) + u32((corner.row + row) * given.row_stride + byte_of(corner));
     };

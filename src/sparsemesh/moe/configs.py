@@ -76,7 +76,7 @@ class HopperConfig:
     Clusters of two claim tiles as they fall free. Single blocks, which are for few rows, take them in turn.
     On a quantized matrix, 2 gives single blocks that claim their tiles, unless those are `tall`.
     Its forward claims them with 1 too, wherever the sort takes one launch.
-    With `fp8=True`, 2 gives clusters again, and single blocks of over 48 rows always claim their tiles.
+    With `fp8=True`, blocks of over 48 rows always claim them.
     """
     _: KW_ONLY
     tall: bool = False

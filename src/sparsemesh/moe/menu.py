@@ -40,9 +40,9 @@ _PORTABLE = Tile(128, 128, 32, warps=8, stages=4, slices=2)
 _GENERIC = Tile(64, 64, 16, warps=8, slices=2)
 
 # FP8 takes a second accumulator, for a step's sum. An epilogue packs its result only where a tile has 128 units.
-# The weights are the MMA's M, which is never under 64, so all of these sum with one instruction. Compiled, not timed.
+# The weights are the MMA's M, which is never under 64, so all of these sum with one instruction.
 _FP8_SHORT = Tile(16, 128, 128, warps=8)
-_FP8_MEDIUM = Tile(64, 128, 128, warps=8)
+_FP8_MEDIUM = Tile(64, 64, 128)
 _FP8_UP = Tile(32, 256, 128, warps=8, stages=2)
 
 
@@ -177,8 +177,9 @@ _HOPPER_FP8_KERNELS = {
     "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=1, repacks=True), "fp8-64"),
 }
 _HOPPER_FP8_RULE = {4: "hopper-fp8-16", 32: "hopper-fp8-48", inf: "hopper-fp8-128"}
-_REPACKS_FROM = {"mxfp4": 384, "fp8": 1536}
-"""The rows an expert from which the copy costs less than it saves."""
+_REPACKS_FROM = {"mxfp4": 256, "fp8": 1536}
+"""The rows an expert from which backward's copy costs less than it saves."""
+_FORWARD_REPACKS_FROM = 384
 FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
 
@@ -232,6 +233,8 @@ def _by_rule(shape: MoEShape, gpu: GPU) -> str:
 
 def _forward_by_rule(shape: MoEShape, gpu: GPU) -> str:
     name = _by_rule(shape, gpu)
+    if name == "hopper-fp8-repack" and shape.rows_each < _FORWARD_REPACKS_FROM:
+        return "hopper-fp8-128"
     if shape.fp8:
         return "fp8-32" if name == "fp8-64" and shape.rows_each <= 24 else name
     # Each block reads all the slots, and an expert's ninth row reads its matrix again.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsemesh.moe.activation import Activation
+from sparsemesh.moe.quantized.activations import BLOCK
 from sparsemesh.moe.quantized.formats import BY_DTYPES, Format
 
 T = TypeVar("T", covariant=True)
@@ -137,6 +138,11 @@ class Experts(NamedTuple, Generic[T]):
     def in_halves(self) -> bool:
         """Whether `gate_up` has all of gate, and then all of up."""
         return self.activation.gated and not self.interleaved
+
+    @property
+    def splits_a_block(self) -> bool:
+        """Whether one block of FP8 activations holds both gate's last gradients and up's first."""
+        return self.fp8 and self.in_halves and self.sizes[2] % BLOCK > 0
 
     @property
     def pre_width(self) -> int:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fp8_cases import GPT_OSS, assert_every_code_is_exact, assert_packs_as_torch, spread_scales
+from fp8_cases import EXACT, GPT_OSS, assert_every_code_is_exact, assert_packs_as_torch, spread_scales
 from hopper_cases import LAYOUTS, MENU, forced, launched, needs_hopper, with_counts  # noqa: F401
 from moe_cases import assert_accurate_in_fp8, assert_same_bits, assert_zero_b_changes_no_bit, make_case
 
@@ -16,9 +16,10 @@ def test_tokens_are_packed_to_the_plain_paths_bytes():
     assert_packs_as_torch("cuda")
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_every_code_is_multiplied_exactly_in_both_passes(format):
-    assert_every_code_is_exact(format, "cuda", SHORT)
+@pytest.mark.parametrize("config", [SHORT, REPACKED], ids=["short", "repacked"])
+@pytest.mark.parametrize("weights", EXACT.values(), ids=EXACT)
+def test_every_code_is_multiplied_exactly_in_both_passes(weights, config):
+    assert_every_code_is_exact(*weights, "cuda", config)
 
 
 @pytest.mark.usefixtures("dirty_memory")
@@ -33,8 +34,13 @@ def test_experts_of_every_size_and_the_tiling_changes_no_bit(format):
 @pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize(
     ("format", "inner", "layout"),
-    [("mxfp4", 544, GPT_OSS), ("fp8", 640, LAYOUTS["softcap-pair"]), ("fp8", 544, LAYOUTS["ungated"])],
-    ids=["gpt-oss", "pair", "ungated"],
+    [
+        ("mxfp4", 544, GPT_OSS),
+        ("fp8", 640, LAYOUTS["softcap-pair"]),
+        ("fp8", 544, LAYOUTS["ungated"]),
+        ("fp8", 544, {}),
+    ],
+    ids=["gpt-oss", "pair", "ungated", "a split block"],
 )
 def test_lora_and_layouts(format, inner, layout):
     case = make_case(3001, 1056, inner, 13, 2, ranks=(16, 80), format=format, fp8=True, **layout)

@@ -9,6 +9,7 @@ import cuda_on_cpu
 import pytest
 import torch
 from fp8_cases import (
+    EXACT,
     GPT_OSS,
     assert_every_code_is_exact,
     assert_faults_stay_in_their_token,
@@ -16,11 +17,10 @@ from fp8_cases import (
     spread_scales,
 )
 from hopper_cases import LAYOUTS, forced
-from moe_cases import assert_accurate, assert_accurate_in_fp8, assert_same_bits, assert_zero_b_changes_no_bit
+from moe_cases import assert_accurate_in_fp8, assert_same_bits, assert_zero_b_changes_no_bit
 from moe_on_cpu import case_of, edited, in_chunks, needs_emulator, plain_thin_gemms  # noqa: F401
 
 from sparsemesh import HopperConfig, fused_moe
-from sparsemesh.moe import reference
 from sparsemesh.moe.backends.hopper import gemms
 
 pytestmark = needs_emulator
@@ -45,12 +45,12 @@ def test_full_tiles_swap_the_operands_and_change_no_bit():
     assert torch.equal(*(case.call(fused_moe, case.tensors, config=each) for each in (WIDE, SHORT)))
 
 
-def test_halves_that_begin_within_a_block_of_scales():
-    """Backward's epilogue would have no whole blocks, so it is not these kernels'."""
-    case = case_of([33, 0, 3], 288, 160, format="fp8", fp8=True)
-    ours, plain = (case.call(fused_moe, case.tensors, config=each) for each in (SHORT, WIDE))
-    assert torch.equal(ours, plain)
-    assert_accurate({"out": ours}, case.run(reference.fused_moe), case.double().run(reference.fused_moe))
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_halves_that_begin_within_a_block_of_scales(format):
+    """Backward packs the pre-activation's gradient afterwards, and a chunk only its own rows."""
+    case = case_of([33, 0, 3], 288, 160, format=format, fp8=True)
+    assert_same_bits(case.run(config=REPACKED), checked(case, SHORT))
+    assert_same_bits(in_chunks(case, 3, SHORT), in_chunks(case, 1, SHORT))
 
 
 @pytest.mark.usefixtures("plain_thin_gemms")
@@ -71,9 +71,9 @@ def test_layouts_with_lora_and_a_repacked_matrix_changes_no_bit(format, sizes, l
     assert_zero_b_changes_no_bit(case, config=SHORT)
 
 
-@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
-def test_every_code_is_multiplied_exactly_in_both_passes(format):
-    assert_every_code_is_exact(format, "cpu", SHORT)
+@pytest.mark.parametrize("weights", EXACT.values(), ids=EXACT)
+def test_every_code_is_multiplied_exactly_in_both_passes(weights):
+    assert_every_code_is_exact(*weights, "cpu", SHORT)
 
 
 def test_a_chunk_permutes_its_own_packed_tokens():

@@ -118,7 +118,8 @@ def test_under_autocast_and_checkpointing_and_compile():
     ("layout", "backends"),
     [
         ({"inner": 128}, "HH"),
-        ({"inner": 160}, "HT"),
+        ({"inner": 160}, "HH"),
+        ({"inner": 160, "pair": True}, "HT"),
         ({"inner": 160, "interleaved": True}, "HH"),
         ({"inner": 128, "block": 32}, "TT"),
         ({"inner": 128, "dtype": torch.float16}, "TT"),

@@ -138,7 +138,8 @@ def _gemms(
     thin = lora.thin_charge(experts, steps, rows, element_size, device)
     seconds, moved = _seconds_of(work, counts, needed is not None, context), work.roofline(counts, device)[1]
     copy = _repacked_bytes(experts, shape, needed, chunk, device.tables) if shape.fp8 and rows and device.tables else 0
-    return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary + copy)
+    unpacked = rows * experts.pre_width * element_size if needed and with_pre and experts.splits_a_block else 0
+    return Charge(seconds + thin.seconds, moved + thin.bytes, thin.temporary + copy + unpacked)
 
 
 def _counts(given: dict[str, Any], experts: int, context: Context) -> Counts:

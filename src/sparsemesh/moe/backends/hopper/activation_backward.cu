@@ -2,8 +2,8 @@
 #include "activation.cuh"
 #include "row_gemm.cuh"
 
-// The routing weight's gradient has a term from each lane. Shuffles would queue behind the MMAs' reads of shared memory,
-// five to a row. So the terms replace the row's g in the staging tile, and in the end a lane adds up one row's.
+// The routing weight's gradient has a term from each lane. Shuffles would queue behind the MMAs' reads of shared
+// memory, five to a row. So the terms replace the row's g in staging, and in the end a lane adds up one row's.
 template <class Staged>
 float* terms_of(Staged& staging, int warp, int at) {
   return reinterpret_cast<float*>(staging.rows[warp + EPILOGUE_WARPS * at]) + at / 2 % 4 * 4;  // in banks of its own
@@ -28,7 +28,7 @@ struct BackwardEpilogue {
   const RoutingWeight* weights;
   const int* slot_of_row;
   Rows<const ElementD> pre;
-  Rows<ElementB> grad_pre;  // Each result is null if nobody needs it.
+  Rows<GradPre> grad_pre;  // Each result is null if nobody needs it.
   Rows<ElementD> weighted_hidden;
   float* routing_partials;  // [rows, column tiles]
 

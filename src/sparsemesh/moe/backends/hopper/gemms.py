@@ -179,18 +179,22 @@ def up(layer: Layer, x: View, pre: View | None, hidden: View, low: View | None, 
     )  # fmt: skip
 
 
+def _chunk_rows(layer: Layer) -> tuple[int, int, int]:
+    assert layer.offsets is not None
+    return layer.offsets.address, layer.offsets.shape[0] - 1, layer.chunk.number
+
+
 def permute(layer: Layer, rows: View, out: View, independent: bool = False) -> Launch:
     """Give contiguous `out` the columns of `rows` in the order of a quantized matrix's forward.
 
     Tokens go to a buffer of their own, for `gate_up`. Sorted rows stay in place, for `down`.
     """
-    assert layer.offsets is not None
     (count, width), chunk, threads, experts = rows.shape, layer.chunk, 128, layer.experts
     matrix, columns = (experts.down, experts.sizes[2]) if rows == out else (experts.gate_up, experts.sizes[1])
     top_k, piece = layer.row_of_slot.shape[1] if chunk.of > 1 and rows != out else 0, BLOCK if experts.fp8 else 32
     pieces = (layer.slot_of_row.shape[0] if top_k else count) * width // piece
     words = (rows.address, out.address, _vectors(rows, rows.strides[0]), pieces, width // piece, -(-columns // piece))
-    routing = (layer.offsets.address, layer.slot_of_row.address, layer.offsets.shape[0] - 1, chunk.number, independent)
+    routing = (*_chunk_rows(layer), layer.slot_of_row.address, independent)
     constants: Constants = {"CHUNKS": chunk.of, "TOP_K": top_k, "ARGUMENT_WORDS": len(words + routing)}
     source = source_of(_FOLDER / "permute.cu", constants | {"ORDER": quantized.order_for(matrix, experts.fp8)})
     blocks = -(-pieces * _vectors(rows, piece) // (4 * threads))
@@ -201,17 +205,21 @@ permute_beside_sort = partial(permute, independent=True)
 """It reads nothing that the kernel ahead of it writes, so the two run at once."""
 
 
-def pack(layer: Layer, tokens: View, out: View, independent: bool = False, permutes: bool = False) -> Launch:
-    """Fill `out` with the packed rows of `tokens [T, C]`."""
+def pack(
+    layer: Layer, tokens: View, out: View, independent: bool = False, permutes: bool = False, is_sorted: bool = False
+) -> Launch:
+    """Fill `out` with the packed rows of `tokens [T, C]`, or with the chunk's, if those are sorted rows."""
     (count, width), each = tokens.shape, 4
     order = quantized.order_for(layer.experts.gate_up, fp8=True) if permutes else quantized.AS_GIVEN
-    words = (tokens.address, out.address, tokens.strides[0], out.strides[0], count, width, independent)
+    own_rows = _chunk_rows(layer) if is_sorted else (0, 0, 0)
+    words = (tokens.address, out.address, tokens.strides[0], out.strides[0], count, width, *own_rows, independent)
     constants: Constants = {"Element": tokens.dtype, "ORDER": order, "TOKENS": each, "ARGUMENT_WORDS": len(words)}
+    constants["CHUNKS"] = layer.chunk.of if is_sorted else 1
     source, warps = source_of(_FOLDER / "pack.cu", constants), -(-count // each) * -(-width // 256)
     return Launch(source, -(-warps // 4), 128, 0, (), words, early=not layer.chunk.first_sms)
 
 
-pack_beside_sort = partial(pack, independent=True)
+pack_beside_sort, pack_sorted = partial(pack, independent=True), partial(pack, is_sorted=True)
 PERMUTING: dict[object, object] = {each: partial(each, permutes=True) for each in (up, pack, pack_beside_sort)}
 """For a step that writes a GEMM's rows, the same with `permute` of those."""
 
@@ -232,10 +240,12 @@ def activation_backward(
 ) -> GroupedGemm:  # fmt: skip
     """From `grad_out [T, H]`. Float32 `parts [R, ceil(I / BLOCK_M)]` gets the routing weights' gradient in terms."""
     outputs = (*_rows(grad_pre), *_rows(hidden), parts.address if parts else 0)
+    packs = grad_pre.dtype == torch.uint8 if grad_pre else layer.experts.fp8
+    types: Constants = {"RoutingWeight": weights.dtype, "GradPre": E4M3 if packs else pre.dtype}
     return _row_gemm(
         "activation_backward", layer, grad_out, low, layer.experts.down, _one_dtype(pre, hidden),
         (weights.address, layer.slot_of_row.address, *_rows(pre), *outputs),
-        transpose=False, gathered=True, more=activation_constants(layer.experts) | {"RoutingWeight": weights.dtype},
+        transpose=False, gathered=True, more=activation_constants(layer.experts) | types,
     )  # fmt: skip
 
 

@@ -1,4 +1,5 @@
 // Rounds tokens to packed rows, with the codes in ORDER. A warp takes the same two blocks of columns, of TOKENS tokens.
+#include "chunk_rows.cuh"
 #include "packing.cuh"
 
 struct Pack {
@@ -6,6 +7,7 @@ struct Pack {
   E4m3* to;
   u64 from_stride, to_stride;
   alignas(8) u32 tokens, width;
+  ChunkRows own_rows;
   alignas(8) int independent;  // of the kernel ahead, which admits this one only once all before it have ended
 };
 static_assert(sizeof(Pack) == 8 * ARGUMENT_WORDS);
@@ -17,7 +19,9 @@ extern "C" __global__ void __launch_bounds__(128) pack(const __grid_constant__ P
   admit_next_kernel();
 
   u32 first = warp / warps_each * TOKENS, column = warp % warps_each * 256 + 8 * lane();
-  auto is_inside = [&](int at) { return first + at < job.tokens && column < job.width; };
+  auto is_inside = [&](int at) {
+    return first + at < job.tokens && column < job.width && job.own_rows.has(first + at);
+  };
   Eight<Element> values[TOKENS] = {};
 #pragma unroll
   for (int at = 0; at < TOKENS; ++at) {

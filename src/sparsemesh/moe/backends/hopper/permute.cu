@@ -1,6 +1,7 @@
 // Puts rows' columns in the ORDER that the forward of a quantized matrix wants.
 // A warp takes pieces of 32 columns, or of a packed row 128, and reads them before it writes,
 // so `to` may be `from`.
+#include "chunk_rows.cuh"
 #include "column_order.cuh"
 
 constexpr int VECTORS = ORDER == QUARTERS ? 8 : 4;  // of a piece
@@ -10,17 +11,9 @@ struct Permute {
   uint4* to;
   u64 from_stride, pieces;  // in vectors of 16 bytes, and all the pieces
   alignas(8) u32 pieces_each, permuted_each;  // Those after them are a packed row's scales.
-  // With several CHUNKS, only one's rows are taken, or with a TOP_K their tokens. The others' may not be there yet.
-  const int* offsets;
+  ChunkRows own_rows;  // Only those are taken, or with a TOP_K their tokens.
   const int* slot_of_row;
-  alignas(8) int groups, chunk;
   alignas(8) int independent;  // of the kernel ahead, which admits this one only once all before it have ended
-
-  bool is_in_chunk(int row) const {
-    int low = 0, high = groups + 1;
-    while (high - low > 1) (offsets[(low + high) / 2] <= row ? low : high) = (low + high) / 2;
-    return low < groups && low % CHUNKS == chunk;
-  }
 };
 static_assert(sizeof(Permute) == 8 * ARGUMENT_WORDS);
 
@@ -46,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(128) permute(const __grid_constant_
   for (int at = 0; at < 4; ++at) {
     u32 piece = (thread - lane()) / VECTORS * 4 + (32 * at + lane()) / VECTORS, own = lane() % VECTORS;
     u32 row = piece / job.pieces_each, column = piece % job.pieces_each;
-    bool is_own = piece < job.pieces && (CHUNKS == 1 || job.is_in_chunk(row));
+    bool is_own = piece < job.pieces && job.own_rows.has(row);
     if constexpr (TOP_K > 0) row = is_own ? job.slot_of_row[row] / TOP_K : 0;
     const uint4* from = job.from + row * job.from_stride + VECTORS * column;
     uint4 given[4];

@@ -59,14 +59,14 @@ def is_readable(matrix: ExpertMatrix[View]) -> bool:
 
 
 def suits_fp8(experts: Experts[View], backward: bool) -> bool:
-    """Whether FP8 weights keep their scale for a whole block of the activations, and an epilogue has whole blocks."""
+    """Whether FP8 weights keep their scale for a whole block of the activations, and no term begins within one."""
     _, model_width, expert_width = experts.sizes
     for matrix, columns in ((experts.gate_up, model_width), (experts.down, expert_width)):
         assert matrix.scales is not None
         grid = matrix.scales.shape[1:]
         if matrix.format is FP8 and FP8.find_block(matrix.values.shape[1], columns, grid) != (BLOCK, BLOCK):
             return False
-    return not (backward and experts.in_halves and expert_width % BLOCK)
+    return not (backward and experts.gate_up.second is not None and expert_width % BLOCK)
 
 
 def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool, window: int = 256) -> Decoding:

@@ -1,7 +1,7 @@
 // Copies a quantized matrix to what fp8_swapped.cuh reads: codes of 8 bits with K innermost, in whole K tiles, and a
 // float32 scale for each 32 x 32 of them. MXFP4's become e5m2. Backward's matrix is M_MAJOR, and is transposed.
 //
-// A block loads one slab, and its warps write what they would have given the MMAs. So a copy changes no bit of a result.
+// A block loads one slab, and its warps write what they would have given the MMAs. So a copy changes no result's bits.
 #include "addresses.cuh"
 #include "fp8_fragments.cuh"
 

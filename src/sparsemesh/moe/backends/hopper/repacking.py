@@ -16,7 +16,6 @@ from sparsemesh.moe.backends.hopper.gemms import matrix_map
 from sparsemesh.moe.configs import HopperConfig
 from sparsemesh.moe.problem import Chunk
 from sparsemesh.moe.quantized.activations import BLOCK, code_bytes
-from sparsemesh.moe.quantized.formats import E8M0
 from sparsemesh.moe.weights import ExpertMatrix
 
 _SCALE_BLOCK = 32
@@ -45,7 +44,12 @@ def plan(
     m_tiles, slabs = -(-size_m // BLOCK_M), -(-size_k * matrix.bits // (8 * BLOCK))
     maps, decoding = (matrix_map(parts[0]), matrix_map(parts[-1])), quantized.decoding(matrix, columns, False)
     words = (*decoding.words, codes.address, scales.address, len(parts), m_tiles, slabs, *codes.shape[1:])
-    constants: Constants = {"ElementA": quantized.codes_type(matrix), "ElementB": E4M3, "M_MAJOR": backward, "BLOCK_M": BLOCK_M}
+    constants: Constants = {
+        "ElementA": quantized.codes_type(matrix),
+        "ElementB": E4M3,
+        "M_MAJOR": backward,
+        "BLOCK_M": BLOCK_M,
+    }
     constants |= {"SHARED_BYTES": _SHARED_BYTES, "ARGUMENT_WORDS": 16 * len(maps) + len(words)}
     source = source_of(Path(__file__).with_name("repack.cu"), constants | decoding.constants)
     blocks = experts * len(parts) * m_tiles * slabs

@@ -109,8 +109,8 @@ struct RowGemm {
     load_rows(matrices[RANK ? 3 : 0], tile, k, 0, stage.b, full);
   }
 
-  // A packed row's scales follow its codes. Each lane of so many warps copies those of a few rows. It loads a ROUND's at
-  // once, since every lane's access keeps shared memory busy for a cycle, however few its bytes.
+  // A packed row's scales follow its codes. Each lane of so many warps copies those of a few rows. It loads a ROUND's
+  // at once, since every lane's access keeps shared memory busy for a cycle, however few its bytes.
   template <int WARPS>
   struct ScaleCopier {
     static constexpr int COUNT = ceil_div(ROWS, 32 * WARPS);
@@ -184,11 +184,14 @@ struct RowGemm {
     }
   };
 
-  float bias_at(Tile tile, int inside) const {
-    int column = tile.m + inside % COLUMNS;
-    if (column >= size_m) return 0;
-    return bias[tile.group * bias_strides[0] + (inside / COLUMNS * size_m + column) * bias_strides[1]];
+  bool has_column(Tile tile, int inside) const { return tile.m + inside % COLUMNS < size_m; }
+
+  const Bias* find_bias(Tile tile, int inside) const {
+    int column = inside / COLUMNS * size_m + tile.m + inside % COLUMNS;
+    return bias + (tile.group * bias_strides[0] + column * bias_strides[1]);
   }
+
+  float bias_at(Tile tile, int inside) const { return has_column(tile, inside) ? float(*find_bias(tile, inside)) : 0; }
 
   template <class Staged, class Wait>
   __forceinline__ void finish(Tile tile, int first, Staged& staging, int thread, Wait wait) const {

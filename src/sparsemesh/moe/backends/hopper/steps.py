@@ -209,7 +209,12 @@ class HopperBackend(Backend):
             self._routing_gradient = parts, upstream, grad_weights
         pre = readable_rows(pre)  # A hook on saved tensors may have moved it.
         self._repack("down", backward=True)
-        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, grad_pre, hidden, parts, low)
+        result = grad_pre
+        if grad_pre is not None and self.experts.splits_a_block:  # Then no tile has whole blocks of up's.
+            result = pre.new_empty(pre.shape[0], self.experts.pre_width)
+        self._queue(gemms.activation_backward, upstream.tokens, pre, weights, result, hidden, parts, low)
+        if result is not grad_pre:
+            self._queue(gemms.pack_sorted, result, grad_pre)
 
     def input_gradient(self, grad_pre: Tensor, low: Tensor | None, out: Tensor) -> None:
         self._repack("gate_up", backward=True)
