@@ -15,6 +15,7 @@ from sparsemesh.tools.check.compile_only import compile_only
 from sparsemesh.tools.moe.cases import Layer
 
 QWEN = Layer(2048, 768, 128, 8)
+CAPPED = replace(QWEN, activation=Activation("swiglu_softcap"))
 GPT_OSS = Layer(2880, 2880, 32, 4, activation=Activation("gpt_oss"), interleaved=True, bias=True)
 # By architecture: a layer, its format, the tokens, and the pass. Many tokens take the tiles with the fewest registers
 # to spare, and NF4 and FP8 need the most.
@@ -24,11 +25,13 @@ PROBLEMS = {
         (GPT_OSS, "nf4", 8192, BACKWARD),
         (QWEN, "mxfp4", 32, FORWARD),
         (QWEN, "nf4", 1, FORWARD),
-        (replace(QWEN, activation=Activation("swiglu_softcap")), "int4", 16, BACKWARD),
+        (CAPPED, "int4", 16, BACKWARD),
         (replace(QWEN, dtype=torch.float16), "int4", 512, FORWARD),  # Triton's, whose MMAs take A from registers.
         (replace(QWEN, fp8=True), "mxfp4", 16, BACKWARD),
         (replace(QWEN, fp8=True), "mxfp4", 256, FORWARD),
-        (replace(QWEN, fp8=True), "mxfp4", 4096, BACKWARD),
+        (replace(QWEN, fp8=True), "mxfp4", 2048, BACKWARD),
+        (replace(CAPPED, fp8=True), "mxfp4", 4096, BACKWARD),
+        (replace(CAPPED, fp8=True, expert_width=704), "mxfp4", 4096, BACKWARD),
         (replace(GPT_OSS, fp8=True), "mxfp4", 8192, BACKWARD),
         (replace(GPT_OSS, fp8=True, ranks=(16, 16)), "fp8", 8192, FORWARD),
         (replace(QWEN, fp8=True, dtype=torch.float16), "mxfp4", 16, BACKWARD),

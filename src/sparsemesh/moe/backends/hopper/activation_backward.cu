@@ -24,6 +24,7 @@ struct BackwardEpilogue {
   static constexpr bool REGISTER_HEAVY = CLAMPED || CAPPED || CURVE == gelu;
   // Decoding leaves this epilogue few registers, and little of the instruction cache.
   static constexpr int BATCH = FP8 ? 1 : QUANTIZED ? 2 : 4;
+  static constexpr bool STORES_LATE = FP8 && (IS_SAME<GradPre, E4m3> || !CAPPED);  // Any other order spills.
 
   const RoutingWeight* weights;
   const int* slot_of_row;
@@ -48,12 +49,12 @@ struct BackwardEpilogue {
     }
     Pre rounded = Pre::rounded(grads);
     auto store_grads = [&] { rounded.store_if(grad_pre.at(row, 0), unit, units, live && grad_pre.base); };
-    if (!FP8) store_grads();
+    if (!STORES_LATE) store_grads();
     if (!QUANTIZED || weighted_hidden.base) {
       Eight<ElementD>::rounded(hidden).store_if(weighted_hidden.at(row, unit), live && weighted_hidden.base);
     }
     replace();
-    if (FP8) store_grads();
+    if (STORES_LATE) store_grads();
     return partial;
   }
 
@@ -115,7 +116,8 @@ struct BackwardEpilogue {
     __syncwarp();
     if (!routing_partials || lane() >= count) return;
     float4 sums = sum_of(reinterpret_cast<const float4*>(terms_of(staging, warp, lane())));
-    u32 part = row(lane()) * ceil_div(units, BLOCK_M) + tile.m / BLOCK_M;
+    u32 own_row = tile.start + warp + EPILOGUE_WARPS * in_place(lane());  // There is no register to keep it in.
+    u32 part = own_row * ceil_div(units, BLOCK_M) + tile.m / BLOCK_M;
     nth(routing_partials, part) = (sums.x + sums.z) + (sums.y + sums.w);
   }
 };
