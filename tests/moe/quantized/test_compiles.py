@@ -15,4 +15,4 @@ def test_both_gemms_of_each_pass_are_sound_use_the_tensor_cores_and_do_not_spill
     assert [kernel for kernel in kernels if kernel["misfit"] or kernel["spilled"]] == []
     gemms = [kernel for kernel in kernels if kernel["tensor_cores"] and "shrink" not in kernel["kernel"]]
     assert [kernel["format"] for kernel in gemms] == [format for _, format, *_ in PROBLEMS[arch] for _ in range(2)]
-    assert sum(not kernel["kernel"].endswith("_kernel") for kernel in gemms) == (20 if arch == "sm_90" else 0)
+    assert sum(not kernel["kernel"].endswith("_kernel") for kernel in gemms) == (24 if arch == "sm_90" else 0)

@@ -94,9 +94,10 @@ def _describe_hopper(launch: Launch) -> Binary:
     """A kernel whose MMAs ptxas has serialised does not count as using the tensor cores."""
     compiled = compile_source(launch.source)
     is_skinny = launch.source.path.stem.startswith("skinny")
-    instructions = ("wgmma.mma",) if launch.maps and not compiled.serialized else ("mma.sync",) * is_skinny
+    has_wgmma = bool(launch.maps) and launch.source.path.stem != "repack"
+    instructions = ("wgmma.mma",) if has_wgmma and not compiled.serialized else ("mma.sync",) * is_skinny
     # The other kernels wait for all their MMAs before they go on, and listing each would take a second.
-    may_race = launch.maps and "Quantized" in dict(launch.source.constants)
+    may_race = has_wgmma and "Quantized" in dict(launch.source.constants)
     race = overwritten_operand(_dump(compiled.cubin, "-sass")) if may_race else None
     return Binary(launch.source.path.stem, compiled.key, launch.shared_bytes, 0, compiled.spilled, instructions, race)
 
