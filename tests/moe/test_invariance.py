@@ -18,6 +18,7 @@ LAYERS = {
     "lora": ({"ranks": (16, 80)}, None),
     **{format: ({}, format) for format in ("fp8", "mxfp4", "int4", "nf4")},
     "mxfp4-lora": ({"ranks": (8, 8)}, "mxfp4"),
+    **{f"{format}-rounded": ({"fp8": True}, format) for format in ("fp8", "mxfp4")},
     "float16-int4": ({"dtype": torch.float16}, "int4"),
 }
 

@@ -186,10 +186,16 @@ FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 
 def _hopper_fp8_menu(triton: Menu[Pass]) -> Menu[Pass]:
     """Triton's configs are left the awkward layers, so that no other changes its kernels with its batch."""
-    return {"fp8-16": _awkward(triton["fp8-16"].config)} | {
+    menu = {"fp8-16": _awkward(triton["fp8-16"].config)} | {
         name: _between(fewest, most, replace(triton[stand_in].config, hopper=hopper))
         for name, (fewest, most, hopper, stand_in) in _HOPPER_FP8_KERNELS.items()
     }
+
+    # Decoding in every tile can win the tuner's short runs, but loses a tenth once the card reaches its power limit.
+    def may_decode(shape: MoEShape) -> bool:
+        return shape.format != "mxfp4" or shape.rows_each < _FORWARD_REPACKS_FROM
+
+    return menu | {"hopper-fp8-128": _only(may_decode, menu["hopper-fp8-128"])}
 
 
 def _menus(fp8: Menu[Pass], **menus: Menu[Pass]) -> dict[str, Menu[Pass]]:

@@ -83,7 +83,7 @@ def test_bench_rounds_for_us_alone_and_holds_each_entrant_to_its_own_reference()
     assert ratios == pytest.approx([1, 1], abs=0.3)
 
 
-def simulated(fp8, ranks=1):
+def simulated(fp8, ranks=1, mesh="h100-8"):
     like = LAYER.parameters(torch.device("meta"))
 
     def program():
@@ -94,7 +94,7 @@ def simulated(fp8, ranks=1):
         layer = fused_moe if ranks == 1 else ExpertParallel(4 * ranks, waves=1)
         layer(x, indices, x.new_empty(indices.shape), gate_up, down, fp8=fp8).sum().backward()
 
-    return simulate(program, "h100-8", ranks=ranks, values=False)
+    return simulate(program, mesh, ranks=ranks, values=False)
 
 
 def seconds(result):
@@ -102,9 +102,11 @@ def seconds(result):
 
 
 @pytest.mark.usefixtures("plain_cpu")
-def test_the_simulator_predicts_no_gain_in_the_gemms_until_a_table_has_one(tuning_dir):
-    assert seconds(result := simulated(True)) == pytest.approx(seconds(simulated(False)))
+def test_the_simulator_predicts_a_gain_in_the_gemms_only_where_a_table_has_one(tuning_dir):
+    assert seconds(result := simulated(True, mesh="a100-8")) == pytest.approx(seconds(simulated(False, mesh="a100-8")))
     assert any("no tuning table times fp8=True" in note for note in result.notes)
+    for rounded, plain in zip(seconds(simulated(True)), seconds(simulated(False)), strict=True):
+        assert 0.5 * plain < rounded < 0.8 * plain
     for op in (FORWARD, BACKWARD):
         write(tuning_dir, row(LAYER.shape(512), "hopper-fp8-128"), op=op)
     forget()
