@@ -180,6 +180,7 @@ _HOPPER_FP8_RULE = {4: "hopper-fp8-16", 32: "hopper-fp8-48", inf: "hopper-fp8-12
 _REPACKS_FROM = {"mxfp4": 256, "fp8": 1536}
 """The rows an expert from which backward's copy costs less than it saves."""
 _FORWARD_REPACKS_FROM = 384
+"""The same for forward, which copies only MXFP4."""
 FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 """The names of those for `fp8=True`. No other is chosen for it, and they are chosen for nothing else."""
 
