@@ -1,7 +1,7 @@
 // From a slab to the 8-bit operand A of an MMA, in registers. FP8 codes stay as they are, and MXFP4's become e5m2.
 //
-// A consumer warp has 32 of the tile's M. A reader turns to one K tile of a slab, and gives it a panel
-// at a time. What the MMAs sum must then be multiplied by the reader's `factor`.
+// A consumer warp has 32 of the tile's M. A reader turns to one K tile of a slab, and gives it a panel at a time.
+// What the MMAs sum must then be multiplied by the reader's `factor`.
 #pragma once
 #include "as_e5m2.cuh"
 #include "slab.cuh"
