@@ -76,7 +76,7 @@ def _fp8_problems(packed: Problem) -> tuple[list[Problem], list[Problem]]:
 def _applies(name: str, option: Option[MoEShape, Any], shape: MoEShape) -> bool:
     """Whether some token count could bring the config, or nearly so."""
     if shape.fp8:
-        return any(option.suits(shape._replace(rows=shape.experts * each)) for each in (1, 1024))
+        return any(option.suits(shape._replace(rows=shape.experts * each)) for each in (1, 32, 1024))
     return name not in FP8_CONFIGS and (option.suits(shape) or not shape.is_awkward)
 
 

@@ -33,6 +33,13 @@ def test_the_gate_has_each_of_its_configs_and_no_other_on_it(gpu):
     assert tuple(arm for arm, probe, _ in plan.red_arms if probe.problem.layer.fp8) == FP8_RED_ARMS
 
 
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_the_gate_has_each_hopper_config_in_both_formats(format):
+    checks = [(probe, name) for probe, name in plan_moe(H100).checks if probe.problem.layer.format == format]
+    wanted = {(op, name) for op in (FORWARD, BACKWARD) for name in FP8_CONFIGS if name.startswith("hopper")}
+    assert wanted <= {(probe.op, name) for probe, name in checks}
+
+
 @pytest.mark.parametrize("arm", [None, *FP8_RED_ARMS], ids=["honest", "doubled", "unrounded"])
 def test_each_planted_fault_is_caught_for_what_it_is(arm):
     finding = MoEProbe(Problem(SMALL, 16), False, arm).check("fp8-16", torch.device(KERNEL_DEVICE))
