@@ -66,7 +66,7 @@ def suits_fp8(experts: Experts[View], backward: bool) -> bool:
         grid = matrix.scales.shape[1:]
         if matrix.format is FP8 and FP8.find_block(matrix.values.shape[1], columns, grid) != (BLOCK, BLOCK):
             return False
-    return not (backward and experts.gate_up.second is not None and expert_width % BLOCK)
+    return not (backward and experts.gate_up.second is not None and experts.splits_a_block)
 
 
 def decoding(matrix: ExpertMatrix[View], columns: int, in_halves: bool, window: int = 256) -> Decoding:

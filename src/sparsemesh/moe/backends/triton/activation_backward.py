@@ -123,9 +123,8 @@ def activation_backward(
     crowded = 2 * tile.block_m * tile.block_n >= 32 * tile.warps * tile.registers
     result, second_at = grad_pre, 0
     if experts.fp8 and grad_pre is not None:
-        half = expert_width if experts.in_halves else 0
-        if fills_blocks(tile.block_n // tile.slices * (1 + experts.interleaved), half):
-            second_at = half
+        if fills_blocks(tile.block_n // tile.slices * (1 + experts.interleaved)) and not experts.splits_a_block:
+            second_at = expert_width if experts.in_halves else 0
         else:
             result = pre.new_empty(len(pre), experts.pre_width)
     grads = (result, result) if second_at else experts.halves(result)

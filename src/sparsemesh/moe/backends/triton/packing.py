@@ -22,9 +22,9 @@ DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32:
 _INFINITY = tl.constexpr(0x7F800000)
 
 
-def fills_blocks(*widths: int) -> bool:
+def fills_blocks(width: int) -> bool:
     """An epilogue can pack only whole blocks, since a scale depends on all of one."""
-    return all(width % activations.BLOCK == 0 for width in widths)
+    return width % activations.BLOCK == 0
 
 
 @triton.jit
