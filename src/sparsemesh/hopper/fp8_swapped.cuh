@@ -73,7 +73,6 @@ struct SwappedTile {
 #pragma unroll 1
     do {
       if (!has_landed) consumer.acquire_stage();
-      else if constexpr (GATHERED) fence_proxy_async();
       float partial[COUNT];
       TileScales scales;
       start(partial, current, 0);
@@ -88,6 +87,7 @@ struct SwappedTile {
       load_weights_scales(scales, 1);
       Barrier& empty = consumer.leave_stage();
       current = descriptors(), has_landed = consumer.have_landed();
+      if constexpr (GATHERED) fence_proxy_async();
       consumer.release_stage(empty);
       promote(1, partial, scales);
     } while ((left -= BLOCK_K) > 0);

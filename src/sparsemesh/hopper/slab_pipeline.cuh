@@ -21,9 +21,7 @@ __forceinline__ void load_slabs(const Gemm& gemm, SharedStorage<Gemm>& shared) {
     int each = ceil_div(gemm.size_k, SLAB_K), slabs = gemm.terms * each;
     ExpertScales scales(gemm.scales, tile.group);
     // The consumers of a full tile have registers for its bias only after their last MMA.
-    if (int inside = BLOCK_M / 32 * lane(); BIASED && gemm.has_column(tile, inside)) {
-      prefetch_line(gemm.find_bias(tile, inside));
-    }
+    if constexpr (BIASED) prefetch_line(gemm.find_bias(tile, BLOCK_M / 32 * lane()));
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab, state.advance()) {
       int term = slab >= each, k = (slab - term * each) * SLAB_K;

@@ -184,14 +184,13 @@ struct RowGemm {
     }
   };
 
-  bool has_column(Tile tile, int inside) const { return tile.m + inside % COLUMNS < size_m; }
-
+  // Past the last column, that one's again. Under a predicate, each load would work out its whole address, and wait.
   const Bias* find_bias(Tile tile, int inside) const {
-    int column = inside / COLUMNS * size_m + tile.m + inside % COLUMNS;
+    u32 column = inside / COLUMNS * size_m + min(tile.m + inside % COLUMNS, size_m - 1);
     return bias + (tile.group * bias_strides[0] + column * bias_strides[1]);
   }
 
-  float bias_at(Tile tile, int inside) const { return has_column(tile, inside) ? float(*find_bias(tile, inside)) : 0; }
+  float bias_at(Tile tile, int inside) const { return float(*find_bias(tile, inside)); }
 
   template <class Staged, class Wait>
   __forceinline__ void finish(Tile tile, int first, Staged& staging, int thread, Wait wait) const {
