@@ -28,3 +28,7 @@ Value* after(Value* array, u32 count) {
 // array[index]
 template <class Value>
 Value& nth(Value* array, u32 index) { return *after(array, index); }
+
+// The same for a float4 or a uint4 in registers.
+template <class Four>
+auto component(Four four, int at) { return at == 0 ? four.x : at == 1 ? four.y : at == 2 ? four.z : four.w; }

@@ -3,7 +3,7 @@
 // Thread i of four gets neighbouring codes along K, where an MMA wants pairs that are 8 apart. A sum does not mind the
 // order of its terms, so B is permuted to match: place 4 j + i has the pair that thread i decodes j-th.
 #pragma once
-#include "ptx.cuh"
+#include "addresses.cuh"
 
 enum ColumnOrder {
   AS_GIVEN,
@@ -16,6 +16,6 @@ enum ColumnOrder {
 // Of eight neighbouring 16-bit values.
 template <ColumnOrder ORDER>
 u32 pair_of(uint4 eight, int j) {
-  if (ORDER != SPLIT_PAIRS) return j == 0 ? eight.x : j == 1 ? eight.y : j == 2 ? eight.z : eight.w;
+  if (ORDER != SPLIT_PAIRS) return component(eight, j);
   return __byte_perm(j < 2 ? eight.x : eight.y, j < 2 ? eight.z : eight.w, j % 2 ? 0x7632 : 0x5410);
 }

@@ -105,7 +105,7 @@ struct Mxfp4RowReader : AsE5m2 {
       Table table(scales[2 * panel + half]);
 #pragma unroll
       for (int at = 0; at < 2 * K_STEPS; ++at) {
-        operand.fragments[at / 2][at % 2 * 2 + half] = table.look_up(pair_of<QUARTERS>(words, at / 2), at % 2);
+        operand.fragments[at / 2][at % 2 * 2 + half] = table.look_up(component(words, at / 2), at % 2);
       }
     }
     return operand;

@@ -15,8 +15,6 @@ constexpr int BLOCKS_N = QUANTIZED ? 1 : CLUSTER, BLOCKS_M = CLUSTER / BLOCKS_N;
 // In FP8 the consumers have registers for so many rows. A larger BLOCK_N must be 128, and takes fp8_swapped.cuh.
 constexpr int MOST_FP8_N = 96;
 
-inline float component(float4 four, int at) { return at == 0 ? four.x : at == 1 ? four.y : at == 2 ? four.z : four.w; }
-
 // The scales of an FP8 B's rows, for one K tile. A thread of the MMA finds those of its rows side by side.
 template <int COUNT>
 struct RowScales {

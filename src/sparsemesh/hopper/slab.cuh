@@ -42,11 +42,8 @@ struct Scales {
   alignas(8) int row_stride, rows_before;  // Those of the weights, if this is a matrix's second half.
   alignas(8) int rows, columns;            // of the weights
 
-  // The whole warp calls this. Without the shuffles, ptxas would repeat the wide multiplication at each use.
-  const char* of(int expert) const {
-    u64 bytes = expert * expert_stride;
-    return base + (u64(from_lane(u32(bytes >> 32), 0)) << 32 | from_lane(u32(bytes), 0));
-  }
+  // The whole warp calls this. Without the shuffle, ptxas would repeat the wide multiplication at each use.
+  const char* of(int expert) const { return base + from_lane(expert * expert_stride, 0); }
 };
 
 // Those of a GEMM's two matrices, for one expert.
@@ -112,32 +109,25 @@ struct alignas(1024) NibbleSlab {
     int end = first_byte(given.columns + SCALE_COLUMNS - 1);
     u32 to = in_place(shared_address(scales) + row * PITCH + 8 * copy);
     auto byte_of = [&](Corner at) { return first_byte(at.column) + 8 * copy - lead(given, row, at.column); };
-    auto source = [&](Corner corner) {
-      return expert.base(corner.part) + u32((corner.row + row) * given.row_stride + byte_of(corner));
+    auto copy_box = [&](int box, bool is_inside) {
+      constexpr int AT_ONCE = 32 / LANES;  // rows
+      Corner corner = corner_of(box);
+      const char* from = expert.base(corner.part) + u32((corner.row + row) * given.row_stride + byte_of(corner));
+      int bytes = max(min(end - int(byte_of(corner)), 8), 0);
+#pragma unroll
+      for (int down = 0; down < BOX_HEIGHT; down += AT_ONCE, from += u32(AT_ONCE * given.row_stride)) {
+        int read = is_inside ? 8 : corner.row + row + down < given.rows ? bytes : 0;
+        cp_async_8(to + (box * BOX_HEIGHT + down) * PITCH, from, read);
+      }
     };
-    constexpr int AT_ONCE = 32 / LANES;  // rows
     // A copy of variable size takes three times the instructions. No box reaches further than the last.
     Corner last = corner_of(BOXES - 1);
     if (last.row + BOX_HEIGHT <= given.rows && first_byte(last.column) + PITCH <= end) {
 #pragma unroll
-      for (int box = 0; box < BOXES && copy < COPIES; ++box) {
-        const char* from = source(corner_of(box));
-#pragma unroll
-        for (int down = 0; down < BOX_HEIGHT; down += AT_ONCE, from += u32(AT_ONCE * given.row_stride)) {
-          cp_async_8(to + (box * BOX_HEIGHT + down) * PITCH, from, 8);
-        }
-      }
+      for (int box = 0; box < BOXES && copy < COPIES; ++box) copy_box(box, true);
     } else {
 #pragma unroll 1
-      for (int box = 0; box < BOXES && copy < COPIES; ++box) {
-        Corner corner = corner_of(box);
-        const char* from = source(corner);
-        int bytes = max(min(end - int(byte_of(corner)), 8), 0);
-#pragma unroll
-        for (int down = 0; down < BOX_HEIGHT; down += AT_ONCE, from += u32(AT_ONCE * given.row_stride)) {
-          cp_async_8(to + (box * BOX_HEIGHT + down) * PITCH, from, corner.row + row + down < given.rows ? bytes : 0);
-        }
-      }
+      for (int box = 0; box < BOXES && copy < COPIES; ++box) copy_box(box, false);
     }
     full.arrive_after_copies();
   }

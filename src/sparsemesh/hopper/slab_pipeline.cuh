@@ -73,8 +73,7 @@ struct SlabConsumer {
     }
   }
 
-  int slab_stage() const { return Shared::ONE_RING ? state.stage : slab.stage; }
-  Slab& current_slab() const { return shared.slabs[slab_stage()]; }
+  Slab& current_slab() const { return shared.slabs[Shared::ONE_RING ? state.stage : slab.stage]; }
 
   void acquire_slab() {
     if (!Shared::ONE_RING) shared.slab_full[slab.stage].template wait<NoTimeout>(slab.phase);

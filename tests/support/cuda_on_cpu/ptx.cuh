@@ -81,6 +81,10 @@ const u32* exchange(u32 value);
 
 template <class Value>
 Value from_lane(Value value, int source) { return std::bit_cast<Value>(exchange(std::bit_cast<u32>(value))[source]); }
+inline i64 from_lane(i64 value, int source) {
+  u64 upper = from_lane(u32(value >> 32), source);
+  return upper << 32 | from_lane(u32(value), source);
+}
 template <u32 KEPT>
 u32 from_lane_keeping(u32 value, int rest) { return exchange(value)[(lane() & KEPT) | (rest & ~KEPT)]; }
 inline u32 __shfl_sync(u32, u32 value, int source, int width) {
