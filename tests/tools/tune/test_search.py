@@ -12,6 +12,7 @@ import toy_op
 from toy_op import CPU, Length, ToyJob
 
 from sparsemesh.core.devices import INTERPRETER
+from sparsemesh.tools.tune import turns
 from sparsemesh.tools.tune.search import Search
 from sparsemesh.tuning.table import TableError
 
@@ -40,6 +41,20 @@ def test_each_shape_gets_its_fastest_and_lookup_finds_it(tuning_dir):
     assert 40 <= row["ms"]["any"] < 160
     assert (row["machine"]["card"], row["machine"]["torch"]) == (INTERPRETER.name, torch.__version__)
     assert [job.op.choose(Length(length), INTERPRETER).name for length in (3, 5)] == ["quick-start", "steady"]
+
+
+@pytest.mark.parametrize(("cool", "wanted", "most_calls"), [(1, 1.2, 40), (0.01, 0.01, 5)], ids=["heavy", "light"])
+def test_a_heavy_call_is_timed_at_the_power_limit(cool, wanted, most_calls, monkeypatch):
+    made = []
+
+    def throttled_after_10_ms(work, calls, flush):
+        for _ in range(calls):
+            made.append(cool if sum(made) < 10 else 1.2 * cool)
+        return made[-calls:]
+
+    monkeypatch.setattr(turns, "time_calls", throttled_after_10_ms)
+    assert turns.take_turn(ToyJob(GOOD), Length(1), "steady", CPU) == {"any": wanted}
+    assert len(made) <= most_calls
 
 
 def test_a_bad_candidate_is_recorded_and_skipped(tmp_path):

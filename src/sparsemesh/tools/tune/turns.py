@@ -1,6 +1,5 @@
 """What the tuner asks of an op, and the timing that runs inside its worker."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -8,12 +7,14 @@ from typing import Any, Protocol
 
 import torch
 
-from sparsemesh.tools.bench.timing import Work, flush_buffer, run_each, time_calls, time_host
+from sparsemesh.tools.bench.timing import Work, calls_a_turn, flush_buffer, run_each, time_calls, time_host
 from sparsemesh.tools.check.vetting import Probe
 from sparsemesh.tools.check.worker import hold
 from sparsemesh.tools.tune.race import HOST, Times
 
-_TURN_MS, _MOST_CALLS = 1.0, 5
+_FEW_CALLS = 5
+_HEAVY_MS = 0.25
+"""Longer calls take turns as in the benchmarks. They bring a GPU to its power limit, where another config may win."""
 
 
 class Job(Protocol):
@@ -65,20 +66,20 @@ def prepare(job: Job, shape: Any, device: torch.device) -> None:
 
 
 def take_turn(job: Job, shape: Any, name: str, device: torch.device) -> Times:
-    """Time a few calls of one config on each kind of input, from a cold L2."""
+    """Time some calls of one config on each kind of input, from a cold L2."""
     track, times = hold(_Track, job, shape, device), {}
     for kind, launches in track.launches.items():
         if (name, kind) not in track.works:
             track.works[name, kind] = track.capture(partial(run_each, launches, job.probe.op.configs[name]))
     for kind in track.launches:
         calls = time_calls(track.works[name, kind], 1, track.flush)
-        if more := min(math.floor(_TURN_MS / calls[0]), _MOST_CALLS - 1):
+        if more := (calls_a_turn(calls[0]) if calls[0] > _HEAVY_MS else _FEW_CALLS) - 1:
             calls += time_calls(track.works[name, kind], more, track.flush)
         times[kind] = median(calls) / len(track.launches[kind])
     if track.pool is None:
         return times
     if name not in track.host_ms:
         launches = next(iter(track.launches.values()))
-        host, _ = time_host(partial(run_each, launches, job.probe.op.configs[name]), _MOST_CALLS, device)
+        host, _ = time_host(partial(run_each, launches, job.probe.op.configs[name]), _FEW_CALLS, device)
         track.host_ms[name] = min(host) / len(launches)  # The first call may have to plan for new addresses.
     return times | {HOST: track.host_ms[name]}
