@@ -172,6 +172,7 @@ _FP8_BACKWARD = {
 # name: (the fewest and the most rows an expert, the tiling, the Triton config for what those kernels cannot take)
 _HOPPER_FP8_KERNELS = {
     "hopper-fp8-16": (0, 8, HopperConfig(16, cluster=1), "fp8-16"),
+    "hopper-fp8-32": (4, 32, HopperConfig(32, cluster=1), "fp8-16"),
     "hopper-fp8-48": (0, 64, HopperConfig(48, cluster=1), "fp8-16"),
     "hopper-fp8-128": (16, inf, HopperConfig(128, cluster=1), "fp8-64"),
     "hopper-fp8-repack": (256, inf, HopperConfig(128, cluster=1, repacks=True), "fp8-64"),
@@ -187,16 +188,10 @@ FP8_CONFIGS = frozenset([*_FP8_FORWARD, *_FP8_BACKWARD, *_HOPPER_FP8_KERNELS])
 
 def _hopper_fp8_menu(triton: Menu[Pass]) -> Menu[Pass]:
     """Triton's configs are left the awkward layers, so that no other changes its kernels with its batch."""
-    menu = {"fp8-16": _awkward(triton["fp8-16"].config)} | {
+    return {"fp8-16": _awkward(triton["fp8-16"].config)} | {
         name: _between(fewest, most, replace(triton[stand_in].config, hopper=hopper))
         for name, (fewest, most, hopper, stand_in) in _HOPPER_FP8_KERNELS.items()
     }
-
-    # Decoding in every tile can win the tuner's short runs, but loses a tenth once the card reaches its power limit.
-    def may_decode(shape: MoEShape) -> bool:
-        return shape.format != "mxfp4" or shape.rows_each < _FORWARD_REPACKS_FROM
-
-    return menu | {"hopper-fp8-128": _only(may_decode, menu["hopper-fp8-128"])}
 
 
 def _menus(fp8: Menu[Pass], **menus: Menu[Pass]) -> dict[str, Menu[Pass]]:
