@@ -41,7 +41,7 @@ def _listed(words: Sequence[str], last: str) -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if words[1:] else words[0]
 
 
-_MAKERS = [tools.tuning_jobs for tools in registered() if tools.tuning_jobs]
+_MAKERS = [make for tools in registered() for make in tools.tuning_jobs]
 _TARGETS = [option for make in _MAKERS for option in _targets(make)]
 _QUALIFIERS = {option.name: option for make in _MAKERS for option in options_of(make) if option not in _TARGETS}
 HELP = f"""Find the fastest configs for your layers on this GPU, and add them to your tuning tables.

@@ -35,8 +35,8 @@ class OpTools:
     peers: Sequence[str] = ()
     """The packages that the benchmarks use if they are installed."""
     tunables: Sequence[Op[Any, Any]] = ()
-    tuning_jobs: Callable[..., Sequence[Job]] | None = None
-    """It takes a `Sweep`, and then options of `tune`: repeatable ones that say what to tune, and after a `*` any that
+    tuning_jobs: Sequence[Callable[..., Sequence[Job]]] = ()
+    """Each takes a `Sweep`, and then options of `tune`: repeatable ones that say what to tune, and after a `*` any that
     only qualify those. It is called if one of the former is given."""
     problems: Mapping[str, NamedProblem] = field(default_factory=dict)
     vary_problem: Callable[..., NamedProblem] | None = None

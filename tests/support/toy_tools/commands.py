@@ -44,7 +44,7 @@ TOOLS = OpTools(
     benchmarks={"toy": bench_toy},
     peers=["toy-peer"],
     tunables=[JOB.op],
-    tuning_jobs=tuning_jobs,
+    tuning_jobs=(tuning_jobs,),
     problems={"toys": NamedProblem("some toys", 3, Length)},
     backend_key="toy",
 )

@@ -71,7 +71,8 @@ def test_counts_are_bucketed_and_cut_and_models_share_their_jobs():
         ("--sparse 64,256,512,2048,32,128,4", " DIM must be from 512 to 640"),
         ("--sparse 64,576,512,2048,32,128,17", "POOL must be from 1 to 16"),
         ("--sparse glm-5 --scores 999999999", "--scores is at most"),
-        ("--grouped 2,1,16,1,2,2 --tokens 1 --fp8-index", "--fp8-index needs a --sparse"),
+        ("--grouped 2,1,16,1,2,2 --tokens 1 --fp8-index", "--fp8-index needs a --sparse\n"),
+        ("--grouped 2,1,16,1,2,2 --tokens 1 --scores 64", "--scores needs a --select or a --sparse\n"),
     ],
 )
 def test_a_mistake_is_named(arguments, message):

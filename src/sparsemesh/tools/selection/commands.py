@@ -128,6 +128,6 @@ TOOLS = OpTools(
     device_gates={"select": check_select},
     benchmarks={"select": bench_select},
     tunables=[SELECT],
-    tuning_jobs=tuning_jobs,
+    tuning_jobs=(tuning_jobs,),
     backend_key="selection",
 )

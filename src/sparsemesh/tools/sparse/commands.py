@@ -72,6 +72,17 @@ def tuning_jobs(
         list[str] | None,
         typer.Option(metavar="NAME_OR_SIZES", help=f"Sparse attention: {', '.join(MODELS)}, or {SIZES}."),
     ] = None,
+    *,
+    scores: ScoresOption = None,
+    fp8_index: Annotated[bool, typer.Option("--fp8-index", help="Tune the scoring of --sparse in FP8.")] = False,
+) -> list[SparseJob]:
+    """Pooling, scoring and attending, for each model."""
+    keys = parse_counts(SCORED_KEYS if scores is None else scores, "--scores")
+    return sparse_jobs([*map(parse_model, sparse or ())], keys, sweep, fp8_index)
+
+
+def grouped_tuning_jobs(
+    sweep: Sweep,
     grouped: Annotated[
         list[str] | None,
         typer.Option(
@@ -79,16 +90,9 @@ def tuning_jobs(
             help=f"Grouped-query sparse attention: {', '.join(GROUPED_MODELS)}, or {GROUPED_SIZES}.",
         ),
     ] = None,
-    *,
-    scores: ScoresOption = None,
-    fp8_index: Annotated[bool, typer.Option("--fp8-index", help="Tune the scoring of --sparse in FP8.")] = False,
 ) -> list[SparseJob]:
-    """Pooling, scoring and attending, for each model."""
-    if fp8_index and not sparse:
-        raise ValueError("--fp8-index needs a --sparse; --grouped has no scoring to tune")
-    keys = parse_counts(SCORED_KEYS if scores is None else scores, "--scores")
-    models = [*map(parse_model, sparse or ())]
-    return sparse_jobs(models, keys, sweep, fp8_index) + grouped_jobs(grouped or (), sweep)
+    """Attending, for each model. It has no scoring to tune."""
+    return grouped_jobs(grouped or (), sweep)
 
 
 TOOLS = OpTools(
@@ -96,6 +100,6 @@ TOOLS = OpTools(
     device_gates={"sparse": check_sparse},
     benchmarks={"sparse": bench_sparse},
     tunables=(*OPS, *GROUPED_OPS),
-    tuning_jobs=tuning_jobs,
+    tuning_jobs=(tuning_jobs, grouped_tuning_jobs),
     backend_key="sparse_attention",
 )
