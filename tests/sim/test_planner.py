@@ -52,6 +52,15 @@ def test_lora_on_quantized_experts_rests_on_their_codes_and_the_adapters_state(c
     assert "must be one of" in plan("--model", TINY_QWEN, "--seq-len", 8, "--quantize", "int3").stderr
 
 
+def test_fp8_activations_shorten_the_compute_and_need_their_formats(tmp_path):
+    config_of(QWEN, num_hidden_layers=1, vocab_size=1024).save_pretrained(tmp_path)
+    job = ("--model", tmp_path, "--ranks", 1, "--batch-size", 16, "--seq-len", 1024, "--lora", 8, "--quantize")
+    without, rounded = (json.loads(plan(*job, "fp8", "--json", *more).stdout) for more in ([], ["--fp8"]))
+    assert (without["fp8"], rounded["fp8"]) == (False, True)
+    assert rounded["splits"][0]["compute_seconds"] < 0.95 * without["splits"][0]["compute_seconds"]
+    assert "--fp8 needs --quantize fp8 or mxfp4" in plan(*job, "nf4", "--fp8").stderr
+
+
 def test_it_leaves_nothing_frozen_for_the_exit_to_leak(request):
     request.addfinalizer(gc.freeze)
     assert plan("--model", TINY_QWEN, "--ranks", 1, "--seq-len", 8).exit_code == 0

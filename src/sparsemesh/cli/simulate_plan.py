@@ -23,6 +23,7 @@ _BATCH_HELP = "Sequences in a step, on all ranks together. Default: one for each
 _MASTER_HELP = "Keep weights, gradients and AdamW's state in float32, and only compute in bfloat16."
 _LORA_HELP = "Train only a PEFT adapter on attention and experts."
 _QUANTIZE_HELP = "Hold the experts frozen, in fp8, mxfp4, int4 or nf4."
+_FP8_HELP = "Round the activations of experts in fp8 or mxfp4 to FP8."
 _HOST_HELP = "The host's microseconds for each op. Default: 26, as measured beside H100s. 0 leaves the host out."
 _MOST_SEQUENCES = 2**20
 
@@ -39,6 +40,7 @@ def plan(
     master_weights: Annotated[bool, typer.Option("--master-weights", help=_MASTER_HELP)] = False,
     lora: Annotated[int | None, typer.Option(min=1, max=256, metavar="RANK", help=_LORA_HELP)] = None,
     quantize: Annotated[str | None, typer.Option(metavar="FORMAT", help=_QUANTIZE_HELP)] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help=_FP8_HELP)] = False,
     host_us: Annotated[float | None, typer.Option(min=0, max=1e4, metavar="US", help=_HOST_HELP)] = None,
     json: JsonOption = False,
 ) -> None:
@@ -48,6 +50,7 @@ def plan(
 
     Example: sparsemesh simulate plan --model Qwen/Qwen3-30B-A3B --topology h100-2x8 --seq-len 4096
     """
+    from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
     from sparsemesh.sim import SimulationError, load_topology
     from sparsemesh.sim.api import count_ranks
 
@@ -62,13 +65,15 @@ def plan(
         from sparsemesh.trial.packed import check_format
 
         check_format(quantize)
+        if fp8 and quantize not in WEIGHT_FORMATS:
+            raise ValueError(f"--fp8 needs --quantize {' or '.join(WEIGHT_FORMATS)}")
         if lora:
             require_peft()
         if host_us is not None and math.isnan(host_us):
             raise ValueError("--host-us must be a number of microseconds; got nan")
         host = HOST_SECONDS if host_us is None else host_us / 1e6
         shell = with_our_attention(causal_skeleton(model))
-        recipe = Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host, lora, quantize)
+        recipe = Recipe(batch_size or ranks, seq_len, checkpointing, master_weights, host, lora, quantize, fp8)
         splits, left_out = find_splits(shell, ranks, recipe, ep, cp)
     gc.freeze()  # Each simulation collects its garbage, and need not walk through the libraries for it.
     try:
@@ -115,7 +120,7 @@ def _row(candidate: "Candidate", recipe: "Recipe") -> dict[str, Any]:
 
 def _print(result: dict[str, Any]) -> None:
     weights = "float32 weights" if result["master_weights"] else "bfloat16"
-    weights += f", experts in {result['format']}" * bool(result["format"])
+    weights += f", experts in {result['format']}" * bool(result["format"]) + " with FP8 activations" * result["fp8"]
     weights += f", LoRA of rank {result['lora']}" * bool(result["lora"])
     typer.echo(
         f"{result['model']}: {result['parameters'] / 1e6:,.1f}M parameters, on {result['ranks']} of "

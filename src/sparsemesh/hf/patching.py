@@ -69,8 +69,7 @@ def patch(
     if fp8_index is not None and decoders:
         set_fp8_index(model, fp8_index)
     if fp8 is not None:
-        for experts in experts_of(model):
-            setattr(experts, FP8_FLAG, fp8)
+        set_fp8(model, fp8)
     if indexer_loss is not None:
         set_weight(model, decoders, indexer_loss)
     if compile:
@@ -79,6 +78,12 @@ def patch(
 
         compile_layers(model)
     return model
+
+
+def set_fp8(model: nn.Module, fp8: bool) -> None:
+    """`patch`'s setting, without its checks."""
+    for experts in experts_of(model):
+        setattr(experts, FP8_FLAG, fp8)
 
 
 def _check_formats(model: nn.Module) -> None:

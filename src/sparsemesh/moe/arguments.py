@@ -64,7 +64,8 @@ def check_fp8(fp8: bool, **matrices: Matrix) -> None:
         if fp8 and found not in WEIGHT_FORMATS:
             raise ValueError(
                 f"fp8=True needs both matrices in {' or '.join(WEIGHT_FORMATS)}, and {name} is {found}; "
-                f"pass sparsemesh.quantize({name}, 'fp8') of the 16-bit weights, or leave fp8 out"
+                f"pass sparsemesh.quantize({name}, 'fp8') of 16-bit weights, or a QuantizedWeight of a checkpoint's "
+                "codes and scales, or leave fp8 out"
             )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from sparsemesh.hf.parallel.spreading import spread
+from sparsemesh.hf.patching import set_fp8
 from sparsemesh.hf.sparse.patching import convert, survey
 from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.moe.quantized.weight import QuantizedWeight
@@ -48,6 +49,8 @@ class Recipe:
     """The rank of an adapter on attention and experts, which is then all that learns."""
     format: str | None = None
     """That of frozen, quantized experts."""
+    fp8: bool = False
+    """Whether those round their activations to FP8."""
 
     def tokens_at_once(self, split: Split, passes: int) -> int:
         """Those of one rank in one pass."""
@@ -85,10 +88,11 @@ def _choose_by_topk(router: Any, _: object, out: tuple[Tensor, Tensor, Tensor]) 
     return logits, weights, logits.topk(indices.shape[-1]).indices
 
 
-def _as_users_run_it(model: Any) -> Any:
+def _as_users_run_it(model: Any, fp8: bool) -> Any:
     """The checks of `patch` need values, so they are for the skeleton outside."""
     if decoders := survey(model)[0]:
         convert(model, decoders)
+    set_fp8(model, fp8)
     # DeepSeek-V4's first layers look their experts up in a table, which is empty without its checkpoint.
     for router in (each for each in model.modules() if hasattr(each, "tid2eid")):
         router.register_forward_hook(_choose_by_topk)
@@ -98,7 +102,7 @@ def _as_users_run_it(model: Any) -> Any:
 def make_learner(config: Any, split: Split, recipe: Recipe) -> Learner:
     """On a simulated rank. One device alone has no FSDP2, as in the trial, unless it has weights to cast."""
     dtype = torch.float32 if recipe.master_weights else torch.bfloat16
-    model = _as_users_run_it(_make_model(copy.deepcopy(config), dtype, recipe.format)).train()
+    model = _as_users_run_it(_make_model(copy.deepcopy(config), dtype, recipe.format), recipe.fp8).train()
     mesh = split.mesh("cuda") if split.ranks > 1 or recipe.master_weights else None
     if recipe.checkpointing:
         checkpoint_layers(model)
