@@ -120,14 +120,13 @@ struct alignas(1024) NibbleSlab {
         cp_async_8(to + (box * BOX_HEIGHT + down) * PITCH, from, read);
       }
     };
-    // A copy of variable size takes three times the instructions. No box reaches further than the last.
-    Corner last = corner_of(BOXES - 1);
-    if (last.row + BOX_HEIGHT <= given.rows && first_byte(last.column) + PITCH <= end) {
 #pragma unroll
-      for (int box = 0; box < BOXES && copy < COPIES; ++box) copy_box(box, true);
-    } else {
-#pragma unroll 1
-      for (int box = 0; box < BOXES && copy < COPIES; ++box) copy_box(box, false);
+    for (int box = 0; box < BOXES && copy < COPIES; ++box) {
+      Corner corner = corner_of(box);
+      // A copy of variable size takes three times the instructions. One branch for all boxes would take fewer still,
+      // but with their copies in one burst, int4 takes up to 7% longer.
+      if (corner.row + BOX_HEIGHT <= given.rows && first_byte(corner.column) + PITCH <= end) copy_box(box, true);
+      else copy_box(box, false);
     }
     full.arrive_after_copies();
   }
