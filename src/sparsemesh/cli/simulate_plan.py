@@ -50,7 +50,6 @@ def plan(
 
     Example: sparsemesh simulate plan --model Qwen/Qwen3-30B-A3B --topology h100-2x8 --seq-len 4096
     """
-    from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
     from sparsemesh.sim import SimulationError, load_topology
     from sparsemesh.sim.api import count_ranks
 
@@ -64,9 +63,7 @@ def plan(
         from sparsemesh.trial.models import causal_skeleton, with_our_attention
         from sparsemesh.trial.packed import check_format
 
-        check_format(quantize)
-        if fp8 and quantize not in WEIGHT_FORMATS:
-            raise ValueError(f"--fp8 needs --quantize {' or '.join(WEIGHT_FORMATS)}")
+        check_format(quantize, fp8)
         if lora:
             require_peft()
         if host_us is not None and math.isnan(host_us):

@@ -11,6 +11,7 @@ from sparsemesh.hf.experts.forward import NAME, experts_of, matrix_names
 from sparsemesh.hf.experts.packed import SCALES, Packing, matrix_of, pack, packings
 from sparsemesh.hf.quantized.choice import holder_of
 from sparsemesh.hf.quantized.schemes import method_of, scheme_of
+from sparsemesh.moe.quantized.activations import WEIGHT_FORMATS
 from sparsemesh.moe.quantized.formats import FORMATS
 from sparsemesh.moe.quantized.rounding import quantize
 from sparsemesh.moe.quantized.weight import QuantizedWeight
@@ -18,10 +19,12 @@ from sparsemesh.moe.quantized.weight import QuantizedWeight
 Shape = tuple[int, int, int]
 
 
-def check_format(format: str | None) -> None:
-    """Of `--quantize`."""
+def check_format(format: str | None, fp8: bool = False) -> None:
+    """Of `--quantize`, and whether `--fp8` suits it."""
     if format not in (None, *FORMATS):
         raise ValueError(f"--quantize must be one of {', '.join(FORMATS)}; got {format!r}")
+    if fp8 and format not in WEIGHT_FORMATS:
+        raise ValueError(f"--fp8 needs --quantize {' or '.join(WEIGHT_FORMATS)}")
 
 
 def shapes_of(model: Any) -> dict[tuple[Any, str], Shape]:

@@ -43,8 +43,8 @@ def test_each_shape_gets_its_fastest_and_lookup_finds_it(tuning_dir):
     assert [job.op.choose(Length(length), INTERPRETER).name for length in (3, 5)] == ["quick-start", "steady"]
 
 
-@pytest.mark.parametrize(("cool", "wanted", "most_calls"), [(1, 1.2, 40), (0.01, 0.01, 5)], ids=["heavy", "light"])
-def test_a_heavy_call_is_timed_at_the_power_limit(cool, wanted, most_calls, monkeypatch):
+@pytest.mark.parametrize(("cool", "wanted", "wanted_calls"), [(1, 1.2, 40), (0.01, 0.01, 5)], ids=["heavy", "light"])
+def test_a_heavy_call_is_timed_at_the_power_limit(cool, wanted, wanted_calls, monkeypatch):
     made = []
 
     def throttled_after_10_ms(work, calls, flush):
@@ -54,7 +54,7 @@ def test_a_heavy_call_is_timed_at_the_power_limit(cool, wanted, most_calls, monk
 
     monkeypatch.setattr(turns, "time_calls", throttled_after_10_ms)
     assert turns.take_turn(ToyJob(GOOD), Length(1), "steady", CPU) == {"any": wanted}
-    assert len(made) <= most_calls
+    assert len(made) == wanted_calls
 
 
 def test_a_bad_candidate_is_recorded_and_skipped(tmp_path):
