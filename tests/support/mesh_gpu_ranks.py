@@ -9,12 +9,14 @@ import torch
 from context_steps import across, batches, for_training, largest_error, on_one_device
 from example_runs import act_as_torchrun
 from families import tiny
+from sparse_models import GROUPED_MODELS, MODELS, build
 from spread_models import mesh_of
 from trainer_runs import FIRST, train, train_and_resume
 
 from sparsemesh import hf
 
 FAMILIES = {"gpt_oss": {"sliding_window": 5}, "qwen3_5_moe": {}, "qwen3_vl_moe": {}}
+SPARSE = (*MODELS, *GROUPED_MODELS)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -29,6 +31,15 @@ def _context(family, dtype, mesh, device):
     yield dtype, {kind: [largest_error(each[kind], exact[kind]) for each in (found, stock)] for kind in exact}
 
 
+def _sparse(family, mesh, device):
+    """For each kind of batch, the largest error across `cp` against the patched model on the CPU."""
+    model = hf.patch(for_training(build(family)))
+    exact = on_one_device(model)
+    hf.parallelize(model.to(device), mesh)
+    found = {kind: across(model, batch, mesh) for kind, (batch, _) in batches(model).items()}
+    yield "sparse", {kind: largest_error(found[kind], exact[kind]) for kind in exact}
+
+
 def _in_bfloat16(folder, **options):
     yield "bfloat16", train("SFTTrainer", str(folder / "bfloat16"), FIRST, bf16=True, **options)
 
@@ -40,7 +51,9 @@ def run_cases(folder, rank):
     mesh, options = mesh_of(rank.device.type, cp=4), {"use_cpu": rank.device.type == "cpu"}
     cases = [(family, partial(_context, family, dtype, mesh, rank.device)) for family in FAMILIES for dtype in DTYPES]
     cases += [(kind, partial(train_and_resume, kind, folder / kind, **options)) for kind in ("Trainer", "SFTTrainer")]
-    for name, case in (*cases, ("SFTTrainer", partial(_in_bfloat16, folder, **options))):
+    cases += [("SFTTrainer", partial(_in_bfloat16, folder, **options))]
+    cases += [(family, partial(_sparse, family, mesh, rank.device)) for family in SPARSE]
+    for name, case in cases:
         rank.begin(name)
         start = time.monotonic()
         try:

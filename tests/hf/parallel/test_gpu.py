@@ -46,6 +46,12 @@ def test_context_parallelism_gives_one_devices_loss_and_gradients(family, dtype,
     assert max(ours for (ours, _), _ in errors.values()) <= bound, errors
 
 
+@pytest.mark.parametrize("family", mesh_gpu_ranks.SPARSE)
+def test_so_it_does_with_sparse_attention(family, result):
+    errors = result(family, "sparse")
+    assert max(error for error, _ in errors.values()) <= TOLERANCE, errors
+
+
 @pytest.mark.parametrize("run", ["trained", "resumed"])
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
 def test_a_trainer_logs_and_saves_what_one_device_does(kind, run, result, one_device, folder):
