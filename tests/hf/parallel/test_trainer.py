@@ -1,6 +1,7 @@
 """`Trainer` and TRL's `SFTTrainer` on dp, ep and cp at once, against one device with all the ranks' batches."""
 
 import importlib
+import time
 from pathlib import Path
 
 import pytest
@@ -145,7 +146,6 @@ def _vision_language(folder, sizes):
     whole = run("Trainer", "trained", sizes)
     if not sizes:
         return split, whole
-    dist.barrier()
     return split, whole, run("Trainer", "resumed", sizes, resume=str(folder / "trained" / "checkpoint-2"))
 
 
@@ -171,7 +171,6 @@ def _an_adapter_on_whole_experts_after_spread_ones(folder):
     with pytest.raises(ValueError, match=r"lora_embedding_A.*not on the meta device"):
         run("refused", 2, target_modules=["embed_tokens"])
     spread = run("spread", 2)
-    dist.barrier()
     return spread, run("whole", 1, str(folder / "spread" / "checkpoint-1"))
 
 
@@ -183,6 +182,33 @@ def test_an_adapter_with_a_head_to_save_starts_on_the_meta_device_and_resumes_at
     assert_same(whole, spread, tmp_path / "whole", tmp_path / "spread")
     stock = torchrun(1, lambda: train("Trainer", str(tmp_path / "stock"), max_steps=1, model=base(**SHALLOW)))[0]
     assert spread[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-5)
+
+
+def _a_slow_save_and_other_adapters(folder):
+    def trainer_with(**adapter):
+        model = adapt(base(**SHALLOW), **adapter) if adapter else base(**SHALLOW)
+        brief = {"max_steps": 1, "save_steps": 1, "eval_strategy": "no"}
+        return make_trainer("Trainer", str(folder), {"dp_shard_size": 2, "ep_size": 2}, model, **brief)
+
+    (trainer := trainer_with(r=4, target_modules=["q_proj"])).train()
+    save = trainer._save
+    trainer._save = lambda *arguments, **named: time.sleep(dist.get_rank() == 0) or save(*arguments, **named)
+    trainer.save_model()
+    assert (folder / "training_args.bin").exists()
+    for adapter, difference in [
+        ({"r": 2, "target_modules": ["q_proj"]}, r"has .*lora_A.* of shape \(4, \d+\), and the model's is \(2, "),
+        ({"r": 4, "target_modules": ["q_proj"], "rank_pattern": {"down_proj": 2}}, r"has .*experts.*lora_A.* of shape"),
+        ({"r": 4, "target_modules": ["q_proj", "v_proj"]}, "lacks .*v_proj"),
+        ({}, "has .*, which the model lacks"),
+    ]:
+        with pytest.raises(ValueError, match=f"resume_from_checkpoint: the checkpoint {difference}"):
+            trainer_with(**adapter).train(True)
+
+
+@pytest.mark.newest_only
+def test_every_rank_waits_for_a_save_and_is_told_what_a_checkpoint_does_not_fit(tmp_path):
+    import_for_the_ranks("SFTTrainer")
+    across(2, _a_slow_save_and_other_adapters, tmp_path)
 
 
 def test_jetmoes_router_loss_is_found_under_its_own_name():

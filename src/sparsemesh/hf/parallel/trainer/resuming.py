@@ -1,4 +1,4 @@
-"""Resuming from whatever checkpoint one device could go on from. Of a whole state, only rank 0 is given anything."""
+"""Saving, and resuming from whatever one device could go on from. Of a whole state, only rank 0 is given anything."""
 
 import json
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
@@ -25,12 +26,31 @@ def _factors(model: nn.Module) -> dict[str, Tensor]:
 
 def _shaped_like(own: Tensor | None, stored: Any) -> Any:
     is_refolded = own is not None and isinstance(stored, Tensor) and {own.dim(), stored.dim()} == {2, 3}
-    return stored.reshape(own.shape) if own is not None and is_refolded else stored
+    return stored.reshape(own.shape) if own is not None and is_refolded and own.numel() == stored.numel() else stored
+
+
+def _difference(model: nn.Module, stored: dict[str, Any]) -> str | None:
+    """The first thing that keeps a stored state from being the model's. It need not have what is frozen."""
+    own: dict[str, Any] = state_dict.get_model_state_dict(model)
+    for name, each in stored.items():
+        if name not in own:
+            return f"has {name}, which the model lacks"
+        if isinstance(each, Tensor) and each.shape != own[name].shape:
+            return f"has {name} of shape {tuple(each.shape)}, and the model's is {tuple(own[name].shape)}"
+    learning = state_dict.get_model_state_dict(model, options=state_dict.StateDictOptions(ignore_frozen_params=True))
+    return next((f"lacks {name}" for name in learning if name not in stored), None)
 
 
 def _set_model(stock: Callable[..., Any], model: nn.Module, stored: dict[str, Any], **options: Any) -> Any:
     factors = _factors(model)
-    return stock(model, {name: _shaped_like(factors.get(name), each) for name, each in stored.items()}, **options)
+    stored = {name: _shaped_like(factors.get(name), each) for name, each in stored.items()}
+    dist.broadcast_object_list(difference := [_difference(model, stored)], src=0)
+    if difference[0]:
+        raise ValueError(
+            f"resume_from_checkpoint: the checkpoint {difference[0]}; resume with the model and the adapter's "
+            "settings that wrote it, or start a new run"
+        )
+    return stock(model, stored, **options)
 
 
 def _set_optimizer(stock: Callable[..., Any], model: nn.Module, optimizer: Any, stored: Any, **options: Any) -> Any:
@@ -72,6 +92,18 @@ def train(stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any =
                 "state does not load with it; resume it as it was trained, or start a new run from its weights"
             )
     return stock(trainer, resume_from_checkpoint, *rest, **named)
+
+
+def save_model(
+    stock: Callable[..., None], trainer: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> None:
+    """Every rank waits for the files. If one went on and died, the launcher would kill rank 0 as it writes."""
+    stock(trainer, output_dir, _internal_call)
+    if is_ours(accelerator := trainer.accelerator) and trainer.is_fsdp_enabled:
+        is_joint = "FULL_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)
+        # An upload could outlast the group's timeout. It begins with an internal call, which waits.
+        if is_joint and (_internal_call or not trainer.args.push_to_hub):
+            accelerator.wait_for_everyone()
 
 
 def load_state(stock: Callable[..., Any], plugin: Any, accelerator: Any, *rest: Any, **named: Any) -> Any:
