@@ -117,7 +117,7 @@ def info(
     gpus = own_gpus or list(TYPICAL_GPUS.values())
     machine = describe(default_device())
     peers = [package for tools in registered() for package in tools.peers]
-    optional = {name: version_of(name) for name in ("matplotlib", *peers) if name not in machine}
+    optional = {name: version_of(name) for name in ("peft", "trl", "matplotlib", *peers) if name not in machine}
     backends = _backends([*found, torch.device("cpu")])
     _warn_of_misnamed_tables()
     with user_errors():

@@ -47,7 +47,7 @@ def _print_summary(summary: Summary, files: str) -> None:
             typer.echo(f"{status.capitalize()}: {contract} on {name_ranks(list(notes))}: {next(iter(notes.values()))}")
         if len(notices) > _MOST_NOTICES:
             typer.echo(f"{status.capitalize()}: {len(notices) - _MOST_NOTICES} more contracts.")
-    typer.echo(f"Each rank's rows are in {files}")
+    typer.echo(f"Each rank's results are in the folder {files}")
 
 
 def judge_contracts(summary: Summary, is_complete: bool, folder: Path | None, nodes: int) -> Verdict:
