@@ -10,6 +10,8 @@ from sparsemesh.hf.sparse.cache import cached_padding
 from sparsemesh.hf.sparse.documents import Documents
 
 _RECORD = "_sparsemesh_padded_sides"
+_LONGEST_ON_DEVICE = 254
+"""On a GPU, torch refuses an assertion with a longer message, even one that holds."""
 _MISFIT = (
     "attention_mask must cover the cached tokens, as it did before, and the new ones, with one unbroken run of ones "
     "in each row: sparse attention cannot skip holes, so pad on the left to generate. If a prompt holds the pad "
@@ -44,7 +46,7 @@ Layout = Padding | Documents
 def require(holds: Tensor, message: str, *, wait: bool = True) -> None:
     """Raise unless `holds`. Where the host cannot or should not wait for the answer, the device asserts it."""
     if not (wait and can_wait(holds)):
-        torch._assert_async(holds, message)
+        torch._assert_async(holds, message.partition(". ")[0][:_LONGEST_ON_DEVICE])
     elif not holds:
         raise ValueError(message)
 
