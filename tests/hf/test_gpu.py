@@ -60,7 +60,7 @@ def test_a_model_that_is_loaded_onto_the_gpu_stays_fused(tmp_path, fused_calls, 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "kimi-k2"])
 def test_a_quantized_checkpoint_stays_packed_on_the_gpu(name, fused_calls):
-    model = shipped.load(shipped.checkpoint(name), device_map="cuda", dtype=torch.float32)
+    model = shipped.load(shipped.checkpoint(name), device_map="cuda", dtype=torch.float32, use_kernels=False)
     logits, tokens = model(hf_gpu_ranks.TOKENS.cuda()).logits, hf_gpu_ranks.TOKENS
     assert fused_calls
     torch.testing.assert_close(logits.cpu(), shipped.unpacked(model.cpu())(tokens).logits, rtol=1e-2, atol=1e-2)

@@ -34,7 +34,7 @@ def _context(family, dtype, mesh, device):
 def _sparse(family, mesh, device):
     """For each kind of batch, the largest error across `cp` against the patched model on the CPU."""
     model = hf.patch(for_training(build(family)))
-    exact = on_one_device(model)
+    exact = on_one_device(copy.deepcopy(model))
     hf.parallelize(model.to(device), mesh)
     found = {kind: across(model, batch, mesh) for kind, (batch, _) in batches(model).items()}
     yield "sparse", {kind: largest_error(found[kind], exact[kind]) for kind in exact}
@@ -45,14 +45,21 @@ def _in_bfloat16(folder, **options):
 
 
 def run_cases(folder, rank):
-    """Tells a key and a result for each run, and a traceback for a case that raised."""
     act_as_torchrun(rank.device)
-    torch.backends.cudnn.allow_tf32 = False
     mesh, options = mesh_of(rank.device.type, cp=4), {"use_cpu": rank.device.type == "cpu"}
     cases = [(family, partial(_context, family, dtype, mesh, rank.device)) for family in FAMILIES for dtype in DTYPES]
     cases += [(kind, partial(train_and_resume, kind, folder / kind, **options)) for kind in ("Trainer", "SFTTrainer")]
-    cases += [("SFTTrainer", partial(_in_bfloat16, folder, **options))]
-    cases += [(family, partial(_sparse, family, mesh, rank.device)) for family in SPARSE]
+    _tell(rank, [*cases, ("SFTTrainer", partial(_in_bfloat16, folder, **options))])
+
+
+def run_sparse_cases(rank):
+    mesh = mesh_of(rank.device.type, cp=4)
+    _tell(rank, [(family, partial(_sparse, family, mesh, rank.device)) for family in SPARSE])
+
+
+def _tell(rank, cases):
+    """A key and a result for each run, and a traceback for a case that raised."""
+    torch.backends.cudnn.allow_tf32 = False
     for name, case in cases:
         rank.begin(name)
         start = time.monotonic()

@@ -1,4 +1,4 @@
-"""`Trainer` and context parallelism on four NCCL ranks, which may share a GPU. One job runs all the cases."""
+"""`Trainer` and context parallelism on four NCCL ranks, which may share a GPU. One job runs many cases."""
 
 from functools import cache, partial
 
@@ -17,10 +17,9 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
 
-@pytest.fixture(scope="module")
-def result(folder):
+def results_of(body):
     """Gives rank 0's result of a run, or fails with all that is known of why there is none."""
-    with run_ranks(plan_job("nccl", 4, 90), partial(mesh_gpu_ranks.run_cases, folder)) as outcome:
+    with run_ranks(plan_job("nccl", 4, 90), body) as outcome:
         print(*outcome.told[0], sep="\n")
 
     def of(name, run):
@@ -30,6 +29,16 @@ def result(folder):
         return found[name, run]
 
     return of
+
+
+@pytest.fixture(scope="module")
+def result(folder):
+    return results_of(partial(mesh_gpu_ranks.run_cases, folder))
+
+
+@pytest.fixture(scope="module")
+def sparse_result():
+    return results_of(mesh_gpu_ranks.run_sparse_cases)
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +56,8 @@ def test_context_parallelism_gives_one_devices_loss_and_gradients(family, dtype,
 
 
 @pytest.mark.parametrize("family", mesh_gpu_ranks.SPARSE)
-def test_so_it_does_with_sparse_attention(family, result):
-    errors = result(family, "sparse")
+def test_so_it_does_with_sparse_attention(family, sparse_result):
+    errors = sparse_result(family, "sparse")
     assert max(error for error, _ in errors.values()) <= TOLERANCE, errors
 
 
