@@ -32,7 +32,7 @@ _MARK, _MARKED_COLUMNS = -0.8125, 8
 def check_cache(cache: Any, keeps_every_token: bool) -> None:
     """Refuse a kind of cache that cannot be written in place, or has no room for the indexer."""
     has_room = any(isinstance(each, (DYNAMIC_LAYER, STATIC_LAYER)) for each in cache.layers)
-    slides = bool(cache.layers) and all(getattr(each, "is_sliding", False) for each in cache.layers)
+    slides = len(cache.layers) > 0 and all(getattr(each, "is_sliding", False) for each in cache.layers)
     if cache.offloading or not (has_room if keeps_every_token else slides):
         raise ValueError(
             f"this {type(cache).__name__} is offloaded, quantized, or has no place for the indexer's keys: "
