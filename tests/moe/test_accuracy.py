@@ -61,7 +61,8 @@ def test_layouts(device, layout, width, inner):
     ids=str,
 )
 def test_activations(device, activation):
-    check(make_case(top_k=4, device=device, activation=activation))
+    """In bfloat16 the worst row is one whose value rounded across a limit, and on the CPU that differs by machine."""
+    check(make_case(top_k=4, device=device, activation=activation, dtype=torch.float16 if device == "cpu" else HALF))
 
 
 @pytest.mark.parametrize("caps", [(0.7, 1.3), (1e4, 1e30)], ids=["tight", "far"])

@@ -9,6 +9,7 @@ import pytest
 import torch
 from families import skeleton
 from sparse_models import build
+from spread_models import needs_packed_shards
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -39,6 +40,7 @@ def test_on_one_gpu_it_predicts_the_trial_that_was_measured():
     assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.02)
 
 
+@needs_packed_shards
 def test_lora_on_quantized_experts_rests_on_their_codes_and_the_adapters_state(caplog):
     # On some CPUs its import logs an exception. pytest would keep that, its frames, and so the unsharded weights.
     caplog.set_level("ERROR", "bitsandbytes")

@@ -54,7 +54,8 @@ def _on_the_cpu(settings, original=TrainingArguments.__post_init__):
 def _run(file, names):
     with ExitStack() as stack:
         # Trainer leaves its settings in the environment, TRL reports to the hub, and datasets would keep its files.
-        stack.enter_context(mock.patch.dict(os.environ, CI="1"))
+        # On a GPU, transformers would fetch kernels from the hub.
+        stack.enter_context(mock.patch.dict(os.environ, CI="1", USE_HUB_KERNELS="0"))
         if "datasets" in file.read_text():
             stack.enter_context(mock.patch("datasets.config.HF_DATASETS_CACHE", Path("cache").absolute()))
             stack.enter_context(mock.patch("datasets.config.HF_HUB_OFFLINE", True))

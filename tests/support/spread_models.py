@@ -2,11 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from sparsemesh import hf
+
+needs_packed_shards = pytest.mark.skipif(torch.__version__ < (2, 12), reason="this torch's FSDP2 takes no integers")
 
 
 def mesh_of(device="cuda", **sizes):

@@ -139,7 +139,7 @@ def test_the_argument_beats_the_environment_which_beats_a_table(tuning_dir, monk
     real = dispatch.launch
     monkeypatch.setattr(dispatch, "launch", lambda *arguments: launched.append(arguments[-1]) or real(*arguments))
     for op in (FORWARD, BACKWARD):
-        write(tuning_dir, row(shape(8, 2), "hopper-32"), gpu=gpu_of(torch.device(KERNEL_DEVICE)), op=op)
+        write(tuning_dir, row(shape(8, 2, **SMALL), "hopper-32"), gpu=gpu_of(torch.device(KERNEL_DEVICE)), op=op)
     case.run()
     monkeypatch.setenv("SPARSEMESH_MOE_FWD_CONFIG", json.dumps({"up": TILE, "down": TILE, "gather_once": True}))
     monkeypatch.setenv("SPARSEMESH_MOE_BWD_CONFIG", " generic\n")

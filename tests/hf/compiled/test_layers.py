@@ -1,6 +1,7 @@
 """Compiled layers against stock. Dynamo traces them, and the graphs run without Inductor, which takes minutes."""
 
 import copy
+import gc
 import warnings
 from contextlib import contextmanager
 from functools import cache
@@ -297,6 +298,7 @@ def test_a_mistake_is_reported_as_it_is_and_a_layer_that_fails_to_compile_runs(m
     models = checkpointed(with_twin(base()))
     with pytest.raises(RuntimeError, match=r"^The size of tensor a"):
         models[1].model.layers[0].forward(torch.zeros(1, 4, 32), position_embeddings=[torch.zeros(1, 3, 8)] * 2)
+    gc.collect()  # Under torch 2.11, a checkpoint that raised keeps its hooks until its traceback is freed.
     monkeypatch.setattr(backend, "lower", failing := mock.Mock(side_effect=OSError("no compiler")))
     with one_warning("OSError: no compiler"):
         for _ in range(2):

@@ -112,7 +112,7 @@ def test_from_pretrained_and_generate(device, tmp_path, fused_calls):
     ours = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="sparsemesh").to(device)
     options = {"max_new_tokens": 5, "do_sample": False}
     assert torch.equal(ours.generate(tokens(device), **options), stock.generate(tokens(device), **options))
-    assert len(fused_calls) == 5
+    assert len(fused_calls) == (3 if device == "cuda" else 5)  # There the last two steps are replayed.
 
 
 def test_gradient_checkpointing_and_autocast(device):

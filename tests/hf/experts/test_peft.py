@@ -46,8 +46,8 @@ def said(recwarn):
 
 
 def _experts_results(layer, x):
-    indices = torch.arange(2 * len(x)).view(-1, 2) % 4
-    out = layer(x, indices, torch.linspace(0.1, 1, indices.numel()).view_as(indices))
+    indices = torch.arange(2 * len(x), device=x.device).view(-1, 2) % 4
+    out = layer(x, indices, torch.linspace(0.1, 1, indices.numel(), device=x.device).view_as(indices))
     leaves = {"x": x} | {name: each for name, each in layer.named_parameters() if each.requires_grad}
     return {"out": out} | dict(zip(leaves, torch.autograd.grad(out.square().sum(), [*leaves.values()]), strict=True))
 

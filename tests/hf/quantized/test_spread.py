@@ -7,7 +7,7 @@ import pytest
 import torch
 from adapted import adapt, assert_match, results
 from shipped import checkpoint, differences, load, plain, settings_of, stored, unpacked, write
-from spread_models import empty_like, mesh_of, spread, tensors_of
+from spread_models import empty_like, mesh_of, needs_packed_shards, spread, tensors_of
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
@@ -39,6 +39,7 @@ def whole(found):
     return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
 
 
+@needs_packed_shards
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -63,6 +64,7 @@ def test_load_keeps_them_packed_and_save_gives_the_checkpoint_back(name, sizes, 
 
 
 @pytest.mark.newest_only
+@needs_packed_shards
 def test_a_rank_quantizes_only_its_own_experts(tmp_path, monkeypatch):
     """In float16, whose scales are held in a dtype of their own."""
     folder, other = (last_layer_of(each("fp8-in-32"), tmp_path / each.__name__) for each in (plain, checkpoint))
@@ -125,6 +127,7 @@ def one_layer(name):
 
 
 @pytest.mark.newest_only
+@needs_packed_shards
 def test_lora_takes_one_devices_step(tmp_path):
     one, *models = (adapt(one_layer("qwen3-fp8"), target_modules=["o_proj"]) for _ in range(5))
 
@@ -140,6 +143,7 @@ def test_lora_takes_one_devices_step(tmp_path):
 
 @pytest.mark.newest_only
 @pytest.mark.parametrize(("name", "dimension"), [("fp8-in-32", "ep"), ("gpt-oss", "dp")])
+@needs_packed_shards
 def test_mixed_precision_gives_what_it_gives_unpacked(name, dimension):
     pairs = [(model := one_layer(name), unpacked(model)) for _ in range(2)]
     for _, twin in pairs:

@@ -26,7 +26,7 @@ from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from sparsemesh.hf import patch
-from sparsemesh.hf.sparse import indexer
+from sparsemesh.hf.sparse import indexer, padding
 from sparsemesh.hf.sparse.releases import SPARSE
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
@@ -223,3 +223,12 @@ def test_a_config_that_we_cannot_run_keeps_its_attention_and_says_so(kind, setti
 def test_a_model_with_no_indexer_packs_documents_as_stock_does(kind):
     (stock, ours), call = pair(kind, use_dsa=False), {"position_ids": torch.arange(IDS.shape[1])[None] % 20}
     assert_close(ours(IDS, **call, use_cache=False).logits, stock(IDS, **call, use_cache=False).logits)
+
+
+def test_an_assertion_on_the_device_has_a_message_that_a_gpu_takes(monkeypatch):
+    monkeypatch.setattr(torch, "_assert_async", lambda holds, message: said.append(message))
+    said = []
+    for message in (padding._MISFIT, "long " * 100):
+        padding.require(torch.tensor(True), message, wait=False)
+    assert [len(each) < 255 for each in said] == [True, True]
+    assert said[0].endswith("so pad on the left to generate")

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(bool(cuda_on_cpu.why_missing()), reason=str(cuda
 @pytest.fixture(autouse=True)
 def _emulated(monkeypatch, plain_cpu):
     """Each rank has a thread, so its pool may wait and raise as a real one does."""
+    gc.collect()  # While an earlier test's failed pool lives, it stops every optimizer.
     symmetric_on_cpu.emulate(monkeypatch.setattr)
     for name in ("raise_if_alarmed", "check_at"):
         monkeypatch.delattr(shared_gpu._Pool, name)

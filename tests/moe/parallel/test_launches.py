@@ -31,6 +31,7 @@ def planned(monkeypatch):
     monkeypatch.setattr(dispatch, "kernels_run", lambda *_: True)
     monkeypatch.setattr(passes, "sort_slots", lambda *sizes: [each.zero_() for each in new_routing(*sizes)])
     monkeypatch.setattr(launch, "run", lambda plan, device, *arguments: found.extend(plan(*arguments)))
+    monkeypatch.setattr("sparsemesh.moe.backends.hopper.steps.routing_gradient", lambda *_: None)  # It is Triton's.
     monkeypatch.setattr(pool, "streams_of", lambda device: LateStreams())
 
     def plan(ranks, chunks):

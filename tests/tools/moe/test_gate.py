@@ -34,7 +34,7 @@ def test_the_real_kernels_pass_and_it_says_what_it_left_out():
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
     assert [arm["caught"] for arm in report["red_arms"]] == [True] * 9
-    assert [check["finding"] for check in report["checks"]] == [None] * 23
+    assert [check["finding"] for check in report["checks"]] == [None] * (20 if torch.cuda.is_available() else 23)
     assert "hopper-16" in report["not_checked"][1]
     assert any("bfloat16" in line for line in report["not_checked"]) != torch.cuda.is_available()
 

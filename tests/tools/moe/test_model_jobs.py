@@ -61,7 +61,9 @@ def test_every_job_runs_on_one_model(bench, monkeypatch):
     assert rows["host, T=16"].pop("batched_mm") == {"status": "too large"}
     assert all(is_timed(record) for row in rows.values() for record in row.values()), result.stderr
     trained = rows["trainer"]
-    assert [(each["graphs"], each["recompiles"]) for each in trained.values()] == [(0, 0), (0, 0), (1, 0), (2, 1)]
+    is_padded = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)  # By TRL, to one length.
+    stocks = (1, 0) if is_padded else (2, 1)
+    assert [(each["graphs"], each["recompiles"]) for each in trained.values()] == [(0, 0), (0, 0), (1, 0), stocks]
     assert list(rows["step"]) == list(trained) == ["stock", OURS, f"{OURS}, compiled", "stock, compiled"]
 
 

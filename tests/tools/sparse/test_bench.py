@@ -93,7 +93,7 @@ def test_cudnn_is_timed_only_if_it_is_right(monkeypatch, factor, status):
 def test_deepgemm_is_timed_only_if_it_scores_and_masks_the_same_keys(monkeypatch, ahead, status):
     def fp8_mqa_logits(q, kv, weights, starts, ends, clean_logits):
         scores = ((q.float() @ kv[0].float().T).relu() * weights[..., None]).sum(1) * kv[1]
-        places = torch.arange(len(kv[0]))
+        places = torch.arange(len(kv[0]), device=q.device)
         is_hidden = (places < starts[:, None]) | (places >= ends[:, None] + ahead)
         return scores.masked_fill(is_hidden & clean_logits, -torch.inf)
 

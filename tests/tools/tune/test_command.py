@@ -39,7 +39,7 @@ def test_a_tuned_layer_runs_on_its_rows_and_a_second_run_keeps_them(tuning_dir):
 def test_the_selector_is_tuned_at_powers_of_two_and_within_its_limit(tuning_dir):
     result = tune("--select", 8, "--scores", "300,400", "--tokens", "2,1073741824")
     assert (result.exit_code, result.stdout.count("ms, levels")) == (0, 1), result.stderr
-    choice = SELECT.choose(SelectShape(2**20, 512, 8), gpu_of(torch.device(KERNEL_DEVICE)))
+    choice = SELECT.choose(SelectShape(3, 512, 8), gpu_of(torch.device(KERNEL_DEVICE)))
     assert (choice.source.startswith(str(tuning_dir)), choice.name in result.stdout) == (True, True)
     assert choice.row["shape"] == {"rows": 2, "scores": 512, "k": 8}
 

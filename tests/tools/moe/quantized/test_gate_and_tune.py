@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from sparsemesh.cli import app
 from sparsemesh.core.devices import INTERPRETER, TYPICAL_GPUS
+from sparsemesh.core.replay.calls import forget_tapes
 from sparsemesh.moe import dispatch
 from sparsemesh.moe.backends.triton import steps
 from sparsemesh.moe.menu import BACKWARD, FORWARD, FP8_CONFIGS
@@ -59,6 +60,7 @@ def test_the_probe_sees_a_kernel_that_reads_another_experts_scales(monkeypatch):
     probe = MoEProbe(Problem(Layer(64, 32, 3, 1, HALF, format="int4"), tokens=20, busy=2), backward=True)
     assert probe.check("16x128", torch.device(KERNEL_DEVICE)) is None
     monkeypatch.setattr(steps, "project", careless)
+    forget_tapes()
     assert probe.check("16x128", torch.device(KERNEL_DEVICE)).startswith("inaccurate: x")
 
 
