@@ -100,7 +100,6 @@ RECIPES = {
     **{f"indexer-loss-{gpu}": Recipe(_sparse("indexer-loss-layer")) for gpu in GPUS},
     "ring-h100": Recipe(_bench("ring")),
     "ring-eager-h100": Recipe(_bench(f"ring --eager {_RING_SPEEDS}")),
-    **{f"ring-sinks-{gpu}": Recipe(_bench("ring --workload sinks")) for gpu in GPUS},
     **{f"experts-{gpu}": Recipe(_bench("experts")) for gpu in GPUS},
     **{f"launches-{gpu}": Recipe(f"benchmarks/launches.py {_BEFORE_FUSED_COLLECTIVES} {{output}}") for gpu in GPUS},
     "triton-3.6-h100": Recipe(_bench("moe --peer grouped_mm"), _OURS, triton="3.6"),
