@@ -2,6 +2,7 @@
 
 import importlib
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -191,9 +192,12 @@ def _a_slow_save_and_other_adapters(folder):
         return make_trainer("Trainer", str(folder), {"dp_shard_size": 2, "ep_size": 2}, model, **brief)
 
     (trainer := trainer_with(r=4, target_modules=["q_proj"])).train()
-    save = trainer._save
-    trainer._save = lambda *arguments, **named: time.sleep(dist.get_rank() == 0) or save(*arguments, **named)
+    save, set_timeout = trainer._save, dist.distributed_c10d._set_pg_timeout
+    trainer._save = lambda *arguments, **named: time.sleep(4 * (dist.get_rank() == 0)) or save(*arguments, **named)
+    dist.barrier()
+    set_timeout(timedelta(seconds=3))
     trainer.save_model()
+    set_timeout(dist.default_pg_timeout)
     assert (folder / "training_args.bin").exists()
     for adapter, difference in [
         ({"r": 2, "target_modules": ["q_proj"]}, r"has .*lora_A.* of shape \(4, \d+\), and the model's is \(2, "),

@@ -48,28 +48,37 @@ def save(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
         state = _without_frozen_experts(model, state)
     else:
         state = without_adapter_layers(model, state)
-    store, key = dist.distributed_c10d._get_default_store(), [f"sparsemesh-saved-{uuid.uuid4().hex}"]
-    dist.broadcast_object_list(key, src=0)
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():  # Tied weights stay one tensor.
         whole = _gather(tensor) if isinstance(tensor, DTensor) else tensor
         if is_writer:
             gathered[id(tensor)] = whole.detach().cpu()
     failure: list[str | None] = [None]
-    if is_writer:
-        try:
-            # `torch.compile` puts this into the names of what it wraps.
-            whole_state = {name.replace("_orig_mod.", ""): gathered[id(tensor)] for name, tensor in state.items()}
-            write = partial(model.save_pretrained, state_dict=in_stored_shapes(model, whole_state), **options)
-            with _uncompiled(model):
-                replace_checkpoint(Path(folder), write, options.get("variant"))
-        except Exception as error:  # The other ranks are waiting to hear.
-            failure = [f"{type(error).__name__}: {error}"]
-        finally:
-            store.set(key[0], "")
-    store.wait(key, _LONGEST_WRITE)  # A collective would run into the group's timeout.
+    with waiting_for_rank_0():
+        if is_writer:
+            try:
+                # `torch.compile` puts this into the names of what it wraps.
+                whole_state = {name.replace("_orig_mod.", ""): gathered[id(tensor)] for name, tensor in state.items()}
+                write = partial(model.save_pretrained, state_dict=in_stored_shapes(model, whole_state), **options)
+                with _uncompiled(model):
+                    replace_checkpoint(Path(folder), write, options.get("variant"))
+            except Exception as error:  # The other ranks are waiting to hear.
+                failure = [f"{type(error).__name__}: {error}"]
     dist.broadcast_object_list(failure, src=0)
     if failure[0]:
         raise OSError(f"rank 0 could not save to folder {str(folder)!r} ({failure[0]})")
+
+
+@contextmanager
+def waiting_for_rank_0() -> Iterator[None]:
+    """All ranks enter, and none leaves before rank 0. A collective would run into the group's timeout."""
+    store, key = dist.distributed_c10d._get_default_store(), [f"sparsemesh-saved-{uuid.uuid4().hex}"]
+    dist.broadcast_object_list(key, src=0)
+    try:
+        yield
+    finally:
+        if dist.get_rank() == 0:
+            store.set(key[0], "")
+    store.wait(key, _LONGEST_WRITE)
 
 
 @contextmanager

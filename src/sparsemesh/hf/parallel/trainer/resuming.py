@@ -14,6 +14,7 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import wrappers_in
+from sparsemesh.hf.parallel.saving import waiting_for_rank_0
 from sparsemesh.hf.parallel.trainer.accelerator import is_ours
 
 
@@ -94,16 +95,14 @@ def train(stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any =
     return stock(trainer, resume_from_checkpoint, *rest, **named)
 
 
-def save_model(
-    stock: Callable[..., None], trainer: Any, output_dir: str | None = None, _internal_call: bool = False
-) -> None:
+def save_model(stock: Callable[..., Any], trainer: Any, *rest: Any, **named: Any) -> Any:
     """Every rank waits for the files. If one went on and died, the launcher would kill rank 0 as it writes."""
-    stock(trainer, output_dir, _internal_call)
-    if is_ours(accelerator := trainer.accelerator) and trainer.is_fsdp_enabled:
-        is_joint = "FULL_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)
-        # An upload could outlast the group's timeout. It begins with an internal call, which waits.
-        if is_joint and (_internal_call or not trainer.args.push_to_hub):
-            accelerator.wait_for_everyone()
+    is_sharded = is_ours(accelerator := trainer.accelerator) and trainer.is_fsdp_enabled
+    if not (is_sharded and "FULL_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)):
+        return stock(trainer, *rest, **named)  # It gathers nothing, so one rank may have called it alone.
+    with waiting_for_rank_0():
+        stock(trainer, *rest, **named)
+    accelerator.wait_for_everyone()  # Rank 0 may host the store, and must not exit before all have read it.
 
 
 def load_state(stock: Callable[..., Any], plugin: Any, accelerator: Any, *rest: Any, **named: Any) -> Any:
