@@ -35,7 +35,7 @@ RESULTS = Path(__file__).parent / "results"
 PHASES = {"forward": "forward", "forward_backward": "forward+backward"}
 # The profiler names the innermost op, and the simulator the outermost, so they are compared by family.
 FAMILIES = {
-    "experts": r"moe_",
+    "experts": r"moe_|^_Layer$",  # An eager forward is an autograd Function, and no op.
     "matmuls": r"^(add|b)?mm$",
     "attention": r"attention",
     "softmax and loss": r"softmax|nll_loss",
@@ -43,6 +43,8 @@ FAMILIES = {
     "sums and topk": r"^(sum|mean|topk)$",
     "pointwise ops and copies": r"",
 }
+OVERHEADS = ("Activity Buffer Request", "Command Buffer Full")
+"""The profiler's own events. Each lists the kernels of the op that it interrupted a second time."""
 
 
 class Case(NamedTuple):
@@ -122,8 +124,9 @@ def predict_kernels(profile: Record) -> Record:
     """The same for one that it profiled."""
     result = simulate_step(*_case(profile))
     ops = (op for op in result.op_log if op.start >= result.returns[0].began)
+    kernels = (kernel for kernel in profile["kernels"] if kernel["op"] not in OVERHEADS)
     return {key: value for key, value in profile.items() if key != "kernels"} | {
-        "families": _by_family((kernel["op"], kernel["ms"]) for kernel in profile["kernels"]),
+        "families": _by_family((kernel["op"], kernel["ms"]) for kernel in kernels),
         "predicted_families": _by_family((op.op, 1e3 * (op.end - op.start)) for op in ops),
     }
 

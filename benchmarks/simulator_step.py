@@ -1,6 +1,6 @@
 """The trial's step on one GPU, to hold `simulate plan` against: `python benchmarks/simulator_step.py FILE`.
 
-It times single ops and whole steps, in about a minute and a half. With `--profile` before FILE it lists the steps'
+It times single ops and whole steps, in about half a minute. With `--profile` before FILE it lists the steps'
 kernels instead, since the profiler leaves every later launch slower. The file is rewritten after each part.
 `simulator_compute.py` puts the predictions beside these figures, and needs no GPU.
 """
