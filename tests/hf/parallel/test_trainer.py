@@ -215,6 +215,35 @@ def test_every_rank_waits_for_a_save_and_is_told_what_a_checkpoint_does_not_fit(
     across(2, _a_slow_save_and_other_adapters, tmp_path)
 
 
+def _resumed_at_other_total_batches(folder):
+    def run(name, sizes, batch, passes, resume=None, **options):
+        options |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": passes}
+        brief = {"max_steps": 2, "save_steps": 1, "eval_strategy": "no"}
+        return train("Trainer", str(folder / name), sizes, base(**SHALLOW), resume=resume, **brief | options)
+
+    spread, split = {"dp_shard_size": 2, "ep_size": 2}, {"dp_shard_size": 1, "cp_size": 2}
+    trained, checkpoint = run("trained", spread, 1, 2), str(folder / "trained" / "checkpoint-1")
+    for sizes, batch, passes, options, message in [
+        (split, 1, 2, {}, "took 4 sequences a step, and this one takes 2.*give gradient_accumulation_steps=4,"),
+        (spread, 2, 2, {}, "this one takes 8.*give gradient_accumulation_steps=1,"),
+        (split, 3, 1, {}, "this one takes 3.*give a per_device_train_batch_size"),
+        (spread, 2, 1, {"accelerator_config": {"split_batches": True}}, "this one takes 2"),
+        (split, 2, 2, {"auto_find_batch_size": True}, "this one takes 2"),  # It takes the checkpoint's size.
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run("refused", sizes, batch, passes, checkpoint, **options)
+    anew = run("anew", split, 1, 2, checkpoint, ignore_data_skip=True)
+    return trained, run("resumed", split, 1, 4, checkpoint), anew
+
+
+@pytest.mark.newest_only
+def test_a_resumed_run_keeps_its_place_in_the_data_or_is_told_how_to(tmp_path):
+    import_for_the_ranks("Trainer")
+    trained, resumed, anew = across(2, _resumed_at_other_total_batches, tmp_path)
+    assert_same(resumed, trained, tmp_path / "resumed", tmp_path / "trained")
+    assert anew[0] == trained[0] and anew[1]["loss"] != pytest.approx(trained[1]["loss"], rel=1e-4)
+
+
 def test_jetmoes_router_loss_is_found_under_its_own_name():
     assert has_router_loss(skeleton("jetmoe"))
 
