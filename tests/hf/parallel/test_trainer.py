@@ -171,6 +171,8 @@ def _an_adapter_on_whole_experts_after_spread_ones(folder):
 
     with pytest.raises(ValueError, match=r"lora_embedding_A.*not on the meta device"):
         run("refused", 2, target_modules=["embed_tokens"])
+    with pytest.raises(ValueError, match=r"init_lora_weights='orthogonal'.*not on the meta device"):
+        run("refused", 2, r=4, target_modules=["q_proj"], target_parameters=[], init_lora_weights="orthogonal")
     spread = run("spread", 2)
     return spread, run("whole", 1, str(folder / "spread" / "checkpoint-1"))
 
@@ -241,7 +243,8 @@ def test_a_resumed_run_keeps_its_place_in_the_data_or_is_told_how_to(tmp_path):
     import_for_the_ranks("Trainer")
     trained, resumed, anew = across(2, _resumed_at_other_total_batches, tmp_path)
     assert_same(resumed, trained, tmp_path / "resumed", tmp_path / "trained")
-    assert anew[0] == trained[0] and anew[1]["loss"] != pytest.approx(trained[1]["loss"], rel=1e-4)
+    assert anew[0] == trained[0]
+    assert anew[1]["loss"] != pytest.approx(trained[1]["loss"], rel=1e-4)
 
 
 def test_jetmoes_router_loss_is_found_under_its_own_name():

@@ -371,9 +371,13 @@ def factors_beside_loading(model: Any) -> dict[Tensor, Tensor | None]:
     found: dict[Tensor, Tensor | None] = {}
     layers: list[Any] = [each for each in model.modules() if isinstance(each, (lora.Linear, _Stock))]
     for layer, name in ((each, name) for each in layers for name in each.lora_A):
-        config = model.peft_config[name]
-        if layer.merged or (how := config.init_lora_weights) not in (True, False, "gaussian"):
-            raise ValueError(f"adapter {name!r} is merged, or made from the weights that load replaces; load first")
+        if layer.merged:
+            raise ValueError(f"adapter {name!r} is merged into the weights that load replaces; load first")
+        if (how := model.peft_config[name].init_lora_weights) not in (True, False, "gaussian"):
+            raise ValueError(
+                f"load cannot start adapter {name!r} from init_lora_weights={how!r}; load before you add that adapter, "
+                "or give Trainer a model that is not on the meta device"
+            )
         check_values(layer)
         for side in _EXPERTS_DIM:
             linear = getattr(layer, side)[name]
