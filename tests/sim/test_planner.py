@@ -40,6 +40,16 @@ def test_on_one_gpu_it_predicts_the_trial_that_was_measured():
     assert row["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.02)
 
 
+def test_the_kernels_that_it_is_held_against_add_up_to_their_steps():
+    """The profiler lists some of them twice, and under names that change with our code."""
+    result = json.loads((BENCHMARKS / "results" / "simulator-compute.json").read_text())
+    assert result["profiles"]
+    for profile in result["profiles"]:
+        step = next(each for each in result["steps"] if each["model"] == profile["model"])
+        assert sum(profile["families"].values()) == pytest.approx(step["ms"], rel=0.05)
+        assert profile["families"]["experts"] == pytest.approx(profile["predicted_families"]["experts"], rel=0.15)
+
+
 @needs_packed_shards
 def test_lora_on_quantized_experts_rests_on_their_codes_and_the_adapters_state(caplog):
     # On some CPUs its import logs an exception. pytest would keep that, its frames, and so the unsharded weights.
