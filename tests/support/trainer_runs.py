@@ -1,5 +1,6 @@
 """Short runs of `Trainer` and `SFTTrainer`, on one device and on a mesh, for ranks on gloo and on a GPU."""
 
+import importlib
 import os
 import shutil
 from unittest import mock
@@ -8,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from adapted import base, lora
+from adapted import adapt, base, lora
+from forked import torchrun
 from safetensors.torch import load_file
 
 from sparsemesh import hf
@@ -19,6 +21,27 @@ FIRST, SECOND = {"dp_shard_size": 2, "ep_size": 2, "cp_size": 2}, {"dp_shard_siz
 """Four ranks as cp x ep, and as dp x ep."""
 ROUTER_LOSS = {"router_aux_loss_coef": 0.1, "output_router_logits": True}
 OPTIONS = {"Trainer": {}, "SFTTrainer": {"padding_free": True, "max_length": None}}
+SHALLOW = {"num_hidden_layers": 1}
+"""For the tests in which depth plays no part. Most of their time is spent tensor by tensor."""
+
+
+def import_for_the_ranks(kind):
+    """Before they are forked, or each would spend seconds on it. PEFT's first adapter imports the compiler."""
+    importlib.import_module("sparsemesh.hf.parallel.trainer.config")
+    if kind == "SFTTrainer":
+        importlib.import_module("trl.trainer.sft_trainer")
+        adapt(base())
+
+
+def _on_a_rank(function, *arguments):
+    dist.init_process_group("gloo")
+    found = function(*arguments)
+    dist.destroy_process_group()
+    return found
+
+
+def across(ranks, function, *arguments):
+    return torchrun(ranks, _on_a_rank, function, *arguments)[0]
 
 
 def rows(count):

@@ -1,6 +1,5 @@
 """`Trainer` and TRL's `SFTTrainer` on dp, ep and cp at once, against one device with all the ranks' batches."""
 
-import importlib
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +10,16 @@ import torch.distributed as dist
 from adapted import adapt, base
 from families import skeleton
 from forked import needs_fork, torchrun
-from trainer_runs import ROUTER_LOSS, assert_same, make_trainer, train, train_and_resume
+from trainer_runs import (
+    ROUTER_LOSS,
+    SHALLOW,
+    across,
+    assert_same,
+    import_for_the_ranks,
+    make_trainer,
+    train,
+    train_and_resume,
+)
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sparsemesh import hf
@@ -19,29 +27,6 @@ from sparsemesh.hf.parallel.router_loss import has_router_loss
 
 pytestmark = [needs_fork, pytest.mark.usefixtures("plain_cpu"), pytest.mark.filterwarnings("ignore")]
 pytest.importorskip("accelerate", reason="needs the dev extra")
-
-
-SHALLOW = {"num_hidden_layers": 1}
-"""For the tests in which depth plays no part. Most of their time is spent tensor by tensor."""
-
-
-def import_for_the_ranks(kind):
-    """Before they are forked, or each would spend seconds on it. PEFT's first adapter imports the compiler."""
-    importlib.import_module("sparsemesh.hf.parallel.trainer.config")
-    if kind == "SFTTrainer":
-        importlib.import_module("trl.trainer.sft_trainer")
-        adapt(base())
-
-
-def _on_a_rank(function, *arguments):
-    dist.init_process_group("gloo")
-    found = function(*arguments)
-    dist.destroy_process_group()
-    return found
-
-
-def across(ranks, function, *arguments):
-    return torchrun(ranks, _on_a_rank, function, *arguments)[0]
 
 
 @pytest.mark.parametrize("kind", ["Trainer", pytest.param("SFTTrainer", marks=pytest.mark.newest_only)])
@@ -215,36 +200,6 @@ def _a_slow_save_and_other_adapters(folder):
 def test_every_rank_waits_for_a_save_and_is_told_what_a_checkpoint_does_not_fit(tmp_path):
     import_for_the_ranks("SFTTrainer")
     across(2, _a_slow_save_and_other_adapters, tmp_path)
-
-
-def _resumed_at_other_total_batches(folder):
-    def run(name, sizes, batch, passes, resume=None, **options):
-        options |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": passes}
-        brief = {"max_steps": 2, "save_steps": 1, "eval_strategy": "no"}
-        return train("Trainer", str(folder / name), sizes, base(**SHALLOW), resume=resume, **brief | options)
-
-    spread, split = {"dp_shard_size": 2, "ep_size": 2}, {"dp_shard_size": 1, "cp_size": 2}
-    trained, checkpoint = run("trained", spread, 1, 2), str(folder / "trained" / "checkpoint-1")
-    for sizes, batch, passes, options, message in [
-        (split, 1, 2, {}, "took 4 sequences a step, and this one takes 2.*give gradient_accumulation_steps=4,"),
-        (spread, 2, 2, {}, "this one takes 8.*give gradient_accumulation_steps=1,"),
-        (split, 3, 1, {}, "this one takes 3.*give a per_device_train_batch_size"),
-        (spread, 2, 1, {"accelerator_config": {"split_batches": True}}, "this one takes 2"),
-        (split, 2, 2, {"auto_find_batch_size": True}, "this one takes 2"),  # It takes the checkpoint's size.
-    ]:
-        with pytest.raises(ValueError, match=message):
-            run("refused", sizes, batch, passes, checkpoint, **options)
-    anew = run("anew", split, 1, 2, checkpoint, ignore_data_skip=True)
-    return trained, run("resumed", split, 1, 4, checkpoint), anew
-
-
-@pytest.mark.newest_only
-def test_a_resumed_run_keeps_its_place_in_the_data_or_is_told_how_to(tmp_path):
-    import_for_the_ranks("Trainer")
-    trained, resumed, anew = across(2, _resumed_at_other_total_batches, tmp_path)
-    assert_same(resumed, trained, tmp_path / "resumed", tmp_path / "trained")
-    assert anew[0] == trained[0]
-    assert anew[1]["loss"] != pytest.approx(trained[1]["loss"], rel=1e-4)
 
 
 def test_jetmoes_router_loss_is_found_under_its_own_name():

@@ -43,6 +43,12 @@ def this_reader(accelerator: Any) -> int:
     return reader_of(accelerator.process_index, config.cp_size, config.ep_size)
 
 
+def sequences_in_a_pass(accelerator: Any, batch_size: int) -> int:
+    """On all ranks together, from the batch size that Trainer gives its loader."""
+    readers: int = 1 if accelerator.split_batches else accelerator.parallelism_config.dp_shard_size
+    return readers * batch_size
+
+
 def keep_plugin(state: Any, plugin: Any) -> None:
     """Accelerate drops its FSDP plugin on CPU ranks. Give it to the state, as accelerate does on GPUs."""
     kinds = accelerate.DistributedType

@@ -13,8 +13,10 @@ from sparsemesh.core.arguments import whole_number
 from sparsemesh.hf.parallel.trainer.accelerator import divide_data, shard_model, shard_on_cpus, without_torchs_ring
 from sparsemesh.hf.parallel.trainer.evaluation import evaluate
 from sparsemesh.hf.parallel.trainer.losses import count_input_tokens, scaled_loss, shard_inputs
-from sparsemesh.hf.parallel.trainer.resuming import load_state, save_model, save_optimizer, train
+from sparsemesh.hf.parallel.trainer.resuming import load_state, save_model, train
 from sparsemesh.hf.parallel.trainer.rows import make_loader
+from sparsemesh.hf.parallel.trainer.samplers import train_sampler
+from sparsemesh.hf.parallel.trainer.sizes import save_sizes
 
 
 @dataclass(repr=False)
@@ -80,7 +82,8 @@ def _take_over() -> None:
     _wrap(Trainer, "_prepare_context_parallel_inputs", shard_inputs)
     _wrap(Trainer, "train", train)
     _wrap(Trainer, "save_model", save_model)
-    _wrap(Trainer, "_save_optimizer_and_scheduler", save_optimizer)
+    _wrap(Trainer, "_save_optimizer_and_scheduler", save_sizes)
+    _wrap(Trainer, "_get_train_sampler", train_sampler)
     _wrap(Trainer, "_get_dataloader", make_loader)
     _wrap(Trainer, "compute_loss", scaled_loss)
     _wrap(Trainer, "_track_num_input_tokens", count_input_tokens)

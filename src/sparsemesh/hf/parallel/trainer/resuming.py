@@ -12,14 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
-from sparsemesh.core.atomic import write_file
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import wrappers_in
 from sparsemesh.hf.parallel.saving import waiting_for_rank_0
 from sparsemesh.hf.parallel.trainer.accelerator import is_ours
-
-_TOTAL_BATCH = "total_batch_size.json"
-"""Trainer's own state has the batch size of a device, but not how many devices and passes made up a step."""
+from sparsemesh.hf.parallel.trainer.sizes import check_sizes
 
 
 def _factors(model: nn.Module) -> dict[str, Tensor]:
@@ -86,39 +83,6 @@ def _newest_whole(folder: Path) -> Path:
     raise ValueError(f"resume_from_checkpoint is True, and {folder} has no whole checkpoint; leave it out")
 
 
-def _sequences_in_a_pass(trainer: Any, batch_size: int) -> int:
-    """On all ranks together."""
-    accelerator = trainer.accelerator
-    readers: int = 1 if accelerator.split_batches else accelerator.parallelism_config.dp_shard_size
-    return readers * batch_size
-
-
-def save_optimizer(stock: Callable[..., Any], trainer: Any, output_dir: str) -> None:
-    """With the total batch size. Trainer's own state comes later, so no whole checkpoint lacks it."""
-    stock(trainer, output_dir)
-    if is_ours(trainer.accelerator) and trainer.args.should_save:
-        total = _sequences_in_a_pass(trainer, trainer._train_batch_size) * trainer.args.gradient_accumulation_steps
-        write_file(Path(output_dir, _TOTAL_BATCH), json.dumps(total))
-
-
-def _check_total_batch(trainer: Any, checkpoint: Path) -> None:
-    """Trainer finds its place in the data by counting steps. A checkpoint of accelerate's own config has no total."""
-    if (args := trainer.args).ignore_data_skip or not (checkpoint / _TOTAL_BATCH).exists():
-        return
-    total, state = (json.loads((checkpoint / name).read_bytes()) for name in (_TOTAL_BATCH, TRAINER_STATE_NAME))
-    size = state["train_batch_size"] if args.auto_find_batch_size else args.train_batch_size
-    in_a_pass = _sequences_in_a_pass(trainer, size)
-    if (own := in_a_pass * args.gradient_accumulation_steps) != total:
-        cure = f"gradient_accumulation_steps={total // in_a_pass}"
-        if total % in_a_pass:
-            cure = f"a per_device_train_batch_size, gradient_accumulation_steps and dp_shard_size that make {total}"
-        raise ValueError(
-            f"resume_from_checkpoint: the checkpoint's run took {total} sequences a step, and this one takes {own}, so "
-            f"it would {'repeat' if own < total else 'skip'} data; give {cure}, or ignore_data_skip=True to start an "
-            "epoch anew"
-        )
-
-
 def train(stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *rest: Any, **named: Any) -> Any:
     """Trainer would take the newest checkpoint even if it is unfinished, as after a kill."""
     if resume_from_checkpoint and is_ours(trainer.accelerator):
@@ -129,7 +93,7 @@ def train(stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any =
                 f"resume_from_checkpoint: {resume_from_checkpoint} was saved without fsdp=True, and its optimizer's "
                 "state does not load with it; resume it as it was trained, or start a new run from its weights"
             )
-        _check_total_batch(trainer, Path(resume_from_checkpoint))
+        check_sizes(trainer, Path(resume_from_checkpoint))
     return stock(trainer, resume_from_checkpoint, *rest, **named)
 
 

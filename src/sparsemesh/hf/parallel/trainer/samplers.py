@@ -1,0 +1,42 @@
+"""The order of the rows. Each step must take the same ones on every mesh, or a resumed run would lose its place."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import Sampler
+from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler, get_length_grouped_indices
+
+from sparsemesh.hf.parallel.trainer.accelerator import is_ours, sequences_in_a_pass, this_reader
+
+
+class _ByLength(Sampler[int]):
+    """Trainer's own groups by one rank's share of a step, and shuffles from whatever state torch's generator is in."""
+
+    def __init__(self, lengths: list[int], total_batch: int, seed: int) -> None:
+        self._lengths, self._total_batch, self._seed, self._epoch = lengths, total_batch, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self._seed + self._epoch)
+        yield from get_length_grouped_indices(self._lengths, self._total_batch, generator=generator)
+
+
+def train_sampler(stock: Callable[..., Any], trainer: Any, *rest: Any, **named: Any) -> Any:
+    """Trainer's random and sequential samplers know nothing of the ranks, and stay."""
+    sampler, args = stock(trainer, *rest, **named), trainer.args
+    if not is_ours(accelerator := trainer.accelerator):
+        return sampler
+    passes, config = args.gradient_accumulation_steps, accelerator.parallelism_config
+    total = sequences_in_a_pass(accelerator, trainer._train_batch_size) * passes
+    if isinstance(sampler, LengthGroupedSampler):
+        return _ByLength(sampler.lengths, total, args.seed if args.data_seed is None else args.data_seed)
+    if isinstance(sampler, BatchRebalanceSampler):  # It would give other rows to the ranks that share a sequence.
+        place = {"dp_size": config.dp_shard_size, "rank": this_reader(accelerator)}
+        return BatchRebalanceSampler(sampler.lengths, total, grad_accum=passes, drop_last=sampler.drop_last, **place)
+    return sampler
