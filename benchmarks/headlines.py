@@ -87,7 +87,7 @@ _KERNELS = {
         Cells(file, "attention layer", "stock's time over ours", "-layer, sparsemesh")
         for file in ("sparse-h100.json", "sparse-layers-h200.json")
     ],
-    ("Ring attention: the slowest of 8 ranks", "ring-attention", "An eighth of one call of torch's attention"): [
+    ("Ring attention's forward+backward, slowest of 8 ranks", "ring-attention", "An eighth of torch's attention"): [
         Cells("ring-h100.json", "schedule", "share of the peer's rate", ", forward\\+backward")
     ],
 }
