@@ -47,14 +47,16 @@ def test_a_run_that_is_resumed_in_its_second_epoch_takes_the_same_rows_on_any_me
     import_for_the_ranks("Trainer")
     options = {"train_sampling_strategy": strategy, "max_steps": 8, "save_steps": 6}
 
-    def resumed(sizes):
-        return run(tmp_path / "resumed", sizes, 2, 3, tmp_path / "checkpoint-6", **options)
+    def resumed(sizes, batch=2, passes=3):
+        return run(tmp_path / "resumed", sizes, batch, passes, tmp_path / "checkpoint-6", **options)
 
-    whole, split = across(2, lambda: (run(tmp_path, SPREAD, 3, 1, **options), resumed(SPLIT)))
+    whole, same, split = across(
+        2, lambda: (run(tmp_path, SPREAD, 3, 1, **options), resumed(SPREAD, 3, 1), resumed(SPLIT))
+    )
     epochs = [[whole[step] for step in range(first, first + 4)] for first in (1, 5)]
     assert epochs[0] != epochs[1]
     assert [set().union(*each) for each in epochs] == [set(range(len(ROWS)))] * 2
-    assert split == across(1, resumed, ALONE) == {step: whole[step] for step in (7, 8)}
+    assert same == split == across(1, resumed, ALONE) == {step: whole[step] for step in (7, 8)}
 
 
 def _resumed_at_other_sizes(folder):

@@ -15,7 +15,7 @@ from sparsemesh.hf.parallel.trainer.evaluation import evaluate
 from sparsemesh.hf.parallel.trainer.losses import count_input_tokens, scaled_loss, shard_inputs
 from sparsemesh.hf.parallel.trainer.resuming import load_state, save_model, train
 from sparsemesh.hf.parallel.trainer.rows import make_loader
-from sparsemesh.hf.parallel.trainer.samplers import train_sampler
+from sparsemesh.hf.parallel.trainer.samplers import exposing_sampler, train_sampler
 from sparsemesh.hf.parallel.trainer.sizes import save_sizes
 
 
@@ -85,6 +85,7 @@ def _take_over() -> None:
     _wrap(Trainer, "_save_optimizer_and_scheduler", save_sizes)
     _wrap(Trainer, "_get_train_sampler", train_sampler)
     _wrap(Trainer, "_get_dataloader", make_loader)
+    _wrap(Trainer, "_get_dataloader", exposing_sampler)
     _wrap(Trainer, "compute_loss", scaled_loss)
     _wrap(Trainer, "_track_num_input_tokens", count_input_tokens)
     _wrap(Trainer, "evaluation_loop", evaluate)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from accelerate.data_loader import BatchSamplerShard  # type: ignore[import-untyped]
 from torch.utils.data import Sampler
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler, get_length_grouped_indices
 
@@ -40,3 +41,11 @@ def train_sampler(stock: Callable[..., Any], trainer: Any, *rest: Any, **named: 
         place = {"dp_size": config.dp_shard_size, "rank": this_reader(accelerator)}
         return BatchRebalanceSampler(sampler.lengths, total, grad_accum=passes, drop_last=sampler.drop_last, **place)
     return sampler
+
+
+def exposing_sampler(stock: Callable[..., Any], trainer: Any, *rest: Any, **named: Any) -> Any:
+    """On resuming, accelerate wraps a rank's batches once more, and then tells the epoch only to their `sampler`."""
+    loader = stock(trainer, *rest, **named)
+    if is_ours(trainer.accelerator) and isinstance(shard := loader.batch_sampler, BatchSamplerShard):
+        shard.sampler = getattr(shard.batch_sampler, "sampler", shard.batch_sampler)
+    return loader
