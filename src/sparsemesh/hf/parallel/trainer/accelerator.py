@@ -43,10 +43,9 @@ def this_reader(accelerator: Any) -> int:
     return reader_of(accelerator.process_index, config.cp_size, config.ep_size)
 
 
-def sequences_in_a_pass(accelerator: Any, batch_size: int) -> int:
-    """On all ranks together, from the batch size that Trainer gives its loader."""
-    readers: int = 1 if accelerator.split_batches else accelerator.parallelism_config.dp_shard_size
-    return readers * batch_size
+def saves_as(trainer: Any, state_dict_type: str) -> bool:
+    """Whether it is under FSDP, with checkpoints of this kind."""
+    return trainer.is_fsdp_enabled and state_dict_type in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
 
 
 def keep_plugin(state: Any, plugin: Any) -> None:

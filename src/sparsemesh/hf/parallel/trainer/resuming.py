@@ -15,7 +15,7 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from sparsemesh.core.notices import warn_once
 from sparsemesh.hf.experts.adapters import wrappers_in
 from sparsemesh.hf.parallel.saving import waiting_for_rank_0
-from sparsemesh.hf.parallel.trainer.accelerator import is_ours
+from sparsemesh.hf.parallel.trainer.accelerator import is_ours, saves_as
 from sparsemesh.hf.parallel.trainer.sizes import check_sizes
 
 
@@ -99,8 +99,7 @@ def train(stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any =
 
 def save_model(stock: Callable[..., Any], trainer: Any, *rest: Any, **named: Any) -> Any:
     """Every rank waits for the files. If one went on and died, the launcher would kill rank 0 as it writes."""
-    is_sharded = is_ours(accelerator := trainer.accelerator) and trainer.is_fsdp_enabled
-    if not (is_sharded and "FULL_STATE_DICT" in str(accelerator.state.fsdp_plugin.state_dict_type)):
+    if not (is_ours(accelerator := trainer.accelerator) and saves_as(trainer, "FULL_STATE_DICT")):
         return stock(trainer, *rest, **named)  # It gathers nothing, so one rank may have called it alone.
     with waiting_for_rank_0():
         stock(trainer, *rest, **named)

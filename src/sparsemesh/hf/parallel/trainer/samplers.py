@@ -8,7 +8,8 @@ from accelerate.data_loader import BatchSamplerShard  # type: ignore[import-unty
 from torch.utils.data import Sampler
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler, get_length_grouped_indices
 
-from sparsemesh.hf.parallel.trainer.accelerator import is_ours, sequences_in_a_pass, this_reader
+from sparsemesh.hf.parallel.trainer.accelerator import is_ours, this_reader
+from sparsemesh.hf.parallel.trainer.sizes import sizes_of
 
 
 class _ByLength(Sampler[int]):
@@ -33,13 +34,14 @@ def train_sampler(stock: Callable[..., Any], trainer: Any, *rest: Any, **named: 
     sampler, args = stock(trainer, *rest, **named), trainer.args
     if not is_ours(accelerator := trainer.accelerator):
         return sampler
-    passes, config = args.gradient_accumulation_steps, accelerator.parallelism_config
-    total = sequences_in_a_pass(accelerator, trainer._train_batch_size) * passes
+    sizes = sizes_of(trainer, trainer._train_batch_size)
     if isinstance(sampler, LengthGroupedSampler):
-        return _ByLength(sampler.lengths, total, args.seed if args.data_seed is None else args.data_seed)
+        return _ByLength(sampler.lengths, sizes.total, args.seed if args.data_seed is None else args.data_seed)
     if isinstance(sampler, BatchRebalanceSampler):  # It would give other rows to the ranks that share a sequence.
-        place = {"dp_size": config.dp_shard_size, "rank": this_reader(accelerator)}
-        return BatchRebalanceSampler(sampler.lengths, total, grad_accum=passes, drop_last=sampler.drop_last, **place)
+        readers, at = accelerator.parallelism_config.dp_shard_size, this_reader(accelerator)
+        return BatchRebalanceSampler(
+            sampler.lengths, sizes.total, dp_size=readers, grad_accum=sizes.passes, rank=at, drop_last=sampler.drop_last
+        )
     return sampler
 
 

@@ -6,15 +6,15 @@ from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
 from sparsemesh.core.atomic import write_file
 from sparsemesh.hf.experts.adapters import wrappers_in
-from sparsemesh.hf.parallel.trainer.accelerator import is_ours, sequences_in_a_pass
+from sparsemesh.hf.parallel.trainer.accelerator import is_ours, saves_as
 
 _FILE = "run_sizes.json"
-_ANEW = "or ignore_data_skip=True to start an epoch anew"
 
 
 class _Sizes(NamedTuple):
@@ -31,16 +31,18 @@ class _Sizes(NamedTuple):
         return ceil(rows // self.sequences_in_a_pass / self.passes)
 
 
-def _sizes_of(trainer: Any, batch_size: int) -> _Sizes:
-    accelerator, passes = trainer.accelerator, trainer.args.gradient_accumulation_steps
-    return _Sizes(sequences_in_a_pass(accelerator, batch_size), passes, accelerator.parallelism_config.ep_size)
+def sizes_of(trainer: Any, batch_size: int) -> _Sizes:
+    """On all ranks together, from the batch size that Trainer gives its loader."""
+    config = trainer.accelerator.parallelism_config
+    readers = 1 if trainer.accelerator.split_batches else config.dp_shard_size
+    return _Sizes(readers * batch_size, trainer.args.gradient_accumulation_steps, config.ep_size)
 
 
 def save_sizes(stock: Callable[..., Any], trainer: Any, output_dir: str) -> None:
     """Beside the optimizer's state. Trainer's own comes later, so no whole checkpoint lacks them."""
     stock(trainer, output_dir)
     if is_ours(trainer.accelerator) and trainer.args.should_save:
-        write_file(Path(output_dir, _FILE), json.dumps(_sizes_of(trainer, trainer._train_batch_size)._asdict()))
+        write_file(Path(output_dir, _FILE), json.dumps(sizes_of(trainer, trainer._train_batch_size)._asdict()))
 
 
 def _lost_place(trainer: Any, saved: _Sizes, own: _Sizes) -> str | None:
@@ -65,13 +67,15 @@ def _lost_place(trainer: Any, saved: _Sizes, own: _Sizes) -> str | None:
             f"gradient_accumulation_steps={saved.passes} and a per_device_train_batch_size that makes "
             f"{saved.sequences_in_a_pass} sequences on all ranks together"
         )
-    return f"{cause}, so this run would repeat or skip data; give {cure}, {_ANEW}"
+    return (
+        f"{cause}, so this run would repeat or skip data; give {cure}, or ignore_data_skip=True to start an epoch anew"
+    )
 
 
 def _refolded_factors(trainer: Any, saved: _Sizes, own: _Sizes) -> str | None:
     """Spread factors have a dimension for the experts. A whole state can be reshaped, and shards cannot."""
-    is_sharded = trainer.is_fsdp_enabled and "SHARDED" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
-    if not is_sharded or (saved.ep_size == 1) == (own.ep_size == 1) or not [*wrappers_in(trainer.model)]:
+    is_refolded = (saved.ep_size == 1) != (own.ep_size == 1)
+    if not (is_refolded and saves_as(trainer, "SHARDED_STATE_DICT") and wrappers_in(trainer.model)):
         return None
     return (
         f"had ep_size={saved.ep_size}, and under SHARDED_STATE_DICT an adapter on the experts cannot go to or from "
@@ -83,8 +87,9 @@ def check_sizes(trainer: Any, checkpoint: Path) -> None:
     """Raise ValueError unless this run can go on. A checkpoint from accelerate's own config has no sizes."""
     if not (checkpoint / _FILE).exists():
         return
-    sizes, state = (json.loads((checkpoint / name).read_bytes()) for name in (_FILE, TRAINER_STATE_NAME))
-    batch_size = state["train_batch_size"] if trainer.args.auto_find_batch_size else trainer.args.train_batch_size
-    saved, own = _Sizes(**sizes), _sizes_of(trainer, batch_size)
+    batch_size = trainer.args.train_batch_size
+    if trainer.args.auto_find_batch_size:  # Trainer then goes on with the checkpoint's.
+        batch_size = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME)).train_batch_size
+    saved, own = _Sizes(**json.loads((checkpoint / _FILE).read_bytes())), sizes_of(trainer, batch_size)
     if obstacle := _refolded_factors(trainer, saved, own) or _lost_place(trainer, saved, own):
         raise ValueError(f"resume_from_checkpoint: the checkpoint's run {obstacle}")
